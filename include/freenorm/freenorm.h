@@ -1,0 +1,8 @@
+// The whole C++ interface.
+#pragma once
+
+#include "freenorm/linear_norm.h"
+#include "freenorm/norm.h"
+#include "freenorm/plan.h"
+#include "freenorm/status.h"
+#include "freenorm/views.h"

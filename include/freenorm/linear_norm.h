@@ -1,0 +1,38 @@
+// A linear layer with the norm that follows it.
+#pragma once
+
+#include <optional>
+
+#include "freenorm/norm.h"
+#include "freenorm/plan.h"
+#include "freenorm/status.h"
+#include "freenorm/views.h"
+
+namespace freenorm {
+
+// sum = x @ weight.T + bias + residual;  output = norm(sum) + post_residual
+//
+// x, weight and output share a dtype, bf16 or fp16. The others may have any dtype. The weight has
+// a stride of 1 in either dimension, and every other matrix a column stride of 1. Outputs overlap
+// nothing.
+struct LinearNormArguments {
+  ConstMatrix x = {};                    // [M, K]
+  ConstMatrix weight = {};               // [N, K]
+  std::optional<ConstVector> bias = {};  // [N]
+  Norm norm = {};
+  std::optional<ConstMatrix> residual = {};       // [M, N]
+  std::optional<ConstMatrix> post_residual = {};  // [M, N]
+  Matrix output = {};                             // [M, N]
+  std::optional<Matrix> sum = {};                 // [M, N]
+  PlanRequest request = {};
+};
+
+// Finds how linear_norm would run on the current device, and the workspace that it needs. Reads
+// no tensor: of each pointer, only the alignment counts, and null passes as aligned.
+Status plan_linear_norm(const LinearNormArguments& arguments, Plan& plan);
+
+// Enqueues the operation on `stream`, which belongs to the current device. It neither allocates
+// device memory nor waits, and can be captured in a graph.
+Status linear_norm(const LinearNormArguments& arguments, Workspace workspace, Stream stream);
+
+}  // namespace freenorm

@@ -1,0 +1,64 @@
+// Conversions between fp32 and the types that tensors are stored in.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "device/portable.h"
+#include "freenorm/views.h"
+
+namespace freenorm::detail {
+
+using BFloat16 = __nv_bfloat16;
+using Float16 = __half;
+
+// Rounds two values into one register, the first in the low half.
+template <class Element>
+FREENORM_DEVICE std::uint32_t pack(float2 pair) {
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    const __nv_bfloat162 rounded = __float22bfloat162_rn(pair);
+    return reinterpret_cast<const std::uint32_t&>(rounded);
+  } else {
+    const __half2 rounded = __float22half2_rn(pair);
+    return reinterpret_cast<const std::uint32_t&>(rounded);
+  }
+}
+
+template <class Element>
+FREENORM_DEVICE float2 unpack(std::uint32_t bits) {
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000U)};
+  } else {
+    return __half22float2(reinterpret_cast<const __half2&>(bits));
+  }
+}
+
+// Calls `function` with a value of the C++ type for `dtype`.
+template <class Function>
+FREENORM_DEVICE void with_element(DType dtype, Function function) {
+  if (dtype == DType::kBFloat16) {
+    function(BFloat16{});
+  } else if (dtype == DType::kFloat16) {
+    function(Float16{});
+  } else {
+    function(float{});
+  }
+}
+
+// Element `index`, or `fallback` past the end. An absent vector has size zero.
+FREENORM_DEVICE float element_or(const ConstVector& vector, int index, float fallback) {
+  float value = fallback;
+  if (index < vector.size) {
+    with_element(vector.dtype, [&]<class Element>(Element) {
+      value = static_cast<float>(static_cast<const Element*>(vector.data)[index]);
+    });
+  }
+  return value;
+}
+
+FREENORM_DEVICE void operator+=(float2& a, float2 b) { a = {a.x + b.x, a.y + b.y}; }
+
+}  // namespace freenorm::detail

@@ -1,0 +1,27 @@
+// Lets arithmetic that kernels use be compiled, and tested, by a host compiler too.
+#pragma once
+
+#ifdef __CUDACC__
+#define FREENORM_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define FREENORM_HOST_DEVICE inline
+#endif
+
+#define FREENORM_DEVICE __device__ __forceinline__
+
+namespace freenorm::detail {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
+
+template <class Integer>
+FREENORM_HOST_DEVICE constexpr Integer ceil_div(Integer dividend, Integer divisor) {
+  return (dividend + divisor - 1) / divisor;
+}
+
+template <class Integer>
+FREENORM_HOST_DEVICE constexpr Integer round_up(Integer value, Integer multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,156 @@
+// Multi-CTA Norm: normalizes each output row across the CTAs that share it.
+#pragma once
+
+#include <cuda/std/functional>
+
+#include "gemm/kernel.cuh"
+#include "gemm/output_writer.cuh"
+#include "gemm/residual_stream.cuh"
+#include "hopper/column_vector.cuh"
+#include "norm/fragment_norm.cuh"
+#include "norm/row_exchange.cuh"
+
+namespace freenorm::detail {
+
+template <TileShape kTile, class Element>
+class PostNorm {
+  using Writer = OutputWriter<Element>;
+  static constexpr int kPanels = kTile.columns / Panel<Element>::kColumns;
+
+ public:
+  using Params = PostNormParams;
+
+  struct Storage {
+    OutputStorage<kTile.consumer_warps()> output;
+    typename ResidualStream<kTile, Element>::Storage stream;
+    Mailbox<kTile.rows> mailbox;
+    ColumnVector<kTile.columns> bias;
+    ColumnVector<kTile.columns> gain;
+    ColumnVector<kTile.columns> norm_bias;
+  };
+
+  // One to receive the rows' statistics, then one for each panel of the output.
+  static constexpr int kSteps = 1 + kPanels;
+
+  FREENORM_DEVICE PostNorm(const Params& params, Storage& storage, TileRing<kTile>& ring,
+                           const TileSchedule& schedule, const Assignment& work, int warp)
+      : params_(params),
+        storage_(storage),
+        stream_(params.stream, storage.stream, ring, warp),
+        writer_(storage.output, warp),
+        exchange_({.transport = params.transport,
+                   .mailboxes = static_cast<Mailbox<kTile.rows>*>(params.mailboxes) +
+                                work.first_row_tile * schedule.column_tiles,
+                   .count = schedule.column_tiles,
+                   .rank = work.column_tile,
+                   .columns = params.columns},
+                  storage.mailbox, warp),
+        warp_(warp),
+        column_(work.column_tile * kTile.columns) {}
+
+  FREENORM_DEVICE void prepare() const {
+    stream_.prepare();
+    writer_.prepare();
+    exchange_.clear();
+  }
+
+  [[nodiscard]] FREENORM_DEVICE bool needs_whole_grid() const {
+    return params_.transport == Transport::kGlobal;
+  }
+
+  [[nodiscard]] FREENORM_DEVICE bool shares_ring() const { return stream_.active(); }
+
+  FREENORM_DEVICE void load(int row) const { stream_.load({row, column_}); }
+
+  [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return stream_.stores_sum(); }
+
+  FREENORM_DEVICE void help(int row, int blocks) { stream_.store({row, column_}, blocks); }
+
+  FREENORM_DEVICE void start() const {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < kTile.columns; i += kTile.consumer_threads()) {
+      const NormParams& norm = params_.norm;
+      storage_.bias.set(i, element_or(params_.bias, column_ + i, 0.0F));
+      storage_.gain.set(i, norm.gain_offset + element_or(norm.weight, column_ + i, 0.0F));
+      storage_.norm_bias.set(i, element_or(norm.bias, column_ + i, 0.0F));
+    }
+  }
+
+  FREENORM_DEVICE void observe(const std::byte*) const {}
+
+  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, int row) {
+    held_row_ = row + warp_ * kWarpRows;
+    if ((params_.bias.size > 0) | stream_.active()) {
+      if (params_.bias.size > 0) {
+        for_each_strip(tile, [&](Strip& strip, int group) {
+          storage_.bias.apply(strip, group, cuda::std::plus{});
+        });
+      }
+      stream_.apply(tile);
+    }
+    held_.hold(tile, min(params_.columns - column_, kTile.columns), params_.norm.subtracts_mean);
+  }
+
+  // Runs under the next tile's MMAs, which `pace(step)` keeps going.
+  template <class Pace>
+  FREENORM_DEVICE void store_held(Pace pace) {
+    exchange_.send(held_.moments());
+    pace(0);
+    if (params_.finish == Finish::kWithAddend) {
+      Writer::prefetch(params_.addend, {held_row_, column_}, kPanels);
+    }
+    held_.complete(exchange_.receive(held_.moments()), params_.norm.eps);
+    // One branch here, not several in each step: a jump costs an instruction cache miss.
+    if (params_.finish == Finish::kPlain) {
+      store_panels<Finish::kPlain>(pace);
+    } else if (params_.finish == Finish::kGain) {
+      store_panels<Finish::kGain>(pace);
+    } else if (params_.finish == Finish::kGainAndBias) {
+      store_panels<Finish::kGainAndBias>(pace);
+    } else {
+      store_panels<Finish::kWithAddend>(pace);
+    }
+  }
+
+ private:
+  template <Finish kFinish, class Pace>
+  FREENORM_DEVICE void store_panels(Pace pace) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int first_group = panel * Panel<Element>::kGroups;
+      const Corner corner{held_row_, column_ + first_group * kGroupColumns};
+      const auto strip_at = [&](int group) { return finished<kFinish>(first_group + group); };
+      pace(1 + panel);
+      if constexpr (kFinish == Finish::kWithAddend) {
+        writer_.store_sum(params_.output, corner, strip_at, params_.addend);
+      } else {
+        writer_.store(params_.output, corner, strip_at);
+      }
+    }
+  }
+
+  template <Finish kFinish>
+  [[nodiscard]] FREENORM_DEVICE Strip finished(int group) const {
+    Strip strip = held_.normalized(group);
+    if constexpr (kFinish >= Finish::kGain) {
+      storage_.gain.apply(strip, group, cuda::std::multiplies{});
+    }
+    if constexpr (kFinish >= Finish::kGainAndBias) {
+      storage_.norm_bias.apply(strip, group, cuda::std::plus{});
+    }
+    return strip;
+  }
+
+  const Params& params_;
+  Storage& storage_;
+  ResidualStream<kTile, Element> stream_;
+  Writer writer_;
+  RowExchange<kTile.rows, kTile.columns> exchange_;
+  int warp_;
+  int column_;
+
+  HeldTile<kTile.columns> held_;
+  int held_row_;
+};
+
+}  // namespace freenorm::detail

@@ -1,0 +1,10 @@
+// The bf16 instances of the post-norm GEMM. One file per dtype lets them compile in parallel.
+#include "gemm/epilogues/post_norm.cuh"
+
+namespace freenorm::detail {
+
+GemmKernel post_norm_kernel_bf16(TileShape tile) {
+  return gemm_kernel_for<PostNorm, BFloat16>(tile);
+}
+
+}  // namespace freenorm::detail

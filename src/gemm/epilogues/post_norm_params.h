@@ -1,0 +1,37 @@
+// The parameters of the post-norm epilogue, and the kernels that use it.
+#pragma once
+
+#include "gemm/gemm_params.h"
+#include "norm/mailbox.h"
+#include "norm/norm_params.h"
+
+namespace freenorm::detail {
+
+struct ResidualStreamParams {
+  CUtensorMap residual;  // In boxes as tall as a tile, like `sum`.
+  CUtensorMap sum;
+  bool adds_residual;
+  bool stores_sum;
+  bool is_fp32;  // Both of them. If not, they have the operands' dtype.
+};
+
+// What follows the normalization. Each includes the ones before it.
+enum class Finish : std::uint8_t { kPlain, kGain, kGainAndBias, kWithAddend };
+
+struct PostNormParams {
+  CUtensorMap output;  // In panels, like `addend`.
+  CUtensorMap addend;
+  ResidualStreamParams stream;
+  Finish finish;
+  NormParams norm;
+  ConstVector bias;  // Of size zero when absent.
+  int columns;
+  Transport transport;
+  void* mailboxes;  // For Transport::kGlobal: one for each CTA.
+};
+
+// `tile` is one of kTileShapes.
+GemmKernel post_norm_kernel_bf16(TileShape tile);
+GemmKernel post_norm_kernel_fp16(TileShape tile);
+
+}  // namespace freenorm::detail

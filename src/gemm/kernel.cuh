@@ -1,0 +1,198 @@
+// The persistent, warp-specialised GEMM that every fusion runs on.
+//
+// Consumer warpgroups multiply 64 rows each. The last warpgroup has the producer thread and a
+// helper warp. A fusion is an epilogue class, with `Params`, shared `Storage`, and these members:
+//
+//   prepare()               consumers: initialize barriers, before the cluster first meets
+//   start()                 consumers: read parameters, before the CTA meets again
+//   needs_whole_grid()      whether that second meeting spans the grid
+//   shares_ring()           whether stages of its own follow each tile's through the ring
+//   load(row)               producer: fill those stages
+//   needs_helper()          whether to call the next
+//   help(row, blocks)       helper: once per tile
+//   observe(x)              consumers: each box of x, while it is being multiplied
+//   hold(accumulator, row)  consumers: each finished tile. The tensor cores wait for this, so it
+//                           does little but move the tile out of the accumulator
+//   store_held(pace)        consumers: the rest, in kSteps steps under the next tile's MMAs, with
+//                           a call of pace(step) before each
+#pragma once
+
+#include <cooperative_groups.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "gemm/mainloop.cuh"
+
+namespace freenorm::detail {
+
+template <TileShape kTile, class Epilogue>
+struct GemmStorage {
+  alignas(kSwizzleBytes) typename TileRing<kTile>::Buffers stages;
+  typename Epilogue::Storage epilogue;
+  typename TileRing<kTile>::Barriers barriers;
+};
+
+// The launch divides an SM's 64K registers evenly. The producer's warpgroup then passes on all but
+// these, the fewest with which it does not spill. A lone consumer warpgroup has enough as it is.
+inline constexpr int kProducerRegisters = 40;
+
+constexpr int consumer_registers(TileShape tile) {
+  constexpr int kGranule = 8;
+  const int at_launch = 65536 / tile.threads() / kGranule * kGranule;
+  return at_launch +
+         (at_launch - kProducerRegisters) / tile.consumer_groups() / kGranule * kGranule;
+}
+
+// One CTA's work, by role.
+template <TileShape kTile, class Element, class Epilogue>
+class GemmCta {
+ public:
+  FREENORM_DEVICE GemmCta(const GemmParams& params,
+                          const typename Epilogue::Params& epilogue_params,
+                          GemmStorage<kTile, Epilogue>& storage, TileRing<kTile>& ring)
+      : params_(params),
+        storage_(storage),
+        warp_(uniform_warp_index()),
+        work_(params.schedule.assignment(blockIdx.x)),
+        ring_(ring),
+        epilogue_(epilogue_params, storage.epilogue, ring, params.schedule, work_, warp_) {}
+
+  FREENORM_DEVICE void run() {
+    set_up();
+    if (is_consumer()) {
+      if constexpr (kTile.consumer_groups() > 1) {
+        cutlass::arch::warpgroup_reg_alloc<consumer_registers(kTile)>();
+      }
+      consume();
+    } else {
+      if constexpr (kTile.consumer_groups() > 1) {
+        cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+      }
+      if (warp_ == kProducerWarp) {
+        in_one_lane([&] { produce(); });
+      } else if (warp_ == kHelperWarp && epilogue_.needs_helper()) {
+        help();
+      }
+    }
+    // No CTA may exit while another can still reach into its shared memory.
+    if (in_cluster()) {
+      cute::cluster_sync();
+    }
+  }
+
+ private:
+  static constexpr int kProducerWarp = kTile.consumer_warps();
+  static constexpr int kHelperWarp = kProducerWarp + 1;
+
+  [[nodiscard]] FREENORM_DEVICE bool is_consumer() const { return warp_ < kProducerWarp; }
+  [[nodiscard]] FREENORM_DEVICE bool in_cluster() const {
+    return params_.schedule.cluster_size > 1;
+  }
+  [[nodiscard]] FREENORM_DEVICE int early_blocks() const {
+    return min(params_.blocks, kTile.stages());
+  }
+
+  [[nodiscard]] FREENORM_DEVICE Corner corner(int tile) const {
+    return {(work_.first_row_tile + tile * work_.row_tile_stride) * kTile.rows,
+            work_.column_tile * kTile.columns};
+  }
+
+  FREENORM_DEVICE void set_up() {
+    if (is_consumer()) {
+      epilogue_.prepare();
+    } else if (warp_ == kProducerWarp) {
+      in_one_lane([&] {
+        cute::prefetch_tma_descriptor(&params_.x.map);
+        cute::prefetch_tma_descriptor(&params_.weight.map);
+        storage_.barriers.initialize(kTile.consumer_warps(), params_.schedule.cluster_size);
+      });
+    }
+    // All threads meet. Guards the use of any barrier in the cluster.
+    cutlass::arch::fence_barrier_init();
+    in_cluster() ? cute::cluster_sync() : __syncthreads();
+
+    // Up to here, a launch that is not cooperative may overlap the kernel before it in the stream.
+    cudaGridDependencySynchronize();
+    cudaTriggerProgrammaticLaunchCompletion();
+
+    if (is_consumer()) {
+      epilogue_.start();
+    } else if (warp_ == kProducerWarp) {
+      in_one_lane([&] {
+        TileRing<kTile> ring = ring_;  // A copy, so that the compiler knows ring_ to be uniform.
+        Loader<kTile>(params_, ring, epilogue_.shares_ring()).load(0, corner(0), 0, early_blocks());
+      });
+    }
+    // All threads meet, while those loads are in flight. Guards reading what the epilogue set up.
+    epilogue_.needs_whole_grid() ? cooperative_groups::this_grid().sync() : __syncthreads();
+  }
+
+  FREENORM_DEVICE void produce() {
+    const Loader<kTile> loader(params_, ring_, epilogue_.shares_ring());
+    ring_.skip(early_blocks());
+    for (int tile = 0; tile < work_.tiles; ++tile) {
+      loader.load(tile, corner(tile), tile == 0 ? early_blocks() : 0, params_.blocks);
+      epilogue_.load(corner(tile).row);
+    }
+  }
+
+  FREENORM_DEVICE void help() {
+    for (int tile = 0; tile < work_.tiles; ++tile) {
+      epilogue_.help(corner(tile).row, params_.blocks);
+    }
+  }
+
+  FREENORM_DEVICE void consume() {
+    Mainloop<kTile, Element, Epilogue> mainloop(params_, ring_, epilogue_, warp_);
+    const StepPacing& pacing = params_.pacing.groups[warp_ / kWarpsPerGroup % 2];
+    mainloop.begin();
+    for (int tile = 0; tile < work_.tiles; ++tile) {
+      epilogue_.hold(mainloop.finish(), corner(tile).row);
+      if (tile + 1 < work_.tiles) {
+        mainloop.begin();
+      }
+      epilogue_.store_held([&](int step) { mainloop.advance_to(pacing.due(step)); });
+    }
+    cute::warpgroup_wait<0>();  // Nothing is in flight, but ptxas cannot see that.
+    wait_for_stores();
+  }
+
+  const GemmParams& params_;
+  GemmStorage<kTile, Epilogue>& storage_;
+  int warp_;
+  Assignment work_;
+  TileRing<kTile>& ring_;
+  Epilogue epilogue_;
+};
+
+// The tile comes as two numbers, since nvcc cannot name a kernel whose template takes a struct.
+template <template <TileShape, class> class EpilogueFor, class Element, int kRows, int kColumns,
+          class EpilogueParams>
+__global__ __launch_bounds__((TileShape{kRows, kColumns}.threads()), 1) void gemm_kernel(
+    const __grid_constant__ GemmParams params,
+    const __grid_constant__ EpilogueParams epilogue_params) {
+  constexpr TileShape kTile{kRows, kColumns};
+  using Epilogue = EpilogueFor<kTile, Element>;
+  extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
+  auto& storage = *reinterpret_cast<GemmStorage<kTile, Epilogue>*>(shared_memory);
+  TileRing<kTile> ring(storage.stages, storage.barriers, params.schedule.cluster_size);
+  GemmCta<kTile, Element, Epilogue>(params, epilogue_params, storage, ring).run();
+}
+
+// Instantiates the kernel for every one of kTileShapes, and returns the instance for `tile`.
+template <template <TileShape, class> class EpilogueFor, class Element, std::size_t kIndex = 0>
+GemmKernel gemm_kernel_for(TileShape tile) {
+  constexpr TileShape kTile = kTileShapes[kIndex];
+  if constexpr (kIndex + 1 < kTileShapes.size()) {
+    if (tile != kTile) {
+      return gemm_kernel_for<EpilogueFor, Element, kIndex + 1>(tile);
+    }
+  }
+  using Epilogue = EpilogueFor<kTile, Element>;
+  constexpr int kSharedBytes = sizeof(GemmStorage<kTile, Epilogue>);
+  static_assert(kSharedBytes <= kMaxSharedBytes);
+  auto* function =
+      gemm_kernel<EpilogueFor, Element, kTile.rows, kTile.columns, typename Epilogue::Params>;
+  return {reinterpret_cast<const void*>(function), kTile, kSharedBytes, Epilogue::kSteps};
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,90 @@
+// A consumer warpgroup's multiplication of its 64 rows of a tile.
+#pragma once
+
+#include "gemm/loader.cuh"
+#include "hopper/wgmma.cuh"
+
+namespace freenorm::detail {
+
+// `begin` and `advance_to` return with up to two blocks still being multiplied, which cover
+// whatever the caller does next. The observer sees each box of x during its multiplication.
+template <TileShape kTile, class Element, class Observer>
+class Mainloop {
+ public:
+  FREENORM_DEVICE Mainloop(const GemmParams& params, TileRing<kTile>& ring, Observer& observer,
+                           int warp)
+      : params_(params),
+        ring_(ring),
+        observer_(observer),
+        group_(warp / kWarpsPerGroup),
+        x_(ring.data(0) + group_ * kBoxBytes),
+        weights_(ring.data(0) + kTile.x_boxes() * kBoxBytes) {}
+
+  // Starts a tile's first block.
+  FREENORM_DEVICE void begin() {
+    start_block(false);
+    started_ = 1;
+  }
+
+  // Continues until `blocks` have been started. After `finish`, it does nothing.
+  FREENORM_DEVICE void advance_to(int blocks) {
+#pragma unroll 1
+    for (; started_ < blocks; ++started_) {
+      retire_older_block();
+      start_block(true);
+    }
+  }
+
+  FREENORM_DEVICE Accumulator<kTile.columns>& finish() {
+    start_remaining_blocks();
+    retire_older_block();
+    wait_for_all_multiplies(tile_);
+    ring_.release(ring_.latest());
+    return tile_;
+  }
+
+ private:
+  // Warpgroup 0 arrives and warpgroup 1 waits. Guards no data: see kSkewBlocks.
+  static constexpr std::uint32_t kSkewBarrier = 0;
+
+  FREENORM_DEVICE void start_remaining_blocks() {
+    const bool skews = kTile.consumer_groups() == 2 && params_.pacing.skews;
+    if (skews && group_ == 1) {
+      advance_to(params_.blocks - kSkewBlocks);
+      cutlass::arch::NamedBarrier::sync(kTile.consumer_threads(), kSkewBarrier);
+    }
+    advance_to(params_.blocks);
+    if (skews && group_ == 0) {
+      cutlass::arch::NamedBarrier::arrive(kTile.consumer_threads(), kSkewBarrier);
+    }
+  }
+
+  FREENORM_DEVICE void start_block(bool accumulate) {
+    older_stage_ = ring_.latest();
+    const std::byte* stage = ring_.take();
+    const int offset = ring_.latest() * kTile.stage_bytes();
+    if (params_.weight_transposed) {
+      start_multiply<Element, Major::MN>(tile_, x_ + offset, weights_ + offset, accumulate);
+    } else {
+      start_multiply<Element, Major::K>(tile_, x_ + offset, weights_ + offset, accumulate);
+    }
+    observer_.observe(stage + group_ * kBoxBytes);
+  }
+
+  FREENORM_DEVICE void retire_older_block() {
+    wait_for_earlier_multiplies();
+    ring_.release(older_stage_, started_ > 1);
+  }
+
+  const GemmParams& params_;
+  TileRing<kTile>& ring_;
+  Observer& observer_;
+  int group_;
+  BoxDescriptor x_;  // This and the next are for stage 0.
+  BoxDescriptor weights_;
+  int started_ = 0;
+  int older_stage_ = 0;
+  Accumulator<kTile.columns> tile_;
+};
+
+}  // namespace freenorm::detail

@@ -1,0 +1,57 @@
+// How the warpgroups of a CTA keep out of each other's way, so that one always feeds the tensor
+// cores.
+#pragma once
+
+#include <algorithm>
+
+#include "gemm/tile_shape.h"
+
+namespace freenorm::detail {
+
+// When a warpgroup runs the held tile's steps, in blocks of the next tile that it has started.
+struct StepPacing {
+  static constexpr int kUnit = 16;
+
+  int first;
+  int spacing;  // In 1 / kUnit of a block.
+
+  [[nodiscard]] FREENORM_HOST_DEVICE int due(int step) const {
+    return first + static_cast<int>(static_cast<unsigned>(step * spacing) / kUnit);
+  }
+};
+
+// With skew, the second warpgroup starts a tile's last kSkewBlocks blocks only when the first has
+// started them all. Each then holds its tile while the other multiplies.
+inline constexpr int kSkewBlocks = 2;
+
+// The waiting warpgroup keeps two stages, and the other needs the rest. The first warpgroup must
+// also be unable to run a whole tile ahead, which would overrun their barrier.
+constexpr bool can_skew(TileShape tile, int blocks) {
+  return tile.consumer_groups() == 2 && tile.stages() >= kSkewBlocks + 2 && blocks > tile.stages();
+}
+
+struct Pacing {
+  StepPacing groups[2];  // For even and odd warpgroups.
+  bool skews;
+};
+
+constexpr Pacing pacing_for(TileShape tile, int steps, int blocks) {
+  // A tile shorter than these has no blocks to spare for a stagger, or for the skew.
+  constexpr int kBlocksForStagger = 8;
+  constexpr int kBlocksForSkew = 16;
+  constexpr int kStagger = 2;     // The first step waits on memory for about two blocks.
+  constexpr int kMaxSpacing = 4;  // Any step is well hidden by then.
+
+  const bool skews = blocks >= kBlocksForSkew && can_skew(tile, blocks);
+  const int last = skews ? blocks - kSkewBlocks : blocks;
+  const auto starting_at = [&](int first) {
+    const int span = std::min(last - first, kMaxSpacing * (steps - 1));
+    return StepPacing{first, span * StepPacing::kUnit / (steps - 1)};
+  };
+  // By the second block, peers have sent their statistics.
+  const int first = blocks > 4 ? 2 : 1;
+  return {{starting_at(first), starting_at(blocks >= kBlocksForStagger ? first + kStagger : first)},
+          skews};
+}
+
+}  // namespace freenorm::detail

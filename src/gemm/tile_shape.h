@@ -1,0 +1,48 @@
+// The output tiles that kernels are compiled for.
+#pragma once
+
+#include <array>
+
+#include "hopper/geometry.h"
+
+namespace freenorm::detail {
+
+// The mainloop advances through K by one box at a time.
+inline constexpr int kBlockDepth = kBoxEdge;
+
+// Shared memory for the barriers and the epilogue, besides a panel for each warp. The ring has the
+// rest.
+inline constexpr int kEpilogueBytes = 8 * 1024;
+
+struct TileShape {
+  int rows;
+  int columns;
+
+  [[nodiscard]] constexpr int x_boxes() const { return rows / kBoxEdge; }
+  [[nodiscard]] constexpr int weight_boxes() const { return columns / kBoxEdge; }
+  [[nodiscard]] constexpr int stage_bytes() const {
+    return (x_boxes() + weight_boxes()) * kBoxBytes;
+  }
+  [[nodiscard]] constexpr int stages() const {
+    return (kMaxSharedBytes - kEpilogueBytes - consumer_warps() * kPanelBytes) / stage_bytes();
+  }
+  [[nodiscard]] constexpr int consumer_groups() const { return rows / kWarpGroupRows; }
+  [[nodiscard]] constexpr int consumer_warps() const { return rows / kWarpRows; }
+  [[nodiscard]] constexpr int consumer_threads() const { return consumer_warps() * kWarpSize; }
+  [[nodiscard]] constexpr int threads() const { return consumer_threads() + kWarpGroupSize; }
+
+  bool operator==(const TileShape&) const = default;
+};
+
+// Each costs one kernel per dtype and epilogue.
+inline constexpr std::array<TileShape, 7> kTileShapes{{
+    {128, 256},  // The most work per byte loaded.
+    {128, 192},  // Widths such as 384 and 1152.
+    {128, 128},  // Narrow rows, or too few tiles to fill the GPU.
+    {128, 64},
+    {64, 128},  // Few rows.
+    {64, 64},
+    {256, 64},  // The narrowest rows, where only more warps can keep up with memory.
+}};
+
+}  // namespace freenorm::detail

@@ -1,0 +1,65 @@
+// One thread's share of a warp's 16 rows, in the layout of a wgmma accumulator.
+#pragma once
+
+#include "device/element.cuh"
+#include "hopper/geometry.h"
+#include "hopper/thread.cuh"
+
+namespace freenorm::detail {
+
+// Each quad of four lanes owns two rows, eight apart: the halves 0 and 1. Columns come in groups of
+// eight, and a lane owns one adjacent pair in each group.
+inline constexpr int kQuadSize = 4;
+inline constexpr int kHalves = 2;
+inline constexpr int kGroupColumns = 8;
+
+FREENORM_DEVICE int quad_index() { return lane_index() / kQuadSize; }
+FREENORM_DEVICE int quad_lane() { return lane_index() % kQuadSize; }
+FREENORM_DEVICE int fragment_row(int half) { return half * (kWarpRows / kHalves) + quad_index(); }
+FREENORM_DEVICE int fragment_column(int group) { return group * kGroupColumns + 2 * quad_lane(); }
+
+// Index a fragment only with constants, or it leaves the registers.
+template <class Pair, int kColumns>
+struct Fragment {
+  static constexpr int kGroups = kColumns / kGroupColumns;
+
+  Pair pairs[kGroups][kHalves];
+
+  // Calls `function(pair, group, half)` for every pair.
+  template <class Function>
+  FREENORM_DEVICE void for_each(Function function) {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        function(pairs[group][half], group, half);
+      }
+    }
+  }
+};
+
+template <int kColumns>
+using Accumulator = Fragment<float2, kColumns>;
+
+// Two groups of columns: what one ldmatrix or stmatrix moves.
+using Strip = Accumulator<2 * kGroupColumns>;
+
+// Calls `function(strip, first_group)` for every strip.
+template <int kColumns, class Function>
+FREENORM_DEVICE void for_each_strip(Accumulator<kColumns>& tile, Function function) {
+#pragma unroll
+  for (int first = 0; first < tile.kGroups; first += Strip::kGroups) {
+    Strip strip;
+    strip.for_each(
+        [&](float2& pair, int group, int half) { pair = tile.pairs[first + group][half]; });
+    function(strip, first);
+    strip.for_each(
+        [&](float2 pair, int group, int half) { tile.pairs[first + group][half] = pair; });
+  }
+}
+
+// Pairs of 16-bit values: half the registers.
+template <int kColumns>
+using PackedFragment = Fragment<std::uint32_t, kColumns>;
+
+}  // namespace freenorm::detail

@@ -1,0 +1,74 @@
+// Moves fragments between registers and a swizzled panel of shared memory: 16 rows of 128 bytes.
+#pragma once
+
+#include <cstddef>
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90.hpp>
+
+#include "hopper/fragment.cuh"
+
+namespace freenorm::detail {
+
+// Each member is for a whole warp. A lane reads exactly the elements that it would write, so it may
+// update them in place.
+template <class Element>
+class Panel {
+ public:
+  static constexpr int kColumns = kLineBytes / sizeof(Element);
+  static constexpr int kGroups = kColumns / kGroupColumns;
+
+  FREENORM_DEVICE explicit Panel(std::byte* data) : data_(data) {}
+
+  // These two move the strip that starts at an even group of the panel.
+  FREENORM_DEVICE void add_to(Strip& strip, int first_group) const {
+    if constexpr (kIsPacked) {
+      std::uint32_t bits[Strip::kGroups][kHalves];
+      cute::SM75_U32x4_LDSM_N::copy(matrix_row(first_group), bits[0][0], bits[0][1], bits[1][0],
+                                    bits[1][1]);
+      strip.for_each(
+          [&](float2& pair, int group, int half) { pair += unpack<Element>(bits[group][half]); });
+    } else {
+      strip.for_each(
+          [&](float2& pair, int group, int half) { pair += fp32_pair(first_group + group, half); });
+    }
+  }
+
+  FREENORM_DEVICE void write(Strip strip, int first_group) const {
+    if constexpr (kIsPacked) {
+      const auto bits = [&](int group, int half) {
+        return pack<Element>(strip.pairs[group][half]);
+      };
+      cute::SM90_U32x4_STSM_N::copy(bits(0, 0), bits(0, 1), bits(1, 0), bits(1, 1),
+                                    matrix_row(first_group));
+    } else {
+      strip.for_each(
+          [&](float2 pair, int group, int half) { fp32_pair(first_group + group, half) = pair; });
+    }
+  }
+
+ private:
+  static constexpr bool kIsPacked = sizeof(Element) == 2;
+
+  // The 128-byte swizzle XORs the index of each 16-byte chunk with its row's index modulo 8. The
+  // lane's own part of the address comes first, so that all accesses share it.
+  [[nodiscard]] FREENORM_DEVICE std::byte* at(int row, int lane_column, int group) const {
+    constexpr int kSize = sizeof(Element);
+    const int lane_offset = row * kLineBytes + (lane_column * kSize ^ row % 8 * 16);
+    return data_ + (lane_offset ^ group * kGroupColumns * kSize);
+  }
+
+  // ldmatrix and stmatrix move two groups as four 8 x 8 matrices. Each lane names one row of one.
+  [[nodiscard]] FREENORM_DEVICE cute::uint128_t& matrix_row(int even_group) const {
+    return *reinterpret_cast<cute::uint128_t*>(
+        at(lane_index() % kWarpRows, lane_index() / kWarpRows * kGroupColumns, even_group));
+  }
+
+  [[nodiscard]] FREENORM_DEVICE float2& fp32_pair(int group, int half) const {
+    return *reinterpret_cast<float2*>(at(quad_index(), fragment_column(0), group) +
+                                      half * kSwizzleBytes);
+  }
+
+  std::byte* data_;
+};
+
+}  // namespace freenorm::detail

@@ -1,0 +1,29 @@
+// Where a thread stands in its CTA.
+#pragma once
+
+#include <cute/arch/cluster_sm90.hpp>
+
+#include "device/portable.h"
+
+namespace freenorm::detail {
+
+FREENORM_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
+
+// The shuffle proves to the compiler that the result is uniform, so that addresses derived from it
+// stay in uniform registers. Call it once, and pass the result on.
+FREENORM_DEVICE int uniform_warp_index() {
+  return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
+}
+
+// For a whole warp: calls `function` in one lane, the same one every time.
+template <class Function>
+FREENORM_DEVICE void in_one_lane(Function function) {
+  if (cute::elect_one_sync() != 0) {
+    function();
+  }
+  // Gives the lanes a place of their own to rejoin. If that fell together with the end of a uniform
+  // branch, ptxas would take the values that meet there for divergent.
+  __syncwarp();
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,69 @@
+// Copies of one box between global and shared memory. Loads fill what is out of range with zeros,
+// and stores skip it.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "hopper/thread.cuh"
+#include "hopper/wait.cuh"
+
+namespace freenorm::detail {
+
+// A box's first element. Columns are the contiguous dimension.
+struct Corner {
+  int row;
+  int column;
+};
+
+inline constexpr auto kNoCacheHint =
+    static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+FREENORM_DEVICE void load_box(const CUtensorMap& map, Corner corner, void* destination,
+                              Barrier& landed) {
+  cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<std::uint64_t*>(&landed), kNoCacheHint,
+                               destination, corner.column, corner.row);
+}
+
+// Writes the box, and counts its bytes, at the same addresses in each CTA of the cluster whose bit
+// is set in `receivers`.
+FREENORM_DEVICE void multicast_box(const CUtensorMap& map, Corner corner, void* destination,
+                                   Barrier& landed, std::uint16_t receivers) {
+  cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, reinterpret_cast<std::uint64_t*>(&landed), receivers,
+                                         kNoCacheHint, destination, corner.column, corner.row);
+}
+
+FREENORM_DEVICE void prefetch_box_to_l2(const CUtensorMap& map, Corner corner) {
+  cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&map, corner.column, corner.row);
+}
+
+// Only within issue_stores.
+FREENORM_DEVICE void store_box(const CUtensorMap& map, Corner corner, const void* source) {
+  cute::SM90_TMA_STORE_2D::copy(&map, source, corner.column, corner.row);
+}
+
+// For a whole warp, between writing shared memory and having it stored. It takes about 150 cycles,
+// so cover as much with one call as possible.
+FREENORM_DEVICE void publish_to_copy_engine() {
+  cute::tma_store_fence();
+  __syncwarp();
+}
+
+// For a whole warp: has one lane call `issue`.
+template <class Issue>
+FREENORM_DEVICE void issue_stores(Issue issue) {
+  in_one_lane([&] {
+    issue();
+    cute::tma_store_arrive();
+  });
+}
+
+// For a whole warp: waits until the sources of all its stores may be overwritten.
+FREENORM_DEVICE void wait_for_stores() {
+  cute::tma_store_wait<0>();
+  __syncwarp();
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,101 @@
+// Asynchronous multiplication of swizzled boxes on the tensor cores.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <tuple>
+#include <utility>
+
+#include "hopper/fragment.cuh"
+
+namespace freenorm::detail {
+
+// Which dimension of an operand runs along a box's lines.
+using Major = cute::SM90::GMMA::Major;
+
+inline constexpr int kWgmmaDepth = 16;
+
+// Tells the tensor cores where consecutive boxes start. Moving it on costs one 32-bit addition.
+class BoxDescriptor {
+ public:
+  FREENORM_DEVICE explicit BoxDescriptor(const std::byte* boxes)
+      : low_((cute::cast_smem_ptr_to_uint(boxes) & kAddressMask) / kUnit + kBoxPitch) {}
+
+  FREENORM_DEVICE BoxDescriptor operator+(std::uint32_t bytes) const {
+    BoxDescriptor moved = *this;
+    moved.low_ += bytes / kUnit;
+    return moved;
+  }
+
+  // The bits for depths from `kWgmmaDepth * step` on.
+  template <Major kMajor>
+  [[nodiscard]] FREENORM_DEVICE std::uint64_t at_step(int step) const {
+    constexpr int kStepBytes = kWgmmaDepth * (kMajor == Major::K ? 2 : kLineBytes);
+    return kSwizzle128 | kPeriodPitch | (*this + step * kStepBytes).low_;
+  }
+
+ private:
+  static constexpr std::uint32_t kUnit = 16;  // Bytes.
+  static constexpr std::uint32_t kAddressMask = 0x3FFFF;
+  static constexpr std::uint32_t kBoxPitch = kBoxBytes / kUnit << 16;  // Used only if MN-major.
+  static constexpr std::uint64_t kPeriodPitch = std::uint64_t{kSwizzleBytes / kUnit} << 32;
+  static constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
+
+  std::uint32_t low_;
+};
+
+template <class Element, int kColumns, Major kMajorB>
+struct WgmmaInstruction {
+  static constexpr Major kK = Major::K;
+  using ForBFloat16 = std::tuple<cute::SM90::GMMA::MMA_64x64x16_F32BF16BF16_SS<kK, kMajorB>,
+                                 cute::SM90::GMMA::MMA_64x128x16_F32BF16BF16_SS<kK, kMajorB>,
+                                 cute::SM90::GMMA::MMA_64x192x16_F32BF16BF16_SS<kK, kMajorB>,
+                                 cute::SM90::GMMA::MMA_64x256x16_F32BF16BF16_SS<kK, kMajorB>>;
+  using ForFloat16 = std::tuple<cute::SM90::GMMA::MMA_64x64x16_F32F16F16_SS<kK, kMajorB>,
+                                cute::SM90::GMMA::MMA_64x128x16_F32F16F16_SS<kK, kMajorB>,
+                                cute::SM90::GMMA::MMA_64x192x16_F32F16F16_SS<kK, kMajorB>,
+                                cute::SM90::GMMA::MMA_64x256x16_F32F16F16_SS<kK, kMajorB>>;
+  using Atom = std::tuple_element_t<
+      kColumns / kBoxEdge - 1,
+      std::conditional_t<std::is_same_v<Element, BFloat16>, ForBFloat16, ForFloat16>>;
+
+  template <std::size_t... kRegister>
+  static FREENORM_DEVICE void issue(std::uint64_t a, std::uint64_t b, Accumulator<kColumns>& tile,
+                                    bool accumulate, std::index_sequence<kRegister...>) {
+    using cute::SM90::GMMA::ScaleOut;
+    Atom::fma(a, b,
+              (kRegister % 2 == 0 ? tile.pairs[kRegister / 4][kRegister / 2 % 2].x
+                                  : tile.pairs[kRegister / 4][kRegister / 2 % 2].y)...,
+              accumulate ? ScaleOut::One : ScaleOut::Zero);
+  }
+};
+
+// For a whole warpgroup: starts `tile (+)= a @ b.T` as one batch, for one K-major box of a and
+// `kColumns / kBoxEdge` boxes of b.
+template <class Element, Major kMajorB, int kColumns>
+FREENORM_DEVICE void start_multiply(Accumulator<kColumns>& tile, BoxDescriptor a, BoxDescriptor b,
+                                    bool accumulate) {
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < kBoxEdge / kWgmmaDepth; ++step) {
+    WgmmaInstruction<Element, kColumns, kMajorB>::issue(
+        a.at_step<Major::K>(step), b.at_step<kMajorB>(step), tile, accumulate || step > 0,
+        std::make_index_sequence<kColumns / 2>{});
+  }
+  cute::warpgroup_commit_batch();
+}
+
+FREENORM_DEVICE void wait_for_earlier_multiplies() { cute::warpgroup_wait<1>(); }
+
+// Only after this may `tile` be read or written.
+template <int kColumns>
+FREENORM_DEVICE void wait_for_all_multiplies(Accumulator<kColumns>& tile) {
+  cute::warpgroup_wait<0>();
+  tile.for_each([](float2& pair, int, int) {
+    cute::warpgroup_fence_operand(pair.x);
+    cute::warpgroup_fence_operand(pair.y);
+  });
+}
+
+}  // namespace freenorm::detail

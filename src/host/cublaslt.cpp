@@ -1,0 +1,95 @@
+// cuBLASLt is column-major, so it sees each row-major matrix transposed, and computes
+// product.T = weight @ x.T.
+#include "host/cublaslt.h"
+
+#include <cublasLt.h>
+
+#include <bit>
+
+#include "host/layout.h"
+#include "host/per_device.h"
+
+namespace freenorm::detail {
+namespace {
+
+void check(cublasStatus_t status, const char* action) {
+  if (status != CUBLAS_STATUS_SUCCESS) {
+    fail(StatusCode::kCudaError, "cuBLASLt: ", action,
+         " failed: ", cublasLtGetStatusString(status));
+  }
+}
+
+// Never destroyed: at exit, the CUDA context may be gone already.
+cublasLtHandle_t current_handle() {
+  static PerDevice<cublasLtHandle_t> handles;
+  return handles.get([](int) {
+    cublasLtHandle_t handle = nullptr;
+    check(cublasLtCreate(&handle), "creating a handle");
+    return handle;
+  });
+}
+
+cublasLtMatrixLayoutOpaque_t layout_of(const ConstMatrix& matrix) {
+  const cudaDataType type = matrix.dtype == DType::kFloat32   ? CUDA_R_32F
+                            : matrix.dtype == DType::kFloat16 ? CUDA_R_16F
+                                                              : CUDA_R_16BF;
+  cublasLtMatrixLayoutOpaque_t layout;
+  check(cublasLtMatrixLayoutInit(&layout, type, matrix.columns, matrix.rows,
+                                 pitch(matrix) / size_of(matrix.dtype)),
+        "describing a matrix");
+  return layout;
+}
+
+// Without this, the heuristic assumes 256 bytes.
+std::uint32_t alignment_of(const ConstMatrix& matrix) {
+  const std::uintptr_t bits = reinterpret_cast<std::uintptr_t>(matrix.data) |
+                              static_cast<std::uintptr_t>(pitch(matrix)) | 256U;
+  return 1U << std::countr_zero(bits);
+}
+
+}  // namespace
+
+void multiply(const ConstMatrix& x, const ConstMatrix& weight, const Matrix& product,
+              Workspace workspace, Stream stream) {
+  if (!suits_cublas(x) || !suits_cublas(as_stored(weight))) {
+    fail(StatusCode::kUnsupported, suits_cublas(x) ? "weight" : "x", " has more than ",
+         kMaxCublasPadding, " bytes between its rows, the limit on the unfused path");
+  }
+  cublasLtMatmulDescOpaque_t operation;
+  check(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a GEMM");
+  const cublasOperation_t transpose = is_row_major(weight) ? CUBLAS_OP_T : CUBLAS_OP_N;
+  check(cublasLtMatmulDescSetAttribute(&operation, CUBLASLT_MATMUL_DESC_TRANSA, &transpose,
+                                       sizeof transpose),
+        "describing a GEMM");
+
+  cublasLtMatmulPreferenceOpaque_t preference;
+  check(cublasLtMatmulPreferenceInit(&preference), "setting preferences");
+  const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value),
+          "setting preferences");
+  };
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{workspace.bytes});
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(as_stored(weight)));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(x));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(product));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(product));
+
+  cublasLtHandle_t handle = current_handle();
+  auto a = layout_of(as_stored(weight));
+  auto b = layout_of(x);
+  auto d = layout_of(product);
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  check(cublasLtMatmulAlgoGetHeuristic(handle, &operation, &a, &b, &d, &d, &preference, 1, &best,
+                                       &found),
+        "choosing an algorithm");
+  check(found > 0 ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED, "choosing an algorithm");
+
+  const float one = 1;
+  const float zero = 0;
+  check(cublasLtMatmul(handle, &operation, &one, weight.data, &a, x.data, &b, &zero, product.data,
+                       &d, product.data, &d, &best.algo, workspace.data, workspace.bytes, stream),
+        "the GEMM");
+}
+
+}  // namespace freenorm::detail

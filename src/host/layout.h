@@ -1,0 +1,48 @@
+// Questions about how a matrix lies in memory. The stride of a dimension of size 1 never matters.
+#pragma once
+
+#include <cstdint>
+
+#include "freenorm/views.h"
+#include "hopper/geometry.h"
+
+namespace freenorm::detail {
+
+// Each row is contiguous, and rows do not overlap.
+constexpr bool is_row_major(const ConstMatrix& matrix) {
+  return matrix.rows == 0 || matrix.columns == 0 ||
+         ((matrix.columns == 1 || matrix.column_stride == 1) &&
+          (matrix.rows == 1 || matrix.row_stride >= matrix.columns));
+}
+
+// The matrix or its transpose, whichever is row-major.
+constexpr ConstMatrix as_stored(const ConstMatrix& matrix) {
+  return is_row_major(matrix) ? matrix : matrix.transposed();
+}
+
+// The bytes from one row to the next. A single row gets a pitch that suits every reader.
+constexpr std::int64_t pitch(const ConstMatrix& matrix) {
+  const std::int64_t element = size_of(matrix.dtype);
+  return matrix.rows > 1 ? matrix.row_stride * element
+                         : round_up<std::int64_t>(matrix.columns * element, kTensorMapAlignment);
+}
+
+inline bool is_aligned(const void* data, std::uintptr_t alignment) {
+  return reinterpret_cast<std::uintptr_t>(data) % alignment == 0;
+}
+
+// cuBLASLt 13.0 faults on rows that are 2 GiB apart. This bound keeps a whole tile of rows within
+// 32-bit offsets, unless the rows themselves are that long.
+inline constexpr std::int64_t kMaxCublasPadding = std::int64_t{1} << 22;
+
+constexpr bool suits_cublas(const ConstMatrix& matrix) {
+  return pitch(matrix) - matrix.columns * size_of(matrix.dtype) <= kMaxCublasPadding;
+}
+
+inline bool suits_tensor_map(const ConstMatrix& matrix) {
+  constexpr std::int64_t kPitchLimit = std::int64_t{1} << 40;
+  return is_row_major(matrix) && is_aligned(matrix.data, kTensorMapAlignment) &&
+         pitch(matrix) % kTensorMapAlignment == 0 && pitch(matrix) < kPitchLimit;
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,126 @@
+// linear_norm: validate, plan, launch.
+#include "freenorm/linear_norm.h"
+
+#include "gemm/epilogues/post_norm_params.h"
+#include "host/cublaslt.h"
+#include "host/cuda_check.h"
+#include "host/gemm_launch.h"
+#include "host/planner.h"
+#include "host/validate.h"
+#include "norm/streaming_norm.h"
+
+namespace freenorm {
+namespace detail {
+namespace {
+
+template <class View>
+CUtensorMap optional_map(const std::optional<View>& view, int box_rows) {
+  return view ? tensor_map(*view, box_rows) : CUtensorMap{};
+}
+
+Finish finish_of(const LinearNormArguments& arguments) {
+  if (arguments.post_residual) {
+    return Finish::kWithAddend;
+  }
+  if (arguments.norm.bias) {
+    return Finish::kGainAndBias;
+  }
+  return arguments.norm.weight ? Finish::kGain : Finish::kPlain;
+}
+
+void run_fused(const LinearNormArguments& arguments, const FusedConfig& config, Workspace workspace,
+               Stream stream) {
+  const GemmLauncher launcher(arguments.x.dtype == DType::kBFloat16
+                                  ? post_norm_kernel_bf16(config.tile)
+                                  : post_norm_kernel_fp16(config.tile));
+  const auto is_fp32 = [](const auto& view) { return view && view->dtype == DType::kFloat32; };
+  PostNormParams epilogue{
+      .output = tensor_map(arguments.output, kWarpRows),
+      .addend = optional_map(arguments.post_residual, kWarpRows),
+      .stream = {.residual = optional_map(arguments.residual, config.tile.rows),
+                 .sum = optional_map(arguments.sum, config.tile.rows),
+                 .adds_residual = arguments.residual.has_value(),
+                 .stores_sum = arguments.sum.has_value(),
+                 .is_fp32 = is_fp32(arguments.residual) || is_fp32(arguments.sum)},
+      .finish = finish_of(arguments),
+      .norm = lower(arguments.norm),
+      .bias = arguments.bias.value_or(ConstVector{}),
+      .columns = static_cast<int>(arguments.weight.rows),
+      .transport = config.transport,
+      .mailboxes = workspace.data};
+  launcher.launch(
+      arguments.x, arguments.weight, config.schedule, &epilogue,
+      config.transport == Transport::kGlobal ? Residency::kWholeGrid : Residency::kPerCluster,
+      stream);
+}
+
+// An absent matrix, with null data, stays absent.
+template <class Void>
+BasicMatrix<Void> rows_of(BasicMatrix<Void> matrix, std::int64_t first, std::int64_t count) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  if (matrix.data != nullptr) {
+    matrix.data =
+        static_cast<Byte*>(matrix.data) + first * matrix.row_stride * size_of(matrix.dtype);
+    matrix.rows = count;
+  }
+  return matrix;
+}
+
+void run_unfused(const LinearNormArguments& arguments, const Problem& problem, Workspace workspace,
+                 Stream stream) {
+  const UnfusedConfig config = unfused_config(problem);
+  const Workspace scratch{static_cast<std::byte*>(workspace.data) + config.product_bytes,
+                          config.scratch_bytes};
+  for (std::int64_t first = 0; first < problem.m; first += config.slab_rows) {
+    const std::int64_t rows = std::min(config.slab_rows, problem.m - first);
+    const auto slab = [&](auto matrix) { return rows_of(matrix, first, rows); };
+    const Matrix product{workspace.data, DType::kFloat32, rows, problem.n,
+                         round_up<std::int64_t>(problem.n, 8)};
+    if (problem.k > 0) {
+      multiply(slab(arguments.x), arguments.weight, product, scratch, stream);
+    } else {
+      check(cudaMemsetAsync(product.data, 0, config.product_bytes, stream), "clearing the product");
+    }
+    check(launch_streaming_norm(
+              {.x = product,
+               .bias = arguments.bias.value_or(ConstVector{}),
+               .residual = slab(arguments.residual.value_or(ConstMatrix{})),
+               .norm = lower(arguments.norm),
+               .post_residual = slab(arguments.post_residual.value_or(ConstMatrix{})),
+               .output = slab(arguments.output),
+               .sum = slab(arguments.sum.value_or(Matrix{}))},
+              stream),
+          "launching the streaming norm");
+  }
+}
+
+}  // namespace
+}  // namespace detail
+
+Status plan_linear_norm(const LinearNormArguments& arguments, Plan& plan) {
+  using namespace detail;
+  return status_of([&] {
+    validate(arguments, Purpose::kPlan);
+    plan = choose(problem_of(arguments), current_device_facts(), arguments.request).plan;
+  });
+}
+
+Status linear_norm(const LinearNormArguments& arguments, Workspace workspace, Stream stream) {
+  using namespace detail;
+  return status_of([&] {
+    validate(arguments, Purpose::kRun);
+    const Problem problem = problem_of(arguments);
+    if (problem.empty()) {
+      return;
+    }
+    const Choice choice = choose(problem, current_device_facts(), arguments.request);
+    validate(workspace, choice.plan.workspace_bytes);
+    if (choice.fused) {
+      run_fused(arguments, *choice.fused, workspace, stream);
+    } else {
+      run_unfused(arguments, problem, workspace, stream);
+    }
+  });
+}
+
+}  // namespace freenorm

@@ -1,0 +1,44 @@
+// Chooses how to run a problem. Pure: the same inputs give the same choice, with no GPU involved.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+#include "freenorm/plan.h"
+#include "gemm/schedule.h"
+#include "gemm/tile_shape.h"
+#include "host/device_facts.h"
+#include "host/problem.h"
+#include "norm/mailbox.h"
+
+namespace freenorm::detail {
+
+struct FusedConfig {
+  TileShape tile;
+  Transport transport;
+  TileSchedule schedule;
+};
+
+// The unfused path keeps the product in fp32, so that it loses nothing to a large mean or to fp16's
+// range. It takes the rows in slabs, to bound that temporary.
+struct UnfusedConfig {
+  std::int64_t slab_rows;
+  std::size_t product_bytes;  // The workspace holds the product first, then cuBLASLt's scratch.
+  std::size_t scratch_bytes;
+};
+
+struct Choice {
+  Plan plan;
+  std::optional<FusedConfig> fused;  // Without it, the path is the unfused one.
+};
+
+// Every way to fuse that fits the device.
+std::vector<FusedConfig> fused_candidates(const Problem& problem, const DeviceFacts& device);
+
+UnfusedConfig unfused_config(const Problem& problem);
+
+// Throws if nothing satisfies the request.
+Choice choose(const Problem& problem, const DeviceFacts& device, const PlanRequest& request);
+
+}  // namespace freenorm::detail

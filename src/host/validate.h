@@ -1,0 +1,19 @@
+// Checks of public arguments. Each throws an Error that names the first one at fault.
+#pragma once
+
+#include <cstdint>
+
+#include "freenorm/linear_norm.h"
+#include "freenorm/norm.h"
+
+namespace freenorm::detail {
+
+// Planning reads no memory, and so may be given null pointers.
+enum class Purpose : std::uint8_t { kPlan, kRun };
+
+void validate_extents(const char* name, std::int64_t rows, std::int64_t columns);
+void validate(const LinearNormArguments& arguments, Purpose purpose);
+void validate(const NormalizeArguments& arguments);
+void validate(Workspace workspace, std::size_t needed_bytes);
+
+}  // namespace freenorm::detail

@@ -1,0 +1,75 @@
+// How part of a row waits in fp16 for the statistics of the whole row, and is then normalized.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "norm/moments.h"
+
+namespace freenorm::detail {
+
+FREENORM_HOST_DEVICE float power_of_two(int exponent) {
+  const auto bits = static_cast<std::uint32_t>(exponent + 127) << 23;
+  float value = 0;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// Turns a held value into a normalized one.
+struct Correction {
+  float scale;
+  float shift;
+
+  FREENORM_HOST_DEVICE float operator()(float held) const { return fmaf(held, scale, shift); }
+};
+
+// Each value is held as `(value - pivot) * 2^exponent()`.
+//
+// The tensor cores wait while a tile is measured, so it is first measured and packed as it is, in
+// one pass. The sums then show whether that was safe: a part is plain if its mean is within a
+// standard deviation of the pivot, so that m2 loses at most one bit to cancellation, and if fp16
+// has the range for it. Any other part is measured and packed again, around its mean and scaled.
+struct HeldPart {
+  float count = 0;
+  float pivot = 0;
+  float sum = 0;      // Of `value - pivot`. RMSNorm leaves this and the pivot at zero.
+  float squares = 0;  // Likewise.
+
+  [[nodiscard]] FREENORM_HOST_DEVICE bool is_plain() const { return is_centered() & fits_fp16(); }
+
+  [[nodiscard]] FREENORM_HOST_DEVICE float better_pivot() const {
+    return is_centered() ? pivot : pivot + divide_by_count(sum, count);
+  }
+
+  // No value exceeds sqrt(squares), so this puts all below 2^15. It rounds nothing.
+  [[nodiscard]] FREENORM_HOST_DEVICE int exponent() const {
+    std::uint32_t bits = 0;
+    std::memcpy(&bits, &squares, sizeof bits);
+    const int biased = static_cast<int>(bits >> 23 & 0xFF);  // squares < 2^(biased - 126)
+    return fits_fp16() ? 0 : 15 - ((biased + 1) / 2 - 63);
+  }
+
+  [[nodiscard]] FREENORM_HOST_DEVICE Moments moments() const {
+    const float offset = divide_by_count(sum, count);
+    const float m2 = fmaf(-offset, sum, squares);
+    return {count, pivot + offset, m2 < 0 ? 0 : m2};  // Unlike fmaxf, this keeps a NaN.
+  }
+
+  [[nodiscard]] FREENORM_HOST_DEVICE Correction correction(Moments row, float eps) const {
+    const float row_rstd = rstd(row, eps);
+    return {row_rstd * power_of_two(-exponent()), (pivot - row.mean) * row_rstd};
+  }
+
+ private:
+  // mean^2 <= variance, with both sides expanded.
+  [[nodiscard]] FREENORM_HOST_DEVICE bool is_centered() const {
+    return 2 * sum * sum <= squares * count;
+  }
+
+  // Nothing overflows, and among 256 values, underflow costs less than 2^-17 of their rms.
+  [[nodiscard]] FREENORM_HOST_DEVICE bool fits_fp16() const {
+    return (squares == 0) | ((0x1p-8F <= squares) & (squares <= 0x1p30F));
+  }
+};
+
+}  // namespace freenorm::detail

@@ -1,0 +1,66 @@
+// The memory and the message format through which CTAs exchange row statistics.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "device/portable.h"
+
+namespace freenorm::detail {
+
+enum class Transport : std::uint8_t {
+  kNone,     // One CTA has the whole row.
+  kCluster,  // Mailboxes are in the shared memory of a cluster's CTAs.
+  kGlobal,   // Mailboxes are in global memory. Every CTA must be resident.
+};
+
+// Two floats, written and read as one atomic word. A tag takes the lowest bit of the second, so a
+// message announces itself: it needs no fence or flag, and no data can pass for "not yet sent".
+using Message = std::uint64_t;
+
+// Rounds alternate between a row's two slots, and each slot's tag flips with every use, starting
+// from zeroed memory. Nothing is acknowledged: a CTA sends round r + 2 only after it has received
+// round r + 1, which each peer sent only after reading round r.
+inline constexpr int kMailboxSlots = 2;
+
+FREENORM_HOST_DEVICE constexpr std::uint32_t slot_of(std::uint32_t round) {
+  return round % kMailboxSlots;
+}
+
+FREENORM_HOST_DEVICE constexpr std::uint32_t tag_of(std::uint32_t round) {
+  return (round / kMailboxSlots + 1) % 2;
+}
+
+struct Payload {
+  float first;
+  float second;
+};
+
+inline constexpr int kTagBit = 32;
+
+FREENORM_HOST_DEVICE Message seal(Payload payload, std::uint32_t round) {
+  Message bits = 0;
+  std::memcpy(&bits, &payload, sizeof bits);
+  return (bits & ~(Message{1} << kTagBit)) | Message{tag_of(round)} << kTagBit;
+}
+
+FREENORM_HOST_DEVICE constexpr bool is_from(Message message, std::uint32_t round) {
+  return (message >> kTagBit & 1) == tag_of(round);
+}
+
+FREENORM_HOST_DEVICE Payload unseal(Message message) {
+  message &= ~(Message{1} << kTagBit);
+  Payload payload{};
+  std::memcpy(&payload, &message, sizeof payload);
+  return payload;
+}
+
+// A CTA writes only its own mailbox, and reads those of all the CTAs that share its rows.
+template <int kRows>
+struct Mailbox {
+  Message slots[kMailboxSlots][kRows];
+};
+
+constexpr int mailbox_bytes(int rows) { return kMailboxSlots * rows * int{sizeof(Message)}; }
+
+}  // namespace freenorm::detail

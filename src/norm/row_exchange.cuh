@@ -1,0 +1,135 @@
+// Merges the moments of rows whose columns are spread over several CTAs, the peers.
+#pragma once
+
+#include <cuda/atomic>
+
+#include "hopper/fragment.cuh"
+#include "hopper/wait.cuh"
+#include "norm/mailbox.h"
+#include "norm/moments.h"
+
+namespace freenorm::detail {
+
+struct Peers {
+  Transport transport;
+  void* mailboxes;  // For Transport::kGlobal: those of the peers, in order.
+  int count;
+  int rank;     // This CTA's place among them; in a cluster, its rank there.
+  int columns;  // Of the whole row. Each peer but the last has kPeerColumns of them.
+};
+
+// One warp's end of the exchange. It talks only to the same warp of each peer. Lanes pass and get
+// the moments of their own row, half `quad_lane() % 2`. Sends and receives alternate, and all peers
+// make the same number of them. A CTA must not exit while a peer in its cluster may still receive.
+template <int kRows, int kPeerColumns>
+class RowExchange {
+ public:
+  FREENORM_DEVICE RowExchange(const Peers& peers, Mailbox<kRows>& shared, int warp)
+      : peers_(peers), shared_(shared), warp_(warp) {}
+
+  // All peers must have done this, and met at a barrier, before the first receive.
+  FREENORM_DEVICE void clear() const {
+    static_assert(kQuadSize == kHalves * kMailboxSlots);
+    post(quad_lane() / kHalves, 0);
+  }
+
+  FREENORM_DEVICE void send(Moments part) const {
+    if (quad_lane() < kHalves) {
+      post(slot_of(round_), seal({part.mean, part.m2}, round_));
+    }
+  }
+
+  // The whole row's moments. The order of the merge is fixed, so the bits are too.
+  FREENORM_DEVICE Moments receive(Moments part) {
+    if (peers_.transport == Transport::kNone) {
+      return part;
+    }
+    Moments total;
+#pragma unroll 1
+    for (int first = 0; first < peers_.count; first += kBatch * kReaders) {
+      total = merge_batch(total, first + quad_lane() / kHalves);
+    }
+    ++round_;
+    const auto from_reader = [&](int reader) {
+      const int lane = reader * kHalves + quad_lane() % kHalves;
+      return Moments{__shfl_sync(kWholeWarp, total.count, lane, kQuadSize),
+                     __shfl_sync(kWholeWarp, total.mean, lane, kQuadSize),
+                     __shfl_sync(kWholeWarp, total.m2, lane, kQuadSize)};
+    };
+    return merge(from_reader(0), from_reader(1));
+  }
+
+ private:
+  // Two lanes serve each row, and read alternate peers.
+  static constexpr int kReaders = kQuadSize / kHalves;
+  // Loads that a lane keeps in flight. Each costs two registers beside a full accumulator.
+  static constexpr int kBatch = 4;
+
+  using Atomic = cuda::atomic_ref<Message, cuda::thread_scope_device>;
+
+  [[nodiscard]] FREENORM_DEVICE Message* slot(Mailbox<kRows>& mailbox, std::uint32_t index) const {
+    return &mailbox.slots[index][warp_ * kWarpRows + fragment_row(quad_lane() % kHalves)];
+  }
+
+  [[nodiscard]] FREENORM_DEVICE Mailbox<kRows>& global_mailbox(int peer) const {
+    return static_cast<Mailbox<kRows>*>(peers_.mailboxes)[peer];
+  }
+
+  FREENORM_DEVICE void post(std::uint32_t index, Message message) const {
+    if (peers_.transport == Transport::kCluster) {
+      Atomic(*slot(shared_, index)).store(message, cuda::memory_order_relaxed);
+    } else if (peers_.transport == Transport::kGlobal) {
+      Atomic(*slot(global_mailbox(peers_.rank), index)).store(message, cuda::memory_order_relaxed);
+    }
+  }
+
+  // Waits for the messages at `address(peer - first_peer)`. Those of peers past the last are empty.
+  template <class Address>
+  FREENORM_DEVICE void collect(Message (&messages)[kBatch], int first_peer, Address address) const {
+    spin_until("a peer's row statistics", [&] {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int peer = first_peer + i * kReaders;
+        messages[i] = peer < peers_.count
+                          ? Atomic(*address(i * kReaders)).load(cuda::memory_order_relaxed)
+                          : seal({}, round_);
+      }
+      Message stale = 0;
+#pragma unroll
+      for (const Message message : messages) {
+        stale |= message ^ seal({}, round_);
+      }
+      return __all_sync(kWholeWarp, (stale >> kTagBit & 1) == 0);
+    });
+  }
+
+  [[nodiscard]] FREENORM_DEVICE Moments merge_batch(Moments total, int first_peer) const {
+    Message messages[kBatch];
+    if (peers_.transport == Transport::kCluster) {
+      Message* local = slot(shared_, slot_of(round_));
+      collect(messages, first_peer, [&](int offset) {
+        return static_cast<Message*>(__cluster_map_shared_rank(local, first_peer + offset));
+      });
+    } else {
+      Message* first = slot(global_mailbox(first_peer), slot_of(round_));
+      collect(messages, first_peer,
+              [&](int offset) { return first + offset * kMailboxSlots * kRows; });
+    }
+    const auto columns_left = static_cast<float>(peers_.columns - first_peer * kPeerColumns);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const float columns =
+          fminf(fmaxf(columns_left - i * kReaders * kPeerColumns, 0), kPeerColumns);
+      const Payload payload = unseal(messages[i]);
+      total = merge(total, {columns, payload.first, payload.second});
+    }
+    return total;
+  }
+
+  Peers peers_;
+  Mailbox<kRows>& shared_;
+  int warp_;
+  std::uint32_t round_ = 0;
+};
+
+}  // namespace freenorm::detail

@@ -1,0 +1,145 @@
+// A team of threads keeps a row in registers between finding its moments and writing it. A row
+// that is too long for that is taken in segments, and read a second time.
+#include <algorithm>
+#include <bit>
+
+#include "norm/moments.h"
+#include "norm/row_segment.cuh"
+#include "norm/streaming_norm.h"
+
+namespace freenorm::detail {
+namespace {
+
+constexpr int kMaxTeam = 512;
+constexpr int kBlockOfSmallTeams = 128;
+constexpr int kVectorWidth = 8;  // 16 bytes of a 16-bit type.
+
+constexpr int chunks_per_thread(int width) { return width == 1 ? 8 : 4; }
+
+// A team is threadIdx.x: a power of two up to a warp, or else whole warps that fill the block.
+FREENORM_DEVICE float team_sum(float value) {
+  for (int offset = min(blockDim.x, kWarpSize) / 2; offset > 0; offset /= 2) {
+    value += __shfl_xor_sync(kWholeWarp, value, offset);
+  }
+  if (blockDim.x <= kWarpSize) {
+    return value;
+  }
+  __shared__ float warp_sums[kMaxTeam / kWarpSize];
+  __syncthreads();  // The previous sum has been read.
+  if (threadIdx.x % kWarpSize == 0) {
+    warp_sums[threadIdx.x / kWarpSize] = value;
+  }
+  __syncthreads();
+  float total = 0;
+  for (unsigned warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
+    total += warp_sums[warp];
+  }
+  return total;
+}
+
+template <class Segment>
+FREENORM_DEVICE Moments team_moments(Segment& segment, int columns, bool subtracts_mean) {
+  Moments moments{.count = static_cast<float>(columns)};
+  if (subtracts_mean) {
+    float sum = 0;
+    segment.for_each([&](float value) { sum += value; });
+    moments.mean = divide_by_count(team_sum(sum), moments.count);
+  }
+  float m2 = 0;
+  segment.for_each([&](float value) { m2 = fmaf(value - moments.mean, value - moments.mean, m2); });
+  moments.m2 = team_sum(m2);
+  return moments;
+}
+
+template <int kWidth>
+__global__ __launch_bounds__(kMaxTeam) void streaming_norm_kernel(
+    const __grid_constant__ StreamingNormParams params) {
+  using Segment = RowSegment<kWidth, chunks_per_thread(kWidth)>;
+  const auto add = [](float value, float element) { return value + element; };
+  const std::int64_t row = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  const int columns = static_cast<int>(params.x.columns);
+  const int step = blockDim.x * kWidth;
+  const int span = step * chunks_per_thread(kWidth);
+
+  const auto load = [&](int start) {
+    // A team past the last row has no columns, but still joins its warp's shuffles.
+    Segment segment(row, start + threadIdx.x * kWidth, step, row < params.x.rows ? columns : 0);
+    segment.read(params.x, [](float, float element) { return element; });
+    segment.read(params.bias, add);
+    segment.read(params.residual, add);
+    return segment;
+  };
+
+  int start = 0;
+  Segment segment = load(start);
+  Moments moments = team_moments(segment, min(columns, span), params.norm.subtracts_mean);
+  while (columns - start > span) {
+    start += span;
+    segment = load(start);
+    moments = merge(moments,
+                    team_moments(segment, min(columns - start, span), params.norm.subtracts_mean));
+  }
+  const float row_rstd = rstd(moments, params.norm.eps);
+
+  // Backwards: the last segment is still in registers, and those before it are freshest in cache.
+  while (true) {
+    segment.write(params.sum);
+    segment.for_each([&](float& value) { value = (value - moments.mean) * row_rstd; });
+    segment.read(params.norm.weight, [&](float value, float weight) {
+      return value * (params.norm.gain_offset + weight);
+    });
+    segment.read(params.norm.bias, add);
+    segment.read(params.post_residual, add);
+    segment.write(params.output);
+    if (start == 0) {
+      return;
+    }
+    start -= span;
+    segment = load(start);
+  }
+}
+
+bool allows_vectors(const StreamingNormParams& params) {
+  const auto aligned = [](const void* data) {
+    return reinterpret_cast<std::uintptr_t>(data) % 16 == 0;
+  };
+  const auto rows_aligned = [&](const ConstMatrix& matrix) {
+    return aligned(matrix.data) &&
+           (matrix.rows <= 1 || matrix.row_stride * size_of(matrix.dtype) % 16 == 0);
+  };
+  return params.x.columns % kVectorWidth == 0 && rows_aligned(params.x) &&
+         rows_aligned(params.residual) && rows_aligned(params.post_residual) &&
+         rows_aligned(params.output) && rows_aligned(params.sum) && aligned(params.bias.data) &&
+         aligned(params.norm.weight.data) && aligned(params.norm.bias.data);
+}
+
+// With many rows, the fewest threads that hold one, since more loads per thread hide more latency.
+// With few, the most that have work.
+unsigned team_size(std::int64_t rows, std::int64_t chunks, int chunks_each) {
+  constexpr std::int64_t kFewRows = 256;
+  constexpr std::int64_t kMinTeam = 4;  // Keeps each access to a row at 64 bytes or more.
+  const std::int64_t wanted =
+      rows <= kFewRows ? chunks : ceil_div<std::int64_t>(chunks, chunks_each);
+  const auto threads = static_cast<unsigned>(std::clamp<std::int64_t>(wanted, kMinTeam, kMaxTeam));
+  return threads <= kWarpSize ? std::bit_ceil(threads) : round_up<unsigned>(threads, kWarpSize);
+}
+
+}  // namespace
+
+cudaError_t launch_streaming_norm(const StreamingNormParams& params, cudaStream_t stream) {
+  const int width = allows_vectors(params) ? kVectorWidth : 1;
+  const unsigned team =
+      team_size(params.x.rows, params.x.columns / width, chunks_per_thread(width));
+  const unsigned teams = team <= kWarpSize ? kBlockOfSmallTeams / team : 1;
+  const cudaLaunchConfig_t config{
+      .gridDim = static_cast<unsigned>(ceil_div<std::int64_t>(params.x.rows, teams)),
+      .blockDim = {team, teams},
+      .dynamicSmemBytes = 0,
+      .stream = stream,
+      .attrs = nullptr,
+      .numAttrs = 0};
+  return cudaLaunchKernelEx(
+      &config, width == 1 ? streaming_norm_kernel<1> : streaming_norm_kernel<kVectorWidth>, params);
+}
+
+}  // namespace freenorm::detail

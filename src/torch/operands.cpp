@@ -1,0 +1,142 @@
+// Views of tensors, and copies where no view will do.
+#include "torch/operands.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include "host/errors.h"
+#include "host/layout.h"
+
+namespace freenorm::detail {
+namespace {
+
+DType dtype_of(ScalarType type) {
+  require(type == ScalarType::BFloat16 || type == ScalarType::Half || type == ScalarType::Float,
+          "a tensor is not bf16, fp16 or fp32");
+  return type == ScalarType::BFloat16 ? DType::kBFloat16
+         : type == ScalarType::Half   ? DType::kFloat16
+                                      : DType::kFloat32;
+}
+
+// The tensor's shape as a contiguous matrix, with no data.
+Matrix packed_like(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  require(!sizes.empty(), "a tensor has no dimensions");
+  std::int64_t rows = 1;
+  for (std::size_t dim = 0; dim + 1 < sizes.size(); ++dim) {
+    rows *= sizes[dim];
+  }
+  return {nullptr, dtype_of(tensor.scalar_type()), rows, sizes.back()};
+}
+
+// A copy helps a misaligned matrix only if its own rows would be aligned.
+bool is_best_left(const ConstMatrix& matrix) {
+  return is_row_major(matrix) && suits_cublas(matrix) &&
+         (suits_tensor_map(matrix) || matrix.columns % 8 != 0);
+}
+
+// The stable ABI logs why a call failed, but does not pass that on.
+Tensor allocate(const Tensor& like, torch::headeronly::IntHeaderOnlyArrayRef sizes,
+                ScalarType dtype) {
+  try {
+    return torch::stable::new_empty(like, sizes, dtype);
+  } catch (const std::runtime_error&) {
+    throw std::runtime_error("CUDA out of memory. freenorm could not allocate a tensor");
+  }
+}
+
+}  // namespace
+
+void raise_unless_ok(const Status& status) {
+  if (status.code == StatusCode::kInvalidArgument) {
+    throw std::invalid_argument(status.message);
+  }
+  if (!status.ok()) {
+    throw std::runtime_error(status.message);
+  }
+}
+
+Operands::Operands(const Tensor& x, Purpose purpose) : x_(x), purpose_(purpose) {
+  // The core would refuse this too, but only after the results had been allocated.
+  const Matrix shape = packed_like(x);
+  raise_unless_ok(status_of([&] { validate_extents("x", shape.rows, shape.columns); }));
+}
+
+// Fails if the leading dimensions have no single stride.
+std::optional<ConstMatrix> Operands::in_place(const Tensor& tensor) const {
+  require(tensor.is_cuda() && tensor.get_device_index() == x_.get_device_index(),
+          "a tensor is not on the GPU of x");
+  ConstMatrix view = packed_like(tensor);
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  view.data = tensor.const_data_ptr();
+  view.column_stride = strides.back();
+  std::int64_t inner_rows = 1;
+  for (auto dim = static_cast<std::ptrdiff_t>(sizes.size()) - 2; dim >= 0; --dim) {
+    if (inner_rows == 1) {
+      view.row_stride = strides[dim];
+    } else if (sizes[dim] != 1 && strides[dim] != inner_rows * view.row_stride) {
+      return std::nullopt;
+    }
+    inner_rows *= sizes[dim];
+  }
+  return view;
+}
+
+ConstMatrix Operands::packed_copy(const Tensor& tensor) {
+  ConstMatrix view = packed_like(tensor);
+  if (purpose_ == Purpose::kRun) {
+    Tensor& copy =
+        temporaries_.emplace_back(allocate(tensor, tensor.sizes(), tensor.scalar_type()));
+    torch::stable::copy_(copy, tensor);
+    view.data = copy.const_data_ptr();
+  }
+  return view;
+}
+
+ConstMatrix Operands::matrix(const Tensor& tensor) {
+  const auto view = in_place(tensor);
+  return view && is_best_left(*view) ? *view : packed_copy(tensor);
+}
+
+ConstMatrix Operands::weight(const Tensor& tensor) {
+  const auto view = in_place(tensor);
+  return view && is_best_left(as_stored(*view)) ? *view : packed_copy(tensor);
+}
+
+std::optional<ConstMatrix> Operands::matrix(const OptionalTensor& tensor) {
+  return tensor ? std::optional(matrix(*tensor)) : std::nullopt;
+}
+
+std::optional<ConstVector> Operands::vector(const OptionalTensor& tensor) {
+  if (!tensor) {
+    return std::nullopt;
+  }
+  const ConstMatrix row = matrix(*tensor);
+  return ConstVector{row.data, row.dtype, row.columns};
+}
+
+Matrix Operands::result(std::int64_t columns, ScalarType dtype) {
+  Matrix view{nullptr, dtype_of(dtype), packed_like(x_).rows, columns};
+  if (purpose_ == Purpose::kRun) {
+    std::vector<std::int64_t> sizes = x_.sizes().vec();
+    sizes.back() = columns;
+    view.data = results_.emplace_back(allocate(x_, sizes, dtype)).mutable_data_ptr();
+  }
+  return view;
+}
+
+Results Operands::results() const {
+  return {results_.at(0),
+          results_.size() > 1 ? results_[1] : allocate(x_, {0}, results_[0].scalar_type())};
+}
+
+Workspace Operands::workspace(std::size_t bytes) {
+  if (bytes == 0) {
+    return {};
+  }
+  const auto size = static_cast<std::int64_t>(bytes);
+  const Tensor& tensor = temporaries_.emplace_back(allocate(x_, {size}, ScalarType::Byte));
+  return {tensor.mutable_data_ptr(), bytes};
+}
+
+}  // namespace freenorm::detail

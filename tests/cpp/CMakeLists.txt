@@ -1,0 +1,40 @@
+include(FetchContent)
+set(INSTALL_GTEST OFF)
+FetchContent_Declare(googletest
+  GIT_REPOSITORY https://github.com/google/googletest.git
+  GIT_TAG v1.15.2
+  GIT_SHALLOW ON
+  SYSTEM
+  FIND_PACKAGE_ARGS 1.11 NAMES GTest)
+FetchContent_MakeAvailable(googletest)
+include(GoogleTest)
+
+add_executable(host_tests
+  gemm/pacing_test.cpp
+  gemm/schedule_test.cpp
+  host/planner_test.cpp
+  host/validate_test.cpp
+  norm/held_part_test.cpp
+  norm/mailbox_test.cpp
+  norm/moments_test.cpp)
+target_link_libraries(host_tests PRIVATE freenorm_planner GTest::gtest_main)
+gtest_discover_tests(host_tests)
+
+if(FREENORM_HAS_CUDA)
+  add_executable(gpu_tests interface_test.cpp)
+  target_link_libraries(gpu_tests PRIVATE freenorm::freenorm CUDA::cudart_static GTest::gtest_main)
+  gtest_discover_tests(gpu_tests)
+
+  set(prefix ${CMAKE_CURRENT_BINARY_DIR}/prefix)
+  add_test(NAME Package.Installs
+    COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --component cpp --prefix ${prefix})
+  add_test(NAME Package.IsFoundByAnotherProject
+    COMMAND ${CMAKE_CTEST_COMMAND}
+      --build-and-test ${CMAKE_CURRENT_SOURCE_DIR}/package ${CMAKE_CURRENT_BINARY_DIR}/package
+      --build-generator ${CMAKE_GENERATOR}
+      --build-makeprogram ${CMAKE_MAKE_PROGRAM}
+      --build-options -DCMAKE_PREFIX_PATH=${prefix} -DCUDAToolkit_ROOT=${CUDAToolkit_BIN_DIR}/..
+      --test-command consumer)
+  set_tests_properties(Package.Installs PROPERTIES FIXTURES_SETUP installed)
+  set_tests_properties(Package.IsFoundByAnotherProject PROPERTIES FIXTURES_REQUIRED installed)
+endif()

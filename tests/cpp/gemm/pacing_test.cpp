@@ -1,0 +1,39 @@
+// The properties of the pacing that keep a kernel from hanging or multiplying too much.
+#include "gemm/pacing.h"
+
+#include <gtest/gtest.h>
+
+namespace freenorm::detail {
+namespace {
+
+void expect_steps_in_order(const StepPacing& pacing, int steps, int last_block) {
+  int previous = 1;
+  for (int step = 0; step < steps; ++step) {
+    EXPECT_GE(pacing.due(step), previous);
+    previous = pacing.due(step);
+  }
+  EXPECT_LE(previous, last_block);
+}
+
+TEST(Pacing, StepsRunInOrderWithinTheNextTileAndBeforeItsSkew) {
+  for (const TileShape tile : kTileShapes) {
+    for (const int blocks : {1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 100, 1 << 25}) {
+      for (int steps = 2; steps <= 9; ++steps) {
+        const Pacing pacing = pacing_for(tile, steps, blocks);
+        EXPECT_TRUE(!pacing.skews || can_skew(tile, blocks));
+        for (const StepPacing& group : pacing.groups) {
+          expect_steps_in_order(group, steps, pacing.skews ? blocks - kSkewBlocks : blocks);
+        }
+      }
+    }
+  }
+}
+
+TEST(Pacing, DeepTilesStaggerAndSkewTheirWarpgroups) {
+  const Pacing pacing = pacing_for({128, 256}, 5, 32);
+  EXPECT_LT(pacing.groups[0].due(0), pacing.groups[1].due(0));
+  EXPECT_TRUE(pacing.skews);
+}
+
+}  // namespace
+}  // namespace freenorm::detail

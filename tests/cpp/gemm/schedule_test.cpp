@@ -1,0 +1,73 @@
+// The properties of a schedule that keep a kernel from hanging or missing a tile.
+#include "gemm/schedule.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+#include <vector>
+
+namespace freenorm::detail {
+namespace {
+
+std::vector<TileSchedule> random_schedules() {
+  std::mt19937 random(0);
+  const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
+  std::vector<TileSchedule> schedules;
+  for (int i = 0; i < 500; ++i) {
+    const int row_tiles = up_to(70);
+    const int columns = up_to(8);
+    schedules.push_back({row_tiles, columns, up_to(row_tiles), columns, ClusterAxis::kColumns});
+    const int stack = up_to(2);
+    const int band = stack * up_to(ceil_div(row_tiles, stack));
+    schedules.push_back({row_tiles, up_to(40), band, stack, ClusterAxis::kRows});
+  }
+  return schedules;
+}
+
+TEST(TileSchedule, VisitsEveryTileOnce) {
+  for (const TileSchedule& schedule : random_schedules()) {
+    const int rows = round_up(schedule.row_tiles, schedule.stack_height());
+    std::vector<std::vector<int>> visits(rows, std::vector<int>(schedule.column_tiles));
+    for (int cta = 0; cta < schedule.ctas(); ++cta) {
+      const Assignment work = schedule.assignment(cta);
+      for (int tile = 0; tile < work.tiles; ++tile) {
+        ++visits.at(work.first_row_tile + tile * work.row_tile_stride).at(work.column_tile);
+      }
+    }
+    for (const auto& row : visits) {
+      ASSERT_EQ(std::ranges::count(row, 1), schedule.column_tiles);
+    }
+  }
+}
+
+TEST(TileSchedule, AClusterSharesAnOperandAndAgreesOnTheNumberOfTiles) {
+  for (const TileSchedule& schedule : random_schedules()) {
+    ASSERT_EQ(schedule.ctas() % schedule.cluster_size, 0);
+    for (int cta = 0; cta < schedule.ctas(); ++cta) {
+      const int rank = cta % schedule.cluster_size;
+      const Assignment work = schedule.assignment(cta);
+      const Assignment leader = schedule.assignment(cta - rank);
+      const bool stacked = schedule.cluster_axis == ClusterAxis::kRows;
+      ASSERT_EQ(work.tiles, leader.tiles);
+      ASSERT_EQ(work.column_tile, stacked ? leader.column_tile : rank);
+      ASSERT_EQ(work.first_row_tile, leader.first_row_tile + (stacked ? rank : 0));
+    }
+  }
+}
+
+TEST(TileSchedule, PeersAgreeOnTheNumberOfExchanges) {
+  for (const TileSchedule& schedule : random_schedules()) {
+    std::vector<int> tiles(schedule.band_height);
+    for (int cta = 0; cta < schedule.ctas(); ++cta) {
+      const Assignment work = schedule.assignment(cta);
+      int& agreed = tiles.at(work.first_row_tile);
+      ASSERT_GT(work.tiles, 0);
+      ASSERT_TRUE(agreed == 0 || agreed == work.tiles);
+      agreed = work.tiles;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace freenorm::detail

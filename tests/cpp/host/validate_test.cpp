@@ -1,0 +1,120 @@
+// Invalid arguments are named, and awkward ones are kept from the fused kernels.
+#include "host/validate.h"
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cmath>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "host/errors.h"
+#include "host/problem.h"
+
+namespace freenorm::detail {
+namespace {
+
+using Arguments = LinearNormArguments;
+using Change = std::function<void(Arguments&)>;
+
+alignas(256) std::array<std::byte, 32> memory;  // Never read.
+
+Matrix matrix(std::int64_t rows, std::int64_t columns) {
+  return {memory.data(), DType::kBFloat16, rows, columns};
+}
+
+Arguments changed(const Change& change) {
+  const ConstVector vector{memory.data(), DType::kFloat32, 24};
+  Arguments arguments{.x = matrix(5, 16),
+                      .weight = matrix(24, 16),
+                      .bias = vector,
+                      .norm = {.weight = vector, .bias = vector},
+                      .residual = matrix(5, 24),
+                      .post_residual = matrix(5, 24),
+                      .output = matrix(5, 24),
+                      .sum = matrix(5, 24)};
+  change(arguments);
+  return arguments;
+}
+
+Status validated(const Change& change, Purpose purpose = Purpose::kRun) {
+  return status_of([&] { validate(changed(change), purpose); });
+}
+
+TEST(Validate, NamesTheArgumentAtFault) {
+  const std::vector<std::pair<const char*, Change>> mistakes{
+      {"x is fp32", [](Arguments& a) { a.x.dtype = DType::kFloat32; }},
+      {"x has null data", [](Arguments& a) { a.x.data = nullptr; }},
+      {"x starts at", [](Arguments& a) { a.x.data = &memory[1]; }},
+      {"x has strides", [](Arguments& a) { a.x.column_stride = 2; }},
+      {"x has shape [-1, 16]", [](Arguments& a) { a.x.rows = -1; }},
+      {"x has shape", [](Arguments& a) { a.x.rows = kMaxExtent + 1; }},
+      {"weight has shape [24, 8]", [](Arguments& a) { a.weight.columns = 8; }},
+      {"weight has strides", [](Arguments& a) { a.weight.row_stride = 0; }},
+      {"weight is fp16", [](Arguments& a) { a.weight.dtype = DType::kFloat16; }},
+      {"bias has size 3", [](Arguments& a) { a.bias->size = 3; }},
+      {"norm.weight has null data", [](Arguments& a) { a.norm.weight->data = nullptr; }},
+      {"norm.bias has size", [](Arguments& a) { a.norm.bias->size = 0; }},
+      {"norm.eps is -1", [](Arguments& a) { a.norm.eps = -1; }},
+      {"norm.eps is nan", [](Arguments& a) { a.norm.eps = NAN; }},
+      {"residual has shape", [](Arguments& a) { a.residual->rows = 1; }},
+      {"post_residual has shape", [](Arguments& a) { a.post_residual->columns = 8; }},
+      {"output is fp32", [](Arguments& a) { a.output.dtype = DType::kFloat32; }},
+      {"output has strides", [](Arguments& a) { a.output.row_stride = 16; }},
+      {"sum has shape", [](Arguments& a) { a.sum->rows = 6; }},
+  };
+  for (const auto& [complaint, change] : mistakes) {
+    const Status status = validated(change);
+    EXPECT_EQ(status.code, StatusCode::kInvalidArgument) << complaint;
+    EXPECT_TRUE(status.message.starts_with(complaint)) << status.message;
+  }
+}
+
+TEST(Validate, PlanningNeedsNoData) {
+  EXPECT_TRUE(validated([](Arguments& a) { a.output.data = nullptr; }, Purpose::kPlan).ok());
+}
+
+TEST(Validate, TheWorkspaceMustBeLargeEnoughAndAligned) {
+  const auto accepts = [](Workspace workspace, std::size_t needed) {
+    return status_of([&] { validate(workspace, needed); }).ok();
+  };
+  EXPECT_TRUE(accepts({}, 0));
+  EXPECT_TRUE(accepts({memory.data(), 32}, 32));
+  EXPECT_FALSE(accepts({memory.data(), 31}, 32));
+  EXPECT_FALSE(accepts({&memory[16], 16}, 16));
+  EXPECT_FALSE(accepts({nullptr, 32}, 32));
+}
+
+TEST(Problem, FusesWhatTheCopyEngineCanRead) {
+  const std::vector<Change> changes{
+      [](Arguments&) {},
+      [](Arguments& a) { a.weight = matrix(16, 24).transposed(); },
+      [](Arguments& a) { a.x.row_stride = 1 << 30; },
+      [](Arguments& a) { a.bias->data = &memory[4]; },
+      [](Arguments& a) { a.residual->dtype = a.sum->dtype = DType::kFloat32; },
+  };
+  for (const Change& change : changes) {
+    EXPECT_TRUE(validated(change).ok());
+    EXPECT_STREQ(problem_of(changed(change)).obstacle, nullptr);
+  }
+}
+
+TEST(Problem, LeavesOtherValidCallsUnfused) {
+  const std::vector<Change> changes{
+      [](Arguments& a) { a.x.columns = a.weight.columns = 7; },
+      [](Arguments& a) { a.x.columns = a.weight.columns = 0; },
+      [](Arguments& a) { a.weight.data = &memory[2]; },
+      [](Arguments& a) { a.output.row_stride = 28; },
+      [](Arguments& a) { a.residual->data = &memory[8]; },
+      [](Arguments& a) { a.sum->dtype = DType::kFloat32; },
+      [](Arguments& a) { a.post_residual->dtype = DType::kFloat32; },
+  };
+  for (const Change& change : changes) {
+    EXPECT_TRUE(validated(change).ok());
+    EXPECT_STRNE(problem_of(changed(change)).obstacle, nullptr);
+  }
+}
+
+}  // namespace
+}  // namespace freenorm::detail
