@@ -1,0 +1,54 @@
+# The everyday commands. Each sets up what it needs in .venv and build/, and nowhere else.
+#
+#   PYTHON   the interpreter whose packages are reused
+#   PRESET   one from CMakePresets.json
+#   CMAKE_ARGS, PYTEST_ARGS, BENCH_ARGS   passed on
+
+PYTHON ?= python3
+PRESET ?= dev
+
+BUILD := build/$(PRESET)
+RUN := PATH="$(CURDIR)/.venv/bin:$$PATH"
+CXX_SOURCES = $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+
+.PHONY: demo test bench build lint format clean
+.NOTPARALLEL:
+
+demo: build
+	.venv/bin/python -m freenorm demo
+
+bench: build
+	.venv/bin/python -m freenorm bench $(BENCH_ARGS)
+
+test: TESTS := ON
+test: .venv/has-test build
+	$(RUN) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	.venv/bin/python -m pytest $(PYTEST_ARGS)
+
+build: .venv/has-dependencies
+	$(RUN) cmake --preset $(PRESET) -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python" \
+		-DFREENORM_TESTS=$(or $(TESTS),OFF) $(CMAKE_ARGS)
+	$(RUN) cmake --build $(BUILD)
+	rm -f python/freenorm/*.so
+	$(RUN) cmake --install $(BUILD) --component python --prefix python
+
+lint: TESTS := ON
+lint: .venv/has-test .venv/has-lint build
+	$(RUN) clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(RUN) ruff format --check
+	$(RUN) ruff check
+	.venv/bin/python -m mypy
+	run-clang-tidy -quiet -p $(BUILD) '^$(CURDIR)/(src|tests)/.*\.cpp$$'
+	clang-tidy --quiet tests/cpp/package/consumer.cpp -- -std=c++20 -Iinclude
+
+format: .venv/has-lint
+	$(RUN) clang-format -i $(CXX_SOURCES)
+	$(RUN) ruff check --select I --fix
+	$(RUN) ruff format
+
+clean:
+	rm -rf build python/freenorm/*.so
+
+.venv/has-%: pyproject.toml
+	$(PYTHON) scripts/prepare_environment.py .venv $*
+	touch $@

@@ -1,0 +1,85 @@
+"""Checks of public arguments. Each error names the argument, what it was and what was expected."""
+
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from freenorm._library import HALF_DTYPES
+
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
+MAX_FLOAT32 = torch.finfo(torch.float32).max
+
+
+def subtracts_mean(norm: object) -> bool:
+    if norm not in ("rms", "layer"):
+        raise ValueError(f"norm is {norm!r}; expected 'rms' or 'layer'")
+    return norm == "layer"
+
+
+def eps(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"eps is {value!r}; expected a number")
+    number = float(value)
+    if not 0 <= number <= MAX_FLOAT32:
+        raise ValueError(f"eps is {value}; expected a finite number that is not negative")
+    return number
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; expected True or False")
+    return value
+
+
+def _dense(name: str, tensor: object, dtypes: Sequence[torch.dtype]) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; expected a tensor")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(f"{name} is nested or sparse; expected a dense tensor")
+    if tensor.dtype not in dtypes:
+        expected = " or ".join(str(dtype) for dtype in dict.fromkeys(dtypes))
+        raise TypeError(f"{name} has dtype {tensor.dtype}; expected {expected}")
+    return tensor
+
+
+class Operands:
+    """Checks a call's tensors against its input `x`, and settles the dtype of the result."""
+
+    def __init__(self, x: Tensor) -> None:
+        _dense("x", x, FLOAT_DTYPES)
+        if x.dim() == 0:
+            raise ValueError("x has shape []; expected at least one dimension")
+        self._device = x.device
+        kind = x.device.type
+        # As in PyTorch, autocast leaves fp64 alone.
+        if x.dtype != torch.float64 and has_autocast(kind) and torch.is_autocast_enabled(kind):
+            self.result_dtype = torch.get_autocast_dtype(kind)
+            self._matmul_dtypes: Sequence[torch.dtype] = (*HALF_DTYPES, torch.float32)
+        else:
+            self.result_dtype = x.dtype
+            self._matmul_dtypes = (x.dtype,)
+
+    def weight(self, name: str, tensor: Tensor, in_features: int) -> None:
+        self._on_device(name, tensor, self._matmul_dtypes)
+        if tensor.dim() != 2 or tensor.shape[1] != in_features:
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}; expected [out, {in_features}] to match x"
+            )
+
+    def optional(self, name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
+        """A bias, a norm's parameter or a residual. These may always be fp32."""
+        if tensor is None:
+            return
+        self._on_device(name, tensor, (*self._matmul_dtypes, torch.float32))
+        if tuple(tensor.shape) != tuple(shape):
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {list(shape)}")
+
+    def _on_device(self, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+        if _dense(name, tensor, dtypes).device != self._device:
+            raise ValueError(f"{name} is on {tensor.device}; expected {self._device}, like x")
+
+
+def has_autocast(device_type: str) -> bool:
+    return device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type)

@@ -1,0 +1,81 @@
+"""Times several ways of doing one job, side by side."""
+
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+Inputs = Mapping[str, Tensor]
+Candidate = Callable[[Inputs], object]
+Timer = Callable[[int], float]  # From a number of repeats to microseconds per call.
+
+ROTATION_BYTES = 256 << 20  # Several times any L2, so that inputs always come from DRAM.
+MAX_INPUT_SETS = 32
+BURST_MICROSECONDS = 8000
+ROUNDS = 15
+
+
+def input_sets(make: Callable[[], Inputs]) -> list[Inputs]:
+    sets = [make()]
+    count = math.ceil(ROTATION_BYTES / sum(tensor.nbytes for tensor in sets[0].values()))
+    return sets + [make() for _ in range(min(count, MAX_INPUT_SETS) - 1)]
+
+
+def _gpu_timer(candidate: Candidate, sets: Sequence[Inputs]) -> Timer:
+    """Replays a CUDA graph of one call per input set, so that the host's time does not count."""
+    candidate(sets[0])  # Compiles, if there is anything to compile.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        # Alive together, so that the outputs rotate as well.
+        _ = [candidate(inputs) for inputs in sets]
+
+    def timer(repeats: int) -> float:
+        start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+        graph.replay()  # Occupies the GPU while the timed replays are queued.
+        start.record()
+        for _ in range(repeats):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / (repeats * len(sets))
+
+    return timer
+
+
+def _cpu_timer(candidate: Candidate, sets: Sequence[Inputs]) -> Timer:
+    def timer(repeats: int) -> float:
+        start = time.perf_counter()
+        for inputs in list(sets) * repeats:
+            candidate(inputs)
+        return (time.perf_counter() - start) * 1e6 / (repeats * len(sets))
+
+    return timer
+
+
+def compare(
+    candidates: Mapping[str, Candidate], sets: Sequence[Inputs], rounds: int = ROUNDS
+) -> dict[str, float]:
+    """Median microseconds per call. Short bursts in shuffled order give all the same clocks."""
+    make_timer = _gpu_timer if next(iter(sets[0].values())).is_cuda else _cpu_timer
+    timers = {name: make_timer(candidate, sets) for name, candidate in candidates.items()}
+    repeats = {
+        name: max(1, round(BURST_MICROSECONDS / (timer(1) * len(sets))))
+        for name, timer in timers.items()
+    }
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(timers), len(timers)):
+            samples[name].append(timers[name](repeats[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def copy_bytes_per_microsecond() -> float:
+    """Bytes read and written by an elementwise kernel. A memcpy node would be slower than SMs."""
+    source = torch.randn(1 << 29, device="cuda", dtype=torch.bfloat16)
+    times = compare({"negate": lambda inputs: -inputs["source"]}, [{"source": source}])
+    return 2 * source.nbytes / times["negate"]

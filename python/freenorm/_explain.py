@@ -1,0 +1,31 @@
+"""Shows how a call would run."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from freenorm._linear_norm import linear_norm, plan_linear_norm
+from freenorm._norms import layer_norm, plan_norm, rms_norm
+from freenorm._plan import Plan
+
+_PLANNERS: dict[Callable[..., object], Callable[..., Plan]] = {
+    linear_norm: plan_linear_norm,
+    rms_norm: plan_norm,
+    layer_norm: plan_norm,
+}
+
+
+def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Plan:
+    """Returns the plan for `function(*args, **kwargs)`, without running it.
+
+    An invalid call raises the error that running it would.
+    """
+    if not callable(function) or function not in _PLANNERS:
+        expected = ", ".join(f"freenorm.{known.__name__}" for known in _PLANNERS)
+        raise TypeError(f"function is {function!r}; expected one of {expected}")
+    call = inspect.signature(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    with torch.no_grad():
+        return _PLANNERS[function](**call.arguments)

@@ -1,0 +1,140 @@
+"""A linear layer with the norm that follows it."""
+
+from typing import Any, Literal, overload
+
+from torch import Tensor
+
+from freenorm import _checks, _library, _operators, _plan, _reference
+
+NormKind = Literal["rms", "layer"]
+
+
+def _lower(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: str,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    eps: float,
+    zero_centered: bool,
+    residual: Tensor | None,
+    return_sum: bool,
+    post_residual: Tensor | None,
+) -> tuple[tuple[Any, ...], str | None]:
+    """Checks a call. Returns the operator's arguments, and why our kernels cannot take them."""
+    operands = _checks.Operands(x)
+    operands.weight("weight", weight, x.shape[-1])
+    row = weight.shape[:1]
+    operands.optional("bias", bias, row)
+    operands.optional("norm_weight", norm_weight, row)
+    operands.optional("norm_bias", norm_bias, row)
+    operands.optional("residual", residual, x.shape[:-1] + row)
+    operands.optional("post_residual", post_residual, x.shape[:-1] + row)
+    dtype = operands.result_dtype
+    arguments = (
+        x if x.dtype == dtype else x.to(dtype),
+        weight if weight.dtype == dtype else weight.to(dtype),
+        bias,
+        norm_weight,
+        norm_bias,
+        residual,
+        post_residual,
+        _checks.subtracts_mean(norm),
+        _checks.eps(eps),
+        _checks.flag("zero_centered", zero_centered),
+        _checks.flag("return_sum", return_sum),
+        _plan.request,
+    )
+    return arguments, _library.obstacle(x, dtype)
+
+
+@overload
+def linear_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = ...,
+    *,
+    norm: NormKind,
+    norm_weight: Tensor | None = ...,
+    norm_bias: Tensor | None = ...,
+    eps: float = ...,
+    zero_centered: bool = ...,
+    residual: Tensor | None = ...,
+    return_sum: Literal[False] = ...,
+    post_residual: Tensor | None = ...,
+) -> Tensor: ...
+
+
+@overload
+def linear_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = ...,
+    *,
+    norm: NormKind,
+    norm_weight: Tensor | None = ...,
+    norm_bias: Tensor | None = ...,
+    eps: float = ...,
+    zero_centered: bool = ...,
+    residual: Tensor | None = ...,
+    return_sum: Literal[True],
+    post_residual: Tensor | None = ...,
+) -> tuple[Tensor, Tensor]: ...
+
+
+def linear_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm: NormKind,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    eps: float = 1e-5,
+    zero_centered: bool = False,
+    residual: Tensor | None = None,
+    return_sum: bool = False,
+    post_residual: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Computes `h = x @ weight.T + bias + residual` and `y = norm(h) + post_residual`.
+
+    Args:
+        x: `[..., K]`.
+        weight: `[N, K]`. A transposed view of `[K, N]` storage is read where it lies.
+        bias: `[N]`.
+        norm: `"rms"` or `"layer"`, over the last dimension.
+        norm_weight: `[N]`, the norm's gain.
+        norm_bias: `[N]`, added after the gain.
+        eps: Added to the variance, or to the mean square.
+        zero_centered: The gain is `1 + norm_weight`, added in fp32.
+        residual: `[..., N]`.
+        return_sum: Also return `h`, in the dtype of `residual` if there is one.
+        post_residual: `[..., N]`.
+
+    Returns:
+        `y`, or `(y, h)`. `y` has the dtype of `x`, or under autocast that of the region.
+    """
+    arguments, obstacle = _lower(
+        x,
+        weight,
+        bias,
+        norm,
+        norm_weight,
+        norm_bias,
+        eps,
+        zero_centered,
+        residual,
+        return_sum,
+        post_residual,
+    )
+    run = _reference.linear_norm if obstacle else _operators.linear_norm
+    results: tuple[Tensor, Tensor] = run(*arguments)
+    return results if return_sum else results[0]
+
+
+def plan_linear_norm(**call: Any) -> _plan.Plan:
+    arguments, obstacle = _lower(**call)
+    if obstacle:
+        return _plan.pytorch_plan(obstacle)
+    return _plan.Plan(*_operators.plan_linear_norm(*arguments))

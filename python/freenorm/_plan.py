@@ -1,0 +1,42 @@
+"""The plan for a call, and the means for tests and benchmarks to force one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+# In the order of freenorm::Path.
+PATHS = ("fastest", "fused", "one_tile", "cluster", "global", "unfused")
+
+# Empty, or the fields of freenorm::PlanRequest in order.
+request: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a call would run. `fused` says that the norm runs inside another kernel."""
+
+    fused: bool
+    kernel: str
+    reason: str
+
+    def __str__(self) -> str:
+        return (
+            f"fused:  {'yes' if self.fused else 'no'}\nkernel: {self.kernel}\nreason: {self.reason}"
+        )
+
+
+def pytorch_plan(reason: str) -> Plan:
+    return Plan(False, "PyTorch operators", reason)
+
+
+@contextmanager
+def forced(
+    path: str, *, tile: tuple[int, int] = (0, 0), cluster_size: int = 0, sm_count: int = 0
+) -> Iterator[None]:
+    """Constrains the GPU planner, in every thread. A call that cannot comply raises."""
+    global request
+    previous, request = request, (PATHS.index(path), *tile, cluster_size, sm_count)
+    try:
+        yield
+    finally:
+        request = previous

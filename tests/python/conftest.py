@@ -1,0 +1,54 @@
+"""Skips what this machine cannot run, and offers each test every path."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from freenorm import _library
+from support import PATHS
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    needs_hopper = item.get_closest_marker("hopper")
+    if not needs_hopper and not item.get_closest_marker("gpu"):
+        return
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if obstacle := _library.obstacle(torch.empty(0, device="cuda"), torch.bfloat16):
+        pytest.skip(obstacle)
+    if needs_hopper and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=PATHS)
+def path(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["rms", "layer"])
+def norm(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def dtype(request):
+    return request.param

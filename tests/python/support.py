@@ -1,0 +1,177 @@
+"""Builds calls, runs them on a chosen path, and compares the results with fp64.
+
+A call is a dictionary of the keyword arguments of `linear_norm`.
+"""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import freenorm
+from freenorm._plan import forced
+
+TILES = [(128, 256), (128, 192), (128, 128), (128, 64), (64, 128), (64, 64), (256, 64)]
+VECTORS = ("bias", "norm_weight", "norm_bias")
+MATRICES = ("residual", "post_residual")
+EVERYTHING = (*VECTORS, *MATRICES, "return_sum")
+ERROR_ALLOWANCE = 1.5  # Times the error of unfused PyTorch in the same dtype.
+
+
+@dataclass(frozen=True)
+class Path:
+    """A forced path raises rather than fall back, so a result proves that its kernel ran."""
+
+    name: str
+    tile: tuple[int, int] = (0, 0)
+    cluster_size: int = 0
+    sm_count: int = 0
+
+    @property
+    def device(self):
+        return "cpu" if self.name == "cpu" else "cuda"
+
+    def forced(self):
+        if self.name == "cpu":
+            return nullcontext()
+        return forced(
+            self.name, tile=self.tile, cluster_size=self.cluster_size, sm_count=self.sm_count
+        )
+
+    def run(self, call):
+        if self.device == "cuda":
+            assert freenorm.explain(freenorm.linear_norm, **call).kernel != "PyTorch operators"
+            poison_free_memory()
+        with self.forced():
+            return as_tuple(freenorm.linear_norm(**call))
+
+    def check(self, call):
+        results = self.run(call)
+        assert_accurate(results, exact(call), unfused(call))
+        return results
+
+
+def on_hopper(path, name):
+    return pytest.param(path, id=name, marks=pytest.mark.hopper)
+
+
+CPU = pytest.param(Path("cpu"), id="cpu")
+UNFUSED = pytest.param(Path("unfused"), id="unfused", marks=pytest.mark.gpu)
+# Each of these takes any N from 136 to 1024.
+PATHS = [
+    CPU,
+    UNFUSED,
+    on_hopper(Path("fused", (128, 256)), "wide_tile"),
+    on_hopper(Path("cluster", (128, 128)), "cluster"),
+    on_hopper(Path("global", (64, 64)), "global"),
+]
+
+
+def poison_free_memory():
+    """Leaves NaNs in the blocks from which PyTorch will cut the next outputs and workspaces."""
+    sizes = [1 << 25, *[1 << 19] * 8, *[1 << 14] * 8, *[1 << 9] * 8]
+    blocks = [torch.full((size,), -1, dtype=torch.int8, device="cuda") for size in sizes]
+    del blocks
+
+
+def as_tuple(results):
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def alt(n, device="cpu"):
+    return 1.0 - 2 * (torch.arange(n, device=device) % 2)
+
+
+def make_call(device, m=128, k=256, n=256, *, norm, dtype=torch.bfloat16, options=(), fp32=()):
+    """`options` names what to switch on, and `fp32` which of those tensors to make fp32."""
+
+    def normal(name, *shape, mean=0.0, std=1.0):
+        values = torch.randn(shape, device=device) * std + mean
+        return values if name in fp32 else values.to(dtype)
+
+    call = {
+        "x": normal("x", m, k),
+        "weight": normal("weight", n, k, std=max(k, 1) ** -0.5),
+        "norm": norm,
+    }
+    for name in options:
+        if name in VECTORS:
+            call[name] = normal(name, n, mean=0.75, std=0.5)
+        elif name in MATRICES:
+            call[name] = normal(name, m, n, mean=0.5)
+        elif name == "transposed":
+            call["weight"] = call["weight"].T.contiguous().T
+        else:
+            call[name] = True
+    return call
+
+
+def map_tensors(function, call):
+    return {
+        name: function(value) if isinstance(value, torch.Tensor) else value
+        for name, value in call.items()
+    }
+
+
+def unfused(call):
+    """What a user would write. Without a weight, it is the norm alone."""
+    x, residual = call["x"], call.get("residual")
+    total = x
+    if "weight" in call:
+        bias = call.get("bias")
+        total = F.linear(x, call["weight"], None if bias is None else bias.to(x.dtype))
+    if residual is not None:
+        total = total + residual
+    wide = total.to(torch.promote_types(x.dtype, torch.float32))
+    function = F.rms_norm if call["norm"] == "rms" else F.layer_norm
+    output = function(wide, wide.shape[-1:], eps=call.get("eps", 1e-5))
+    if (gain := call.get("norm_weight")) is not None:
+        output = output * (gain.to(wide.dtype) + call.get("zero_centered", False))
+    if (shift := call.get("norm_bias")) is not None:
+        output = output + shift
+    output = output.to(x.dtype)
+    if (post_residual := call.get("post_residual")) is not None:
+        output = (output + post_residual).to(x.dtype)
+    return (output, total) if call.get("return_sum") else (output,)
+
+
+def exact(call):
+    return unfused(map_tensors(torch.Tensor.double, call))
+
+
+def assert_accurate(results, exacts, baselines):
+    """As a whole within the allowance of the baseline's error, and with no element far off."""
+    for result, truth, baseline in zip(results, exacts, baselines, strict=True):
+        assert (result.shape, result.dtype) == (baseline.shape, baseline.dtype)
+        if result.numel() == 0:
+            continue
+        error, baseline_error = (result - truth).abs(), (baseline - truth).abs()
+        # A few values can round luckily, and fp32 sums differ with their order.
+        ulp = torch.finfo(result.dtype).eps
+        luck = ulp if result.numel() < 1024 else 0
+        slack = (luck + 1e-6) * truth.norm() + 1e-30
+        assert error.norm() <= ERROR_ALLOWANCE * baseline_error.norm() + slack
+        assert error.max() <= 2 * baseline_error.max() + (ulp + 1e-6) * truth.abs().max() + 1e-30
+
+
+def assert_rounds_to(result, expected):
+    """Every element is within one unit in the last place."""
+    expected = torch.as_tensor(expected, device=result.device).double().expand(result.shape)
+    torch.testing.assert_close(
+        result.double(), expected, rtol=torch.finfo(result.dtype).eps, atol=0
+    )
+
+
+def kernels_run(function):
+    """The names of the GPU kernels that `function` launches."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+
+
+def misaligned(tensor):
+    buffer = tensor.new_empty(tensor.numel() + 1)
+    return buffer[1:].view(tensor.shape).copy_(tensor)

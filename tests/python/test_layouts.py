@@ -1,0 +1,96 @@
+"""Strides, alignment and sheer size."""
+
+import pytest
+import torch
+
+import freenorm
+from support import (
+    EVERYTHING,
+    MATRICES,
+    UNFUSED,
+    VECTORS,
+    Path,
+    assert_accurate,
+    exact,
+    make_call,
+    misaligned,
+    on_hopper,
+    unfused,
+)
+
+TENSORS = ["x", "weight", *VECTORS, *MATRICES]
+GPU_PATHS = [UNFUSED, on_hopper(Path("fused"), "fused")]
+
+
+def inside(tensor, padding):
+    wider = tensor.new_full([*tensor.shape[:-1], tensor.shape[-1] + padding], torch.nan)
+    return wider[..., : tensor.shape[-1]].copy_(tensor)
+
+
+LAYOUTS = {
+    "misaligned": misaligned,
+    "padded": lambda tensor: inside(tensor, 24),
+    "oddly_padded": lambda tensor: inside(tensor, 3),
+    "every_other": lambda tensor: tensor.repeat_interleave(2, dim=-1)[..., ::2],
+    "column_major": lambda tensor: tensor.t().contiguous().t(),
+    "padded_column_major": lambda tensor: inside(tensor.t(), 8).t(),
+    "expanded": lambda tensor: tensor[:1].expand_as(tensor),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", TENSORS)
+def test_each_tensor_in_each_layout(path, name, layout):
+    call = make_call(path.device, 70, 72, 264, norm="layer", options=EVERYTHING)
+    path.check(call | {name: LAYOUTS[layout](call[name])})
+
+
+def test_strides_of_size_one_dimensions_do_not_matter(path, norm):
+    call = make_call(path.device, 1, norm=norm, options=EVERYTHING)
+    path.check(call | {name: call[name].as_strided((1, 256), (1, 1)) for name in ("x", *MATRICES)})
+
+
+def test_permuted_leading_dimensions(path, norm):
+    call = make_call(path.device, 60, norm=norm, options=EVERYTHING)
+    permuted = {name: call[name].view(6, 10, 256).transpose(0, 1) for name in ("x", *MATRICES)}
+    assert all(result.is_contiguous() for result in path.check(call | permuted))
+
+
+@pytest.mark.parametrize("path", GPU_PATHS)
+def test_more_than_2_to_the_31_elements(path):
+    call = make_call("cuda", 0, 64, 64, norm="layer")
+    x = call["x"].new_empty(2**25 + 128, 64).normal_()
+    results = path.run(call | {"x": x, "residual": x, "return_sum": True})
+    for rows in (slice(256), slice(-256, None)):
+        part = call | {"x": x[rows], "residual": x[rows], "return_sum": True}
+        assert_accurate([result[rows] for result in results], exact(part), unfused(part))
+
+
+@pytest.mark.parametrize("path", GPU_PATHS)
+@pytest.mark.parametrize(
+    ("rows", "stride"), [(3, 2**30), (1100, 2**21)], ids=["copied", "in_place"]
+)
+def test_rows_that_are_far_apart(path, rows, stride):
+    call = make_call("cuda", rows, norm="layer", options=["residual"])
+    buffer = call["x"].new_empty((rows - 1) * stride + 256)
+    far = buffer.as_strided((rows, 256), (stride, 1)).copy_(call["x"])
+    call["residual"] = call["x"]
+    results = path.run(call | {"x": far, "residual": far})
+    assert_accurate(results, exact(call), unfused(call))
+
+
+@pytest.mark.gpu
+def test_too_many_rows_are_refused_before_anything_is_allocated():
+    call = make_call("cuda", 1, norm="rms")
+    call["x"] = call["x"].expand(2**31, 256)
+    with pytest.raises(ValueError, match=r"x has shape .* expected extents"):
+        freenorm.linear_norm(**call)
+    with pytest.raises(ValueError, match=r"x has shape .* expected extents"):
+        freenorm.rms_norm(call["x"])
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_raises_pytorchs_error():
+    call = make_call("cuda", 1, norm="rms")
+    with pytest.raises(torch.OutOfMemoryError):
+        freenorm.linear_norm(**call | {"x": call["x"].expand(2**31 - 2**20, 256)})
