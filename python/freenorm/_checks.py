@@ -5,6 +5,7 @@ from numbers import Real
 
 import torch
 from torch import Tensor
+from torch.amp.autocast_mode import is_autocast_available
 
 from freenorm._library import HALF_DTYPES
 
@@ -82,4 +83,4 @@ class Operands:
 
 
 def has_autocast(device_type: str) -> bool:
-    return device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type)
+    return device_type in ("cuda", "cpu") or is_autocast_available(device_type)

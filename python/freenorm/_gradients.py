@@ -23,7 +23,7 @@ class NormOptions(NamedTuple):
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return torch.atleast_2d(tensor).flatten(0, -2)
+    return tensor.unsqueeze(0).flatten(0, -2)
 
 
 def _wide_product(x: Tensor, weight: Tensor) -> Tensor:

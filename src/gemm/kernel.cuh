@@ -4,7 +4,7 @@
 // helper warp. A fusion is an epilogue class, with `Params`, shared `Storage`, and these members:
 //
 //   prepare()               consumers: initialize barriers, before the cluster first meets
-//   start()                 consumers: read parameters, before the CTA meets again
+//   start()                 consumers: first use of global memory, before the CTA meets again
 //   needs_whole_grid()      whether that second meeting spans the grid
 //   shares_ring()           whether stages of its own follow each tile's through the ring
 //   load(row)               producer: fill those stages

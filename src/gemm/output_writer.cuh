@@ -34,7 +34,7 @@ class OutputWriter {
     for (int group = 0; group < Panel<Element>::kGroups; group += Strip::kGroups) {
       Panel<Element>(panel_).write(strip_at(group), group);
     }
-    publish_to_copy_engine();
+    hand_to_copy_engine();
     issue_stores([&] { store_box(output, corner, panel_); });
   }
 

@@ -131,10 +131,11 @@ class ResidualStream {
       }
       if (params_.stores_sum) {
         for_each_strip_in_stage([](auto panel, Strip& strip, int at) { panel.write(strip, at); });
-        publish_to_copy_engine();
+      }
+      hand_to_copy_engine();  // To store the sum, or else to refill the stage.
+      if (params_.stores_sum) {
         in_one_lane([&] { storage_.sum_written[ring_.latest()].arrive(); });
       } else {
-        __syncwarp();  // Every lane has read its part.
         ring_.release(ring_.latest());
       }
     }

@@ -39,10 +39,10 @@ inline constexpr std::array<TileShape, 7> kTileShapes{{
     {128, 256},  // The most work per byte loaded.
     {128, 192},  // Widths such as 384 and 1152.
     {128, 128},  // Narrow rows, or too few tiles to fill the GPU.
-    {128, 64},
-    {64, 128},  // Few rows.
+    {256, 64},   // The narrowest rows, where only more warps can keep up with memory.
+    {64, 256},   // This and the next two: few rows.
+    {64, 128},
     {64, 64},
-    {256, 64},  // The narrowest rows, where only more warps can keep up with memory.
 }};
 
 }  // namespace freenorm::detail

@@ -26,7 +26,7 @@ inline constexpr int kPanelBytes = kWarpRows * kLineBytes;
 // A tensor map's base and strides are multiples of this.
 inline constexpr int kTensorMapAlignment = 16;
 
-inline constexpr int kMaxClusterSize = 8;  // The largest that is portable.
+inline constexpr int kMaxClusterSize = 16;  // Not every device has room for one this large.
 inline constexpr int kMaxSharedBytes = 227 * 1024;
 
 }  // namespace freenorm::detail

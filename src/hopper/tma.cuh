@@ -44,9 +44,9 @@ FREENORM_DEVICE void store_box(const CUtensorMap& map, Corner corner, const void
   cute::SM90_TMA_STORE_2D::copy(&map, source, corner.column, corner.row);
 }
 
-// For a whole warp, between writing shared memory and having it stored. It takes about 150 cycles,
-// so cover as much with one call as possible.
-FREENORM_DEVICE void publish_to_copy_engine() {
+// For a whole warp: orders its reads and writes of shared memory before later copies. It takes
+// about 150 cycles, so cover as much with one call as possible.
+FREENORM_DEVICE void hand_to_copy_engine() {
   cute::tma_store_fence();
   __syncwarp();
 }

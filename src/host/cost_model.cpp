@@ -1,24 +1,127 @@
-// A first model: waves of tiles at the rate of shared memory or of the tensor cores.
+// The terms follow the kernels' structure. The constants are a least-squares fit of log time, over
+// every candidate at random shapes on an H200. benchmarks/planner.py shows how well they choose.
+// All times are in microseconds.
 #include "host/cost_model.h"
 
-#include <algorithm>
+#include <cmath>
 
 namespace freenorm::detail {
+namespace {
 
-double fused_microseconds(const Problem& problem, const FusedConfig& config, const DeviceFacts&) {
-  const double waves = ceil_div(config.schedule.row_tiles, config.schedule.band_height);
-  const double blocks = static_cast<double>(ceil_div<std::int64_t>(problem.k, kBlockDepth));
-  const double area = config.tile.rows * config.tile.columns / 32.0;
-  const double shared = config.schedule.cluster_size > 1 && blocks > 4 ? 0.97 : 1.0;
-  const double cycles = (area + 100) * shared * blocks + area + 200;
-  return 3 + (config.transport == Transport::kGlobal ? 2 : 0) + waves * cycles / 1600;
+// The time of activities that overlap: close to the longest, and more where they are alike.
+template <class... Times>
+double overlapped(Times... times) {
+  return std::sqrt(std::sqrt(((times * times * times * times) + ...)));
 }
 
-double unfused_microseconds(const Problem& problem, const DeviceFacts&) {
-  const auto m = static_cast<double>(problem.m);
-  const auto k = static_cast<double>(problem.k);
-  const auto n = static_cast<double>(problem.n);
-  return 8 + std::max(2 * m * k * n / 700e6, 2 * (m + n) * k / 4e6) + m * n * 8 / 4e6;
+// How much dearer rows are to move when they do not start on a cache line.
+struct Straddling {
+  double on_sector;
+  double off_sector;
+
+  [[nodiscard]] double factor(std::int64_t columns) const {
+    return columns % 64 == 0 ? 1 : columns % 16 == 0 ? on_sector : off_sector;
+  }
+};
+
+double real(std::int64_t number) { return static_cast<double>(number); }
+
+double operand_bytes(const Problem& problem) {
+  return 2 * real(problem.m + problem.n) * real(problem.k);
+}
+
+double outputs(const Problem& problem) { return real(problem.m) * real(problem.n); }
+
+namespace fused {
+
+constexpr double kLaunch = 1.7;
+constexpr double kClusterLaunch = 0.362;  // Times the root of the number of other CTAs.
+constexpr double kCooperativeLaunch = 2.51;
+constexpr double kIssueBlock = 0.147;
+constexpr double kLoadLine = 0.000621;
+constexpr double kMulticastFactor = 1.31;
+constexpr double kWaitForClusterPeer = 0.00308;  // In every block.
+constexpr double kEndTile = 0.672;
+constexpr double kPollEightPeers = 0.523;
+// These four are for a tile of 128 x 256, and scale with the area.
+constexpr double kMultiplyBlock = 0.564;
+constexpr double kHold = 1.17;
+constexpr double kStreamByte = 0.477;  // For each of Problem::stream_bytes.
+constexpr double kStore = 0.259;
+constexpr double kL2BytesPerMicrosecond = 10.6e6;
+constexpr double kDramBytesPerMicrosecond = 3.63e6;
+constexpr Straddling kStraddling{1.31, 1.89};
+
+double area(TileShape tile) { return tile.rows * tile.columns / (128.0 * 256.0); }
+
+double block_time(const Problem& problem, const FusedConfig& config) {
+  const auto& [tile, transport, schedule] = config;
+  const int along_axis = schedule.cluster_axis == ClusterAxis::kColumns ? tile.rows : tile.columns;
+  const double shared_lines = schedule.cluster_size > 1 ? along_axis : 0;
+  const double own_lines = tile.rows + tile.columns - shared_lines;
+  const double straddling = kStraddling.factor(problem.k);
+  const double l2_bytes =
+      (own_lines + shared_lines / schedule.cluster_size) * kLineBytes * schedule.ctas();
+  return overlapped(kMultiplyBlock * area(tile), kIssueBlock,
+                    kLoadLine * (own_lines * straddling + shared_lines * kMulticastFactor),
+                    l2_bytes * straddling / kL2BytesPerMicrosecond) +
+         kWaitForClusterPeer * (schedule.cluster_size - 1);
+}
+
+double time(const Problem& problem, const FusedConfig& config) {
+  const auto& [tile, transport, schedule] = config;
+  const double blocks = real(ceil_div<std::int64_t>(problem.k, kBlockDepth));
+  const double waves = ceil_div(schedule.row_tiles, schedule.band_height);
+  const double straddling = kStraddling.factor(problem.n);
+  const double polls = transport == Transport::kNone ? 0 : ceil_div(schedule.column_tiles, 8);
+
+  const double multiply = blocks * block_time(problem, config);
+  const double hold =
+      kEndTile + area(tile) * (kHold + kStreamByte * problem.stream_bytes * straddling);
+  const double steps =
+      polls * kPollEightPeers + area(tile) * kStore * straddling * (1 + problem.addend_bytes);
+  const double tiles =
+      multiply + hold + (waves - 1) * (overlapped(multiply, blocks * kIssueBlock + steps) + hold);
+  const double bytes =
+      operand_bytes(problem) + outputs(problem) * (2 + problem.stream_bytes + problem.addend_bytes);
+  return kLaunch + kClusterLaunch * std::sqrt(schedule.cluster_size - 1) +
+         (transport == Transport::kGlobal ? kCooperativeLaunch : 0) +
+         overlapped(tiles, bytes / kDramBytesPerMicrosecond) + steps;
+}
+
+}  // namespace fused
+
+namespace unfused {
+
+constexpr double kLaunches = 4.13;
+constexpr double kSplitDepth = 0.0572;  // Times the root of K.
+constexpr double kColumn = 0.0000943;   // The norm's latency grows with a row's length.
+constexpr double kFlopsPerMicrosecondPerSm = 834e6 / 132;
+constexpr double kGemmBytesPerMicrosecond = 4.42e6;
+constexpr double kNormBytesPerMicrosecond = 3.34e6;
+constexpr Straddling kStraddling{1.02, 1.16};
+
+double time(const Problem& problem, int sm_count) {
+  const auto padded = [](std::int64_t extent) { return real(round_up<std::int64_t>(extent, 64)); };
+  const double flops = 2 * padded(problem.m) * padded(problem.n) * real(problem.k);
+  const double gemm =
+      overlapped(flops * kStraddling.factor(problem.k) / (kFlopsPerMicrosecondPerSm * sm_count),
+                 (operand_bytes(problem) + 4 * outputs(problem)) / kGemmBytesPerMicrosecond);
+  const double norm_bytes =
+      outputs(problem) * (4 + 2 + problem.stream_bytes + problem.addend_bytes);
+  return kLaunches + kSplitDepth * std::sqrt(real(problem.k)) + gemm + kColumn * real(problem.n) +
+         norm_bytes / kNormBytesPerMicrosecond;
+}
+
+}  // namespace unfused
+}  // namespace
+
+double fused_microseconds(const Problem& problem, const FusedConfig& config) {
+  return fused::time(problem, config);
+}
+
+double unfused_microseconds(const Problem& problem, const DeviceFacts& device) {
+  return unfused::time(problem, device.sm_count);
 }
 
 }  // namespace freenorm::detail

@@ -5,8 +5,7 @@
 
 namespace freenorm::detail {
 
-double fused_microseconds(const Problem& problem, const FusedConfig& config,
-                          const DeviceFacts& device);
+double fused_microseconds(const Problem& problem, const FusedConfig& config);
 
 double unfused_microseconds(const Problem& problem, const DeviceFacts& device);
 

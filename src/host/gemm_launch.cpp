@@ -4,7 +4,6 @@
 #include <cudaTypedefs.h>
 
 #include <array>
-#include <bit>
 
 #include "host/cuda_check.h"
 #include "host/layout.h"
@@ -55,10 +54,13 @@ cudaLaunchConfig_t launch_config(const GemmKernel& kernel, int ctas, Stream stre
 
 OperandParams operand(const ConstMatrix& matrix, int lines, const TileSchedule& schedule,
                       ClusterAxis shared_along) {
+  constexpr int kPeriodLines = kSwizzleBytes / kLineBytes;
   const bool is_shared = schedule.cluster_size > 1 && schedule.cluster_axis == shared_along;
   // A power of two, so that each run is a whole number of the swizzle's periods.
-  const auto loaders =
-      static_cast<int>(std::bit_floor<unsigned>(is_shared ? schedule.cluster_size : 1));
+  int loaders = 1;
+  while (is_shared && 2 * loaders <= schedule.cluster_size && lines / loaders > kPeriodLines) {
+    loaders *= 2;
+  }
   return {tensor_map(matrix, lines / loaders), lines / loaders, loaders, is_shared};
 }
 
@@ -89,6 +91,8 @@ GemmLauncher::GemmLauncher(const GemmKernel& kernel) : kernel_(kernel) {
   check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              kernel.shared_bytes),
         "reserving shared memory");
+  check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+        "allowing large clusters");
 }
 
 int GemmLauncher::resident_clusters(int cluster_size) const {

@@ -70,6 +70,9 @@ std::vector<FusedConfig> fused_candidates(const Problem& problem, const DeviceFa
   for (const TileShape tile : kTileShapes) {
     const auto row_tiles = static_cast<int>(ceil_div<std::int64_t>(problem.m, tile.rows));
     const auto column_tiles = static_cast<int>(ceil_div<std::int64_t>(problem.n, tile.columns));
+    if (tile.consumer_groups() > 2 && column_tiles > 1) {
+      continue;  // Beside each other, such thin tiles would each read all of x for little work.
+    }
     const auto consider = [&](Transport transport, int cluster_size, ClusterAxis axis) {
       TileSchedule schedule{row_tiles, column_tiles, 0, cluster_size, axis};
       const int stack = schedule.stack_height();
@@ -103,7 +106,7 @@ UnfusedConfig unfused_config(const Problem& problem) {
   const std::int64_t row_bytes = round_up<std::int64_t>(problem.n, 8) * 4;
   const std::int64_t slabs = ceil_div(problem.m, std::max<std::int64_t>(kSlabBytes / row_bytes, 1));
   const std::int64_t rows = ceil_div(problem.m, slabs);
-  const std::int64_t product = round_up<std::int64_t>(rows * row_bytes, Workspace::kAlignment);
+  const auto product = round_up<std::int64_t>(rows * row_bytes, Workspace::kAlignment);
   // Room to split K up to 16 ways; cuBLASLt asks for no more than 32 MiB.
   const std::int64_t scratch = std::clamp(16 * product, kMebibyte, 32 * kMebibyte);
   return {rows, static_cast<std::size_t>(product), static_cast<std::size_t>(scratch)};
@@ -114,8 +117,11 @@ Choice choose(const Problem& problem, const DeviceFacts& whole_device, const Pla
   if (request.path == Path::kUnfused) {
     return unfused(problem, "it was requested");
   }
+  if (problem.empty()) {
+    return unfused(problem, "there is nothing to compute");
+  }
   const auto cannot_fuse = [&](const char* reason) {
-    if (request.path != Path::kFastest && !problem.empty()) {
+    if (request.path != Path::kFastest) {
       fail(StatusCode::kUnsupported, "request.path asks for a fused kernel, but ", reason);
     }
     return unfused(problem, reason);
@@ -131,7 +137,7 @@ Choice choose(const Problem& problem, const DeviceFacts& whole_device, const Pla
   const FusedConfig* best = nullptr;
   double best_time = std::numeric_limits<double>::infinity();
   for (const FusedConfig& config : candidates) {
-    const double time = fused_microseconds(problem, config, device);
+    const double time = fused_microseconds(problem, config);
     if (time < best_time && satisfies(config, request)) {
       best = &config;
       best_time = time;

@@ -21,7 +21,7 @@ const char* obstacle_to_fusion(const LinearNormArguments& arguments) {
     return has_dtype(residual, dtype) && has_dtype(sum, dtype);
   };
 
-  if (x.rows == 0 || x.columns == 0 || weight.rows == 0) {
+  if (x.columns == 0) {
     return "there is nothing to multiply";
   }
   if (x.columns % 8 != 0 || weight.rows % 8 != 0) {

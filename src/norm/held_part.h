@@ -35,7 +35,10 @@ struct HeldPart {
   float sum = 0;      // Of `value - pivot`. RMSNorm leaves this and the pivot at zero.
   float squares = 0;  // Likewise.
 
-  [[nodiscard]] FREENORM_HOST_DEVICE bool is_plain() const { return is_centered() & fits_fp16(); }
+  [[nodiscard]] FREENORM_HOST_DEVICE bool is_plain() const {
+    const bool fits = fits_fp16();  // Ahead of the &&, which then needs no branch.
+    return is_centered() && fits;
+  }
 
   [[nodiscard]] FREENORM_HOST_DEVICE float better_pivot() const {
     return is_centered() ? pivot : pivot + divide_by_count(sum, count);
@@ -50,9 +53,7 @@ struct HeldPart {
   }
 
   [[nodiscard]] FREENORM_HOST_DEVICE Moments moments() const {
-    const float offset = divide_by_count(sum, count);
-    const float m2 = fmaf(-offset, sum, squares);
-    return {count, pivot + offset, m2 < 0 ? 0 : m2};  // Unlike fmaxf, this keeps a NaN.
+    return moments_around(pivot, count, sum, squares);
   }
 
   [[nodiscard]] FREENORM_HOST_DEVICE Correction correction(Moments row, float eps) const {
@@ -63,7 +64,7 @@ struct HeldPart {
  private:
   // mean^2 <= variance, with both sides expanded.
   [[nodiscard]] FREENORM_HOST_DEVICE bool is_centered() const {
-    return 2 * sum * sum <= squares * count;
+    return 2 * divide_by_count(sum, count) * sum <= squares;
   }
 
   // Nothing overflows, and among 256 values, underflow costs less than 2^-17 of their rms.

@@ -27,6 +27,14 @@ FREENORM_HOST_DEVICE float divide_by_count(float value, float count) {
   return fmaf(fmaf(-estimate, count, value), reciprocal, estimate);
 }
 
+// From the sums of `value - pivot` and of its square. Accurate if the pivot is within a standard
+// deviation or so of the mean.
+FREENORM_HOST_DEVICE Moments moments_around(float pivot, float count, float sum, float squares) {
+  const float offset = divide_by_count(sum, count);
+  const float m2 = fmaf(-offset, sum, squares);
+  return {count, pivot + offset, m2 < 0 ? 0 : m2};  // Unlike fmaxf, this keeps a NaN.
+}
+
 // The pairwise update of Chan, Golub and LeVeque. It only ever adds to m2, so a large mean cancels
 // nothing. Either part may be empty.
 FREENORM_HOST_DEVICE Moments merge(Moments a, Moments b) {

@@ -17,38 +17,43 @@ constexpr int kVectorWidth = 8;  // 16 bytes of a 16-bit type.
 constexpr int chunks_per_thread(int width) { return width == 1 ? 8 : 4; }
 
 // A team is threadIdx.x: a power of two up to a warp, or else whole warps that fill the block.
-FREENORM_DEVICE float team_sum(float value) {
+FREENORM_DEVICE float2 team_sums(float2 values) {
   for (int offset = min(blockDim.x, kWarpSize) / 2; offset > 0; offset /= 2) {
-    value += __shfl_xor_sync(kWholeWarp, value, offset);
+    values += {__shfl_xor_sync(kWholeWarp, values.x, offset),
+               __shfl_xor_sync(kWholeWarp, values.y, offset)};
   }
   if (blockDim.x <= kWarpSize) {
-    return value;
+    return values;
   }
-  __shared__ float warp_sums[kMaxTeam / kWarpSize];
-  __syncthreads();  // The previous sum has been read.
+  __shared__ float2 warp_sums[kMaxTeam / kWarpSize];
+  __syncthreads();  // The previous sums have been read.
   if (threadIdx.x % kWarpSize == 0) {
-    warp_sums[threadIdx.x / kWarpSize] = value;
+    warp_sums[threadIdx.x / kWarpSize] = values;
   }
   __syncthreads();
-  float total = 0;
+  float2 totals{};
   for (unsigned warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
-    total += warp_sums[warp];
+    totals += warp_sums[warp];
   }
-  return total;
+  return totals;
 }
 
+// LayerNorm measures twice. The first mean is off by a few ulp, which in a nearly constant row
+// would pass for signal, so it serves only as the pivot for the second.
 template <class Segment>
 FREENORM_DEVICE Moments team_moments(Segment& segment, int columns, bool subtracts_mean) {
-  Moments moments{.count = static_cast<float>(columns)};
-  if (subtracts_mean) {
-    float sum = 0;
-    segment.for_each([&](float value) { sum += value; });
-    moments.mean = divide_by_count(team_sum(sum), moments.count);
-  }
-  float m2 = 0;
-  segment.for_each([&](float value) { m2 = fmaf(value - moments.mean, value - moments.mean, m2); });
-  moments.m2 = team_sum(m2);
-  return moments;
+  const auto count = static_cast<float>(columns);
+  const auto sums_around = [&](float pivot) {
+    float2 sums{};
+    segment.for_each([&](float value) {
+      const float distance = value - pivot;
+      sums = {sums.x + distance, fmaf(distance, distance, sums.y)};
+    });
+    return team_sums(sums);
+  };
+  const float pivot = subtracts_mean ? divide_by_count(sums_around(0).x, count) : 0;
+  const float2 sums = sums_around(pivot);
+  return moments_around(pivot, count, subtracts_mean ? sums.x : 0, sums.y);
 }
 
 template <int kWidth>

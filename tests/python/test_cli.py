@@ -1,4 +1,4 @@
-"""python -m freenorm, and installations that lack something."""
+"""python -m freenorm, the README's example, and installations that lack something."""
 
 import json
 import os
@@ -92,3 +92,9 @@ def test_the_benchmark_times_a_shape_of_ones_own(command, tmp_path):
     ((name, row),) = json.loads(report.read_text())["cases"].items()
     assert name == "custom/rms+residual/4096x256x512"
     assert f"{row['freenorm']:.1f}" in output
+
+
+def test_the_readme_example_runs(capsys):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    exec(readme.split("```python\n")[1].split("```")[0], {})
+    assert "kernel: " in capsys.readouterr().out

@@ -15,6 +15,8 @@ ARRANGEMENTS = [
     ("cluster", 2, 2),
     ("cluster", 3, 3),
     ("cluster", 8, 8),
+    ("cluster", 11, 11),
+    ("cluster", 16, 16),
     ("global", 2, 1),
     ("global", 3, 2),
     ("global", 11, 2),
@@ -26,10 +28,10 @@ VARIANTS = [
     {"options": ("return_sum",)},
     {"options": ("residual", "transposed")},
 ]
+CASES = [(tile, way) for tile in TILES for way in ARRANGEMENTS if tile[0] < 256 or way[1] == 1]
 
 
-@pytest.mark.parametrize("arrangement", ARRANGEMENTS, ids=str)
-@pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.parametrize(("tile", "arrangement"), CASES, ids=str)
 def test_each_cta_takes_many_tiles(tile, arrangement, norm, dtype):
     name, column_tiles, cluster_size = arrangement
     path = Path(name, tile, cluster_size, sm_count=2 * column_tiles)
@@ -43,8 +45,15 @@ def test_each_cta_takes_many_tiles(tile, arrangement, norm, dtype):
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_weights_that_stay_in_shared_memory(tile, k):
     for cluster_size in (1, 2):
-        path = Path("global", tile, cluster_size, sm_count=4)
-        path.check(make_call("cuda", 30 * tile[0], k, 2 * tile[1], norm="layer"))
+        path = Path("one_tile", tile, cluster_size, sm_count=2)
+        path.check(make_call("cuda", 30 * tile[0], k, tile[1], norm="layer"))
+
+
+@pytest.mark.parametrize("name", ["cluster", "global"])
+@pytest.mark.parametrize("k", [64, 256, 448, 512, 1024])
+def test_many_tiles_with_no_residual_in_the_ring(name, k, norm):
+    path = Path(name, (128, 256), sm_count=12)
+    path.check(make_call("cuda", 3000, k, 768, norm=norm, options=["bias", "norm_weight"]))
 
 
 @pytest.mark.parametrize("name", ["cluster", "global"])

@@ -25,6 +25,13 @@ def test_a_large_mean_in_the_residual_cancels_nothing(path, dtype):
     assert_rounds_to(path.run(call | {"residual": residual, "return_sum": True})[0], alt(512))
 
 
+@pytest.mark.parametrize("constant", [100.1, 10000.1])
+def test_a_constant_row_gives_zeros(path, constant):
+    call = make_call(path.device, 300, 64, 1000, norm="layer")
+    call["x"].zero_()
+    assert not path.run(call | {"bias": torch.full([1000], constant, device=path.device)})[0].any()
+
+
 def test_tiles_with_different_means_merge(path, dtype):
     signs = torch.arange(512).ge(256) * 2.0 - 1
     call = with_product(path.device, 3 * signs, norm="layer", dtype=dtype)
@@ -84,6 +91,16 @@ def test_the_residual_stream_passes_through_a_zero_weight_unchanged(path, norm, 
     call = make_call(path.device, norm=norm, dtype=dtype, options=options, fp32=fp32)
     call["weight"].zero_()
     assert torch.equal(path.run(call)[1], call["residual"])
+
+
+@pytest.mark.parametrize("mean", [0.5, 1, 2, 100])
+@pytest.mark.parametrize("scale", [2.0**-12, 1, 2.0**7])
+def test_rows_of_every_mean_and_scale_side_by_side(path, norm, dtype, mean, scale):
+    call = make_call(path.device, norm=norm, dtype=dtype, options=["residual"]) | {"eps": 1e-12}
+    clean = path.run(call)[0]
+    call["x"][::3] *= scale
+    call["residual"][::3] = mean * scale
+    assert torch.equal(path.check(call)[0][1::3], clean[1::3])
 
 
 @pytest.mark.parametrize("name", ["x", "residual"])

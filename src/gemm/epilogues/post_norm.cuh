@@ -51,7 +51,9 @@ class PostNorm {
   FREENORM_DEVICE void prepare() const {
     stream_.prepare();
     writer_.prepare();
-    exchange_.clear();
+    if (params_.transport == Transport::kCluster) {
+      exchange_.clear();
+    }
   }
 
   [[nodiscard]] FREENORM_DEVICE bool needs_whole_grid() const {
@@ -67,6 +69,9 @@ class PostNorm {
   FREENORM_DEVICE void help(int row, int blocks) { stream_.store({row, column_}, blocks); }
 
   FREENORM_DEVICE void start() const {
+    if (params_.transport == Transport::kGlobal) {
+      exchange_.clear();
+    }
 #pragma unroll 1
     for (int i = threadIdx.x; i < kTile.columns; i += kTile.consumer_threads()) {
       const NormParams& norm = params_.norm;

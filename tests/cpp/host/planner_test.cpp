@@ -11,7 +11,8 @@
 namespace freenorm::detail {
 namespace {
 
-constexpr DeviceFacts kH200{9, 132, true, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+constexpr DeviceFacts kH200{
+    9, 132, true, {0, 132, 66, 39, 30, 22, 17, 15, 15, 7, 7, 7, 7, 7, 7, 7, 7}};
 constexpr DeviceFacts kPartition{9, 16, true, {0, 16, 8, 4, 4, 2, 2, 2, 0}};
 constexpr DeviceFacts kNoClusters{9, 78, true, {0, 78}};
 constexpr DeviceFacts kNoCooperation{9, 9, false, {0, 9, 4, 3, 2, 1, 1, 1, 1}};
@@ -68,7 +69,7 @@ TEST(Planner, CanFuseAnyRowUpTo16384InAFixedWorkspace) {
 
 TEST(Planner, ChoosesTheTransportByTheWidthOfARow) {
   EXPECT_EQ(plan(262144, 256, 256).path, Path::kOneTile);
-  EXPECT_EQ(plan(262144, 512, 512).path, Path::kCluster);
+  EXPECT_EQ(plan(512, 256, 1024).path, Path::kCluster);
   EXPECT_EQ(plan(262144, 2048, 2048).path, Path::kGlobal);
 }
 
@@ -76,7 +77,7 @@ TEST(Planner, FitsTheTileToTheShape) {
   EXPECT_EQ(plan(262144, 64, 64).tile_columns, 64);
   EXPECT_EQ(plan(32768, 1152, 1152).tile_columns, 192);
   EXPECT_EQ(plan(16384, 4096, 4096).tile_columns, 256);
-  EXPECT_EQ(plan(64, 1024, 4096).tile_rows, 64);
+  EXPECT_EQ(plan(64, 256, 1024).tile_rows, 64);
 }
 
 TEST(Planner, LeavesAFewDeepTilesToCublas) { EXPECT_FALSE(plan(16, 65536, 256).fused()); }

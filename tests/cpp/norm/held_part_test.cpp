@@ -37,6 +37,7 @@ TEST(HeldPart, OrdinaryRowsAndPaddingNeedOnePass) {
 TEST(HeldPart, LargeMeansAndExtremeScalesNeedTwo) {
   EXPECT_FALSE(measured(alternating(1.1F, 1)).is_plain());
   EXPECT_FALSE(measured(alternating(3, 0)).is_plain());
+  EXPECT_NE(measured(alternating(1e17F, 1e13F)).better_pivot(), 0);
   EXPECT_FALSE(measured(alternating(0, 60000)).is_plain());
   EXPECT_FALSE(measured(alternating(0, 0.001F)).is_plain());
 }
