@@ -34,7 +34,8 @@ build: .venv/has-dependencies
 
 lint: TESTS := ON
 lint: .venv/has-test .venv/has-lint build
-	$(RUN) clang-format --dry-run --Werror $(CXX_SOURCES)
+	@echo clang-format
+	@$(RUN) clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(RUN) ruff format --check
 	$(RUN) ruff check
 	.venv/bin/python -m mypy
@@ -42,7 +43,7 @@ lint: .venv/has-test .venv/has-lint build
 	clang-tidy --quiet tests/cpp/package/consumer.cpp -- -std=c++20 -Iinclude
 
 format: .venv/has-lint
-	$(RUN) clang-format -i $(CXX_SOURCES)
+	@$(RUN) clang-format -i $(CXX_SOURCES)
 	$(RUN) ruff check --select I --fix
 	$(RUN) ruff format
 

@@ -1,0 +1,47 @@
+"""Fails if the GEMM kernels in a library have lost speed in ways that ptxas does not report.
+
+Usage: check_machine_code.py LIBRARY. Needs the `disassembler` extra.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from importlib.metadata import distribution
+
+
+def tool_folder(package: str) -> str:
+    return str(distribution(package).locate_file("nvidia/cu13/bin"))
+
+
+def gemm_kernels(library: str) -> dict[str, str]:
+    """The SASS of each, by mangled name."""
+    listing = subprocess.check_output(
+        [f"{tool_folder('nvidia-cuda-cuobjdump')}/cuobjdump", "-sass", "-arch", "sm_90a", library],
+        env=os.environ | {"NVDISASM_PATH": tool_folder("nvidia-cuda-nvdisasm")},
+        text=True,
+    )
+    functions = (part.partition("\n") for part in listing.split("Function : ")[1:])
+    return {name: code for name, _, code in functions if "gemm_kernel" in name}
+
+
+def faults(code: str) -> list[str]:
+    batches = re.findall(r"WARPGROUP\.ARRIVE.*?gsb0", code, re.DOTALL)
+    found = []
+    if not batches or any(batch.count("HGMMA") < 2 for batch in batches):
+        found.append("its wgmma are not issued in batches")
+    if any(batch.count("R2UR") > batch.count("HGMMA") for batch in batches):
+        found.append("its ring has left the uniform registers; see in_one_lane")
+    return found
+
+
+def main() -> None:
+    kernels = gemm_kernels(sys.argv[1])
+    complaints = [f"{name}: {fault}" for name, code in kernels.items() for fault in faults(code)]
+    if complaints or not kernels:
+        sys.exit("\n".join(complaints) or f"{sys.argv[1]} has no GEMM kernels")
+    print(f"The machine code of {len(kernels)} GEMM kernels is in order.")
+
+
+if __name__ == "__main__":
+    main()
