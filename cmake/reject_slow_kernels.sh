@@ -5,7 +5,7 @@ output=$("$@" 2>&1)
 status=$?
 [ -z "$output" ] || printf '%s\n' "$output" >&2
 case $output in
-  *'Potential Performance Loss'* | *"'setmaxnreg' ignored"*)
+  *'Potential Performance Loss'* | *'warpgroup.wait is injected'* | *"'setmaxnreg' ignored"*)
     echo 'error: ptxas weakened a kernel; see above' >&2
     exit 1 ;;
 esac

@@ -5,8 +5,8 @@
 // stores blocks a warp for over a thousand cycles, so the helper warp does that.
 #pragma once
 
-#include "gemm/epilogues/post_norm_params.h"
 #include "gemm/loader.cuh"
+#include "gemm/residual_stream_params.h"
 #include "hopper/panel.cuh"
 
 namespace freenorm::detail {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/util.hpp>
 #include <tuple>
 #include <utility>
 

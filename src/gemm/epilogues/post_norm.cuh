@@ -3,6 +3,7 @@
 
 #include <cuda/std/functional>
 
+#include "gemm/epilogues/post_norm_params.h"
 #include "gemm/kernel.cuh"
 #include "gemm/output_writer.cuh"
 #include "gemm/residual_stream.cuh"
@@ -85,6 +86,7 @@ class PostNorm {
 
   FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, int row) {
     held_row_ = row + warp_ * kWarpRows;
+    // Nested, so that a call with neither makes one jump and not two.
     if ((params_.bias.size > 0) | stream_.active()) {
       if (params_.bias.size > 0) {
         for_each_strip(tile, [&](Strip& strip, int group) {

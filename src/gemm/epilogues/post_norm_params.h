@@ -2,18 +2,11 @@
 #pragma once
 
 #include "gemm/gemm_params.h"
+#include "gemm/residual_stream_params.h"
 #include "norm/mailbox.h"
 #include "norm/norm_params.h"
 
 namespace freenorm::detail {
-
-struct ResidualStreamParams {
-  CUtensorMap residual;  // In boxes as tall as a tile, like `sum`.
-  CUtensorMap sum;
-  bool adds_residual;
-  bool stores_sum;
-  bool is_fp32;  // Both of them. If not, they have the operands' dtype.
-};
 
 // What follows the normalization. Each includes the ones before it.
 enum class Finish : std::uint8_t { kPlain, kGain, kGainAndBias, kWithAddend };

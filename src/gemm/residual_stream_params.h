@@ -1,0 +1,16 @@
+// The residual and the sum of a GEMM, lowered for its kernel.
+#pragma once
+
+#include <cuda.h>
+
+namespace freenorm::detail {
+
+struct ResidualStreamParams {
+  CUtensorMap residual;  // In boxes as tall as a tile, like `sum`.
+  CUtensorMap sum;
+  bool adds_residual;
+  bool stores_sum;
+  bool is_fp32;  // Both of them. If not, they have the operands' dtype.
+};
+
+}  // namespace freenorm::detail
