@@ -34,23 +34,24 @@ double outputs(const Problem& problem) { return real(problem.m) * real(problem.n
 
 namespace fused {
 
-constexpr double kLaunch = 1.7;
-constexpr double kClusterLaunch = 0.362;  // Times the root of the number of other CTAs.
-constexpr double kCooperativeLaunch = 2.51;
-constexpr double kIssueBlock = 0.147;
-constexpr double kLoadLine = 0.000621;
-constexpr double kMulticastFactor = 1.31;
-constexpr double kWaitForClusterPeer = 0.00308;  // In every block.
-constexpr double kEndTile = 0.672;
-constexpr double kPollEightPeers = 0.523;
+constexpr double kLaunch = 2.01;
+constexpr double kClusterLaunch = 0.115;  // Times the root of the number of other CTAs.
+constexpr double kCooperativeLaunch = 2.33;
+constexpr double kIssueBlock = 0.144;
+constexpr double kLoadLine = 0.000586;
+constexpr double kMulticastFactor = 1.36;
+constexpr double kWaitForClusterPeer = 0.00598;  // In every block.
+constexpr double kEndTile = 0.275;
+constexpr double kRejoinCluster = 0.209;  // After every tile.
+constexpr double kPollEightPeers = 0.601;
 // These four are for a tile of 128 x 256, and scale with the area.
-constexpr double kMultiplyBlock = 0.564;
+constexpr double kMultiplyBlock = 0.571;
 constexpr double kHold = 1.17;
-constexpr double kStreamByte = 0.477;  // For each of Problem::stream_bytes.
-constexpr double kStore = 0.259;
-constexpr double kL2BytesPerMicrosecond = 10.6e6;
-constexpr double kDramBytesPerMicrosecond = 3.63e6;
-constexpr Straddling kStraddling{1.31, 1.89};
+constexpr double kStreamByte = 0.495;  // For each of Problem::stream_bytes.
+constexpr double kStore = 0.484;
+constexpr double kL2BytesPerMicrosecond = 11.3e6;
+constexpr double kDramBytesPerMicrosecond = 3.49e6;
+constexpr Straddling kStraddling{1.22, 1.87};
 
 double area(TileShape tile) { return tile.rows * tile.columns / (128.0 * 256.0); }
 
@@ -76,8 +77,8 @@ double time(const Problem& problem, const FusedConfig& config) {
   const double polls = transport == Transport::kNone ? 0 : ceil_div(schedule.column_tiles, 8);
 
   const double multiply = blocks * block_time(problem, config);
-  const double hold =
-      kEndTile + area(tile) * (kHold + kStreamByte * problem.stream_bytes * straddling);
+  const double hold = kEndTile + (schedule.cluster_size > 1 ? kRejoinCluster : 0) +
+                      area(tile) * (kHold + kStreamByte * problem.stream_bytes * straddling);
   const double steps =
       polls * kPollEightPeers + area(tile) * kStore * straddling * (1 + problem.addend_bytes);
   const double tiles =
@@ -93,13 +94,13 @@ double time(const Problem& problem, const FusedConfig& config) {
 
 namespace unfused {
 
-constexpr double kLaunches = 4.13;
+constexpr double kLaunches = 4.14;
 constexpr double kSplitDepth = 0.0572;  // Times the root of K.
-constexpr double kColumn = 0.0000943;   // The norm's latency grows with a row's length.
-constexpr double kFlopsPerMicrosecondPerSm = 834e6 / 132;
-constexpr double kGemmBytesPerMicrosecond = 4.42e6;
+constexpr double kColumn = 0.000125;    // The norm's latency grows with a row's length.
+constexpr double kFlopsPerMicrosecondPerSm = 804e6 / 132;
+constexpr double kGemmBytesPerMicrosecond = 4.51e6;
 constexpr double kNormBytesPerMicrosecond = 3.34e6;
-constexpr Straddling kStraddling{1.02, 1.16};
+constexpr Straddling kStraddling{1.11, 1.12};
 
 double time(const Problem& problem, int sm_count) {
   const auto padded = [](std::int64_t extent) { return real(round_up<std::int64_t>(extent, 64)); };

@@ -45,6 +45,12 @@ DeviceFacts with_sm_count(DeviceFacts device, int sm_count) {
   return device;
 }
 
+// Fusing must not lose, so it has to win by more than the estimates tend to err. They err most
+// where rows straddle cache lines.
+double margin_for_error(const Problem& problem) {
+  return problem.k % kBoxEdge == 0 && problem.n % kBoxEdge == 0 ? 0.96 : 0.9;
+}
+
 Choice unfused(const Problem& problem, const char* reason) {
   const UnfusedConfig config = unfused_config(problem);
   return {{.workspace_bytes = config.product_bytes + config.scratch_bytes, .reason = reason}, {}};
@@ -150,8 +156,8 @@ Choice choose(const Problem& problem, const DeviceFacts& whole_device, const Pla
   if (request.path != Path::kFastest) {
     return fused(*best, "it was requested");
   }
-  if (unfused_microseconds(problem, device) < best_time) {
-    return unfused(problem, "cuBLASLt is expected to fill the GPU better at this shape");
+  if (best_time > margin_for_error(problem) * unfused_microseconds(problem, device)) {
+    return unfused(problem, "the fused kernel is not expected to be clearly faster at this shape");
   }
   return fused(*best, "it is expected to be the fastest at this shape");
 }

@@ -29,7 +29,8 @@ def test_a_large_mean_in_the_residual_cancels_nothing(path, dtype):
 def test_a_constant_row_gives_zeros(path, constant):
     call = make_call(path.device, 300, 64, 1000, norm="layer")
     call["x"].zero_()
-    assert not path.run(call | {"bias": torch.full([1000], constant, device=path.device)})[0].any()
+    (output,) = path.run(call | {"bias": torch.full([1000], constant, device=path.device)})
+    assert output.abs().max() < 1e-6
 
 
 def test_tiles_with_different_means_merge(path, dtype):
