@@ -1,4 +1,5 @@
-# The everyday commands. Each sets up what it needs in .venv and build/, and nowhere else.
+# The everyday commands. Each sets up what it needs in .venv and build/, and puts the compiled
+# operators beside the Python package.
 #
 #   PYTHON   the interpreter whose packages are reused
 #   PRESET   one from CMakePresets.json
