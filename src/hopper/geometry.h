@@ -23,9 +23,6 @@ inline constexpr int kBoxBytes = kBoxEdge * kLineBytes;
 // An accumulator travels in panels: one line for each of a warp's rows.
 inline constexpr int kPanelBytes = kWarpRows * kLineBytes;
 
-// A tensor map's base and strides are multiples of this.
-inline constexpr int kTensorMapAlignment = 16;
-
 inline constexpr int kMaxClusterSize = 16;  // Not every device has room for one this large.
 inline constexpr int kMaxSharedBytes = 227 * 1024;
 

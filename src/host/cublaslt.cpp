@@ -6,7 +6,7 @@
 
 #include <bit>
 
-#include "host/layout.h"
+#include "device/layout.h"
 #include "host/per_device.h"
 
 namespace freenorm::detail {

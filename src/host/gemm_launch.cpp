@@ -5,8 +5,8 @@
 
 #include <array>
 
+#include "device/layout.h"
 #include "host/cuda_check.h"
-#include "host/layout.h"
 
 namespace freenorm::detail {
 namespace {

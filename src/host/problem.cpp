@@ -1,7 +1,7 @@
 // What the fused kernels require of a call.
 #include "host/problem.h"
 
-#include "host/layout.h"
+#include "device/layout.h"
 
 namespace freenorm::detail {
 namespace {

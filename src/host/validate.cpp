@@ -3,8 +3,8 @@
 
 #include <cmath>
 
+#include "device/layout.h"
 #include "host/errors.h"
-#include "host/layout.h"
 
 namespace freenorm::detail {
 namespace {

@@ -94,12 +94,12 @@ class RowExchange {
                           ? Atomic(*address(i * kReaders)).load(cuda::memory_order_relaxed)
                           : seal({}, round_);
       }
-      Message stale = 0;
+      bool all_came = true;
 #pragma unroll
       for (const Message message : messages) {
-        stale |= message ^ seal({}, round_);
+        all_came &= is_from(message, round_);
       }
-      return __all_sync(kWholeWarp, (stale >> kTagBit & 1) == 0);
+      return __all_sync(kWholeWarp, all_came);
     });
   }
 

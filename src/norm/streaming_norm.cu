@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "device/layout.h"
 #include "norm/moments.h"
 #include "norm/row_segment.cuh"
 #include "norm/streaming_norm.h"
@@ -105,17 +106,11 @@ __global__ __launch_bounds__(kMaxTeam) void streaming_norm_kernel(
 }
 
 bool allows_vectors(const StreamingNormParams& params) {
-  const auto aligned = [](const void* data) {
-    return reinterpret_cast<std::uintptr_t>(data) % 16 == 0;
-  };
-  const auto rows_aligned = [&](const ConstMatrix& matrix) {
-    return aligned(matrix.data) &&
-           (matrix.rows <= 1 || matrix.row_stride * size_of(matrix.dtype) % 16 == 0);
-  };
-  return params.x.columns % kVectorWidth == 0 && rows_aligned(params.x) &&
-         rows_aligned(params.residual) && rows_aligned(params.post_residual) &&
-         rows_aligned(params.output) && rows_aligned(params.sum) && aligned(params.bias.data) &&
-         aligned(params.norm.weight.data) && aligned(params.norm.bias.data);
+  const auto aligned = [](const ConstVector& row) { return is_aligned(row.data, kRowAlignment); };
+  return params.x.columns % kVectorWidth == 0 && has_aligned_rows(params.x) &&
+         has_aligned_rows(params.residual) && has_aligned_rows(params.post_residual) &&
+         has_aligned_rows(params.output) && has_aligned_rows(params.sum) && aligned(params.bias) &&
+         aligned(params.norm.weight) && aligned(params.norm.bias);
 }
 
 // With many rows, the fewest threads that hold one, since more loads per thread hide more latency.

@@ -3,8 +3,8 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include "device/layout.h"
 #include "host/errors.h"
-#include "host/layout.h"
 
 namespace freenorm::detail {
 namespace {

@@ -3,10 +3,13 @@
 
 #include <cstdint>
 
+#include "device/portable.h"
 #include "freenorm/views.h"
-#include "hopper/geometry.h"
 
 namespace freenorm::detail {
+
+// What vector loads and tensor maps need of every row's address.
+inline constexpr int kRowAlignment = 16;
 
 // Each row is contiguous, and rows do not overlap.
 constexpr bool is_row_major(const ConstMatrix& matrix) {
@@ -24,7 +27,7 @@ constexpr ConstMatrix as_stored(const ConstMatrix& matrix) {
 constexpr std::int64_t pitch(const ConstMatrix& matrix) {
   const std::int64_t element = size_of(matrix.dtype);
   return matrix.rows > 1 ? matrix.row_stride * element
-                         : round_up<std::int64_t>(matrix.columns * element, kTensorMapAlignment);
+                         : round_up<std::int64_t>(matrix.columns * element, kRowAlignment);
 }
 
 inline bool is_aligned(const void* data, std::uintptr_t alignment) {
@@ -39,10 +42,13 @@ constexpr bool suits_cublas(const ConstMatrix& matrix) {
   return pitch(matrix) - matrix.columns * size_of(matrix.dtype) <= kMaxCublasPadding;
 }
 
+inline bool has_aligned_rows(const ConstMatrix& matrix) {
+  return is_aligned(matrix.data, kRowAlignment) && pitch(matrix) % kRowAlignment == 0;
+}
+
 inline bool suits_tensor_map(const ConstMatrix& matrix) {
   constexpr std::int64_t kPitchLimit = std::int64_t{1} << 40;
-  return is_row_major(matrix) && is_aligned(matrix.data, kTensorMapAlignment) &&
-         pitch(matrix) % kTensorMapAlignment == 0 && pitch(matrix) < kPitchLimit;
+  return is_row_major(matrix) && has_aligned_rows(matrix) && pitch(matrix) < kPitchLimit;
 }
 
 }  // namespace freenorm::detail
