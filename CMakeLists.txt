@@ -20,8 +20,11 @@ include(cmake/Toolchain.cmake)
 
 # Validation and planning need no CUDA, so they are built and tested everywhere.
 add_library(freenorm_planner OBJECT
-  src/host/cost_model.cpp
-  src/host/planner.cpp
+  src/host/linear_norm_cost.cpp
+  src/host/linear_norm_planner.cpp
+  src/host/norm_linear_cost.cpp
+  src/host/norm_linear_planner.cpp
+  src/host/planning.cpp
   src/host/problem.cpp
   src/host/validate.cpp)
 target_include_directories(freenorm_planner PUBLIC include src)
@@ -30,8 +33,12 @@ if(FREENORM_HAS_CUDA)
   include(cmake/Cutlass.cmake)
 
   add_library(freenorm_hopper OBJECT
+    src/decode/decode.cu
     src/gemm/epilogues/post_norm_bf16.cu
-    src/gemm/epilogues/post_norm_fp16.cu)
+    src/gemm/epilogues/post_norm_fp16.cu
+    src/gemm/epilogues/pre_norm_bf16.cu
+    src/gemm/epilogues/pre_norm_fp16.cu
+    src/norm/fold.cu)
   set_target_properties(freenorm_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(freenorm_hopper PRIVATE include src)
   target_include_directories(freenorm_hopper SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
@@ -42,10 +49,13 @@ if(FREENORM_HAS_CUDA)
     NDEBUG $<$<BOOL:${FREENORM_BOUNDED_WAITS}>:FREENORM_BOUNDED_WAITS>)
 
   add_library(freenorm STATIC
+    src/gemm/unfused_epilogue.cu
     src/host/cublaslt.cpp
     src/host/device_facts.cpp
     src/host/gemm_launch.cpp
+    src/host/launch.cpp
     src/host/linear_norm.cpp
+    src/host/norm_linear.cpp
     src/host/normalize.cpp
     src/norm/streaming_norm.cu
     $<TARGET_OBJECTS:freenorm_planner>

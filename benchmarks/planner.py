@@ -12,7 +12,7 @@ from itertools import islice
 import torch
 
 from freenorm._cli import timing
-from freenorm._cli.workloads import NORMS, Workload
+from freenorm._cli.workloads import NORMS, OPERATIONS, Operation, Workload
 from freenorm._plan import forced
 
 MAX_FLOPS = 1e12
@@ -20,7 +20,7 @@ MAX_ELEMENTS = 5e8
 TOLERANCE = 1.03
 
 
-def workloads(seed: int) -> Iterator[Workload]:
+def workloads(operation: Operation, seed: int) -> Iterator[Workload]:
     """M from 1 to 10^6, and widths from 64 to 16384: half multiples of 64, half only of 8."""
     generator = random.Random(seed)
 
@@ -31,7 +31,7 @@ def workloads(seed: int) -> Iterator[Workload]:
     while True:
         m, k, n = int(10 ** generator.uniform(0, 6)), width(), width()
         if 2 * m * k * n <= MAX_FLOPS and m * (k + n) <= MAX_ELEMENTS:
-            yield Workload(generator.choice(NORMS), m, k, n, residual=generator.random() < 0.5)
+            yield operation(generator.choice(NORMS), m, k, n, generator.random() < 0.5)
 
 
 def time_ratio(workload: Workload) -> float | None:
@@ -50,11 +50,13 @@ def time_ratio(workload: Workload) -> float | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--operation", choices=OPERATIONS, default="linear_norm")
     parser.add_argument("--shapes", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     ratios = []
-    for index, workload in enumerate(islice(workloads(arguments.seed), arguments.shapes), 1):
+    sample = workloads(OPERATIONS[arguments.operation], arguments.seed)
+    for index, workload in enumerate(islice(sample, arguments.shapes), 1):
         ratio = time_ratio(workload)
         ratios += [] if ratio is None else [ratio]
         print(f"{index:4} {workload!s:36} {'unfused' if ratio is None else f'{ratio:.2f}'}")

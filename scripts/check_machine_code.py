@@ -28,7 +28,8 @@ def gemm_kernels(library: str) -> dict[str, str]:
 def faults(code: str) -> list[str]:
     batches = re.findall(r"WARPGROUP\.ARRIVE.*?gsb0", code, re.DOTALL)
     found = []
-    if not batches or any(batch.count("HGMMA") < 2 for batch in batches):
+    # A block is four wgmma. Serialised, each would have a wait of its own.
+    if not batches or 2 * code.count("WARPGROUP.DEPBAR") > code.count("HGMMA"):
         found.append("its wgmma are not issued in batches")
     if any(batch.count("R2UR") > batch.count("HGMMA") for batch in batches):
         found.append("its ring has left the uniform registers; see in_one_lane")

@@ -1,8 +1,10 @@
 // The whole C++ interface.
 #pragma once
 
+#include "freenorm/activation.h"
 #include "freenorm/linear_norm.h"
 #include "freenorm/norm.h"
+#include "freenorm/norm_linear.h"
 #include "freenorm/plan.h"
 #include "freenorm/status.h"
 #include "freenorm/views.h"

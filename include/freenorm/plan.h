@@ -10,10 +10,12 @@ namespace freenorm {
 enum class Path : std::uint8_t {
   kFastest,  // As a request only: any path below.
   kFused,    // As a request only: any path below but kUnfused.
-  kOneTile,  // Fused; one tile spans a row.
-  kCluster,  // Fused; a row's tiles exchange statistics through distributed shared memory.
-  kGlobal,   // Fused; a row's tiles exchange statistics through global memory.
-  kUnfused,  // cuBLASLt, then the streaming norm.
+  kOneTile,  // linear_norm, fused; one tile spans a row.
+  kCluster,  // The same; a row's tiles exchange statistics through distributed shared memory.
+  kGlobal,   // The same; a row's tiles exchange statistics through global memory.
+  kUnfused,  // A GEMM and the streaming norm.
+  kLazy,     // norm_linear, fused; the GEMM measures x as it passes.
+  kDecode,   // norm_linear, fused, for up to 64 rows.
 };
 
 // Limits on the planner. Zero leaves a number free.
@@ -23,16 +25,19 @@ struct PlanRequest {
   int tile_columns = 0;
   int cluster_size = 0;
   int sm_count = 0;  // Plan for this many SMs, such as a share of the device.
+  int band_width = 0;
 };
 
 struct Plan {
   Path path = Path::kUnfused;
-  int tile_rows = 0;  // This and the next three are zero on the unfused path.
+  int tile_rows = 0;  // This and the next three are zero where the GEMM is cuBLASLt's.
   int tile_columns = 0;
   int cluster_size = 0;
   int ctas = 0;
   std::size_t workspace_bytes = 0;
-  const char* reason = "";  // Why this path was chosen. A string literal.
+  const char* reason = "";        // Why this path was chosen. A string literal.
+  int band_width = 0;             // How many CTAs of a GEMM work side by side on the same rows.
+  bool norm_comes_first = false;  // On the unfused path.
 
   [[nodiscard]] bool fused() const { return path != Path::kUnfused; }
 

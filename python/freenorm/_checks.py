@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 from numbers import Real
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
 
+from freenorm import _activations
 from freenorm._library import HALF_DTYPES
+from freenorm._linears import Linear
+
+NormKind = Literal["rms", "layer"]
 
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 MAX_FLOAT32 = torch.finfo(torch.float32).max
@@ -17,6 +22,13 @@ def subtracts_mean(norm: object) -> bool:
     if norm not in ("rms", "layer"):
         raise ValueError(f"norm is {norm!r}; expected 'rms' or 'layer'")
     return norm == "layer"
+
+
+def activation(name: object) -> int:
+    if not isinstance(name, str | None) or name not in _activations.NAMES:
+        expected = ", ".join(map(repr, _activations.NAMES))
+        raise ValueError(f"activation is {name!r}; expected one of {expected}")
+    return _activations.NAMES.index(name)
 
 
 def eps(value: object) -> float:
@@ -48,10 +60,11 @@ def _dense(name: str, tensor: object, dtypes: Sequence[torch.dtype]) -> Tensor:
 class Operands:
     """Checks a call's tensors against its input `x`, and settles the dtype of the result."""
 
-    def __init__(self, x: Tensor) -> None:
-        _dense("x", x, FLOAT_DTYPES)
+    def __init__(self, x: Tensor, name: str = "x") -> None:
+        _dense(name, x, FLOAT_DTYPES)
         if x.dim() == 0:
-            raise ValueError("x has shape []; expected at least one dimension")
+            raise ValueError(f"{name} has shape []; expected at least one dimension")
+        self._name = name
         self._device = x.device
         kind = x.device.type
         # As in PyTorch, autocast leaves fp64 alone.
@@ -65,9 +78,12 @@ class Operands:
     def weight(self, name: str, tensor: Tensor, in_features: int) -> None:
         self._on_device(name, tensor, self._matmul_dtypes)
         if tensor.dim() != 2 or tensor.shape[1] != in_features:
-            raise ValueError(
-                f"{name} has shape {list(tensor.shape)}; expected [out, {in_features}] to match x"
-            )
+            expected = f"[out, {in_features}] to match {self._name}"
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
+
+    def linear(self, linear: Linear, in_features: int) -> None:
+        self.weight(f"weight{linear.subscript}", linear.weight, in_features)
+        self.optional(f"bias{linear.subscript}", linear.bias, linear.weight.shape[:1])
 
     def optional(self, name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
         """A bias, a norm's parameter or a residual. These may always be fp32."""
@@ -79,7 +95,9 @@ class Operands:
 
     def _on_device(self, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
         if _dense(name, tensor, dtypes).device != self._device:
-            raise ValueError(f"{name} is on {tensor.device}; expected {self._device}, like x")
+            raise ValueError(
+                f"{name} is on {tensor.device}; expected {self._device}, like {self._name}"
+            )
 
 
 def has_autocast(device_type: str) -> bool:

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from freenorm._linear_norm import linear_norm, plan_linear_norm
+from freenorm._norm_linear import norm_linear, plan_norm_linear
 from freenorm._norms import layer_norm, plan_norm, rms_norm
 from freenorm._plan import Plan
 
 _PLANNERS: dict[Callable[..., object], Callable[..., Plan]] = {
     linear_norm: plan_linear_norm,
+    norm_linear: plan_norm_linear,
     rms_norm: plan_norm,
     layer_norm: plan_norm,
 }

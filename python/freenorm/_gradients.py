@@ -1,7 +1,7 @@
 """The operators' backward passes, as PyTorch operators.
 
-Only inputs are saved. The norm's input is computed again in fp32, so the gradients are as safe from
-large means and fp16 overflow as the forward pass, and can themselves be differentiated.
+Only inputs are saved. What lies between them and the result is computed again in fp32, so gradients
+are as safe from large means and fp16 overflow as the forward pass, and can be differentiated again.
 """
 
 from collections.abc import Sequence
@@ -10,9 +10,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from freenorm._reference import add, gain, standardize, wide_dtype, without_autocast
+from freenorm._activations import ACTIVATIONS
+from freenorm._reference import (
+    add,
+    affine_norm,
+    gain,
+    scale_and_offset,
+    scaled,
+    standardize,
+    wide_dtype,
+    without_autocast,
+)
 
-Gradients = tuple[Tensor | None, ...]
+Gradients = tuple[Tensor | list[Tensor | None] | None, ...]
 
 
 class NormOptions(NamedTuple):
@@ -28,7 +38,7 @@ def _rows(tensor: Tensor) -> Tensor:
 
 def _wide_product(x: Tensor, weight: Tensor) -> Tensor:
     wide = wide_dtype(x.dtype)
-    if x.is_cuda and x.numel() > 0 and not torch.is_grad_enabled():
+    if x.is_cuda and x.dtype != wide and x.numel() > 0 and not torch.is_grad_enabled():
         # Stays on the tensor cores, but has no derivative.
         product = torch.mm(_rows(x), weight.T, out_dtype=wide)
         return product.view(*x.shape[:-1], weight.shape[0])
@@ -124,3 +134,55 @@ def norm_backward(ctx: Any, *grads: Tensor | None) -> Gradients:
             grad_total if needs_residual else None,
             *[None] * 5,
         )
+
+
+def save_norm_linear(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    x, weights, biases, norm_weight, norm_bias, *options, ctx.activation, ctx.folded, request = (
+        inputs
+    )
+    ctx.save_for_backward(x, norm_weight, norm_bias, *weights, *biases)
+    ctx.options = NormOptions(options[0], options[1], options[2], return_sum=False)
+    # Autograd takes an empty list of numbers for one of tensors, and wants a gradient of that form.
+    ctx.grad_request = None if request else []
+    ctx.set_materialize_grads(False)
+
+
+def norm_linear_backward(ctx: Any, grads: Sequence[Tensor | None]) -> Gradients:
+    x, norm_weight, norm_bias, *parameters = ctx.saved_tensors
+    weights, biases = parameters[: len(grads)], parameters[len(grads) :]
+    needs_x, needs_weights, needs_biases, needs_gain, needs_shift = ctx.needs_input_grad[:5]
+    needs_normed = needs_x or needs_gain or needs_shift
+    grad_weights: list[Tensor | None] = [None] * len(weights)
+    grad_biases: list[Tensor | None] = [None] * len(biases)
+    grad_x = grad_gain = grad_normed = None
+    with without_autocast(x):
+        total = (
+            x.to(wide_dtype(x.dtype)) if needs_normed or ctx.activation or any(needs_weights) else x
+        )
+        if ctx.activation or any(needs_weights):
+            normed = affine_norm(total, norm_weight, norm_bias, *ctx.options[:3]).to(
+                weights[0].dtype
+            )
+        for index, (weight, grad) in enumerate(zip(weights, grads, strict=True)):
+            needs_bias = bool(biases) and needs_biases[index]
+            if grad is None or not (needs_normed or needs_weights[index] or needs_bias):
+                continue
+            scale, offset = scale_and_offset(biases, index, ctx.folded)
+            if ctx.activation:
+                product = add(scaled(_wide_product(normed, weight), scale), offset)
+                grad = ACTIVATIONS[ctx.activation].backward(grad.to(product.dtype), product)
+            if needs_bias:
+                grad_biases[index] = _column_sums(grad)
+            if needs_weights[index]:
+                grad_weights[index] = _rows(grad.to(weight.dtype)).T @ _rows(normed)
+            if needs_normed:
+                if scale is not None and weight.dtype == torch.float16:
+                    weight = weight * scale[:, None]  # In fp32, as either might leave fp16's range.
+                part = _wide_product(grad.to(weight.dtype), weight.T)
+                grad_normed = add(part, grad_normed)
+        if grad_normed is not None and (needs_x or needs_gain):
+            grad_x, grad_gain = _norm_backward(
+                total, norm_weight, ctx.options, (grad_normed, None), needs_x, needs_gain
+            )
+        grad_shift = _column_sums(grad_normed) if needs_shift else None
+    return grad_x, grad_weights, grad_biases, grad_gain, grad_shift, *[None] * 5, ctx.grad_request

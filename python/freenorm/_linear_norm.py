@@ -5,8 +5,7 @@ from typing import Any, Literal, overload
 from torch import Tensor
 
 from freenorm import _checks, _library, _operators, _plan, _reference
-
-NormKind = Literal["rms", "layer"]
+from freenorm._checks import NormKind
 
 
 def _lower(

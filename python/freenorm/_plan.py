@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 # In the order of freenorm::Path.
-PATHS = ("fastest", "fused", "one_tile", "cluster", "global", "unfused")
+PATHS = ("fastest", "fused", "one_tile", "cluster", "global", "unfused", "lazy", "decode")
 
 # Empty, or the fields of freenorm::PlanRequest in order.
 request: tuple[int, ...] = ()
@@ -31,11 +31,16 @@ def pytorch_plan(reason: str) -> Plan:
 
 @contextmanager
 def forced(
-    path: str, *, tile: tuple[int, int] = (0, 0), cluster_size: int = 0, sm_count: int = 0
+    path: str,
+    *,
+    tile: tuple[int, int] = (0, 0),
+    cluster_size: int = 0,
+    sm_count: int = 0,
+    band_width: int = 0,
 ) -> Iterator[None]:
     """Constrains the GPU planner, in every thread. A call that cannot comply raises."""
     global request
-    previous, request = request, (PATHS.index(path), *tile, cluster_size, sm_count)
+    previous, request = request, (PATHS.index(path), *tile, cluster_size, sm_count, band_width)
     try:
         yield
     finally:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from freenorm._activations import ACTIVATIONS
 from freenorm._checks import has_autocast
 
 
@@ -41,7 +42,7 @@ def standardize(total: Tensor, subtracts_mean: bool, eps: float) -> tuple[Tensor
     return total * rstd, rstd
 
 
-def _affine_norm(
+def affine_norm(
     total: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -83,7 +84,7 @@ def linear_norm(
     wide = wide_dtype(x.dtype)
     with without_autocast(x):
         total = add(F.linear(x.to(wide), weight.to(wide)), bias, residual)
-        output = _affine_norm(total, norm_weight, norm_bias, subtracts_mean, eps, zero_centered)
+        output = affine_norm(total, norm_weight, norm_bias, subtracts_mean, eps, zero_centered)
         sum_like = x if residual is None else residual
         return _results(add(output, post_residual), x.dtype, total, sum_like, return_sum)
 
@@ -101,5 +102,74 @@ def norm(
 ) -> tuple[Tensor, Tensor]:
     with without_autocast(x):
         total = add(x.to(wide_dtype(x.dtype)), residual)
-        output = _affine_norm(total, weight, bias, subtracts_mean, eps, zero_centered)
+        output = affine_norm(total, weight, bias, subtracts_mean, eps, zero_centered)
         return _results(output, dtype, total, x if residual is None else residual, return_sum)
+
+
+def scale_and_offset(
+    biases: Sequence[Tensor], index: int, folded: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """What follows the product with a weight. See `_operators` for the form of `biases`."""
+    if folded:
+        return biases[index][1], biases[index][2]
+    return None, biases[index] if biases and biases[index].numel() > 0 else None
+
+
+def scaled(tensor: Tensor, scale: Tensor | None) -> Tensor:
+    return tensor if scale is None else tensor * scale
+
+
+def norm_linear(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    subtracts_mean: bool,
+    eps: float,
+    zero_centered: bool,
+    activation: int,
+    folded: bool,
+    request: Sequence[int],
+) -> list[Tensor]:
+    wide = wide_dtype(x.dtype)
+    outputs = []
+    with without_autocast(x):
+        normed = affine_norm(x.to(wide), norm_weight, norm_bias, subtracts_mean, eps, zero_centered)
+        for index, weight in enumerate(weights):
+            scale, offset = scale_and_offset(biases, index, folded)
+            total = add(scaled(F.linear(normed, weight.to(wide)), scale), offset)
+            outputs.append(ACTIVATIONS[activation].forward(total).to(weight.dtype).contiguous())
+    return outputs
+
+
+def fold(
+    weight: Tensor,
+    bias: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    subtracts_mean: bool,
+    zero_centered: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """The folded weight and its terms, as src/norm/fold.h defines them."""
+    wide = wide_dtype(dtype)
+    weight = weight.to(wide)
+    # Not a matmul, which might run in TF32.
+    offset = add(
+        weight.new_zeros(len(weight)),
+        None if norm_bias is None else (weight * norm_bias).sum(1),
+        bias,
+    )
+    if norm_weight is not None:
+        weight = weight * gain(norm_weight, zero_centered, wide)
+    scale = torch.ones_like(offset)
+    if weight.numel() > 0:
+        binade = torch.ldexp(scale, (weight.abs().amax(1).frexp().exponent - 1).clamp(min=-100))
+        if subtracts_mean:
+            ulp = binade * torch.finfo(dtype).eps
+            weight = weight - ((weight.mean(1) / ulp).round() * ulp)[:, None]
+        if dtype == torch.float16:
+            scale = binade * 2**-13
+    folded = (weight / scale[:, None]).to(dtype).contiguous()
+    return folded, torch.stack([folded.sum(1, dtype=wide), scale, offset])

@@ -1,7 +1,9 @@
 // Questions about how a matrix lies in memory. The stride of a dimension of size 1 never matters.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "device/portable.h"
 #include "freenorm/views.h"
@@ -30,6 +32,24 @@ constexpr std::int64_t pitch(const ConstMatrix& matrix) {
                          : round_up<std::int64_t>(matrix.columns * element, kRowAlignment);
 }
 
+// A matrix for a temporary, which takes `round_up(columns, 8)` elements a row.
+constexpr Matrix with_aligned_rows(void* data, DType dtype, std::int64_t rows,
+                                   std::int64_t columns) {
+  return {data, dtype, rows, columns, round_up<std::int64_t>(columns, 8)};
+}
+
+// An absent matrix, with null data, stays absent.
+template <class Void>
+BasicMatrix<Void> rows_of(BasicMatrix<Void> matrix, std::int64_t first, std::int64_t count) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  if (matrix.data != nullptr) {
+    matrix.data =
+        static_cast<Byte*>(matrix.data) + first * matrix.row_stride * size_of(matrix.dtype);
+    matrix.rows = count;
+  }
+  return matrix;
+}
+
 inline bool is_aligned(const void* data, std::uintptr_t alignment) {
   return reinterpret_cast<std::uintptr_t>(data) % alignment == 0;
 }
@@ -41,6 +61,8 @@ inline constexpr std::int64_t kMaxCublasPadding = std::int64_t{1} << 22;
 constexpr bool suits_cublas(const ConstMatrix& matrix) {
   return pitch(matrix) - matrix.columns * size_of(matrix.dtype) <= kMaxCublasPadding;
 }
+
+inline bool is_aligned(const ConstVector& vector) { return is_aligned(vector.data, kRowAlignment); }
 
 inline bool has_aligned_rows(const ConstMatrix& matrix) {
   return is_aligned(matrix.data, kRowAlignment) && pitch(matrix) % kRowAlignment == 0;

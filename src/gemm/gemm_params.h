@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "device/linear_table.h"
 #include "gemm/pacing.h"
 #include "gemm/schedule.h"
 #include "gemm/tile_shape.h"
@@ -11,19 +12,22 @@ namespace freenorm::detail {
 
 // An operand that a cluster shares is cut into equal runs of lines, and each of the cluster's first
 // `loaders` CTAs sends one run to all.
-struct OperandParams {
-  CUtensorMap map;  // Its box is one run.
-  int lines;
+struct OperandSplit {
+  int lines;  // Of a run, which is the box of the operand's tensor map.
   int loaders;
   bool is_shared;
 };
 
 struct GemmParams {
-  OperandParams x;
-  OperandParams weight;  // As stored: [N, K], or [K, N] if transposed.
+  CUtensorMap x;
+  CUtensorMap weights[kMaxLinears];  // As stored: all [N, K], or all [K, N] if transposed.
+  OperandSplit x_split;
+  OperandSplit weight_split;
+  LinearTable linears;
   TileSchedule schedule;
   Pacing pacing;
-  int blocks;  // Of kBlockDepth each.
+  int blocks;       // Of kBlockDepth each.
+  int warm_blocks;  // Of x, which each CTA brings into L2 before the previous kernel has finished.
   bool weight_transposed;
 };
 

@@ -3,15 +3,17 @@
 // Consumer warpgroups multiply 64 rows each. The last warpgroup has the producer thread and a
 // helper warp. A fusion is an epilogue class, with `Params`, shared `Storage`, and these members:
 //
+//   kNeedsWholeRows         promises one linear and a band as wide as it, which saves registers
 //   prepare()               consumers: initialize barriers, before the cluster first meets
 //   start()                 consumers: first use of global memory, before the CTA meets again
 //   needs_whole_grid()      whether that second meeting spans the grid
 //   shares_ring()           whether stages of its own follow each tile's through the ring
-//   load(row)               producer: fill those stages
+//   load(place)             producer: fill those stages
 //   needs_helper()          whether to call the next
-//   help(row, blocks)       helper: once per tile
-//   observe(x)              consumers: each box of x, while it is being multiplied
-//   hold(accumulator, row)  consumers: each finished tile. The tensor cores wait for this, so it
+//   help(place, blocks)     helper: once per tile
+//   observe(x, block)       consumers: each box of x, while it is being multiplied
+//   conclude()              consumers: after a tile's last box, likewise
+//   hold(tile, place)       consumers: each finished tile. The tensor cores wait for this, so it
 //                           does little but move the tile out of the accumulator
 //   store_held(pace)        consumers: the rest, in kSteps steps under the next tile's MMAs, with
 //                           a call of pace(step) before each
@@ -26,9 +28,9 @@ namespace freenorm::detail {
 
 template <TileShape kTile, class Epilogue>
 struct GemmStorage {
-  alignas(kSwizzleBytes) typename TileRing<kTile>::Buffers stages;
+  alignas(kSwizzleBytes) std::byte stages[kTile.stages()][kTile.stage_bytes()];
   typename Epilogue::Storage epilogue;
-  typename TileRing<kTile>::Barriers barriers;
+  RingBarriers<kTile.stages()> barriers;
 };
 
 // The launch divides an SM's 64K registers evenly. The producer's warpgroup then passes on all but
@@ -48,7 +50,7 @@ class GemmCta {
  public:
   FREENORM_DEVICE GemmCta(const GemmParams& params,
                           const typename Epilogue::Params& epilogue_params,
-                          GemmStorage<kTile, Epilogue>& storage, TileRing<kTile>& ring)
+                          GemmStorage<kTile, Epilogue>& storage, StageRing& ring)
       : params_(params),
         storage_(storage),
         warp_(uniform_warp_index()),
@@ -91,9 +93,31 @@ class GemmCta {
     return min(params_.blocks, kTile.stages());
   }
 
-  [[nodiscard]] FREENORM_DEVICE Corner corner(int tile) const {
-    return {(work_.first_row_tile + tile * work_.row_tile_stride) * kTile.rows,
-            work_.column_tile * kTile.columns};
+  [[nodiscard]] FREENORM_DEVICE bool keeps_column() const {
+    return Epilogue::kNeedsWholeRows || work_.keeps_column();
+  }
+
+  [[nodiscard]] FREENORM_DEVICE TilePlace place(TileIndex tile) const {
+    if constexpr (Epilogue::kNeedsWholeRows) {
+      return {tile.row * kTile.rows, 0, tile.column * kTile.columns, true};
+    } else {
+      const auto [linear, column_tile] = params_.linears.locate(tile.column);
+      return {tile.row * kTile.rows, linear, column_tile * kTile.columns, work_.ends_row(tile)};
+    }
+  }
+
+  // Calls `function(index, place)`.
+  template <class Function>
+  FREENORM_DEVICE void for_each_tile(Function function) const {
+    TileIndex step{};
+    for (int index = 0; index < work_.tiles; ++index) {
+      function(index, place(work_.at(step)));
+      step = Epilogue::kNeedsWholeRows ? TileIndex{index + 1, 0} : work_.after(step);
+    }
+  }
+
+  [[nodiscard]] FREENORM_DEVICE Loader<kTile> loader(StageRing& ring) const {
+    return {params_, ring, keeps_column() && !epilogue_.shares_ring()};
   }
 
   FREENORM_DEVICE void set_up() {
@@ -101,8 +125,8 @@ class GemmCta {
       epilogue_.prepare();
     } else if (warp_ == kProducerWarp) {
       in_one_lane([&] {
-        cute::prefetch_tma_descriptor(&params_.x.map);
-        cute::prefetch_tma_descriptor(&params_.weight.map);
+        cute::prefetch_tma_descriptor(&params_.x);
+        cute::prefetch_tma_descriptor(&params_.weights[place(work_.first).linear]);
         storage_.barriers.initialize(kTile.consumer_warps(), params_.schedule.cluster_size);
       });
     }
@@ -110,6 +134,9 @@ class GemmCta {
     cutlass::arch::fence_barrier_init();
     in_cluster() ? cute::cluster_sync() : __syncthreads();
 
+    if (warp_ == kHelperWarp) {
+      in_one_lane([&] { warm_x(); });
+    }
     // Up to here, a launch that is not cooperative may overlap the kernel before it in the stream.
     cudaGridDependencySynchronize();
     cudaTriggerProgrammaticLaunchCompletion();
@@ -118,40 +145,50 @@ class GemmCta {
       epilogue_.start();
     } else if (warp_ == kProducerWarp) {
       in_one_lane([&] {
-        TileRing<kTile> ring = ring_;  // A copy, so that the compiler knows ring_ to be uniform.
-        Loader<kTile>(params_, ring, epilogue_.shares_ring()).load(0, corner(0), 0, early_blocks());
+        StageRing ring = ring_;  // A copy, so that the compiler knows ring_ to be uniform.
+        loader(ring).load(0, place(work_.first), 0, early_blocks());
       });
     }
     // All threads meet, while those loads are in flight. Guards reading what the epilogue set up.
     epilogue_.needs_whole_grid() ? cooperative_groups::this_grid().sync() : __syncthreads();
   }
 
-  FREENORM_DEVICE void produce() {
-    const Loader<kTile> loader(params_, ring_, epilogue_.shares_ring());
-    ring_.skip(early_blocks());
-    for (int tile = 0; tile < work_.tiles; ++tile) {
-      loader.load(tile, corner(tile), tile == 0 ? early_blocks() : 0, params_.blocks);
-      epilogue_.load(corner(tile).row);
+  // Safe whatever the previous kernel writes, since L2 is coherent.
+  FREENORM_DEVICE void warm_x() const {
+#pragma unroll 1
+    for (int block = 0; block < params_.warm_blocks; ++block) {
+      const int row_tile = work_.at({block / params_.blocks, 0}).row;
+      if (row_tile < params_.schedule.row_tiles) {
+        prefetch_box_to_l2(params_.x,
+                           {row_tile * kTile.rows, block % params_.blocks * kBlockDepth});
+      }
     }
   }
 
+  FREENORM_DEVICE void produce() {
+    const Loader<kTile> operands = loader(ring_);
+    ring_.skip(early_blocks());
+    for_each_tile([&](int index, TilePlace tile) {
+      operands.load(index, tile, index == 0 ? early_blocks() : 0, params_.blocks);
+      epilogue_.load(tile);
+    });
+  }
+
   FREENORM_DEVICE void help() {
-    for (int tile = 0; tile < work_.tiles; ++tile) {
-      epilogue_.help(corner(tile).row, params_.blocks);
-    }
+    for_each_tile([&](int, TilePlace tile) { epilogue_.help(tile, params_.blocks); });
   }
 
   FREENORM_DEVICE void consume() {
     Mainloop<kTile, Element, Epilogue> mainloop(params_, ring_, epilogue_, warp_);
     const StepPacing& pacing = params_.pacing.groups[warp_ / kWarpsPerGroup % 2];
     mainloop.begin();
-    for (int tile = 0; tile < work_.tiles; ++tile) {
-      epilogue_.hold(mainloop.finish(), corner(tile).row);
-      if (tile + 1 < work_.tiles) {
+    for_each_tile([&](int index, TilePlace tile) FREENORM_INLINE_LAMBDA {
+      epilogue_.hold(mainloop.finish(), tile);
+      if (index + 1 < work_.tiles) {
         mainloop.begin();
       }
       epilogue_.store_held([&](int step) { mainloop.advance_to(pacing.due(step)); });
-    }
+    });
     cute::warpgroup_wait<0>();  // Nothing is in flight, but ptxas cannot see that.
     wait_for_stores();
   }
@@ -160,7 +197,7 @@ class GemmCta {
   GemmStorage<kTile, Epilogue>& storage_;
   int warp_;
   Assignment work_;
-  TileRing<kTile>& ring_;
+  StageRing& ring_;
   Epilogue epilogue_;
 };
 
@@ -174,7 +211,8 @@ __global__ __launch_bounds__((TileShape{kRows, kColumns}.threads()), 1) void gem
   using Epilogue = EpilogueFor<kTile, Element>;
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<GemmStorage<kTile, Epilogue>*>(shared_memory);
-  TileRing<kTile> ring(storage.stages, storage.barriers, params.schedule.cluster_size);
+  StageRing ring({storage.stages, kTile.stages(), kTile.stage_bytes()}, storage.barriers,
+                 {0, params.schedule.cluster_size});
   GemmCta<kTile, Element, Epilogue>(params, epilogue_params, storage, ring).run();
 }
 

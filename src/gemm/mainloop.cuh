@@ -11,8 +11,7 @@ namespace freenorm::detail {
 template <TileShape kTile, class Element, class Observer>
 class Mainloop {
  public:
-  FREENORM_DEVICE Mainloop(const GemmParams& params, TileRing<kTile>& ring, Observer& observer,
-                           int warp)
+  FREENORM_DEVICE Mainloop(const GemmParams& params, StageRing& ring, Observer& observer, int warp)
       : params_(params),
         ring_(ring),
         observer_(observer),
@@ -22,7 +21,7 @@ class Mainloop {
 
   // Starts a tile's first block.
   FREENORM_DEVICE void begin() {
-    start_block(false);
+    start_block(0);
     started_ = 1;
   }
 
@@ -31,13 +30,15 @@ class Mainloop {
 #pragma unroll 1
     for (; started_ < blocks; ++started_) {
       retire_older_block();
-      start_block(true);
+      __builtin_assume(started_ > 0);
+      start_block(started_);
     }
   }
 
   FREENORM_DEVICE Accumulator<kTile.columns>& finish() {
     start_remaining_blocks();
     retire_older_block();
+    observer_.conclude();
     wait_for_all_multiplies(tile_);
     ring_.release(ring_.latest());
     return tile_;
@@ -59,16 +60,14 @@ class Mainloop {
     }
   }
 
-  FREENORM_DEVICE void start_block(bool accumulate) {
+  FREENORM_DEVICE void start_block(int block) {
     older_stage_ = ring_.latest();
     const std::byte* stage = ring_.take();
     const int offset = ring_.latest() * kTile.stage_bytes();
-    if (params_.weight_transposed) {
-      start_multiply<Element, Major::MN>(tile_, x_ + offset, weights_ + offset, accumulate);
-    } else {
-      start_multiply<Element, Major::K>(tile_, x_ + offset, weights_ + offset, accumulate);
-    }
-    observer_.observe(stage + group_ * kBoxBytes);
+    observer_.observe(stage + group_ * kBoxBytes, block, [&](auto run_steps) {
+      start_multiply<Element>(tile_, x_ + offset, weights_ + offset, params_.weight_transposed,
+                              block > 0, run_steps);
+    });
   }
 
   FREENORM_DEVICE void retire_older_block() {
@@ -77,7 +76,7 @@ class Mainloop {
   }
 
   const GemmParams& params_;
-  TileRing<kTile>& ring_;
+  StageRing& ring_;
   Observer& observer_;
   int group_;
   BoxDescriptor x_;  // This and the next are for stage 0.

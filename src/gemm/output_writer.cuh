@@ -26,16 +26,24 @@ class OutputWriter {
     in_one_lane([&] { addend_landed_.init(1); });
   }
 
+  // Stores one panel, which `fill(panel)` writes.
+  template <class Fill>
+  FREENORM_DEVICE void store_panel(const CUtensorMap& output, Corner corner, Fill fill) const {
+    wait_for_stores();
+    fill(Panel<Element>(panel_));
+    hand_to_copy_engine();
+    issue_stores([&] { store_box(output, corner, panel_); });
+  }
+
   // Stores one panel, made of `strip_at(first_group)` for each of its strips.
   template <class StripAt>
   FREENORM_DEVICE void store(const CUtensorMap& output, Corner corner, StripAt strip_at) const {
-    wait_for_stores();
+    store_panel(output, corner, [&](Panel<Element> panel) {
 #pragma unroll
-    for (int group = 0; group < Panel<Element>::kGroups; group += Strip::kGroups) {
-      Panel<Element>(panel_).write(strip_at(group), group);
-    }
-    hand_to_copy_engine();
-    issue_stores([&] { store_box(output, corner, panel_); });
+      for (int group = 0; group < panel.kGroups; group += Strip::kGroups) {
+        panel.write(strip_at(group), group);
+      }
+    });
   }
 
   // The same, plus that panel of `addend`, rounded once.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 
 #include "gemm/tile_shape.h"
 
@@ -35,23 +36,29 @@ struct Pacing {
   bool skews;
 };
 
-constexpr Pacing pacing_for(TileShape tile, int steps, int blocks) {
-  // A tile shorter than these has no blocks to spare for a stagger, or for the skew.
+// What the consumers do besides multiplying and storing. Skew keeps stages for longer, and loses
+// where either of these does so too.
+enum class Extra : std::uint8_t { kNothing, kResidual, kMeasuring };
+
+constexpr Pacing pacing_for(TileShape tile, int steps, int blocks, Extra extra) {
+  // A tile shorter than these has no blocks to spare for a full stagger, or for the skew.
   constexpr int kBlocksForStagger = 8;
   constexpr int kBlocksForSkew = 16;
   constexpr int kStagger = 2;     // The first step waits on memory for about two blocks.
   constexpr int kMaxSpacing = 4;  // Any step is well hidden by then.
 
-  const bool skews = blocks >= kBlocksForSkew && can_skew(tile, blocks);
+  const bool skews = extra == Extra::kNothing && blocks >= kBlocksForSkew && can_skew(tile, blocks);
   const int last = skews ? blocks - kSkewBlocks : blocks;
   const auto starting_at = [&](int first) {
     const int span = std::min(last - first, kMaxSpacing * (steps - 1));
-    return StepPacing{first, span * StepPacing::kUnit / (steps - 1)};
+    return StepPacing{first, span * StepPacing::kUnit / std::max(steps - 1, 1)};
   };
   // By the second block, peers have sent their statistics.
   const int first = blocks > 4 ? 2 : 1;
-  return {{starting_at(first), starting_at(blocks >= kBlocksForStagger ? first + kStagger : first)},
-          skews};
+  const int stagger = blocks >= kBlocksForStagger                    ? kStagger
+                      : extra == Extra::kMeasuring && first < blocks ? 1
+                                                                     : 0;
+  return {{starting_at(first), starting_at(first + stagger)}, skews};
 }
 
 }  // namespace freenorm::detail

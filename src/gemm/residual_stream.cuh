@@ -21,7 +21,7 @@ class ResidualStream {
   };
 
   FREENORM_DEVICE ResidualStream(const ResidualStreamParams& params, Storage& storage,
-                                 TileRing<kTile>& ring, int warp)
+                                 StageRing& ring, int warp)
       : params_(params), storage_(storage), ring_(ring), warp_(warp) {}
 
   // For the consumers.
@@ -143,7 +143,7 @@ class ResidualStream {
 
   const ResidualStreamParams& params_;
   Storage& storage_;
-  TileRing<kTile>& ring_;
+  StageRing& ring_;
   int warp_;
   std::uint32_t sum_parities_ = 0;  // One bit for each stage.
 };

@@ -16,14 +16,45 @@ class ColumnVector {
     reinterpret_cast<float*>(&entries_[entry])[group % 2 * 2 + column % 2] = value;
   }
 
-  // Sets each element of the strip that starts at `first_group` to `combine(element, value)`.
+  // For a whole warp: takes the elements of `source` from `first_column` on, with zeros past its
+  // end. Adds `offset` to those before column `offset_end`.
+  FREENORM_DEVICE void load(const ConstVector& source, int first_column, float offset = 0,
+                            int offset_end = kMaxExtent) {
+    constexpr int kLaneColumns = kColumns / kWarpSize;
+    const auto size = static_cast<int>(source.size);
+    const auto column = [&](int i) { return first_column + i * kWarpSize + lane_index(); };
+    with_element(source.dtype, [&]<class Element>(Element) {
+      Element values[kLaneColumns];  // All loads start before any is used.
+#pragma unroll
+      for (int i = 0; i < kLaneColumns; ++i) {
+        values[i] =
+            column(i) < size ? static_cast<const Element*>(source.data)[column(i)] : Element{};
+      }
+#pragma unroll
+      for (int i = 0; i < kLaneColumns; ++i) {
+        const auto value = static_cast<float>(values[i]);
+        set(column(i) - first_column,
+            offset != 0 && column(i) < offset_end ? value + offset : value);
+      }
+    });
+  }
+
+  // Sets each element of the strip that starts at `first_group` to `combine(element, value, half)`.
   template <class Combine>
   FREENORM_DEVICE void apply(Strip& strip, int first_group, Combine combine) const {
     const float4 entry = entries_[first_group / Strip::kGroups * kQuadSize + quad_lane()];
-    strip.for_each([&](float2& pair, int group, int) {
-      pair = {combine(pair.x, group == 0 ? entry.x : entry.z),
-              combine(pair.y, group == 0 ? entry.y : entry.w)};
+    strip.for_each([&](float2& pair, int group, int half) {
+      pair = {combine(pair.x, group == 0 ? entry.x : entry.z, half),
+              combine(pair.y, group == 0 ? entry.y : entry.w, half)};
     });
+  }
+
+  FREENORM_DEVICE void add_to(Strip& strip, int first_group) const {
+    apply(strip, first_group, [](float element, float value, int) { return element + value; });
+  }
+
+  FREENORM_DEVICE void scale(Strip& strip, int first_group) const {
+    apply(strip, first_group, [](float element, float value, int) { return element * value; });
   }
 
  private:

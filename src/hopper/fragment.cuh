@@ -62,4 +62,14 @@ FREENORM_DEVICE void for_each_strip(Accumulator<kColumns>& tile, Function functi
 template <int kColumns>
 using PackedFragment = Fragment<std::uint32_t, kColumns>;
 
+using PackedStrip = PackedFragment<2 * kGroupColumns>;
+
+template <class Element, int kColumns>
+FREENORM_DEVICE PackedFragment<kColumns> pack(Accumulator<kColumns>& tile) {
+  PackedFragment<kColumns> packed;
+  tile.for_each(
+      [&](float2 pair, int group, int half) { packed.pairs[group][half] = pack<Element>(pair); });
+  return packed;
+}
+
 }  // namespace freenorm::detail

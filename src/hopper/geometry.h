@@ -14,7 +14,8 @@ inline constexpr int kWarpRows = kWarpGroupRows / kWarpsPerGroup;
 
 // Every tile in shared memory is made of 128-byte lines, swizzled in groups of eight.
 inline constexpr int kLineBytes = 128;
-inline constexpr int kSwizzleBytes = 8 * kLineBytes;
+inline constexpr int kSwizzleLines = 8;
+inline constexpr int kSwizzleBytes = kSwizzleLines * kLineBytes;
 
 // An operand travels in square boxes: 64 lines of 64 16-bit elements.
 inline constexpr int kBoxEdge = 64;

@@ -19,31 +19,41 @@ class Panel {
 
   FREENORM_DEVICE explicit Panel(std::byte* data) : data_(data) {}
 
-  // These two move the strip that starts at an even group of the panel.
-  FREENORM_DEVICE void add_to(Strip& strip, int first_group) const {
+  // These move the strip that starts at an even group of the panel.
+  [[nodiscard]] FREENORM_DEVICE Strip read(int first_group) const {
+    Strip strip;
     if constexpr (kIsPacked) {
       std::uint32_t bits[Strip::kGroups][kHalves];
       cute::SM75_U32x4_LDSM_N::copy(matrix_row(first_group), bits[0][0], bits[0][1], bits[1][0],
                                     bits[1][1]);
       strip.for_each(
-          [&](float2& pair, int group, int half) { pair += unpack<Element>(bits[group][half]); });
+          [&](float2& pair, int group, int half) { pair = unpack<Element>(bits[group][half]); });
     } else {
       strip.for_each(
-          [&](float2& pair, int group, int half) { pair += fp32_pair(first_group + group, half); });
+          [&](float2& pair, int group, int half) { pair = fp32_pair(first_group + group, half); });
     }
+    return strip;
+  }
+
+  FREENORM_DEVICE void add_to(Strip& strip, int first_group) const {
+    const Strip addend = read(first_group);
+    strip.for_each([&](float2& pair, int group, int half) { pair += addend.pairs[group][half]; });
   }
 
   FREENORM_DEVICE void write(Strip strip, int first_group) const {
     if constexpr (kIsPacked) {
-      const auto bits = [&](int group, int half) {
-        return pack<Element>(strip.pairs[group][half]);
-      };
-      cute::SM90_U32x4_STSM_N::copy(bits(0, 0), bits(0, 1), bits(1, 0), bits(1, 1),
-                                    matrix_row(first_group));
+      write(pack<Element>(strip), first_group);
     } else {
       strip.for_each(
           [&](float2 pair, int group, int half) { fp32_pair(first_group + group, half) = pair; });
     }
+  }
+
+  FREENORM_DEVICE void write(PackedStrip strip, int first_group) const {
+    static_assert(kIsPacked);
+    const auto& bits = strip.pairs;
+    cute::SM90_U32x4_STSM_N::copy(bits[0][0], bits[0][1], bits[1][0], bits[1][1],
+                                  matrix_row(first_group));
   }
 
  private:

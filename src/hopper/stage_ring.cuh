@@ -1,4 +1,4 @@
-// A ring of shared-memory stages between one producer thread and the consumer warps.
+// A ring of shared-memory stages between one producer and the consumer warps.
 #pragma once
 
 #include <cstddef>
@@ -10,19 +10,35 @@
 
 namespace freenorm::detail {
 
-template <int kStages>
+template <int kMaxStages>
 struct RingBarriers {
   // The producer arrives and the copy engine counts bytes; consumers wait. Guards reading a stage.
-  Barrier full[kStages];
-  // Each consumer warp of the whole cluster arrives; the producer waits. Guards overwriting the
-  // stage in any of the cluster's CTAs, which a multicast does.
-  Barrier empty[kStages];
+  Barrier full[kMaxStages];
+  // Each consumer warp of every sharer arrives; the producer waits. Guards overwriting the stage in
+  // any of the sharers, which a multicast does.
+  Barrier empty[kMaxStages];
 
-  FREENORM_DEVICE void initialize(int consumer_warps, int cluster_size) {
-    for (int stage = 0; stage < kStages; ++stage) {
+  FREENORM_DEVICE void initialize(int consumer_warps, int sharers, int stages = kMaxStages) {
+    for (int stage = 0; stage < stages; ++stage) {
       full[stage].init(1);
-      empty[stage].init(consumer_warps * cluster_size);
+      empty[stage].init(consumer_warps * sharers);
     }
+  }
+};
+
+struct RingBuffers {
+  void* data;
+  int stages;
+  int stage_bytes;
+};
+
+// The CTAs of a cluster that fill each other's stages.
+struct Sharers {
+  int first_rank;
+  int count;
+
+  static FREENORM_DEVICE Sharers only_this_cta() {
+    return {static_cast<int>(cute::block_rank_in_cluster()), 1};
   }
 };
 
@@ -31,60 +47,84 @@ struct Stage {
   Barrier* full;
 };
 
-// One side's position in the ring. Both sides, in every CTA of a cluster, must pass through the
-// same sequence of stages.
-template <int kStages, int kStageBytes>
+// One side's position in the ring. Both sides, in every sharer, must pass through the same sequence
+// of stages.
 class StageRing {
  public:
-  using Buffers = std::byte[kStages][kStageBytes];
-  using Barriers = RingBarriers<kStages>;
-
-  FREENORM_DEVICE StageRing(Buffers& buffers, Barriers& barriers, int cluster_size)
-      : buffers_(buffers), barriers_(barriers), cluster_size_(cluster_size) {}
+  template <int kMaxStages>
+  FREENORM_DEVICE StageRing(RingBuffers buffers, RingBarriers<kMaxStages>& barriers,
+                            Sharers sharers)
+      : buffers_(buffers), full_(barriers.full), empty_(barriers.empty), sharers_(sharers) {}
 
   // For the producer: the next stage, once empty. It becomes full when `bytes` have landed.
   FREENORM_DEVICE Stage acquire(std::uint32_t bytes) {
-    advance();
-    wait("an empty stage", barriers_.empty[latest_], lap_parity_ ^ 1);
-    barriers_.full[latest_].arrive_and_expect_tx(bytes);
-    return {data(latest_), &barriers_.full[latest_]};
+    advance_to_empty();
+    full_[latest_].arrive_and_expect_tx(bytes);
+    return {data(latest_), &full_[latest_]};
+  }
+
+  // For a whole warp, as the producer: fills the next stage by the ordinary stores of
+  // `write(data)`.
+  template <class Write>
+  FREENORM_DEVICE void fill(Write write) {
+    advance_to_empty();
+    write(data(latest_));
+    __syncwarp();
+    in_one_lane([&] { full_[latest_].arrive(); });
   }
 
   // For a consumer warp: the next stage, once full.
   FREENORM_DEVICE std::byte* take() {
     advance();
-    wait("a full stage", barriers_.full[latest_], lap_parity_);
+    wait("a full stage", full_[latest_], lap_parity_);
     return data(latest_);
   }
 
-  // For a consumer warp, once it has finished reading the stage. Lane i tells CTA i.
+  // For a consumer warp, once it has finished reading the stage. Lane i tells sharer i.
   FREENORM_DEVICE void release(int stage, bool predicate = true) const {
-    barriers_.empty[stage].arrive(lane_index(), predicate && lane_index() < cluster_size_);
+    empty_[stage].arrive(sharers_.first_rank + lane_index(),
+                         predicate && lane_index() < sharers_.count);
+  }
+
+  // For a consumer warp: passes the next stage to `function`, which must finish reading it.
+  template <class Function>
+  FREENORM_DEVICE void use(Function function) {
+    function(take());
+    __syncwarp();
+    release(latest_);
   }
 
   // Moves past stages that someone else deals with: at least one.
   FREENORM_DEVICE void skip(int stages) {
     const auto position = static_cast<unsigned>(latest_ + stages);
-    latest_ = position % kStages;
-    lap_parity_ ^= position / kStages % 2;
+    latest_ = position % buffers_.stages;
+    lap_parity_ ^= position / buffers_.stages % 2;
   }
 
   // The stage that was last acquired, taken or skipped.
   [[nodiscard]] FREENORM_DEVICE int latest() const { return latest_; }
 
-  [[nodiscard]] FREENORM_DEVICE std::byte* data(int stage) const { return buffers_[stage]; }
+  [[nodiscard]] FREENORM_DEVICE std::byte* data(int stage) const {
+    return static_cast<std::byte*>(buffers_.data) + stage * buffers_.stage_bytes;
+  }
 
  private:
   FREENORM_DEVICE void advance() {
-    if (++latest_ == kStages) {
+    if (++latest_ == buffers_.stages) {
       latest_ = 0;
       lap_parity_ ^= 1;
     }
   }
 
-  Buffers& buffers_;
-  Barriers& barriers_;
-  int cluster_size_;
+  FREENORM_DEVICE void advance_to_empty() {
+    advance();
+    wait("an empty stage", empty_[latest_], lap_parity_ ^ 1);
+  }
+
+  RingBuffers buffers_;
+  Barrier* full_;
+  Barrier* empty_;
+  Sharers sharers_;
   int latest_ = -1;
   std::uint32_t lap_parity_ = 0;
 };

@@ -21,9 +21,11 @@ struct Corner {
 inline constexpr auto kNoCacheHint =
     static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
+inline constexpr auto kReadOnce = static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
+
 FREENORM_DEVICE void load_box(const CUtensorMap& map, Corner corner, void* destination,
-                              Barrier& landed) {
-  cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<std::uint64_t*>(&landed), kNoCacheHint,
+                              Barrier& landed, std::uint64_t cache_hint = kNoCacheHint) {
+  cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<std::uint64_t*>(&landed), cache_hint,
                                destination, corner.column, corner.row);
 }
 

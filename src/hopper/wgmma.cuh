@@ -47,8 +47,26 @@ class BoxDescriptor {
 };
 
 template <class Element, int kColumns, Major kMajorB>
-struct WgmmaInstruction {
+class WgmmaInstruction {
+ public:
+  // `a` is a box in shared memory, or a warp's rows of one in registers.
+  template <class A>
+  static FREENORM_DEVICE void issue(const A& a, BoxDescriptor b, int step,
+                                    Accumulator<kColumns>& tile, bool accumulate) {
+    constexpr std::make_index_sequence<kColumns / 2> kRegisters;
+    if constexpr (std::is_same_v<A, BoxDescriptor>) {
+      call<FromShared>(tile, accumulate, kRegisters, a.template at_step<kK>(step),
+                       b.at_step<kMajorB>(step));
+    } else {
+      const auto* strip = &a.pairs[step * Strip::kGroups];
+      call<FromRegisters>(tile, accumulate, kRegisters, strip[0][0], strip[0][1], strip[1][0],
+                          strip[1][1], b.at_step<kMajorB>(step));
+    }
+  }
+
+ private:
   static constexpr Major kK = Major::K;
+  static constexpr bool kIsBFloat16 = std::is_same_v<Element, BFloat16>;
   using ForBFloat16 = std::tuple<cute::SM90::GMMA::MMA_64x64x16_F32BF16BF16_SS<kK, kMajorB>,
                                  cute::SM90::GMMA::MMA_64x128x16_F32BF16BF16_SS<kK, kMajorB>,
                                  cute::SM90::GMMA::MMA_64x192x16_F32BF16BF16_SS<kK, kMajorB>,
@@ -57,34 +75,59 @@ struct WgmmaInstruction {
                                 cute::SM90::GMMA::MMA_64x128x16_F32F16F16_SS<kK, kMajorB>,
                                 cute::SM90::GMMA::MMA_64x192x16_F32F16F16_SS<kK, kMajorB>,
                                 cute::SM90::GMMA::MMA_64x256x16_F32F16F16_SS<kK, kMajorB>>;
-  using Atom = std::tuple_element_t<
-      kColumns / kBoxEdge - 1,
-      std::conditional_t<std::is_same_v<Element, BFloat16>, ForBFloat16, ForFloat16>>;
+  using FromShared = std::tuple_element_t<kColumns / kBoxEdge - 1,
+                                          std::conditional_t<kIsBFloat16, ForBFloat16, ForFloat16>>;
+  using FromRegisters = std::conditional_t<
+      kColumns == 64,
+      std::conditional_t<kIsBFloat16, cute::SM90::GMMA::MMA_64x64x16_F32BF16BF16_RS<kK, kMajorB>,
+                         cute::SM90::GMMA::MMA_64x64x16_F32F16F16_RS<kK, kMajorB>>,
+      std::conditional_t<kIsBFloat16, cute::SM90::GMMA::MMA_64x128x16_F32BF16BF16_RS<kK, kMajorB>,
+                         cute::SM90::GMMA::MMA_64x128x16_F32F16F16_RS<kK, kMajorB>>>;
 
-  template <std::size_t... kRegister>
-  static FREENORM_DEVICE void issue(std::uint64_t a, std::uint64_t b, Accumulator<kColumns>& tile,
-                                    bool accumulate, std::index_sequence<kRegister...>) {
+  template <class Atom, std::size_t... kRegister, class... Operands>
+  static FREENORM_DEVICE void call(Accumulator<kColumns>& tile, bool accumulate,
+                                   std::index_sequence<kRegister...>, const Operands&... operands) {
     using cute::SM90::GMMA::ScaleOut;
-    Atom::fma(a, b,
+    Atom::fma(operands...,
               (kRegister % 2 == 0 ? tile.pairs[kRegister / 4][kRegister / 2 % 2].x
                                   : tile.pairs[kRegister / 4][kRegister / 2 % 2].y)...,
               accumulate ? ScaleOut::One : ScaleOut::Zero);
   }
 };
 
-// For a whole warpgroup: starts `tile (+)= a @ b.T` as one batch, for one K-major box of a and
-// `kColumns / kBoxEdge` boxes of b.
-template <class Element, Major kMajorB, int kColumns>
-FREENORM_DEVICE void start_multiply(Accumulator<kColumns>& tile, BoxDescriptor a, BoxDescriptor b,
-                                    bool accumulate) {
-  cute::warpgroup_arrive();
+inline constexpr int kWgmmaSteps = kBoxEdge / kWgmmaDepth;
+
+struct BackToBack {
+  template <class Issue>
+  FREENORM_DEVICE void operator()(Issue issue) const {
 #pragma unroll
-  for (int step = 0; step < kBoxEdge / kWgmmaDepth; ++step) {
-    WgmmaInstruction<Element, kColumns, kMajorB>::issue(
-        a.at_step<Major::K>(step), b.at_step<kMajorB>(step), tile, accumulate || step > 0,
-        std::make_index_sequence<kColumns / 2>{});
+    for (int step = 0; step < kWgmmaSteps; ++step) {
+      issue(step);
+    }
   }
-  cute::warpgroup_commit_batch();
+};
+
+// For a whole warpgroup: starts `tile (+)= a @ b.T` as one batch, for one K-major box of a and
+// `kColumns / kBoxEdge` boxes of b, which are K-major unless `b_transposed`.
+//
+// `run_steps(issue)` calls `issue(step)` for each of kWgmmaSteps. A warp stalls in each until the
+// tensor cores have room, so work between the steps costs less than work after the last.
+template <class Element, int kColumns, class A, class RunSteps>
+FREENORM_DEVICE void start_multiply(Accumulator<kColumns>& tile, const A& a, BoxDescriptor b,
+                                    bool b_transposed, bool accumulate, RunSteps run_steps) {
+  const auto start = [&]<Major kMajorB>() {
+    run_steps([&](int step) {
+      // Only the first needs it, but it also keeps ptxas from moving other work out of its step.
+      if (step == 0 || !std::is_same_v<RunSteps, BackToBack>) {
+        cute::warpgroup_arrive();
+      }
+      WgmmaInstruction<Element, kColumns, kMajorB>::issue(a, b, step, tile, accumulate || step > 0);
+      if (step + 1 == kWgmmaSteps) {
+        cute::warpgroup_commit_batch();
+      }
+    });
+  };
+  b_transposed ? start.template operator()<Major::MN>() : start.template operator()<Major::K>();
 }
 
 FREENORM_DEVICE void wait_for_earlier_multiplies() { cute::warpgroup_wait<1>(); }

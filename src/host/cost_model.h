@@ -1,12 +1,22 @@
 // Estimates of run time, good enough to rank the ways to run one problem.
 #pragma once
 
-#include "host/planner.h"
+#include "host/linear_norm_planner.h"
+#include "host/norm_linear_planner.h"
 
 namespace freenorm::detail {
 
 double fused_microseconds(const Problem& problem, const FusedConfig& config);
-
 double unfused_microseconds(const Problem& problem, const DeviceFacts& device);
+
+double lazy_microseconds(const NormLinearProblem& problem, const GemmConfig& config);
+double decode_microseconds(const NormLinearProblem& problem, const DecodeShape& shape,
+                           const DeviceFacts& device);
+
+// The two steps of an unfused norm_linear: the norm, and cuBLASLt or our GEMM on `m` of the rows.
+double norm_microseconds(const NormLinearProblem& problem);
+double cublas_microseconds(const NormLinearProblem& problem, const DeviceFacts& device);
+double plain_microseconds(std::int64_t m, const NormLinearProblem& problem,
+                          const GemmConfig& config);
 
 }  // namespace freenorm::detail

@@ -12,6 +12,8 @@
 namespace freenorm::detail {
 namespace {
 
+using detail::check;
+
 void check(cublasStatus_t status, const char* action) {
   if (status != CUBLAS_STATUS_SUCCESS) {
     fail(StatusCode::kCudaError, "cuBLASLt: ", action,
@@ -49,18 +51,34 @@ std::uint32_t alignment_of(const ConstMatrix& matrix) {
 
 }  // namespace
 
-void multiply(const ConstMatrix& x, const ConstMatrix& weight, const Matrix& product,
-              Workspace workspace, Stream stream) {
-  if (!suits_cublas(x) || !suits_cublas(as_stored(weight))) {
-    fail(StatusCode::kUnsupported, suits_cublas(x) ? "weight" : "x", " has more than ",
-         kMaxCublasPadding, " bytes between its rows, the limit on the unfused path");
+void require_suits_cublas(const char* name, const ConstMatrix& matrix) {
+  if (!suits_cublas(matrix)) {
+    fail(StatusCode::kUnsupported, name, " has more than ", kMaxCublasPadding,
+         " bytes between its rows, the limit on the unfused path");
   }
+}
+
+void multiply(const ConstMatrix& x, const ConstMatrix& weight,
+              const std::optional<ConstVector>& bias, const Matrix& product, Workspace workspace,
+              Stream stream) {
+  if (x.columns == 0) {
+    check(cudaMemsetAsync(product.data, 0, product.rows * pitch(product), stream),
+          "clearing the product");
+    return;
+  }
+  require_suits_cublas("x", x);
+  require_suits_cublas("weight", as_stored(weight));
   cublasLtMatmulDescOpaque_t operation;
   check(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a GEMM");
-  const cublasOperation_t transpose = is_row_major(weight) ? CUBLAS_OP_T : CUBLAS_OP_N;
-  check(cublasLtMatmulDescSetAttribute(&operation, CUBLASLT_MATMUL_DESC_TRANSA, &transpose,
-                                       sizeof transpose),
-        "describing a GEMM");
+  const auto describe = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
+    check(cublasLtMatmulDescSetAttribute(&operation, attribute, &value, sizeof value),
+          "describing a GEMM");
+  };
+  describe(CUBLASLT_MATMUL_DESC_TRANSA, is_row_major(weight) ? CUBLAS_OP_T : CUBLAS_OP_N);
+  if (bias) {
+    describe(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, reinterpret_cast<std::uintptr_t>(bias->data));
+  }
 
   cublasLtMatmulPreferenceOpaque_t preference;
   check(cublasLtMatmulPreferenceInit(&preference), "setting preferences");
@@ -69,6 +87,9 @@ void multiply(const ConstMatrix& x, const ConstMatrix& weight, const Matrix& pro
           "setting preferences");
   };
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{workspace.bytes});
+  if (product.dtype != DType::kFloat32) {  // Or else partial sums might be rounded.
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  }
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(as_stored(weight)));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(x));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(product));

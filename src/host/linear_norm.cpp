@@ -1,11 +1,12 @@
 // linear_norm: validate, plan, launch.
 #include "freenorm/linear_norm.h"
 
+#include "device/layout.h"
 #include "gemm/epilogues/post_norm_params.h"
 #include "host/cublaslt.h"
 #include "host/cuda_check.h"
 #include "host/gemm_launch.h"
-#include "host/planner.h"
+#include "host/linear_norm_planner.h"
 #include "host/validate.h"
 #include "norm/streaming_norm.h"
 
@@ -48,22 +49,15 @@ void run_fused(const LinearNormArguments& arguments, const FusedConfig& config, 
       .columns = static_cast<int>(arguments.weight.rows),
       .transport = config.transport,
       .mailboxes = workspace.data};
-  launcher.launch(
-      arguments.x, arguments.weight, config.schedule, &epilogue,
-      config.transport == Transport::kGlobal ? Residency::kWholeGrid : Residency::kPerCluster,
+  launcher.launch_gemm(
+      {.x = arguments.x,
+       .weights = {&arguments.weight, 1},
+       .schedule = config.schedule,
+       .epilogue_params = &epilogue,
+       .extra = arguments.residual || arguments.sum ? Extra::kResidual : Extra::kNothing,
+       .residency =
+           config.transport == Transport::kGlobal ? Residency::kWholeGrid : Residency::kPerCluster},
       stream);
-}
-
-// An absent matrix, with null data, stays absent.
-template <class Void>
-BasicMatrix<Void> rows_of(BasicMatrix<Void> matrix, std::int64_t first, std::int64_t count) {
-  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
-  if (matrix.data != nullptr) {
-    matrix.data =
-        static_cast<Byte*>(matrix.data) + first * matrix.row_stride * size_of(matrix.dtype);
-    matrix.rows = count;
-  }
-  return matrix;
 }
 
 void run_unfused(const LinearNormArguments& arguments, const Problem& problem, Workspace workspace,
@@ -74,13 +68,8 @@ void run_unfused(const LinearNormArguments& arguments, const Problem& problem, W
   for (std::int64_t first = 0; first < problem.m; first += config.slab_rows) {
     const std::int64_t rows = std::min(config.slab_rows, problem.m - first);
     const auto slab = [&](auto matrix) { return rows_of(matrix, first, rows); };
-    const Matrix product{workspace.data, DType::kFloat32, rows, problem.n,
-                         round_up<std::int64_t>(problem.n, 8)};
-    if (problem.k > 0) {
-      multiply(slab(arguments.x), arguments.weight, product, scratch, stream);
-    } else {
-      check(cudaMemsetAsync(product.data, 0, config.product_bytes, stream), "clearing the product");
-    }
+    const Matrix product = with_aligned_rows(workspace.data, DType::kFloat32, rows, problem.n);
+    multiply(slab(arguments.x), arguments.weight, {}, product, scratch, stream);
     check(launch_streaming_norm(
               {.x = product,
                .bias = arguments.bias.value_or(ConstVector{}),

@@ -2,11 +2,15 @@
 #pragma once
 
 #include <cstdint>
+#include <numeric>
+#include <vector>
 
 #include "freenorm/linear_norm.h"
+#include "freenorm/norm_linear.h"
 
 namespace freenorm::detail {
 
+// Of linear_norm.
 struct Problem {
   std::int64_t m = 0;
   std::int64_t k = 0;
@@ -19,6 +23,38 @@ struct Problem {
   [[nodiscard]] bool empty() const { return m == 0 || n == 0; }
 };
 
+// What cuBLASLt leaves undone of a bias and an activation.
+enum class SecondPass : std::uint8_t {
+  kNone,
+  kInPlace,   // The activation.
+  kFromFp32,  // Both, so that nothing is rounded early.
+};
+
+struct NormLinearProblem {
+  std::int64_t m = 0;
+  std::int64_t k = 0;
+  std::vector<std::int64_t> widths = {};  // Of the linears that have any outputs.
+  int x_element_bytes = 2;
+  bool weights_transposed = false;
+  bool suits_cublas = true;
+  bool subtracts_mean = false;
+  // The norm only scales rows and columns, and the dtype has the range to do so in either order.
+  bool only_scales = false;
+  bool needs_fold = false;  // On the lazy path.
+  bool has_terms =
+      false;  // There, with or without a fold: whether the epilogue does more than scale rows.
+  SecondPass second_pass = SecondPass::kNone;
+  const char* obstacle = nullptr;    // Why none of our GEMMs can take the linears, if none can.
+  const char* x_obstacle = nullptr;  // Why none can take x before it has been normalized.
+
+  [[nodiscard]] std::int64_t n() const { return std::reduce(widths.begin(), widths.end()); }
+  [[nodiscard]] bool empty() const { return m == 0 || widths.empty(); }
+};
+
 Problem problem_of(const LinearNormArguments& arguments);
+NormLinearProblem problem_of(const NormLinearArguments& arguments);
+
+// Null if there is none.
+const char* obstacle_to_folding(const FoldArguments& arguments);
 
 }  // namespace freenorm::detail

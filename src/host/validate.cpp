@@ -21,6 +21,15 @@ const char* name_of(DType dtype) {
   return "an unknown dtype";
 }
 
+void require_half(const char* name, DType dtype) {
+  require(dtype != DType::kFloat32, name, " is fp32; expected bf16 or fp16");
+}
+
+void require_dtype(const char* name, DType dtype, const char* model, DType expected) {
+  require(dtype == expected, name, " is ", name_of(dtype), "; expected ", name_of(expected),
+          " like ", model);
+}
+
 class Checker {
  public:
   explicit Checker(Purpose purpose) : purpose_(purpose) {}
@@ -41,6 +50,21 @@ class Checker {
     if (view) {
       matrix(name, *view, rows, columns);
     }
+  }
+
+  // Either layout. `k` is the width of the input.
+  void weight(const char* name, const ConstMatrix& weight, std::int64_t k) const {
+    require(weight.columns == k, name, " has shape [", weight.rows, ", ", weight.columns,
+            "]; expected [", weight.rows, ", ", k, "] to match x");
+    const ConstMatrix stored = as_stored(weight);
+    require(is_row_major(stored), name, " has strides (", weight.row_stride, ", ",
+            weight.column_stride, "); expected contiguous rows or columns that do not overlap");
+    matrix(name, stored, stored.rows, stored.columns);
+  }
+
+  void terms(const char* name, const ConstMatrix& terms, std::int64_t n) const {
+    matrix(name, terms, kFoldedTerms, n);
+    require(terms.dtype == DType::kFloat32, name, " is ", name_of(terms.dtype), "; expected fp32");
   }
 
   void vector(const char* name, const std::optional<ConstVector>& vector, std::int64_t size) const {
@@ -86,22 +110,64 @@ void validate(const LinearNormArguments& arguments, Purpose purpose) {
   const std::int64_t m = x.rows;
   const std::int64_t n = weight.rows;
   check.matrix("x", x, m, x.columns);
-  require(x.dtype != DType::kFloat32, "x is fp32; expected bf16 or fp16");
-  require(weight.columns == x.columns, "weight has shape [", n, ", ", weight.columns,
-          "]; expected [", n, ", ", x.columns, "] to match x");
-  require(is_row_major(as_stored(weight)), "weight has strides (", weight.row_stride, ", ",
-          weight.column_stride, "); expected contiguous rows or columns that do not overlap");
-  check.matrix("weight", as_stored(weight), as_stored(weight).rows, as_stored(weight).columns);
+  require_half("x", x.dtype);
+  check.weight("weight", weight, x.columns);
   check.vector("bias", arguments.bias, n);
   check.norm(arguments.norm, n);
   check.matrix("residual", arguments.residual, m, n);
   check.matrix("post_residual", arguments.post_residual, m, n);
   check.matrix("output", arguments.output, m, n);
   check.matrix("sum", arguments.sum, m, n);
-  require(weight.dtype == x.dtype, "weight is ", name_of(weight.dtype), "; expected ",
-          name_of(x.dtype), " like x");
-  require(arguments.output.dtype == x.dtype, "output is ", name_of(arguments.output.dtype),
-          "; expected ", name_of(x.dtype), " like x");
+  require_dtype("weight", weight.dtype, "x", x.dtype);
+  require_dtype("output", arguments.output.dtype, "x", x.dtype);
+}
+
+void validate(const NormLinearArguments& arguments, Purpose purpose) {
+  const Checker check(purpose);
+  const ConstMatrix& x = arguments.x;
+  check.matrix("x", x, x.rows, x.columns);
+  check.norm(arguments.norm, x.columns);
+  require(arguments.activation <= Activation::kHardswish, "activation is ",
+          static_cast<int>(arguments.activation), "; expected a member of Activation");
+  require(!arguments.linears.empty(), "linears is empty; expected at least one");
+  const Linear& first = arguments.linears.front();
+  require(!first.terms || !(arguments.norm.weight || arguments.norm.bias),
+          "norm has a weight or a bias; expected neither, as the linears are folded");
+  for (std::size_t i = 0; i < arguments.linears.size(); ++i) {
+    const Linear& linear = arguments.linears[i];
+    const std::int64_t n = linear.weight.rows;
+    try {
+      check.weight("weight", linear.weight, x.columns);
+      check.vector("bias", linear.bias, n);
+      check.matrix("output", linear.output, x.rows, n);
+      require_half("weight", linear.weight.dtype);
+      require_dtype("weight", linear.weight.dtype, "the first", first.weight.dtype);
+      require_dtype("output", linear.output.dtype, "the weight", linear.weight.dtype);
+      require(linear.terms.has_value() == first.terms.has_value(), "terms is ",
+              linear.terms ? "present" : "absent", "; expected them in every linear or in none");
+      if (linear.terms) {
+        check.terms("terms", *linear.terms, n);
+        require(!linear.bias, "bias is present; expected none, as the linear is folded");
+      }
+    } catch (const Error& error) {
+      fail(error.code(), "linears[", i, "].", error.what());
+    }
+  }
+}
+
+void validate(const FoldArguments& arguments) {
+  const Checker check(Purpose::kRun);
+  const ConstMatrix& weight = arguments.weight;
+  const ConstMatrix folded = arguments.folded_weight;
+  check.weight("weight", weight, weight.columns);
+  require_half("weight", weight.dtype);
+  check.norm(arguments.norm, weight.columns);
+  check.vector("bias", arguments.bias, weight.rows);
+  const ConstMatrix stored = as_stored(weight);
+  check.matrix(is_row_major(weight) ? "folded_weight" : "folded_weight.transposed()",
+               is_row_major(weight) ? folded : folded.transposed(), stored.rows, stored.columns);
+  require_dtype("folded_weight", folded.dtype, "weight", weight.dtype);
+  check.terms("terms", arguments.terms, weight.rows);
 }
 
 void validate(const NormalizeArguments& arguments) {

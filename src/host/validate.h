@@ -5,6 +5,7 @@
 
 #include "freenorm/linear_norm.h"
 #include "freenorm/norm.h"
+#include "freenorm/norm_linear.h"
 
 namespace freenorm::detail {
 
@@ -13,6 +14,8 @@ enum class Purpose : std::uint8_t { kPlan, kRun };
 
 void validate_extents(const char* name, std::int64_t rows, std::int64_t columns);
 void validate(const LinearNormArguments& arguments, Purpose purpose);
+void validate(const NormLinearArguments& arguments, Purpose purpose);
+void validate(const FoldArguments& arguments);
 void validate(const NormalizeArguments& arguments);
 void validate(Workspace workspace, std::size_t needed_bytes);
 

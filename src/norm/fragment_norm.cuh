@@ -46,7 +46,7 @@ class HeldTile {
   // Takes over the first `columns` of `tile`: a multiple of 8. The values past them must be zero.
   FREENORM_DEVICE void hold(Accumulator<kColumns>& tile, int columns, bool subtracts_mean) {
     part_ = {.count = static_cast<float>(columns)};
-    pack_from(tile);
+    values_ = pack<Float16>(tile);
     measure(tile, subtracts_mean);
     if (__builtin_expect(__any_sync(kWholeWarp, !part_.is_plain()), 0)) {
       condition(tile, columns, subtracts_mean);
@@ -85,12 +85,6 @@ class HeldTile {
         lane_sums(tile, [](float sum, float value) { return fmaf(value, value, sum); }));
   }
 
-  FREENORM_DEVICE void pack_from(Accumulator<kColumns>& tile) {
-    tile.for_each([&](float2 pair, int group, int half) {
-      values_.pairs[group][half] = pack<Float16>(pair);
-    });
-  }
-
   // Measures and packs again, around a pivot and at a scale that suit each row. A plain row gets
   // zero and one, and so the same bits whatever its neighbours are.
   FREENORM_DEVICE void condition(Accumulator<kColumns>& tile, int columns, bool subtracts_mean) {
@@ -108,7 +102,7 @@ class HeldTile {
     tile.for_each([&](float2& pair, int, int half) {
       pair = {pair.x * scale.half[half], pair.y * scale.half[half]};
     });
-    pack_from(tile);
+    values_ = pack<Float16>(tile);
   }
 
   PackedFragment<kColumns> values_;

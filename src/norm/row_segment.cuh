@@ -31,12 +31,12 @@ class RowSegment {
     with_element(operand.dtype, [&]<class Element>(Element) {
       Element* row = static_cast<Element*>(operand.data) + row_ * operand.row_stride;
       for_each_chunk([&](int chunk, int column) {
-        Chunk<Element> rounded;
+        Stored<Element> rounded;
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
           rounded.elements[i] = static_cast<Element>(values_[chunk][i]);
         }
-        *reinterpret_cast<Chunk<Element>*>(row + column) = rounded;
+        *reinterpret_cast<Stored<Element>*>(row + column) = rounded;
       });
     });
   }
@@ -53,7 +53,7 @@ class RowSegment {
 
  private:
   template <class Element>
-  struct alignas(kWidth == 1 ? sizeof(Element) : 16) Chunk {
+  struct alignas(kWidth == 1 ? sizeof(Element) : 16) Stored {
     Element elements[kWidth];
   };
 
@@ -75,9 +75,9 @@ class RowSegment {
     with_element(dtype, [&]<class Element>(Element) {
       const Element* row = static_cast<const Element*>(data) + offset;
       // All loads start before any is used.
-      Chunk<Element> loaded[kChunks] = {};
+      Stored<Element> loaded[kChunks] = {};
       for_each_chunk([&](int chunk, int column) {
-        loaded[chunk] = *reinterpret_cast<const Chunk<Element>*>(row + column);
+        loaded[chunk] = *reinterpret_cast<const Stored<Element>*>(row + column);
       });
 #pragma unroll
       for (int i = 0; i < kChunks * kWidth; ++i) {

@@ -106,11 +106,10 @@ __global__ __launch_bounds__(kMaxTeam) void streaming_norm_kernel(
 }
 
 bool allows_vectors(const StreamingNormParams& params) {
-  const auto aligned = [](const ConstVector& row) { return is_aligned(row.data, kRowAlignment); };
   return params.x.columns % kVectorWidth == 0 && has_aligned_rows(params.x) &&
          has_aligned_rows(params.residual) && has_aligned_rows(params.post_residual) &&
-         has_aligned_rows(params.output) && has_aligned_rows(params.sum) && aligned(params.bias) &&
-         aligned(params.norm.weight) && aligned(params.norm.bias);
+         has_aligned_rows(params.output) && has_aligned_rows(params.sum) &&
+         is_aligned(params.bias) && is_aligned(params.norm.weight) && is_aligned(params.norm.bias);
 }
 
 // With many rows, the fewest threads that hold one, since more loads per thread hide more latency.

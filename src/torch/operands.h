@@ -40,6 +40,8 @@ class Operands {
   // The first two results. An empty tensor stands in for a second one that was never made.
   [[nodiscard]] Results results() const;
 
+  [[nodiscard]] const std::vector<Tensor>& all_results() const { return results_; }
+
   Workspace workspace(std::size_t bytes);
 
  private:

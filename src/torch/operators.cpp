@@ -16,6 +16,7 @@ namespace freenorm::detail {
 namespace {
 
 using torch::stable::accelerator::DeviceGuard;
+using Tensors = std::vector<Tensor>;
 using Integers = std::vector<std::int64_t>;
 
 // Found at run time, so that a CPU-only PyTorch can build and load this library.
@@ -55,7 +56,12 @@ PlanRequest request_of(const Integers& fields) {
     return {};
   }
   const auto field = [&](std::size_t index) { return static_cast<int>(fields.at(index)); };
-  return {static_cast<Path>(field(0)), field(1), field(2), field(3), field(4)};
+  return {static_cast<Path>(field(0)), field(1), field(2), field(3), field(4), field(5)};
+}
+
+// Whether the plan is fused, its kernel and its reason.
+auto description_of(const Plan& plan) {
+  return std::tuple(plan.fused(), plan.kernel(), std::string(plan.reason));
 }
 
 Results run(LinearNormArguments& arguments, Operands& operands, Stream stream) {
@@ -73,7 +79,7 @@ Results run(LinearNormArguments& arguments, Operands& operands, Stream stream) {
   return operands.results();
 }
 
-// Returns the results, or for Purpose::kPlan whether the plan is fused, its kernel and its reason.
+// Returns the results, or for Purpose::kPlan a description of the plan.
 template <Purpose kPurpose>
 auto linear_norm_operator(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                           const OptionalTensor& norm_weight, const OptionalTensor& norm_bias,
@@ -97,7 +103,44 @@ auto linear_norm_operator(const Tensor& x, const Tensor& weight, const OptionalT
   } else {
     Plan plan;
     raise_unless_ok(plan_linear_norm(arguments, plan));
-    return std::tuple(plan.fused(), plan.kernel(), std::string(plan.reason));
+    return description_of(plan);
+  }
+}
+
+// Likewise. `biases` is empty, or has for each weight its bias, an empty tensor, or if `folded` its
+// terms.
+template <Purpose kPurpose>
+auto norm_linear_operator(const Tensor& x, const Tensors& weights, const Tensors& biases,
+                          const OptionalTensor& norm_weight, const OptionalTensor& norm_bias,
+                          bool subtracts_mean, double eps, bool zero_centered,
+                          std::int64_t activation, bool folded, const Integers& request) {
+  const DeviceGuard guard(x.get_device_index());
+  Operands operands(x, kPurpose);
+  std::vector<Linear> linears;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    Linear& linear = linears.emplace_back(
+        Linear{.weight = operands.weight(weights[i]),
+               .output = operands.result(weights[i].size(0), weights[i].scalar_type())});
+    if (folded) {
+      linear.terms = operands.matrix(biases.at(i));
+    } else if (!biases.empty() && biases.at(i).numel() > 0) {
+      linear.bias = operands.vector(biases[i]);
+    }
+  }
+  const NormLinearArguments arguments{
+      .x = operands.matrix(x),
+      .norm = norm_of(operands, norm_weight, norm_bias, subtracts_mean, eps, zero_centered),
+      .linears = linears,
+      .activation = static_cast<Activation>(activation),
+      .request = request_of(request)};
+  Plan plan;
+  raise_unless_ok(plan_norm_linear(arguments, plan));
+  if constexpr (kPurpose == Purpose::kRun) {
+    raise_unless_ok(
+        norm_linear(arguments, operands.workspace(plan.workspace_bytes), current_stream(x)));
+    return operands.all_results();
+  } else {
+    return description_of(plan);
   }
 }
 
@@ -124,6 +167,8 @@ std::int64_t cuda_version() { return CUDART_VERSION; }
 STABLE_TORCH_LIBRARY_IMPL(freenorm, CUDA, library) {
   library.impl("_linear_norm", TORCH_BOX(&linear_norm_operator<Purpose::kRun>));
   library.impl("_plan_linear_norm", TORCH_BOX(&linear_norm_operator<Purpose::kPlan>));
+  library.impl("_norm_linear", TORCH_BOX(&norm_linear_operator<Purpose::kRun>));
+  library.impl("_plan_norm_linear", TORCH_BOX(&norm_linear_operator<Purpose::kPlan>));
   library.impl("_norm", TORCH_BOX(&norm_operator));
 }
 

@@ -12,7 +12,7 @@ include(GoogleTest)
 add_executable(host_tests
   gemm/pacing_test.cpp
   gemm/schedule_test.cpp
-  host/planner_test.cpp
+  host/linear_norm_planner_test.cpp
   host/validate_test.cpp
   norm/held_part_test.cpp
   norm/mailbox_test.cpp

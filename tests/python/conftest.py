@@ -34,6 +34,12 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def through_the_operators(monkeypatch):
+    """The operators have CPU kernels, so their backward passes are tested without a GPU."""
+    monkeypatch.setattr(_library, "obstacle", lambda x, dtype: None)
+
+
 @pytest.fixture(params=PATHS)
 def path(request):
     return request.param

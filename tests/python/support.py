@@ -1,6 +1,7 @@
 """Builds calls, runs them on a chosen path, and compares the results with fp64.
 
-A call is a dictionary of the keyword arguments of `linear_norm`.
+A call is a dictionary of the keyword arguments of `linear_norm` or, if it has an `activation`,
+of `norm_linear`.
 """
 
 from contextlib import nullcontext
@@ -9,14 +10,25 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
 
 import freenorm
 from freenorm._plan import forced
 
-TILES = [(128, 256), (128, 192), (128, 128), (256, 64), (64, 256), (64, 128), (64, 64)]
+TILES = [(128, 256), (128, 192), (128, 128), (192, 128), (256, 64), (64, 256), (64, 128), (64, 64)]
 VECTORS = ("bias", "norm_weight", "norm_bias")
 MATRICES = ("residual", "post_residual")
 EVERYTHING = (*VECTORS, *MATRICES, "return_sum")
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x) ** 2,
+    "leaky_relu": F.leaky_relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "hardswish": F.hardswish,
+}
 ERROR_ALLOWANCE = 1.5  # Times the error of unfused PyTorch in the same dtype.
 
 
@@ -28,6 +40,7 @@ class Path:
     tile: tuple[int, int] = (0, 0)
     cluster_size: int = 0
     sm_count: int = 0
+    band_width: int = 0
 
     @property
     def device(self):
@@ -37,15 +50,19 @@ class Path:
         if self.name == "cpu":
             return nullcontext()
         return forced(
-            self.name, tile=self.tile, cluster_size=self.cluster_size, sm_count=self.sm_count
+            self.name,
+            tile=self.tile,
+            cluster_size=self.cluster_size,
+            sm_count=self.sm_count,
+            band_width=self.band_width,
         )
 
     def run(self, call):
         if self.device == "cuda":
-            assert freenorm.explain(freenorm.linear_norm, **call).kernel != "PyTorch operators"
+            assert freenorm.explain(function_of(call), **call).kernel != "PyTorch operators"
             poison_free_memory()
         with self.forced():
-            return as_tuple(freenorm.linear_norm(**call))
+            return run(call)
 
     def check(self, call):
         results = self.run(call)
@@ -67,6 +84,25 @@ PATHS = [
     on_hopper(Path("cluster", (128, 128)), "cluster"),
     on_hopper(Path("global", (64, 64)), "global"),
 ]
+
+
+# Each of these takes any K and N that are multiples of 8, and up to 64 rows.
+PRE_NORM_PATHS = [
+    CPU,
+    UNFUSED,
+    on_hopper(Path("unfused", (128, 128)), "plain_gemm"),
+    on_hopper(Path("lazy", (128, 256)), "lazy"),
+    on_hopper(Path("decode"), "decode"),
+]
+PLANNED = pytest.param(Path("fastest"), id="planned", marks=pytest.mark.gpu)
+
+
+def function_of(call):
+    return freenorm.norm_linear if "activation" in call else freenorm.linear_norm
+
+
+def run(call):
+    return as_tuple(function_of(call)(**call))
 
 
 def poison_free_memory():
@@ -108,15 +144,51 @@ def make_call(device, m=128, k=256, n=256, *, norm, dtype=torch.bfloat16, option
     return call
 
 
+def make_pre_norm_call(device, m=61, k=256, n=256, *, activation=None, **settings):
+    """Like `make_call`, for `norm_linear`. A tuple for `n` gives a sequence of linears."""
+    linears = [make_call(device, m, k, width, **settings) for width in as_tuple(n)]
+    call = linears[0] | {"activation": activation}
+    affine = make_call(device, 0, 0, k, **settings)
+    call |= {name: affine[name] for name in ("norm_weight", "norm_bias") if name in affine}
+    if isinstance(n, tuple):
+        call |= {
+            name: [each[name] for each in linears] for name in ("weight", "bias") if name in call
+        }
+    return call
+
+
+def folded(call):
+    """The same call, with its parameters folded once."""
+    names = ("weight", *VECTORS, "zero_centered")
+    parameters = {name: call[name] for name in names if name in call}
+    rest = {name: value for name, value in call.items() if name not in names}
+    return rest | {"weight": freenorm.fold(**parameters, norm=call["norm"])}
+
+
 def map_tensors(function, call):
-    return {
-        name: function(value) if isinstance(value, torch.Tensor) else value
-        for name, value in call.items()
-    }
+    return tree_map_only(torch.Tensor, function, call)
+
+
+def unfused_pre_norm(call):
+    """Like autocast, this rounds x and the bias to the weight's dtype."""
+    weights = as_tuple(call["weight"])
+    biases = as_tuple(call.get("bias", [None] * len(weights)))
+    dtype = weights[0].dtype
+    (normed,) = unfused(
+        {name: value for name, value in call.items() if name not in ("weight", "activation")}
+    )
+    return tuple(
+        ACTIVATIONS[call["activation"]](
+            F.linear(normed.to(dtype), weight, None if bias is None else bias.to(dtype))
+        )
+        for weight, bias in zip(weights, biases, strict=True)
+    )
 
 
 def unfused(call):
     """What a user would write. Without a weight, it is the norm alone."""
+    if "activation" in call:
+        return unfused_pre_norm(call)
     x, residual = call["x"], call.get("residual")
     total = x
     if "weight" in call:

@@ -36,7 +36,8 @@ def test_the_demo_runs_on_the_cpu_and_says_so():
     output = without_gpu(PACKAGE.parent, "demo").stdout
     assert "Running on the CPU" in output
     assert "kernel: PyTorch operators" in output
-    assert "Microseconds per call" in output
+    assert output.count("Microseconds per call") == 2
+    assert "norm_linear: " in output
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,7 @@ def test_the_benchmark_refuses_to_run_without_a_gpu():
         (["--shape", "12x0x8"], "is not MxKxN"),
         (["everything"], "is not one of ads, narrow, llm"),
         (["ads", "--residual"], "applies only to --shape"),
+        (["--shape", "8x8x8", "--gain"], "--gain applies only to --operation norm_linear"),
         (["--json", "no/such/folder.json"], "--json is no/such/folder.json"),
     ],
 )
@@ -80,7 +82,7 @@ def test_ratios_are_taken_against_the_best_baseline():
 @pytest.mark.hopper
 def test_info_and_the_demo_use_the_fused_path(command):
     assert "fused kernels" in command("info")
-    assert "fused:  yes" in command("demo")
+    assert command("demo").count("fused:  yes") == 2
 
 
 @pytest.mark.gpu

@@ -4,7 +4,18 @@ import pytest
 import torch
 
 import freenorm
-from support import EVERYTHING, MATRICES, VECTORS, assert_accurate, exact, make_call, unfused
+from support import (
+    EVERYTHING,
+    MATRICES,
+    VECTORS,
+    assert_accurate,
+    exact,
+    folded,
+    make_call,
+    make_pre_norm_call,
+    run,
+    unfused,
+)
 
 TENSORS = ["weight", *VECTORS, *MATRICES]
 MISTAKES = [
@@ -38,6 +49,67 @@ def test_linear_norm_names_the_argument(device, name, spoil, error, complaint):
     with pytest.raises(error, match=f"^{name} {complaint}"):
         freenorm.explain(freenorm.linear_norm, **bad)
     assert_accurate(freenorm.linear_norm(**call), exact(call), unfused(call))
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "error", "complaint"),
+    [
+        *[
+            row
+            for row in MISTAKES
+            if row[0] not in (*MATRICES, "return_sum") and row[3] != "is a list"
+        ],
+        ("activation", lambda _: "tanh", ValueError, "is 'tanh'"),
+        ("activation", lambda _: torch.relu, ValueError, "is <built-in"),
+        ("weight", lambda _: [], ValueError, "is an empty sequence"),
+        ("weight", lambda _: None, TypeError, "is a NoneType"),
+        ("bias", lambda bias: [bias], TypeError, "is a list"),
+    ],
+)
+def test_norm_linear_names_the_argument(device, name, spoil, error, complaint):
+    call = make_pre_norm_call(device, 8, 16, 24, norm="layer", options=VECTORS)
+    bad = call | {name: spoil(call.get(name))}
+    with pytest.raises(error, match=f"^{name} {complaint}.*; expected"):
+        freenorm.norm_linear(**bad)
+    with pytest.raises(error, match=f"^{name} {complaint}"):
+        freenorm.explain(freenorm.norm_linear, **bad)
+    assert_accurate(run(call), exact(call), unfused(call))
+
+
+@pytest.mark.parametrize("function", [freenorm.norm_linear, freenorm.fold])
+@pytest.mark.parametrize(
+    ("name", "spoil", "error", "complaint"),
+    [
+        ("weight", lambda w: [w[0], w[1].T], ValueError, r"weight\[1\] has shape"),
+        ("weight", lambda w: [w[0], w[1].half()], TypeError, r"weight\[1\] has dtype"),
+        ("weight", lambda w: [w[0][0], w[1]], ValueError, r"weight\[0\] has shape"),
+        ("bias", lambda b: b[::-1], ValueError, r"bias\[0\] has shape"),
+        ("bias", lambda b: b[:1], ValueError, "bias has 1 entries"),
+        ("bias", lambda b: b[0], TypeError, "bias is a Tensor"),
+        ("norm_weight", lambda gain: gain[1:], ValueError, "norm_weight has shape"),
+    ],
+)
+def test_a_mistake_in_a_sequence_is_located(function, name, spoil, error, complaint):
+    call = make_pre_norm_call("cpu", 8, 16, (24, 8), norm="layer", options=VECTORS)
+    if function is freenorm.fold:
+        del call["x"], call["activation"]
+    with pytest.raises(error, match=f"^{complaint}"):
+        function(**call | {name: spoil(call[name])})
+
+
+def test_a_folded_weight_takes_no_second_opinion():
+    call = make_pre_norm_call("cpu", 8, 16, (24, 8), norm="layer", options=VECTORS)
+    ready = folded(call)
+    mistakes = [
+        *[({name: call[name]}, ValueError, f"{name}.* is given with a folded") for name in VECTORS],
+        ({"norm": "rms"}, ValueError, "was folded for norm 'layer'"),
+        ({"x": call["x"].half()}, TypeError, "was folded in torch.bfloat16"),
+        ({"x": call["x"][:, :8]}, ValueError, r"weight\[0\] has shape"),
+        ({"weight": [ready["weight"][0], call["weight"][1]]}, TypeError, "expected a FoldedLinear"),
+    ]
+    for change, error, complaint in mistakes:
+        with pytest.raises(error, match=complaint):
+            run(ready | change)
 
 
 @pytest.mark.gpu

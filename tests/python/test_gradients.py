@@ -1,4 +1,4 @@
-"""Autograd. The operators have CPU kernels, so their backward passes are tested without a GPU."""
+"""Autograd through linear_norm and the norms."""
 
 import itertools
 
@@ -8,47 +8,20 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import freenorm
-from freenorm import _library
+from gradient_support import TENSORS, check_gradients, correlated_upstream, gradients
 from support import (
     EVERYTHING,
     MATRICES,
     VECTORS,
     Path,
-    as_tuple,
     assert_accurate,
     make_call,
     map_tensors,
+    run,
     unfused,
 )
 
-TENSORS = ("x", "weight", *VECTORS, *MATRICES)
-
-
-@pytest.fixture(autouse=True)
-def _through_the_operators(monkeypatch):
-    monkeypatch.setattr(_library, "obstacle", lambda x, dtype: None)
-
-
-def fused(call):
-    return as_tuple(freenorm.linear_norm(**call))
-
-
-def gradients(function, call, upstream, wanted=TENSORS):
-    leaves = {name: call[name].detach().requires_grad_() for name in wanted if name in call}
-    results = function(call | leaves)
-    upstream = [grad.to(result.dtype) for grad, result in zip(upstream, results, strict=True)]
-    used = [pair for pair in zip(results, upstream, strict=True) if pair[0].requires_grad]
-    return torch.autograd.grad([r for r, _ in used], list(leaves.values()), [g for _, g in used])
-
-
-def correlated_upstream(call):
-    """Random gradients would hide the terms that correct for the mean and the scale."""
-    return [result + 0.5 + torch.randn_like(result) for result in unfused(call)]
-
-
-def check_gradients(function, call, upstream):
-    exact = gradients(unfused, map_tensors(torch.Tensor.double, call), upstream)
-    assert_accurate(gradients(function, call, upstream), exact, gradients(unfused, call, upstream))
+pytestmark = pytest.mark.usefixtures("through_the_operators")
 
 
 @pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
@@ -57,7 +30,7 @@ def test_linear_norm_against_finite_differences(check, norm, options):
     call = make_call("cpu", 3, 4, 5, norm=norm, dtype=torch.float64, options=options)
     names = [name for name in TENSORS if name in call]
     leaves = [call[name].requires_grad_() for name in names]
-    assert check(lambda *tensors: fused(call | dict(zip(names, tensors, strict=True))), leaves)
+    assert check(lambda *tensors: run(call | dict(zip(names, tensors, strict=True))), leaves)
 
 
 @pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
@@ -80,7 +53,7 @@ def test_gradients_match_fp64(path, norm, dtype, fp32):
         path.device, 200, 136, 1024, norm=norm, dtype=dtype, options=EVERYTHING, fp32=fp32
     )
     with path.forced():
-        check_gradients(fused, call, correlated_upstream(call))
+        check_gradients(run, call, correlated_upstream(call))
 
 
 def test_gradients_of_the_norm_alone_match_fp64(device, dtype):
@@ -99,26 +72,26 @@ def test_gradients_of_the_norm_alone_match_fp64(device, dtype):
 def test_a_zero_gain(device, norm):
     call = make_call(device, norm=norm, options=VECTORS)
     call["norm_weight"] = torch.tensor([0, -2, 2.0**-12, 3]).repeat(64).to(call["x"])
-    check_gradients(fused, call, correlated_upstream(call))
+    check_gradients(run, call, correlated_upstream(call))
 
 
 @pytest.mark.parametrize("strides", [(0, 0), (0, 1), (1, 128), (512, 2)], ids=str)
 def test_strided_upstream_gradients(device, norm, strides):
     call = make_call(device, norm=norm, options=VECTORS)
     strided = torch.randn(128 * 512).to(call["x"]).as_strided((128, 256), strides)
-    packed = gradients(fused, call, [strided.contiguous()])
-    torch.testing.assert_close(gradients(fused, call, [strided]), packed, rtol=0.02, atol=0.02)
+    packed = gradients(run, call, [strided.contiguous()])
+    torch.testing.assert_close(gradients(run, call, [strided]), packed, rtol=0.02, atol=0.02)
 
 
 def test_long_sums_are_taken_in_fp32(device, norm):
     call = make_call(device, 4096, 64, 64, norm=norm, options=["norm_bias"])
-    (grad,) = gradients(fused, call, [torch.ones(4096, 64, device=device)], ["norm_bias"])
+    (grad,) = gradients(run, call, [torch.ones(4096, 64, device=device)], ["norm_bias"])
     assert grad.eq(4096).all()
 
 
 def test_no_rows_give_zero_parameter_gradients(device, norm):
     call = make_call(device, 0, norm=norm, options=EVERYTHING)
-    for name, grad in zip(TENSORS, gradients(fused, call, unfused(call)), strict=True):
+    for name, grad in zip(TENSORS, gradients(run, call, unfused(call)), strict=True):
         assert grad.shape == call[name].shape
         assert not grad.any()
 
@@ -126,10 +99,10 @@ def test_no_rows_give_zero_parameter_gradients(device, norm):
 def test_every_subset_of_leaves_gets_the_same_gradients(device):
     call = make_call(device, 16, 16, 16, norm="layer", options=EVERYTHING)
     upstream = correlated_upstream(call)
-    everything = dict(zip(TENSORS, gradients(fused, call, upstream), strict=True))
+    everything = dict(zip(TENSORS, gradients(run, call, upstream), strict=True))
     for size in range(1, len(TENSORS)):
         for wanted in itertools.combinations(TENSORS, size):
-            for name, grad in zip(wanted, gradients(fused, call, upstream, wanted), strict=True):
+            for name, grad in zip(wanted, gradients(run, call, upstream, wanted), strict=True):
                 assert torch.equal(grad, everything[name])
 
 
@@ -138,7 +111,7 @@ def test_every_subset_of_leaves_gets_the_same_gradients(device):
 )
 def test_frozen_tensors_cost_no_gemm(wanted, gemms):
     call = make_call("cpu", 16, 16, 16, norm="rms", options=VECTORS)
-    (output,) = fused(call | {name: call[name].requires_grad_() for name in wanted})
+    (output,) = run(call | {name: call[name].requires_grad_() for name in wanted})
     with FlopCounterMode(display=False) as counter:
         output.sum().backward()
     assert counter.get_total_flops() == gemms * 2 * 16**3
@@ -154,7 +127,7 @@ def test_a_shared_upstream_gradient_is_not_modified(device, norm):
 
     exact = gradients(twice(unfused), map_tensors(torch.Tensor.double, call), upstream)
     baseline = gradients(twice(unfused), call, upstream)
-    assert_accurate(gradients(twice(fused), call, upstream), exact, baseline)
+    assert_accurate(gradients(twice(run), call, upstream), exact, baseline)
     assert torch.equal(upstream[0], before)
 
 
@@ -162,9 +135,9 @@ def test_a_shared_upstream_gradient_is_not_modified(device, norm):
 def test_checkpointing_and_retained_graphs_change_nothing(device, norm, reentrant):
     call = make_call(device, norm=norm, options=VECTORS)
     upstream = correlated_upstream(call)
-    (expected,) = gradients(fused, call, upstream, ["x"])
+    (expected,) = gradients(run, call, upstream, ["x"])
     x = call["x"].requires_grad_()
-    (output,) = checkpoint(lambda x: fused(call | {"x": x}), x, use_reentrant=reentrant)
+    (output,) = checkpoint(lambda x: run(call | {"x": x}), x, use_reentrant=reentrant)
     for _ in range(2):
         x.grad = None
         output.backward(upstream[0], retain_graph=True)
@@ -184,7 +157,7 @@ def test_second_order_gradients_in_16_bits(device, norm):
 
     direction = [torch.randn_like(call["x"])]
     exact = gradients(first_order(unfused), map_tensors(torch.Tensor.double, call), direction)
-    for grad, truth in zip(gradients(first_order(fused), call, direction), exact, strict=True):
+    for grad, truth in zip(gradients(first_order(run), call, direction), exact, strict=True):
         assert (grad - truth).norm() < 0.02 * truth.norm()
 
 
@@ -194,8 +167,8 @@ def test_autocast_follows_each_region_and_gives_fp32_gradients(device):
     exact = gradients(unfused, call, upstream)
     for region in (torch.bfloat16, torch.float16):
         with torch.autocast(device, region):
-            assert fused(call)[0].dtype == region
-            grads = gradients(fused, call, upstream)
+            assert run(call)[0].dtype == region
+            grads = gradients(run, call, upstream)
         for grad, truth in zip(grads, exact, strict=True):
             assert grad.dtype == torch.float32
             assert (grad - truth).norm() < 2 * torch.finfo(region).eps * truth.norm()

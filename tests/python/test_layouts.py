@@ -7,12 +7,14 @@ import freenorm
 from support import (
     EVERYTHING,
     MATRICES,
+    PRE_NORM_PATHS,
     UNFUSED,
     VECTORS,
     Path,
     assert_accurate,
     exact,
     make_call,
+    make_pre_norm_call,
     misaligned,
     on_hopper,
     unfused,
@@ -43,6 +45,43 @@ LAYOUTS = {
 def test_each_tensor_in_each_layout(path, name, layout):
     call = make_call(path.device, 70, 72, 264, norm="layer", options=EVERYTHING)
     path.check(call | {name: LAYOUTS[layout](call[name])})
+
+
+@pytest.mark.parametrize("path", PRE_NORM_PATHS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["x", "weight", *VECTORS])
+def test_each_tensor_of_norm_linear_in_each_layout(path, name, layout):
+    call = make_pre_norm_call(path.device, 56, 72, 264, norm="layer", options=VECTORS)
+    path.check(call | {name: LAYOUTS[layout](call[name])})
+
+
+@pytest.mark.parametrize("path", PRE_NORM_PATHS)
+def test_norm_linear_takes_any_leading_strides(path, norm):
+    call = make_pre_norm_call(path.device, 60, norm=norm, options=VECTORS)
+    x = call["x"]
+    for view in (x[0], x.as_strided((1, 256), (1, 1)), x.view(6, 10, 256).transpose(0, 1)):
+        assert path.check(call | {"x": view})[0].is_contiguous()
+
+
+@pytest.mark.parametrize("path", [UNFUSED, PRE_NORM_PATHS[2], on_hopper(Path("lazy"), "lazy")])
+def test_norm_linear_on_more_than_2_to_the_31_elements(path):
+    call = make_pre_norm_call("cuda", 0, 64, 64, norm="layer", activation="silu")
+    x = call["x"].new_empty(2**25 + 128, 64).normal_()
+    (result,) = path.run(call | {"x": x})
+    for rows in (slice(256), slice(-256, None)):
+        part = call | {"x": x[rows]}
+        assert_accurate([result[rows]], exact(part), unfused(part))
+
+
+@pytest.mark.parametrize("path", PRE_NORM_PATHS[1:])
+def test_norm_linear_on_rows_that_are_far_apart(path):
+    call = make_pre_norm_call("cuda", 3, 256, 1104, norm="layer")
+    buffer = call["x"].new_empty(2**31 + 2**28)
+    far = {
+        "x": buffer.as_strided((3, 256), (2**30, 1)).copy_(call["x"]),
+        "weight": buffer.as_strided((1104, 256), (2**21, 1), 256).copy_(call["weight"]),
+    }
+    assert_accurate(path.run(call | far), exact(call), unfused(call))
 
 
 def test_strides_of_size_one_dimensions_do_not_matter(path, norm):

@@ -10,6 +10,7 @@ from support import (
     CPU,
     EVERYTHING,
     MATRICES,
+    PLANNED,
     UNFUSED,
     VECTORS,
     Path,
@@ -22,7 +23,6 @@ from support import (
 )
 
 OPTIONS = [*EVERYTHING, "zero_centered", "transposed"]
-PLANNED = pytest.param(Path("fastest"), id="planned", marks=pytest.mark.gpu)
 
 
 @pytest.mark.parametrize("options", [(), *[(name,) for name in OPTIONS], OPTIONS], ids="+".join)

@@ -8,18 +8,45 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-import freenorm
-from support import EVERYTHING, PATHS, assert_accurate, exact, make_call, map_tensors, unfused
+from support import (
+    EVERYTHING,
+    PATHS,
+    PRE_NORM_PATHS,
+    VECTORS,
+    assert_accurate,
+    exact,
+    make_call,
+    make_pre_norm_call,
+    map_tensors,
+    run,
+    unfused,
+)
 
-pytestmark = pytest.mark.parametrize("path", PATHS[1:])
+pytestmark = pytest.mark.parametrize(
+    ("path", "pre_norm"),
+    [
+        pytest.param(*each.values, pre_norm, marks=each.marks, id=f"{'pre_' * pre_norm}{each.id}")
+        for pre_norm, paths in [(False, PATHS), (True, PRE_NORM_PATHS)]
+        for each in paths[1:]
+    ],
+)
 
 DELAY_CYCLES = 20_000_000
 
 
+def rows(path, many):
+    return 50 if path.name == "decode" else many
+
+
 @pytest.fixture
-def call(path):
+def call(path, pre_norm):
     with path.forced():
-        yield make_call("cuda", 20000, 256, 776, norm="layer", options=EVERYTHING)
+        if pre_norm:
+            yield make_pre_norm_call(
+                "cuda", rows(path, 20000), 256, (776, 64), norm="layer", options=VECTORS
+            )
+        else:
+            yield make_call("cuda", 20000, 256, 776, norm="layer", options=EVERYTHING)
 
 
 def check(results, call):
@@ -28,9 +55,9 @@ def check(results, call):
 
 
 def test_a_first_call_on_a_new_thread(call):
-    freenorm.linear_norm(**call)  # Leaves cached blocks, so that the thread need not call CUDA.
+    run(call)  # Leaves cached blocks, so that the thread need not call CUDA.
     with ThreadPoolExecutor(1) as pool:
-        check(pool.submit(freenorm.linear_norm, **call).result(), call)
+        check(pool.submit(run, call).result(), call)
 
 
 def test_a_delayed_producer_on_a_side_stream(call):
@@ -38,19 +65,25 @@ def test_a_delayed_producer_on_a_side_stream(call):
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(DELAY_CYCLES)
-        results = freenorm.linear_norm(**call | {"x": x.copy_(call["x"])})
+        results = run(call | {"x": x.copy_(call["x"])})
     check(results, call)
 
 
-def test_each_call_sees_all_of_the_one_before(path):
-    call = make_call("cuda", 4096, 512, 512, norm="rms")
+def test_each_call_sees_all_of_the_one_before(path, pre_norm):
+    make = make_pre_norm_call if pre_norm else make_call
+    call = make("cuda", rows(path, 4096), 512, 512, norm="rms")
 
     def chain(between):
-        x = call["x"]
+        x, seen = call["x"], []
         for _ in range(20):
-            x = freenorm.linear_norm(**call | {"x": x, "bias": x[-1], "post_residual": x})
+            if pre_norm:  # The weights too come straight from the call before.
+                weights = {"weight": [x[:48], call["weight"]], "bias": [None, x[-1]]}
+                scores, x = run(call | weights | {"x": x, "norm_bias": x[0]})
+                seen.append(scores)
+            else:
+                (x,) = run(call | {"x": x, "bias": x[-1], "post_residual": x})
             between()
-        return x
+        return torch.cat([*seen, x], dim=1)
 
     with path.forced():
         torch.cuda._sleep(DELAY_CYCLES)  # Lets the launches queue up.
@@ -58,17 +91,17 @@ def test_each_call_sees_all_of_the_one_before(path):
 
 
 def test_the_same_bits_on_two_streams_beside_a_busy_one(call):
-    expected = freenorm.linear_norm(**call)
+    expected = run(call)
     busy, *streams = (torch.cuda.Stream() for _ in range(3))
     square = torch.randn(2048, 2048, device="cuda", dtype=torch.bfloat16)
     torch.cuda.synchronize()
     differences = []
-    for run in range(200):
+    for index in range(200):
         with torch.cuda.stream(busy):
             square @ square
-            torch.cuda._sleep(DELAY_CYCLES if run % 100 == 0 else 1)
-        with torch.cuda.stream(streams[run % 2]):
-            results = freenorm.linear_norm(**call)
+            torch.cuda._sleep(DELAY_CYCLES if index % 100 == 0 else 1)
+        with torch.cuda.stream(streams[index % 2]):
+            results = run(call)
             differences += [(a != b).any() for a, b in zip(results, expected, strict=True)]
     check(expected, call)
     assert not torch.stack(differences).any()
@@ -77,7 +110,7 @@ def test_the_same_bits_on_two_streams_beside_a_busy_one(call):
 def test_a_graph_replays_with_new_data_and_weights(call):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = freenorm.linear_norm(**call)
+        results = run(call)
     for _ in range(3):
         map_tensors(torch.Tensor.normal_, call)
         graph.replay()
@@ -88,17 +121,17 @@ def test_a_device_that_is_not_current(call):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     elsewhere = map_tensors(lambda tensor: tensor.to("cuda:1"), call)
-    check([result.to("cuda:0") for result in freenorm.linear_norm(**elsewhere)], call)
+    check([result.to("cuda:0") for result in run(elsewhere)], call)
     assert torch.cuda.current_device() == 0
 
 
 FIRST_USE = """
-import torch, freenorm
+import torch
 from support import *
-call = make_call("cuda", norm="rms")
+call = (make_pre_norm_call if {pre_norm} else make_call)("cuda", norm="layer")
 graph = torch.cuda.CUDAGraph()
 with {path}.forced(), torch.cuda.graph(graph):
-    output = freenorm.linear_norm(**call | dict(x=call["x"].requires_grad_()))
+    (output,) = run(call | dict(x=call["x"].requires_grad_()))
 graph.replay()
 output.backward(torch.ones_like(output))
 assert_accurate([output], exact(call), unfused(call))
@@ -106,8 +139,8 @@ assert call["x"].grad.isfinite().all()
 """
 
 
-def test_a_fresh_process_whose_first_call_is_captured_and_first_backward_ours(path):
+def test_a_fresh_process_whose_first_call_is_captured_and_first_backward_ours(path, pre_norm):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", FIRST_USE.format(path=path)]
+    command = [sys.executable, "-c", FIRST_USE.format(path=path, pre_norm=pre_norm)]
     process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     assert process.returncode == 0, process.stderr

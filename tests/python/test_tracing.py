@@ -5,7 +5,7 @@ import torch
 
 import freenorm
 from freenorm import _library
-from support import EVERYTHING, VECTORS, make_call, map_tensors
+from support import EVERYTHING, VECTORS, folded, make_call, make_pre_norm_call, map_tensors, run
 
 
 @pytest.fixture(
@@ -28,7 +28,11 @@ def block(x, weight, bias, norm_weight, norm_bias, norm):
         norm_bias=norm_bias,
         return_sum=True,
     )
-    return freenorm.rms_norm(y, norm_weight, residual=h), freenorm.layer_norm(h)
+    square = torch.cat([weight] * 4, dim=1)
+    q, k = freenorm.norm_linear(
+        h, [square, -square], [None, bias], norm=norm, norm_weight=norm_weight, activation="silu"
+    )
+    return freenorm.rms_norm(y, norm_weight, residual=h), freenorm.layer_norm(h), q, k
 
 
 def results_and_gradients(function, call):
@@ -67,15 +71,22 @@ def test_autocast_traces(device):
         assert_alike(compiled(**call), block(**call))
 
 
-def test_export(device):
-    call = make_call(device, norm="rms", options=EVERYTHING)
+def test_folded_weights_trace(device):
+    call = folded(make_pre_norm_call(device, n=(64, 32), norm="layer", options=VECTORS))
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_alike(compiled(call), run(call))
+
+
+@pytest.mark.parametrize("make", [make_call, make_pre_norm_call])
+def test_export(device, make):
+    call = make(device, norm="rms", options=EVERYTHING if make is make_call else VECTORS)
 
     class Layer(torch.nn.Module):
         def forward(self, x):
-            return freenorm.linear_norm(**call | {"x": x})
+            return run(call | {"x": x})
 
     program = torch.export.export(Layer(), (call["x"],))
-    assert_alike(program.module()(call["x"]), freenorm.linear_norm(**call))
+    assert_alike(program.module()(call["x"]), run(call))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -94,6 +105,17 @@ def test_operators_pass_opcheck(device):
             residual,
             post,
             *options,
+            (),
+        ),
+        torch.ops.freenorm._norm_linear.default: (
+            x,
+            [weight, weight[:8].detach()],
+            [bias, bias.new_empty(0)],
+            gain,
+            shift,
+            *options[:3],
+            4,
+            False,
             (),
         ),
         torch.ops.freenorm._norm.default: (x, gain, None, residual, *options, torch.bfloat16),

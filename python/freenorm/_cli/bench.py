@@ -1,4 +1,4 @@
-"""Time linear_norm beside cuBLAS, eager PyTorch and torch.compile."""
+"""Time the fused operations beside cuBLAS, eager PyTorch and torch.compile."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ import torch
 import freenorm
 from freenorm._cli import timing
 from freenorm._cli.info import why_no_gpu
-from freenorm._cli.workloads import NORMS, SUITES, Workload
+from freenorm._cli.workloads import NORMS, OPERATIONS, SUITES, Workload
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 TIMES = ("matmul", "norm", "eager", "compiled", "floor", "freenorm")
@@ -44,19 +44,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("suites", nargs="*", type=_suite, help=f"any of {', '.join(SUITES)}; by default, all")
     add("--shape", type=_shape, action="append", default=[], metavar="MxKxN", help="your own")
     add("--norm", choices=NORMS, help="only this norm; by default, both")
-    add("--residual", action="store_true", help="give --shape a residual, a gain and the sum")
+    add("--operation", choices=OPERATIONS, help="for --shape; by default, linear_norm")
+    add("--residual", action="store_true", help="give linear_norm a residual, a gain and the sum")
+    add("--gain", action="store_true", help="give norm_linear a gain")
     add("--dtype", choices=DTYPES, default="bf16")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
 
 
 def select(arguments: argparse.Namespace) -> list[tuple[str, Workload]]:
     """Each workload to run, with the name of its suite."""
-    if arguments.residual and not arguments.shape:
-        sys.exit("bench: --residual applies only to --shape")
+    for option in ("operation", "residual", "gain"):
+        if getattr(arguments, option) and not arguments.shape:
+            sys.exit(f"bench: --{option} applies only to --shape")
+    operation = OPERATIONS[arguments.operation or "linear_norm"]
+    for other in OPERATIONS.values():
+        if other is not operation and getattr(arguments, other.extras):
+            sys.exit(f"bench: --{other.extras} applies only to --operation {other.operation}")
+    extras = getattr(arguments, operation.extras)
     names = arguments.suites or ([] if arguments.shape else list(SUITES))
     chosen = [(name, workload) for name in names for workload in SUITES[name]]
     for m, k, n in arguments.shape:
-        chosen += [("custom", Workload(norm, m, k, n, arguments.residual)) for norm in NORMS]
+        chosen += [("custom", operation(norm, m, k, n, extras)) for norm in NORMS]
     return [
         (name, replace(workload, dtype=DTYPES[arguments.dtype]))
         for name, workload in chosen
@@ -119,11 +127,11 @@ def run(arguments: argparse.Namespace) -> None:
         "cases": rows,
     }
     print(f"{report['gpu']}, copy {bandwidth / 1e6:.2f} TB/s, {arguments.dtype}, times in us")
-    print(" " * 48 + "".join(f"{column:>9}" for column in TIMES + RATIOS))
+    print(" " * 52 + "".join(f"{column:>9}" for column in TIMES + RATIOS))
     for index, (suite, workload) in enumerate(selected, 1):
         name = f"{suite}/{workload}"
         # The label comes first, and shows the progress while Inductor compiles.
-        print(f"{f'{index}/{len(selected)}':>5}  {name:41}", end="", flush=True)
+        print(f"{f'{index}/{len(selected)}':>5}  {name:45}", end="", flush=True)
         try:
             row = rows[name] = _measure(workload, bandwidth)
         except torch.OutOfMemoryError:

@@ -1,8 +1,6 @@
 // Multi-CTA Norm: normalizes each output row across the CTAs that share it.
 #pragma once
 
-#include <cuda/std/functional>
-
 #include "gemm/epilogues/post_norm_params.h"
 #include "gemm/kernel.cuh"
 #include "gemm/output_writer.cuh"
@@ -30,10 +28,11 @@ class PostNorm {
     ColumnVector<kTile.columns> norm_bias;
   };
 
+  static constexpr bool kNeedsWholeRows = true;
   // One to receive the rows' statistics, then one for each panel of the output.
   static constexpr int kSteps = 1 + kPanels;
 
-  FREENORM_DEVICE PostNorm(const Params& params, Storage& storage, TileRing<kTile>& ring,
+  FREENORM_DEVICE PostNorm(const Params& params, Storage& storage, StageRing& ring,
                            const TileSchedule& schedule, const Assignment& work, int warp)
       : params_(params),
         storage_(storage),
@@ -41,13 +40,13 @@ class PostNorm {
         writer_(storage.output, warp),
         exchange_({.transport = params.transport,
                    .mailboxes = static_cast<Mailbox<kTile.rows>*>(params.mailboxes) +
-                                work.first_row_tile * schedule.column_tiles,
+                                work.first.row * schedule.column_tiles,
                    .count = schedule.column_tiles,
-                   .rank = work.column_tile,
+                   .rank = work.first.column,
                    .columns = params.columns},
                   storage.mailbox, warp),
         warp_(warp),
-        column_(work.column_tile * kTile.columns) {}
+        column_(work.first.column * kTile.columns) {}
 
   FREENORM_DEVICE void prepare() const {
     stream_.prepare();
@@ -63,11 +62,13 @@ class PostNorm {
 
   [[nodiscard]] FREENORM_DEVICE bool shares_ring() const { return stream_.active(); }
 
-  FREENORM_DEVICE void load(int row) const { stream_.load({row, column_}); }
+  FREENORM_DEVICE void load(TilePlace place) const { stream_.load({place.row, column_}); }
 
   [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return stream_.stores_sum(); }
 
-  FREENORM_DEVICE void help(int row, int blocks) { stream_.store({row, column_}, blocks); }
+  FREENORM_DEVICE void help(TilePlace place, int blocks) {
+    stream_.store({place.row, column_}, blocks);
+  }
 
   FREENORM_DEVICE void start() const {
     if (params_.transport == Transport::kGlobal) {
@@ -82,16 +83,19 @@ class PostNorm {
     }
   }
 
-  FREENORM_DEVICE void observe(const std::byte*) const {}
+  template <class Multiply>
+  FREENORM_DEVICE void observe(const std::byte*, int, Multiply multiply) const {
+    multiply(BackToBack{});
+  }
 
-  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, int row) {
-    held_row_ = row + warp_ * kWarpRows;
+  FREENORM_DEVICE void conclude() const {}
+
+  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace place) {
+    held_row_ = place.row + warp_ * kWarpRows;
     // Nested, so that a call with neither makes one jump and not two.
     if ((params_.bias.size > 0) | stream_.active()) {
       if (params_.bias.size > 0) {
-        for_each_strip(tile, [&](Strip& strip, int group) {
-          storage_.bias.apply(strip, group, cuda::std::plus{});
-        });
+        for_each_strip(tile, [&](Strip& strip, int group) { storage_.bias.add_to(strip, group); });
       }
       stream_.apply(tile);
     }
@@ -140,10 +144,10 @@ class PostNorm {
   [[nodiscard]] FREENORM_DEVICE Strip finished(int group) const {
     Strip strip = held_.normalized(group);
     if constexpr (kFinish >= Finish::kGain) {
-      storage_.gain.apply(strip, group, cuda::std::multiplies{});
+      storage_.gain.scale(strip, group);
     }
     if constexpr (kFinish >= Finish::kGainAndBias) {
-      storage_.norm_bias.apply(strip, group, cuda::std::plus{});
+      storage_.norm_bias.add_to(strip, group);
     }
     return strip;
   }

@@ -19,7 +19,7 @@ TEST(Pacing, StepsRunInOrderWithinTheNextTileAndBeforeItsSkew) {
   for (const TileShape tile : kTileShapes) {
     for (const int blocks : {1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 100, 1 << 25}) {
       for (int steps = 2; steps <= 9; ++steps) {
-        const Pacing pacing = pacing_for(tile, steps, blocks);
+        const Pacing pacing = pacing_for(tile, steps, blocks, Extra::kNothing);
         EXPECT_TRUE(!pacing.skews || can_skew(tile, blocks));
         for (const StepPacing& group : pacing.groups) {
           expect_steps_in_order(group, steps, pacing.skews ? blocks - kSkewBlocks : blocks);
@@ -30,7 +30,7 @@ TEST(Pacing, StepsRunInOrderWithinTheNextTileAndBeforeItsSkew) {
 }
 
 TEST(Pacing, DeepTilesStaggerAndSkewTheirWarpgroups) {
-  const Pacing pacing = pacing_for({128, 256}, 5, 32);
+  const Pacing pacing = pacing_for({128, 256}, 5, 32, Extra::kNothing);
   EXPECT_LT(pacing.groups[0].due(0), pacing.groups[1].due(0));
   EXPECT_TRUE(pacing.skews);
 }

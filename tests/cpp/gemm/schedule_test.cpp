@@ -17,10 +17,13 @@ std::vector<TileSchedule> random_schedules() {
   for (int i = 0; i < 500; ++i) {
     const int row_tiles = up_to(70);
     const int columns = up_to(8);
-    schedules.push_back({row_tiles, columns, up_to(row_tiles), columns, ClusterAxis::kColumns});
+    schedules.push_back(
+        {row_tiles, columns, up_to(row_tiles), columns, columns, ClusterAxis::kColumns});
     const int stack = up_to(2);
     const int band = stack * up_to(ceil_div(row_tiles, stack));
-    schedules.push_back({row_tiles, up_to(40), band, stack, ClusterAxis::kRows});
+    const int wide = up_to(40);
+    schedules.push_back({row_tiles, wide, band, wide, stack, ClusterAxis::kRows});
+    schedules.push_back({row_tiles, wide, band, up_to(wide), stack, ClusterAxis::kRows});
   }
   return schedules;
 }
@@ -31,8 +34,13 @@ TEST(TileSchedule, VisitsEveryTileOnce) {
     std::vector<std::vector<int>> visits(rows, std::vector<int>(schedule.column_tiles));
     for (int cta = 0; cta < schedule.ctas(); ++cta) {
       const Assignment work = schedule.assignment(cta);
-      for (int tile = 0; tile < work.tiles; ++tile) {
-        ++visits.at(work.first_row_tile + tile * work.row_tile_stride).at(work.column_tile);
+      TileIndex step{};
+      for (int index = 0; index < work.tiles; ++index, step = work.after(step)) {
+        const TileIndex tile = work.at(step);
+        const TileIndex next = work.at(work.after(step));
+        ++visits.at(tile.row).at(tile.column);
+        ASSERT_EQ(work.ends_row(tile), next.row != tile.row);
+        ASSERT_EQ(work.keeps_column(), next.column == tile.column);
       }
     }
     for (const auto& row : visits) {
@@ -50,18 +58,21 @@ TEST(TileSchedule, AClusterSharesAnOperandAndAgreesOnTheNumberOfTiles) {
       const Assignment leader = schedule.assignment(cta - rank);
       const bool stacked = schedule.cluster_axis == ClusterAxis::kRows;
       ASSERT_EQ(work.tiles, leader.tiles);
-      ASSERT_EQ(work.column_tile, stacked ? leader.column_tile : rank);
-      ASSERT_EQ(work.first_row_tile, leader.first_row_tile + (stacked ? rank : 0));
+      ASSERT_EQ(work.first.column, stacked ? leader.first.column : rank);
+      ASSERT_EQ(work.first.row, leader.first.row + (stacked ? rank : 0));
     }
   }
 }
 
 TEST(TileSchedule, PeersAgreeOnTheNumberOfExchanges) {
   for (const TileSchedule& schedule : random_schedules()) {
+    if (schedule.band_width < schedule.column_tiles) {
+      continue;
+    }
     std::vector<int> tiles(schedule.band_height);
     for (int cta = 0; cta < schedule.ctas(); ++cta) {
       const Assignment work = schedule.assignment(cta);
-      int& agreed = tiles.at(work.first_row_tile);
+      int& agreed = tiles.at(work.first.row);
       ASSERT_GT(work.tiles, 0);
       ASSERT_TRUE(agreed == 0 || agreed == work.tiles);
       agreed = work.tiles;

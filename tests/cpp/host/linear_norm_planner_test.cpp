@@ -1,5 +1,5 @@
 // The planner, on real and imagined GPUs.
-#include "host/planner.h"
+#include "host/linear_norm_planner.h"
 
 #include <gtest/gtest.h>
 

@@ -1,30 +1,9 @@
-// The terms follow the kernels' structure. The constants are a least-squares fit of log time, over
-// every candidate at random shapes on an H200. benchmarks/planner.py shows how well they choose.
-// All times are in microseconds.
+// The cost model of linear_norm. See cost_terms.h.
 #include "host/cost_model.h"
-
-#include <cmath>
+#include "host/cost_terms.h"
 
 namespace freenorm::detail {
 namespace {
-
-// The time of activities that overlap: close to the longest, and more where they are alike.
-template <class... Times>
-double overlapped(Times... times) {
-  return std::sqrt(std::sqrt(((times * times * times * times) + ...)));
-}
-
-// How much dearer rows are to move when they do not start on a cache line.
-struct Straddling {
-  double on_sector;
-  double off_sector;
-
-  [[nodiscard]] double factor(std::int64_t columns) const {
-    return columns % 64 == 0 ? 1 : columns % 16 == 0 ? on_sector : off_sector;
-  }
-};
-
-double real(std::int64_t number) { return static_cast<double>(number); }
 
 double operand_bytes(const Problem& problem) {
   return 2 * real(problem.m + problem.n) * real(problem.k);
@@ -34,33 +13,36 @@ double outputs(const Problem& problem) { return real(problem.m) * real(problem.n
 
 namespace fused {
 
-constexpr double kLaunch = 2.01;
-constexpr double kClusterLaunch = 0.115;  // Times the root of the number of other CTAs.
-constexpr double kCooperativeLaunch = 2.33;
-constexpr double kIssueBlock = 0.144;
-constexpr double kLoadLine = 0.000586;
-constexpr double kMulticastFactor = 1.36;
-constexpr double kWaitForClusterPeer = 0.00598;  // In every block.
-constexpr double kEndTile = 0.275;
-constexpr double kRejoinCluster = 0.209;  // After every tile.
-constexpr double kPollEightPeers = 0.601;
+constexpr double kLaunch = 2.56;
+constexpr double kClusterLaunch = 0.111;  // Times the root of the number of other CTAs.
+constexpr double kCooperativeLaunch = 2.4;
+constexpr double kIssueBlock = 0.139;
+constexpr double kLoadLine = 9.67e-05;
+constexpr double kMulticastFactor = 9.94;
+constexpr double kWaitForClusterPeer = 0.00469;  // In every block.
+constexpr double kPairFactor = 1.03;
+constexpr double kEndTile = 0.597;
+constexpr double kRejoinCluster = 0.0297;  // After every tile.
+constexpr double kPollEightPeers = 0.475;
 // These four are for a tile of 128 x 256, and scale with the area.
-constexpr double kMultiplyBlock = 0.571;
-constexpr double kHold = 1.17;
-constexpr double kStreamByte = 0.495;  // For each of Problem::stream_bytes.
-constexpr double kStore = 0.484;
-constexpr double kL2BytesPerMicrosecond = 11.3e6;
-constexpr double kDramBytesPerMicrosecond = 3.49e6;
-constexpr Straddling kStraddling{1.22, 1.87};
+constexpr double kMultiplyBlock = 0.563;
+constexpr double kHold = 0.918;
+constexpr double kStreamByte = 0.31;  // For each of Problem::stream_bytes.
+constexpr double kStore = 0.667;
+constexpr double kL2BytesPerMicrosecond = 10.5e6;
+constexpr double kDramBytesPerMicrosecond = 3.65e6;
+constexpr Straddling kStraddling{1.2, 1.78};
 
-double area(TileShape tile) { return tile.rows * tile.columns / (128.0 * 256.0); }
-
-double block_time(const Problem& problem, const FusedConfig& config) {
-  const auto& [tile, transport, schedule] = config;
+double block_time(const Problem& problem, const GemmConfig& config) {
+  const auto& [tile, schedule] = config;
   const int along_axis = schedule.cluster_axis == ClusterAxis::kColumns ? tile.rows : tile.columns;
-  const double shared_lines = schedule.cluster_size > 1 ? along_axis : 0;
-  const double own_lines = tile.rows + tile.columns - shared_lines;
   const double straddling = kStraddling.factor(problem.k);
+  // Pairs have been seen to gain nothing for the largest tile, unless it is ragged or straddles.
+  const bool shares = schedule.cluster_axis == ClusterAxis::kColumns ||
+                      (schedule.cluster_size > 1 &&
+                       (area(tile) < 1 || straddling > 1 || problem.n % tile.columns != 0));
+  const double shared_lines = shares ? along_axis : 0;
+  const double own_lines = tile.rows + tile.columns - shared_lines;
   const double l2_bytes =
       (own_lines + shared_lines / schedule.cluster_size) * kLineBytes * schedule.ctas();
   return overlapped(kMultiplyBlock * area(tile), kIssueBlock,
@@ -70,7 +52,8 @@ double block_time(const Problem& problem, const FusedConfig& config) {
 }
 
 double time(const Problem& problem, const FusedConfig& config) {
-  const auto& [tile, transport, schedule] = config;
+  const auto& [tile, schedule] = static_cast<const GemmConfig&>(config);
+  const Transport transport = config.transport;
   const double blocks = real(ceil_div<std::int64_t>(problem.k, kBlockDepth));
   const double waves = ceil_div(schedule.row_tiles, schedule.band_height);
   const double straddling = kStraddling.factor(problem.n);
@@ -87,24 +70,25 @@ double time(const Problem& problem, const FusedConfig& config) {
       operand_bytes(problem) + outputs(problem) * (2 + problem.stream_bytes + problem.addend_bytes);
   return kLaunch + kClusterLaunch * std::sqrt(schedule.cluster_size - 1) +
          (transport == Transport::kGlobal ? kCooperativeLaunch : 0) +
-         overlapped(tiles, bytes / kDramBytesPerMicrosecond) + steps;
+         (schedule.stack_height() > 1 ? kPairFactor : 1) *
+             overlapped(tiles, bytes / kDramBytesPerMicrosecond) +
+         steps;
 }
 
 }  // namespace fused
 
 namespace unfused {
 
-constexpr double kLaunches = 4.14;
-constexpr double kSplitDepth = 0.0572;  // Times the root of K.
-constexpr double kColumn = 0.000125;    // The norm's latency grows with a row's length.
-constexpr double kFlopsPerMicrosecondPerSm = 804e6 / 132;
-constexpr double kGemmBytesPerMicrosecond = 4.51e6;
-constexpr double kNormBytesPerMicrosecond = 3.34e6;
-constexpr Straddling kStraddling{1.11, 1.12};
+constexpr double kLaunches = 4.94;
+constexpr double kSplitDepth = 0.0506;  // Times the root of K.
+constexpr double kColumn = 0.000149;    // The norm's latency grows with a row's length.
+constexpr double kFlopsPerMicrosecondPerSm = 6.04e6;
+constexpr double kGemmBytesPerMicrosecond = 4.49e6;
+constexpr double kNormBytesPerMicrosecond = 3.8e6;
+constexpr Straddling kStraddling{1.05, 1.11};
 
 double time(const Problem& problem, int sm_count) {
-  const auto padded = [](std::int64_t extent) { return real(round_up<std::int64_t>(extent, 64)); };
-  const double flops = 2 * padded(problem.m) * padded(problem.n) * real(problem.k);
+  const double flops = padded_flops(problem.m, problem.k, problem.n);
   const double gemm =
       overlapped(flops * kStraddling.factor(problem.k) / (kFlopsPerMicrosecondPerSm * sm_count),
                  (operand_bytes(problem) + 4 * outputs(problem)) / kGemmBytesPerMicrosecond);
@@ -115,6 +99,7 @@ double time(const Problem& problem, int sm_count) {
 }
 
 }  // namespace unfused
+
 }  // namespace
 
 double fused_microseconds(const Problem& problem, const FusedConfig& config) {

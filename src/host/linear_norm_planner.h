@@ -1,23 +1,18 @@
-// Chooses how to run a problem. Pure: the same inputs give the same choice, with no GPU involved.
+// Chooses how to run linear_norm. Pure: the same inputs give the same choice, with no GPU involved.
 #pragma once
 
 #include <cstddef>
 #include <optional>
 #include <vector>
 
-#include "freenorm/plan.h"
-#include "gemm/schedule.h"
-#include "gemm/tile_shape.h"
-#include "host/device_facts.h"
+#include "host/planning.h"
 #include "host/problem.h"
 #include "norm/mailbox.h"
 
 namespace freenorm::detail {
 
-struct FusedConfig {
-  TileShape tile;
+struct FusedConfig : GemmConfig {
   Transport transport;
-  TileSchedule schedule;
 };
 
 // The unfused path keeps the product in fp32, so that it loses nothing to a large mean or to fp16's

@@ -1,0 +1,19 @@
+// The functions that may follow a linear layer. Each agrees with its namesake in PyTorch.
+#pragma once
+
+#include <cstdint>
+
+namespace freenorm {
+
+enum class Activation : std::uint8_t {
+  kNone,
+  kRelu,
+  kRelu2,      // Squared.
+  kLeakyRelu,  // With a slope of 0.01.
+  kGelu,       // With erf.
+  kGeluTanh,
+  kSilu,
+  kHardswish,
+};
+
+}  // namespace freenorm

@@ -1,0 +1,63 @@
+// A norm with the linear layers that follow it.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "freenorm/activation.h"
+#include "freenorm/norm.h"
+#include "freenorm/plan.h"
+#include "freenorm/status.h"
+#include "freenorm/views.h"
+
+namespace freenorm {
+
+// The rows of the fp32 matrix that goes with a folded weight.
+inline constexpr int kFoldedTerms = 3;
+
+// The weight has a stride of 1 in either dimension, and the output a column stride of 1. The two
+// share a dtype, bf16 or fp16.
+struct Linear {
+  ConstMatrix weight = {};               // [N, K]
+  std::optional<ConstVector> bias = {};  // [N]
+  Matrix output = {};                    // [M, N]
+  std::optional<ConstMatrix> terms =
+      {};  // [kFoldedTerms, N], if both they and the weight are from `fold`.
+};
+
+// For each linear: output = activation(norm(x) @ weight.T + bias)
+//
+// The linears share a dtype. x may have another, and is then normalized before it is rounded. If
+// one linear is folded, all are, for a norm of this kind; then neither they nor the norm have a
+// bias, and the norm has no weight. Outputs overlap nothing.
+struct NormLinearArguments {
+  ConstMatrix x = {};  // [M, K]
+  Norm norm = {};
+  std::span<const Linear> linears = {};  // At least one.
+  Activation activation = Activation::kNone;
+  PlanRequest request = {};
+};
+
+// Finds how norm_linear would run on the current device, and the workspace that it needs. Reads
+// no tensor: of each pointer, only the alignment counts, and null passes as aligned.
+Status plan_norm_linear(const NormLinearArguments& arguments, Plan& plan);
+
+// Enqueues the operation on `stream`, which belongs to the current device. It neither allocates
+// device memory nor waits, and can be captured in a graph.
+Status norm_linear(const NormLinearArguments& arguments, Workspace workspace, Stream stream);
+
+// The fused kernel multiplies by weights into which the norm's affine and the bias are folded.
+// norm_linear makes them in its workspace on every call. Weights that no longer change can be
+// folded once instead. The results are for this build of the library, and not a format to store.
+struct FoldArguments {
+  Norm norm = {};
+  ConstMatrix weight = {};               // [N, K]
+  std::optional<ConstVector> bias = {};  // [N]
+  Matrix folded_weight = {};             // With the shape, the dtype and the layout of `weight`.
+  Matrix terms = {};                     // [kFoldedTerms, N], in fp32.
+};
+
+// Enqueues one kernel. Returns kUnsupported for a device or a weight that cannot be fused.
+Status fold(const FoldArguments& arguments, Stream stream);
+
+}  // namespace freenorm

@@ -1,0 +1,240 @@
+// norm_linear for a few rows, where the time goes into reading the weights.
+//
+// Folding would cost more than the product, so x is normalized instead, as it streams past. Tiles
+// are narrow, so that every SM has one. A block is then so little work that its latency sets the
+// pace, and several warpgroups take turns, each with a producer of its own.
+#include "decode/register_norm.cuh"
+#include "decode/split_sum.cuh"
+#include "device/activation.h"
+#include "hopper/stage_ring.cuh"
+#include "hopper/tma.cuh"
+#include "hopper/wgmma.cuh"
+
+namespace freenorm::detail {
+namespace {
+
+struct Control {
+  ColumnVector<DecodeShape::kMaxColumns> scale;
+  ColumnVector<DecodeShape::kMaxColumns> offset;
+  RingBarriers<DecodeShape::kMaxStages> x_barriers[DecodeShape::kGroups];
+  RingBarriers<DecodeShape::kMaxStages> weight_barriers[DecodeShape::kGroups];
+  RowParts row_parts;
+};
+static_assert(sizeof(Control) <= DecodeShape::kControlBytes);
+
+// The whole cluster meets up to three times. In turn, that guards the rows' statistics, if they are
+// measured first; the partial products and the column terms; and exiting while another CTA still
+// reads.
+template <class Element, int kColumns>
+class DecodeCta {
+ public:
+  FREENORM_DEVICE DecodeCta(const DecodeParams& params, std::byte* shared_memory)
+      : params_(params),
+        shape_(params.shape),
+        control_(*reinterpret_cast<Control*>(shared_memory)),
+        operands_(shared_memory + DecodeShape::kControlBytes),
+        warp_(uniform_warp_index()),
+        rank_(cute::block_rank_in_cluster()),
+        slice_{
+            .first_column = shape_.first_block(rank_) * kBoxEdge,
+            .blocks = shape_.first_block(rank_ + 1) - shape_.first_block(rank_),
+            .group = is_consumer() ? warp_ / kWarpsPerGroup : warp_ - DecodeShape::kConsumerWarps},
+        tile_(params.linears.locate(cute::cluster_id_in_grid().x)) {}
+
+  FREENORM_DEVICE void run() const {
+    const bool is_producer = !is_consumer() && slice_.group < DecodeShape::kGroups;
+    if (is_producer) {
+      in_one_lane([&] { prepare(); });
+    }
+    __syncthreads();  // Guards the use of the barriers.
+    cudaGridDependencySynchronize();
+    cudaTriggerProgrammaticLaunchCompletion();
+
+    if (is_consumer()) {
+      consume();
+    } else {
+      if (params_.measures_first) {
+        arrive_in_cluster();
+      }
+      is_producer ? in_one_lane([&] { produce(); }) : load_terms();
+      if (params_.measures_first) {
+        wait_for_cluster();
+      }
+      meet_cluster();
+    }
+    meet_cluster();
+  }
+
+ private:
+  [[nodiscard]] FREENORM_DEVICE bool is_consumer() const {
+    return warp_ < DecodeShape::kConsumerWarps;
+  }
+
+  FREENORM_DEVICE void prepare() const {
+    cute::prefetch_tma_descriptor(&params_.x);
+    cute::prefetch_tma_descriptor(&params_.weights[tile_.linear]);
+    control_.x_barriers[slice_.group].initialize(kWarpsPerGroup, 1, shape_.stages);
+    control_.weight_barriers[slice_.group].initialize(kWarpsPerGroup, 1, shape_.stages);
+    cutlass::arch::fence_barrier_init();
+  }
+
+  // If x passes twice, the weights fill their ring during its first pass.
+  FREENORM_DEVICE void produce() const {
+    StageRing x_stages = x_ring();
+    StageRing weight_stages = weight_ring();
+    const auto load_x = [&](int block) {
+      const Stage stage = x_stages.acquire(shape_.x_box_bytes());
+      load_box(params_.x, {0, slice_.column_of(block)}, stage.data, *stage.full);
+    };
+    const int early_blocks = params_.measures_first ? shape_.stages * DecodeShape::kGroups : 0;
+    if (params_.measures_first) {
+      slice_.for_each_block([&](int block) {
+        load_x(block);
+        if (block < early_blocks) {
+          load_weights(block, weight_stages);
+        }
+      });
+    }
+    slice_.for_each_block([&](int block) {
+      load_x(block);
+      if (block >= early_blocks) {
+        load_weights(block, weight_stages);
+      }
+    });
+  }
+
+  FREENORM_DEVICE void load_weights(int block, StageRing& stages) const {
+    const CUtensorMap& weight = params_.weights[tile_.linear];
+    const Stage stage = stages.acquire(shape_.weight_box_bytes());
+    if (!params_.weight_transposed) {
+      return load_box(weight, {first_column(), slice_.column_of(block)}, stage.data, *stage.full,
+                      kReadOnce);
+    }
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kBoxEdge) {
+      load_box(weight, {slice_.column_of(block), first_column() + column},
+               stage.data + column * kLineBytes, *stage.full, kReadOnce);
+    }
+  }
+
+  FREENORM_DEVICE void load_terms() const {
+    const ColumnTerms& terms = params_.terms[tile_.linear];
+    control_.scale.load(terms.scale, first_column(), terms.scale.size > 0 ? 0 : 1);
+    control_.offset.load(terms.offset, first_column());
+  }
+
+  FREENORM_DEVICE void consume() const {
+    RegisterNorm<Element> norm(params_, slice_, control_.row_parts,
+                               operands_ + shape_.affine_offset(), warp_);
+    StageRing x_stages = x_ring();
+    const Matrix output = params_.outputs[tile_.linear];
+    norm.load_affine();
+    if (params_.measures_first) {
+      norm.measure([&](auto function) { x_stages.use(function); });
+      meet_cluster();
+      norm.merge_slices();
+    } else {
+      meet_consumers();  // Guards the affine.
+    }
+
+    Accumulator<kColumns> product = multiply(norm, x_stages);
+    const PerRow<float> squares = norm.squares();
+    const SplitSum sum(shape_, operands_, warp_);
+    meet_consumers();  // Guards overwriting the operands.
+    sum.publish(product, squares);
+    meet_consumers();  // Guards the warpgroups' parts.
+    sum.add_within_cta();
+    meet_cluster();
+    sum.for_each_total(rank_, [&](PartialStrip total, int first_group) {
+      norm.complete(total.product, total.squares);
+      store(total.product, first_group, output);
+    });
+  }
+
+  FREENORM_DEVICE Accumulator<kColumns> multiply(RegisterNorm<Element>& norm,
+                                                 StageRing& x_stages) const {
+    StageRing weight_stages = weight_ring();
+    Accumulator<kColumns> product{};
+    PackedFragment<kBoxEdge> x{};
+    slice_.for_each_block([&](int block) {
+      x_stages.use([&](std::byte* box) { norm.apply(box, block, x); });
+      weight_stages.use([&](const std::byte* box) {
+        start_multiply<Element>(product, x, BoxDescriptor(box), params_.weight_transposed, true,
+                                BackToBack{});
+        wait_for_all_multiplies(product);
+      });
+    });
+    return product;
+  }
+
+  FREENORM_DEVICE void store(Strip strip, int first_group, const Matrix& output) const {
+    control_.scale.scale(strip, first_group);
+    control_.offset.add_to(strip, first_group);
+    with_activation(params_.activation, [&](auto activate) {
+      strip.for_each([&](float2& pair, int, int) { pair = {activate(pair.x), activate(pair.y)}; });
+    });
+    strip.for_each([&](float2 pair, int group, int half) {
+      const int row = row_warp_of(warp_) * kWarpRows + fragment_row(half);
+      const int column = first_column() + fragment_column(first_group + group);
+      if (row < shape_.rows && column < output.columns) {
+        Element* destination =
+            static_cast<Element*>(output.data) + row * output.row_stride + column;
+        *reinterpret_cast<std::uint32_t*>(destination) = pack<Element>(pair);
+      }
+    });
+  }
+
+  static FREENORM_DEVICE void meet_consumers() {
+    cutlass::arch::NamedBarrier::sync(DecodeShape::kConsumerWarps * kWarpSize, 0);
+  }
+
+  [[nodiscard]] FREENORM_DEVICE StageRing
+  ring(int offset, int box_bytes, RingBarriers<DecodeShape::kMaxStages>* barriers) const {
+    return {
+        {operands_ + offset + slice_.group * shape_.stages * box_bytes, shape_.stages, box_bytes},
+        barriers[slice_.group],
+        {rank_, 1}};
+  }
+
+  [[nodiscard]] FREENORM_DEVICE StageRing x_ring() const {
+    return ring(shape_.x_offset(), shape_.x_box_bytes(), control_.x_barriers);
+  }
+  [[nodiscard]] FREENORM_DEVICE StageRing weight_ring() const {
+    return ring(0, shape_.weight_box_bytes(), control_.weight_barriers);
+  }
+  [[nodiscard]] FREENORM_DEVICE int first_column() const {
+    return tile_.column_tile * shape_.columns;
+  }
+
+  const DecodeParams& params_;
+  const DecodeShape& shape_;
+  Control& control_;
+  std::byte* operands_;
+  int warp_;
+  int rank_;
+  Slice slice_;
+  LinearTable::Location tile_;
+};
+
+// `kColumns` is the width of the wgmma: shape.columns, rounded up to whole boxes.
+template <class Element, int kColumns>
+__global__ __launch_bounds__(DecodeShape::kThreads,
+                             1) void decode_kernel(const __grid_constant__ DecodeParams params) {
+  extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
+  DecodeCta<Element, kColumns>(params, shared_memory).run();
+}
+
+template <class Element>
+const void* kernel_for(int columns) {
+  return reinterpret_cast<const void*>(columns <= kBoxEdge
+                                           ? decode_kernel<Element, kBoxEdge>
+                                           : decode_kernel<Element, DecodeShape::kMaxColumns>);
+}
+
+}  // namespace
+
+const void* decode_kernel_for(DType dtype, int columns) {
+  return dtype == DType::kBFloat16 ? kernel_for<BFloat16>(columns) : kernel_for<Float16>(columns);
+}
+
+}  // namespace freenorm::detail

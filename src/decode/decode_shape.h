@@ -1,0 +1,63 @@
+// How the decode kernel divides its work, and a CTA's shared memory.
+#pragma once
+
+#include <algorithm>
+
+#include "hopper/geometry.h"
+
+namespace freenorm::detail {
+
+// A cluster computes one tile: all the rows, by `columns`. Its CTAs each take a slice of the depth,
+// and a CTA's consumer warpgroups take the slice's blocks in turn.
+struct DecodeShape {
+  static constexpr int kMaxRows = kWarpGroupRows;
+  static constexpr int kMaxColumns = 2 * kBoxEdge;
+  static constexpr int kColumnStep = 16;
+  static constexpr int kGroups = 3;
+  static constexpr int kConsumerWarps = kGroups * kWarpsPerGroup;
+  static constexpr int kThreads =
+      (kGroups + 1) * kWarpGroupSize;  // With a producer for each, and a helper.
+  static constexpr int kMaxSplits = 8;
+  static constexpr int kMaxStages = 8;
+  static constexpr int kControlBytes =
+      5 * kSwizzleBytes;                   // Barriers, row statistics and column terms.
+  static constexpr int kAffineBlocks = 8;  // The gain and the bias come in runs of these.
+
+  static constexpr int kPartialStripBytes = kWarpGroupSize * 10 * sizeof(float);  // See SplitSum.
+
+  int rows;
+  int columns;  // A multiple of kColumnStep, or of kBoxEdge for a transposed weight.
+  int blocks;   // In the whole depth, of kBoxEdge each.
+  int splits;   // At most `blocks`.
+  int stages;   // At least two. Each warpgroup has a ring of these for x, and one for the weights.
+
+  [[nodiscard]] FREENORM_HOST_DEVICE int first_block(int rank) const {
+    return rank * blocks / splits;
+  }
+  [[nodiscard]] int slice_blocks() const { return ceil_div(blocks, splits); }
+
+  // After the control block come the weights' rings, those of x, and the affine. A box of weights
+  // ends with the last column and one of x soon after the last row, so reads run on into what
+  // follows. That spoils only outputs that do not exist.
+  [[nodiscard]] FREENORM_HOST_DEVICE int weight_box_bytes() const { return columns * kLineBytes; }
+  [[nodiscard]] FREENORM_HOST_DEVICE int x_box_rows() const {
+    return round_up(rows, kSwizzleLines);
+  }
+  [[nodiscard]] FREENORM_HOST_DEVICE int x_box_bytes() const { return x_box_rows() * kLineBytes; }
+  [[nodiscard]] FREENORM_HOST_DEVICE int x_offset() const {
+    return kGroups * stages * weight_box_bytes();
+  }
+  [[nodiscard]] FREENORM_HOST_DEVICE int affine_offset() const {
+    return x_offset() + kGroups * stages * x_box_bytes();
+  }
+
+  // In the end, each warpgroup's partial products take the place of all three.
+  [[nodiscard]] int shared_bytes() const {
+    constexpr int kFloat = sizeof(float);
+    const int affine = 2 * round_up(slice_blocks(), kAffineBlocks) * kBoxEdge * kFloat;
+    const int partials = kGroups * (columns / kColumnStep) * kPartialStripBytes;
+    return kControlBytes + std::max(affine_offset() + affine, partials);
+  }
+};
+
+}  // namespace freenorm::detail

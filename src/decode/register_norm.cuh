@@ -1,0 +1,166 @@
+// Normalizes boxes of x on their way from shared memory into the registers that wgmma reads.
+#pragma once
+
+#include "decode/decode_params.h"
+#include "decode/slice.cuh"
+#include "hopper/cluster.cuh"
+#include "hopper/column_vector.cuh"
+#include "hopper/panel.cuh"
+#include "norm/box_moments.cuh"
+#include "norm/fragment_norm.cuh"
+
+namespace freenorm::detail {
+
+struct RowParts {
+  struct alignas(16) Part : Moments {};  // One access, across the cluster's slow network.
+
+  Moments of_group[DecodeShape::kGroups - 1][DecodeShape::kMaxRows];  // But the first.
+  Part of_cta[DecodeShape::kMaxRows];
+};
+
+// Each member is for every consumer warp.
+template <class Element>
+class RegisterNorm {
+ public:
+  FREENORM_DEVICE RegisterNorm(const DecodeParams& params, const Slice& slice, RowParts& parts,
+                               std::byte* affine, int warp)
+      : params_(params),
+        slice_(slice),
+        parts_(parts),
+        affine_(reinterpret_cast<Affine*>(affine)),
+        warp_(warp),
+        row_warp_(row_warp_of(warp)),
+        has_rows_(row_warp_ * kWarpRows < params.shape.rows) {}
+
+  // The consumers must meet before they use it. Past the end of a row it is zero, and so then is
+  // the normalized x.
+  FREENORM_DEVICE void load_affine() const {
+    const NormParams& norm = params_.norm;
+#pragma unroll 1
+    for (int run = warp_; run * kRunBlocks < slice_.blocks; run += DecodeShape::kConsumerWarps) {
+      const int column = slice_.column_of(run * kRunBlocks);
+      affine_[run].gain.load(norm.weight, column, norm.gain_offset, params_.depth);
+      if (params_.measures_first) {
+        affine_[run].bias.load(norm.bias, column);
+      }
+    }
+  }
+
+  // Publishes the moments of the CTA's slice. Each warpgroup measures its own boxes, each of which
+  // `use_box(function)` passes on.
+  template <class UseBox>
+  FREENORM_DEVICE void measure(UseBox use_box) const {
+    BoxMoments<Element> seen(row_warp_, params_.norm.subtracts_mean);
+    int columns = 0;
+    slice_.for_each_block([&](int block) {
+      const int columns_left = params_.depth - slice_.column_of(block);
+      columns += min(columns_left, kBoxEdge);
+      use_box([&](const std::byte* box) {
+        if (has_rows_) {
+          seen.add(box, columns_left, slice_.is_first(block), [](int) {});
+        }
+      });
+    });
+    const Moments own = seen.moments(columns);
+    const bool writes = quad_lane() < kHalves;
+    if (writes && slice_.group > 0) {
+      parts_.of_group[slice_.group - 1][own_row()] = own;
+    }
+    meet_consumers();  // Guards the warpgroups' parts.
+    if (writes && slice_.group == 0) {
+      Moments total = own;
+      for (const auto& parts : parts_.of_group) {
+        total = merge(total, parts[own_row()]);
+      }
+      parts_.of_cta[own_row()] = {total};
+    }
+  }
+
+  // The cluster must have met since `measure`. All its warps merge in one order, and so agree.
+  FREENORM_DEVICE void merge_slices() {
+    const int splits = has_rows_ ? params_.shape.splits : 0;
+    Moments row;
+#pragma unroll 2
+    for (int rank = quad_lane() / kHalves; rank < splits; rank += kQuadSize / kHalves) {
+      const RowParts::Part part = *in_rank(&parts_.of_cta[own_row()], rank);
+      row = merge(row, part);
+    }
+    const auto other = [](float value) { return __shfl_xor_sync(kWholeWarp, value, kHalves); };
+    row = merge(row, {other(row.count), other(row.mean), other(row.m2)});
+    mean_ = share_in_quad(row.mean);
+    rstd_ = share_in_quad(rstd(row, params_.norm.eps));
+  }
+
+  // If the rows have not been measured first, applies only the gain. Leaves `operand` as it is if
+  // the warp has no rows.
+  FREENORM_DEVICE void apply(std::byte* box, unsigned block, PackedFragment<kBoxEdge>& operand) {
+    if (!has_rows_) {
+      return;
+    }
+    const Panel<Element> panel(box + row_warp_ * kPanelBytes);
+    const Affine& affine = affine_[block / kRunBlocks];
+    const int first_group = block % kRunBlocks * panel.kGroups;
+    Accumulator<kBoxEdge> values;
+    for_each_strip(values, [&](Strip& strip, int group) { strip = panel.read(group); });
+    const auto scale = [&](Strip& strip, int group) {
+      affine.gain.scale(strip, first_group + group);
+    };
+    if (params_.measures_first) {
+      values.for_each([&](float2& pair, int, int half) {
+        pair = {(pair.x - mean_.half[half]) * rstd_.half[half],
+                (pair.y - mean_.half[half]) * rstd_.half[half]};
+      });
+      for_each_strip(values, [&](Strip& strip, int group) {
+        scale(strip, group);
+        affine.bias.add_to(strip, first_group + group);
+      });
+    } else {
+      const PerRow<float> box_squares =
+          lane_sums(values, [](float sum, float value) { return fmaf(value, value, sum); });
+      squares_ = {squares_.half[0] + box_squares.half[0], squares_.half[1] + box_squares.half[1]};
+      for_each_strip(values, scale);
+    }
+    operand = pack<Element>(values);
+  }
+
+  // Of the rows in the boxes that `apply` has had, if they were not measured first.
+  [[nodiscard]] FREENORM_DEVICE PerRow<float> squares() const {
+    return share_in_quad(own_row_sum(squares_));
+  }
+
+  // Does what `apply` left undone, given the `squares` of whole rows.
+  FREENORM_DEVICE void complete(Strip& product, PerRow<float> squares) const {
+    if (!params_.measures_first) {
+      product.for_each([&](float2& pair, int, int half) {
+        const float factor =
+            rstd({static_cast<float>(params_.depth), 0, squares.half[half]}, params_.norm.eps);
+        pair = {pair.x * factor, pair.y * factor};
+      });
+    }
+  }
+
+ private:
+  static constexpr int kRunBlocks = DecodeShape::kAffineBlocks;
+
+  struct Affine {
+    ColumnVector<kRunBlocks * kBoxEdge> gain;
+    ColumnVector<kRunBlocks * kBoxEdge> bias;
+  };
+
+  [[nodiscard]] FREENORM_DEVICE int own_row() const {
+    return row_warp_ * kWarpRows + fragment_row(quad_lane() % kHalves);
+  }
+
+  const DecodeParams& params_;
+  const Slice& slice_;
+  RowParts& parts_;
+  Affine* affine_;
+  int warp_;
+  int row_warp_;
+  bool has_rows_;
+  PerRow<float> squares_{};
+  PerRow<float> mean_{};
+  PerRow<float> rstd_{};
+};
+
+}  // namespace freenorm::detail

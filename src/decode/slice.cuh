@@ -1,0 +1,36 @@
+// A warp's part in the decode kernel's work.
+#pragma once
+
+#include "decode/decode_shape.h"
+#include "hopper/fragment.cuh"
+
+namespace freenorm::detail {
+
+// The CTA's slice of the depth, as one warpgroup or its producer sees it.
+struct Slice {
+  int first_column;  // Of x.
+  int blocks;
+  int group;
+
+  // Calls `function(block)` for the warpgroup's blocks, counted within the slice.
+  template <class Function>
+  FREENORM_DEVICE void for_each_block(Function function) const {
+#pragma unroll 1
+    for (int block = group; block < blocks; block += DecodeShape::kGroups) {
+      function(block);
+    }
+  }
+
+  [[nodiscard]] FREENORM_DEVICE int column_of(int block) const {
+    return first_column + block * kBoxEdge;
+  }
+  [[nodiscard]] FREENORM_DEVICE bool is_first(int block) const { return block == group; }
+};
+
+// Which 16 rows a consumer warp has. Warps that share a scheduler get different ones, or with few
+// rows one scheduler would do all the work.
+FREENORM_DEVICE int row_warp_of(int warp) {
+  return (warp + warp / kWarpsPerGroup) % kWarpsPerGroup;
+}
+
+}  // namespace freenorm::detail

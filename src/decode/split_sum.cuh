@@ -1,0 +1,112 @@
+// Adds up the partial results of a cluster's warpgroups, always in the same order.
+#pragma once
+
+#include "decode/slice.cuh"
+#include "hopper/cluster.cuh"
+#include "norm/fragment_norm.cuh"
+
+namespace freenorm::detail {
+
+// A strip of the product, with its rows' sums of squares.
+struct PartialStrip {
+  Strip product;
+  PerRow<float> squares;
+};
+
+// Parts stay in the order of the accumulator, so that every access is contiguous. Each member is
+// for every consumer warp.
+class SplitSum {
+ public:
+  FREENORM_DEVICE SplitSum(const DecodeShape& shape, std::byte* buffer, int warp)
+      : slots_(reinterpret_cast<Slot*>(buffer)),
+        splits_(shape.splits),
+        thread_(row_warp_of(warp) * kWarpSize + lane_index()),
+        group_(warp / kWarpsPerGroup),
+        strips_(row_warp_of(warp) * kWarpRows + fragment_row(0) < shape.rows
+                    ? shape.columns / DecodeShape::kColumnStep
+                    : 0) {}
+
+  template <int kColumns>
+  FREENORM_DEVICE void publish(Accumulator<kColumns>& product, PerRow<float> squares) const {
+    for_each_strip(product, [&](Strip& strip, int first_group) {
+      if (const int index = first_group / Strip::kGroups; index < strips_) {
+        write({strip, squares}, slot(index, group_));
+      }
+    });
+  }
+
+  // Once the consumers have met. Spares the cluster's network, which is slow, all but one part.
+  FREENORM_DEVICE void add_within_cta() const {
+#pragma unroll 1
+    for (int index = group_; index < strips_; index += kGroups) {
+      PartialStrip total = read(slot(index, 0));
+#pragma unroll
+      for (int group = 1; group < kGroups; ++group) {
+        add(total, read(slot(index, group)));
+      }
+      write(total, slot(index, 0));
+    }
+  }
+
+  // Once the cluster has met. Its warps share the strips, and call `function(total, first_group)`
+  // in the lanes that have a row.
+  template <class Function>
+  FREENORM_DEVICE void for_each_total(int own_rank, Function function) const {
+#pragma unroll 1
+    for (int index = own_rank + group_ * splits_; index < strips_; index += kGroups * splits_) {
+      const auto part = [&](int rank) { return read(*in_rank(&slot(index, 0), rank)); };
+      PartialStrip total = part(0);
+#pragma unroll 1
+      for (int rank = 1; rank < splits_; ++rank) {
+        add(total, part(rank));
+      }
+      function(total, index * Strip::kGroups);
+    }
+  }
+
+ private:
+  static constexpr int kGroups = DecodeShape::kGroups;
+
+  // One warpgroup's part of a strip.
+  struct Slot {
+    float4 product[Strip::kGroups][kWarpGroupSize];
+    float2 squares[kWarpGroupSize];
+  };
+  static_assert(sizeof(Slot) == DecodeShape::kPartialStripBytes);
+
+  [[nodiscard]] FREENORM_DEVICE Slot& slot(int strip, int group) const {
+    return slots_[strip * kGroups + group];
+  }
+
+  FREENORM_DEVICE void write(const PartialStrip& part, Slot& slot) const {
+#pragma unroll
+    for (int group = 0; group < Strip::kGroups; ++group) {
+      const auto [upper, lower] = part.product.pairs[group];
+      slot.product[group][thread_] = {upper.x, upper.y, lower.x, lower.y};
+    }
+    slot.squares[thread_] = {part.squares.half[0], part.squares.half[1]};
+  }
+
+  [[nodiscard]] FREENORM_DEVICE PartialStrip read(const Slot& slot) const {
+    const float4 left = slot.product[0][thread_];
+    const float4 right = slot.product[1][thread_];
+    const float2 squares = slot.squares[thread_];
+    return {{{{{left.x, left.y}, {left.z, left.w}}, {{right.x, right.y}, {right.z, right.w}}}},
+            {squares.x, squares.y}};
+  }
+
+  static FREENORM_DEVICE void add(PartialStrip& total, const PartialStrip& part) {
+    total.product.for_each(
+        [&](float2& pair, int group, int half) { pair += part.product.pairs[group][half]; });
+    total.squares.half[0] += part.squares.half[0];
+    total.squares.half[1] += part.squares.half[1];
+  }
+
+  Slot* slots_;
+  int splits_;
+  int thread_;  // As if the warps had their rows in order.
+  int group_;
+  int strips_;  // None in a lane that has no row.
+};
+
+}  // namespace freenorm::detail

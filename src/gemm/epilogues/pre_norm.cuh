@@ -1,0 +1,185 @@
+// Lazy Pre-Norm: multiplies x as it is, measures its rows meanwhile, and normalizes the product.
+//
+// A CTA that has several tiles in a row measures only during the first.
+#pragma once
+
+#include "device/activation.h"
+#include "gemm/epilogues/pre_norm_params.h"
+#include "gemm/kernel.cuh"
+#include "gemm/output_writer.cuh"
+#include "gemm/term_stream.cuh"
+#include "norm/box_moments.cuh"
+#include "norm/fragment_norm.cuh"
+
+namespace freenorm::detail {
+
+template <TileShape kTile, class Element>
+class PreNorm {
+  using Terms = typename TermStream<kTile>::Terms;
+  using Tile = Accumulator<kTile.columns>;
+  static constexpr int kPanelGroups = Panel<Element>::kGroups;
+
+ public:
+  using Params = PreNormParams;
+
+  struct Storage {
+    OutputStorage<kTile.consumer_warps()> output;
+    typename TermStream<kTile>::Storage terms;
+  };
+
+  static constexpr bool kNeedsWholeRows = false;
+  // One for each panel of the output.
+  static constexpr int kSteps = Tile::kGroups / kPanelGroups;
+
+  FREENORM_DEVICE PreNorm(const Params& params, Storage& storage, StageRing&, const TileSchedule&,
+                          const Assignment& work, int warp)
+      : params_(params),
+        storage_(storage),
+        terms_(storage.terms, work.keeps_column()),
+        writer_(storage.output, warp),
+        moments_(warp, params.subtracts_mean),
+        warp_(warp),
+        measures_(params.normalizes) {}
+
+  FREENORM_DEVICE void prepare() const { storage_.terms.prepare(); }
+  FREENORM_DEVICE void start() const {}
+  [[nodiscard]] FREENORM_DEVICE bool needs_whole_grid() const { return false; }
+  [[nodiscard]] FREENORM_DEVICE bool shares_ring() const { return false; }
+  FREENORM_DEVICE void load(TilePlace) const {}
+  [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return has_terms(); }
+
+  FREENORM_DEVICE void help(TilePlace place, int) {
+    terms_.load(params_.terms[place.linear], place.column);
+  }
+
+  template <class Multiply>
+  FREENORM_DEVICE void observe(const std::byte* x, int block, Multiply multiply) {
+    static_assert(BoxMoments<Element>::kSteps == kWgmmaSteps);
+    if (measures_) {
+      multiply([&](auto issue) {
+        moments_.add(x, params_.depth - block * kBlockDepth, block == 0, issue);
+      });
+    } else {
+      multiply(BackToBack{});
+    }
+  }
+
+  FREENORM_DEVICE void conclude() {
+    const Moments row = moments_.moments(params_.depth);
+    // A constant row must give just the offset, and not the rounding error of `mean * sum`.
+    const float own_rstd = rstd(row, params_.eps) * (params_.subtracts_mean && row.m2 == 0 ? 0 : 1);
+    rstd_ = share_in_quad(params_.normalizes ? own_rstd : 1);
+    mean_ = share_in_quad(row.mean);
+  }
+
+  FREENORM_DEVICE void hold(Tile& tile, TilePlace place) {
+    if (has_terms()) {
+      terms_.use([&](const Terms& terms) { hold_with(terms, tile); });
+    } else {
+      hold_without_offsets(tile);
+    }
+    held_place_ = place;
+    measures_ = params_.normalizes && place.ends_row;
+  }
+
+  // Runs under the next tile's MMAs, which `pace(step)` keeps going. The loop is rolled, so that
+  // the code of the activations and of `observe` exists once.
+  template <class Pace>
+  FREENORM_DEVICE void store_held(Pace pace) {
+    const bool activates = params_.activation != Activation::kNone;
+#pragma unroll 1
+    for (int index = 0; index < kSteps; ++index) {
+      pace(index);
+      const Corner corner{held_place_.row + warp_ * kWarpRows,
+                          held_place_.column + index * Panel<Element>::kColumns};
+      writer_.store_panel(params_.outputs[held_place_.linear], corner, [&](Panel<Element> panel) {
+        write_held<0, kSteps>(index, panel);
+        if (__builtin_expect(activates, 0)) {
+          activate_in_place(panel);
+        }
+      });
+    }
+  }
+
+ private:
+  [[nodiscard]] FREENORM_DEVICE bool has_terms() const {
+    return params_.subtracts_mean | params_.has_scales | params_.has_offsets;
+  }
+
+  FREENORM_DEVICE void hold_without_offsets(Tile& tile) {
+    tile.for_each([&](float2 pair, int group, int half) {
+      const float factor = rstd_.half[half];
+      held_.pairs[group][half] = pack<Element>(float2{pair.x * factor, pair.y * factor});
+    });
+  }
+
+  FREENORM_DEVICE void hold_with(const Terms& terms, Tile& tile) {
+    if (params_.subtracts_mean) {
+      for_each_strip(tile, [&](Strip& strip, int group) {
+        terms.sum.apply(strip, group, [&](float product, float sum, int half) {
+          return fmaf(-mean_.half[half], sum, product);
+        });
+      });
+    }
+    if (std::is_same_v<Element, Float16> && params_.has_scales) {
+      for_each_strip(tile, [&](Strip& strip, int group) { terms.scale.scale(strip, group); });
+    }
+    if (params_.has_offsets) {
+      for_each_strip(tile, [&](Strip& strip, int group) {
+        terms.offset.apply(strip, group, [&](float product, float offset, int half) {
+          return fmaf(product, rstd_.half[half], offset);
+        });
+      });
+      held_ = pack<Element>(tile);
+    } else {
+      hold_without_offsets(tile);
+    }
+  }
+
+  // Registers cannot be indexed, so this searches the panels from kFirst to before kEnd.
+  template <int kFirst, int kEnd>
+  FREENORM_DEVICE void write_held(int index, Panel<Element> panel) const {
+    if constexpr (constexpr int kMiddle = (kFirst + kEnd) / 2; kMiddle > kFirst) {
+      index < kMiddle ? write_held<kFirst, kMiddle>(index, panel)
+                      : write_held<kMiddle, kEnd>(index, panel);
+    } else {
+#pragma unroll
+      for (int first = 0; first < kPanelGroups; first += Strip::kGroups) {
+        PackedStrip strip;
+        strip.for_each([&](std::uint32_t& pair, int group, int half) {
+          pair = held_.pairs[kFirst * kPanelGroups + first + group][half];
+        });
+        panel.write(strip, first);
+      }
+    }
+  }
+
+  // In shared memory, where a loop can take the strips a few at a time, in few registers. A lane
+  // reads only what it wrote.
+  FREENORM_DEVICE void activate_in_place(Panel<Element> panel) const {
+    with_activation(params_.activation, [&](auto activate) {
+#pragma unroll 2
+      for (int first = 0; first < kPanelGroups; first += Strip::kGroups) {
+        Strip strip = panel.read(first);
+        strip.for_each(
+            [&](float2& pair, int, int) { pair = {activate(pair.x), activate(pair.y)}; });
+        panel.write(strip, first);
+      }
+    });
+  }
+
+  const Params& params_;
+  Storage& storage_;
+  TermStream<kTile> terms_;
+  OutputWriter<Element> writer_;
+  BoxMoments<Element> moments_;
+  int warp_;
+  bool measures_;
+
+  PerRow<float> rstd_;
+  PerRow<float> mean_;
+  PackedFragment<kTile.columns> held_;  // Before the activation.
+  TilePlace held_place_;
+};
+
+}  // namespace freenorm::detail

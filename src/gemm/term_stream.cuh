@@ -1,0 +1,70 @@
+// Brings each tile's column terms into shared memory, a tile ahead of their use.
+#pragma once
+
+#include "gemm/loader.cuh"
+#include "hopper/column_vector.cuh"
+#include "norm/column_terms.h"
+
+namespace freenorm::detail {
+
+// A ring of its own, from the helper warp to the consumers.
+template <TileShape kTile>
+class TermStream {
+  static constexpr int kStages = 2;
+
+ public:
+  struct Terms {
+    ColumnVector<kTile.columns> sum;
+    ColumnVector<kTile.columns> scale;
+    ColumnVector<kTile.columns> offset;
+  };
+
+  struct Storage {
+    Terms stages[kStages];
+    RingBarriers<kStages> barriers;
+
+    // For the consumers.
+    FREENORM_DEVICE void prepare() {
+      if (threadIdx.x == 0) {
+        barriers.initialize(kTile.consumer_warps(), 1);
+      }
+    }
+  };
+
+  // A CTA that `keeps_column` needs only the first tile's.
+  FREENORM_DEVICE TermStream(Storage& storage, bool keeps_column)
+      : ring_({storage.stages, kStages, sizeof(Terms)}, storage.barriers, Sharers::only_this_cta()),
+        keeps_column_(keeps_column) {}
+
+  // For the helper warp.
+  FREENORM_DEVICE void load(const ColumnTerms& source, int first_column) {
+    if (has_the_next()) {
+      return;
+    }
+    ring_.fill([&](std::byte* stage) {
+      Terms& terms = *reinterpret_cast<Terms*>(stage);
+      terms.sum.load(source.sum, first_column);
+      terms.scale.load(source.scale, first_column);
+      terms.offset.load(source.offset, first_column);
+    });
+  }
+
+  // For a consumer warp: calls `function(terms)` with the next tile's.
+  template <class Function>
+  FREENORM_DEVICE void use(Function function) {
+    function(*reinterpret_cast<const Terms*>(has_the_next() ? ring_.data(0) : ring_.take()));
+    __syncwarp();
+    ring_.release(ring_.latest(), !keeps_column_);
+    __syncwarp();  // See in_one_lane.
+  }
+
+ private:
+  [[nodiscard]] FREENORM_DEVICE bool has_the_next() const {
+    return keeps_column_ && ring_.latest() == 0;
+  }
+
+  StageRing ring_;
+  bool keeps_column_;
+};
+
+}  // namespace freenorm::detail

@@ -1,0 +1,25 @@
+// What follows a cuBLASLt product, as a kernel of its own. Ampere and later.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "freenorm/activation.h"
+#include "freenorm/views.h"
+
+namespace freenorm::detail {
+
+// output = activation(product * scale + offset)
+//
+// Every operand may have any dtype, and the output may be the product. A vector that is absent has
+// null data.
+struct UnfusedEpilogueParams {
+  ConstMatrix product;
+  ConstVector scale;
+  ConstVector offset;
+  Activation activation;
+  Matrix output;
+};
+
+cudaError_t launch_unfused_epilogue(const UnfusedEpilogueParams& params, cudaStream_t stream);
+
+}  // namespace freenorm::detail

@@ -1,0 +1,41 @@
+// What the cost models are built from.
+//
+// Their terms follow the kernels' structure. Their constants are a least-squares fit of log time,
+// over the candidates at random shapes on an H200. benchmarks/planner.py shows how well they
+// choose. All times are in microseconds.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "gemm/tile_shape.h"
+
+namespace freenorm::detail {
+
+// The time of activities that overlap: close to the longest, and more where they are alike.
+template <class... Times>
+double overlapped(Times... times) {
+  return std::sqrt(std::sqrt(((times * times * times * times) + ...)));
+}
+
+// How much dearer rows are to move when they do not start on a cache line.
+struct Straddling {
+  double on_sector;
+  double off_sector;
+
+  [[nodiscard]] double factor(std::int64_t columns) const {
+    return columns % 64 == 0 ? 1 : columns % 16 == 0 ? on_sector : off_sector;
+  }
+};
+
+inline double real(std::int64_t number) { return static_cast<double>(number); }
+
+// Relative to the largest tile.
+inline double area(TileShape tile) { return tile.rows * tile.columns / (128.0 * 256.0); }
+
+// Of cuBLASLt's tiles, at the least.
+inline double padded_flops(std::int64_t m, std::int64_t k, std::int64_t n) {
+  return 2 * real(round_up<std::int64_t>(m, 64)) * real(round_up<std::int64_t>(n, 64)) * real(k);
+}
+
+}  // namespace freenorm::detail

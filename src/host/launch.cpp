@@ -1,0 +1,111 @@
+// Tensor maps and kernel launches.
+#include "host/launch.h"
+
+#include <cudaTypedefs.h>
+
+#include <array>
+#include <span>
+
+#include "device/layout.h"
+#include "hopper/geometry.h"
+#include "host/cuda_check.h"
+
+namespace freenorm::detail {
+namespace {
+
+// Found at run time, so that the library loads where there is no driver.
+PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
+  static const auto encoder = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
+          "finding cuTensorMapEncodeTiled");
+    if (function == nullptr) {
+      fail(StatusCode::kCudaError, "the driver lacks cuTensorMapEncodeTiled");
+    }
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  return encoder;
+}
+
+cudaLaunchAttribute cluster_of(int size) {
+  return {.id = cudaLaunchAttributeClusterDimension,
+          .pad = {},
+          .val = {.clusterDim = {static_cast<unsigned>(size), 1, 1}}};
+}
+
+cudaLaunchAttribute attribute_for(Residency residency) {
+  if (residency == Residency::kWholeGrid) {
+    return {.id = cudaLaunchAttributeCooperative, .pad = {}, .val = {.cooperative = 1}};
+  }
+  return {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+          .pad = {},
+          .val = {.programmaticStreamSerializationAllowed = 1}};
+}
+
+cudaLaunchConfig_t launch_config(int ctas, int threads, int shared_bytes, Stream stream,
+                                 std::span<cudaLaunchAttribute> attributes) {
+  return {.gridDim = static_cast<unsigned>(ctas),
+          .blockDim = static_cast<unsigned>(threads),
+          .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes),
+          .stream = stream,
+          .attrs = attributes.data(),
+          .numAttrs = static_cast<unsigned>(attributes.size())};
+}
+
+}  // namespace
+
+CUtensorMap tensor_map(const ConstMatrix& matrix, int box_rows, Promotion promotion) {
+  const std::array extents{static_cast<cuuint64_t>(matrix.columns),
+                           static_cast<cuuint64_t>(matrix.rows)};
+  const auto row_pitch = static_cast<cuuint64_t>(pitch(matrix));
+  const std::array box{static_cast<cuuint32_t>(kLineBytes / size_of(matrix.dtype)),
+                       static_cast<cuuint32_t>(box_rows)};
+  const std::array<cuuint32_t, 2> element_strides{1, 1};
+  // The engine only moves bits, so only the size of the type matters.
+  const auto type =
+      size_of(matrix.dtype) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  CUtensorMap map;
+  const CUresult result = tensor_map_encoder()(
+      &map, type, extents.size(), const_cast<void*>(matrix.data), extents.data(), &row_pitch,
+      box.data(), element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      promotion == Promotion::kOneLine ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+                                       : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS) {
+    fail(StatusCode::kCudaError, "encoding a tensor map failed with driver error ", result);
+  }
+  return map;
+}
+
+Launcher::Launcher(const void* function, int threads, int shared_bytes)
+    : function_(function), threads_(threads), shared_bytes_(shared_bytes) {
+  // The same limit for every launch, so that threads cannot lower each other's.
+  check(
+      cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
+      "reserving shared memory");
+  check(cudaFuncSetAttribute(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+        "allowing large clusters");
+}
+
+int Launcher::resident_clusters(int cluster_size) const {
+  std::array attributes{cluster_of(cluster_size)};
+  const cudaLaunchConfig_t config =
+      launch_config(cluster_size, threads_, shared_bytes_, nullptr, attributes);
+  int clusters = 0;
+  if (cudaOccupancyMaxActiveClusters(&clusters, function_, &config) != cudaSuccess) {
+    cudaGetLastError();
+    return 0;
+  }
+  return clusters;
+}
+
+void Launcher::launch(int ctas, int cluster_size, Residency residency, void** arguments,
+                      Stream stream) const {
+  std::array attributes{cluster_of(cluster_size), attribute_for(residency)};
+  const cudaLaunchConfig_t config =
+      launch_config(ctas, threads_, shared_bytes_, stream, attributes);
+  check(cudaLaunchKernelExC(&config, function_, arguments), "launching a kernel");
+}
+
+}  // namespace freenorm::detail

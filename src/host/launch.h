@@ -1,0 +1,42 @@
+// Tensor maps, and launches of kernels that run in clusters.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "freenorm/views.h"
+
+namespace freenorm::detail {
+
+// How much a miss brings into L2. Two lines gain a GEMM up to 2%, and lose the decode kernel 7%.
+enum class Promotion : std::uint8_t { kOneLine, kTwoLines };
+
+// Describes a row-major matrix to the copy engine, in swizzled boxes of `box_rows` lines. Needs a
+// current context.
+CUtensorMap tensor_map(const ConstMatrix& matrix, int box_rows,
+                       Promotion promotion = Promotion::kTwoLines);
+
+enum class Residency : std::uint8_t {
+  kPerCluster,  // Clusters are independent. The launch may overlap the previous kernel's end.
+  kWholeGrid,   // All CTAs run at once, or the launch is refused.
+};
+
+class Launcher {
+ public:
+  // Also gives a new thread its current context.
+  Launcher(const void* function, int threads, int shared_bytes);
+
+  // Zero if the device cannot run clusters of this size.
+  [[nodiscard]] int resident_clusters(int cluster_size) const;
+
+  void launch(int ctas, int cluster_size, Residency residency, void** arguments,
+              Stream stream) const;
+
+ private:
+  const void* function_;
+  int threads_;
+  int shared_bytes_;
+};
+
+}  // namespace freenorm::detail

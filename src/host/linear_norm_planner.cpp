@@ -1,0 +1,103 @@
+// Lists the candidates, costs them, and takes the cheapest.
+#include "host/linear_norm_planner.h"
+
+#include "host/cost_model.h"
+
+namespace freenorm::detail {
+namespace {
+
+Path path_of(Transport transport) {
+  switch (transport) {
+    case Transport::kNone:
+      return Path::kOneTile;
+    case Transport::kCluster:
+      return Path::kCluster;
+    case Transport::kGlobal:
+      break;
+  }
+  return Path::kGlobal;
+}
+
+// Fusing must not lose, so it has to win by more than the estimates tend to err. They err most
+// where rows straddle cache lines.
+double margin_for_error(const Problem& problem) {
+  return problem.k % kBoxEdge == 0 && problem.n % kBoxEdge == 0 ? 0.93 : 0.88;
+}
+
+Choice unfused(const Problem& problem, const char* reason) {
+  const UnfusedConfig config = unfused_config(problem);
+  return {{.workspace_bytes = config.product_bytes + config.scratch_bytes, .reason = reason}, {}};
+}
+
+Plan plan_of(const FusedConfig& config) {
+  Plan plan = config.plan(path_of(config.transport));
+  if (config.transport == Transport::kGlobal) {
+    plan.workspace_bytes = static_cast<std::size_t>(plan.ctas) * mailbox_bytes(config.tile.rows);
+  }
+  return plan;
+}
+
+}  // namespace
+
+std::vector<FusedConfig> fused_candidates(const Problem& problem, const DeviceFacts& device) {
+  std::vector<FusedConfig> candidates;
+  for (const TileShape tile : kTileShapes) {
+    const auto row_tiles = static_cast<int>(ceil_div<std::int64_t>(problem.m, tile.rows));
+    const auto column_tiles = static_cast<int>(ceil_div<std::int64_t>(problem.n, tile.columns));
+    if (tile.consumer_groups() > 2 && column_tiles > 1) {
+      continue;  // Beside each other, such thin tiles would each read all of x for little work.
+    }
+    const auto consider = [&](Transport transport, int cluster_size, ClusterAxis axis) {
+      if (const auto schedule = with_band_height(
+              {row_tiles, column_tiles, 0, column_tiles, cluster_size, axis}, device)) {
+        candidates.push_back({{tile, *schedule}, transport});
+      }
+    };
+    if (1 < column_tiles && column_tiles <= kMaxClusterSize) {
+      consider(Transport::kCluster, column_tiles, ClusterAxis::kColumns);
+    }
+    if (column_tiles == 1 || device.launches_cooperatively) {
+      const Transport transport = column_tiles == 1 ? Transport::kNone : Transport::kGlobal;
+      consider(transport, 1, ClusterAxis::kRows);
+      consider(transport, 2, ClusterAxis::kRows);
+    }
+  }
+  return candidates;
+}
+
+UnfusedConfig unfused_config(const Problem& problem) {
+  if (problem.empty()) {
+    return {};
+  }
+  const auto columns = round_up<std::int64_t>(problem.n, 8);
+  const std::int64_t rows = slab_rows(problem.m, columns * 4);
+  const auto product = round_up<std::int64_t>(rows * columns * 4, Workspace::kAlignment);
+  return {rows, static_cast<std::size_t>(product), cublas_scratch_bytes(rows * columns)};
+}
+
+Choice choose(const Problem& problem, const DeviceFacts& whole_device, const PlanRequest& request) {
+  const DeviceFacts device = as_requested(whole_device, request);
+  if (const char* reason = reason_not_to_fuse(request, device, problem.empty(), problem.obstacle)) {
+    return unfused(problem, reason);
+  }
+  const std::vector<FusedConfig> candidates = fused_candidates(problem, device);
+  if (candidates.empty()) {
+    return unfused(problem,
+                   cannot_fuse(request, "a row needs more CTAs than the GPU can run together"));
+  }
+  Contest<FusedConfig> contest(request);
+  for (const FusedConfig& config : candidates) {
+    contest.enter(config, plan_of(config), fused_microseconds(problem, config));
+  }
+  const Verdict verdict = judge(request, contest.microseconds(),
+                                margin_for_error(problem) * unfused_microseconds(problem, device));
+  const auto& winner = contest.winner();
+  if (!verdict.fuses || !winner) {
+    return unfused(problem, verdict.reason);
+  }
+  Choice choice{winner->plan, winner->config};
+  choice.plan.reason = verdict.reason;
+  return choice;
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,178 @@
+// The cost model of norm_linear. See cost_terms.h.
+#include "device/linear_table.h"
+#include "host/cost_model.h"
+#include "host/cost_terms.h"
+
+namespace freenorm::detail {
+namespace {
+
+double weight_bytes(const NormLinearProblem& problem) {
+  return 2 * real(problem.n()) * real(problem.k);
+}
+
+namespace lazy {
+
+constexpr double kLaunch = 2.02;
+constexpr double kFoldLaunch = 2.88;
+constexpr double kFoldBytesPerMicrosecond = 2.47e6;
+constexpr double kLoadLine = 0.000601;
+constexpr double kL2BytesPerMicrosecond = 10.2e6;
+constexpr double kPairFactor = 1.01;
+// A warp's own time, which its neighbours' MMAs can hide.
+constexpr double kIssueBlock = 0.124;
+constexpr double kMeasureRms = 0.192;
+constexpr double kMeasureLayer = 0.256;
+constexpr double kStorePanel = 0.277;
+constexpr double kExposedMeasure = 0.248;  // The share of measuring that they do not hide.
+constexpr double kEndTile = 0.0111;
+// These three are for a tile of 128 x 256, and scale with the area.
+constexpr double kMultiplyBlock = 0.69;
+constexpr double kHold = 0.099;
+constexpr double kTerms = 0.415;
+constexpr double kL2Bytes = 126e6;
+constexpr double kDramBytesPerMicrosecond = 3.56e6;
+constexpr double kDramEnergyBytesPerMicrosecond =
+    52.6e6;  // Traffic takes power from the tensor cores.
+constexpr Straddling kLoadStraddling{1.06, 1.59};
+
+// The share of a second read that comes from DRAM, once `bytes` have passed through L2.
+double miss_rate(double bytes) { return bytes * bytes / (bytes * bytes + kL2Bytes * kL2Bytes); }
+
+double dram_bytes(std::int64_t m, const NormLinearProblem& problem, const GemmConfig& config) {
+  const auto& [tile, schedule] = config;
+  const double n = real(problem.n());
+  const double row_bytes = 2 * real(problem.k);
+  const double band_rows = schedule.band_height * tile.rows;
+  const auto reads = [&](int times, double columns_between) {
+    return 1 + (times - 1) * miss_rate((band_rows + columns_between) * row_bytes +
+                                       2 * band_rows * columns_between);
+  };
+  const double x_reads = reads(ceil_div(schedule.column_tiles, schedule.band_width),
+                               schedule.band_width * tile.columns);
+  const double weight_reads = reads(ceil_div(schedule.row_tiles, schedule.band_height), n);
+  return (real(m) * x_reads + n * weight_reads) * row_bytes + 2 * real(m) * n;
+}
+
+double time(std::int64_t m, const NormLinearProblem& problem, const GemmConfig& config,
+            double measure_block) {
+  const auto& [tile, schedule] = config;
+  const double blocks = real(ceil_div<std::int64_t>(problem.k, kBlockDepth));
+  // Multicast has been seen to gain only where lines straddle.
+  const double lines = tile.rows + tile.columns +
+                       (kLoadStraddling.factor(problem.k) - 1) *
+                           (tile.rows + real(tile.columns) / schedule.cluster_size);
+  const double block = overlapped(kMultiplyBlock * area(tile), kLoadLine * lines,
+                                  lines * kLineBytes * schedule.ctas() / kL2BytesPerMicrosecond);
+  const double store = kStorePanel * tile.weight_boxes();
+  const double hold = kEndTile + area(tile) * (kHold + (problem.has_terms ? kTerms : 0));
+  const auto tile_time = [&](double measure, double steps) {
+    return overlapped(blocks * (block + kExposedMeasure * area(tile) * measure),
+                      blocks * (kIssueBlock + measure) + steps) +
+           hold;
+  };
+  const double down = ceil_div(schedule.row_tiles, schedule.band_height);
+  const double across = ceil_div(schedule.column_tiles, schedule.band_width);
+  const double tiles = tile_time(measure_block, 0) + (down - 1) * tile_time(measure_block, store) +
+                       down * (across - 1) * tile_time(0, store) + store;
+  const double bytes = dram_bytes(m, problem, config);
+  return kLaunch + (schedule.cluster_size > 1 ? kPairFactor : 1) *
+                       overlapped(tiles + bytes / kDramEnergyBytesPerMicrosecond,
+                                  bytes / kDramBytesPerMicrosecond);
+}
+
+}  // namespace lazy
+
+namespace decode {
+
+constexpr double kLaunch = 0.234;
+constexpr double kStart = 2.3;
+constexpr double kExchangeSplit = 0.968;
+constexpr double kExchange = 0.685;
+// A warpgroup's time for a block, which is longer with more rows, wider tiles, or a first pass.
+constexpr double kBlock = 0.203;
+constexpr double kAllRows = 0.126;
+constexpr double kBox = 0.213;
+constexpr double kMeasureBlock = 0.215;
+constexpr double kSumAllRows = 2.24;  // For the widest tile.
+constexpr double kSumSplit = 0.149;
+constexpr double kSmBytesPerMicrosecond = 65.9e3;
+constexpr double kDramBytesPerMicrosecond = 3.32e6;
+
+double time(const NormLinearProblem& problem, const DecodeShape& shape, const DeviceFacts& device) {
+  const int tiles = LinearTable(problem.widths, shape.columns).column_tiles();
+  const double turns = ceil_div(shape.slice_blocks(), DecodeShape::kGroups);
+  const double rows = real(shape.x_box_rows()) / DecodeShape::kMaxRows;
+  const double measure = problem.only_scales ? 0
+                                             : kExchange + kExchangeSplit * (shape.splits - 1) +
+                                                   turns * (kMeasureBlock + kAllRows * rows);
+  const double multiply =
+      turns * (kBlock + kAllRows * rows + kBox * ceil_div(shape.columns, kBoxEdge));
+  const double load = shape.slice_blocks() * shape.weight_box_bytes() / kSmBytesPerMicrosecond;
+  const double sum = kSumAllRows * rows * shape.columns / DecodeShape::kMaxColumns +
+                     kSumSplit * (shape.splits - 1);
+  const double cta = kStart + overlapped(measure + multiply, load);
+  const double waves = ceil_div(tiles, device.resident_clusters[shape.splits]);
+  return kLaunch + sum +
+         overlapped(waves * cta + (waves - 1) * sum,
+                    weight_bytes(problem) / kDramBytesPerMicrosecond);
+}
+
+}  // namespace decode
+
+namespace two_step {
+
+constexpr double kLaunch = 2.21;  // Of each kernel.
+constexpr double kNormColumn = 1.34e-05;
+constexpr double kNormBytesPerMicrosecond = 3e6;
+constexpr double kSplitDepth = 0.0551;  // Times the root of K.
+constexpr double kFlopsPerMicrosecondPerSm = 4.63e6;
+constexpr double kGemmBytesPerMicrosecond = 4.41e6;
+constexpr Straddling kStraddling{1.04, 1.23};
+
+double cublas_time(const NormLinearProblem& problem, std::int64_t n, int sm_count) {
+  const double outputs = real(problem.m) * real(n);
+  const double product_bytes = outputs * (problem.second_pass == SecondPass::kFromFp32 ? 4 : 2);
+  const double gemm = overlapped(
+      padded_flops(problem.m, problem.k, n) * kStraddling.factor(problem.k) /
+          (kFlopsPerMicrosecondPerSm * sm_count),
+      (2 * real(problem.m + n) * real(problem.k) + product_bytes) / kGemmBytesPerMicrosecond);
+  const double second_pass = kLaunch + (product_bytes + 2 * outputs) / kNormBytesPerMicrosecond;
+  return kLaunch + kSplitDepth * std::sqrt(real(problem.k)) + gemm +
+         (problem.second_pass == SecondPass::kNone ? 0 : second_pass);
+}
+
+}  // namespace two_step
+}  // namespace
+
+double lazy_microseconds(const NormLinearProblem& problem, const GemmConfig& config) {
+  using namespace lazy;
+  const double fold = kFoldLaunch + 2 * weight_bytes(problem) / kFoldBytesPerMicrosecond;
+  return (problem.needs_fold ? fold : 0) +
+         time(problem.m, problem, config, problem.subtracts_mean ? kMeasureLayer : kMeasureRms);
+}
+
+double decode_microseconds(const NormLinearProblem& problem, const DecodeShape& shape,
+                           const DeviceFacts& device) {
+  return decode::time(problem, shape, device);
+}
+
+double norm_microseconds(const NormLinearProblem& problem) {
+  using namespace two_step;
+  const double bytes = real(problem.m) * real(problem.k) * (problem.x_element_bytes + 2);
+  return kLaunch + kNormColumn * real(problem.k) + bytes / kNormBytesPerMicrosecond;
+}
+
+double cublas_microseconds(const NormLinearProblem& problem, const DeviceFacts& device) {
+  double total = 0;
+  for (const std::int64_t n : problem.widths) {
+    total += two_step::cublas_time(problem, n, device.sm_count);
+  }
+  return total;
+}
+
+double plain_microseconds(std::int64_t m, const NormLinearProblem& problem,
+                          const GemmConfig& config) {
+  return lazy::time(m, problem, config, 0);
+}
+
+}  // namespace freenorm::detail

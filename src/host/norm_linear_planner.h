@@ -1,0 +1,42 @@
+// Chooses how to run norm_linear. Pure: the same inputs give the same choice, with no GPU involved.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "decode/decode_shape.h"
+#include "host/planning.h"
+#include "host/problem.h"
+
+namespace freenorm::detail {
+
+// The streaming norm, a slab of rows at a time, and then a GEMM. The workspace holds the normalized
+// slab, then the fp32 product if there is one, then cuBLASLt's scratch.
+struct TwoStepConfig {
+  std::int64_t slab_rows = 0;
+  std::optional<GemmConfig> gemm = {};  // Without it, the GEMM is cuBLASLt's.
+  std::size_t normalized_bytes = 0;
+  std::size_t product_bytes = 0;
+  std::size_t scratch_bytes = 0;
+};
+
+struct NormLinearChoice {
+  Plan plan;
+  std::variant<TwoStepConfig, GemmConfig, DecodeShape> config;
+};
+
+// The workspace of a fold holds, for each linear in turn, its folded weight and its terms.
+std::size_t folded_weight_bytes(std::int64_t n, std::int64_t k);
+std::size_t folded_terms_bytes(std::int64_t n);
+
+// Every way to run each kernel that fits the device.
+std::vector<GemmConfig> lazy_candidates(std::int64_t m, const NormLinearProblem& problem,
+                                        const DeviceFacts& device);
+std::vector<DecodeShape> decode_candidates(const NormLinearProblem& problem,
+                                           const DeviceFacts& device);
+
+// Throws if nothing satisfies the request.
+NormLinearChoice choose(const NormLinearProblem& problem, const DeviceFacts& device,
+                        const PlanRequest& request);
+
+}  // namespace freenorm::detail

@@ -1,0 +1,248 @@
+// A block folds the whole depth of a few outputs: it measures them if it must, then writes them.
+#include <algorithm>
+
+#include "device/chunk.cuh"
+#include "device/layout.h"
+#include "device/linear_table.h"
+#include "norm/column_terms.h"
+#include "norm/fold.h"
+#include "norm/held_part.h"
+
+namespace freenorm::detail {
+namespace {
+
+constexpr int kMaxWarps = 16;
+constexpr int kBatch = 4;  // Chunks that a thread keeps in flight.
+
+struct FoldParams {
+  FoldJob jobs[kMaxLinears];
+  NormParams norm;
+};
+
+// A chunk runs along the depth of one output or, if the weight is transposed, across eight outputs.
+template <bool kTransposed>
+struct Geometry {
+  static constexpr int kThreadOutputs = kTransposed ? kChunkElements : 1;
+  static constexpr int kThreadDepth = kChunkElements / kThreadOutputs;
+  static constexpr int kLanesAcross = kTransposed ? 4 : 1;  // Makes an access 64 bytes or more.
+  static constexpr int kBlockOutputs = kLanesAcross * kThreadOutputs;
+};
+
+template <class Element, bool kTransposed>
+class Folder : Geometry<kTransposed> {
+  using Geometry<kTransposed>::kThreadOutputs, Geometry<kTransposed>::kThreadDepth,
+      Geometry<kTransposed>::kLanesAcross, Geometry<kTransposed>::kBlockOutputs;
+  using PerOutput = float[kThreadOutputs];
+  static constexpr bool kScales = std::is_same_v<Element, Float16>;
+  static constexpr int kFractionBits = kScales ? 10 : 7;
+
+ public:
+  FREENORM_DEVICE Folder(const FoldJob& job, const NormParams& norm)
+      : job_(job),
+        norm_(norm),
+        output_(blockIdx.x * kBlockOutputs + threadIdx.x % kLanesAcross * kThreadOutputs) {}
+
+  FREENORM_DEVICE void run() {
+    if (kScales || norm_.subtracts_mean || norm_.bias.size > 0) {
+      measure();
+    }
+    PerOutput sums = {};
+    for_each_chunk([&](WideChunk& weights, int depth) {
+      apply_gain(weights, depth);
+      for_each(weights, [&](float& weight, int, int output) {
+        weight = (weight - centres_[output]) * (kScales ? power_of_two(exponent(output)) : 1);
+      });
+      const auto rounded = Chunk<Element>::rounding(weights);
+      *at<Chunk<Element>>(job_.folded, depth) = rounded;
+      rounded.unpack_to(weights);
+      for_each(weights, [&](float weight, int, int output) { sums[output] += weight; });
+    });
+    reduce(sums, add);
+    write_terms(sums);
+  }
+
+ private:
+  static FREENORM_DEVICE float add(float a, float b) { return a + b; }
+
+  FREENORM_DEVICE void measure() {
+    for_each_chunk([&](WideChunk& weights, int depth) {
+      WideChunk shifts;
+      read_along_depth(norm_.bias, depth, shifts);
+      for_each(weights,
+               [&](float weight, int i, int output) { offsets_[output] += weight * shifts[i]; });
+      apply_gain(weights, depth);
+      for_each(weights, [&](float weight, int, int output) {
+        centres_[output] += weight;
+        peaks_[output] = fmaxf(peaks_[output], fabsf(weight));
+      });
+    });
+    reduce(offsets_, add);
+    reduce(centres_, add);
+    reduce(peaks_, [](float a, float b) { return fmaxf(a, b); });
+#pragma unroll
+    for (int i = 0; i < kThreadOutputs; ++i) {
+      const int ulp = peak_exponent(i) - kFractionBits;
+      const float mean = centres_[i] / static_cast<float>(job_.weight.columns);
+      centres_[i] = norm_.subtracts_mean ? rintf(mean * power_of_two(-ulp)) * power_of_two(ulp) : 0;
+    }
+  }
+
+  [[nodiscard]] FREENORM_DEVICE int peak_exponent(int output) const {
+    return std::clamp(static_cast<int>(__float_as_uint(peaks_[output]) >> 23) - 127, -100, 127);
+  }
+
+  // Brings the peak below 2^14. Centring can at most double it.
+  [[nodiscard]] FREENORM_DEVICE int exponent(int output) const {
+    return kScales ? 13 - peak_exponent(output) : 0;
+  }
+
+  FREENORM_DEVICE void write_terms(const PerOutput& sums) const {
+    if (threadIdx.x < kLanesAcross && output_ < job_.weight.rows) {
+#pragma unroll
+      for (int i = 0; i < kThreadOutputs; ++i) {
+        float* column = static_cast<float*>(job_.terms.data) + output_ + i;
+        column[kSumRow * job_.terms.row_stride] = sums[i];
+        column[kScaleRow * job_.terms.row_stride] = power_of_two(-exponent(i));
+        column[kOffsetRow * job_.terms.row_stride] =
+            offsets_[i] + element_or(job_.bias, output_ + i, 0);
+      }
+    }
+  }
+
+  template <class Pointee, class View>
+  [[nodiscard]] FREENORM_DEVICE Pointee* at(const View& matrix, int depth) const {
+    using Item = std::conditional_t<std::is_const_v<Pointee>, const Element, Element>;
+    return reinterpret_cast<Pointee*>(static_cast<Item*>(matrix.data) +
+                                      (kTransposed ? depth * matrix.column_stride + output_
+                                                   : output_ * matrix.row_stride + depth));
+  }
+
+  // Calls `function(weights, depth)` for the thread's chunks.
+  template <class Function>
+  FREENORM_DEVICE void for_each_chunk(Function function) const {
+    const int end = output_ < job_.weight.rows ? static_cast<int>(job_.weight.columns) : 0;
+    const int step = blockDim.x / kLanesAcross * kThreadDepth;
+    for (int first = threadIdx.x / kLanesAcross * kThreadDepth; first < end;
+         first += kBatch * step) {
+      Chunk<Element> chunks[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int depth = first + i * step;
+        chunks[i] = depth < end ? *at<const Chunk<Element>>(job_.weight, depth) : Chunk<Element>{};
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (const int depth = first + i * step; depth < end) {
+          WideChunk weights;
+          chunks[i].unpack_to(weights);
+          function(weights, depth);
+        }
+      }
+    }
+  }
+
+  // Calls `function(weight, index, which of the thread's outputs)`.
+  template <class Function>
+  static FREENORM_DEVICE void for_each(WideChunk& weights, Function function) {
+#pragma unroll
+    for (int i = 0; i < kChunkElements; ++i) {
+      function(weights[i], i, i % kThreadOutputs);
+    }
+  }
+
+  static FREENORM_DEVICE void read_along_depth(const ConstVector& vector, int depth,
+                                               WideChunk& values) {
+    if constexpr (kTransposed) {
+      const float value = element_or(vector, depth, 0);
+      for_each(values, [&](float& each, int, int) { each = value; });
+    } else {
+      read_chunk(vector, depth, values);
+    }
+  }
+
+  FREENORM_DEVICE void apply_gain(WideChunk& weights, int depth) const {
+    WideChunk gains;
+    read_along_depth(norm_.weight, depth, gains);
+    for_each(weights, [&](float& weight, int i, int) { weight *= norm_.gain_offset + gains[i]; });
+  }
+
+  // For the whole block: combines the values of all threads that share an output, in a fixed order.
+  template <class Combine>
+  static FREENORM_DEVICE void reduce(PerOutput& values, Combine combine) {
+    __shared__ PerOutput by_warp[kMaxWarps][kLanesAcross];
+    __syncthreads();  // The previous values have been read.
+#pragma unroll
+    for (int i = 0; i < kThreadOutputs; ++i) {
+      for (int bit = kLanesAcross; bit < kWarpSize; bit *= 2) {
+        values[i] = combine(values[i], __shfl_xor_sync(kWholeWarp, values[i], bit));
+      }
+      if (threadIdx.x % kWarpSize < kLanesAcross) {
+        by_warp[threadIdx.x / kWarpSize][threadIdx.x % kLanesAcross][i] = values[i];
+      }
+      values[i] = 0;
+    }
+    __syncthreads();
+    for (unsigned warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
+#pragma unroll
+      for (int i = 0; i < kThreadOutputs; ++i) {
+        values[i] = combine(values[i], by_warp[warp][threadIdx.x % kLanesAcross][i]);
+      }
+    }
+  }
+
+  const FoldJob& job_;
+  const NormParams& norm_;
+  int output_;  // The thread's first.
+  PerOutput centres_ = {};
+  PerOutput peaks_ = {};
+  PerOutput offsets_ = {};
+};
+
+template <class Element, bool kTransposed>
+__global__ __launch_bounds__(kMaxWarps* kWarpSize) void fold_kernel(
+    const __grid_constant__ FoldParams params) {
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+  Folder<Element, kTransposed>(params.jobs[blockIdx.y], params.norm).run();
+}
+
+template <bool kTransposed>
+cudaError_t launch(std::span<const FoldJob> jobs, const NormParams& norm, cudaStream_t stream) {
+  using Shape = Geometry<kTransposed>;
+  FoldParams params{.jobs = {}, .norm = norm};
+  std::int64_t widest = 0;
+  for (std::size_t i = 0; i < jobs.size(); ++i) {
+    params.jobs[i] = jobs[i];
+    widest = std::max(widest, jobs[i].weight.rows);
+  }
+  // As many warps as take the depth in one batch.
+  const ConstMatrix& weight = jobs.front().weight;
+  constexpr std::int64_t kWarpDepth =
+      kWarpSize / Shape::kLanesAcross * Shape::kThreadDepth * kBatch;
+  const auto warps = std::clamp<std::int64_t>(ceil_div(weight.columns, kWarpDepth), 1, kMaxWarps);
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      .gridDim = {static_cast<unsigned>(ceil_div<std::int64_t>(widest, Shape::kBlockOutputs)),
+                  static_cast<unsigned>(jobs.size())},
+      .blockDim = static_cast<unsigned>(warps * kWarpSize),
+      .dynamicSmemBytes = 0,
+      .stream = stream,
+      .attrs = &overlap,
+      .numAttrs = 1};
+  return cudaLaunchKernelEx(&config,
+                            weight.dtype == DType::kBFloat16 ? fold_kernel<BFloat16, kTransposed>
+                                                             : fold_kernel<Float16, kTransposed>,
+                            params);
+}
+
+}  // namespace
+
+cudaError_t launch_fold(std::span<const FoldJob> jobs, const NormParams& norm,
+                        cudaStream_t stream) {
+  return is_row_major(jobs.front().weight) ? launch<false>(jobs, norm, stream)
+                                           : launch<true>(jobs, norm, stream);
+}
+
+}  // namespace freenorm::detail

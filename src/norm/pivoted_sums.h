@@ -1,0 +1,30 @@
+// The sums from which a row gets its moments in one pass.
+#pragma once
+
+#include "norm/moments.h"
+
+namespace freenorm::detail {
+
+struct Sums {
+  float values = 0;
+  float squares = 0;
+
+  FREENORM_HOST_DEVICE void add(float value) {
+    values += value;
+    squares = fmaf(value, value, squares);
+  }
+
+  FREENORM_HOST_DEVICE Sums operator+(Sums other) const {
+    return {values + other.values, squares + other.squares};
+  }
+};
+
+// Subtracting a pivot is a quarter of the work, so most rows go without. Their first values decide:
+// if their mean is over four standard deviations, it becomes the pivot. Later values cannot be far
+// from the pivot unless the whole row's variance is large too, which bounds what can cancel.
+FREENORM_HOST_DEVICE float pivot_for(Sums first, float count) {
+  const float mean = divide_by_count(first.values, count);
+  return 17 * mean * first.values <= 16 * first.squares ? 0 : mean;
+}
+
+}  // namespace freenorm::detail
