@@ -1,82 +1,14 @@
 // The public interface on a GPU, with no PyTorch: fp64 references, poisoned memory, guard bands.
-#include <cuda_bf16.h>
-#include <cuda_runtime_api.h>
 #include <gtest/gtest.h>
 
 #include <cmath>
-#include <memory>
-#include <random>
 #include <vector>
 
 #include "freenorm/freenorm.h"
+#include "on_gpu.h"
 
 namespace freenorm {
 namespace {
-
-using DeviceMemory = std::unique_ptr<void, decltype(&cudaFree)>;
-
-// All ones: a NaN in every dtype.
-DeviceMemory poisoned(std::size_t bytes) {
-  void* data = nullptr;
-  EXPECT_EQ(cudaMalloc(&data, bytes), cudaSuccess);
-  EXPECT_EQ(cudaMemset(data, 0xFF, bytes), cudaSuccess);
-  return {data, cudaFree};
-}
-
-// A bf16 matrix with a margin of NaNs on every side, and its copy on the host.
-class GuardedMatrix {
- public:
-  GuardedMatrix(int rows, int columns, int margin = 8)
-      : rows_(rows),
-        columns_(columns),
-        margin_(margin),
-        host_(index(rows + margin, 0)),
-        device_(poisoned(bytes())) {
-    download();
-  }
-
-  void randomize(float deviation, std::mt19937& random) {
-    for (int row = 0; row < rows_; ++row) {
-      for (int column = 0; column < columns_; ++column) {
-        host_[index(row, column)] = std::normal_distribution(0.0F, deviation)(random);
-      }
-    }
-    EXPECT_EQ(cudaMemcpy(device_.get(), host_.data(), bytes(), cudaMemcpyDefault), cudaSuccess);
-  }
-
-  void download() {
-    EXPECT_EQ(cudaMemcpy(host_.data(), device_.get(), bytes(), cudaMemcpyDefault), cudaSuccess);
-  }
-
-  [[nodiscard]] Matrix view() const {
-    return {static_cast<__nv_bfloat16*>(device_.get()) + index(0, 0), DType::kBFloat16, rows_,
-            columns_, columns_ + 2 * margin_};
-  }
-
-  double operator()(int row, int column) const {
-    return static_cast<float>(host_[index(row, column)]);
-  }
-
-  [[nodiscard]] int elements_written() const {
-    int count = 0;
-    for (const __nv_bfloat16_raw element : host_) {
-      count += element.x != 0xFFFF ? 1 : 0;
-    }
-    return count;
-  }
-
- private:
-  [[nodiscard]] std::size_t index(int row, int column) const {
-    return static_cast<std::size_t>(row + margin_) * (columns_ + 2 * margin_) + column + margin_;
-  }
-  [[nodiscard]] std::size_t bytes() const { return host_.size() * sizeof(__nv_bfloat16); }
-
-  int rows_;
-  int columns_;
-  int margin_;
-  std::vector<__nv_bfloat16> host_;
-  DeviceMemory device_;
-};
 
 // Checks `sum` against `exact(row, column)` and `output` against its RMSNorm, and both margins.
 template <class Exact>
@@ -101,15 +33,8 @@ void expect_results(GuardedMatrix& output, GuardedMatrix& sum, Exact exact) {
   }
 }
 
-class OnGpu : public testing::Test {
+class LinearNormOnGpu : public OnGpu {
  protected:
-  void SetUp() override {
-    if (cudaDeviceGetAttribute(&major_, cudaDevAttrComputeCapabilityMajor, 0) != cudaSuccess ||
-        major_ < 8) {
-      GTEST_SKIP() << "needs an Ampere GPU or a later one";
-    }
-  }
-
   void check_linear_norm(Path request, Path expected, int n, int margin = 8) {
     if (expected != Path::kUnfused && major_ != 9) {
       GTEST_SKIP() << "needs a Hopper GPU";
@@ -149,16 +74,21 @@ class OnGpu : public testing::Test {
       });
     }
   }
-
-  int major_ = 0;
-  std::mt19937 random_{0};
 };
 
-TEST_F(OnGpu, OneTileSpansARow) { check_linear_norm(Path::kOneTile, Path::kOneTile, 200); }
-TEST_F(OnGpu, AClusterSharesARow) { check_linear_norm(Path::kCluster, Path::kCluster, 520); }
-TEST_F(OnGpu, TheGridSharesARow) { check_linear_norm(Path::kGlobal, Path::kGlobal, 1032); }
-TEST_F(OnGpu, TheUnfusedPathAgrees) { check_linear_norm(Path::kUnfused, Path::kUnfused, 520); }
-TEST_F(OnGpu, MisalignedRowsRunUnfused) {
+TEST_F(LinearNormOnGpu, OneTileSpansARow) {
+  check_linear_norm(Path::kOneTile, Path::kOneTile, 200);
+}
+TEST_F(LinearNormOnGpu, AClusterSharesARow) {
+  check_linear_norm(Path::kCluster, Path::kCluster, 520);
+}
+TEST_F(LinearNormOnGpu, TheGridSharesARow) {
+  check_linear_norm(Path::kGlobal, Path::kGlobal, 1032);
+}
+TEST_F(LinearNormOnGpu, TheUnfusedPathAgrees) {
+  check_linear_norm(Path::kUnfused, Path::kUnfused, 520);
+}
+TEST_F(LinearNormOnGpu, MisalignedRowsRunUnfused) {
   check_linear_norm(Path::kFastest, Path::kUnfused, 520, 3);
 }
 

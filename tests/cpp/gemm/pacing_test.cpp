@@ -18,11 +18,13 @@ void expect_steps_in_order(const StepPacing& pacing, int steps, int last_block) 
 TEST(Pacing, StepsRunInOrderWithinTheNextTileAndBeforeItsSkew) {
   for (const TileShape tile : kTileShapes) {
     for (const int blocks : {1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 100, 1 << 25}) {
-      for (int steps = 2; steps <= 9; ++steps) {
-        const Pacing pacing = pacing_for(tile, steps, blocks, Extra::kNothing);
-        EXPECT_TRUE(!pacing.skews || can_skew(tile, blocks));
-        for (const StepPacing& group : pacing.groups) {
-          expect_steps_in_order(group, steps, pacing.skews ? blocks - kSkewBlocks : blocks);
+      for (const Extra extra : {Extra::kNothing, Extra::kResidual, Extra::kMeasuring}) {
+        for (int steps = 1; steps <= 9; ++steps) {
+          const Pacing pacing = pacing_for(tile, steps, blocks, extra);
+          EXPECT_TRUE(!pacing.skews || can_skew(tile, blocks));
+          for (const StepPacing& group : pacing.groups) {
+            expect_steps_in_order(group, steps, pacing.skews ? blocks - kSkewBlocks : blocks);
+          }
         }
       }
     }
@@ -33,6 +35,16 @@ TEST(Pacing, DeepTilesStaggerAndSkewTheirWarpgroups) {
   const Pacing pacing = pacing_for({128, 256}, 5, 32, Extra::kNothing);
   EXPECT_LT(pacing.groups[0].due(0), pacing.groups[1].due(0));
   EXPECT_TRUE(pacing.skews);
+}
+
+TEST(Pacing, ConsumersWithExtraWorkDoNotSkew) {
+  EXPECT_FALSE(pacing_for({128, 256}, 5, 32, Extra::kResidual).skews);
+  EXPECT_FALSE(pacing_for({128, 256}, 5, 32, Extra::kMeasuring).skews);
+}
+
+TEST(Pacing, MeasuringStaggersEvenShallowTiles) {
+  const Pacing pacing = pacing_for({128, 256}, 4, 4, Extra::kMeasuring);
+  EXPECT_LT(pacing.groups[0].due(0), pacing.groups[1].due(0));
 }
 
 }  // namespace

@@ -7,16 +7,10 @@
 #include <random>
 
 #include "host/errors.h"
+#include "imagined_devices.h"
 
 namespace freenorm::detail {
 namespace {
-
-constexpr DeviceFacts kH200{
-    9, 132, true, {0, 132, 66, 39, 30, 22, 17, 15, 15, 7, 7, 7, 7, 7, 7, 7, 7}};
-constexpr DeviceFacts kPartition{9, 16, true, {0, 16, 8, 4, 4, 2, 2, 2, 0}};
-constexpr DeviceFacts kNoClusters{9, 78, true, {0, 78}};
-constexpr DeviceFacts kNoCooperation{9, 9, false, {0, 9, 4, 3, 2, 1, 1, 1, 1}};
-constexpr DeviceFacts kA100{8, 108, true};
 
 Plan plan(std::int64_t m, std::int64_t k, std::int64_t n, const PlanRequest& request = {},
           const DeviceFacts& device = kH200) {
