@@ -184,10 +184,6 @@ class DecodeCta {
     });
   }
 
-  static FREENORM_DEVICE void meet_consumers() {
-    cutlass::arch::NamedBarrier::sync(DecodeShape::kConsumerWarps * kWarpSize, 0);
-  }
-
   [[nodiscard]] FREENORM_DEVICE StageRing
   ring(int offset, int box_bytes, RingBarriers<DecodeShape::kMaxStages>* barriers) const {
     return {

@@ -23,7 +23,8 @@ struct DecodeShape {
       5 * kSwizzleBytes;                   // Barriers, row statistics and column terms.
   static constexpr int kAffineBlocks = 8;  // The gain and the bias come in runs of these.
 
-  static constexpr int kPartialStripBytes = kWarpGroupSize * 10 * sizeof(float);  // See SplitSum.
+  static constexpr int kPartialStripBytes =
+      kWarpGroupSize * 10 * int{sizeof(float)};  // See SplitSum.
 
   int rows;
   int columns;  // A multiple of kColumnStep, or of kBoxEdge for a transposed weight.

@@ -3,6 +3,7 @@
 
 #include "decode/decode_shape.h"
 #include "hopper/fragment.cuh"
+#include "hopper/wait.cuh"
 
 namespace freenorm::detail {
 
@@ -26,6 +27,11 @@ struct Slice {
   }
   [[nodiscard]] FREENORM_DEVICE bool is_first(int block) const { return block == group; }
 };
+
+// All consumers arrive and wait.
+FREENORM_DEVICE void meet_consumers() {
+  cutlass::arch::NamedBarrier::sync(DecodeShape::kConsumerWarps * kWarpSize, 0);
+}
 
 // Which 16 rows a consumer warp has. Warps that share a scheduler get different ones, or with few
 // rows one scheduler would do all the work.

@@ -20,7 +20,7 @@ FREENORM_HOST_DEVICE float times_sigmoid(float x, float logit) {
 
 // The standard normal distribution function. erff takes twice the instructions, and more registers
 // than a consumer has. Here the tail past |x| is 2^p(|x|), where p is a minimax fit on [0, 6] with
-// a relative error of 4e-6 in the tail, and falls steadily after that.
+// a relative error of 7e-6 in the tail, and falls steadily after that.
 FREENORM_HOST_DEVICE float normal_cdf(float x) {
   const float t = fabsf(x);
   float p = -1.79376631e-6F;

@@ -11,8 +11,9 @@
 //   load(place)             producer: fill those stages
 //   needs_helper()          whether to call the next
 //   help(place, blocks)     helper: once per tile
-//   observe(x, block)       consumers: each box of x, while it is being multiplied
-//   conclude()              consumers: after a tile's last box, likewise
+//   observe(x, block, go)   consumers: each box of x. Must call go(run_steps), which starts its
+//                           multiplication; see start_multiply
+//   conclude()              consumers: after a tile's last box, while it is being multiplied
 //   hold(tile, place)       consumers: each finished tile. The tensor cores wait for this, so it
 //                           does little but move the tile out of the accumulator
 //   store_held(pace)        consumers: the rest, in kSteps steps under the next tile's MMAs, with

@@ -35,12 +35,11 @@ struct TileShape {
 };
 
 // Each costs one kernel per dtype and epilogue.
-inline constexpr std::array<TileShape, 8> kTileShapes{{
+inline constexpr std::array<TileShape, 7> kTileShapes{{
     {128, 256},  // The most work per byte loaded.
     {128, 192},  // Widths such as 384 and 1152.
     {128, 128},  // Narrow rows, or too few tiles to fill the GPU.
-    {192, 128},  // Narrow rows, where only more warps can keep up with memory.
-    {256, 64},   // The narrowest, likewise.
+    {256, 64},   // The narrowest rows, where only more warps can keep up with memory.
     {64, 256},   // This and the next two: few rows.
     {64, 128},
     {64, 64},

@@ -12,8 +12,6 @@
 namespace freenorm::detail {
 namespace {
 
-using detail::check;
-
 void check(cublasStatus_t status, const char* action) {
   if (status != CUBLAS_STATUS_SUCCESS) {
     fail(StatusCode::kCudaError, "cuBLASLt: ", action,
@@ -62,8 +60,8 @@ void multiply(const ConstMatrix& x, const ConstMatrix& weight,
               const std::optional<ConstVector>& bias, const Matrix& product, Workspace workspace,
               Stream stream) {
   if (x.columns == 0) {
-    check(cudaMemsetAsync(product.data, 0, product.rows * pitch(product), stream),
-          "clearing the product");
+    detail::check(cudaMemsetAsync(product.data, 0, product.rows * pitch(product), stream),
+                  "clearing the product");
     return;
   }
   require_suits_cublas("x", x);

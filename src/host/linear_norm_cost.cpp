@@ -13,38 +13,37 @@ double outputs(const Problem& problem) { return real(problem.m) * real(problem.n
 
 namespace fused {
 
-constexpr double kLaunch = 2.56;
-constexpr double kClusterLaunch = 0.111;  // Times the root of the number of other CTAs.
-constexpr double kCooperativeLaunch = 2.4;
-constexpr double kIssueBlock = 0.139;
-constexpr double kLoadLine = 9.67e-05;
-constexpr double kMulticastFactor = 9.94;
-constexpr double kWaitForClusterPeer = 0.00469;  // In every block.
-constexpr double kPairFactor = 1.03;
-constexpr double kEndTile = 0.597;
-constexpr double kRejoinCluster = 0.0297;  // After every tile.
-constexpr double kPollEightPeers = 0.475;
+constexpr double kLaunch = 2.48;
+constexpr double kClusterLaunch = 0.135;  // Times the root of the number of other CTAs.
+constexpr double kCooperativeLaunch = 2.41;
+constexpr double kIssueBlock = 0.142;
+constexpr double kLoadLine = 0.000409;
+constexpr double kMulticastFactor = 0.431;
+constexpr double kWaitForClusterPeer = 0.00418;  // In every block.
+constexpr double kPairFactor = 1.04;
+constexpr double kEndTile = 0.632;
+constexpr double kRejoinCluster = 0.0193;  // After every tile.
+constexpr double kPollEightPeers = 0.47;
 // These four are for a tile of 128 x 256, and scale with the area.
-constexpr double kMultiplyBlock = 0.563;
-constexpr double kHold = 0.918;
-constexpr double kStreamByte = 0.31;  // For each of Problem::stream_bytes.
-constexpr double kStore = 0.667;
-constexpr double kL2BytesPerMicrosecond = 10.5e6;
-constexpr double kDramBytesPerMicrosecond = 3.65e6;
-constexpr Straddling kStraddling{1.2, 1.78};
+constexpr double kMultiplyBlock = 0.588;
+constexpr double kHold = 1.15;
+constexpr double kStreamByte = 0.303;  // For each of Problem::stream_bytes.
+constexpr double kStore = 0.431;
+constexpr double kL2BytesPerMicrosecond = 10.6e6;
+constexpr double kDramBytesPerMicrosecond = 3.61e6;
+constexpr Straddling kStraddling{1.21, 1.81};
 
 double block_time(const Problem& problem, const GemmConfig& config) {
   const auto& [tile, schedule] = config;
   const int along_axis = schedule.cluster_axis == ClusterAxis::kColumns ? tile.rows : tile.columns;
   const double straddling = kStraddling.factor(problem.k);
-  // Pairs have been seen to gain nothing for the largest tile, unless it is ragged or straddles.
-  const bool shares = schedule.cluster_axis == ClusterAxis::kColumns ||
-                      (schedule.cluster_size > 1 &&
-                       (area(tile) < 1 || straddling > 1 || problem.n % tile.columns != 0));
-  const double shared_lines = shares ? along_axis : 0;
+  const double shared_lines = schedule.cluster_size > 1 ? along_axis : 0;
   const double own_lines = tile.rows + tile.columns - shared_lines;
+  // L2 has been seen to keep up with the largest tile, unless that is ragged or straddles.
+  const bool keeps_up = area(tile) == 1 && straddling == 1 && problem.n % tile.columns == 0;
   const double l2_bytes =
-      (own_lines + shared_lines / schedule.cluster_size) * kLineBytes * schedule.ctas();
+      keeps_up ? 0
+               : (own_lines + shared_lines / schedule.cluster_size) * kLineBytes * schedule.ctas();
   return overlapped(kMultiplyBlock * area(tile), kIssueBlock,
                     kLoadLine * (own_lines * straddling + shared_lines * kMulticastFactor),
                     l2_bytes * straddling / kL2BytesPerMicrosecond) +
@@ -79,12 +78,12 @@ double time(const Problem& problem, const FusedConfig& config) {
 
 namespace unfused {
 
-constexpr double kLaunches = 4.94;
-constexpr double kSplitDepth = 0.0506;  // Times the root of K.
-constexpr double kColumn = 0.000149;    // The norm's latency grows with a row's length.
-constexpr double kFlopsPerMicrosecondPerSm = 6.04e6;
-constexpr double kGemmBytesPerMicrosecond = 4.49e6;
-constexpr double kNormBytesPerMicrosecond = 3.8e6;
+constexpr double kLaunches = 4.9;
+constexpr double kSplitDepth = 0.0523;  // Times the root of K.
+constexpr double kColumn = 0.000143;    // The norm's latency grows with a row's length.
+constexpr double kFlopsPerMicrosecondPerSm = 5.93e6;
+constexpr double kGemmBytesPerMicrosecond = 4.47e6;
+constexpr double kNormBytesPerMicrosecond = 3.76e6;
 constexpr Straddling kStraddling{1.05, 1.11};
 
 double time(const Problem& problem, int sm_count) {

@@ -162,6 +162,7 @@ class NormLinearCall {
     epilogue.depth = static_cast<int>(x.columns);
     epilogue.eps = norm_.eps;
     epilogue.activation = activation_;
+    epilogue.activates = activation_ != Activation::kNone ? 1 : 0;
     epilogue.normalizes = normalizes == Normalizes::kYes;
     epilogue.subtracts_mean = epilogue.normalizes && norm_.subtracts_mean;
     launcher.launch_gemm({.x = x,

@@ -12,34 +12,35 @@ double weight_bytes(const NormLinearProblem& problem) {
 
 namespace lazy {
 
-constexpr double kLaunch = 2.02;
-constexpr double kFoldLaunch = 2.88;
-constexpr double kFoldBytesPerMicrosecond = 2.47e6;
-constexpr double kLoadLine = 0.000601;
-constexpr double kL2BytesPerMicrosecond = 10.2e6;
-constexpr double kPairFactor = 1.01;
+constexpr double kLaunch = 2.07;
+constexpr double kFoldLaunch = 2.79;
+constexpr double kFoldBytesPerMicrosecond = 2.73e6;
+constexpr double kLoadLine = 0.000474;
+constexpr double kL2BytesPerMicrosecond = 9.91e6;
+constexpr double kPairFactor = 1;
 // A warp's own time, which its neighbours' MMAs can hide.
-constexpr double kIssueBlock = 0.124;
-constexpr double kMeasureRms = 0.192;
-constexpr double kMeasureLayer = 0.256;
-constexpr double kStorePanel = 0.277;
-constexpr double kExposedMeasure = 0.248;  // The share of measuring that they do not hide.
-constexpr double kEndTile = 0.0111;
+constexpr double kIssueBlock = 0.108;
+constexpr double kMeasureRms = 0.198;
+constexpr double kMeasureLayer = 0.254;
+constexpr double kStorePanel = 0.312;
+constexpr double kExposedMeasure = 0.229;  // The share of measuring that they do not hide.
+constexpr double kEndTile = 0.00596;
 // These three are for a tile of 128 x 256, and scale with the area.
-constexpr double kMultiplyBlock = 0.69;
-constexpr double kHold = 0.099;
-constexpr double kTerms = 0.415;
-constexpr double kL2Bytes = 126e6;
-constexpr double kDramBytesPerMicrosecond = 3.56e6;
+constexpr double kMultiplyBlock = 0.659;
+constexpr double kHold = 0.118;
+constexpr double kTerms = 0.419;
+constexpr double kL2Bytes = 146e6;
+constexpr double kDramBytesPerMicrosecond = 4.32e6;
 constexpr double kDramEnergyBytesPerMicrosecond =
-    52.6e6;  // Traffic takes power from the tensor cores.
-constexpr Straddling kLoadStraddling{1.06, 1.59};
+    27.7e6;  // Traffic takes power from the tensor cores.
+constexpr Straddling kLoadStraddling{1.05, 1.56};
 
 // The share of a second read that comes from DRAM, once `bytes` have passed through L2.
 double miss_rate(double bytes) { return bytes * bytes / (bytes * bytes + kL2Bytes * kL2Bytes); }
 
 double dram_bytes(std::int64_t m, const NormLinearProblem& problem, const GemmConfig& config) {
-  const auto& [tile, schedule] = config;
+  const TileShape tile = config.tile;
+  const TileSchedule& schedule = config.schedule;
   const double n = real(problem.n());
   const double row_bytes = 2 * real(problem.k);
   const double band_rows = schedule.band_height * tile.rows;
@@ -55,7 +56,8 @@ double dram_bytes(std::int64_t m, const NormLinearProblem& problem, const GemmCo
 
 double time(std::int64_t m, const NormLinearProblem& problem, const GemmConfig& config,
             double measure_block) {
-  const auto& [tile, schedule] = config;
+  const TileShape tile = config.tile;
+  const TileSchedule& schedule = config.schedule;
   const double blocks = real(ceil_div<std::int64_t>(problem.k, kBlockDepth));
   // Multicast has been seen to gain only where lines straddle.
   const double lines = tile.rows + tile.columns +
@@ -84,19 +86,19 @@ double time(std::int64_t m, const NormLinearProblem& problem, const GemmConfig& 
 
 namespace decode {
 
-constexpr double kLaunch = 0.234;
-constexpr double kStart = 2.3;
-constexpr double kExchangeSplit = 0.968;
-constexpr double kExchange = 0.685;
+constexpr double kLaunch = 0.908;
+constexpr double kStart = 1.67;
+constexpr double kExchangeSplit = 0.125;
+constexpr double kExchange = 0.888;
 // A warpgroup's time for a block, which is longer with more rows, wider tiles, or a first pass.
-constexpr double kBlock = 0.203;
-constexpr double kAllRows = 0.126;
-constexpr double kBox = 0.213;
-constexpr double kMeasureBlock = 0.215;
-constexpr double kSumAllRows = 2.24;  // For the widest tile.
-constexpr double kSumSplit = 0.149;
-constexpr double kSmBytesPerMicrosecond = 65.9e3;
-constexpr double kDramBytesPerMicrosecond = 3.32e6;
+constexpr double kBlock = 0.199;
+constexpr double kAllRows = 0.147;
+constexpr double kBox = 0.21;
+constexpr double kMeasureBlock = 0.287;
+constexpr double kSumAllRows = 2.71;  // For the widest tile.
+constexpr double kSumSplit = 0.165;
+constexpr double kSmBytesPerMicrosecond = 78.8e3;
+constexpr double kDramBytesPerMicrosecond = 3.47e6;
 
 double time(const NormLinearProblem& problem, const DecodeShape& shape, const DeviceFacts& device) {
   const int tiles = LinearTable(problem.widths, shape.columns).column_tiles();
@@ -121,12 +123,12 @@ double time(const NormLinearProblem& problem, const DecodeShape& shape, const De
 
 namespace two_step {
 
-constexpr double kLaunch = 2.21;  // Of each kernel.
-constexpr double kNormColumn = 1.34e-05;
-constexpr double kNormBytesPerMicrosecond = 3e6;
-constexpr double kSplitDepth = 0.0551;  // Times the root of K.
-constexpr double kFlopsPerMicrosecondPerSm = 4.63e6;
-constexpr double kGemmBytesPerMicrosecond = 4.41e6;
+constexpr double kLaunch = 2.26;  // Of each kernel.
+constexpr double kNormColumn = 5.94e-05;
+constexpr double kNormBytesPerMicrosecond = 2.96e6;
+constexpr double kSplitDepth = 0.0424;  // Times the root of K.
+constexpr double kFlopsPerMicrosecondPerSm = 4.65e6;
+constexpr double kGemmBytesPerMicrosecond = 4.24e6;
 constexpr Straddling kStraddling{1.04, 1.23};
 
 double cublas_time(const NormLinearProblem& problem, std::int64_t n, int sm_count) {

@@ -36,11 +36,11 @@ std::optional<DecodeShape> with_stages(DecodeShape shape, bool measures_first) {
 
 struct TwoStep {
   NormLinearChoice choice;
-  double microseconds;
+  double to_beat;  // The time within which a fused kernel is the better choice.
 };
 
 TwoStep with_cublas(const NormLinearProblem& problem, const DeviceFacts& device) {
-  const std::int64_t widest = round_up<std::int64_t>(std::ranges::max(problem.widths), 8);
+  const auto widest = round_up<std::int64_t>(std::ranges::max(problem.widths), 8);
   const std::int64_t normalized_row = round_up<std::int64_t>(problem.k, 8) * 2;
   const std::int64_t product_row = problem.second_pass == SecondPass::kFromFp32 ? widest * 4 : 0;
   const std::int64_t rows = slab_rows(problem.m, normalized_row + product_row);
@@ -51,8 +51,9 @@ TwoStep with_cublas(const NormLinearProblem& problem, const DeviceFacts& device)
   return {
       {{.workspace_bytes = config.normalized_bytes + config.product_bytes + config.scratch_bytes},
        config},
-      problem.suits_cublas ? norm_microseconds(problem) + cublas_microseconds(problem, device)
-                           : std::numeric_limits<double>::infinity()};
+      problem.suits_cublas
+          ? kMarginForError * (norm_microseconds(problem) + cublas_microseconds(problem, device))
+          : std::numeric_limits<double>::infinity()};
 }
 
 // Our own GEMM takes several linears, any bias and the activation in one launch. A request for the
@@ -76,8 +77,7 @@ TwoStep best_two_step(const NormLinearProblem& problem, const DeviceFacts& devic
   if (is_requested && !winner) {
     fail(StatusCode::kUnsupported, "no kernel for this shape matches the request");
   }
-  if (!winner ||
-      (!is_requested && contest.microseconds() > kMarginForError * cublas.microseconds)) {
+  if (!winner || (!is_requested && contest.microseconds() > cublas.to_beat)) {
     return cublas;
   }
   const TwoStepConfig config{rows, winner->config, padded(rows * problem.k * 2)};
@@ -103,7 +103,7 @@ std::vector<GemmConfig> lazy_candidates(std::int64_t m, const NormLinearProblem&
   for (const TileShape tile : kTileShapes) {
     const auto row_tiles = static_cast<int>(ceil_div<std::int64_t>(m, tile.rows));
     const int column_tiles = LinearTable(problem.widths, tile.columns).column_tiles();
-    if (tile.consumer_groups() > 2 && std::ranges::max(problem.widths) > 2 * tile.columns) {
+    if (tile.consumer_groups() > 2 && std::ranges::max(problem.widths) > tile.columns) {
       continue;  // Beside each other, such thin tiles would each read all of x for little work.
     }
     // Of the bands that cross the output in equally many steps, only the narrowest.
@@ -177,8 +177,7 @@ NormLinearChoice choose(const NormLinearProblem& problem, const DeviceFacts& who
   }
 
   const TwoStep two_step = best_two_step(problem, device, request);
-  const Verdict verdict =
-      judge(request, contest.microseconds(), kMarginForError * two_step.microseconds);
+  const Verdict verdict = judge(request, contest.microseconds(), two_step.to_beat);
   const auto& winner = contest.winner();
   if (!verdict.fuses || !winner) {
     return unfused(two_step.choice, verdict.reason);

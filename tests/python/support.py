@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 import freenorm
 from freenorm._plan import forced
 
-TILES = [(128, 256), (128, 192), (128, 128), (192, 128), (256, 64), (64, 256), (64, 128), (64, 64)]
+TILES = [(128, 256), (128, 192), (128, 128), (256, 64), (64, 256), (64, 128), (64, 64)]
 VECTORS = ("bias", "norm_weight", "norm_bias")
 MATRICES = ("residual", "post_residual")
 EVERYTHING = (*VECTORS, *MATRICES, "return_sum")

@@ -28,7 +28,7 @@ VARIANTS = [
     {"options": ("return_sum",)},
     {"options": ("residual", "transposed")},
 ]
-CASES = [(tile, way) for tile in TILES for way in ARRANGEMENTS if tile[0] <= 128 or way[1] == 1]
+CASES = [(tile, way) for tile in TILES for way in ARRANGEMENTS if tile[0] < 256 or way[1] == 1]
 
 
 @pytest.mark.parametrize(("tile", "arrangement"), CASES, ids=str)

@@ -33,8 +33,8 @@ VARIANTS = [
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_each_cta_takes_many_tiles(tile, band_width, cluster_size, norm, dtype):
     path = Path("lazy", tile, cluster_size, 2 * band_width, band_width)
-    # Five columns of tiles. The tallest tiles are offered only for narrow outputs.
-    widths = (tile[1] + 40, 8, 64, 56) if tile[0] > 128 else (3 * tile[1] - 24, 8, tile[1])
+    # Five columns of tiles. The thinnest tile is offered only for narrow outputs.
+    widths = (40, 64, 8, 64, 56) if tile[0] == 256 else (3 * tile[1] - 24, 8, tile[1])
     # Depths that are shorter than the ring, divide it, and lap it; every edge is ragged.
     for k, variant in zip([120, 8, 200, 64, 1096], VARIANTS, strict=True):
         path.check(
@@ -62,6 +62,15 @@ def test_very_wide_and_very_deep(name, m, k, n, norm):
     Path(name).check(make_pre_norm_call("cuda", m, k, n, norm=norm, options=options))
 
 
+def test_a_cluster_of_one_measures_a_deep_slice_in_a_graph():
+    call = make_pre_norm_call("cuda", 5, 4096, norm="layer")
+    graph = torch.cuda.CUDAGraph()
+    with Path("decode", cluster_size=1).forced(), torch.cuda.graph(graph):
+        results = run(call)
+    graph.replay()
+    assert_accurate(results, exact(call), unfused(call))
+
+
 @pytest.mark.parametrize("sm_count", [8, 9, 78])
 @pytest.mark.parametrize("m", [1, 129, 385, 3000])
 def test_small_gpus(sm_count, m, norm):
@@ -75,7 +84,8 @@ def test_small_gpus(sm_count, m, norm):
         (32768, "rms", ["bias"], False, ["gemm_kernel"]),
         (32768, "layer", [*VECTORS, "transposed"], False, ["fold_kernel", "gemm_kernel"]),
         (32768, "layer", VECTORS, True, ["gemm_kernel"]),
-        (64, "layer", [*VECTORS, "transposed"], False, ["decode_kernel"]),
+        (64, "rms", ["bias", "norm_weight", "transposed"], False, ["decode_kernel"]),
+        (8, "layer", VECTORS, False, ["decode_kernel"]),
     ],
 )
 def test_q_k_and_v_share_a_launch_and_the_normalized_x_is_never_written(

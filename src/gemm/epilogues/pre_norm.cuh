@@ -86,7 +86,6 @@ class PreNorm {
   // the code of the activations and of `observe` exists once.
   template <class Pace>
   FREENORM_DEVICE void store_held(Pace pace) {
-    const bool activates = params_.activation != Activation::kNone;
 #pragma unroll 1
     for (int index = 0; index < kSteps; ++index) {
       pace(index);
@@ -94,7 +93,7 @@ class PreNorm {
                           held_place_.column + index * Panel<Element>::kColumns};
       writer_.store_panel(params_.outputs[held_place_.linear], corner, [&](Panel<Element> panel) {
         write_held<0, kSteps>(index, panel);
-        if (__builtin_expect(activates, 0)) {
+        if (__builtin_expect(params_.activates != 0, 0)) {
           activate_in_place(panel);
         }
       });

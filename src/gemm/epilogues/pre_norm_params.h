@@ -13,6 +13,7 @@ struct PreNormParams {
   int depth;  // K.
   float eps;
   Activation activation;
+  int activates;        // Whether that is not kNone. A whole word can be tested without a load.
   bool normalizes;      // If not, x has been normalized already.
   bool subtracts_mean;  // Then every linear has sums.
   bool has_scales;      // In every linear.
