@@ -26,6 +26,8 @@ struct PlanRequest {
   int cluster_size = 0;
   int sm_count = 0;  // Plan for this many SMs, such as a share of the device.
   int band_width = 0;
+
+  bool operator==(const PlanRequest&) const = default;
 };
 
 struct Plan {

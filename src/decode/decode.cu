@@ -22,9 +22,6 @@ struct Control {
 };
 static_assert(sizeof(Control) <= DecodeShape::kControlBytes);
 
-// The whole cluster meets up to three times. In turn, that guards the rows' statistics, if they are
-// measured first; the partial products and the column terms; and exiting while another CTA still
-// reads.
 template <class Element, int kColumns>
 class DecodeCta {
  public:
@@ -46,23 +43,21 @@ class DecodeCta {
     if (is_producer) {
       in_one_lane([&] { prepare(); });
     }
-    __syncthreads();  // Guards the use of the barriers.
+    // Guards the use of the barriers, one of which other CTAs arrive at if x is measured first.
+    params_.measures_first ? meet_cluster() : __syncthreads();
+    if (is_producer) {
+      in_one_lane([&] { warm_weights(); });
+    }
     cudaGridDependencySynchronize();
     cudaTriggerProgrammaticLaunchCompletion();
 
     if (is_consumer()) {
       consume();
     } else {
-      if (params_.measures_first) {
-        arrive_in_cluster();
-      }
       is_producer ? in_one_lane([&] { produce(); }) : load_terms();
-      if (params_.measures_first) {
-        wait_for_cluster();
-      }
-      meet_cluster();
+      meet_cluster();  // With the consumers, once they have their partial products.
     }
-    meet_cluster();
+    meet_cluster();  // No CTA may exit while another still reads its shared memory.
   }
 
  private:
@@ -75,7 +70,20 @@ class DecodeCta {
     cute::prefetch_tma_descriptor(&params_.weights[tile_.linear]);
     control_.x_barriers[slice_.group].initialize(kWarpsPerGroup, 1, shape_.stages);
     control_.weight_barriers[slice_.group].initialize(kWarpsPerGroup, 1, shape_.stages);
+    if (slice_.group == 0) {
+      control_.row_parts.published.init(kWarpsPerGroup * shape_.splits);
+    }
     cutlass::arch::fence_barrier_init();
+  }
+
+  // Keeps DRAM busy while the previous kernel finishes; more than one block would compete with it.
+  // Safe whatever that kernel writes, as L2 is coherent.
+  FREENORM_DEVICE void warm_weights() const {
+    if (slice_.group < slice_.blocks) {
+      for_each_weight_box(slice_.group, [&](Corner corner, int) {
+        prefetch_box_to_l2(params_.weights[tile_.linear], corner);
+      });
+    }
   }
 
   // If x passes twice, the weights fill their ring during its first pass.
@@ -104,16 +112,21 @@ class DecodeCta {
   }
 
   FREENORM_DEVICE void load_weights(int block, StageRing& stages) const {
-    const CUtensorMap& weight = params_.weights[tile_.linear];
     const Stage stage = stages.acquire(shape_.weight_box_bytes());
+    for_each_weight_box(block, [&](Corner corner, int offset) {
+      load_box(params_.weights[tile_.linear], corner, stage.data + offset, *stage.full, kReadOnce);
+    });
+  }
+
+  // Calls `function(corner, offset in the stage)`.
+  template <class Function>
+  FREENORM_DEVICE void for_each_weight_box(int block, Function function) const {
     if (!params_.weight_transposed) {
-      return load_box(weight, {first_column(), slice_.column_of(block)}, stage.data, *stage.full,
-                      kReadOnce);
+      return function(Corner{first_column(), slice_.column_of(block)}, 0);
     }
 #pragma unroll
     for (int column = 0; column < kColumns; column += kBoxEdge) {
-      load_box(weight, {slice_.column_of(block), first_column() + column},
-               stage.data + column * kLineBytes, *stage.full, kReadOnce);
+      function(Corner{slice_.column_of(block), first_column() + column}, column * kLineBytes);
     }
   }
 
@@ -131,7 +144,6 @@ class DecodeCta {
     norm.load_affine();
     if (params_.measures_first) {
       norm.measure([&](auto function) { x_stages.use(function); });
-      meet_cluster();
       norm.merge_slices();
     } else {
       meet_consumers();  // Guards the affine.
@@ -144,7 +156,7 @@ class DecodeCta {
     sum.publish(product, squares);
     meet_consumers();  // Guards the warpgroups' parts.
     sum.add_within_cta();
-    meet_cluster();
+    meet_cluster();  // Guards the CTAs' parts, and the column terms.
     sum.for_each_total(rank_, [&](PartialStrip total, int first_group) {
       norm.complete(total.product, total.squares);
       store(total.product, first_group, output);

@@ -16,6 +16,9 @@ struct RowParts {
 
   Moments of_group[DecodeShape::kGroups - 1][DecodeShape::kMaxRows];  // But the first.
   Part of_cta[DecodeShape::kMaxRows];
+  // The first warpgroup's warps of every CTA arrive; consumers wait. Used once, and guards
+  // `of_cta`.
+  Barrier published;
 };
 
 // Each member is for every consumer warp.
@@ -66,7 +69,7 @@ class RegisterNorm {
     if (writes && slice_.group > 0) {
       parts_.of_group[slice_.group - 1][own_row()] = own;
     }
-    meet_consumers();  // Guards the warpgroups' parts.
+    meet_consumers();  // Guards the warpgroups' parts, and the affine.
     if (writes && slice_.group == 0) {
       Moments total = own;
       for (const auto& parts : parts_.of_group) {
@@ -74,10 +77,15 @@ class RegisterNorm {
       }
       parts_.of_cta[own_row()] = {total};
     }
+    release_to_cluster();
+    __syncwarp();
+    parts_.published.arrive(lane_index(), slice_.group == 0 && lane_index() < params_.shape.splits);
   }
 
-  // The cluster must have met since `measure`. All its warps merge in one order, and so agree.
+  // After `measure`. All the cluster's warps merge in one order, and so agree.
   FREENORM_DEVICE void merge_slices() {
+    wait("the slices' statistics", parts_.published, 0);
+    acquire_from_cluster();
     const int splits = has_rows_ ? params_.shape.splits : 0;
     Moments row;
 #pragma unroll 2

@@ -1,4 +1,4 @@
-// A cluster's barrier, where all that it guards is in shared memory.
+// Reading the shared memory of a cluster's other CTAs.
 #pragma once
 
 #include <cuda/ptx>
@@ -7,18 +7,23 @@
 
 namespace freenorm::detail {
 
-// For every thread of the cluster. An ordinary arrival would wait for a fence across the whole GPU.
-FREENORM_DEVICE void arrive_in_cluster() {
+// Orders this thread's writes to its own CTA's shared memory before an arrival in another CTA. An
+// ordinary release would wait for a fence across the whole GPU.
+FREENORM_DEVICE void release_to_cluster() {
   using namespace cuda::ptx;
   fence_sync_restrict(sem_release, space_shared, scope_cluster);
-  barrier_cluster_arrive(sem_relaxed);
 }
 
-FREENORM_DEVICE void wait_for_cluster() { cuda::ptx::barrier_cluster_wait(); }
+FREENORM_DEVICE void acquire_from_cluster() {
+  using namespace cuda::ptx;
+  fence_sync_restrict(sem_acquire, space_cluster, scope_cluster);
+}
 
+// For every thread of the cluster.
 FREENORM_DEVICE void meet_cluster() {
-  arrive_in_cluster();
-  wait_for_cluster();
+  release_to_cluster();
+  cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+  cuda::ptx::barrier_cluster_wait();
 }
 
 // The same place in the shared memory of another of the cluster's CTAs.

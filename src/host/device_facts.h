@@ -16,6 +16,8 @@ struct DeviceFacts {
   std::array<int, kMaxClusterSize + 1> resident_clusters = {};
 
   [[nodiscard]] bool is_hopper() const { return major == 9; }
+
+  bool operator==(const DeviceFacts&) const = default;
 };
 
 // Asks the driver once per device. Throws if the device is older than Ampere.

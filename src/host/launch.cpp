@@ -102,8 +102,6 @@ int Launcher::resident_clusters(int cluster_size) const {
 
 void Launcher::launch(int ctas, int cluster_size, Residency residency, void** arguments,
                       Stream stream) const {
-  // Even a cluster of one must be declared, or arriving at its barrier apart from waiting does
-  // nothing.
   std::array attributes{cluster_of(cluster_size), attribute_for(residency)};
   const cudaLaunchConfig_t config =
       launch_config(ctas, threads_, shared_bytes_, stream, attributes);

@@ -21,7 +21,7 @@ Path path_of(Transport transport) {
 // Fusing must not lose, so it has to win by more than the estimates tend to err. They err most
 // where rows straddle cache lines.
 double margin_for_error(const Problem& problem) {
-  return problem.k % kBoxEdge == 0 && problem.n % kBoxEdge == 0 ? 0.93 : 0.88;
+  return problem.k % kBoxEdge == 0 && problem.n % kBoxEdge == 0 ? 0.91 : 0.86;
 }
 
 Choice unfused(const Problem& problem, const char* reason) {

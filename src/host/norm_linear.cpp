@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <utility>
 #include <vector>
 
@@ -21,6 +22,30 @@
 namespace freenorm {
 namespace detail {
 namespace {
+
+// Costing every band takes tens of microseconds, and a call is planned once for its workspace and
+// once to run. So each thread remembers its latest choices.
+NormLinearChoice choice_for(const NormLinearProblem& problem, const PlanRequest& request) {
+  struct Entry {
+    NormLinearProblem problem;
+    DeviceFacts device;
+    PlanRequest request;
+    NormLinearChoice choice;
+  };
+  constexpr std::size_t kRemembered = 16;
+  thread_local std::deque<Entry> latest;
+  const DeviceFacts device = current_device_facts();
+  for (const Entry& entry : latest) {
+    if (entry.problem == problem && entry.device == device && entry.request == request) {
+      return entry.choice;
+    }
+  }
+  latest.push_front({problem, device, request, choose(problem, device, request)});
+  if (latest.size() > kRemembered) {
+    latest.pop_back();
+  }
+  return latest.front().choice;
+}
 
 // Hands out consecutive parts of a workspace.
 class Carver {
@@ -208,7 +233,7 @@ Status plan_norm_linear(const NormLinearArguments& arguments, Plan& plan) {
   using namespace detail;
   return status_of([&] {
     validate(arguments, Purpose::kPlan);
-    plan = choose(problem_of(arguments), current_device_facts(), arguments.request).plan;
+    plan = choice_for(problem_of(arguments), arguments.request).plan;
   });
 }
 
@@ -220,7 +245,7 @@ Status norm_linear(const NormLinearArguments& arguments, Workspace workspace, St
     if (problem.empty()) {
       return;
     }
-    const NormLinearChoice choice = choose(problem, current_device_facts(), arguments.request);
+    const NormLinearChoice choice = choice_for(problem, arguments.request);
     validate(workspace, choice.plan.workspace_bytes);
     NormLinearCall call(arguments, problem, workspace, stream);
     std::visit([&](const auto& config) { call.run(config); }, choice.config);

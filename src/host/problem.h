@@ -49,6 +49,8 @@ struct NormLinearProblem {
 
   [[nodiscard]] std::int64_t n() const { return std::reduce(widths.begin(), widths.end()); }
   [[nodiscard]] bool empty() const { return m == 0 || widths.empty(); }
+
+  bool operator==(const NormLinearProblem&) const = default;
 };
 
 Problem problem_of(const LinearNormArguments& arguments);

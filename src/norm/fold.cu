@@ -19,6 +19,25 @@ struct FoldParams {
   NormParams norm;
 };
 
+// Of one output's weights, before they are rounded.
+struct Measures {
+  float offset;  // The product with the norm's bias.
+  float sum;     // This and the peak are with the gain.
+  float peak;
+};
+
+FREENORM_DEVICE float combined(float a, float b) { return a + b; }
+
+FREENORM_DEVICE Measures combined(Measures a, Measures b) {
+  return {a.offset + b.offset, a.sum + b.sum, fmaxf(a.peak, b.peak)};
+}
+
+FREENORM_DEVICE float across(float own, int bit) { return __shfl_xor_sync(kWholeWarp, own, bit); }
+
+FREENORM_DEVICE Measures across(Measures own, int bit) {
+  return {across(own.offset, bit), across(own.sum, bit), across(own.peak, bit)};
+}
+
 // A chunk runs along the depth of one output or, if the weight is transposed, across eight outputs.
 template <bool kTransposed>
 struct Geometry {
@@ -43,6 +62,14 @@ class Folder : Geometry<kTransposed> {
         output_(blockIdx.x * kBlockOutputs + threadIdx.x % kLanesAcross * kThreadOutputs) {}
 
   FREENORM_DEVICE void run() {
+    // Safe whatever the previous kernel writes, as L2 is coherent. Small folds are all latency.
+    if (const int depth = first_depth();
+        output_ < job_.weight.rows && depth < job_.weight.columns) {
+      asm volatile("prefetch.global.L2 [%0];" : : "l"(at<const Element>(job_.weight, depth)));
+    }
+    cudaGridDependencySynchronize();
+    cudaTriggerProgrammaticLaunchCompletion();
+
     if (kScales || norm_.subtracts_mean || norm_.bias.size > 0) {
       measure();
     }
@@ -57,38 +84,35 @@ class Folder : Geometry<kTransposed> {
       rounded.unpack_to(weights);
       for_each(weights, [&](float weight, int, int output) { sums[output] += weight; });
     });
-    reduce(sums, add);
+    reduce(sums);
     write_terms(sums);
   }
 
  private:
-  static FREENORM_DEVICE float add(float a, float b) { return a + b; }
-
   FREENORM_DEVICE void measure() {
     for_each_chunk([&](WideChunk& weights, int depth) {
       WideChunk shifts;
       read_along_depth(norm_.bias, depth, shifts);
-      for_each(weights,
-               [&](float weight, int i, int output) { offsets_[output] += weight * shifts[i]; });
+      for_each(weights, [&](float weight, int i, int output) {
+        rows_[output].offset += weight * shifts[i];
+      });
       apply_gain(weights, depth);
       for_each(weights, [&](float weight, int, int output) {
-        centres_[output] += weight;
-        peaks_[output] = fmaxf(peaks_[output], fabsf(weight));
+        rows_[output].sum += weight;
+        rows_[output].peak = fmaxf(rows_[output].peak, fabsf(weight));
       });
     });
-    reduce(offsets_, add);
-    reduce(centres_, add);
-    reduce(peaks_, [](float a, float b) { return fmaxf(a, b); });
+    reduce(rows_);
 #pragma unroll
     for (int i = 0; i < kThreadOutputs; ++i) {
       const int ulp = peak_exponent(i) - kFractionBits;
-      const float mean = centres_[i] / static_cast<float>(job_.weight.columns);
+      const float mean = rows_[i].sum / static_cast<float>(job_.weight.columns);
       centres_[i] = norm_.subtracts_mean ? rintf(mean * power_of_two(-ulp)) * power_of_two(ulp) : 0;
     }
   }
 
   [[nodiscard]] FREENORM_DEVICE int peak_exponent(int output) const {
-    return std::clamp(static_cast<int>(__float_as_uint(peaks_[output]) >> 23) - 127, -100, 127);
+    return std::clamp(static_cast<int>(__float_as_uint(rows_[output].peak) >> 23) - 127, -100, 127);
   }
 
   // Brings the peak below 2^14. Centring can at most double it.
@@ -104,7 +128,7 @@ class Folder : Geometry<kTransposed> {
         column[kSumRow * job_.terms.row_stride] = sums[i];
         column[kScaleRow * job_.terms.row_stride] = power_of_two(-exponent(i));
         column[kOffsetRow * job_.terms.row_stride] =
-            offsets_[i] + element_or(job_.bias, output_ + i, 0);
+            rows_[i].offset + element_or(job_.bias, output_ + i, 0);
       }
     }
   }
@@ -117,13 +141,14 @@ class Folder : Geometry<kTransposed> {
                                                    : output_ * matrix.row_stride + depth));
   }
 
+  static FREENORM_DEVICE int first_depth() { return threadIdx.x / kLanesAcross * kThreadDepth; }
+
   // Calls `function(weights, depth)` for the thread's chunks.
   template <class Function>
   FREENORM_DEVICE void for_each_chunk(Function function) const {
     const int end = output_ < job_.weight.rows ? static_cast<int>(job_.weight.columns) : 0;
     const int step = blockDim.x / kLanesAcross * kThreadDepth;
-    for (int first = threadIdx.x / kLanesAcross * kThreadDepth; first < end;
-         first += kBatch * step) {
+    for (int first = first_depth(); first < end; first += kBatch * step) {
       Chunk<Element> chunks[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -167,25 +192,27 @@ class Folder : Geometry<kTransposed> {
   }
 
   // For the whole block: combines the values of all threads that share an output, in a fixed order.
-  template <class Combine>
-  static FREENORM_DEVICE void reduce(PerOutput& values, Combine combine) {
-    __shared__ PerOutput by_warp[kMaxWarps][kLanesAcross];
-    __syncthreads();  // The previous values have been read.
+  // Once for each type of value.
+  template <class Value>
+  static FREENORM_DEVICE void reduce(Value (&values)[kThreadOutputs]) {
+    __shared__ Value by_warp[kMaxWarps][kLanesAcross][kThreadOutputs];
+    const int place = threadIdx.x % kLanesAcross;
 #pragma unroll
     for (int i = 0; i < kThreadOutputs; ++i) {
       for (int bit = kLanesAcross; bit < kWarpSize; bit *= 2) {
-        values[i] = combine(values[i], __shfl_xor_sync(kWholeWarp, values[i], bit));
+        values[i] = combined(values[i], across(values[i], bit));
       }
-      if (threadIdx.x % kWarpSize < kLanesAcross) {
-        by_warp[threadIdx.x / kWarpSize][threadIdx.x % kLanesAcross][i] = values[i];
+      if (threadIdx.x % kWarpSize == place) {
+        by_warp[threadIdx.x / kWarpSize][place][i] = values[i];
       }
-      values[i] = 0;
+      values[i] = {};
     }
     __syncthreads();
+#pragma unroll 1
     for (unsigned warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
 #pragma unroll
       for (int i = 0; i < kThreadOutputs; ++i) {
-        values[i] = combine(values[i], by_warp[warp][threadIdx.x % kLanesAcross][i]);
+        values[i] = combined(values[i], by_warp[warp][place][i]);
       }
     }
   }
@@ -194,15 +221,12 @@ class Folder : Geometry<kTransposed> {
   const NormParams& norm_;
   int output_;  // The thread's first.
   PerOutput centres_ = {};
-  PerOutput peaks_ = {};
-  PerOutput offsets_ = {};
+  Measures rows_[kThreadOutputs] = {};
 };
 
 template <class Element, bool kTransposed>
 __global__ __launch_bounds__(kMaxWarps* kWarpSize) void fold_kernel(
     const __grid_constant__ FoldParams params) {
-  cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
   Folder<Element, kTransposed>(params.jobs[blockIdx.y], params.norm).run();
 }
 
