@@ -123,6 +123,17 @@ def test_an_fp32_bias_is_not_rounded(path):
     assert_rounds_to(path.run(call | {"bias": bias})[0], 2.0**-9)
 
 
+def test_an_fp32_gain_and_bias_that_nearly_cancel(path, norm):
+    ones = torch.ones(256, device=path.device)
+    call = through_identity(path, alt(256), norm)
+    call |= {"norm_weight": ones + 2.0**-9, "norm_bias": -ones}
+    (output,), (truth,) = path.run(call), exact(call)
+    if path.name == "lazy":  # The fold rounds the gain's product with the weight.
+        assert (output - truth).abs().max() <= 2.0**-8
+    else:
+        assert_rounds_to(output, truth)
+
+
 @pytest.mark.parametrize("zero_centered", [False, True])
 def test_an_fp32_gain_is_not_rounded_before_it_is_used(path, zero_centered):
     # 1 + 2^-8 would round to 1. Times 1.5, it rounds up.
