@@ -25,11 +25,14 @@ def gemm_kernels(library: str) -> dict[str, str]:
     return {name: code for name, _, code in functions if "gemm_kernel" in name}
 
 
-def faults(code: str) -> list[str]:
+def faults(name: str, code: str) -> list[str]:
     batches = re.findall(r"WARPGROUP\.ARRIVE.*?gsb0", code, re.DOTALL)
     found = []
     # A block is four wgmma. Serialised, each would have a wait of its own.
-    if not batches or 2 * code.count("WARPGROUP.DEPBAR") > code.count("HGMMA"):
+    serialised = 2 * code.count("WARPGROUP.DEPBAR") > code.count("HGMMA")
+    # Only the pre-norm issues them singly, to measure its rows in between.
+    split = "PreNorm" not in name and any(batch.count("HGMMA") < 2 for batch in batches)
+    if not batches or serialised or split:
         found.append("its wgmma are not issued in batches")
     if any(batch.count("R2UR") > batch.count("HGMMA") for batch in batches):
         found.append("its ring has left the uniform registers; see in_one_lane")
@@ -38,7 +41,9 @@ def faults(code: str) -> list[str]:
 
 def main() -> None:
     kernels = gemm_kernels(sys.argv[1])
-    complaints = [f"{name}: {fault}" for name, code in kernels.items() for fault in faults(code)]
+    complaints = [
+        f"{name}: {fault}" for name, code in kernels.items() for fault in faults(name, code)
+    ]
     if complaints or not kernels:
         sys.exit("\n".join(complaints) or f"{sys.argv[1]} has no GEMM kernels")
     print(f"The machine code of {len(kernels)} GEMM kernels is in order.")
