@@ -17,7 +17,6 @@ constexpr double kFoldLaunch = 2.79;
 constexpr double kFoldBytesPerMicrosecond = 2.73e6;
 constexpr double kLoadLine = 0.000474;
 constexpr double kL2BytesPerMicrosecond = 9.91e6;
-constexpr double kPairFactor = 1;
 // A warp's own time, which its neighbours' MMAs can hide.
 constexpr double kIssueBlock = 0.108;
 constexpr double kMeasureRms = 0.198;
@@ -77,9 +76,8 @@ double time(std::int64_t m, const NormLinearProblem& problem, const GemmConfig& 
   const double tiles = tile_time(measure_block, 0) + (down - 1) * tile_time(measure_block, store) +
                        down * (across - 1) * tile_time(0, store) + store;
   const double bytes = dram_bytes(m, problem, config);
-  return kLaunch + (schedule.cluster_size > 1 ? kPairFactor : 1) *
-                       overlapped(tiles + bytes / kDramEnergyBytesPerMicrosecond,
-                                  bytes / kDramBytesPerMicrosecond);
+  return kLaunch + overlapped(tiles + bytes / kDramEnergyBytesPerMicrosecond,
+                              bytes / kDramBytesPerMicrosecond);
 }
 
 }  // namespace lazy

@@ -1,8 +1,11 @@
 """Takes the gradients of a call, and compares them with fp64."""
 
-import torch
+import itertools
 
-from support import MATRICES, VECTORS, as_tuple, assert_accurate, map_tensors, unfused
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from support import MATRICES, VECTORS, as_tuple, assert_accurate, map_tensors, run, unfused
 
 TENSORS = ("x", "weight", *VECTORS, *MATRICES)
 
@@ -25,3 +28,35 @@ def correlated_upstream(call):
 def check_gradients(function, call, upstream):
     exact = gradients(unfused, map_tensors(torch.Tensor.double, call), upstream)
     assert_accurate(gradients(function, call, upstream), exact, gradients(unfused, call, upstream))
+
+
+def check_every_subset(call, names):
+    upstream = correlated_upstream(call)
+    everything = dict(zip(names, gradients(run, call, upstream), strict=True))
+    for size in range(1, len(names)):
+        for wanted in itertools.combinations(names, size):
+            for name, grad in zip(wanted, gradients(run, call, upstream, wanted), strict=True):
+                assert torch.equal(grad, everything[name])
+
+
+def check_checkpointing(call, reentrant):
+    upstream = correlated_upstream(call)
+    (expected,) = gradients(run, call, upstream, ["x"])
+    x = call["x"].requires_grad_()
+    (output,) = checkpoint(lambda x: run(call | {"x": x}), x, use_reentrant=reentrant)
+    for _ in range(2):
+        x.grad = None
+        output.backward(upstream[0], retain_graph=True)
+        assert torch.equal(x.grad, expected)
+
+
+def check_autocast(call, device):
+    upstream = correlated_upstream(call)
+    exact = gradients(unfused, call, upstream)
+    for region in (torch.bfloat16, torch.float16):
+        with torch.autocast(device, region):
+            assert run(call)[0].dtype == region
+            grads = gradients(run, call, upstream)
+        for grad, truth in zip(grads, exact, strict=True):
+            assert grad.dtype == torch.float32
+            assert (grad - truth).norm() < 2 * torch.finfo(region).eps * truth.norm()

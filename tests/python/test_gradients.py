@@ -1,14 +1,19 @@
 """Autograd through linear_norm and the norms."""
 
-import itertools
-
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import freenorm
-from gradient_support import TENSORS, check_gradients, correlated_upstream, gradients
+from gradient_support import (
+    TENSORS,
+    check_autocast,
+    check_checkpointing,
+    check_every_subset,
+    check_gradients,
+    correlated_upstream,
+    gradients,
+)
 from support import (
     EVERYTHING,
     MATRICES,
@@ -98,12 +103,7 @@ def test_no_rows_give_zero_parameter_gradients(device, norm):
 
 def test_every_subset_of_leaves_gets_the_same_gradients(device):
     call = make_call(device, 16, 16, 16, norm="layer", options=EVERYTHING)
-    upstream = correlated_upstream(call)
-    everything = dict(zip(TENSORS, gradients(run, call, upstream), strict=True))
-    for size in range(1, len(TENSORS)):
-        for wanted in itertools.combinations(TENSORS, size):
-            for name, grad in zip(wanted, gradients(run, call, upstream, wanted), strict=True):
-                assert torch.equal(grad, everything[name])
+    check_every_subset(call, TENSORS)
 
 
 @pytest.mark.parametrize(
@@ -134,14 +134,7 @@ def test_a_shared_upstream_gradient_is_not_modified(device, norm):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_and_retained_graphs_change_nothing(device, norm, reentrant):
     call = make_call(device, norm=norm, options=VECTORS)
-    upstream = correlated_upstream(call)
-    (expected,) = gradients(run, call, upstream, ["x"])
-    x = call["x"].requires_grad_()
-    (output,) = checkpoint(lambda x: run(call | {"x": x}), x, use_reentrant=reentrant)
-    for _ in range(2):
-        x.grad = None
-        output.backward(upstream[0], retain_graph=True)
-        assert torch.equal(x.grad, expected)
+    check_checkpointing(call, reentrant)
 
 
 def test_second_order_gradients_in_16_bits(device, norm):
@@ -163,15 +156,7 @@ def test_second_order_gradients_in_16_bits(device, norm):
 
 def test_autocast_follows_each_region_and_gives_fp32_gradients(device):
     call = make_call(device, norm="layer", dtype=torch.float32, options=VECTORS)
-    upstream = correlated_upstream(call)
-    exact = gradients(unfused, call, upstream)
-    for region in (torch.bfloat16, torch.float16):
-        with torch.autocast(device, region):
-            assert run(call)[0].dtype == region
-            grads = gradients(run, call, upstream)
-        for grad, truth in zip(grads, exact, strict=True):
-            assert grad.dtype == torch.float32
-            assert (grad - truth).norm() < 2 * torch.finfo(region).eps * truth.norm()
+    check_autocast(call, device)
 
 
 def test_the_cpu_path_differentiates_too(monkeypatch, norm):

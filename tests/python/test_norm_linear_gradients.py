@@ -1,13 +1,17 @@
 """Autograd through norm_linear."""
 
-import itertools
-
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from gradient_support import check_gradients, correlated_upstream, gradients
+from gradient_support import (
+    check_autocast,
+    check_checkpointing,
+    check_every_subset,
+    check_gradients,
+    correlated_upstream,
+    gradients,
+)
 from support import (
     ACTIVATIONS,
     PRE_NORM_PATHS,
@@ -110,12 +114,7 @@ def test_every_subset_of_leaves_gets_the_same_gradients(device, activation):
     call = make_pre_norm_call(
         device, 16, 16, 16, norm="layer", options=VECTORS, activation=activation
     )
-    upstream = correlated_upstream(call)
-    everything = dict(zip(TENSORS, gradients(run, call, upstream), strict=True))
-    for size in range(1, len(TENSORS)):
-        for wanted in itertools.combinations(TENSORS, size):
-            for name, grad in zip(wanted, gradients(run, call, upstream, wanted), strict=True):
-                assert torch.equal(grad, everything[name])
+    check_every_subset(call, TENSORS)
 
 
 @pytest.mark.parametrize(
@@ -132,24 +131,9 @@ def test_frozen_tensors_cost_no_gemm(wanted, gemms):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_and_retained_graphs_change_nothing(device, norm, reentrant):
     call = make_pre_norm_call(device, norm=norm, options=VECTORS, activation="gelu")
-    upstream = correlated_upstream(call)
-    (expected,) = gradients(run, call, upstream, ["x"])
-    x = call["x"].requires_grad_()
-    (output,) = checkpoint(lambda x: run(call | {"x": x}), x, use_reentrant=reentrant)
-    for _ in range(2):
-        x.grad = None
-        output.backward(upstream[0], retain_graph=True)
-        assert torch.equal(x.grad, expected)
+    check_checkpointing(call, reentrant)
 
 
 def test_autocast_follows_each_region_and_gives_fp32_gradients(device):
     call = make_pre_norm_call(device, norm="layer", dtype=torch.float32, options=VECTORS)
-    upstream = correlated_upstream(call)
-    exact = gradients(unfused, call, upstream)
-    for region in (torch.bfloat16, torch.float16):
-        with torch.autocast(device, region):
-            assert run(call)[0].dtype == region
-            grads = gradients(run, call, upstream)
-        for grad, truth in zip(grads, exact, strict=True):
-            assert grad.dtype == torch.float32
-            assert (grad - truth).norm() < 2 * torch.finfo(region).eps * truth.norm()
+    check_autocast(call, device)

@@ -7,19 +7,13 @@
 #include <span>
 #include <vector>
 
+#include "exact_moments.h"
+
 namespace freenorm::detail {
 namespace {
 
-Moments exact_moments(std::span<const float> values) {
-  const auto count = static_cast<double>(values.size());
-  double mean = 0;
-  double m2 = 0;
-  for (const float value : values) {
-    mean += value / count;
-  }
-  for (const float value : values) {
-    m2 += (value - mean) * (value - mean);
-  }
+Moments rounded_moments(std::span<const float> values) {
+  const auto [count, mean, m2] = exact_moments(values);
   return {static_cast<float>(count), static_cast<float>(mean), static_cast<float>(m2)};
 }
 
@@ -34,10 +28,10 @@ TEST(Merge, MatchesTheWholeRowHoweverItIsCutAndWhateverItsMean) {
       Moments total;
       for (std::span<const float> rest(row); !rest.empty();) {
         const std::size_t size = std::min<std::size_t>(random() % 257, rest.size());
-        total = merge(total, exact_moments(rest.first(size)));
+        total = merge(total, rounded_moments(rest.first(size)));
         rest = rest.subspan(size);
       }
-      const Moments whole = exact_moments(row);
+      const Moments whole = rounded_moments(row);
       ASSERT_EQ(total.count, whole.count);
       ASSERT_NEAR(total.mean, whole.mean, 1e-6 * (1 + std::abs(mean)));
       ASSERT_NEAR(total.m2 / whole.m2, 1, 1e-3);

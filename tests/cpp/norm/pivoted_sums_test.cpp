@@ -10,6 +10,8 @@
 #include <span>
 #include <vector>
 
+#include "exact_moments.h"
+
 namespace freenorm::detail {
 namespace {
 
@@ -47,15 +49,7 @@ Row random_row(int width, float mean) {
 }
 
 void expect_accurate(const Row& row, double tolerance) {
-  const auto count = static_cast<double>(row.size());
-  double mean = 0;
-  double m2 = 0;
-  for (const float value : row) {
-    mean += value / count;
-  }
-  for (const float value : row) {
-    m2 += (value - mean) * (value - mean);
-  }
+  const auto [count, mean, m2] = exact_moments(row);
   const Moments moments = moments_of(row);
   EXPECT_NEAR(moments.mean, mean, tolerance * std::sqrt(m2 / count) + 1e-7 * std::abs(mean))
       << count;
