@@ -12,9 +12,11 @@ from itertools import islice
 import torch
 
 from freenorm._cli import timing
-from freenorm._cli.workloads import NORMS, OPERATIONS, Operation, Workload
+from freenorm._cli.suites import OPERATIONS, Operation
+from freenorm._cli.workload import NORMS, Workload
 from freenorm._plan import forced
 
+PLANNED = ("linear_norm", "norm_linear", "linear_norm_backward")
 MAX_FLOPS = 1e12
 MAX_ELEMENTS = 5e8
 TOLERANCE = 1.03
@@ -40,7 +42,7 @@ def time_ratio(workload: Workload) -> float | None:
         return None
 
     def unfused(inputs: timing.Inputs) -> object:
-        with forced("unfused"):
+        with forced("unfused", backward=workload.is_backward):
             return workload.ours(inputs)
 
     candidates: dict[str, timing.Candidate] = {"chosen": workload.ours, "unfused": unfused}
@@ -50,7 +52,7 @@ def time_ratio(workload: Workload) -> float | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--operation", choices=OPERATIONS, default="linear_norm")
+    parser.add_argument("--operation", choices=PLANNED, default="linear_norm")
     parser.add_argument("--shapes", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

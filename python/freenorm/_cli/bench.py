@@ -1,144 +1,175 @@
-"""Time the fused operations beside cuBLAS, eager PyTorch and torch.compile."""
+"""Compare the operations with cuBLAS, eager PyTorch and torch.compile, in time and in memory."""
 
 import argparse
 import json
-import re
+import math
+import os
 import statistics
 import sys
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 import freenorm
-from freenorm._cli import timing
+from freenorm._cli import memory, precompile, selection, timing
 from freenorm._cli.info import why_no_gpu
-from freenorm._cli.workloads import NORMS, OPERATIONS, SUITES, Workload
+from freenorm._cli.suites import MEMORY
+from freenorm._cli.workload import Workload
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-TIMES = ("matmul", "norm", "eager", "compiled", "floor", "freenorm")
-RATIOS = ("speedup", "hidden", "of_floor")
-LEGEND = """
-floor     the larger of matmul and the least bytes at copy bandwidth
-speedup   unfused / freenorm; unfused is the least of eager, compiled and matmul + norm
-hidden    (unfused - freenorm) / norm: the share of the norm's time that fusion removed
-of_floor  floor / freenorm"""
+DEFAULT_WORKERS = min(8, (os.cpu_count() or 1) // 2)
+FEWEST_TO_PRECOMPILE = 3  # Starting a worker takes about as long as compiling two workloads.
 
 Row = dict[str, float]
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"[1-9]\d*x[1-9]\d*x[1-9]\d*", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not MxKxN, such as 8192x1024x2048")
-    return tuple(map(int, text.split("x")))
+class Table(NamedTuple):
+    figures: Mapping[str, str]  # Each column's format.
+    ratios: tuple[str, ...]
+    legend: str
+    digits: int = 2  # Of the ratios.
+
+    @property
+    def formats(self) -> dict[str, str]:
+        ratios = {ratio: f"{max(9, len(ratio) + 1)}.{self.digits}f" for ratio in self.ratios}
+        return {**self.figures, **ratios}
+
+    def header(self) -> str:
+        return "".join(name.rjust(len(format(0, spec))) for name, spec in self.formats.items())
+
+    def line(self, row: Row) -> str:
+        cells = [
+            format(row[name], spec) if name in row else " " * len(format(0, spec))
+            for name, spec in self.formats.items()
+        ]
+        return "".join(cells).rstrip()
 
 
-def _suite(text: str) -> str:
-    if text not in SUITES:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(SUITES)}")
-    return text
+TIMES = Table(
+    dict.fromkeys(("matmul", "norm", "eager", "compiled", "floor", "freenorm"), "9.1f"),
+    ("speedup", "hidden", "of_floor", "vs_compiled"),
+    """
+matmul       the GEMMs alone; for a training step, the same step without the norm
+floor        the larger of matmul and the least bytes at copy bandwidth
+speedup      unfused / freenorm; unfused is the least of eager, compiled and matmul + norm
+hidden       (unfused - freenorm) / norm: the share of the norm's time that fusion removed
+of_floor     floor / freenorm
+vs_compiled  compiled / freenorm, for a training step""",
+)
+BYTES = Table(
+    dict.fromkeys(("compiled", "freenorm"), "13,"),
+    ("vs_compiled",),
+    """
+Each saved storage counts once, those of the inputs and the weights too.
+vs_compiled  compiled / freenorm: at 1 or above, freenorm saves no more than torch.compile""",
+    digits=4,  # Enough to show one more statistic for each row.
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("suites", nargs="*", type=_suite, help=f"any of {', '.join(SUITES)}; by default, all")
-    add("--shape", type=_shape, action="append", default=[], metavar="MxKxN", help="your own")
-    add("--norm", choices=NORMS, help="only this norm; by default, both")
-    add("--operation", choices=OPERATIONS, help="for --shape; by default, linear_norm")
-    add("--residual", action="store_true", help="give linear_norm a residual, a gain and the sum")
-    add("--gain", action="store_true", help="give norm_linear a gain")
-    add("--dtype", choices=DTYPES, default="bf16")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    selection.add_arguments(parser)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument(
+        "--workers",
+        type=int,
+        default=DEFAULT_WORKERS,
+        metavar="N",
+        help="processes that compile the baselines beforehand, or 0; by default, %(default)s",
+    )
 
 
-def select(arguments: argparse.Namespace) -> list[tuple[str, Workload]]:
-    """Each workload to run, with the name of its suite."""
-    for option in ("operation", "residual", "gain"):
-        if getattr(arguments, option) and not arguments.shape:
-            sys.exit(f"bench: --{option} applies only to --shape")
-    operation = OPERATIONS[arguments.operation or "linear_norm"]
-    for other in OPERATIONS.values():
-        if other is not operation and getattr(arguments, other.extras):
-            sys.exit(f"bench: --{other.extras} applies only to --operation {other.operation}")
-    extras = getattr(arguments, operation.extras)
-    names = arguments.suites or ([] if arguments.shape else list(SUITES))
-    chosen = [(name, workload) for name in names for workload in SUITES[name]]
-    for m, k, n in arguments.shape:
-        chosen += [("custom", operation(norm, m, k, n, extras)) for norm in NORMS]
-    return [
-        (name, replace(workload, dtype=DTYPES[arguments.dtype]))
-        for name, workload in chosen
-        if arguments.norm in (None, workload.norm)
-    ]
-
-
-def with_ratios(times: Row, memory_floor: float) -> Row:
+def with_ratios(times: Row, memory_floor: float, trains: bool = False) -> Row:
     ours = times["freenorm"]
-    floor = max(times["matmul"], memory_floor)
-    unfused = min(times["eager"], times["compiled"], times["matmul"] + times["norm"])
-    hidden = (unfused - ours) / times["norm"]
-    return times | {
-        "floor": floor,
-        "speedup": unfused / ours,
-        "hidden": hidden,
-        "of_floor": floor / ours,
-    }
+    floor = max(times.get("matmul", 0), memory_floor)
+    apart = times["matmul"] + times["norm"] if "norm" in times else math.inf
+    unfused = min(times.get("eager", math.inf), times["compiled"], apart)
+    row = times | {"floor": floor, "speedup": unfused / ours, "of_floor": floor / ours}
+    if "norm" in times:
+        row["hidden"] = (unfused - ours) / times["norm"]
+    if trains:
+        row["vs_compiled"] = times["compiled"] / ours
+    return row
 
 
-def _measure(workload: Workload, bytes_per_microsecond: float) -> Row:
-    torch.compiler.reset()
-    candidates: dict[str, timing.Candidate] = {
-        "matmul": workload.matmul,
-        "norm": torch.compile(workload.norm_alone, dynamic=False, fullgraph=True),
-        "eager": workload.pytorch,
-        "compiled": torch.compile(workload.pytorch, dynamic=False, fullgraph=True),
-        "freenorm": workload.ours,
-    }
-    times = timing.compare(candidates, timing.input_sets(workload.make_inputs))
-    torch.cuda.empty_cache()
-    return with_ratios(times, workload.least_bytes / bytes_per_microsecond)
+def _time(bytes_per_microsecond: float, workload: Workload) -> Row:
+    ways = workload.eager_ways() | workload.compiled_ways()
+    times = timing.compare(ways, timing.input_sets(workload.make_inputs))
+    return with_ratios(times, workload.least_bytes / bytes_per_microsecond, workload.trains)
 
 
-def _print_summaries(rows: dict[str, Row]) -> None:
+def _print_summaries(table: Table, rows: Mapping[str, Row]) -> None:
+    spec = f".{table.digits}f"
     for suite in dict.fromkeys(name.split("/")[0] for name in rows):
         members = [row for name, row in rows.items() if name.startswith(f"{suite}/")]
-        columns = {ratio: [row[ratio] for row in members] for ratio in RATIOS}
+        columns = {each: [row[each] for row in members if each in row] for each in table.ratios}
         cells = [
-            f"{ratio} {statistics.mean(values):.2f} (worst {min(values):.2f})"
+            f"{ratio} {statistics.mean(values):{spec}} (worst {min(values):{spec}})"
             for ratio, values in columns.items()
+            if values
         ]
         print(f"{suite}, mean of {len(members)}: {', '.join(cells)}")
 
 
+def _tabulate(
+    table: Table,
+    workloads: Mapping[str, Workload],
+    measure: Callable[[Workload], Row],
+    record: Callable[[Mapping[str, Row]], None],
+) -> None:
+    """Records after every row, so that a run that is cut short loses little."""
+    width = max(map(len, workloads))
+    print(" " * (width + 9) + table.header())
+    rows: dict[str, Row] = {}
+    for index, (name, workload) in enumerate(workloads.items(), 1):
+        # The label comes first, and shows the progress while Inductor compiles.
+        print(f"{f'{index}/{len(workloads)}':>7}  {name:{width}}", end="", flush=True)
+        torch.compiler.reset()
+        try:
+            rows[name] = measure(workload)
+        except torch.OutOfMemoryError:
+            sys.exit(f"\nbench: {name} and its baselines do not fit in this GPU's memory")
+        torch.cuda.empty_cache()
+        print(table.line(rows[name]), flush=True)
+        record(rows)
+    _print_summaries(table, rows)
+    print(table.legend)
+
+
 def run(arguments: argparse.Namespace) -> None:
-    selected = select(arguments)
+    selected = selection.select(arguments)
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         sys.exit(f"bench: --json is {arguments.json}; expected a file in a folder that exists")
+    if arguments.workers < 0:
+        sys.exit(f"bench: --workers is {arguments.workers}; expected 0 or more")
     if not torch.cuda.is_available():
         sys.exit(f"bench: needs a GPU, and {why_no_gpu()}")
 
-    bandwidth = timing.copy_bytes_per_microsecond()
-    rows: dict[str, Row] = {}
-    report = {
+    if arguments.workers > 1 and len(selected) >= FEWEST_TO_PRECOMPILE:
+        print(f"Compiling the baselines of {len(selected)} cases.", flush=True)
+        if failures := precompile.fill_cache([each for _, each in selected], arguments.workers):
+            print(f"{failures} failed, and will be compiled in their turn.")
+
+    report: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "torch": torch.__version__,
         "freenorm": freenorm.__version__,
         "dtype": arguments.dtype,
-        "cases": rows,
+        "cases": {},
     }
-    print(f"{report['gpu']}, copy {bandwidth / 1e6:.2f} TB/s, {arguments.dtype}, times in us")
-    print(" " * 52 + "".join(f"{column:>9}" for column in TIMES + RATIOS))
-    for index, (suite, workload) in enumerate(selected, 1):
-        name = f"{suite}/{workload}"
-        # The label comes first, and shows the progress while Inductor compiles.
-        print(f"{f'{index}/{len(selected)}':>5}  {name:45}", end="", flush=True)
-        try:
-            row = rows[name] = _measure(workload, bandwidth)
-        except torch.OutOfMemoryError:
-            sys.exit(f"\nbench: {name} and its baselines do not fit in this GPU's memory")
-        cells = [f"{row[c]:9.1f}" for c in TIMES] + [f"{row[c]:9.2f}" for c in RATIOS]
-        print("".join(cells), flush=True)
+
+    def record(key: str, rows: Mapping[str, Row]) -> None:
+        report[key] = rows
         if arguments.json:
             arguments.json.write_text(json.dumps(report, indent=1) + "\n")
-    _print_summaries(rows)
-    print(LEGEND)
+
+    if timed := {f"{suite}/{each}": each for suite, each in selected if suite != MEMORY}:
+        bandwidth = timing.copy_bytes_per_microsecond()
+        print(f"{report['gpu']}, copy {bandwidth / 1e6:.2f} TB/s, {arguments.dtype}, times in us")
+        _tabulate(TIMES, timed, partial(_time, bandwidth), partial(record, "cases"))
+    counted = [each for suite, each in selected if suite == MEMORY]
+    if counted:
+        print(f"\n{report['gpu']}, {arguments.dtype}, bytes saved for the backward pass")
+        named = {f"{MEMORY}/{each.operation}/{each}": each for each in counted}
+        _tabulate(BYTES, named, memory.compare, partial(record, "saved_bytes"))

@@ -17,6 +17,7 @@ ROTATION_BYTES = 256 << 20  # Several times any L2, so that inputs always come f
 MAX_INPUT_SETS = 32
 BURST_MICROSECONDS = 8000
 ROUNDS = 15
+WARM_UP_CALLS = 2
 
 
 def input_sets(make: Callable[[], Inputs]) -> list[Inputs]:
@@ -27,11 +28,19 @@ def input_sets(make: Callable[[], Inputs]) -> list[Inputs]:
 
 def _gpu_timer(candidate: Candidate, sets: Sequence[Inputs]) -> Timer:
     """Replays a CUDA graph of one call per input set, so that the host's time does not count."""
-    candidate(sets[0])  # Compiles, if there is anything to compile.
+    # Compiling, tuning and cuBLAS's set-up must be over before the capture. The last is done for
+    # each stream, and again in autograd's thread.
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(WARM_UP_CALLS):
+            candidate(sets[0])
+    stream.synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=stream):
         # Alive together, so that the outputs rotate as well.
-        _ = [candidate(inputs) for inputs in sets]
+        results = [candidate(inputs) for inputs in sets]
+    del results
 
     def timer(repeats: int) -> float:
         start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))

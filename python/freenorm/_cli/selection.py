@@ -1,0 +1,88 @@
+"""The benchmark's flags that choose its workloads."""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from freenorm._cli.suites import OPERATIONS, SUITES, Operation
+from freenorm._cli.workload import NORMS, Workload
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+# The operations that each flag applies to.
+_APPLIES: dict[str, Callable[[Operation], bool]] = {
+    "residual": lambda operation: operation.extras == "residual",
+    "gain": lambda operation: operation.extras == "gain",
+    "train": lambda operation: not operation.is_backward,
+}
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", text):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not MxKxN, such as 8192x1024x2048, or for a norm alone MxN"
+        )
+    return tuple(map(int, text.split("x")))
+
+
+def _suite(text: str) -> str:
+    if text not in SUITES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(SUITES)}")
+    return text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("suites", nargs="*", type=_suite, help=f"any of {', '.join(SUITES)}; by default, all")
+    add(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="MxKxN",
+        help="your own; MxN for norm and norm_backward",
+    )
+    add("--norm", choices=NORMS, help="only this norm; by default, both")
+    add("--operation", choices=OPERATIONS, help="for --shape; by default, linear_norm")
+    add("--residual", action="store_true", help="add a residual stream and a gain")
+    add("--gain", action="store_true", help="give norm_linear a gain")
+    add("--train", action="store_true", help="time the forward and backward passes together")
+    add("--dtype", choices=DTYPES, default="bf16")
+
+
+def _custom(arguments: argparse.Namespace) -> list[Workload]:
+    for flag in ("operation", *_APPLIES):
+        if getattr(arguments, flag) and not arguments.shape:
+            sys.exit(f"bench: --{flag} applies only to --shape")
+    operation = OPERATIONS[arguments.operation or "linear_norm"]
+    for flag, applies in _APPLIES.items():
+        if getattr(arguments, flag) and not applies(operation):
+            names = ", ".join(name for name, other in OPERATIONS.items() if applies(other))
+            sys.exit(f"bench: --{flag} applies only to --operation {names}")
+    form = "MxKxN" if operation.has_gemm else "MxN"
+    for shape in arguments.shape:
+        if len(shape) != len(form.split("x")):
+            text = "x".join(map(str, shape))
+            sys.exit(f"bench: --shape {text} is not {form}, as {operation.operation} needs")
+    extras = getattr(arguments, operation.extras)
+    return [
+        operation(norm, m, widths[0], widths[-1], extras, trains=arguments.train)
+        for m, *widths in arguments.shape
+        for norm in NORMS
+    ]
+
+
+def select(arguments: argparse.Namespace) -> list[tuple[str, Workload]]:
+    """Each workload to run, with the name of its suite."""
+    names = arguments.suites or ([] if arguments.shape else list(SUITES))
+    chosen = [(name, workload) for name in names for workload in SUITES[name]]
+    chosen += [("custom", workload) for workload in _custom(arguments)]
+    return [
+        (name, replace(workload, dtype=DTYPES[arguments.dtype]))
+        for name, workload in chosen
+        if arguments.norm in (None, workload.norm)
+    ]

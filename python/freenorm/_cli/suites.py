@@ -1,0 +1,93 @@
+"""The operations and the shapes that the benchmark runs."""
+
+from freenorm._cli.gemm_workloads import (
+    LinearNorm,
+    LinearNormBackward,
+    LinearNormLinear,
+    NormLinear,
+)
+from freenorm._cli.norm_workloads import Norm, NormBackward
+from freenorm._cli.workload import NORMS, Activation, Workload
+
+Operation = type[Workload]
+
+OPERATIONS: dict[str, Operation] = {
+    each.operation: each
+    for each in (LinearNorm, NormLinear, LinearNormLinear, LinearNormBackward, Norm, NormBackward)
+}
+
+MEMORY = "memory"  # The suite that counts bytes, and times nothing.
+
+_ADS_ROWS = 262144
+_TRAINED_WIDTHS = (256, 512, 1024)
+_NORM_ELEMENTS = 1 << 27
+
+
+def _ads(operation: Operation) -> list[Workload]:
+    widths = (512, 1024, 2048)
+    return [operation(norm, _ADS_ROWS, k, n) for norm in NORMS for k in widths for n in widths]
+
+
+def _square(
+    operation: Operation, widths: tuple[int, ...] = (64, 128, 256), trains: bool = False
+) -> list[Workload]:
+    return [operation(norm, _ADS_ROWS, n, n, trains=trains) for norm in NORMS for n in widths]
+
+
+def _pre_llm(trains: bool = False) -> list[Workload]:
+    return [
+        NormLinear("layer", 32768, 768, 2304, True, trains=trains),
+        NormLinear("rms", 16384, 2048, 3072, True, trains=trains),
+        NormLinear("rms", 16384, 4096, 6144, True, trains=trains),
+    ]
+
+
+def _alone(operation: Operation) -> list[Workload]:
+    widths = (128, 768, 1024, 4096, 8192, 16384)
+    return [operation(norm, _NORM_ELEMENTS // n, n, n) for norm in NORMS for n in widths]
+
+
+def _memory() -> list[Workload]:
+    variants: list[tuple[Operation, bool, Activation]] = [
+        (Norm, False, None),
+        (Norm, True, None),
+        (LinearNorm, False, None),
+        (LinearNorm, True, None),
+        (NormLinear, False, None),
+        (NormLinear, True, None),
+        (NormLinear, False, "gelu"),
+        (NormLinear, False, "relu"),
+        (LinearNormLinear, False, None),
+        (LinearNormLinear, True, "gelu"),
+    ]
+    return [
+        operation(norm, 16384, 1024, 1024, extras, trains=True, activation=activation)
+        for operation, extras, activation in variants
+        for norm in NORMS
+    ]
+
+
+SUITES: dict[str, list[Workload]] = {
+    "ads": _ads(LinearNorm),
+    "narrow": _square(LinearNorm),
+    "llm": [
+        LinearNorm("layer", 32768, 768, 768, True),
+        LinearNorm("layer", 32768, 3072, 768, True),
+        LinearNorm("layer", 32768, 1152, 1152, True),
+        LinearNorm("rms", 16384, 2048, 2048, True),
+        LinearNorm("rms", 16384, 8192, 2048, True),
+        LinearNorm("rms", 16384, 4096, 4096, True),
+        LinearNorm("rms", 8192, 8192, 8192, True),
+    ],
+    "pre_ads": _ads(NormLinear),
+    "pre_narrow": _square(NormLinear),
+    "pre_llm": _pre_llm(),
+    "decode": [NormLinear("rms", m, 4096, 6144, True) for m in (1, 16, 64)],
+    "back_ads": _ads(LinearNormBackward),
+    "back_narrow": _square(LinearNormBackward),
+    "train": _square(LinearNormLinear, _TRAINED_WIDTHS, trains=True),
+    "pre_train": _square(NormLinear, _TRAINED_WIDTHS, trains=True) + _pre_llm(trains=True),
+    "norm": _alone(Norm),
+    "norm_backward": _alone(NormBackward),
+    MEMORY: _memory(),
+}
