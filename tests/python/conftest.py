@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from freenorm import _library
+from operations import OPERATIONS
 from support import PATHS
 
 settings.register_profile(
@@ -48,6 +49,11 @@ def path(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=OPERATIONS)
+def operation(request):
+    return OPERATIONS[request.param]
 
 
 @pytest.fixture(params=["rms", "layer"])

@@ -3,60 +3,100 @@
 import itertools
 
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from support import MATRICES, VECTORS, as_tuple, assert_accurate, map_tensors, run, unfused
+from support import (
+    MATRICES,
+    VECTORS,
+    as_tuple,
+    assert_accurate,
+    map_tensors,
+    poison_free_memory,
+    run,
+    unfused,
+)
 
-TENSORS = ("x", "weight", *VECTORS, *MATRICES)
+TENSORS = ("x", "weight", "weight1", "weight2", "bias1", "bias2", *VECTORS, *MATRICES)
+# Where an activation's derivative jumps.
+KINKS = {"relu": [0], "leaky_relu": [0], "hardswish": [-3, 3]}
 
 
-def gradients(function, call, upstream, wanted=TENSORS):
+def tensors_of(call):
+    return [name for name in TENSORS if name in call]
+
+
+def subsets(names):
+    return [each for size in range(len(names)) for each in itertools.combinations(names, size + 1)]
+
+
+def forward(function, call, wanted=TENSORS):
+    """Returns a function from the results' gradients to those of the `wanted` tensors."""
     chosen = {name: call[name] for name in wanted if name in call}
     leaves = map_tensors(lambda tensor: tensor.detach().requires_grad_(), chosen)
     results = function(call | leaves)
-    upstream = [grad.to(result.dtype) for grad, result in zip(upstream, results, strict=True)]
-    used = [pair for pair in zip(results, upstream, strict=True) if pair[0].requires_grad]
     flat = [leaf for each in leaves.values() for leaf in as_tuple(each)]
-    return torch.autograd.grad([r for r, _ in used], flat, [g for _, g in used])
+
+    def backward(upstream):
+        used = [pair for pair in zip(results, upstream, strict=True) if pair[0].requires_grad]
+        return torch.autograd.grad([r for r, _ in used], flat, [g.to(r.dtype) for r, g in used])
+
+    return backward
+
+
+def gradients(function, call, upstream, wanted=TENSORS):
+    return forward(function, call, wanted)(upstream)
+
+
+def exact_gradients(call, upstream, wanted=TENSORS, function=unfused):
+    return gradients(function, map_tensors(torch.Tensor.double, call), upstream, wanted)
 
 
 def correlated_upstream(call):
     """Random gradients would hide the terms that correct for the mean and the scale."""
-    return [result + 0.5 + torch.randn_like(result) for result in unfused(call)]
+    upstream = [result + 0.5 + torch.randn_like(result) for result in unfused(call)]
+    # Beside a kink, the luck of one rounding would outweigh every other error.
+    for kink in KINKS.get(call.get("activation"), []):
+        for grad, preactivation in zip(upstream, unfused(call | {"activation": None}), strict=True):
+            grad.masked_fill_((preactivation - kink).abs() < 0.125, 0)
+    return upstream
 
 
-def check_gradients(function, call, upstream):
-    exact = gradients(unfused, map_tensors(torch.Tensor.double, call), upstream)
-    assert_accurate(gradients(function, call, upstream), exact, gradients(unfused, call, upstream))
+def assert_gradients_accurate(grads, call, upstream, wanted=TENSORS, baseline=unfused):
+    exact = exact_gradients(call, upstream, wanted, baseline)
+    assert_accurate(grads, exact, gradients(baseline, call, upstream, wanted))
 
 
-def check_every_subset(call, names):
-    upstream = correlated_upstream(call)
-    everything = dict(zip(names, gradients(run, call, upstream), strict=True))
-    for size in range(1, len(names)):
-        for wanted in itertools.combinations(names, size):
-            for name, grad in zip(wanted, gradients(run, call, upstream, wanted), strict=True):
-                assert torch.equal(grad, everything[name])
+class OperatorCalls(TorchDispatchMode):
+    """Keeps the arguments of the last call of each of our operators, by its name."""
+
+    def __init__(self):
+        super().__init__()
+        self.arguments = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "freenorm":
+            self.arguments[operator.name().removeprefix("freenorm::_")] = args
+        return operator(*args, **kwargs or {})
 
 
-def check_checkpointing(call, reentrant):
-    upstream = correlated_upstream(call)
-    (expected,) = gradients(run, call, upstream, ["x"])
-    x = call["x"].requires_grad_()
-    (output,) = checkpoint(lambda x: run(call | {"x": x}), x, use_reentrant=reentrant)
-    for _ in range(2):
-        x.grad = None
-        output.backward(upstream[0], retain_graph=True)
-        assert torch.equal(x.grad, expected)
+def check_gradients(function, call, upstream=None, wanted=TENSORS):
+    """Returns the names of our operators that the backward pass ran."""
+    upstream = upstream or correlated_upstream(call)
+    poison = poison_free_memory if call["x"].is_cuda else lambda: None
+    poison()
+    backward = forward(function, call, wanted)
+    poison()
+    with OperatorCalls() as calls:
+        grads = backward(upstream)
+    assert_gradients_accurate(grads, call, upstream, wanted)
+    return set(calls.arguments)
 
 
-def check_autocast(call, device):
-    upstream = correlated_upstream(call)
-    exact = gradients(unfused, call, upstream)
-    for region in (torch.bfloat16, torch.float16):
-        with torch.autocast(device, region):
-            assert run(call)[0].dtype == region
-            grads = gradients(run, call, upstream)
-        for grad, truth in zip(grads, exact, strict=True):
-            assert grad.dtype == torch.float32
-            assert (grad - truth).norm() < 2 * torch.finfo(region).eps * truth.norm()
+def check_finite_differences(check, call):
+    names = tensors_of(call)
+    leaves = [call[name].requires_grad_() for name in names]
+    assert check(lambda *tensors: run(call | dict(zip(names, tensors, strict=True))), leaves)
+
+
+def assert_equal(tensors, expected):
+    torch.testing.assert_close(tensors, expected, rtol=0, atol=0)

@@ -1,7 +1,6 @@
 """Builds calls, runs them on a chosen path, and compares the results with fp64.
 
-A call is a dictionary of the keyword arguments of `linear_norm` or, if it has an `activation`,
-of `norm_linear`.
+A call is a dictionary of keyword arguments, whose names tell the function: see `function_of`.
 """
 
 from contextlib import nullcontext
@@ -46,7 +45,7 @@ class Path:
     def device(self):
         return "cpu" if self.name == "cpu" else "cuda"
 
-    def forced(self):
+    def forced(self, backward=False):
         if self.name == "cpu":
             return nullcontext()
         return forced(
@@ -55,13 +54,14 @@ class Path:
             cluster_size=self.cluster_size,
             sm_count=self.sm_count,
             band_width=self.band_width,
+            backward=backward,
         )
 
     def run(self, call):
         if self.device == "cuda":
-            assert freenorm.explain(function_of(call), **call).kernel != "PyTorch operators"
+            assert explain(call).kernel != "PyTorch operators"
             poison_free_memory()
-        with self.forced():
+        with self.forced(backward="grad_output" in call):
             return run(call)
 
     def check(self, call):
@@ -98,11 +98,29 @@ PLANNED = pytest.param(Path("fastest"), id="planned", marks=pytest.mark.gpu)
 
 
 def function_of(call):
-    return freenorm.norm_linear if "activation" in call else freenorm.linear_norm
+    for name, function in [
+        ("grad_output", freenorm.linear_norm_backward),
+        ("weight1", freenorm.linear_norm_linear),
+        ("activation", freenorm.norm_linear),
+        ("weight", freenorm.linear_norm),
+    ]:
+        if name in call:
+            return function
+    return freenorm.rms_norm if call["norm"] == "rms" else freenorm.layer_norm
+
+
+def arguments_of(call):
+    if "weight" in call or "weight1" in call:
+        return call
+    return {name.removeprefix("norm_"): call[name] for name in call if name != "norm"}
 
 
 def run(call):
-    return as_tuple(function_of(call)(**call))
+    return as_tuple(function_of(call)(**arguments_of(call)))
+
+
+def explain(call):
+    return freenorm.explain(function_of(call), **arguments_of(call))
 
 
 def poison_free_memory():
@@ -185,8 +203,31 @@ def unfused_pre_norm(call):
     )
 
 
+def unfused_linear_norm_linear(call):
+    first = {name.removesuffix("1"): call[name] for name in call if name != "activation"}
+    normed, *total = unfused(first)
+    bias = call["bias2"].to(normed.dtype) if "bias2" in call else None
+    return ACTIVATIONS[call["activation"]](F.linear(normed, call["weight2"], bias)), *total
+
+
+def unfused_backward(call):
+    product = call["grad_output"] @ call["weight"]
+    grad = product.to(call["rstd"].dtype)
+    if "norm_weight" in call:
+        grad = grad * (call["norm_weight"].to(grad.dtype) + call.get("zero_centered", False))
+    correction = call["normalized"] * (grad * call["normalized"]).mean(-1, keepdim=True)
+    if call["norm"] == "layer":
+        correction += grad.mean(-1, keepdim=True)
+    total = (grad - correction) * call["rstd"].reshape(*grad.shape[:-1], 1)
+    return ((total + call.get("grad_sum", 0)).to(call.get("grad_sum", product).dtype),)
+
+
 def unfused(call):
     """What a user would write. Without a weight, it is the norm alone."""
+    if "grad_output" in call:
+        return unfused_backward(call)
+    if "weight1" in call:
+        return unfused_linear_norm_linear(call)
     if "activation" in call:
         return unfused_pre_norm(call)
     x, residual = call["x"], call.get("residual")

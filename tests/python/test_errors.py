@@ -4,12 +4,14 @@ import pytest
 import torch
 
 import freenorm
+from operations import BACKWARD_OPTIONS, OPERATIONS, make_backward_call
 from support import (
     EVERYTHING,
     MATRICES,
     VECTORS,
     assert_accurate,
     exact,
+    explain,
     folded,
     make_call,
     make_pre_norm_call,
@@ -17,13 +19,24 @@ from support import (
     unfused,
 )
 
-TENSORS = ["weight", *VECTORS, *MATRICES]
+
+def mistakes_in(*names):
+    return [
+        (name, *mistake)
+        for name in names
+        for mistake in [
+            (lambda t: t[..., :-1], ValueError, "has shape"),
+            (lambda t: t[None], ValueError, "has shape"),
+            (torch.Tensor.half, TypeError, "has dtype torch.float16"),
+            (lambda t: t.to("meta"), ValueError, "is on meta"),
+            (torch.Tensor.tolist, TypeError, "is a list"),
+        ]
+    ]
+
+
 MISTAKES = [
-    *[(name, lambda t: t[..., :-1], ValueError, "has shape") for name in TENSORS],
-    *[(name, lambda t: t[None], ValueError, "has shape") for name in TENSORS],
-    *[(name, torch.Tensor.half, TypeError, "has dtype torch.float16") for name in TENSORS],
-    *[(name, lambda t: t.to("meta"), ValueError, "is on meta") for name in TENSORS],
-    *[(name, torch.Tensor.tolist, TypeError, "is a list") for name in ["x", *TENSORS]],
+    *mistakes_in("weight", *VECTORS, *MATRICES),
+    ("x", torch.Tensor.tolist, TypeError, "is a list"),
     ("x", torch.Tensor.long, TypeError, "has dtype torch.int64"),
     ("x", torch.Tensor.sum, ValueError, "has shape"),
     ("x", torch.Tensor.to_sparse, TypeError, "is nested or sparse"),
@@ -40,15 +53,51 @@ MISTAKES = [
 ]
 
 
+def check_mistake(call, name, spoil, error, complaint):
+    bad = call | {name: spoil(call.get(name))}
+    for function in (run, explain):
+        with pytest.raises(error, match=f"^{name} {complaint}.*; expected"):
+            function(bad)
+    assert_accurate(run(call), exact(call), unfused(call))
+
+
 @pytest.mark.parametrize(("name", "spoil", "error", "complaint"), MISTAKES)
 def test_linear_norm_names_the_argument(device, name, spoil, error, complaint):
     call = make_call(device, 8, 16, 24, norm="layer", options=EVERYTHING)
-    bad = call | {name: spoil(call.get(name))}
-    with pytest.raises(error, match=f"^{name} {complaint}.*; expected"):
-        freenorm.linear_norm(**bad)
-    with pytest.raises(error, match=f"^{name} {complaint}"):
-        freenorm.explain(freenorm.linear_norm, **bad)
-    assert_accurate(freenorm.linear_norm(**call), exact(call), unfused(call))
+    check_mistake(call, name, spoil, error, complaint)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "error", "complaint"),
+    [
+        *mistakes_in("weight1", "weight2", "bias1", "bias2"),
+        *[row for row in MISTAKES if row[0] not in ("weight", "bias", "post_residual")],
+        ("activation", lambda _: "tanh", ValueError, "is 'tanh'"),
+    ],
+)
+def test_linear_norm_linear_names_the_argument(device, name, spoil, error, complaint):
+    call = OPERATIONS["linear_norm_linear"].make(
+        device, 8, 16, 24, norm="layer", options=EVERYTHING
+    )
+    check_mistake(call, name, spoil, error, complaint)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "error", "complaint"),
+    [
+        *mistakes_in("normalized", "rstd", "norm_weight", "grad_sum"),
+        *mistakes_in("weight")[1:],  # A narrower weight is valid in itself.
+        *[row for row in MISTAKES if row[0] in ("norm", "zero_centered")],
+        *[("grad_output", *row[1:]) for row in MISTAKES if row[0] == "x"],
+        ("weight", torch.Tensor.t, ValueError, "has shape"),
+        ("rstd", torch.Tensor.bfloat16, TypeError, "has dtype torch.bfloat16"),
+        ("rstd", lambda _: None, TypeError, "is a NoneType"),
+        ("normalized", lambda _: None, TypeError, "is a NoneType"),
+    ],
+)
+def test_linear_norm_backward_names_the_argument(device, name, spoil, error, complaint):
+    call = make_backward_call(device, 8, 16, 24, norm="layer", options=BACKWARD_OPTIONS)
+    check_mistake(call, name, spoil, error, complaint)
 
 
 @pytest.mark.parametrize(
@@ -68,12 +117,7 @@ def test_linear_norm_names_the_argument(device, name, spoil, error, complaint):
 )
 def test_norm_linear_names_the_argument(device, name, spoil, error, complaint):
     call = make_pre_norm_call(device, 8, 16, 24, norm="layer", options=VECTORS)
-    bad = call | {name: spoil(call.get(name))}
-    with pytest.raises(error, match=f"^{name} {complaint}.*; expected"):
-        freenorm.norm_linear(**bad)
-    with pytest.raises(error, match=f"^{name} {complaint}"):
-        freenorm.explain(freenorm.norm_linear, **bad)
-    assert_accurate(run(call), exact(call), unfused(call))
+    check_mistake(call, name, spoil, error, complaint)
 
 
 @pytest.mark.parametrize("function", [freenorm.norm_linear, freenorm.fold])

@@ -1,165 +1,262 @@
-"""Autograd through linear_norm and the norms."""
+"""What autograd must do for every operation."""
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
-import freenorm
 from gradient_support import (
     TENSORS,
-    check_autocast,
-    check_checkpointing,
-    check_every_subset,
+    assert_equal,
+    assert_gradients_accurate,
+    check_finite_differences,
     check_gradients,
     correlated_upstream,
+    exact_gradients,
     gradients,
+    subsets,
+    tensors_of,
 )
+from operations import FUNCTIONS, OPERATIONS, OPTIONS, WIDTH
 from support import (
+    ACTIVATIONS,
     EVERYTHING,
     MATRICES,
     VECTORS,
-    Path,
     assert_accurate,
     make_call,
     map_tensors,
+    misaligned,
     run,
     unfused,
 )
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")
 
-
-@pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
-@pytest.mark.parametrize("options", [(), (*EVERYTHING, "zero_centered")], ids=["plain", "all"])
-def test_linear_norm_against_finite_differences(check, norm, options):
-    call = make_call("cpu", 3, 4, 5, norm=norm, dtype=torch.float64, options=options)
-    names = [name for name in TENSORS if name in call]
-    leaves = [call[name].requires_grad_() for name in names]
-    assert check(lambda *tensors: run(call | dict(zip(names, tensors, strict=True))), leaves)
+CHECKS = [torch.autograd.gradcheck, torch.autograd.gradgradcheck]
+plain_and_everything = pytest.mark.parametrize("options", [(), OPTIONS], ids=["plain", "all"])
 
 
-@pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
-def test_norms_against_finite_differences(check):
-    shapes = [(2, 3, 5), (5,), (5,), (2, 3, 5)]
-    leaves = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+@pytest.mark.parametrize("check", CHECKS)
+@plain_and_everything
+def test_against_finite_differences(operation, check, norm, options):
+    m = 7 if operation.rows >= 2 * WIDTH else 2
+    call = operation.make("cpu", m, 4, 3, norm=norm, dtype=torch.float64, options=options)
+    check_finite_differences(check, call)
 
-    def both(x, weight, bias, residual):
-        return (
-            freenorm.rms_norm(x[0, 0], weight, zero_centered=True),
-            *freenorm.layer_norm(x, weight, bias, residual=residual, return_sum=True),
-        )
 
-    assert check(both, leaves)
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("activation", list(ACTIVATIONS)[1:])
+@pytest.mark.parametrize(
+    ("name", "norm"), [("norm_linear", "rms"), ("linear_norm_linear", "layer")]
+)
+def test_each_activation_against_finite_differences(name, norm, activation, check):
+    call = OPERATIONS[name].make(
+        "cpu", 3, 4, 5, norm=norm, dtype=torch.float64, options=VECTORS, activation=activation
+    )
+    check_finite_differences(check, call)
 
 
 @pytest.mark.parametrize("fp32", [(), (*VECTORS, "residual")], ids=["narrow", "fp32"])
-def test_gradients_match_fp64(path, norm, dtype, fp32):
+def test_linear_norm_on_each_path(path, norm, dtype, fp32):
     call = make_call(
         path.device, 200, 136, 1024, norm=norm, dtype=dtype, options=EVERYTHING, fp32=fp32
     )
     with path.forced():
-        check_gradients(run, call, correlated_upstream(call))
+        check_gradients(run, call)
 
 
-def test_gradients_of_the_norm_alone_match_fp64(device, dtype):
-    options = ("norm_weight", "norm_bias", "residual", "return_sum")
-    call = make_call(device, 64, 1024, 1024, norm="layer", dtype=dtype, options=options)
-    del call["weight"]
-
-    def alone(c):
-        return freenorm.layer_norm(
-            c["x"], c["norm_weight"], c["norm_bias"], residual=c["residual"], return_sum=True
-        )
-
-    check_gradients(alone, call, correlated_upstream(call))
+@pytest.mark.parametrize("leading", [(), (20, 1, 15)], ids=str)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_any_leading_dimensions(device, name, norm, leading):
+    call = OPERATIONS[name].make(device, torch.Size(leading).numel(), norm=norm, options=OPTIONS)
+    for each in {"x", *MATRICES} & call.keys():
+        call[each] = call[each].view(*leading, -1).transpose(0, max(len(leading) - 1, 0))
+    check_gradients(run, call)
 
 
-def test_a_zero_gain(device, norm):
-    call = make_call(device, norm=norm, options=VECTORS)
-    call["norm_weight"] = torch.tensor([0, -2, 2.0**-12, 3]).repeat(64).to(call["x"])
-    check_gradients(run, call, correlated_upstream(call))
+def test_a_zero_gain(device, operation, norm):
+    call = operation.make(device, norm=norm, options=VECTORS)
+    call["norm_weight"] = torch.tensor([0, -2, 2.0**-12, 3]).repeat(WIDTH // 4).to(call["x"])
+    check_gradients(run, call)
 
 
-@pytest.mark.parametrize("strides", [(0, 0), (0, 1), (1, 128), (512, 2)], ids=str)
-def test_strided_upstream_gradients(device, norm, strides):
-    call = make_call(device, norm=norm, options=VECTORS)
-    strided = torch.randn(128 * 512).to(call["x"]).as_strided((128, 256), strides)
-    packed = gradients(run, call, [strided.contiguous()])
-    torch.testing.assert_close(gradients(run, call, [strided]), packed, rtol=0.02, atol=0.02)
+def test_rows_of_zeros_have_finite_gradients(device, operation, norm):
+    call = operation.make(device, norm=norm, options=["norm_weight"])
+    call["x"][::3] = 0
+    check_gradients(run, call)
 
 
-def test_long_sums_are_taken_in_fp32(device, norm):
-    call = make_call(device, 4096, 64, 64, norm=norm, options=["norm_bias"])
-    (grad,) = gradients(run, call, [torch.ones(4096, 64, device=device)], ["norm_bias"])
-    assert grad.eq(4096).all()
+@pytest.mark.parametrize("name", ["norm", "norm_linear", "norm_linear_regrouped"])
+def test_rows_with_a_large_mean(device, name):
+    call = OPERATIONS[name].make(device, norm="layer", options=VECTORS)
+    check_gradients(run, call | {"x": 1024 + 8 * call["x"]})
 
 
-def test_no_rows_give_zero_parameter_gradients(device, norm):
-    call = make_call(device, 0, norm=norm, options=EVERYTHING)
-    for name, grad in zip(TENSORS, gradients(run, call, unfused(call)), strict=True):
-        assert grad.shape == call[name].shape
-        assert not grad.any()
+def test_a_nan_row_spoils_no_other_rows_gradient(device, operation, norm):
+    call = operation.make(device, norm=norm, options=VECTORS)
+    upstream = correlated_upstream(call)
+    call["x"][77, 5] = upstream[0][3, 9] = torch.nan
+    grad_x = gradients(run, call, upstream)[0]
+    assert (~grad_x.isfinite()).any(dim=1).nonzero().flatten().tolist() == [3, 77]
 
 
-def test_every_subset_of_leaves_gets_the_same_gradients(device):
+@plain_and_everything
+def test_strided_upstream_gradients(device, operation, norm, options):
+    call = operation.make(device, norm=norm, options=options)
+    m = operation.rows
+    for strides in [(0, 0), (0, 1), (1, m), (2 * WIDTH, 2)]:
+        upstream = [
+            (0.5 + torch.randn(2 * m * WIDTH)).to(result).as_strided((m, WIDTH), strides)
+            for result in unfused(call)
+        ]
+        packed = gradients(run, call, [grad.contiguous() for grad in upstream])
+        torch.testing.assert_close(gradients(run, call, upstream), packed, rtol=0.02, atol=0.02)
+
+
+def test_each_tensor_misaligned(device, operation):
+    call = operation.make(device, norm="layer", options=EVERYTHING)
+    upstream = correlated_upstream(call)
+    check_gradients(run, call, [misaligned(grad) for grad in upstream])
+    for name in tensors_of(call):
+        check_gradients(run, call | {name: misaligned(call[name])}, upstream)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_long_sums_are_taken_in_fp32(device, name, frozen):
+    call = OPERATIONS[name].make(device, 4096, 64, 64, norm="layer", options=VECTORS)
+    call |= {each: torch.eye(64).to(call["x"]) for each in ("weight", "weight2") if each in call}
+    last_bias = {"norm_linear": ["bias"], "linear_norm_linear": ["bias2"]}.get(name, [])
+    sums = [*last_bias, "norm_bias"]
+    wanted = sums if frozen else [*sums, *TENSORS]
+    grads = gradients(run, call, [torch.ones(4096, 64, device=device)], wanted)
+    assert torch.stack(grads[: len(sums)]).eq(4096).all()
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@plain_and_everything
+def test_no_rows_give_zero_parameter_gradients(device, name, norm, options):
+    call = OPERATIONS[name].make(device, 0, norm=norm, options=options, activation="gelu")
+    zeros = [torch.zeros_like(call[each]) for each in tensors_of(call)]
+    assert_equal(gradients(run, call, unfused(call)), zeros)
+
+
+def test_every_subset_of_leaves_gets_accurate_gradients(device, operation):
+    call = operation.make(device, norm="layer", options=EVERYTHING, activation="silu")
+    names, upstream = tensors_of(call), correlated_upstream(call)
+    exact = dict(zip(names, exact_gradients(call, upstream), strict=True))
+    baseline = dict(zip(names, gradients(unfused, call, upstream), strict=True))
+    for wanted in subsets(names):
+        grads = gradients(run, call, upstream, wanted)
+        assert_accurate(grads, map(exact.get, wanted), map(baseline.get, wanted))
+
+
+def test_every_subset_of_linear_norms_leaves_gets_the_same_gradients(device):
     call = make_call(device, 16, 16, 16, norm="layer", options=EVERYTHING)
-    check_every_subset(call, TENSORS)
+    names, upstream = tensors_of(call), correlated_upstream(call)
+    everything = dict(zip(names, gradients(run, call, upstream), strict=True))
+    for wanted in subsets(names):
+        assert_equal(gradients(run, call, upstream, wanted), [everything[name] for name in wanted])
+
+
+def test_a_shared_upstream_gradient_and_the_inputs_are_not_modified(device, operation, norm):
+    call = operation.make(device, norm=norm, options=(*VECTORS, *MATRICES))
+    upstream = correlated_upstream(call)
+    inputs = [*upstream, *(call[name] for name in tensors_of(call))]
+    before = map_tensors(torch.clone, inputs)
+
+    def twice(function):
+        return lambda c: (function(c)[0] + function(c | {"eps": 1.0})[0] + c["x"],)
+
+    grads = gradients(twice(run), call, upstream)
+    assert_equal(inputs, before)
+    assert_gradients_accurate(grads, call, upstream, baseline=twice(unfused))
 
 
 @pytest.mark.parametrize(
-    ("wanted", "gemms"), [(["norm_bias"], 0), (["bias"], 1), (["x"], 2), (["x", "weight"], 3)]
+    ("options", "activation"), [((), None), (("return_sum",), "relu"), (EVERYTHING, "gelu")]
 )
-def test_frozen_tensors_cost_no_gemm(wanted, gemms):
-    call = make_call("cpu", 16, 16, 16, norm="rms", options=VECTORS)
-    (output,) = run(call | {name: call[name].requires_grad_() for name in wanted})
-    with FlopCounterMode(display=False) as counter:
-        output.sum().backward()
-    assert counter.get_total_flops() == gemms * 2 * 16**3
-
-
-def test_a_shared_upstream_gradient_is_not_modified(device, norm):
-    call = make_call(device, norm=norm, options=MATRICES)
+def test_results_may_be_modified_in_place(device, operation, options, activation):
+    call = operation.make(device, norm="layer", options=options, activation=activation)
     upstream = correlated_upstream(call)
-    before = upstream[0].clone()
-
-    def twice(function):
-        return lambda c: (function(c)[0] + function(c | {"eps": 1.0})[0] + c["residual"],)
-
-    exact = gradients(twice(unfused), map_tensors(torch.Tensor.double, call), upstream)
-    baseline = gradients(twice(unfused), call, upstream)
-    assert_accurate(gradients(twice(run), call, upstream), exact, baseline)
-    assert torch.equal(upstream[0], before)
+    grads = gradients(lambda c: [result.mul_(-2) for result in run(c)], call, upstream)
+    assert_equal(grads, gradients(lambda c: [result * -2 for result in run(c)], call, upstream))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_and_retained_graphs_change_nothing(device, norm, reentrant):
-    call = make_call(device, norm=norm, options=VECTORS)
-    check_checkpointing(call, reentrant)
+def test_checkpointing_and_retained_graphs_change_nothing(device, operation, norm, reentrant):
+    call = operation.make(device, norm=norm, options=EVERYTHING, activation="gelu")
+    upstream = correlated_upstream(call)
+    expected = gradients(run, call, upstream)
+    leaves = [call[name].requires_grad_() for name in tensors_of(call)]
+    results = checkpoint(lambda x: run(call | {"x": x}), call["x"], use_reentrant=reentrant)
+    for _ in range(2):
+        torch.autograd.backward(results, upstream, retain_graph=True)
+        assert_equal([leaf.grad for leaf in leaves], expected)
+        for leaf in leaves:
+            leaf.grad = None
 
 
-def test_second_order_gradients_in_16_bits(device, norm):
-    call = make_call(device, norm=norm)
+@pytest.mark.parametrize("options", [(), ("norm_weight", "residual")], ids=["plain", "more"])
+def test_second_order_gradients_in_16_bits(device, operation, norm, options):
+    call = operation.make(device, norm=norm, options=options, activation="silu")
     (upstream,) = correlated_upstream(call)
 
     def first_order(function):
-        def run(c):
+        def grad_x(c):
             grad = upstream.to(c["x"].dtype)
             return torch.autograd.grad(function(c), c["x"], grad, create_graph=True)
 
-        return run
+        return grad_x
 
     direction = [torch.randn_like(call["x"])]
-    exact = gradients(first_order(unfused), map_tensors(torch.Tensor.double, call), direction)
+    exact = exact_gradients(call, direction, function=first_order(unfused))
     for grad, truth in zip(gradients(first_order(run), call, direction), exact, strict=True):
         assert (grad - truth).norm() < 0.02 * truth.norm()
 
 
-def test_autocast_follows_each_region_and_gives_fp32_gradients(device):
-    call = make_call(device, norm="layer", dtype=torch.float32, options=VECTORS)
-    check_autocast(call, device)
+def test_autocast_follows_each_region_and_gives_fp32_gradients(device, operation):
+    options = (*VECTORS, "residual", "return_sum")
+    call = operation.make(device, norm="layer", dtype=torch.float32, options=options)
+    upstream = correlated_upstream(call)
+    exact = exact_gradients(call, upstream)
+    for region in (torch.bfloat16, torch.float16):
+        with torch.autocast(device, region):
+            assert run(call)[0].dtype == region
+            grads = gradients(run, call, upstream)
+        for grad, truth in zip(grads, exact, strict=True):
+            assert grad.dtype == torch.float32
+            assert (grad - truth).norm() < 2 * torch.finfo(region).eps * truth.norm()
 
 
-def test_the_cpu_path_differentiates_too(monkeypatch, norm):
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_cpu_path_differentiates_without_the_operators(monkeypatch, name, norm):
     monkeypatch.undo()
-    call = make_call("cpu", norm=norm, options=EVERYTHING)
-    check_gradients(Path("cpu").run, call, correlated_upstream(call))
+    assert not check_gradients(run, OPERATIONS[name].make("cpu", norm=norm, options=EVERYTHING))
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@settings(max_examples=30)
+@given(
+    m=st.integers(16, 700),
+    widths=st.tuples(
+        *[st.integers(4, 40).map(lambda eighths: 8 * eighths) | st.integers(32, 320)] * 2
+    ),
+    choices=st.fixed_dictionaries(
+        {
+            "norm": st.sampled_from(["rms", "layer"]),
+            "dtype": st.sampled_from([torch.bfloat16, torch.float16]),
+            "activation": st.sampled_from([None, "relu", "gelu_tanh"]),
+            "options": st.lists(st.sampled_from(OPTIONS), unique=True),
+            "fp32": st.sets(st.sampled_from([*VECTORS, "residual"])),
+        }
+    ),
+    frozen=st.sets(st.sampled_from(TENSORS)),
+)
+def test_random_calls_match_fp64(device, name, m, widths, choices, frozen):
+    torch.manual_seed(m)
+    call = OPERATIONS[name].make(device, m, *widths, **choices)
+    wanted = [each for each in tensors_of(call) if each not in frozen]
+    check_gradients(run, call, wanted=wanted or ["x"])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import freenorm
+from operations import BACKWARD_OPTIONS, make_backward_call
 from support import (
     EVERYTHING,
     MATRICES,
@@ -52,6 +53,15 @@ def test_each_tensor_in_each_layout(path, name, layout):
 @pytest.mark.parametrize("name", ["x", "weight", *VECTORS])
 def test_each_tensor_of_norm_linear_in_each_layout(path, name, layout):
     call = make_pre_norm_call(path.device, 56, 72, 264, norm="layer", options=VECTORS)
+    path.check(call | {name: LAYOUTS[layout](call[name])})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "name", ["grad_output", "weight", "normalized", "rstd", "norm_weight", "grad_sum"]
+)
+def test_each_tensor_of_linear_norm_backward_in_each_layout(path, name, layout):
+    call = make_backward_call(path.device, 70, 72, 264, norm="layer", options=BACKWARD_OPTIONS)
     path.check(call | {name: LAYOUTS[layout](call[name])})
 
 

@@ -4,36 +4,31 @@ import pytest
 import torch
 
 import freenorm
+from operations import OPERATIONS
 from support import (
+    Path,
     alt,
-    as_tuple,
     assert_accurate,
     assert_rounds_to,
     exact,
+    explain,
     kernels_run,
-    make_call,
     misaligned,
-    poison_free_memory,
     unfused,
 )
 
 OPTIONS = ("norm_weight", "norm_bias", "residual", "return_sum", "zero_centered")
 
 
-def make_norm_call(device, rows, columns, *, norm, options=OPTIONS, **dtypes):
-    options = [name for name in options if (name, norm) != ("norm_bias", "rms")]
-    call = make_call(device, rows, 1, columns, norm=norm, options=options, **dtypes)
-    del call["weight"]
-    return call | {"x": torch.randn(rows, columns, device=device).to(call["x"].dtype)}
+def make_norm_call(device, rows, columns, *, options=OPTIONS, **settings):
+    return OPERATIONS["norm"].make(device, rows, 1, columns, options=options, **settings)
 
 
 def run(call):
-    function = freenorm.rms_norm if call["norm"] == "rms" else freenorm.layer_norm
-    arguments = {name.removeprefix("norm_"): call[name] for name in call if name != "norm"}
-    if call["x"].is_cuda:
-        assert freenorm.explain(function, **arguments).kernel == "the streaming norm"
-        poison_free_memory()
-    return as_tuple(function(**arguments))
+    if not call["x"].is_cuda:
+        return Path("cpu").run(call)
+    assert explain(call).kernel == "the streaming norm"
+    return Path("fastest").run(call)
 
 
 def check(call):

@@ -1,13 +1,15 @@
 """Threads, streams, graphs and devices."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from runtime_support import (
+    DELAY_CYCLES,
+    assert_passes_in_a_fresh_process,
+    assert_repeats_beside_a_busy_stream,
+)
 from support import (
     EVERYTHING,
     PATHS,
@@ -30,8 +32,6 @@ pytestmark = pytest.mark.parametrize(
         for each in paths[1:]
     ],
 )
-
-DELAY_CYCLES = 20_000_000
 
 
 def rows(path, many):
@@ -91,20 +91,7 @@ def test_each_call_sees_all_of_the_one_before(path, pre_norm):
 
 
 def test_the_same_bits_on_two_streams_beside_a_busy_one(call):
-    expected = run(call)
-    busy, *streams = (torch.cuda.Stream() for _ in range(3))
-    square = torch.randn(2048, 2048, device="cuda", dtype=torch.bfloat16)
-    torch.cuda.synchronize()
-    differences = []
-    for index in range(200):
-        with torch.cuda.stream(busy):
-            square @ square
-            torch.cuda._sleep(DELAY_CYCLES if index % 100 == 0 else 1)
-        with torch.cuda.stream(streams[index % 2]):
-            results = run(call)
-            differences += [(a != b).any() for a, b in zip(results, expected, strict=True)]
-    check(expected, call)
-    assert not torch.stack(differences).any()
+    check(assert_repeats_beside_a_busy_stream(lambda: run(call)), call)
 
 
 def test_a_graph_replays_with_new_data_and_weights(call):
@@ -140,7 +127,4 @@ assert call["x"].grad.isfinite().all()
 
 
 def test_a_fresh_process_whose_first_call_is_captured_and_first_backward_ours(path, pre_norm):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", FIRST_USE.format(path=path, pre_norm=pre_norm)]
-    process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-    assert process.returncode == 0, process.stderr
+    assert_passes_in_a_fresh_process(FIRST_USE.format(path=path, pre_norm=pre_norm))

@@ -4,8 +4,27 @@ import pytest
 import torch
 
 import freenorm
-from freenorm import _library
-from support import EVERYTHING, VECTORS, folded, make_call, make_pre_norm_call, map_tensors, run
+from freenorm import _library, _operators
+from gradient_support import (
+    OperatorCalls,
+    check_gradients,
+    correlated_upstream,
+    gradients,
+    tensors_of,
+)
+from operations import BACKWARD_OPTIONS, FUNCTIONS, OPERATIONS, make_backward_call
+from support import (
+    EVERYTHING,
+    VECTORS,
+    assert_accurate,
+    exact,
+    folded,
+    make_call,
+    make_pre_norm_call,
+    map_tensors,
+    run,
+    unfused,
+)
 
 
 @pytest.fixture(
@@ -32,7 +51,20 @@ def block(x, weight, bias, norm_weight, norm_bias, norm):
     q, k = freenorm.norm_linear(
         h, [square, -square], [None, bias], norm=norm, norm_weight=norm_weight, activation="silu"
     )
-    return freenorm.rms_norm(y, norm_weight, residual=h), freenorm.layer_norm(h), q, k
+    z, stream = freenorm.linear_norm_linear(
+        q,
+        square,
+        square.T,
+        bias,
+        bias,
+        norm=norm,
+        norm_weight=norm_weight,
+        norm_bias=norm_bias,
+        residual=h,
+        return_sum=True,
+        activation="gelu",
+    )
+    return freenorm.rms_norm(y, norm_weight, residual=h), freenorm.layer_norm(h), z, stream, k
 
 
 def results_and_gradients(function, call):
@@ -60,7 +92,7 @@ def test_one_graph_with_dynamic_rows(device):
         expected = results_and_gradients(block, call)
         assert_alike(got, expected)
         if m > 1:
-            assert [t.stride() for t in got[:2]] == [t.stride() for t in expected[:2]]
+            assert [t.stride() for t in got[:5]] == [t.stride() for t in expected[:5]]
 
 
 def test_autocast_traces(device):
@@ -68,7 +100,27 @@ def test_autocast_traces(device):
     call["x"] = call["x"].view(3, 2, 64)
     compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
     with torch.autocast(device, torch.float16):
-        assert_alike(compiled(**call), block(**call))
+        assert_alike(results_and_gradients(compiled, call), results_and_gradients(block, call))
+
+
+@pytest.mark.parametrize("device", ["cpu_operators"], indirect=True)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_compiled_gradients_match_fp64(device, name):
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
+    for m in (128, 257, 1, 0):
+        call = OPERATIONS[name].make(
+            device, m, 64, 72, norm="layer", options=EVERYTHING, activation="gelu"
+        )
+        with torch._dynamo.config.patch(error_on_recompile=m == 257):
+            check_gradients(compiled, call)
+
+
+def test_linear_norm_backward_traces(device):
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
+    for m in (128, 257, 1, 0):
+        call = make_backward_call(device, m, 64, 72, norm="layer", options=BACKWARD_OPTIONS)
+        with torch._dynamo.config.patch(error_on_recompile=m == 257):
+            assert_accurate(compiled(call), exact(call), unfused(call))
 
 
 def test_folded_weights_trace(device):
@@ -77,51 +129,56 @@ def test_folded_weights_trace(device):
     assert_alike(compiled(call), run(call))
 
 
-@pytest.mark.parametrize("make", [make_call, make_pre_norm_call])
-def test_export(device, make):
-    call = make(device, norm="rms", options=EVERYTHING if make is make_call else VECTORS)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_program_exported_without_gradients_runs_and_trains(device, name):
+    call = OPERATIONS[name].make(device, norm="layer", options=EVERYTHING, activation="gelu")
+    names = tensors_of(call)
 
     class Layer(torch.nn.Module):
-        def forward(self, x):
-            return run(call | {"x": x})
+        def forward(self, tensors):
+            return run(call | dict(zip(names, tensors, strict=True)))
 
-    program = torch.export.export(Layer(), (call["x"],))
-    assert_alike(program.module()(call["x"]), run(call))
+    with torch.no_grad():
+        program = torch.export.export(Layer(), ([call[each] for each in names],)).module()
+
+    def exported(c):
+        return program([c[each] for each in names])
+
+    assert_alike(exported(call), run(call))
+    check_gradients(exported, call)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_operators_pass_opcheck(device):
-    call = make_call(device, 8, 16, 16, norm="rms", options=EVERYTHING[:-1], fp32=["residual"])
-    del call["norm"]
-    x, weight, bias, gain, shift, residual, post = (t.requires_grad_() for t in call.values())
-    options = (True, 1e-5, False, True)
-    checks = {
-        torch.ops.freenorm._linear_norm.default: (
-            x,
-            weight,
-            bias,
-            gain,
-            shift,
-            residual,
-            post,
-            *options,
-            (),
-        ),
-        torch.ops.freenorm._norm_linear.default: (
-            x,
-            [weight, weight[:8].detach()],
-            [bias, bias.new_empty(0)],
-            gain,
-            shift,
-            *options[:3],
-            4,
-            False,
-            (),
-        ),
-        torch.ops.freenorm._norm.default: (x, gain, None, residual, *options, torch.bfloat16),
-    }
-    for operator, arguments in checks.items():
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+OPERATORS = [
+    name for name, each in vars(_operators).items() if isinstance(each, _operators.Operator)
+]
+
+
+def arguments_in_training(device):
+    """For each operator, arguments that it gets in a training step."""
+    settings = {"options": EVERYTHING, "fp32": ["residual"], "activation": "gelu"}
+    with OperatorCalls() as calls:
+        for name in reversed(FUNCTIONS):  # The norm comes last, as others call it too.
+            n = (16, 8) if name == "norm_linear" else 16
+            call = OPERATIONS[name].make(device, 48, 32, n, norm="layer", **settings)
+            gradients(run, call, correlated_upstream(call))
+    return calls.arguments
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu_operators", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("name", OPERATORS)
+def test_each_operator_passes_opcheck(device, name):
+    arguments = map_tensors(
+        lambda tensor: tensor.detach().requires_grad_(name in FUNCTIONS),
+        arguments_in_training(device)[name],
+    )
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+    if device == "cpu":  # This one is slow, and traces the same code on any device.
+        checks.append("test_aot_dispatch_dynamic")
+    operator = getattr(torch.ops.freenorm, f"_{name}").default
+    outcomes = torch.library.opcheck(operator, arguments, test_utils=checks)
+    assert outcomes == dict.fromkeys(checks, "SUCCESS")
 
 
 def test_meta_tensors_give_shapes():
