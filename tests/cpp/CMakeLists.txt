@@ -17,16 +17,25 @@ add_executable(host_tests
   host/linear_norm_planner_test.cpp
   host/norm_linear_arguments_test.cpp
   host/norm_linear_planner_test.cpp
+  host/sweep_planner_test.cpp
+  host/validate_backward_test.cpp
   host/validate_test.cpp
   norm/held_part_test.cpp
   norm/mailbox_test.cpp
   norm/moments_test.cpp
-  norm/pivoted_sums_test.cpp)
+  norm/pivoted_sums_test.cpp
+  norm/row_gradient_test.cpp
+  norm/sweep_shape_test.cpp)
 target_link_libraries(host_tests PRIVATE freenorm_planner GTest::gtest_main)
 gtest_discover_tests(host_tests)
 
 if(FREENORM_HAS_CUDA)
-  add_executable(gpu_tests interface_test.cpp norm_linear_test.cpp)
+  add_executable(gpu_tests
+    fold_backward_test.cpp
+    interface_test.cpp
+    linear_norm_backward_test.cpp
+    norm_linear_test.cpp
+    normalize_backward_test.cpp)
   target_link_libraries(gpu_tests PRIVATE freenorm::freenorm CUDA::cudart_static GTest::gtest_main)
   gtest_discover_tests(gpu_tests)
 

@@ -4,13 +4,17 @@
 #include <array>
 #include <cmath>
 #include <numbers>
+#include <optional>
 #include <vector>
 
 #include "freenorm/freenorm.h"
-#include "on_gpu.h"
+#include "gpu_checks.h"
+#include "norm/exact_norm.h"
 
 namespace freenorm {
 namespace {
+
+constexpr Entry<NormLinearArguments> kNormLinear{plan_norm_linear, norm_linear};
 
 // No extent is a whole number of boxes.
 constexpr int kK = 200;
@@ -20,11 +24,7 @@ constexpr int kFewRows = 37;
 
 enum class Layout : bool { kRowMajor, kTransposed };
 enum class Weights : bool { kPlain, kFolded };
-
-ConstVector as_vector(const GuardedMatrix& row) {
-  const Matrix view = row.view();
-  return {view.data, view.dtype, view.columns};
-}
+enum class Preactivation : bool { kDropped, kKept };
 
 double gelu(double x) { return x * std::erfc(-x / std::numbers::sqrt2) / 2; }
 
@@ -39,23 +39,16 @@ class NormedInput {
 
   [[nodiscard]] Matrix x() const { return x_.view(); }
   [[nodiscard]] Norm norm() const {
-    return {.kind = NormKind::kLayer, .weight = as_vector(gain_), .bias = as_vector(bias_)};
+    return {.kind = NormKind::kLayer, .weight = gain_.vector(), .bias = bias_.vector()};
   }
 
-  [[nodiscard]] std::vector<double> exact(int row) const {
-    double mean = 0;
-    double variance = 0;
-    for (int k = 0; k < kK; ++k) {
-      mean += x_(row, k) / kK;
+  [[nodiscard]] std::vector<Row> exact() const {
+    std::vector<Row> rows = x_.rows();
+    for (Row& row : rows) {
+      row = times(exact_norm(row, NormKind::kLayer).normalized, gain_.row(0));
+      std::ranges::transform(row, bias_.row(0), row.begin(), std::plus());
     }
-    for (int k = 0; k < kK; ++k) {
-      variance += std::pow(x_(row, k) - mean, 2) / kK;
-    }
-    std::vector<double> normalized(kK);
-    for (int k = 0; k < kK; ++k) {
-      normalized[k] = (x_(row, k) - mean) / std::sqrt(variance + 1e-5) * gain_(0, k) + bias_(0, k);
-    }
-    return normalized;
+    return rows;
   }
 
  private:
@@ -67,30 +60,37 @@ class NormedInput {
 // A linear with a bias, its output, and room to fold it.
 class GuardedLinear {
  public:
-  GuardedLinear(int m, int n, Layout layout, std::mt19937& random)
+  GuardedLinear(int m, int n, Layout layout, Preactivation preactivation, std::mt19937& random)
       : transposed_(layout == Layout::kTransposed),
         weight_(transposed_ ? kK : n, transposed_ ? n : kK),
         folded_(transposed_ ? kK : n, transposed_ ? n : kK),
         bias_(1, n),
-        terms_(kFoldedTerms, 2 * n),
+        terms_(kFoldedTerms, n, 8, DType::kFloat32),
         output_(m, n) {
     weight_.randomize(0.07F, random);
     bias_.randomize(0.5F, random);
+    if (preactivation == Preactivation::kKept) {
+      preactivation_.emplace(m, n);
+    }
   }
 
   [[nodiscard]] Linear view(Weights weights) const {
+    Linear linear{.weight = in_layout(weight_), .bias = bias_.vector(), .output = output_.view()};
     if (weights == Weights::kFolded) {
-      return {.weight = in_layout(folded_), .output = output_.view(), .terms = terms()};
+      linear = {.weight = in_layout(folded_), .output = output_.view(), .terms = terms_.view()};
     }
-    return {.weight = in_layout(weight_), .bias = as_vector(bias_), .output = output_.view()};
+    if (preactivation_) {
+      linear.preactivation = preactivation_->view();
+    }
+    return linear;
   }
 
   void fold_with(const Norm& norm) {
     const FoldArguments arguments{.norm = norm,
                                   .weight = in_layout(weight_),
-                                  .bias = as_vector(bias_),
+                                  .bias = bias_.vector(),
                                   .folded_weight = in_layout(folded_),
-                                  .terms = terms()};
+                                  .terms = terms_.view()};
     ASSERT_EQ(fold(arguments, nullptr).message, "");
     folded_.download();
     terms_.download();
@@ -98,71 +98,59 @@ class GuardedLinear {
     EXPECT_TRUE(terms_.margin_is_untouched());
   }
 
-  void expect_gelu_of_product(const NormedInput& input) {
-    output_.download();
-    EXPECT_TRUE(output_.margin_is_untouched());
-    const Matrix shape = output_.view();
-    for (int row = 0; row < shape.rows; ++row) {
-      const std::vector<double> normalized = input.exact(row);
-      for (int column = 0; column < shape.columns; ++column) {
-        double total = bias_(0, column);
-        double squares = 0;
-        for (int k = 0; k < kK; ++k) {
-          const double term =
-              normalized[k] * (transposed_ ? weight_(k, column) : weight_(column, k));
-          total += term;
-          squares += term * term;
-        }
-        // Rounding both operands makes independent errors, which add in quadrature; this is about
-        // eight deviations of their sum. The total may be rounded before and after the activation.
-        constexpr double kRounding = 1.0 / 256;
-        const double tolerance = kRounding * (5 * std::sqrt(squares) + 2.5 * std::abs(total));
-        ASSERT_NEAR(output_(row, column), gelu(total), tolerance) << row << ", " << column;
-      }
+  void expect_gelu_of_product(const std::vector<Row>& inputs) {
+    expect_matrix("output", output_, [&](int row, int column) {
+      const auto [total, slack] = product(inputs[row], column);
+      // The total may also be rounded before the activation.
+      return Expected{gelu(total), slack + 1.5 * kRounding * std::abs(total)};
+    });
+    if (preactivation_) {
+      expect_matrix("preactivation", *preactivation_,
+                    [&](int row, int column) { return product(inputs[row], column); });
     }
   }
 
  private:
+  static constexpr double kRounding = rounding_of(DType::kBFloat16);
+
   [[nodiscard]] Matrix in_layout(const GuardedMatrix& stored) const {
     return transposed_ ? stored.view().transposed() : stored.view();
   }
 
-  [[nodiscard]] Matrix terms() const {
-    const Matrix halves = terms_.view();
-    return {halves.data, DType::kFloat32, halves.rows, halves.columns / 2, halves.row_stride / 2};
+  [[nodiscard]] Expected product(const Row& input, int column) const {
+    double total = bias_(0, column);
+    double squares = 0;
+    for (int k = 0; k < kK; ++k) {
+      const double term = input[k] * (transposed_ ? weight_(k, column) : weight_(column, k));
+      total += term;
+      squares += term * term;
+    }
+    // Rounding both operands makes independent errors, which add in quadrature; this is about eight
+    // deviations of their sum.
+    return {total, kRounding * 5 * std::sqrt(squares)};
   }
 
   bool transposed_;
   GuardedMatrix weight_;
   GuardedMatrix folded_;
   GuardedMatrix bias_;
-  GuardedMatrix terms_;  // Two elements for each float.
+  GuardedMatrix terms_;
   GuardedMatrix output_;
+  std::optional<GuardedMatrix> preactivation_;
 };
-
-void run_in_guarded_workspace(const NormLinearArguments& arguments) {
-  Plan plan;
-  ASSERT_EQ(plan_norm_linear(arguments, plan).message, "");
-  ASSERT_EQ(plan.path, arguments.request.path);
-  std::vector<unsigned char> guard(4096);
-  const DeviceMemory workspace = poisoned(plan.workspace_bytes + guard.size());
-  ASSERT_EQ(norm_linear(arguments, {workspace.get(), plan.workspace_bytes}, nullptr).message, "");
-  const std::byte* end = static_cast<std::byte*>(workspace.get()) + plan.workspace_bytes;
-  ASSERT_EQ(cudaMemcpy(guard.data(), end, guard.size(), cudaMemcpyDefault), cudaSuccess);
-  EXPECT_EQ(guard, std::vector<unsigned char>(guard.size(), 0xFF));
-}
 
 class NormLinearOnGpu : public OnGpu {
  protected:
-  void check(Path path, int m, Weights weights) {
+  void check(Path path, int m, Weights weights,
+             Preactivation preactivation = Preactivation::kDropped) {
     if ((path != Path::kUnfused || weights == Weights::kFolded) && major_ != 9) {
       GTEST_SKIP() << "needs a Hopper GPU";
     }
     for (const Layout layout : {Layout::kRowMajor, Layout::kTransposed}) {
       SCOPED_TRACE(layout == Layout::kRowMajor ? "row-major weights" : "transposed weights");
       const NormedInput input(m, random_);
-      GuardedLinear first(m, kWidths[0], layout, random_);
-      GuardedLinear second(m, kWidths[1], layout, random_);
+      GuardedLinear first(m, kWidths[0], layout, preactivation, random_);
+      GuardedLinear second(m, kWidths[1], layout, preactivation, random_);
       Norm norm = input.norm();
       if (weights == Weights::kFolded) {
         first.fold_with(norm);
@@ -170,14 +158,33 @@ class NormLinearOnGpu : public OnGpu {
         norm = {.kind = norm.kind};
       }
       const std::array linears{first.view(weights), second.view(weights)};
-      run_in_guarded_workspace({.x = input.x(),
-                                .norm = norm,
-                                .linears = linears,
-                                .activation = Activation::kGelu,
-                                .request = {.path = path, .sm_count = 8}});
-      first.expect_gelu_of_product(input);
-      second.expect_gelu_of_product(input);
+      kNormLinear.run_guarded({.x = input.x(),
+                               .norm = norm,
+                               .linears = linears,
+                               .activation = Activation::kGelu,
+                               .request = {.path = path, .sm_count = 8}});
+      first.expect_gelu_of_product(input.exact());
+      second.expect_gelu_of_product(input.exact());
     }
+  }
+
+  void check_without_norm(const PlanRequest& request) {
+    if (request.tile_rows > 0 && major_ != 9) {
+      GTEST_SKIP() << "needs a Hopper GPU";
+    }
+    GuardedMatrix x(kManyRows, kK);
+    x.randomize(2, random_, 1);  // Far from normalized, so that a norm would show.
+    GuardedLinear first(kManyRows, kWidths[0], Layout::kRowMajor, Preactivation::kKept, random_);
+    GuardedLinear second(kManyRows, kWidths[1], Layout::kRowMajor, Preactivation::kKept, random_);
+    const std::array linears{first.view(Weights::kPlain), second.view(Weights::kPlain)};
+    kNormLinear.run_guarded({.x = x.view(),
+                             .norm = {.kind = NormKind::kLayer},
+                             .linears = linears,
+                             .activation = Activation::kGelu,
+                             .request = request,
+                             .skips_norm = true});
+    first.expect_gelu_of_product(x.rows());
+    second.expect_gelu_of_product(x.rows());
   }
 };
 
@@ -191,6 +198,21 @@ TEST_F(NormLinearOnGpu, TheDecodePathTakesAFold) {
 }
 TEST_F(NormLinearOnGpu, TheUnfusedPathTakesAFold) {
   check(Path::kUnfused, kManyRows, Weights::kFolded);
+}
+
+TEST_F(NormLinearOnGpu, TheLazyPathKeepsThePreactivation) {
+  check(Path::kLazy, kManyRows, Weights::kPlain, Preactivation::kKept);
+}
+TEST_F(NormLinearOnGpu, TheDecodePathKeepsThePreactivation) {
+  check(Path::kDecode, kFewRows, Weights::kPlain, Preactivation::kKept);
+}
+TEST_F(NormLinearOnGpu, TheSecondPassFromFp32KeepsThePreactivation) {
+  check(Path::kUnfused, kManyRows, Weights::kFolded, Preactivation::kKept);
+}
+
+TEST_F(NormLinearOnGpu, CublasSkipsTheNorm) { check_without_norm({.path = Path::kUnfused}); }
+TEST_F(NormLinearOnGpu, ThePlainGemmSkipsTheNorm) {
+  check_without_norm({.path = Path::kUnfused, .tile_rows = 128, .sm_count = 8});
 }
 
 }  // namespace

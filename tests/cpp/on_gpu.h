@@ -3,9 +3,12 @@
 #pragma once
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime_api.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <cstring>
 #include <memory>
 #include <random>
 #include <vector>
@@ -24,69 +27,130 @@ inline DeviceMemory poisoned(std::size_t bytes) {
   return {data, cudaFree};
 }
 
-// A bf16 matrix with a margin of NaNs on every side, and its copy on the host.
+// A matrix with a margin of NaNs on every side, and its copy on the host. With a margin of 8, rows
+// of a multiple of 8 elements are aligned.
 class GuardedMatrix {
  public:
-  GuardedMatrix(int rows, int columns, int margin = 8)
+  GuardedMatrix(int rows, int columns, int margin = 8, DType dtype = DType::kBFloat16)
       : rows_(rows),
         columns_(columns),
         margin_(margin),
-        host_(index(rows + margin, 0)),
-        device_(poisoned(bytes())) {
-    download();
+        dtype_(dtype),
+        host_(offset(rows + margin, -margin), kPoison),
+        device_(poisoned(host_.size())) {}
+
+  template <class ValueAt>
+  void fill(ValueAt value_at) {
+    for (int row = 0; row < rows_; ++row) {
+      for (int column = 0; column < columns_; ++column) {
+        with_element([&]<class Element>(Element) {
+          const auto element = static_cast<Element>(static_cast<float>(value_at(row, column)));
+          std::memcpy(&host_[offset(row, column)], &element, sizeof element);
+        });
+      }
+    }
+    EXPECT_EQ(cudaMemcpy(device_.get(), host_.data(), host_.size(), cudaMemcpyDefault),
+              cudaSuccess);
   }
 
   void randomize(float deviation, std::mt19937& random, float mean = 0) {
-    for (int row = 0; row < rows_; ++row) {
-      for (int column = 0; column < columns_; ++column) {
-        host_[index(row, column)] = std::normal_distribution(mean, deviation)(random);
-      }
-    }
-    EXPECT_EQ(cudaMemcpy(device_.get(), host_.data(), bytes(), cudaMemcpyDefault), cudaSuccess);
+    fill([&](int, int) { return std::normal_distribution(mean, deviation)(random); });
   }
 
   void download() {
-    EXPECT_EQ(cudaMemcpy(host_.data(), device_.get(), bytes(), cudaMemcpyDefault), cudaSuccess);
+    EXPECT_EQ(cudaMemcpy(host_.data(), device_.get(), host_.size(), cudaMemcpyDefault),
+              cudaSuccess);
   }
 
   [[nodiscard]] Matrix view() const {
-    return {static_cast<__nv_bfloat16*>(device_.get()) + index(0, 0), DType::kBFloat16, rows_,
-            columns_, columns_ + 2 * margin_};
+    return {static_cast<std::byte*>(device_.get()) + offset(0, 0), dtype_, rows_, columns_,
+            columns_ + 2 * margin_};
   }
+
+  // The first row.
+  [[nodiscard]] Vector vector() const { return {view().data, dtype_, columns_}; }
 
   double operator()(int row, int column) const {
-    return static_cast<float>(host_[index(row, column)]);
+    float value = 0;
+    with_element([&](auto element) {
+      std::memcpy(static_cast<void*>(&element), &host_[offset(row, column)], sizeof element);
+      value = static_cast<float>(element);
+    });
+    return value;
   }
 
-  [[nodiscard]] int elements_written() const {
-    int count = 0;
-    for (const __nv_bfloat16_raw element : host_) {
-      count += element.x != 0xFFFF ? 1 : 0;
+  [[nodiscard]] std::vector<double> row(int index) const {
+    std::vector<double> values(columns_);
+    for (int column = 0; column < columns_; ++column) {
+      values[column] = (*this)(index, column);
     }
-    return count;
+    return values;
   }
+
+  [[nodiscard]] std::vector<std::vector<double>> rows() const {
+    std::vector<std::vector<double>> values(rows_);
+    for (int index = 0; index < rows_; ++index) {
+      values[index] = row(index);
+    }
+    return values;
+  }
+
+  [[nodiscard]] int elements_written() const { return written_between(0, host_.size()); }
 
   [[nodiscard]] bool margin_is_untouched() const {
     int inside = 0;
     for (int row = 0; row < rows_; ++row) {
-      for (int column = 0; column < columns_; ++column) {
-        inside += __nv_bfloat16_raw(host_[index(row, column)]).x != 0xFFFF ? 1 : 0;
-      }
+      inside += written_between(offset(row, 0), offset(row, columns_));
     }
     return inside == elements_written();
   }
 
  private:
-  [[nodiscard]] std::size_t index(int row, int column) const {
-    return static_cast<std::size_t>(row + margin_) * (columns_ + 2 * margin_) + column + margin_;
+  static constexpr std::byte kPoison{0xFF};
+
+  template <class Function>
+  void with_element(Function function) const {
+    if (dtype_ == DType::kBFloat16) {
+      function(__nv_bfloat16{});
+    } else if (dtype_ == DType::kFloat16) {
+      function(__half{});
+    } else {
+      function(0.0F);
+    }
   }
-  [[nodiscard]] std::size_t bytes() const { return host_.size() * sizeof(__nv_bfloat16); }
+
+  // In bytes.
+  [[nodiscard]] std::size_t offset(int row, int column) const {
+    const auto whole_rows = static_cast<std::size_t>(row + margin_) * (columns_ + 2 * margin_);
+    return (whole_rows + (column + margin_)) * size_of(dtype_);
+  }
+
+  [[nodiscard]] int written_between(std::size_t first, std::size_t end) const {
+    const int size = size_of(dtype_);
+    int count = 0;
+    for (std::size_t at = first; at < end; at += size) {
+      count += std::count(&host_[at], &host_[at] + size, kPoison) < size ? 1 : 0;
+    }
+    return count;
+  }
 
   int rows_;
   int columns_;
   int margin_;
-  std::vector<__nv_bfloat16> host_;
+  DType dtype_;
+  std::vector<std::byte> host_;
   DeviceMemory device_;
+};
+
+// Makes matrices of one shape, and the vectors that go with them.
+struct Extents {
+  int rows;
+  int columns;
+  int margin = 8;
+
+  [[nodiscard]] GuardedMatrix matrix(DType dtype) const { return {rows, columns, margin, dtype}; }
+  [[nodiscard]] GuardedMatrix per_column(DType dtype) const { return {1, columns, margin, dtype}; }
+  [[nodiscard]] GuardedMatrix per_row(DType dtype) const { return {1, rows, margin, dtype}; }
 };
 
 class OnGpu : public testing::Test {

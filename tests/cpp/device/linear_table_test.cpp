@@ -22,6 +22,7 @@ void expect_tiles_in_order(const std::vector<std::int64_t>& widths, int tile_col
       ASSERT_EQ(location.linear, linear);
       ASSERT_EQ(location.column_tile * tile_columns, column);
     }
+    ASSERT_EQ(table.end_of(static_cast<int>(linear)), tile);
   }
   EXPECT_EQ(table.column_tiles(), tile);
 }

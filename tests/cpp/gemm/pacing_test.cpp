@@ -6,6 +6,9 @@
 namespace freenorm::detail {
 namespace {
 
+// One for the statistics, then the panels of 256 columns: four in 16 bits and eight in fp32.
+constexpr int kMostSteps = 13;
+
 void expect_steps_in_order(const StepPacing& pacing, int steps, int last_block) {
   int previous = 1;
   for (int step = 0; step < steps; ++step) {
@@ -18,8 +21,9 @@ void expect_steps_in_order(const StepPacing& pacing, int steps, int last_block) 
 TEST(Pacing, StepsRunInOrderWithinTheNextTileAndBeforeItsSkew) {
   for (const TileShape tile : kTileShapes) {
     for (const int blocks : {1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 100, 1 << 25}) {
-      for (const Extra extra : {Extra::kNothing, Extra::kResidual, Extra::kMeasuring}) {
-        for (int steps = 1; steps <= 9; ++steps) {
+      for (const Extra extra :
+           {Extra::kNothing, Extra::kResidual, Extra::kMeasuring, Extra::kReloading}) {
+        for (int steps = 1; steps <= kMostSteps; ++steps) {
           const Pacing pacing = pacing_for(tile, steps, blocks, extra);
           EXPECT_TRUE(!pacing.skews || can_skew(tile, blocks));
           for (const StepPacing& group : pacing.groups) {
@@ -40,11 +44,23 @@ TEST(Pacing, DeepTilesStaggerAndSkewTheirWarpgroups) {
 TEST(Pacing, ConsumersWithExtraWorkDoNotSkew) {
   EXPECT_FALSE(pacing_for({128, 256}, 5, 32, Extra::kResidual).skews);
   EXPECT_FALSE(pacing_for({128, 256}, 5, 32, Extra::kMeasuring).skews);
+  EXPECT_FALSE(pacing_for({128, 256}, 5, 32, Extra::kReloading).skews);
 }
 
 TEST(Pacing, MeasuringStaggersEvenShallowTiles) {
   const Pacing pacing = pacing_for({128, 256}, 4, 4, Extra::kMeasuring);
   EXPECT_LT(pacing.groups[0].due(0), pacing.groups[1].due(0));
+}
+
+TEST(Pacing, ReloadingLeavesTwoBlocksForTheLastLoadWhereATileHasThem) {
+  for (int blocks = 3; blocks <= 64; ++blocks) {
+    for (int steps = 1; steps <= kMostSteps; ++steps) {
+      for (const StepPacing& group :
+           pacing_for({128, 256}, steps, blocks, Extra::kReloading).groups) {
+        expect_steps_in_order(group, steps, blocks - 2);
+      }
+    }
+  }
 }
 
 }  // namespace

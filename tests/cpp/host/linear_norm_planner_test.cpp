@@ -3,11 +3,14 @@
 
 #include <gtest/gtest.h>
 
-#include <cmath>
+#include <algorithm>
 #include <random>
 
+#include "../log_uniform.h"
 #include "host/errors.h"
 #include "imagined_devices.h"
+#include "norm/row_gradient.h"
+#include "norm/sweep_shape.h"
 
 namespace freenorm::detail {
 namespace {
@@ -19,14 +22,21 @@ Plan plan(std::int64_t m, std::int64_t k, std::int64_t n, const PlanRequest& req
 
 std::vector<Problem> random_problems() {
   std::mt19937 random(0);
-  const auto log_uniform = [&](double bits) {
-    return static_cast<std::int64_t>(std::exp2(std::uniform_real_distribution(0.0, bits)(random)));
-  };
   std::vector<Problem> problems{{kMaxExtent, 8, 8}, {1, kMaxExtent, 16384}};
   for (int i = 0; i < 2000; ++i) {
-    problems.push_back({log_uniform(26), 8 * log_uniform(12), 8 * log_uniform(11)});
+    problems.push_back(
+        {log_uniform(26, random), 8 * log_uniform(12, random), 8 * log_uniform(11, random)});
   }
   return problems;
+}
+
+enum class Gain : bool { kAbsent, kPresent };
+
+Problem backward(Problem problem, Gain gain = Gain::kPresent) {
+  problem.addend_bytes = 2;  // The normalized rows.
+  problem.is_backward = true;
+  problem.has_gain = gain == Gain::kPresent;
+  return problem;
 }
 
 void expect_runnable(const FusedConfig& config, const Problem& problem, const DeviceFacts& device) {
@@ -100,6 +110,75 @@ TEST(Planner, BoundsTheUnfusedWorkspace) {
     ASSERT_LE(config.slab_rows, problem.m);
   }
   EXPECT_EQ(plan(0, 512, 512).workspace_bytes, 0);
+}
+
+TEST(BackwardPlanner, AGainKeepsTheLargestTileOutOfClustersThatShareRows) {
+  const auto is_crowded = [](const FusedConfig& config) {
+    return config.transport == Transport::kCluster && config.tile == TileShape{128, 256};
+  };
+  for (const Problem& problem : random_problems()) {
+    const std::vector<FusedConfig> candidates = fused_candidates(backward(problem), kH200);
+    ASSERT_TRUE(std::ranges::none_of(candidates, is_crowded));
+    for (const FusedConfig& config : candidates) {
+      expect_runnable(config, problem, kH200);
+    }
+  }
+  const Problem problem{4096, 512, 1024};
+  const PlanRequest crowded{Path::kCluster, 128, 256};
+  EXPECT_TRUE(choose(backward(problem, Gain::kAbsent), kH200, crowded).plan.fused());
+  EXPECT_THROW(choose(backward(problem), kH200, crowded), Error);
+}
+
+TEST(BackwardPlanner, CanFuseWhateverTheForwardPassCan) {
+  for (const DeviceFacts& device : {kH200, kPartition, kNoClusters}) {
+    for (const Problem& problem : random_problems()) {
+      ASSERT_EQ(fused_candidates(backward(problem), device).empty(),
+                fused_candidates(problem, device).empty());
+    }
+  }
+}
+
+TEST(BackwardPlanner, FusesManyRowsOfTheUsualWidths) {
+  std::vector<Problem> problems;
+  for (const std::int64_t narrow : {64, 128, 256}) {
+    problems.push_back({262144, narrow, narrow});
+  }
+  for (const std::int64_t k : {512, 1024, 2048}) {
+    for (const std::int64_t n : {512, 1024, 2048}) {
+      problems.push_back({262144, k, n});
+    }
+  }
+  for (const Problem& problem : problems) {
+    for (const Gain gain : {Gain::kAbsent, Gain::kPresent}) {
+      EXPECT_TRUE(choose(backward(problem, gain), kH200, {}).plan.fused())
+          << problem.k << " x " << problem.n;
+    }
+  }
+}
+
+TEST(BackwardPlanner, NamesItsKernels) {
+  const Problem problem = backward({4096, 512, 512});
+  EXPECT_EQ(choose(problem, kH200, {Path::kCluster, 64, 128, 4, 8}).plan.kernel(),
+            "GEMM with a norm-backward epilogue: 64x128 tiles, 8 CTAs in clusters of 4, rows "
+            "reduced through distributed shared memory");
+  EXPECT_EQ(choose(problem, kA100, {}).plan.kernel(), "cuBLASLt, then the streaming backward pass");
+}
+
+TEST(BackwardPlanner, TheUnfusedWorkspaceHoldsASlabsSegmentSumsHoweverItIsAligned) {
+  for (const Problem& problem : random_problems()) {
+    const UnfusedConfig config = unfused_config(backward(problem));
+    for (const bool in_chunks : {false, true}) {
+      const int segments = SweepShape::of(config.slab_rows, problem.n, in_chunks, 132).segments;
+      ASSERT_GE(config.segment_sums_bytes,
+                segments > 1 ? config.slab_rows * segments * sizeof(GradientSums) : 0);
+    }
+    ASSERT_EQ((config.product_bytes + config.scratch_bytes) % Workspace::kAlignment, 0);
+    const std::size_t bytes = choose(backward(problem), kA100, {}).plan.workspace_bytes;
+    ASSERT_EQ(bytes, config.product_bytes + config.scratch_bytes + config.segment_sums_bytes);
+    ASSERT_LE(bytes, 289 << 20);
+    ASSERT_EQ(unfused_config(problem).segment_sums_bytes, 0);
+  }
+  EXPECT_EQ(choose(backward({0, 512, 16384}), kH200, {}).plan.workspace_bytes, 0);
 }
 
 }  // namespace

@@ -1,31 +1,18 @@
 // Invalid arguments of norm_linear and fold are named, and valid ones are reduced to a problem.
 #include <gtest/gtest.h>
 
-#include <array>
 #include <bit>
 #include <functional>
 #include <utility>
 #include <vector>
 
 #include "device/linear_table.h"
-#include "host/errors.h"
 #include "host/problem.h"
 #include "host/validate.h"
+#include "imagined_operands.h"
 
 namespace freenorm::detail {
 namespace {
-
-alignas(256) std::array<std::byte, 32> memory;  // Never read.
-
-Matrix matrix(std::int64_t rows, std::int64_t columns, DType dtype = DType::kBFloat16) {
-  return {memory.data(), dtype, rows, columns};
-}
-
-ConstVector vector(std::int64_t size, DType dtype = DType::kBFloat16) {
-  return {memory.data(), dtype, size};
-}
-
-ConstVector misaligned_vector(std::int64_t size) { return {&memory[2], DType::kBFloat16, size}; }
 
 Matrix terms(std::int64_t n) { return matrix(kFoldedTerms, n, DType::kFloat32); }
 
@@ -42,9 +29,25 @@ struct Call : NormLinearArguments {
       layer.terms = terms(layer.weight.rows);
     }
   }
+
+  void keep_preactivations() {
+    activation = Activation::kGelu;
+    for (Linear& layer : layers) {
+      layer.preactivation = layer.output;
+    }
+  }
+
+  void skip_norm() { skips_norm = true; }
 };
 
 using Change = std::function<void(Call&)>;
+
+Change after(void (Call::*preparation)(), const Change& change) {
+  return [preparation, change](Call& c) {
+    (c.*preparation)();
+    change(c);
+  };
+}
 
 NormLinearProblem validated_problem(const Change& change, Purpose purpose = Purpose::kRun) {
   Call call;
@@ -63,19 +66,12 @@ FoldArguments fold_arguments() {
           .terms = terms(24)};
 }
 
-void expect_complaint(const Status& status, const char* complaint) {
-  EXPECT_EQ(status.code, StatusCode::kInvalidArgument) << complaint;
-  EXPECT_TRUE(status.message.starts_with(complaint)) << status.message;
-}
-
-void expect_complaints(const std::vector<std::pair<const char*, Change>>& mistakes) {
-  for (const auto& mistake : mistakes) {
-    expect_complaint(status_of([&] { validated_problem(mistake.second); }), mistake.first);
-  }
+void expect_named(const Mistakes<Call>& mistakes) {
+  expect_complaints([](const Change& change) { validated_problem(change); }, mistakes);
 }
 
 TEST(ValidateNormLinear, NamesTheArgumentAtFault) {
-  expect_complaints({
+  expect_named({
       {"x has null data", [](Call& c) { c.x.data = nullptr; }},
       {"x has strides", [](Call& c) { c.x.column_stride = 2; }},
       {"norm.weight has size 24", [](Call& c) { c.norm.weight = vector(24); }},
@@ -95,13 +91,8 @@ TEST(ValidateNormLinear, NamesTheArgumentAtFault) {
 }
 
 TEST(ValidateNormLinear, FoldedLinearsComeTogetherAndWithNoOtherParameters) {
-  const auto folded = [](const Change& change) {
-    return [change](Call& c) {
-      c.fold();
-      change(c);
-    };
-  };
-  expect_complaints({
+  const auto folded = std::bind_front(after, &Call::fold);
+  expect_named({
       {"linears[1].terms is present", [](Call& c) { c.layers[1].terms = terms(8); }},
       {"linears[1].terms is absent", [](Call& c) { c.layers[0].terms = terms(24); }},
       {"linears[1].terms has shape", folded([](Call& c) { c.layers[1].terms = terms(24); })},
@@ -113,6 +104,33 @@ TEST(ValidateNormLinear, FoldedLinearsComeTogetherAndWithNoOtherParameters) {
   });
 }
 
+TEST(ValidateNormLinear, PreactivationsComeTogetherAndWithAnActivation) {
+  const auto kept = std::bind_front(after, &Call::keep_preactivations);
+  expect_named({
+      {"linears[1].preactivation is present",
+       kept([](Call& c) { c.layers[0].preactivation.reset(); })},
+      {"linears[1].preactivation is absent",
+       kept([](Call& c) { c.layers[1].preactivation.reset(); })},
+      {"linears[1].preactivation has shape",
+       kept([](Call& c) { c.layers[1].preactivation = matrix(5, 24); })},
+      {"linears[1].preactivation is fp32",
+       kept([](Call& c) { c.layers[1].preactivation = matrix(5, 8, DType::kFloat32); })},
+      {"linears[0].preactivation is present",
+       kept([](Call& c) { c.activation = Activation::kNone; })},
+  });
+}
+
+TEST(ValidateNormLinear, SkippingTheNormLeavesNoAffineAndNoRounding) {
+  const auto skipping = std::bind_front(after, &Call::skip_norm);
+  expect_named({
+      {"skips_norm is set", skipping([](Call& c) { c.norm.weight = vector(16); })},
+      {"skips_norm is set", skipping([](Call& c) { c.norm.bias = vector(16); })},
+      {"skips_norm is set", skipping(&Call::fold)},
+      {"x is fp32", skipping([](Call& c) { c.x.dtype = DType::kFloat32; })},
+      {"linears is empty", skipping([](Call& c) { c.layers.clear(); })},
+  });
+}
+
 TEST(ValidateNormLinear, PlanningNeedsNoData) {
   EXPECT_NO_THROW(
       validated_problem([](Call& c) { c.layers[1].output.data = nullptr; }, Purpose::kPlan));
@@ -120,7 +138,7 @@ TEST(ValidateNormLinear, PlanningNeedsNoData) {
 
 TEST(ValidateFold, NamesTheArgumentAtFault) {
   using Fold = FoldArguments;
-  const std::vector<std::pair<const char*, std::function<void(Fold&)>>> mistakes{
+  const Mistakes<Fold> mistakes{
       {"weight is fp32", [](Fold& f) { f.weight.dtype = DType::kFloat32; }},
       {"weight has null data", [](Fold& f) { f.weight.data = nullptr; }},
       {"norm.bias has size 24", [](Fold& f) { f.norm.bias = vector(24); }},
@@ -133,11 +151,12 @@ TEST(ValidateFold, NamesTheArgumentAtFault) {
       {"terms has shape", [](Fold& f) { f.terms.rows = 1; }},
       {"terms is bf16", [](Fold& f) { f.terms.dtype = DType::kBFloat16; }},
   };
-  for (const auto& [complaint, change] : mistakes) {
+  const auto validate_changed = [](const auto& change) {
     Fold arguments = fold_arguments();
     change(arguments);
-    expect_complaint(status_of([&] { validate(arguments); }), complaint);
-  }
+    validate(arguments);
+  };
+  expect_complaints(validate_changed, mistakes);
 }
 
 TEST(FoldProblem, TakesEitherLayoutButOnlyAlignedMemory) {
@@ -174,6 +193,8 @@ TEST(NormLinearProblem, AwkwardLinearsAreAnObstacleToEveryKernel) {
       [](Call& c) { c.layers[1].weight.data = &memory[2]; },
       [](Call& c) { c.layers[1].output.row_stride = 12; },
       [](Call& c) { c.layers[1].bias = misaligned_vector(8); },
+      after(&Call::keep_preactivations,
+            [](Call& c) { c.layers[1].preactivation->row_stride = 12; }),
   };
   for (const Change& change : changes) {
     EXPECT_STRNE(validated_problem(change).obstacle, nullptr);
@@ -194,6 +215,18 @@ TEST(NormLinearProblem, AnAwkwardInputIsAnObstacleOnlyUntilItIsNormalized) {
   }
 }
 
+TEST(NormLinearProblem, ASkippedNormNeitherSubtractsAMeanNorRealignsTheInput) {
+  const NormLinearProblem problem = validated_problem([](Call& c) {
+    c.skip_norm();
+    c.norm.kind = NormKind::kLayer;
+    c.x.row_stride = 20;
+  });
+  EXPECT_TRUE(problem.skips_norm);
+  EXPECT_FALSE(problem.subtracts_mean);
+  EXPECT_FALSE(problem.needs_fold);
+  EXPECT_STRNE(problem.obstacle, nullptr);
+}
+
 TEST(NormLinearProblem, AMeanOrAnAffineNeedsAFoldUnlessOneIsGiven) {
   const auto needs_fold = [](const Change& change) { return validated_problem(change).needs_fold; };
   EXPECT_FALSE(needs_fold([](Call&) {}));
@@ -211,6 +244,7 @@ TEST(NormLinearProblem, ASecondPassDoesWhatCublasCannot) {
   const std::vector<std::pair<SecondPass, Change>> cases{
       {SecondPass::kNone, [](Call&) {}},
       {SecondPass::kNone, [](Call& c) { c.layers[1].bias = vector(8); }},
+      {SecondPass::kInPlace, &Call::keep_preactivations},
       {SecondPass::kInPlace, [](Call& c) { c.activation = Activation::kSilu; }},
       {SecondPass::kFromFp32, [](Call& c) { c.layers[1].bias = vector(8, DType::kFloat32); }},
       {SecondPass::kFromFp32, [](Call& c) { c.layers[1].bias = misaligned_vector(8); }},

@@ -5,9 +5,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <random>
 
+#include "../log_uniform.h"
 #include "device/linear_table.h"
 #include "host/errors.h"
 #include "imagined_devices.h"
@@ -29,17 +29,15 @@ Plan plan(const NormLinearProblem& problem, const PlanRequest& request = {},
 
 std::vector<NormLinearProblem> random_problems() {
   std::mt19937 random(0);
-  const auto log_uniform = [&](double bits) {
-    return static_cast<std::int64_t>(std::exp2(std::uniform_real_distribution(0.0, bits)(random)));
-  };
   const auto coin = [&] { return std::bernoulli_distribution()(random); };
   std::vector<NormLinearProblem> problems{rms(1, 8, 8), rms(kMaxExtent, 8, 8),
                                           rms(1, kMaxExtent, 8), rms(64, kWidest, kWidest),
                                           rms(kMaxExtent, kWidest, kWidest)};
   for (int i = 0; i < 300; ++i) {
-    NormLinearProblem problem{.m = log_uniform(coin() ? 7 : 26), .k = 8 * log_uniform(14)};
+    NormLinearProblem problem{.m = log_uniform(coin() ? 7 : 26, random),
+                              .k = 8 * log_uniform(14, random)};
     problem.widths.resize(coin() ? 1 : 1 + i % kMaxLinears);
-    std::ranges::generate(problem.widths, [&] { return 8 * log_uniform(14); });
+    std::ranges::generate(problem.widths, [&] { return 8 * log_uniform(14, random); });
     problem.weights_transposed = coin();
     problem.subtracts_mean = problem.has_terms = coin();
     problem.only_scales = !problem.subtracts_mean;
@@ -219,6 +217,41 @@ TEST(NormLinearPlanner, RefusesImpossibleRequests) {
   EXPECT_EQ(code(problem, {.sm_count = -1}), StatusCode::kInvalidArgument);
   problem.x_obstacle = "an awkward x";
   EXPECT_EQ(code(problem, {.path = Path::kFused}), StatusCode::kUnsupported);
+}
+
+NormLinearProblem without_norm(NormLinearProblem problem) {
+  problem.skips_norm = true;
+  problem.subtracts_mean = problem.needs_fold = false;
+  return problem;
+}
+
+TEST(NormLinearPlanner, ASkippedNormNeedsNoRoomForX) {
+  for (const NormLinearProblem& problem : random_problems()) {
+    for (const PlanRequest& request : {PlanRequest{}, {Path::kUnfused}, {Path::kUnfused, 128}}) {
+      const NormLinearChoice choice = choose(without_norm(problem), kH200, request);
+      const auto& config = std::get<TwoStepConfig>(choice.config);
+      ASSERT_EQ(config.normalized_bytes, 0);
+      ASSERT_EQ(choice.plan.workspace_bytes,
+                config.gemm ? 0 : config.product_bytes + config.scratch_bytes);
+      ASSERT_TRUE(config.product_bytes > 0 || config.slab_rows == problem.m);
+    }
+  }
+  EXPECT_EQ(plan(without_norm(rms(0, 512, 512))).workspace_bytes, 0);
+}
+
+TEST(NormLinearPlanner, ASkippedNormLeavesAGemmAndNothingToFuse) {
+  const NormLinearProblem problem = without_norm(rms(64, 512, 512));
+  EXPECT_FALSE(plan(problem).fused());
+  EXPECT_EQ(plan(problem).operation, Operation::kLinear);
+  EXPECT_STREQ(plan(problem).reason, "there is no norm");
+  EXPECT_EQ(plan(problem, {}, kA100).kernel(), "cuBLASLt");
+  EXPECT_EQ(plan(problem, {Path::kUnfused, 64, 256, 1, 0, 2}).kernel(),
+            "a plain GEMM: 64x256 tiles, 2 CTAs in clusters of 1");
+  for (const Path path : {Path::kFused, Path::kLazy, Path::kDecode}) {
+    const Status status = status_of([&] { plan(problem, {.path = path}); });
+    EXPECT_EQ(status.code, StatusCode::kUnsupported);
+    EXPECT_EQ(status.message, "request.path asks for a fused kernel, but there is no norm");
+  }
 }
 
 }  // namespace

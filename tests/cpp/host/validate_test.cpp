@@ -3,14 +3,13 @@
 
 #include <gtest/gtest.h>
 
-#include <array>
 #include <cmath>
 #include <functional>
-#include <utility>
 #include <vector>
 
 #include "host/errors.h"
 #include "host/problem.h"
+#include "imagined_operands.h"
 
 namespace freenorm::detail {
 namespace {
@@ -18,22 +17,18 @@ namespace {
 using Arguments = LinearNormArguments;
 using Change = std::function<void(Arguments&)>;
 
-alignas(256) std::array<std::byte, 32> memory;  // Never read.
-
-Matrix matrix(std::int64_t rows, std::int64_t columns) {
-  return {memory.data(), DType::kBFloat16, rows, columns};
-}
-
 Arguments changed(const Change& change) {
-  const ConstVector vector{memory.data(), DType::kFloat32, 24};
+  const ConstVector parameter = vector(24, DType::kFloat32);
   Arguments arguments{.x = matrix(5, 16),
                       .weight = matrix(24, 16),
-                      .bias = vector,
-                      .norm = {.weight = vector, .bias = vector},
+                      .bias = parameter,
+                      .norm = {.weight = parameter, .bias = parameter},
                       .residual = matrix(5, 24),
                       .post_residual = matrix(5, 24),
                       .output = matrix(5, 24),
-                      .sum = matrix(5, 24)};
+                      .sum = matrix(5, 24),
+                      .normalized = matrix(5, 24),
+                      .rstd = vector(5, DType::kFloat32)};
   change(arguments);
   return arguments;
 }
@@ -43,7 +38,7 @@ Status validated(const Change& change, Purpose purpose = Purpose::kRun) {
 }
 
 TEST(Validate, NamesTheArgumentAtFault) {
-  const std::vector<std::pair<const char*, Change>> mistakes{
+  const Mistakes<Arguments> mistakes{
       {"x is fp32", [](Arguments& a) { a.x.dtype = DType::kFloat32; }},
       {"x has null data", [](Arguments& a) { a.x.data = nullptr; }},
       {"x starts at", [](Arguments& a) { a.x.data = &memory[1]; }},
@@ -63,12 +58,29 @@ TEST(Validate, NamesTheArgumentAtFault) {
       {"output is fp32", [](Arguments& a) { a.output.dtype = DType::kFloat32; }},
       {"output has strides", [](Arguments& a) { a.output.row_stride = 16; }},
       {"sum has shape", [](Arguments& a) { a.sum->rows = 6; }},
+      {"normalized has shape [5, 16]", [](Arguments& a) { a.normalized = matrix(5, 16); }},
+      {"rstd has size 24", [](Arguments& a) { a.rstd = vector(24, DType::kFloat32); }},
+      {"rstd is bf16", [](Arguments& a) { a.rstd = vector(5); }},
   };
-  for (const auto& [complaint, change] : mistakes) {
-    const Status status = validated(change);
-    EXPECT_EQ(status.code, StatusCode::kInvalidArgument) << complaint;
-    EXPECT_TRUE(status.message.starts_with(complaint)) << status.message;
-  }
+  expect_complaints([](const Change& change) { validate(changed(change), Purpose::kRun); },
+                    mistakes);
+}
+
+TEST(ValidateNormalize, NamesTheOutputForTheBackwardPassThatIsAtFault) {
+  using Normalize = NormalizeArguments;
+  const Mistakes<Normalize> mistakes{
+      {"normalized has strides", [](Normalize& a) { a.normalized = matrix(24, 5).transposed(); }},
+      {"mean has size 24", [](Normalize& a) { a.mean = vector(24, DType::kFloat32); }},
+      {"mean is fp16", [](Normalize& a) { a.mean = vector(5, DType::kFloat16); }},
+      {"rstd has null data", [](Normalize& a) { a.rstd = Vector{nullptr, DType::kFloat32, 5}; }},
+      {"rstd is bf16", [](Normalize& a) { a.rstd = vector(5); }},
+  };
+  const auto validate_changed = [](const auto& change) {
+    Normalize arguments{.x = matrix(5, 24), .output = matrix(5, 24)};
+    change(arguments);
+    validate(arguments);
+  };
+  expect_complaints(validate_changed, mistakes);
 }
 
 TEST(Validate, PlanningNeedsNoData) {
@@ -93,6 +105,7 @@ TEST(Problem, FusesWhatTheCopyEngineCanRead) {
       [](Arguments& a) { a.x.row_stride = 1 << 30; },
       [](Arguments& a) { a.bias->data = &memory[4]; },
       [](Arguments& a) { a.residual->dtype = a.sum->dtype = DType::kFloat32; },
+      [](Arguments& a) { a.normalized = matrix(5, 24, DType::kFloat32); },
   };
   for (const Change& change : changes) {
     EXPECT_TRUE(validated(change).ok());
@@ -109,6 +122,8 @@ TEST(Problem, LeavesOtherValidCallsUnfused) {
       [](Arguments& a) { a.residual->data = &memory[8]; },
       [](Arguments& a) { a.sum->dtype = DType::kFloat32; },
       [](Arguments& a) { a.post_residual->dtype = DType::kFloat32; },
+      [](Arguments& a) { a.normalized = matrix(5, 24, DType::kFloat16); },
+      [](Arguments& a) { a.normalized->row_stride = 28; },
   };
   for (const Change& change : changes) {
     EXPECT_TRUE(validated(change).ok());
