@@ -24,9 +24,12 @@ add_library(freenorm_planner OBJECT
   src/host/linear_norm_planner.cpp
   src/host/norm_linear_cost.cpp
   src/host/norm_linear_planner.cpp
+  src/host/plan.cpp
   src/host/planning.cpp
   src/host/problem.cpp
-  src/host/validate.cpp)
+  src/host/sweep_planner.cpp
+  src/host/validate.cpp
+  src/host/validate_backward.cpp)
 target_include_directories(freenorm_planner PUBLIC include src)
 
 if(FREENORM_HAS_CUDA)
@@ -34,6 +37,8 @@ if(FREENORM_HAS_CUDA)
 
   add_library(freenorm_hopper OBJECT
     src/decode/decode.cu
+    src/gemm/epilogues/norm_backward_bf16.cu
+    src/gemm/epilogues/norm_backward_fp16.cu
     src/gemm/epilogues/post_norm_bf16.cu
     src/gemm/epilogues/post_norm_fp16.cu
     src/gemm/epilogues/pre_norm_bf16.cu
@@ -55,8 +60,13 @@ if(FREENORM_HAS_CUDA)
     src/host/gemm_launch.cpp
     src/host/launch.cpp
     src/host/linear_norm.cpp
+    src/host/linear_norm_backward.cpp
     src/host/norm_linear.cpp
     src/host/normalize.cpp
+    src/host/normalize_backward.cpp
+    src/norm/column_sums.cu
+    src/norm/fold_backward.cu
+    src/norm/streaming_backward.cu
     src/norm/streaming_norm.cu
     $<TARGET_OBJECTS:freenorm_planner>
     $<TARGET_OBJECTS:freenorm_hopper>)

@@ -25,6 +25,13 @@ struct LinearNormArguments {
   Matrix output = {};                             // [M, N]
   std::optional<Matrix> sum = {};                 // [M, N]
   PlanRequest request = {};
+  // The rest are for backward.h. In 16 bits, keep the normalized rows, which neither a large mean
+  // nor fp16's range can spoil. In fp32, keep the sum and its mean: no fused kernel has the
+  // normalized rows to that precision.
+  std::optional<Matrix> normalized = {};  // [M, N]
+  std::optional<Matrix> sum_copy = {};    // [M, N]
+  std::optional<Vector> mean = {};        // [M], in fp32. RMSNorm's is zero.
+  std::optional<Vector> rstd = {};        // [M], in fp32.
 };
 
 // Finds how linear_norm would run on the current device, and the workspace that it needs. Reads

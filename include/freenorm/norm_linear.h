@@ -21,8 +21,11 @@ struct Linear {
   ConstMatrix weight = {};               // [N, K]
   std::optional<ConstVector> bias = {};  // [N]
   Matrix output = {};                    // [M, N]
-  std::optional<ConstMatrix> terms =
-      {};  // [kFoldedTerms, N], if both they and the weight are from `fold`.
+  // [kFoldedTerms, N], if both they and the weight are from `fold`.
+  std::optional<ConstMatrix> terms = {};
+  // [M, N], like the output: the activation's input. For every linear or none, and only with an
+  // activation.
+  std::optional<Matrix> preactivation = {};
 };
 
 // For each linear: output = activation(norm(x) @ weight.T + bias)
@@ -36,6 +39,9 @@ struct NormLinearArguments {
   std::span<const Linear> linears = {};  // At least one.
   Activation activation = Activation::kNone;
   PlanRequest request = {};
+  // x is the norm's output already, so only the linears remain. It then has their dtype, they are
+  // not folded, and the norm has no weight or bias.
+  bool skips_norm = false;
 };
 
 // Finds how norm_linear would run on the current device, and the workspace that it needs. Reads

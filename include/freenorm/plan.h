@@ -10,12 +10,21 @@ namespace freenorm {
 enum class Path : std::uint8_t {
   kFastest,  // As a request only: any path below.
   kFused,    // As a request only: any path below but kUnfused.
-  kOneTile,  // linear_norm, fused; one tile spans a row.
+  kOneTile,  // linear_norm or its backward, fused; one tile spans a row.
   kCluster,  // The same; a row's tiles exchange statistics through distributed shared memory.
   kGlobal,   // The same; a row's tiles exchange statistics through global memory.
   kUnfused,  // A GEMM and the streaming norm.
   kLazy,     // norm_linear, fused; the GEMM measures x as it passes.
   kDecode,   // norm_linear, fused, for up to 64 rows.
+};
+
+// What a plan is for.
+enum class Operation : std::uint8_t {
+  kForward,  // linear_norm, or norm_linear.
+  kLinear,   // norm_linear with `skips_norm`.
+  kLinearNormBackward,
+  kNormalizeBackward,
+  kFoldBackward,
 };
 
 // Limits on the planner. Zero leaves a number free.
@@ -40,6 +49,7 @@ struct Plan {
   const char* reason = "";        // Why this path was chosen. A string literal.
   int band_width = 0;             // How many CTAs of a GEMM work side by side on the same rows.
   bool norm_comes_first = false;  // On the unfused path.
+  Operation operation = Operation::kForward;
 
   [[nodiscard]] bool fused() const { return path != Path::kUnfused; }
 

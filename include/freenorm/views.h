@@ -46,6 +46,14 @@ struct ConstVector {
   std::int64_t size = 0;
 };
 
+struct Vector {
+  void* data = nullptr;
+  DType dtype = DType::kBFloat16;
+  std::int64_t size = 0;
+
+  constexpr operator ConstVector() const { return {data, dtype, size}; }
+};
+
 // Scratch memory that one call owns until it has finished on its stream. Its contents are
 // irrelevant before the call and meaningless after it.
 struct Workspace {

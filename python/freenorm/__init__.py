@@ -3,6 +3,8 @@
 from freenorm._explain import explain
 from freenorm._fold import FoldedLinear, fold
 from freenorm._linear_norm import linear_norm
+from freenorm._linear_norm_backward import linear_norm_backward
+from freenorm._linear_norm_linear import linear_norm_linear
 from freenorm._norm_linear import norm_linear
 from freenorm._norms import layer_norm, rms_norm
 from freenorm._plan import Plan
@@ -16,6 +18,8 @@ __all__ = [
     "fold",
     "layer_norm",
     "linear_norm",
+    "linear_norm_backward",
+    "linear_norm_linear",
     "norm_linear",
     "rms_norm",
 ]

@@ -1,7 +1,7 @@
 """The activations and their derivatives, as PyTorch operators."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,30 +16,46 @@ _LEAK = 0.01
 class Activation(NamedTuple):
     name: ActivationName | None
     forward: Callable[[Tensor], Tensor]
-    backward: Callable[[Tensor, Tensor], Tensor]  # From the output's gradient and the input.
+    backward: Callable[[Tensor, Any], Tensor]  # From the output's gradient, and what was saved.
+    needs_input: bool = True  # If not, the output's sign says enough.
+
+    def saved(self, output: Any, x: Tensor | None) -> Tensor | None:
+        if self.name is None:
+            return None
+        return x if self.needs_input else output <= 0
+
+
+def _finite(x: Tensor) -> Tensor:
+    """Rounding to fp16 may have made an input -inf, where a slope of 0 would come out as NaN."""
+    return x.clamp(min=-1000) if x.dtype == torch.float16 else x
 
 
 def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
-    # Unlike aten.silu_backward, this can be differentiated again.
+    x = _finite(x)
+    if not torch.is_grad_enabled():
+        found: Tensor = _aten.silu_backward(grad, x)  # One kernel, but with no derivative.
+        return found
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
     sigmoid = x.sigmoid()
-    return grad * sigmoid * (1 + x * (1 - sigmoid))
+    return (grad * sigmoid * (1 + x * (1 - sigmoid))).to(grad.dtype)
 
 
 # In the order of freenorm::Activation. The operators take an index.
 ACTIVATIONS = (
-    Activation(None, lambda x: x, lambda grad, x: grad),
-    Activation("relu", F.relu, lambda grad, x: _aten.threshold_backward(grad, x, 0)),
-    Activation("relu2", lambda x: F.relu(x).square(), lambda grad, x: 2 * grad * F.relu(x)),
+    Activation(None, lambda x: x, lambda grad, _: grad, needs_input=False),
+    Activation("relu", F.relu, lambda grad, is_cut: grad.masked_fill(is_cut, 0), needs_input=False),
+    Activation("relu2", lambda x: F.relu(x).square(), lambda grad, x: grad * (2 * F.relu(x))),
     Activation(
         "leaky_relu",
         lambda x: F.leaky_relu(x, _LEAK),
-        lambda grad, x: _aten.leaky_relu_backward(grad, x, _LEAK, False),
+        lambda grad, is_cut: torch.where(is_cut, grad * _LEAK, grad),
+        needs_input=False,
     ),
-    Activation("gelu", F.gelu, _aten.gelu_backward),
+    Activation("gelu", F.gelu, lambda grad, x: _aten.gelu_backward(grad, _finite(x))),
     Activation(
         "gelu_tanh",
         lambda x: F.gelu(x, approximate="tanh"),
-        lambda grad, x: _aten.gelu_backward(grad, x, approximate="tanh"),
+        lambda grad, x: _aten.gelu_backward(grad, _finite(x), approximate="tanh"),
     ),
     Activation("silu", F.silu, _silu_backward),
     Activation("hardswish", F.hardswish, _aten.hardswish_backward),

@@ -1,6 +1,7 @@
 """Checks of public arguments. Each error names the argument, what it was and what was expected."""
 
 from collections.abc import Sequence
+from math import prod
 from numbers import Real
 from typing import Literal
 
@@ -75,10 +76,14 @@ class Operands:
             self.result_dtype = x.dtype
             self._matmul_dtypes = (x.dtype,)
 
-    def weight(self, name: str, tensor: Tensor, in_features: int) -> None:
+    def cast(self, tensor: Tensor) -> Tensor:
+        """An operand of a matmul, in the dtype that it is multiplied in."""
+        return tensor if tensor.dtype == self.result_dtype else tensor.to(self.result_dtype)
+
+    def weight(self, name: str, tensor: Tensor, in_features: int, source: str = "") -> None:
         self._on_device(name, tensor, self._matmul_dtypes)
         if tensor.dim() != 2 or tensor.shape[1] != in_features:
-            expected = f"[out, {in_features}] to match {self._name}"
+            expected = f"[out, {in_features}] to match {source or self._name}"
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
 
     def linear(self, linear: Linear, in_features: int) -> None:
@@ -87,11 +92,27 @@ class Operands:
 
     def optional(self, name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
         """A bias, a norm's parameter or a residual. These may always be fp32."""
-        if tensor is None:
-            return
+        if tensor is not None:
+            self.required(name, tensor, shape)
+
+    def required(self, name: str, tensor: Tensor, shape: Sequence[int]) -> None:
         self._on_device(name, tensor, (*self._matmul_dtypes, torch.float32))
         if tuple(tensor.shape) != tuple(shape):
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {list(shape)}")
+
+    def matrix(self, name: str, tensor: Tensor, rows: int) -> None:
+        """The right operand of a matmul, as it is multiplied."""
+        self._on_device(name, tensor, self._matmul_dtypes)
+        if tensor.dim() != 2 or tensor.shape[0] != rows:
+            expected = f"[{rows}, in] to match {self._name}"
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
+
+    def statistic(self, name: str, tensor: Tensor, rows: torch.Size) -> None:
+        """One value for each row, in fp32 or with fp64 in that."""
+        self._on_device(name, tensor, (torch.promote_types(self.result_dtype, torch.float32),))
+        shape = tuple(tensor.shape)
+        if shape != tuple(rows) and shape != (*rows, 1) and shape != (prod(rows),):
+            raise ValueError(f"{name} has shape {list(shape)}; expected {list(rows)}")
 
     def _on_device(self, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
         if _dense(name, tensor, dtypes).device != self._device:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from freenorm._linear_norm import linear_norm, plan_linear_norm
+from freenorm._linear_norm_backward import linear_norm_backward, plan_linear_norm_backward
+from freenorm._linear_norm_linear import linear_norm_linear, plan_linear_norm_linear
 from freenorm._norm_linear import norm_linear, plan_norm_linear
 from freenorm._norms import layer_norm, plan_norm, rms_norm
 from freenorm._plan import Plan
@@ -14,6 +16,8 @@ from freenorm._plan import Plan
 _PLANNERS: dict[Callable[..., object], Callable[..., Plan]] = {
     linear_norm: plan_linear_norm,
     norm_linear: plan_norm_linear,
+    linear_norm_linear: plan_linear_norm_linear,
+    linear_norm_backward: plan_linear_norm_backward,
     rms_norm: plan_norm,
     layer_norm: plan_norm,
 }

@@ -4,7 +4,8 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from freenorm import _checks, _library, _operators, _plan, _reference
+from freenorm import _autograd, _checks, _library, _operators, _plan, _reference
+from freenorm._calls import LinearNormCall
 from freenorm._checks import NormKind
 
 
@@ -20,8 +21,8 @@ def _lower(
     residual: Tensor | None,
     return_sum: bool,
     post_residual: Tensor | None,
-) -> tuple[tuple[Any, ...], str | None]:
-    """Checks a call. Returns the operator's arguments, and why our kernels cannot take them."""
+) -> tuple[LinearNormCall, str | None]:
+    """Checks a call. Returns it, and why our kernels cannot take it."""
     operands = _checks.Operands(x)
     operands.weight("weight", weight, x.shape[-1])
     row = weight.shape[:1]
@@ -30,10 +31,9 @@ def _lower(
     operands.optional("norm_bias", norm_bias, row)
     operands.optional("residual", residual, x.shape[:-1] + row)
     operands.optional("post_residual", post_residual, x.shape[:-1] + row)
-    dtype = operands.result_dtype
-    arguments = (
-        x if x.dtype == dtype else x.to(dtype),
-        weight if weight.dtype == dtype else weight.to(dtype),
+    call = LinearNormCall(
+        operands.cast(x),
+        operands.cast(weight),
         bias,
         norm_weight,
         norm_bias,
@@ -45,7 +45,7 @@ def _lower(
         _checks.flag("return_sum", return_sum),
         _plan.request,
     )
-    return arguments, _library.obstacle(x, dtype)
+    return call, _library.obstacle(x, operands.result_dtype)
 
 
 @overload
@@ -114,7 +114,7 @@ def linear_norm(
     Returns:
         `y`, or `(y, h)`. `y` has the dtype of `x`, or under autocast that of the region.
     """
-    arguments, obstacle = _lower(
+    call, obstacle = _lower(
         x,
         weight,
         bias,
@@ -127,13 +127,13 @@ def linear_norm(
         return_sum,
         post_residual,
     )
-    run = _reference.linear_norm if obstacle else _operators.linear_norm
-    results: tuple[Tensor, Tensor] = run(*arguments)
-    return results if return_sum else results[0]
+    results: Any = _reference.linear_norm(*call) if obstacle else _autograd.linear_norm(call)
+    output: Tensor = results[0]
+    return (output, results[1]) if return_sum else output
 
 
 def plan_linear_norm(**call: Any) -> _plan.Plan:
     arguments, obstacle = _lower(**call)
     if obstacle:
         return _plan.pytorch_plan(obstacle)
-    return _plan.Plan(*_operators.plan_linear_norm(*arguments))
+    return _plan.Plan(*_operators.linear_norm.plan(*arguments))

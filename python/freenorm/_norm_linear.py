@@ -5,8 +5,9 @@ from typing import Any, overload
 
 from torch import Tensor
 
-from freenorm import _checks, _library, _linears, _operators, _plan, _reference
+from freenorm import _autograd, _checks, _library, _linears, _operators, _plan, _reference
 from freenorm._activations import ActivationName
+from freenorm._calls import NormLinearCall
 from freenorm._checks import NormKind
 from freenorm._fold import FoldedLinear
 
@@ -16,10 +17,7 @@ def _lower_plain(
 ) -> tuple[list[Tensor], list[Tensor]]:
     for linear in linears:
         operands.linear(linear, k)
-    dtype = operands.result_dtype
-    weights = [
-        each.weight if each.weight.dtype == dtype else each.weight.to(dtype) for each in linears
-    ]
+    weights = [operands.cast(each.weight) for each in linears]
     if all(linear.bias is None for linear in linears):
         return weights, []
     return weights, [
@@ -64,8 +62,8 @@ def _lower(
     eps: float,
     zero_centered: bool,
     activation: str | None,
-) -> tuple[tuple[Any, ...], str | None]:
-    """Checks a call. Returns the operator's arguments, and why our kernels cannot take them."""
+) -> tuple[NormLinearCall, str | None]:
+    """Checks a call. Returns it, and why our kernels cannot take it."""
     operands = _checks.Operands(x)
     subtracts_mean = _checks.subtracts_mean(norm)
     linears = _linears.pair_up(weight, bias)
@@ -78,7 +76,7 @@ def _lower(
         weights, biases = _lower_plain(linears, operands, x.shape[-1])
         operands.optional("norm_weight", norm_weight, x.shape[-1:])
         operands.optional("norm_bias", norm_bias, x.shape[-1:])
-    arguments = (
+    call = NormLinearCall(
         x,  # Not cast under autocast: it is normalized first.
         weights,
         biases,
@@ -91,7 +89,7 @@ def _lower(
         folded,
         _plan.request,
     )
-    return arguments, _library.obstacle(x, operands.result_dtype)
+    return call, _library.obstacle(x, operands.result_dtype)
 
 
 @overload
@@ -155,16 +153,16 @@ def norm_linear(
         `[..., N]`, or a tuple with one for each weight. They have the dtype of `x`, or under
         autocast that of the region.
     """
-    arguments, obstacle = _lower(
+    call, obstacle = _lower(
         x, weight, bias, norm, norm_weight, norm_bias, eps, zero_centered, activation
     )
-    run = _reference.norm_linear if obstacle else _operators.norm_linear
-    results: list[Tensor] = run(*arguments)
-    return tuple(results) if _linears.is_several(weight) else results[0]
+    results = _reference.norm_linear(*call) if obstacle else _autograd.norm_linear(call)
+    outputs: list[Tensor] = results[:: len(results) // len(call.weights)]  # Not what it keeps.
+    return tuple(outputs) if _linears.is_several(weight) else outputs[0]
 
 
 def plan_norm_linear(**call: Any) -> _plan.Plan:
     arguments, obstacle = _lower(**call)
     if obstacle:
         return _plan.pytorch_plan(obstacle)
-    return _plan.Plan(*_operators.plan_norm_linear(*arguments))
+    return _plan.Plan(*_operators.norm_linear.plan(*arguments))

@@ -4,7 +4,8 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from freenorm import _checks, _library, _operators, _plan, _reference
+from freenorm import _autograd, _checks, _library, _plan, _reference
+from freenorm._calls import NormCall
 
 
 def _lower(
@@ -16,13 +17,13 @@ def _lower(
     return_sum: bool,
     bias: Tensor | None = None,
     subtracts_mean: bool = False,
-) -> tuple[tuple[Any, ...], str | None]:
-    """Checks a call. Returns the operator's arguments, and why our kernels cannot take them."""
+) -> tuple[NormCall, str | None]:
+    """Checks a call. Returns it, and why our kernels cannot take it."""
     operands = _checks.Operands(x)
     operands.optional("weight", weight, x.shape[-1:])
     operands.optional("bias", bias, x.shape[-1:])
     operands.optional("residual", residual, x.shape)
-    arguments = (
+    call = NormCall(
         x,
         weight,
         bias,
@@ -33,14 +34,13 @@ def _lower(
         _checks.flag("return_sum", return_sum),
         operands.result_dtype,
     )
-    return arguments, _library.obstacle(x, operands.result_dtype)
+    return call, _library.obstacle(x, operands.result_dtype)
 
 
-def _run(
-    arguments: tuple[Any, ...], obstacle: str | None, return_sum: bool
-) -> Tensor | tuple[Tensor, Tensor]:
-    results: tuple[Tensor, Tensor] = (_reference.norm if obstacle else _operators.norm)(*arguments)
-    return results if return_sum else results[0]
+def _run(call: NormCall, obstacle: str | None) -> Tensor | tuple[Tensor, Tensor]:
+    results: Any = _reference.norm(*call) if obstacle else _autograd.norm(call)
+    output: Tensor = results[0]
+    return (output, results[1]) if call.return_sum else output
 
 
 @overload
@@ -81,7 +81,7 @@ def rms_norm(
     The mean is over the last dimension. With `zero_centered`, the gain is `1 + weight`.
     Returns `y`, or with `return_sum` `(y, h)`, where `h` has the dtype of `residual`.
     """
-    return _run(*_lower(x, weight, eps, zero_centered, residual, return_sum), return_sum)
+    return _run(*_lower(x, weight, eps, zero_centered, residual, return_sum))
 
 
 @overload
@@ -125,9 +125,7 @@ def layer_norm(
     The statistics are over the last dimension. With `zero_centered`, the gain is `1 + weight`.
     Returns `y`, or with `return_sum` `(y, h)`, where `h` has the dtype of `residual`.
     """
-    return _run(
-        *_lower(x, weight, eps, zero_centered, residual, return_sum, bias, True), return_sum
-    )
+    return _run(*_lower(x, weight, eps, zero_centered, residual, return_sum, bias, True))
 
 
 def plan_norm(**call: Any) -> _plan.Plan:

@@ -1,87 +1,170 @@
-"""Defines the private PyTorch operators. Their CUDA kernels are in src/torch/operators.cpp.
+"""Defines the private PyTorch operators. Their CUDA kernels are in src/torch.
 
-`_linear_norm` and `_norm` return the output and the sum, which is an empty placeholder unless it is
-asked for. `_norm_linear` returns an output for each weight. Its `biases` is empty, or has for each
-weight a bias, an empty placeholder, or if `folded` the terms of the fold.
+A result that was not asked for is None. Each statistic is a vector, with one value for each row.
 """
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
+from torch.utils.flop_counter import register_flop_formula
 
-from freenorm import _gradients, _reference
+from freenorm import _reference, _reference_backward
 
-Results = TypeVar("Results")
-
-_NORM_OPTIONS = "bool subtracts_mean, float eps, bool zero_centered"
-_LINEAR_NORM = (
-    "(Tensor x, Tensor weight, Tensor? bias, Tensor? norm_weight, Tensor? norm_bias,"
-    f" Tensor? residual, Tensor? post_residual, {_NORM_OPTIONS}, bool return_sum, int[] request)"
-)
-_NORM_LINEAR = (
-    "(Tensor x, Tensor[] weights, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias,"
-    f" {_NORM_OPTIONS}, int activation, bool folded, int[] request)"
-)
-_NORM = (
-    "(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual,"
-    f" {_NORM_OPTIONS}, bool return_sum, ScalarType dtype)"
-)
+Shape = Sequence[int]
 
 
-def _define(
-    name: str,
-    schema: str,
-    reference: Callable[..., Results],
-    save: Callable[..., None],
-    backward: Callable[..., _gradients.Gradients],
-) -> Callable[..., Results]:
-    qualified = f"freenorm::{name}"
-    torch.library.define(qualified, schema, tags=torch.Tag.pt2_compliant_tag)
-    # Lets a graph that was exported on a GPU run on a CPU.
-    torch.library.impl(qualified, "cpu", reference)
-    # The reference's results are contiguous like the kernels', so it also serves to trace shapes.
-    torch.library.register_fake(qualified, reference)
-    torch.library.register_autograd(qualified, backward, setup_context=save)
-    operator: Callable[..., Results] = getattr(torch.ops.freenorm, name).default
+class Operator:
+    def __init__(
+        self,
+        name: str,
+        arguments: str,
+        results: str,
+        reference: Callable[..., Any],
+        *,
+        flops: Callable[..., int] | None = None,
+        has_planner: bool = False,
+    ) -> None:
+        """`flops` gets the arguments, with shapes for tensors."""
+        self.name = f"freenorm::_{name}"
+        self.reference = reference
+        torch.library.define(
+            self.name, f"({arguments}) -> {results}", tags=torch.Tag.pt2_compliant_tag
+        )
+        # Lets a graph that was exported on a GPU run on a CPU.
+        torch.library.impl(self.name, "cpu", reference)
+        # Its results are contiguous like the kernels', so the reference also serves for tracing.
+        torch.library.register_fake(self.name, reference)
+        packet = getattr(torch.ops.freenorm, f"_{name}")
+        self._overload = packet.default
+        torch.library.register_vmap(self.name, self._one_at_a_time)
+        if flops:
+            register_flop_formula(packet)(flops)
+        if has_planner:
+            torch.library.define(f"freenorm::_plan_{name}", f"({arguments}) -> (bool, str, str)")
+            self.plan = getattr(torch.ops.freenorm, f"_plan_{name}").default
 
-    def call(*values: object) -> Results:
+    def __call__(self, *arguments: object) -> Any:
         try:
-            return operator(*values)
+            return self._overload(*arguments)
         except RuntimeError as error:
             # The stable ABI cannot raise this type, which programs catch to shrink their batch.
             if str(error).startswith("CUDA out of memory"):
                 raise torch.OutOfMemoryError(str(error)) from None
             raise
 
-    return call
+    def _one_at_a_time(self, info: Any, dims: tuple[Any, ...], *arguments: object) -> Any:
+        """The rule for vmap. PyTorch's own fallback takes neither lists nor optional results."""
+
+        def select(argument: Any, dim: Any, index: int) -> Any:
+            if isinstance(dim, list):
+                return [select(*each, index) for each in zip(argument, dim, strict=True)]
+            return argument if dim is None else argument.select(dim, index)
+
+        results = [
+            self(*(select(*each, index) for each in zip(arguments, dims, strict=True)))
+            for index in range(info.batch_size)
+        ]
+        stacked = tree_map(lambda *each: None if each[0] is None else torch.stack(each), *results)
+        return stacked, tree_map(lambda result: None if result is None else 0, stacked)
 
 
-linear_norm = _define(
-    "_linear_norm",
-    f"{_LINEAR_NORM} -> (Tensor, Tensor)",
-    _reference.linear_norm,
-    _gradients.save_linear_norm,
-    _gradients.linear_norm_backward,
-)
-norm_linear = _define(
-    "_norm_linear",
-    f"{_NORM_LINEAR} -> Tensor[]",
-    _reference.norm_linear,
-    _gradients.save_norm_linear,
-    _gradients.norm_linear_backward,
-)
-norm = _define(
-    "_norm",
-    f"{_NORM} -> (Tensor, Tensor)",
+# As in PyTorch, only matrix products count.
+def _product_flops(x: Shape, *weights: Shape) -> int:
+    return 2 * prod(x[:-1]) * sum(prod(weight) for weight in weights)
+
+
+_AFFINE = "Tensor? norm_weight, Tensor? norm_bias"
+_NORM_OPTIONS = "bool subtracts_mean, float eps, bool zero_centered"
+_KEEPS_ROWS = "bool keeps=False, ScalarType? rows_dtype=None"
+
+# Returns the output, the sum, the normalized rows, the mean and the rstd. It `keeps` the rstd, and
+# LayerNorm's mean unless the rows are normalized.
+norm = Operator(
+    "norm",
+    f"Tensor x, {_AFFINE}, Tensor? residual, {_NORM_OPTIONS}, bool return_sum, ScalarType dtype,"
+    f" {_KEEPS_ROWS}",
+    "(Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     _reference.norm,
-    _gradients.save_norm,
-    _gradients.norm_backward,
 )
 
-torch.library.define("freenorm::_plan_linear_norm", f"{_LINEAR_NORM} -> (bool, str, str)")
-torch.library.define("freenorm::_plan_norm_linear", f"{_NORM_LINEAR} -> (bool, str, str)")
+# The same, but rows that it keeps in another dtype than that of x are the sum, with its mean.
+linear_norm = Operator(
+    "linear_norm",
+    f"Tensor x, Tensor weight, Tensor? bias, {_AFFINE}, Tensor? residual, Tensor? post_residual,"
+    f" {_NORM_OPTIONS}, bool return_sum, int[] request, {_KEEPS_ROWS}",
+    "(Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    _reference.linear_norm,
+    flops=lambda x, weight, *_, **__: _product_flops(x, weight),
+    has_planner=True,
+)
+
+# Returns each weight's output, followed by its preactivation if it `keeps` those.
+norm_linear = Operator(
+    "norm_linear",
+    f"Tensor x, Tensor[] weights, Tensor[] biases, {_AFFINE}, {_NORM_OPTIONS}, int activation,"
+    " bool folded, int[] request, bool keeps=False",
+    "Tensor[]",
+    _reference.norm_linear,
+    flops=lambda x, weights, *_, **__: _product_flops(x, *weights),
+    has_planner=True,
+)
+
+# The same for one weight and no norm.
+linear = Operator(
+    "linear",
+    "Tensor x, Tensor weight, Tensor? bias, int activation, int[] request, bool keeps=False",
+    "(Tensor, Tensor?)",
+    _reference.linear,
+    flops=lambda x, weight, *_, **__: _product_flops(x, weight),
+    has_planner=True,
+)
+
+# Returns the output, the sum, the normalized rows, the rstd and the preactivation.
+linear_norm_linear = Operator(
+    "linear_norm_linear",
+    f"Tensor x, Tensor weight1, Tensor weight2, Tensor? bias1, Tensor? bias2, {_AFFINE},"
+    f" Tensor? residual, {_NORM_OPTIONS}, bool return_sum, int activation, int[] request,"
+    " bool keeps_rows=False, bool keeps_preactivation=False",
+    "(Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    partial(_reference.in_two_halves, _reference.linear_norm, _reference.linear),
+    flops=lambda x, weight1, weight2, *_, **__: _product_flops(x, weight1, weight2),
+)
+torch.library.impl(
+    linear_norm_linear.name, "cuda", partial(_reference.in_two_halves, linear_norm, linear)
+)
+
+# The rest follow include/freenorm/backward.h, and have no derivatives.
+linear_norm_backward = Operator(
+    "linear_norm_backward",
+    "Tensor[] grads, Tensor[] weights, Tensor normalized, Tensor rstd, Tensor? norm_weight,"
+    " Tensor? grad_sum, bool subtracts_mean, bool zero_centered, ScalarType dtype, int[] request",
+    "Tensor",
+    _reference_backward.linear_norm_backward,
+    flops=lambda grads, weights, *_, **__: _product_flops(grads[0], *weights),
+    has_planner=True,
+)
+
+norm_backward = Operator(
+    "norm_backward",
+    "Tensor grad, Tensor x, Tensor? mean, Tensor rstd, bool is_normalized, Tensor? norm_weight,"
+    f" Tensor? grad_sum, {_NORM_OPTIONS}, ScalarType? input_dtype,"
+    " ScalarType? copy_dtype, ScalarType? gain_dtype, ScalarType? shift_dtype,"
+    " ScalarType? bias_dtype",
+    "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+    _reference_backward.norm_backward,
+)
+
+fold_backward = Operator(
+    "fold_backward",
+    f"Tensor weight, Tensor? grad_folded, Tensor? grad_bias, {_AFFINE}, bool zero_centered,"
+    " ScalarType? weight_dtype, ScalarType? gain_dtype, ScalarType? shift_dtype",
+    "(Tensor?, Tensor?, Tensor?)",
+    _reference_backward.fold_backward,
+)
+
 torch.library.define("freenorm::_cuda_version", "() -> int")
-plan_linear_norm = torch.ops.freenorm._plan_linear_norm.default
-plan_norm_linear = torch.ops.freenorm._plan_norm_linear.default
 cuda_version = torch.ops.freenorm._cuda_version.default

@@ -3,24 +3,41 @@
 The signatures are those of the operators in `_operators`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from freenorm import _plan
 from freenorm._activations import ACTIVATIONS
+from freenorm._calls import LinearNormLinearCall
 from freenorm._checks import has_autocast
+
+Results = tuple[Tensor | None, ...]
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
-    kind = tensor.device.type
-    return torch.autocast(kind, enabled=False) if has_autocast(kind) else nullcontext()
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    kind = device.type
+    is_on = has_autocast(kind) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if is_on else nullcontext()
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor.unsqueeze(0).flatten(0, -2)
+
+
+def rounded(tensor: Tensor, dtype: torch.dtype | None) -> Tensor | None:
+    """A result that may not be wanted: contiguous, and sharing memory with no other."""
+    if dtype is None:
+        return None
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def add(total: Tensor, *terms: Tensor | None) -> Tensor:
@@ -34,12 +51,22 @@ def gain(weight: Tensor, zero_centered: bool, dtype: torch.dtype) -> Tensor:
     return 1 + weight.to(dtype) if zero_centered else weight.to(dtype)
 
 
-def standardize(total: Tensor, subtracts_mean: bool, eps: float) -> tuple[Tensor, Tensor]:
-    """The normalized rows before any affine, and each row's rstd."""
-    if subtracts_mean:
-        total = total - total.mean(-1, keepdim=True)
-    rstd = torch.rsqrt(total.square().mean(-1, keepdim=True) + eps)
-    return total * rstd, rstd
+def affine(rows: Tensor, weight: Tensor | None, bias: Tensor | None, zero_centered: bool) -> Tensor:
+    rows = rows.to(wide_dtype(rows.dtype))
+    return add(rows if weight is None else rows * gain(weight, zero_centered, rows.dtype), bias)
+
+
+def _kept(
+    total: Tensor, subtracts_mean: bool, eps: float, keeps: bool, dtype: torch.dtype | None
+) -> Results:
+    """The normalized rows, the mean and the rstd, as far as the operator `norm` keeps them."""
+    if not keeps:
+        return None, None, None
+    mean = total.mean(-1, keepdim=True) if subtracts_mean else None
+    centered = total if mean is None else total - mean
+    rstd = torch.rsqrt(centered.square().mean(-1, keepdim=True) + eps)
+    kept_mean = None if mean is None or dtype is not None else mean.flatten()
+    return rounded(centered * rstd, dtype), kept_mean, rstd.flatten()
 
 
 def affine_norm(
@@ -50,7 +77,7 @@ def affine_norm(
     eps: float,
     zero_centered: bool,
 ) -> Tensor:
-    # PyTorch's own norms are single kernels, and save less for backward than `standardize` would.
+    # PyTorch's own norms are single kernels, and save less for backward than their formulas would.
     shape = total.shape[-1:]
     scale = None if weight is None else gain(weight, zero_centered, total.dtype)
     if subtracts_mean:
@@ -58,13 +85,8 @@ def affine_norm(
     return add(F.rms_norm(total, shape, scale, eps), bias)
 
 
-def _results(
-    output: Tensor, dtype: torch.dtype, total: Tensor, sum_like: Tensor, return_sum: bool
-) -> tuple[Tensor, Tensor]:
-    output = output.to(dtype).contiguous()
-    if not return_sum:
-        return output, output.new_empty(0)
-    return output, total.to(sum_like.dtype, copy=True, memory_format=torch.contiguous_format)
+def _sum(total: Tensor, x: Tensor, residual: Tensor | None, return_sum: bool) -> Tensor | None:
+    return rounded(total, (x if residual is None else residual).dtype if return_sum else None)
 
 
 def linear_norm(
@@ -80,36 +102,50 @@ def linear_norm(
     zero_centered: bool,
     return_sum: bool,
     request: Sequence[int],
-) -> tuple[Tensor, Tensor]:
+    keeps: bool = False,
+    rows_dtype: torch.dtype | None = None,
+) -> Results:
     wide = wide_dtype(x.dtype)
-    with without_autocast(x):
+    with without_autocast(x.device):
         total = add(F.linear(x.to(wide), weight.to(wide)), bias, residual)
         output = affine_norm(total, norm_weight, norm_bias, subtracts_mean, eps, zero_centered)
-        sum_like = x if residual is None else residual
-        return _results(add(output, post_residual), x.dtype, total, sum_like, return_sum)
+        output = add(output, post_residual).to(x.dtype).contiguous()
+        keeps_sum = rows_dtype not in (None, x.dtype)
+        rows, mean, rstd = _kept(
+            total, subtracts_mean, eps, keeps, None if keeps_sum else rows_dtype
+        )
+        if keeps_sum:
+            rows = rounded(total, rows_dtype)
+        return output, _sum(total, x, residual, return_sum), rows, mean if keeps_sum else None, rstd
 
 
 def norm(
     x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
     residual: Tensor | None,
     subtracts_mean: bool,
     eps: float,
     zero_centered: bool,
     return_sum: bool,
     dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    with without_autocast(x):
+    keeps: bool = False,
+    rows_dtype: torch.dtype | None = None,
+) -> Results:
+    with without_autocast(x.device):
         total = add(x.to(wide_dtype(x.dtype)), residual)
-        output = affine_norm(total, weight, bias, subtracts_mean, eps, zero_centered)
-        return _results(output, dtype, total, x if residual is None else residual, return_sum)
+        output = affine_norm(total, norm_weight, norm_bias, subtracts_mean, eps, zero_centered)
+        return (
+            output.to(dtype).contiguous(),
+            _sum(total, x, residual, return_sum),
+            *_kept(total, subtracts_mean, eps, keeps, rows_dtype),
+        )
 
 
 def scale_and_offset(
     biases: Sequence[Tensor], index: int, folded: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    """What follows the product with a weight. See `_operators` for the form of `biases`."""
+    """What follows the product with a weight. See `NormLinearCall` for the form of `biases`."""
     if folded:
         return biases[index][1], biases[index][2]
     return None, biases[index] if biases and biases[index].numel() > 0 else None
@@ -131,16 +167,58 @@ def norm_linear(
     activation: int,
     folded: bool,
     request: Sequence[int],
+    keeps: bool = False,
 ) -> list[Tensor]:
     wide = wide_dtype(x.dtype)
-    outputs = []
-    with without_autocast(x):
+    results: list[Tensor | None] = []
+    with without_autocast(x.device):
         normed = affine_norm(x.to(wide), norm_weight, norm_bias, subtracts_mean, eps, zero_centered)
         for index, weight in enumerate(weights):
             scale, offset = scale_and_offset(biases, index, folded)
             total = add(scaled(F.linear(normed, weight.to(wide)), scale), offset)
-            outputs.append(ACTIVATIONS[activation].forward(total).to(weight.dtype).contiguous())
-    return outputs
+            results += _activated(total, activation, weight.dtype, keeps)
+    return [result for result in results if result is not None]
+
+
+def _activated(total: Tensor, activation: int, dtype: torch.dtype, keeps: bool) -> Results:
+    output = ACTIVATIONS[activation].forward(total).to(dtype).contiguous()
+    return output, rounded(total, dtype if keeps else None)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: int,
+    request: Sequence[int],
+    keeps: bool = False,
+) -> Results:
+    wide = wide_dtype(x.dtype)
+    with without_autocast(x.device):
+        total = add(F.linear(x.to(wide), weight.to(wide)), bias)
+        return _activated(total, activation, weight.dtype, keeps)
+
+
+def in_two_halves(
+    first: Callable[..., Results], second: Callable[..., Results], *arguments: Any
+) -> Results:
+    """The operator `linear_norm_linear`, made of a `linear_norm` and a `linear`."""
+    count = len(LinearNormLinearCall._fields)
+    call = LinearNormLinearCall(*arguments[:count])
+    keeps, keeps_preactivation = (*arguments[count:], False, False)[:2]
+    has_affine = call.norm_weight is not None or call.norm_bias is not None
+    normed, total, normalized, _, rstd = first(
+        *call.first_half(), keeps, call.x.dtype if keeps and has_affine else None
+    )
+    output, preactivation = second(
+        normed,
+        call.weight2,
+        call.bias2,
+        call.activation,
+        _plan.without_norm(call.request),
+        keeps_preactivation,
+    )
+    return output, total, normed if keeps and not has_affine else normalized, rstd, preactivation
 
 
 def fold(

@@ -141,6 +141,7 @@ class DecodeCta {
                                operands_ + shape_.affine_offset(), warp_);
     StageRing x_stages = x_ring();
     const Matrix output = params_.outputs[tile_.linear];
+    const Matrix preactivation = params_.preactivations[tile_.linear];
     norm.load_affine();
     if (params_.measures_first) {
       norm.measure([&](auto function) { x_stages.use(function); });
@@ -159,7 +160,7 @@ class DecodeCta {
     meet_cluster();  // Guards the CTAs' parts, and the column terms.
     sum.for_each_total(rank_, [&](PartialStrip total, int first_group) {
       norm.complete(total.product, total.squares);
-      store(total.product, first_group, output);
+      finish(total.product, first_group, output, preactivation);
     });
   }
 
@@ -179,12 +180,20 @@ class DecodeCta {
     return product;
   }
 
-  FREENORM_DEVICE void store(Strip strip, int first_group, const Matrix& output) const {
+  FREENORM_DEVICE void finish(Strip strip, int first_group, const Matrix& output,
+                              const Matrix& preactivation) const {
     control_.scale.scale(strip, first_group);
     control_.offset.add_to(strip, first_group);
+    if (preactivation.data != nullptr) {
+      store(strip, first_group, preactivation);
+    }
     with_activation(params_.activation, [&](auto activate) {
       strip.for_each([&](float2& pair, int, int) { pair = {activate(pair.x), activate(pair.y)}; });
     });
+    store(strip, first_group, output);
+  }
+
+  FREENORM_DEVICE void store(Strip strip, int first_group, const Matrix& output) const {
     strip.for_each([&](float2 pair, int group, int half) {
       const int row = row_warp_of(warp_) * kWarpRows + fragment_row(half);
       const int column = first_column() + fragment_column(first_group + group);
@@ -201,7 +210,7 @@ class DecodeCta {
     return {
         {operands_ + offset + slice_.group * shape_.stages * box_bytes, shape_.stages, box_bytes},
         barriers[slice_.group],
-        {rank_, 1}};
+        Sharers::only_this_cta()};
   }
 
   [[nodiscard]] FREENORM_DEVICE StageRing x_ring() const {

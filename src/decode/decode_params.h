@@ -24,7 +24,8 @@ struct DecodeParams {
 
   NormParams norm;
   Matrix outputs[kMaxLinears];
-  ColumnTerms terms[kMaxLinears];  // The sums go unused, as x is centred before the product.
+  Matrix preactivations[kMaxLinears];  // Of null data when not wanted.
+  ColumnTerms terms[kMaxLinears];      // The sums go unused, as x is centred before the product.
 };
 
 const void* decode_kernel_for(DType dtype, int columns);

@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "device/portable.h"
@@ -57,6 +58,19 @@ FREENORM_DEVICE float element_or(const ConstVector& vector, int index, float fal
     });
   }
   return value;
+}
+
+// Applies `function` to each member of a struct of floats.
+template <class Floats, class Function>
+FREENORM_DEVICE Floats map_floats(Floats floats, Function function) {
+  float members[sizeof floats / sizeof(float)];
+  std::memcpy(members, &floats, sizeof floats);
+#pragma unroll
+  for (float& member : members) {
+    member = function(member);
+  }
+  std::memcpy(&floats, members, sizeof floats);
+  return floats;
 }
 
 FREENORM_DEVICE void operator+=(float2& a, float2 b) { a = {a.x + b.x, a.y + b.y}; }

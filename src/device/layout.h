@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <type_traits>
 
 #include "device/portable.h"
@@ -50,6 +51,15 @@ BasicMatrix<Void> rows_of(BasicMatrix<Void> matrix, std::int64_t first, std::int
   return matrix;
 }
 
+// The data of an fp32 vector from element `first` on, or null if it is absent.
+inline float* floats_of(const std::optional<Vector>& vector, std::int64_t first = 0) {
+  return vector ? static_cast<float*>(vector->data) + first : nullptr;
+}
+
+inline const float* floats_of(const std::optional<ConstVector>& vector) {
+  return vector ? static_cast<const float*>(vector->data) : nullptr;
+}
+
 inline bool is_aligned(const void* data, std::uintptr_t alignment) {
   return reinterpret_cast<std::uintptr_t>(data) % alignment == 0;
 }
@@ -66,6 +76,20 @@ inline bool is_aligned(const ConstVector& vector) { return is_aligned(vector.dat
 
 inline bool has_aligned_rows(const ConstMatrix& matrix) {
   return is_aligned(matrix.data, kRowAlignment) && pitch(matrix) % kRowAlignment == 0;
+}
+
+inline bool suits_chunks(const ConstVector& vector) { return is_aligned(vector); }
+inline bool suits_chunks(const ConstMatrix& matrix) { return has_aligned_rows(matrix); }
+
+template <class View>
+bool suits_chunks(const std::optional<View>& view) {
+  return !view || suits_chunks(*view);
+}
+
+// Whether threads can move all of these, which are `columns` wide, eight elements at a time.
+template <class... Operands>
+bool allows_chunks(std::int64_t columns, const Operands&... operands) {
+  return columns % 8 == 0 && (suits_chunks(operands) && ...);
 }
 
 inline bool suits_tensor_map(const ConstMatrix& matrix) {

@@ -32,6 +32,9 @@ class LinearTable {
 
   [[nodiscard]] int column_tiles() const { return ends_[kMaxLinears - 1]; }
 
+  // The first column of tiles past a linear's.
+  [[nodiscard]] FREENORM_HOST_DEVICE int end_of(int linear) const { return ends_[linear]; }
+
   [[nodiscard]] FREENORM_HOST_DEVICE Location locate(int column_tile) const {
     Location location{0, column_tile};
     while (column_tile >= ends_[location.linear]) {

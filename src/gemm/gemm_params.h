@@ -19,11 +19,11 @@ struct OperandSplit {
 };
 
 struct GemmParams {
-  CUtensorMap x;
+  CUtensorMap x[kMaxLinears];        // Only the first, unless the epilogue sums the linears.
   CUtensorMap weights[kMaxLinears];  // As stored: all [N, K], or all [K, N] if transposed.
   OperandSplit x_split;
   OperandSplit weight_split;
-  LinearTable linears;
+  LinearTable linears;  // Their columns of tiles or, if they are summed, their blocks.
   TileSchedule schedule;
   Pacing pacing;
   int blocks;       // Of kBlockDepth each.
@@ -36,7 +36,7 @@ struct GemmKernel {
   const void* function;
   TileShape tile;
   int shared_bytes;
-  int steps;  // Of its epilogue, for each tile.
+  bool sums_linears;
 };
 
 }  // namespace freenorm::detail

@@ -3,7 +3,9 @@
 // Consumer warpgroups multiply 64 rows each. The last warpgroup has the producer thread and a
 // helper warp. A fusion is an epilogue class, with `Params`, shared `Storage`, and these members:
 //
-//   kNeedsWholeRows         promises one linear and a band as wide as it, which saves registers
+//   kNeedsWholeRows         promises one output and a band as wide as it, which saves registers
+//   kSumsLinears            the linears, each with its own x, follow each other along K
+//   kStages                 how many stages of the ring fit beside its storage
 //   prepare()               consumers: initialize barriers, before the cluster first meets
 //   start()                 consumers: first use of global memory, before the CTA meets again
 //   needs_whole_grid()      whether that second meeting spans the grid
@@ -16,8 +18,8 @@
 //   conclude()              consumers: after a tile's last box, while it is being multiplied
 //   hold(tile, place)       consumers: each finished tile. The tensor cores wait for this, so it
 //                           does little but move the tile out of the accumulator
-//   store_held(pace)        consumers: the rest, in kSteps steps under the next tile's MMAs, with
-//                           a call of pace(step) before each
+//   store_held(pace)        consumers: the rest, in steps under the next tile's MMAs, with a call
+//                           of pace(step) before each. Params::steps(tile) counts them
 #pragma once
 
 #include <cooperative_groups.h>
@@ -29,9 +31,9 @@ namespace freenorm::detail {
 
 template <TileShape kTile, class Epilogue>
 struct GemmStorage {
-  alignas(kSwizzleBytes) std::byte stages[kTile.stages()][kTile.stage_bytes()];
+  alignas(kSwizzleBytes) std::byte stages[Epilogue::kStages][kTile.stage_bytes()];
   typename Epilogue::Storage epilogue;
-  RingBarriers<kTile.stages()> barriers;
+  RingBarriers<Epilogue::kStages> barriers;
 };
 
 // The launch divides an SM's 64K registers evenly. The producer's warpgroup then passes on all but
@@ -91,7 +93,7 @@ class GemmCta {
     return params_.schedule.cluster_size > 1;
   }
   [[nodiscard]] FREENORM_DEVICE int early_blocks() const {
-    return min(params_.blocks, kTile.stages());
+    return min(params_.blocks, Epilogue::kStages);
   }
 
   [[nodiscard]] FREENORM_DEVICE bool keeps_column() const {
@@ -117,7 +119,7 @@ class GemmCta {
     }
   }
 
-  [[nodiscard]] FREENORM_DEVICE Loader<kTile> loader(StageRing& ring) const {
+  [[nodiscard]] FREENORM_DEVICE Loader<kTile, Epilogue> loader(StageRing& ring) const {
     return {params_, ring, keeps_column() && !epilogue_.shares_ring()};
   }
 
@@ -126,7 +128,7 @@ class GemmCta {
       epilogue_.prepare();
     } else if (warp_ == kProducerWarp) {
       in_one_lane([&] {
-        cute::prefetch_tma_descriptor(&params_.x);
+        cute::prefetch_tma_descriptor(&params_.x[0]);
         cute::prefetch_tma_descriptor(&params_.weights[place(work_.first).linear]);
         storage_.barriers.initialize(kTile.consumer_warps(), params_.schedule.cluster_size);
       });
@@ -160,14 +162,14 @@ class GemmCta {
     for (int block = 0; block < params_.warm_blocks; ++block) {
       const int row_tile = work_.at({block / params_.blocks, 0}).row;
       if (row_tile < params_.schedule.row_tiles) {
-        prefetch_box_to_l2(params_.x,
+        prefetch_box_to_l2(params_.x[0],
                            {row_tile * kTile.rows, block % params_.blocks * kBlockDepth});
       }
     }
   }
 
   FREENORM_DEVICE void produce() {
-    const Loader<kTile> operands = loader(ring_);
+    const Loader<kTile, Epilogue> operands = loader(ring_);
     ring_.skip(early_blocks());
     for_each_tile([&](int index, TilePlace tile) {
       operands.load(index, tile, index == 0 ? early_blocks() : 0, params_.blocks);
@@ -212,7 +214,7 @@ __global__ __launch_bounds__((TileShape{kRows, kColumns}.threads()), 1) void gem
   using Epilogue = EpilogueFor<kTile, Element>;
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<GemmStorage<kTile, Epilogue>*>(shared_memory);
-  StageRing ring({storage.stages, kTile.stages(), kTile.stage_bytes()}, storage.barriers,
+  StageRing ring({storage.stages, Epilogue::kStages, kTile.stage_bytes()}, storage.barriers,
                  {0, params.schedule.cluster_size});
   GemmCta<kTile, Element, Epilogue>(params, epilogue_params, storage, ring).run();
 }
@@ -231,7 +233,7 @@ GemmKernel gemm_kernel_for(TileShape tile) {
   static_assert(kSharedBytes <= kMaxSharedBytes);
   auto* function =
       gemm_kernel<EpilogueFor, Element, kTile.rows, kTile.columns, typename Epilogue::Params>;
-  return {reinterpret_cast<const void*>(function), kTile, kSharedBytes, Epilogue::kSteps};
+  return {reinterpret_cast<const void*>(function), kTile, kSharedBytes, Epilogue::kSumsLinears};
 }
 
 }  // namespace freenorm::detail

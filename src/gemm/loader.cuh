@@ -44,7 +44,7 @@ class OperandShare {
 };
 
 // A stage holds the boxes of x, then those of the weights.
-template <TileShape kTile>
+template <TileShape kTile, class Epilogue>
 class Loader {
  public:
   // `meets_same_weights` says that the ring carries nothing but the operands of one column of
@@ -54,20 +54,39 @@ class Loader {
         ring_(ring),
         x_(params.x_split, cute::block_rank_in_cluster(), params.schedule.cluster_size),
         weights_(params.weight_split, cute::block_rank_in_cluster(), params.schedule.cluster_size),
-        weights_stay_(meets_same_weights && kTile.stages() % params.blocks == 0) {}
+        weights_stay_(meets_same_weights && Epilogue::kStages % params.blocks == 0) {}
 
   // Loads the blocks from `first` to before `end` of the CTA's `index`th tile.
   FREENORM_DEVICE void load(int index, TilePlace tile, int first, int end) const {
-    const CUtensorMap& weight = params_.weights[tile.linear];
+    const bool has_weights = weights_stay_ && index * params_.blocks >= Epilogue::kStages;
+    if constexpr (Epilogue::kSumsLinears) {
+#pragma unroll 1
+      while (first < end) {
+        const auto [linear, block] = params_.linears.locate(first);
+        const int count = min(end, params_.linears.end_of(linear)) - first;
+        load_run(params_.x[linear], params_.weights[linear], tile, block, block + count,
+                 has_weights);
+        first += count;
+      }
+    } else {
+      load_run(params_.x[0], params_.weights[tile.linear], tile, first, end, has_weights);
+    }
+  }
+
+ private:
+  static constexpr int kXBytes = kTile.x_boxes() * kBoxBytes;
+
+  FREENORM_DEVICE void load_run(const CUtensorMap& x, const CUtensorMap& weight, TilePlace tile,
+                                int first, int end, bool has_weights) const {
     const auto load_blocks = [&](int bytes, auto load_weights) {
 #pragma unroll 1
       for (int depth = first * kBlockDepth; depth < end * kBlockDepth; depth += kBlockDepth) {
         const Stage stage = ring_.acquire(bytes);
-        x_.load(params_.x, {tile.row, depth}, stage.data, *stage.full);
+        x_.load(x, {tile.row, depth}, stage.data, *stage.full);
         load_weights(depth, stage.data + kXBytes, *stage.full);
       }
     };
-    if (weights_stay_ && index * params_.blocks >= kTile.stages()) {
+    if (has_weights) {
       load_blocks(kXBytes, [](int, std::byte*, Barrier&) {});
     } else if (params_.weight_transposed) {
       load_blocks(kTile.stage_bytes(), [&](int depth, std::byte* boxes, Barrier& full) {
@@ -83,9 +102,6 @@ class Loader {
       });
     }
   }
-
- private:
-  static constexpr int kXBytes = kTile.x_boxes() * kBoxBytes;
 
   const GemmParams& params_;
   StageRing& ring_;

@@ -2,43 +2,52 @@
 #pragma once
 
 #include "hopper/panel.cuh"
-#include "hopper/tma.cuh"
+#include "hopper/panel_loader.cuh"
 
 namespace freenorm::detail {
 
 template <int kWarps>
 struct OutputStorage {
   std::byte panels[kWarps][kPanelBytes];  // Must lie at a multiple of kSwizzleBytes.
-  // The warp's elected lane arrives and the copy engine counts bytes; the warp waits. Guards
-  // reading an addend from its panel.
-  Barrier addend_landed[kWarps];
+  Barrier addend_landed[kWarps];          // See PanelLoader.
 };
 
+// Brings a warp's rows of a tile into L2, so that loading them later need not wait for DRAM.
 template <class Element>
+FREENORM_DEVICE void prefetch_panels(const CUtensorMap& map, Corner corner, int columns) {
+  in_one_lane([&] {
+    for (int column = 0; column < columns; column += Panel<Element>::kColumns) {
+      prefetch_box_to_l2(map, {corner.row, corner.column + column});
+    }
+  });
+}
+
+// Each member is for a whole warp, and `Element` is the output's.
 class OutputWriter {
  public:
   template <int kWarps>
   FREENORM_DEVICE OutputWriter(OutputStorage<kWarps>& storage, int warp)
-      : panel_(storage.panels[warp % kWarps]),
-        addend_landed_(storage.addend_landed[warp % kWarps]) {}
+      : panel_(storage.panels[warp % kWarps]), addend_(storage.addend_landed[warp % kWarps]) {}
 
-  FREENORM_DEVICE void prepare() const {
-    in_one_lane([&] { addend_landed_.init(1); });
-  }
+  FREENORM_DEVICE void prepare() const { addend_.prepare(); }
 
   // Stores one panel, which `fill(panel)` writes.
-  template <class Fill>
+  template <class Element, class Fill>
   FREENORM_DEVICE void store_panel(const CUtensorMap& output, Corner corner, Fill fill) const {
     wait_for_stores();
     fill(Panel<Element>(panel_));
+    store_as_it_is(output, corner);
+  }
+
+  FREENORM_DEVICE void store_as_it_is(const CUtensorMap& output, Corner corner) const {
     hand_to_copy_engine();
     issue_stores([&] { store_box(output, corner, panel_); });
   }
 
   // Stores one panel, made of `strip_at(first_group)` for each of its strips.
-  template <class StripAt>
+  template <class Element, class StripAt>
   FREENORM_DEVICE void store(const CUtensorMap& output, Corner corner, StripAt strip_at) const {
-    store_panel(output, corner, [&](Panel<Element> panel) {
+    store_panel<Element>(output, corner, [&](Panel<Element> panel) {
 #pragma unroll
       for (int group = 0; group < panel.kGroups; group += Strip::kGroups) {
         panel.write(strip_at(group), group);
@@ -46,37 +55,24 @@ class OutputWriter {
     });
   }
 
-  // The same, plus that panel of `addend`, rounded once.
-  template <class StripAt>
+  // The same, plus that panel of `addend`, rounded once. Calls `meanwhile` as the addend travels.
+  template <class Element, class StripAt, class Meanwhile>
   FREENORM_DEVICE void store_sum(const CUtensorMap& output, Corner corner, StripAt strip_at,
-                                 const CUtensorMap& addend) {
+                                 const CUtensorMap& addend, Meanwhile meanwhile) {
     wait_for_stores();
-    in_one_lane([&] {
-      addend_landed_.arrive_and_expect_tx(kPanelBytes);
-      load_box(addend, corner, panel_, addend_landed_);
-    });
-    wait("an addend", addend_landed_, addend_parity_);
-    addend_parity_ ^= 1;
-    store(output, corner, [&](int group) {
+    addend_.load(addend, corner, panel_);
+    meanwhile();
+    addend_.wait_for_panel();
+    store<Element>(output, corner, [&](int group) {
       Strip strip = strip_at(group);
       Panel<Element>(panel_).add_to(strip, group);
       return strip;
     });
   }
 
-  // Brings a row of an addend's panels into L2, so that `store_sum` need not wait for DRAM.
-  static FREENORM_DEVICE void prefetch(const CUtensorMap& addend, Corner corner, int panels) {
-    in_one_lane([&] {
-      for (int i = 0; i < panels; ++i) {
-        prefetch_box_to_l2(addend, {corner.row, corner.column + i * Panel<Element>::kColumns});
-      }
-    });
-  }
-
  private:
   std::byte* panel_;
-  Barrier& addend_landed_;
-  std::uint32_t addend_parity_ = 0;
+  PanelLoader addend_;
 };
 
 }  // namespace freenorm::detail

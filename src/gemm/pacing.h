@@ -37,24 +37,28 @@ struct Pacing {
 };
 
 // What the consumers do besides multiplying and storing. Skew keeps stages for longer, and loses
-// where either of these does so too.
-enum class Extra : std::uint8_t { kNothing, kResidual, kMeasuring };
+// where any of these does so too, or has taken their room. To reload is to request in each step
+// what the next one reads.
+enum class Extra : std::uint8_t { kNothing, kResidual, kMeasuring, kReloading };
 
 constexpr Pacing pacing_for(TileShape tile, int steps, int blocks, Extra extra) {
   // A tile shorter than these has no blocks to spare for a full stagger, or for the skew.
   constexpr int kBlocksForStagger = 8;
   constexpr int kBlocksForSkew = 16;
-  constexpr int kStagger = 2;     // The first step waits on memory for about two blocks.
-  constexpr int kMaxSpacing = 4;  // Any step is well hidden by then.
+  constexpr int kStagger = 2;       // The first step waits on memory for about two blocks.
+  constexpr int kMaxSpacing = 4;    // Any step is well hidden by then.
+  constexpr int kReloadBlocks = 1;  // What the last step loads must land before the tile is held.
 
   const bool skews = extra == Extra::kNothing && blocks >= kBlocksForSkew && can_skew(tile, blocks);
-  const int last = skews ? blocks - kSkewBlocks : blocks;
-  const auto starting_at = [&](int first) {
-    const int span = std::min(last - first, kMaxSpacing * (steps - 1));
-    return StepPacing{first, span * StepPacing::kUnit / std::max(steps - 1, 1)};
-  };
   // By the second block, peers have sent their statistics.
   const int first = blocks > 4 ? 2 : 1;
+  const int last = skews                        ? blocks - kSkewBlocks
+                   : extra == Extra::kReloading ? std::max(blocks - kReloadBlocks, first)
+                                                : blocks;
+  const auto starting_at = [&](int start) {
+    const int span = std::min(last - start, kMaxSpacing * (steps - 1));
+    return StepPacing{start, span * StepPacing::kUnit / std::max(steps - 1, 1)};
+  };
   const int stagger = blocks >= kBlocksForStagger                    ? kStagger
                       : extra == Extra::kMeasuring && first < blocks ? 1
                                                                      : 0;

@@ -1,13 +1,12 @@
 // Adds a residual to a finished tile, and stores the sum.
 //
-// The residual follows the tile's operands through the ring, so it needs no shared memory of its
-// own. The sum overwrites it there, rounded once, straight from the accumulator. Issuing a tile of
-// stores blocks a warp for over a thousand cycles, so the helper warp does that.
+// The residual comes through the ring in slabs. The sum overwrites it there, rounded once, straight
+// from the accumulator. Issuing a tile of stores blocks a warp for over a thousand cycles, so the
+// helper warp does that.
 #pragma once
 
-#include "gemm/loader.cuh"
 #include "gemm/residual_stream_params.h"
-#include "hopper/panel.cuh"
+#include "gemm/slabs.cuh"
 
 namespace freenorm::detail {
 
@@ -39,18 +38,9 @@ class ResidualStream {
 
   // For the producer. Without a residual, the stages only make room for the sum.
   FREENORM_DEVICE void load(Corner tile) const {
-    if (!active()) {
-      return;
+    if (active()) {
+      layout().load(ring_, params_.residual, tile, params_.adds_residual);
     }
-    for_each_stage([&](int first, int count) {
-      const int loads = params_.adds_residual ? count : 0;
-      const Stage stage = ring_.acquire(loads * kSlabBytes);
-#pragma unroll 1
-      for (int i = 0; i < loads; ++i) {
-        load_box(params_.residual, slab_corner(tile, first + i), stage.data + i * kSlabBytes,
-                 *stage.full);
-      }
-    });
   }
 
   // For a consumer warp.
@@ -64,7 +54,8 @@ class ResidualStream {
   // sum, and releases the sum's stages on the consumers' behalf.
   FREENORM_DEVICE void store(Corner tile, int blocks) {
     ring_.skip(blocks);
-    for_each_stage([&](int first, int count) {
+    const SlabLayout slabs = layout();
+    slabs.for_each_stage([&](int first, int count) {
       ring_.skip(1);
       const int stage = ring_.latest();
       wait("a written sum", storage_.sum_written[stage], sum_parities_ >> stage & 1);
@@ -72,7 +63,11 @@ class ResidualStream {
       issue_stores([&] {
 #pragma unroll 1
         for (int i = 0; i < count; ++i) {
-          store_box(params_.sum, slab_corner(tile, first + i), ring_.data(stage) + i * kSlabBytes);
+          const std::byte* slab = ring_.data(stage) + i * slabs.bytes;
+          store_box(params_.sums[0], slabs.corner(tile, first + i), slab);
+          if (params_.stores_sum_twice) {
+            store_box(params_.sums[1], slabs.corner(tile, first + i), slab);
+          }
         }
       });
       wait_for_stores();
@@ -83,46 +78,22 @@ class ResidualStream {
   }
 
  private:
-  // A slab is one panel for each consumer warp.
-  static constexpr int kSlabBytes = kTile.consumer_warps() * kPanelBytes;
-
-  // A tile's slabs take as few stages as they can, and share them evenly.
-  template <class Stored>
-  struct Slabs {
-    static constexpr int kCount = kTile.columns / Panel<Stored>::kColumns;
-    static constexpr int kPerStage =
-        ceil_div(kCount, ceil_div(kCount, kTile.stage_bytes() / kSlabBytes));
-  };
-
-  // Calls `function(first_slab, slabs)`.
-  template <class Function>
-  FREENORM_DEVICE void for_each_stage(Function function) const {
-    const int total = params_.is_fp32 ? Slabs<float>::kCount : Slabs<Element>::kCount;
-    const int each = params_.is_fp32 ? Slabs<float>::kPerStage : Slabs<Element>::kPerStage;
-#pragma unroll 1
-    for (int first = 0; first < total; first += each) {
-      function(first, min(total - first, each));
-    }
-  }
-
-  [[nodiscard]] FREENORM_DEVICE Corner slab_corner(Corner tile, int slab) const {
-    const int columns = params_.is_fp32 ? Panel<float>::kColumns : Panel<Element>::kColumns;
-    return {tile.row, tile.column + slab * columns};
+  [[nodiscard]] FREENORM_DEVICE SlabLayout layout() const {
+    constexpr SlabLayout kWide = SlabLayout::of<float>(kTile, kTile.columns);
+    constexpr SlabLayout kNarrow = SlabLayout::of<Element>(kTile, kTile.columns);
+    return params_.is_fp32 ? kWide : kNarrow;
   }
 
   // A stage at a time, so that the first is on its way out while the next is added.
   template <class Stored>
   FREENORM_DEVICE void apply_as(Accumulator<kTile.columns>& tile) const {
-    constexpr int kSlabGroups = Panel<Stored>::kGroups;
-    constexpr int kStageGroups = Slabs<Stored>::kPerStage * kSlabGroups;
-#pragma unroll
-    for (int first = 0; first < tile.kGroups; first += kStageGroups) {
-      std::byte* panels = ring_.take() + warp_ * kPanelBytes;
+    using Panels = StagePanels<kTile, Stored>;
+    Panels::for_each_stage([&](int first) FREENORM_INLINE_LAMBDA {
+      const Panels panels(ring_.take(), warp_, first);
       const auto for_each_strip_in_stage = [&](auto function) {
         for_each_strip(tile, [&](Strip& strip, int group) {
-          if (first <= group && group < first + kStageGroups) {
-            function(Panel<Stored>(panels + (group - first) / kSlabGroups * kSlabBytes), strip,
-                     group % kSlabGroups);
+          if (panels.has(group)) {
+            function(panels.panel(group), strip, panels.place(group));
           }
         });
       };
@@ -138,7 +109,7 @@ class ResidualStream {
       } else {
         ring_.release(ring_.latest());
       }
-    }
+    });
   }
 
   const ResidualStreamParams& params_;

@@ -6,11 +6,12 @@
 namespace freenorm::detail {
 
 struct ResidualStreamParams {
-  CUtensorMap residual;  // In boxes as tall as a tile, like `sum`.
-  CUtensorMap sum;
+  CUtensorMap residual;  // In boxes as tall as a tile, like the next.
+  CUtensorMap sums[2];
   bool adds_residual;
   bool stores_sum;
-  bool is_fp32;  // Both of them. If not, they have the operands' dtype.
+  bool stores_sum_twice;
+  bool is_fp32;  // All of them. If not, they have the operands' dtype.
 };
 
 }  // namespace freenorm::detail

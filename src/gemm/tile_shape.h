@@ -34,6 +34,12 @@ struct TileShape {
   bool operator==(const TileShape&) const = default;
 };
 
+// In the backward pass, an accumulator and two packed tiles take a register for each column.
+constexpr bool keeps_rows_in_registers(TileShape tile) { return tile.columns <= 192; }
+
+// There, the largest tile leaves shared memory for only one of these.
+constexpr bool fits_mailbox_and_gain(TileShape tile) { return tile != TileShape{128, 256}; }
+
 // Each costs one kernel per dtype and epilogue.
 inline constexpr std::array<TileShape, 7> kTileShapes{{
     {128, 256},  // The most work per byte loaded.

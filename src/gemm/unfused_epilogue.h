@@ -8,9 +8,9 @@
 
 namespace freenorm::detail {
 
-// output = activation(product * scale + offset)
+// preactivation = product * scale + offset;  output = activation(preactivation)
 //
-// Every operand may have any dtype, and the output may be the product. A vector that is absent has
+// Every operand may have any dtype, and the output may be the product. One that is absent has
 // null data.
 struct UnfusedEpilogueParams {
   ConstMatrix product;
@@ -18,6 +18,7 @@ struct UnfusedEpilogueParams {
   ConstVector offset;
   Activation activation;
   Matrix output;
+  Matrix preactivation = {};
 };
 
 cudaError_t launch_unfused_epilogue(const UnfusedEpilogueParams& params, cudaStream_t stream);

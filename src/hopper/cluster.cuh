@@ -28,8 +28,8 @@ FREENORM_DEVICE void meet_cluster() {
 
 // The same place in the shared memory of another of the cluster's CTAs.
 template <class Value>
-FREENORM_DEVICE const Value* in_rank(const Value* local, int rank) {
-  return static_cast<const Value*>(__cluster_map_shared_rank(local, rank));
+FREENORM_DEVICE Value* in_rank(Value* local, int rank) {
+  return static_cast<Value*>(__cluster_map_shared_rank(local, rank));
 }
 
 }  // namespace freenorm::detail

@@ -18,12 +18,34 @@ FREENORM_DEVICE int quad_lane() { return lane_index() % kQuadSize; }
 FREENORM_DEVICE int fragment_row(int half) { return half * (kWarpRows / kHalves) + quad_index(); }
 FREENORM_DEVICE int fragment_column(int group) { return group * kGroupColumns + 2 * quad_lane(); }
 
+// One value for each of a quad's two rows.
+template <class Value>
+struct PerRow {
+  Value half[kHalves];
+
+  // Work that is done once per row goes to alternate lanes.
+  [[nodiscard]] FREENORM_DEVICE Value own() const {
+    return quad_lane() % kHalves == 0 ? half[0] : half[1];
+  }
+};
+
 // Index a fragment only with constants, or it leaves the registers.
 template <class Pair, int kColumns>
 struct Fragment {
   static constexpr int kGroups = kColumns / kGroupColumns;
 
   Pair pairs[kGroups][kHalves];
+
+  // The two groups from `first_group` on.
+  [[nodiscard]] FREENORM_DEVICE Fragment<Pair, 2 * kGroupColumns> strip(int first_group) const {
+    return {{{pairs[first_group][0], pairs[first_group][1]},
+             {pairs[first_group + 1][0], pairs[first_group + 1][1]}}};
+  }
+
+  FREENORM_DEVICE void set_strip(int first_group, Fragment<Pair, 2 * kGroupColumns> strip) {
+    strip.for_each(
+        [&](Pair pair, int group, int half) { pairs[first_group + group][half] = pair; });
+  }
 
   // Calls `function(pair, group, half)` for every pair.
   template <class Function>
@@ -49,12 +71,9 @@ template <int kColumns, class Function>
 FREENORM_DEVICE void for_each_strip(Accumulator<kColumns>& tile, Function function) {
 #pragma unroll
   for (int first = 0; first < tile.kGroups; first += Strip::kGroups) {
-    Strip strip;
-    strip.for_each(
-        [&](float2& pair, int group, int half) { pair = tile.pairs[first + group][half]; });
+    Strip strip = tile.strip(first);
     function(strip, first);
-    strip.for_each(
-        [&](float2 pair, int group, int half) { tile.pairs[first + group][half] = pair; });
+    tile.set_strip(first, strip);
   }
 }
 
@@ -70,6 +89,15 @@ FREENORM_DEVICE PackedFragment<kColumns> pack(Accumulator<kColumns>& tile) {
   tile.for_each(
       [&](float2 pair, int group, int half) { packed.pairs[group][half] = pack<Element>(pair); });
   return packed;
+}
+
+template <class Element>
+FREENORM_DEVICE Strip unpack(PackedStrip packed) {
+  Strip strip;
+  strip.for_each([&](float2& pair, int group, int half) {
+    pair = unpack<Element>(packed.pairs[group][half]);
+  });
+  return strip;
 }
 
 }  // namespace freenorm::detail

@@ -23,15 +23,20 @@ class Panel {
   [[nodiscard]] FREENORM_DEVICE Strip read(int first_group) const {
     Strip strip;
     if constexpr (kIsPacked) {
-      std::uint32_t bits[Strip::kGroups][kHalves];
-      cute::SM75_U32x4_LDSM_N::copy(matrix_row(first_group), bits[0][0], bits[0][1], bits[1][0],
-                                    bits[1][1]);
-      strip.for_each(
-          [&](float2& pair, int group, int half) { pair = unpack<Element>(bits[group][half]); });
+      strip = unpack<Element>(read_packed(first_group));
     } else {
       strip.for_each(
           [&](float2& pair, int group, int half) { pair = fp32_pair(first_group + group, half); });
     }
+    return strip;
+  }
+
+  [[nodiscard]] FREENORM_DEVICE PackedStrip read_packed(int first_group) const {
+    static_assert(kIsPacked);
+    PackedStrip strip;
+    auto& bits = strip.pairs;
+    cute::SM75_U32x4_LDSM_N::copy(matrix_row(first_group), bits[0][0], bits[0][1], bits[1][0],
+                                  bits[1][1]);
     return strip;
   }
 

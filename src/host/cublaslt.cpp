@@ -58,10 +58,12 @@ void require_suits_cublas(const char* name, const ConstMatrix& matrix) {
 
 void multiply(const ConstMatrix& x, const ConstMatrix& weight,
               const std::optional<ConstVector>& bias, const Matrix& product, Workspace workspace,
-              Stream stream) {
+              Stream stream, Destination destination) {
   if (x.columns == 0) {
-    detail::check(cudaMemsetAsync(product.data, 0, product.rows * pitch(product), stream),
-                  "clearing the product");
+    if (destination == Destination::kOverwrite) {
+      detail::check(cudaMemsetAsync(product.data, 0, product.rows * pitch(product), stream),
+                    "clearing the product");
+    }
     return;
   }
   require_suits_cublas("x", x);
@@ -105,8 +107,8 @@ void multiply(const ConstMatrix& x, const ConstMatrix& weight,
   check(found > 0 ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED, "choosing an algorithm");
 
   const float one = 1;
-  const float zero = 0;
-  check(cublasLtMatmul(handle, &operation, &one, weight.data, &a, x.data, &b, &zero, product.data,
+  const float kept = destination == Destination::kAdd ? 1 : 0;
+  check(cublasLtMatmul(handle, &operation, &one, weight.data, &a, x.data, &b, &kept, product.data,
                        &d, product.data, &d, &best.algo, workspace.data, workspace.bytes, stream),
         "the GEMM");
 }

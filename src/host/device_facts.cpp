@@ -17,7 +17,8 @@ int attribute(cudaDeviceAttr which, int device) {
 DeviceFacts query(int device) {
   DeviceFacts facts{.major = attribute(cudaDevAttrComputeCapabilityMajor, device),
                     .sm_count = attribute(cudaDevAttrMultiProcessorCount, device),
-                    .launches_cooperatively = attribute(cudaDevAttrCooperativeLaunch, device) != 0};
+                    .launches_cooperatively = attribute(cudaDevAttrCooperativeLaunch, device) != 0,
+                    .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
   if (facts.major < 8) {
     fail(StatusCode::kUnsupported, "GPU ", device, " has compute capability ", facts.major,
          ".x; expected 8.0 (Ampere) or later");

@@ -14,6 +14,7 @@ struct DeviceFacts {
   // By cluster size, how many clusters of one-SM CTAs fit at once. A cluster stays within one GPC,
   // so wide ones strand SMs, by an amount that differs from card to card.
   std::array<int, kMaxClusterSize + 1> resident_clusters = {};
+  int shared_bytes = 0;  // The most for one block.
 
   [[nodiscard]] bool is_hopper() const { return major == 9; }
 

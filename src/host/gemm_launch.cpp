@@ -25,21 +25,23 @@ void GemmLauncher::launch_gemm(const GemmLaunch& gemm, Stream stream) const {
   const TileSchedule& schedule = gemm.schedule;
   GemmParams params{};
   params.schedule = schedule;
-  params.blocks = static_cast<int>(ceil_div<std::int64_t>(gemm.x.columns, kBlockDepth));
-  params.pacing = pacing_for(tile, kernel_.steps, params.blocks, gemm.extra);
   constexpr int kWarmBytes = 64 * 1024;
   params.warm_blocks = gemm.follows_fold ? kWarmBytes / (tile.rows * kLineBytes) : 0;
   params.weight_transposed = !is_row_major(gemm.weights.front());
   params.x_split = split(tile.rows, schedule, ClusterAxis::kColumns);
   params.weight_split =
       split(params.weight_transposed ? kBlockDepth : tile.columns, schedule, ClusterAxis::kRows);
-  params.x = tensor_map(gemm.x, params.x_split.lines);
-  std::array<std::int64_t, kMaxLinears> widths{};
+  for (std::size_t i = 0; i < gemm.x.size(); ++i) {
+    params.x[i] = tensor_map(gemm.x[i], params.x_split.lines);
+    params.blocks += static_cast<int>(ceil_div<std::int64_t>(gemm.x[i].columns, kBlockDepth));
+  }
+  std::array<std::int64_t, kMaxLinears> extents{};
   for (std::size_t i = 0; i < gemm.weights.size(); ++i) {
     params.weights[i] = tensor_map(as_stored(gemm.weights[i]), params.weight_split.lines);
-    widths[i] = gemm.weights[i].rows;
+    extents[i] = kernel_.sums_linears ? gemm.weights[i].columns : gemm.weights[i].rows;
   }
-  params.linears = LinearTable(widths, tile.columns);
+  params.linears = LinearTable(extents, kernel_.sums_linears ? kBlockDepth : tile.columns);
+  params.pacing = pacing_for(tile, gemm.steps, params.blocks, gemm.extra);
   std::array<void*, 2> arguments{&params, gemm.epilogue_params};
   launch(schedule.ctas(), schedule.cluster_size, gemm.residency, arguments.data(), stream);
 }

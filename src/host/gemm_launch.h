@@ -5,14 +5,20 @@
 
 #include "gemm/gemm_params.h"
 #include "host/launch.h"
+#include "norm/mailbox.h"
 
 namespace freenorm::detail {
 
+constexpr Residency residency_for(Transport transport) {
+  return transport == Transport::kGlobal ? Residency::kWholeGrid : Residency::kPerCluster;
+}
+
 struct GemmLaunch {
-  ConstMatrix x;
+  std::span<const ConstMatrix> x;  // One, or one for each weight if the kernel sums the linears.
   std::span<const ConstMatrix> weights;  // Up to kMaxLinears, all in one layout.
   TileSchedule schedule;
   void* epilogue_params;
+  int steps;
   Extra extra;
   bool follows_fold = false;  // Which leaves DRAM idle for a few microseconds.
   Residency residency = Residency::kPerCluster;

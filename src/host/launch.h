@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <optional>
 
 #include "freenorm/views.h"
 
@@ -16,6 +17,11 @@ enum class Promotion : std::uint8_t { kOneLine, kTwoLines };
 // current context.
 CUtensorMap tensor_map(const ConstMatrix& matrix, int box_rows,
                        Promotion promotion = Promotion::kTwoLines);
+
+template <class View>
+CUtensorMap optional_map(const std::optional<View>& view, int box_rows) {
+  return view ? tensor_map(*view, box_rows) : CUtensorMap{};
+}
 
 enum class Residency : std::uint8_t {
   kPerCluster,  // Clusters are independent. The launch may overlap the previous kernel's end.

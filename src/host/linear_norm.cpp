@@ -14,11 +14,6 @@ namespace freenorm {
 namespace detail {
 namespace {
 
-template <class View>
-CUtensorMap optional_map(const std::optional<View>& view, int box_rows) {
-  return view ? tensor_map(*view, box_rows) : CUtensorMap{};
-}
-
 Finish finish_of(const LinearNormArguments& arguments) {
   if (arguments.post_residual) {
     return Finish::kWithAddend;
@@ -29,35 +24,44 @@ Finish finish_of(const LinearNormArguments& arguments) {
   return arguments.norm.weight ? Finish::kGain : Finish::kPlain;
 }
 
+ResidualStreamParams stream_of(const LinearNormArguments& arguments, TileShape tile) {
+  const auto is_fp32 = [](const auto& view) { return view && view->dtype == DType::kFloat32; };
+  const std::optional<Matrix>& first = arguments.sum ? arguments.sum : arguments.sum_copy;
+  return {.residual = optional_map(arguments.residual, tile.rows),
+          .sums = {optional_map(first, tile.rows), optional_map(arguments.sum_copy, tile.rows)},
+          .adds_residual = arguments.residual.has_value(),
+          .stores_sum = first.has_value(),
+          .stores_sum_twice = arguments.sum && arguments.sum_copy,
+          .is_fp32 = is_fp32(arguments.residual) || is_fp32(first)};
+}
+
 void run_fused(const LinearNormArguments& arguments, const FusedConfig& config, Workspace workspace,
                Stream stream) {
   const GemmLauncher launcher(arguments.x.dtype == DType::kBFloat16
                                   ? post_norm_kernel_bf16(config.tile)
                                   : post_norm_kernel_fp16(config.tile));
-  const auto is_fp32 = [](const auto& view) { return view && view->dtype == DType::kFloat32; };
   PostNormParams epilogue{
       .output = tensor_map(arguments.output, kWarpRows),
       .addend = optional_map(arguments.post_residual, kWarpRows),
-      .stream = {.residual = optional_map(arguments.residual, config.tile.rows),
-                 .sum = optional_map(arguments.sum, config.tile.rows),
-                 .adds_residual = arguments.residual.has_value(),
-                 .stores_sum = arguments.sum.has_value(),
-                 .is_fp32 = is_fp32(arguments.residual) || is_fp32(arguments.sum)},
+      .normalized = optional_map(arguments.normalized, kWarpRows),
+      .stream = stream_of(arguments, config.tile),
       .finish = finish_of(arguments),
       .norm = lower(arguments.norm),
       .bias = arguments.bias.value_or(ConstVector{}),
-      .columns = static_cast<int>(arguments.weight.rows),
-      .transport = config.transport,
-      .mailboxes = workspace.data};
-  launcher.launch_gemm(
-      {.x = arguments.x,
-       .weights = {&arguments.weight, 1},
-       .schedule = config.schedule,
-       .epilogue_params = &epilogue,
-       .extra = arguments.residual || arguments.sum ? Extra::kResidual : Extra::kNothing,
-       .residency =
-           config.transport == Transport::kGlobal ? Residency::kWholeGrid : Residency::kPerCluster},
-      stream);
+      .exchange = {config.transport, static_cast<int>(arguments.weight.rows), workspace.data},
+      .mean = floats_of(arguments.mean),
+      .rstd = floats_of(arguments.rstd),
+      .statistics_rows = arguments.mean || arguments.rstd ? static_cast<int>(arguments.x.rows) : 0,
+      .stores_normalized = arguments.normalized.has_value()};
+  const bool has_stream = epilogue.stream.adds_residual || epilogue.stream.stores_sum;
+  launcher.launch_gemm({.x = {&arguments.x, 1},
+                        .weights = {&arguments.weight, 1},
+                        .schedule = config.schedule,
+                        .epilogue_params = &epilogue,
+                        .steps = epilogue.steps(config.tile),
+                        .extra = has_stream ? Extra::kResidual : Extra::kNothing,
+                        .residency = residency_for(config.transport)},
+                       stream);
 }
 
 void run_unfused(const LinearNormArguments& arguments, const Problem& problem, Workspace workspace,
@@ -77,7 +81,11 @@ void run_unfused(const LinearNormArguments& arguments, const Problem& problem, W
                .norm = lower(arguments.norm),
                .post_residual = slab(arguments.post_residual.value_or(ConstMatrix{})),
                .output = slab(arguments.output),
-               .sum = slab(arguments.sum.value_or(Matrix{}))},
+               .sum = slab(arguments.sum.value_or(Matrix{})),
+               .normalized = slab(arguments.normalized.value_or(Matrix{})),
+               .sum_copy = slab(arguments.sum_copy.value_or(Matrix{})),
+               .mean = floats_of(arguments.mean, first),
+               .rstd = floats_of(arguments.rstd, first)},
               stream),
           "launching the streaming norm");
   }

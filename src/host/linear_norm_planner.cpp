@@ -2,6 +2,8 @@
 #include "host/linear_norm_planner.h"
 
 #include "host/cost_model.h"
+#include "host/sweep_planner.h"
+#include "host/workspace.h"
 
 namespace freenorm::detail {
 namespace {
@@ -24,13 +26,22 @@ double margin_for_error(const Problem& problem) {
   return problem.k % kBoxEdge == 0 && problem.n % kBoxEdge == 0 ? 0.91 : 0.86;
 }
 
-Choice unfused(const Problem& problem, const char* reason) {
-  const UnfusedConfig config = unfused_config(problem);
-  return {{.workspace_bytes = config.product_bytes + config.scratch_bytes, .reason = reason}, {}};
+Operation operation_of(const Problem& problem) {
+  return problem.is_backward ? Operation::kLinearNormBackward : Operation::kForward;
 }
 
-Plan plan_of(const FusedConfig& config) {
+Choice unfused(const Problem& problem, const char* reason) {
+  const UnfusedConfig config = unfused_config(problem);
+  return {
+      {.workspace_bytes = config.product_bytes + config.scratch_bytes + config.segment_sums_bytes,
+       .reason = reason,
+       .operation = operation_of(problem)},
+      {}};
+}
+
+Plan plan_of(const Problem& problem, const FusedConfig& config) {
   Plan plan = config.plan(path_of(config.transport));
+  plan.operation = operation_of(problem);
   if (config.transport == Transport::kGlobal) {
     plan.workspace_bytes = static_cast<std::size_t>(plan.ctas) * mailbox_bytes(config.tile.rows);
   }
@@ -53,7 +64,9 @@ std::vector<FusedConfig> fused_candidates(const Problem& problem, const DeviceFa
         candidates.push_back({{tile, *schedule}, transport});
       }
     };
-    if (1 < column_tiles && column_tiles <= kMaxClusterSize) {
+    const bool fits_mailbox =
+        !(problem.is_backward && problem.has_gain) || fits_mailbox_and_gain(tile);
+    if (1 < column_tiles && column_tiles <= kMaxClusterSize && fits_mailbox) {
       consider(Transport::kCluster, column_tiles, ClusterAxis::kColumns);
     }
     if (column_tiles == 1 || device.launches_cooperatively) {
@@ -71,8 +84,9 @@ UnfusedConfig unfused_config(const Problem& problem) {
   }
   const auto columns = round_up<std::int64_t>(problem.n, 8);
   const std::int64_t rows = slab_rows(problem.m, columns * 4);
-  const auto product = round_up<std::int64_t>(rows * columns * 4, Workspace::kAlignment);
-  return {rows, static_cast<std::size_t>(product), cublas_scratch_bytes(rows * columns)};
+  const SweepShape most_segments = SweepShape::of(rows, problem.n, false, 1);
+  return {rows, padded(rows * columns * 4), cublas_scratch_bytes(rows * columns),
+          problem.is_backward ? segment_sums_bytes(rows, most_segments) : 0};
 }
 
 Choice choose(const Problem& problem, const DeviceFacts& whole_device, const PlanRequest& request) {
@@ -87,7 +101,7 @@ Choice choose(const Problem& problem, const DeviceFacts& whole_device, const Pla
   }
   Contest<FusedConfig> contest(request);
   for (const FusedConfig& config : candidates) {
-    contest.enter(config, plan_of(config), fused_microseconds(problem, config));
+    contest.enter(config, plan_of(problem, config), fused_microseconds(problem, config));
   }
   const Verdict verdict = judge(request, contest.microseconds(),
                                 margin_for_error(problem) * unfused_microseconds(problem, device));

@@ -1,4 +1,5 @@
-// Chooses how to run linear_norm. Pure: the same inputs give the same choice, with no GPU involved.
+// Chooses how to run linear_norm or its backward. Pure: the same inputs give the same choice, with
+// no GPU involved.
 #pragma once
 
 #include <cstddef>
@@ -19,8 +20,9 @@ struct FusedConfig : GemmConfig {
 // range. It takes the rows in slabs, to bound that temporary.
 struct UnfusedConfig {
   std::int64_t slab_rows;
-  std::size_t product_bytes;  // The workspace holds the product first, then cuBLASLt's scratch.
-  std::size_t scratch_bytes;
+  std::size_t product_bytes;  // The workspace holds these three, in order.
+  std::size_t scratch_bytes;  // cuBLASLt's.
+  std::size_t segment_sums_bytes;
 };
 
 struct Choice {

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <array>
 #include <deque>
-#include <utility>
 #include <vector>
 
 #include "decode/decode_params.h"
@@ -16,6 +15,7 @@
 #include "host/gemm_launch.h"
 #include "host/norm_linear_planner.h"
 #include "host/validate.h"
+#include "host/workspace.h"
 #include "norm/fold.h"
 #include "norm/streaming_norm.h"
 
@@ -47,16 +47,13 @@ NormLinearChoice choice_for(const NormLinearProblem& problem, const PlanRequest&
   return latest.front().choice;
 }
 
-// Hands out consecutive parts of a workspace.
-class Carver {
- public:
-  explicit Carver(Workspace workspace) : next_(static_cast<std::byte*>(workspace.data)) {}
-
-  void* take(std::size_t bytes) { return std::exchange(next_, next_ + bytes); }
-
- private:
-  std::byte* next_;
-};
+Linear slab_of(Linear linear, std::int64_t first_row, std::int64_t rows) {
+  linear.output = rows_of(linear.output, first_row, rows);
+  if (linear.preactivation) {
+    linear.preactivation = rows_of(*linear.preactivation, first_row, rows);
+  }
+  return linear;
+}
 
 // One valid call that has something to compute.
 class NormLinearCall {
@@ -89,6 +86,7 @@ class NormLinearCall {
           tensor_map(as_stored(linears_[i].weight),
                      problem_.weights_transposed ? kBoxEdge : shape.columns, Promotion::kOneLine);
       params.outputs[i] = linears_[i].output;
+      params.preactivations[i] = linears_[i].preactivation.value_or(Matrix{});
       params.terms[i] = terms_of(linears_[i]);
     }
     params.linears = LinearTable(problem_.widths, shape.columns);
@@ -115,19 +113,13 @@ class NormLinearCall {
     const Workspace scratch{workspace_.take(config.scratch_bytes), config.scratch_bytes};
     for (std::int64_t first = 0; first < x_.rows; first += config.slab_rows) {
       const std::int64_t rows = std::min(config.slab_rows, x_.rows - first);
-      const Matrix normalized = with_aligned_rows(normalized_data, dtype(), rows, x_.columns);
-      if (x_.columns > 0) {
-        check(launch_streaming_norm(
-                  {.x = rows_of(x_, first, rows), .norm = norm_, .output = normalized}, stream_),
-              "launching the streaming norm");
-      }
+      const ConstMatrix normalized = normalize(rows_of(x_, first, rows), normalized_data);
       if (config.gemm) {
         run_gemm(*config.gemm, normalized, first, Normalizes::kNo);
         continue;
       }
-      for (Linear linear : linears_) {
-        linear.output = rows_of(linear.output, first, rows);
-        run_cublas(normalized, linear, product, scratch);
+      for (const Linear& linear : linears_) {
+        run_cublas(normalized, slab_of(linear, first, rows), product, scratch);
       }
     }
   }
@@ -147,6 +139,16 @@ class NormLinearCall {
     };
     return {row(kSumRow, norm_.subtracts_mean), row(kScaleRow, dtype() == DType::kFloat16),
             row(kOffsetRow, !problem_.needs_fold || linear.bias || norm_.bias.size > 0)};
+  }
+
+  [[nodiscard]] ConstMatrix normalize(const ConstMatrix& slab, void* data) const {
+    if (problem_.skips_norm || slab.columns == 0) {
+      return slab;
+    }
+    const Matrix normalized = with_aligned_rows(data, dtype(), slab.rows, slab.columns);
+    check(launch_streaming_norm({.x = slab, .norm = norm_, .output = normalized}, stream_),
+          "launching the streaming norm");
+    return normalized;
   }
 
   // Replaces the linears by folded ones in the workspace.
@@ -178,9 +180,11 @@ class NormLinearCall {
     PreNormParams epilogue{};
     std::vector<ConstMatrix> weights;
     for (std::size_t i = 0; i < linears_.size(); ++i) {
-      weights.push_back(linears_[i].weight);
-      epilogue.outputs[i] = tensor_map(rows_of(linears_[i].output, first_row, x.rows), kWarpRows);
-      epilogue.terms[i] = terms_of(linears_[i]);
+      const Linear linear = slab_of(linears_[i], first_row, x.rows);
+      weights.push_back(linear.weight);
+      epilogue.outputs[i] = tensor_map(linear.output, kWarpRows);
+      epilogue.preactivations[i] = optional_map(linear.preactivation, kWarpRows);
+      epilogue.terms[i] = terms_of(linear);
       epilogue.has_scales |= epilogue.terms[i].scale.size > 0;
       epilogue.has_offsets |= epilogue.terms[i].offset.size > 0;
     }
@@ -188,12 +192,14 @@ class NormLinearCall {
     epilogue.eps = norm_.eps;
     epilogue.activation = activation_;
     epilogue.activates = activation_ != Activation::kNone ? 1 : 0;
+    epilogue.stores_preactivations = linears_.front().preactivation.has_value();
     epilogue.normalizes = normalizes == Normalizes::kYes;
     epilogue.subtracts_mean = epilogue.normalizes && norm_.subtracts_mean;
-    launcher.launch_gemm({.x = x,
+    launcher.launch_gemm({.x = {&x, 1},
                           .weights = weights,
                           .schedule = config.schedule,
                           .epilogue_params = &epilogue,
+                          .steps = PreNormParams::steps(config.tile),
                           .extra = epilogue.normalizes ? Extra::kMeasuring : Extra::kNothing,
                           .follows_fold = epilogue.normalizes && problem_.needs_fold},
                          stream_);
@@ -202,15 +208,17 @@ class NormLinearCall {
   void run_cublas(const ConstMatrix& normalized, const Linear& linear, void* product_data,
                   Workspace scratch) const {
     const Matrix& output = linear.output;
-    UnfusedEpilogueParams rest{output, {}, {}, activation_, output};
+    const Matrix rounded = linear.preactivation.value_or(output);
+    UnfusedEpilogueParams rest{rounded, {}, {}, activation_, output};
     if (problem_.second_pass == SecondPass::kFromFp32) {
       const Matrix product =
           with_aligned_rows(product_data, DType::kFloat32, output.rows, output.columns);
       multiply(normalized, linear.weight, {}, product, scratch, stream_);
       const ColumnTerms terms = terms_of(linear);
-      rest = {product, terms.scale, terms.offset, activation_, output};
+      rest = {product,     terms.scale, terms.offset,
+              activation_, output,      linear.preactivation.value_or(Matrix{})};
     } else {
-      multiply(normalized, linear.weight, linear.bias, output, scratch, stream_);
+      multiply(normalized, linear.weight, linear.bias, rounded, scratch, stream_);
     }
     if (problem_.second_pass != SecondPass::kNone) {
       check(launch_unfused_epilogue(rest, stream_), "launching the bias and the activation");

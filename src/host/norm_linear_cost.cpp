@@ -159,7 +159,9 @@ double decode_microseconds(const NormLinearProblem& problem, const DecodeShape& 
 double norm_microseconds(const NormLinearProblem& problem) {
   using namespace two_step;
   const double bytes = real(problem.m) * real(problem.k) * (problem.x_element_bytes + 2);
-  return kLaunch + kNormColumn * real(problem.k) + bytes / kNormBytesPerMicrosecond;
+  return problem.skips_norm
+             ? 0
+             : kLaunch + kNormColumn * real(problem.k) + bytes / kNormBytesPerMicrosecond;
 }
 
 double cublas_microseconds(const NormLinearProblem& problem, const DeviceFacts& device) {

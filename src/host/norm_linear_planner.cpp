@@ -6,6 +6,7 @@
 #include "device/linear_table.h"
 #include "host/cost_model.h"
 #include "host/errors.h"
+#include "host/workspace.h"
 
 namespace freenorm::detail {
 namespace {
@@ -13,10 +14,6 @@ namespace {
 // Our kernels must not lose to cuBLASLt, so they have to win by more than the estimates tend to
 // err.
 constexpr double kMarginForError = 0.95;
-
-std::size_t padded(std::int64_t bytes) {
-  return round_up<std::int64_t>(bytes, Workspace::kAlignment);
-}
 
 // Deep rings keep the weights coming while x is measured. Otherwise they only let some SMs get
 // ahead, and leave too few at the end to keep DRAM busy. Fails if not even the shallowest fit.
@@ -39,9 +36,13 @@ struct TwoStep {
   double to_beat;  // The time within which a fused kernel is the better choice.
 };
 
+std::int64_t normalized_row_bytes(const NormLinearProblem& problem) {
+  return problem.skips_norm ? 0 : round_up<std::int64_t>(problem.k, 8) * 2;
+}
+
 TwoStep with_cublas(const NormLinearProblem& problem, const DeviceFacts& device) {
   const auto widest = round_up<std::int64_t>(std::ranges::max(problem.widths), 8);
-  const std::int64_t normalized_row = round_up<std::int64_t>(problem.k, 8) * 2;
+  const std::int64_t normalized_row = normalized_row_bytes(problem);
   const std::int64_t product_row = problem.second_pass == SecondPass::kFromFp32 ? widest * 4 : 0;
   const std::int64_t rows = slab_rows(problem.m, normalized_row + product_row);
   const TwoStepConfig config{.slab_rows = rows,
@@ -66,7 +67,7 @@ TwoStep best_two_step(const NormLinearProblem& problem, const DeviceFacts& devic
       (request.path == Path::kUnfused && !is_requested)) {
     return cublas;
   }
-  const std::int64_t rows = slab_rows(problem.m, problem.k * 2);
+  const std::int64_t rows = slab_rows(problem.m, normalized_row_bytes(problem));
   const auto slabs = static_cast<double>(ceil_div(problem.m, rows));
   Contest<GemmConfig> contest(request);
   for (const GemmConfig& config : lazy_candidates(rows, problem, device)) {
@@ -80,7 +81,7 @@ TwoStep best_two_step(const NormLinearProblem& problem, const DeviceFacts& devic
   if (!winner || (!is_requested && contest.microseconds() > cublas.to_beat)) {
     return cublas;
   }
-  const TwoStepConfig config{rows, winner->config, padded(rows * problem.k * 2)};
+  const TwoStepConfig config{rows, winner->config, padded(rows * normalized_row_bytes(problem))};
   Plan plan = winner->plan;
   plan.workspace_bytes = config.normalized_bytes;
   return {{plan, config}, contest.microseconds()};
@@ -89,6 +90,18 @@ TwoStep best_two_step(const NormLinearProblem& problem, const DeviceFacts& devic
 NormLinearChoice unfused(NormLinearChoice choice, const char* reason) {
   choice.plan.reason = reason;
   choice.plan.norm_comes_first = true;
+  return choice;
+}
+
+NormLinearChoice linears_alone(const NormLinearProblem& problem, const DeviceFacts& device,
+                               const PlanRequest& request) {
+  if (request.path != Path::kUnfused) {
+    cannot_fuse(request, "there is no norm");
+  }
+  NormLinearChoice choice =
+      problem.empty() ? NormLinearChoice{} : best_two_step(problem, device, request).choice;
+  choice.plan.reason = "there is no norm";
+  choice.plan.operation = Operation::kLinear;
   return choice;
 }
 
@@ -147,6 +160,9 @@ std::vector<DecodeShape> decode_candidates(const NormLinearProblem& problem,
 NormLinearChoice choose(const NormLinearProblem& problem, const DeviceFacts& whole_device,
                         const PlanRequest& request) {
   const DeviceFacts device = as_requested(whole_device, request);
+  if (problem.skips_norm) {
+    return linears_alone(problem, device, request);
+  }
   const char* obstacle = problem.obstacle != nullptr ? problem.obstacle : problem.x_obstacle;
   if (const char* reason = reason_not_to_fuse(request, device, problem.empty(), obstacle)) {
     return unfused(

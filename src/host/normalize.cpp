@@ -1,4 +1,5 @@
 // normalize: validate, launch.
+#include "device/layout.h"
 #include "freenorm/norm.h"
 #include "host/cuda_check.h"
 #include "host/validate.h"
@@ -17,7 +18,10 @@ Status normalize(const NormalizeArguments& arguments, Stream stream) {
                                  .residual = arguments.residual.value_or(ConstMatrix{}),
                                  .norm = lower(arguments.norm),
                                  .output = arguments.output,
-                                 .sum = arguments.sum.value_or(Matrix{})},
+                                 .sum = arguments.sum.value_or(Matrix{}),
+                                 .normalized = arguments.normalized.value_or(Matrix{}),
+                                 .mean = floats_of(arguments.mean),
+                                 .rstd = floats_of(arguments.rstd)},
                                 stream),
           "launching the streaming norm");
   });

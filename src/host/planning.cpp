@@ -6,6 +6,7 @@
 
 #include "freenorm/views.h"
 #include "host/errors.h"
+#include "host/workspace.h"
 
 namespace freenorm::detail {
 namespace {
@@ -84,43 +85,17 @@ Verdict judge(const PlanRequest& request, double fused_microseconds, double to_b
 std::int64_t slab_rows(std::int64_t rows, std::int64_t bytes_per_row) {
   // Large enough that a slab is many waves of tiles on any GPU.
   constexpr std::int64_t kSlabBytes = 256 * kMebibyte;
+  if (bytes_per_row == 0) {
+    return rows;
+  }
   return ceil_div(rows, ceil_div(rows, std::max<std::int64_t>(kSlabBytes / bytes_per_row, 1)));
 }
 
 std::size_t cublas_scratch_bytes(std::int64_t outputs) {
   // Room to split K up to 16 ways; cuBLASLt asks for no more than 32 MiB.
   constexpr std::int64_t kBytesPerOutput = 16 * sizeof(float);
-  return std::clamp(std::min(outputs, kMebibyte) * kBytesPerOutput, kMebibyte, 32 * kMebibyte);
+  return padded(
+      std::clamp(std::min(outputs, kMebibyte) * kBytesPerOutput, kMebibyte, 32 * kMebibyte));
 }
 
 }  // namespace freenorm::detail
-
-namespace freenorm {
-
-std::string Plan::kernel() const {
-  const std::string grid = std::to_string(tile_rows) + "x" + std::to_string(tile_columns) +
-                           " tiles, " + std::to_string(ctas) + " CTAs in clusters of " +
-                           std::to_string(cluster_size);
-  const std::string post_norm = "GEMM with a post-norm epilogue: " + grid;
-  switch (path) {
-    case Path::kOneTile:
-      return post_norm + ", one tile spans a row";
-    case Path::kCluster:
-      return post_norm + ", rows reduced through distributed shared memory";
-    case Path::kGlobal:
-      return post_norm + ", rows reduced through global memory";
-    case Path::kLazy:
-      return (workspace_bytes > 0 ? "a fold of the weights, then " : "") +
-             ("GEMM with a lazy pre-norm: " + grid + ", " + std::to_string(band_width) +
-              " abreast");
-    case Path::kDecode:
-      return "the decode kernel: " + grid + " that split K";
-    default:
-      if (!norm_comes_first) {
-        return "cuBLASLt, then the streaming norm";
-      }
-      return "the streaming norm, then " + (ctas > 0 ? "a plain GEMM: " + grid : "cuBLASLt");
-  }
-}
-
-}  // namespace freenorm

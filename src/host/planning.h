@@ -83,7 +83,7 @@ struct Verdict {
 // beat.
 Verdict judge(const PlanRequest& request, double fused_microseconds, double to_beat);
 
-// Unfused paths take the rows in slabs, to bound their temporaries. No count is zero.
+// Unfused paths take the rows in slabs, to bound their temporaries. There are some rows.
 std::int64_t slab_rows(std::int64_t rows, std::int64_t bytes_per_row);
 
 std::size_t cublas_scratch_bytes(std::int64_t outputs);

@@ -15,17 +15,28 @@ int element_bytes(const std::optional<View>& view) {
 constexpr const char* kMisaligned =
     "the fused kernels need every row to start at a multiple of 16 bytes";
 
-bool is_absent_or_aligned(const std::optional<ConstVector>& vector) {
-  return !vector || is_aligned(*vector);
+constexpr const char* kNoDepth = "there is nothing to multiply";
+constexpr const char* kMixedLayouts = "the fused kernels need all the weights in one layout";
+constexpr const char* kTooManyWeights =
+    "the fused kernels take up to 8 weights, with as many rows in all as one may have";
+
+template <class View>
+bool is_mappable(const std::optional<View>& view) {
+  return !view || suits_tensor_map(*view);
+}
+
+template <class View>
+bool has_dtype(const std::optional<View>& view, DType dtype) {
+  return !view || view->dtype == dtype;
 }
 
 bool has_aligned_vectors(const Norm& norm) {
-  return is_absent_or_aligned(norm.weight) && is_absent_or_aligned(norm.bias);
+  return suits_chunks(norm.weight) && suits_chunks(norm.bias);
 }
 
 const char* obstacle_in_weight(const ConstMatrix& weight) {
   if (weight.columns == 0) {
-    return "there is nothing to multiply";
+    return kNoDepth;
   }
   if (weight.columns % 8 != 0 || weight.rows % 8 != 0) {
     return "the fused kernels need K and N to be multiples of 8";
@@ -38,42 +49,84 @@ const char* obstacle_in(const Linear& linear, const Linear& first) {
     return obstacle;
   }
   if (is_row_major(linear.weight) != is_row_major(first.weight)) {
-    return "the fused kernels need all the weights in one layout";
+    return kMixedLayouts;
   }
-  const bool is_mappable = suits_tensor_map(linear.output) && is_absent_or_aligned(linear.bias) &&
-                           (!linear.terms || has_aligned_rows(*linear.terms));
-  return is_mappable ? nullptr : kMisaligned;
+  const bool is_aligned = suits_tensor_map(linear.output) && is_mappable(linear.preactivation) &&
+                          suits_chunks(linear.bias) && suits_chunks(linear.terms);
+  return is_aligned ? nullptr : kMisaligned;
 }
 
 bool cublas_can_write(const Linear& linear) {
-  const bool can_add_bias =
-      !linear.bias || (linear.bias->dtype == linear.output.dtype && is_aligned(*linear.bias) &&
-                       has_aligned_rows(linear.output));
-  return can_add_bias && !linear.terms && linear.weight.columns > 0 && suits_cublas(linear.output);
+  const Matrix product = linear.preactivation.value_or(linear.output);
+  const bool can_add_bias = !linear.bias || (linear.bias->dtype == product.dtype &&
+                                             is_aligned(*linear.bias) && has_aligned_rows(product));
+  return can_add_bias && !linear.terms && linear.weight.columns > 0 && suits_cublas(product);
 }
 
 const char* obstacle_to_fusion(const LinearNormArguments& arguments) {
-  const auto& [x, weight, bias, norm, residual, post_residual, output, sum, request] = arguments;
-  const auto mappable = [](const auto& view) { return !view || suits_tensor_map(*view); };
-  const auto has_dtype = [](const auto& view, DType dtype) {
-    return !view || view->dtype == dtype;
+  const DType dtype = arguments.x.dtype;
+  const auto stream_is = [&](DType wanted) {
+    return has_dtype(arguments.residual, wanted) && has_dtype(arguments.sum, wanted) &&
+           has_dtype(arguments.sum_copy, wanted);
   };
-  const auto stream_is = [&, &residual = residual, &sum = sum](DType dtype) {
-    return has_dtype(residual, dtype) && has_dtype(sum, dtype);
-  };
-
-  if (const char* obstacle = obstacle_in_weight(weight)) {
+  if (const char* obstacle = obstacle_in_weight(arguments.weight)) {
     return obstacle;
   }
-  if (!suits_tensor_map(x) || !suits_tensor_map(output) || !mappable(residual) ||
-      !mappable(post_residual) || !mappable(sum)) {
+  if (!suits_tensor_map(arguments.x) || !suits_tensor_map(arguments.output) ||
+      !is_mappable(arguments.residual) || !is_mappable(arguments.post_residual) ||
+      !is_mappable(arguments.sum) || !is_mappable(arguments.sum_copy) ||
+      !is_mappable(arguments.normalized)) {
     return kMisaligned;
   }
-  if (!stream_is(x.dtype) && !stream_is(DType::kFloat32)) {
+  if (!stream_is(dtype) && !stream_is(DType::kFloat32)) {
     return "the fused kernels need the residual and the sum both in x's dtype or both in fp32";
   }
-  if (!has_dtype(post_residual, x.dtype)) {
+  if (!has_dtype(arguments.post_residual, dtype)) {
     return "the fused kernels need post_residual in x's dtype";
+  }
+  if (!has_dtype(arguments.normalized, dtype)) {
+    return "the fused kernels need normalized in x's dtype";
+  }
+  return nullptr;
+}
+
+// Linears without outputs add nothing, and are left out.
+const char* obstacle_in(std::span<const LinearGradient> linears) {
+  const ConstMatrix* leader = nullptr;
+  int count = 0;
+  for (const auto& [grad_output, weight] : linears) {
+    if (weight.rows == 0) {
+      continue;
+    }
+    leader = count++ == 0 ? &weight : leader;
+    if (const char* obstacle = obstacle_in_weight(weight)) {
+      return obstacle;
+    }
+    if (is_row_major(weight) != is_row_major(*leader)) {
+      return kMixedLayouts;
+    }
+    if (!suits_tensor_map(grad_output)) {
+      return kMisaligned;
+    }
+  }
+  return count == 0 ? kNoDepth : count > kMaxLinears ? kTooManyWeights : nullptr;
+}
+
+const char* obstacle_to_fusion(const LinearNormBackwardArguments& arguments) {
+  const DType dtype = arguments.linears.front().weight.dtype;
+  const DType result = arguments.grad_input.dtype;
+  if (const char* obstacle = obstacle_in(arguments.linears)) {
+    return obstacle;
+  }
+  if (!suits_tensor_map(arguments.normalized) || !suits_tensor_map(arguments.grad_input) ||
+      !is_mappable(arguments.grad_sum)) {
+    return kMisaligned;
+  }
+  if (arguments.normalized.dtype != dtype) {
+    return "the fused kernels need normalized in the weight's dtype";
+  }
+  if ((result != dtype && result != DType::kFloat32) || !has_dtype(arguments.grad_sum, result)) {
+    return "the fused kernels need grad_sum and the result both in the weight's dtype or in fp32";
   }
   return nullptr;
 }
@@ -81,17 +134,34 @@ const char* obstacle_to_fusion(const LinearNormArguments& arguments) {
 }  // namespace
 
 Problem problem_of(const LinearNormArguments& arguments) {
-  return {.m = arguments.x.rows,
-          .k = arguments.x.columns,
-          .n = arguments.weight.rows,
-          .stream_bytes = element_bytes(arguments.residual) + element_bytes(arguments.sum),
-          .addend_bytes = element_bytes(arguments.post_residual),
-          .obstacle = obstacle_to_fusion(arguments)};
+  return {
+      .m = arguments.x.rows,
+      .k = arguments.x.columns,
+      .n = arguments.weight.rows,
+      .stream_bytes = element_bytes(arguments.residual) + element_bytes(arguments.sum) +
+                      element_bytes(arguments.sum_copy),
+      .addend_bytes = element_bytes(arguments.post_residual) + element_bytes(arguments.normalized),
+      .obstacle = obstacle_to_fusion(arguments)};
+}
+
+Problem problem_of(const LinearNormBackwardArguments& arguments) {
+  std::int64_t k = 0;
+  for (const LinearGradient& linear : arguments.linears) {
+    k += linear.weight.rows;
+  }
+  return {.m = arguments.normalized.rows,
+          .k = k,
+          .n = arguments.normalized.columns,
+          .addend_bytes = size_of(arguments.normalized.dtype) + element_bytes(arguments.grad_sum) +
+                          size_of(arguments.grad_input.dtype) - 2,
+          .obstacle = k > kMaxExtent ? kTooManyWeights : obstacle_to_fusion(arguments),
+          .is_backward = true,
+          .has_gain = arguments.norm.weight.has_value()};
 }
 
 NormLinearProblem problem_of(const NormLinearArguments& arguments) {
   const Norm& norm = arguments.norm;
-  const bool subtracts_mean = norm.kind == NormKind::kLayer;
+  const bool subtracts_mean = norm.kind == NormKind::kLayer && !arguments.skips_norm;
   const Linear& first = arguments.linears.front();
   const bool needs_fold = !first.terms && (subtracts_mean || norm.weight || norm.bias);
   NormLinearProblem problem{
@@ -104,7 +174,8 @@ NormLinearProblem problem_of(const NormLinearArguments& arguments) {
       .has_terms = subtracts_mean || norm.bias || first.terms ||
                    (needs_fold && first.weight.dtype == DType::kFloat16),
       .second_pass =
-          arguments.activation == Activation::kNone ? SecondPass::kNone : SecondPass::kInPlace};
+          arguments.activation == Activation::kNone ? SecondPass::kNone : SecondPass::kInPlace,
+      .skips_norm = arguments.skips_norm};
 
   const Linear* leader = nullptr;
   for (const Linear& linear : arguments.linears) {
@@ -124,14 +195,17 @@ NormLinearProblem problem_of(const NormLinearArguments& arguments) {
     }
   }
   if (problem.widths.size() > kMaxLinears || problem.n() > kMaxExtent) {
-    problem.obstacle =
-        "the fused kernels take up to 8 weights, with as many rows in all as one may have";
+    problem.obstacle = kTooManyWeights;
   }
 
   if (arguments.x.dtype != first.weight.dtype) {
     problem.x_obstacle = "x must be normalized before it is rounded to the weights' dtype";
   } else if (!suits_tensor_map(arguments.x) || !has_aligned_vectors(norm)) {
     problem.x_obstacle = kMisaligned;
+  }
+  if (arguments.skips_norm) {  // Then the GEMM reads x itself.
+    problem.obstacle = problem.obstacle != nullptr ? problem.obstacle : problem.x_obstacle;
+    problem.suits_cublas &= suits_cublas(arguments.x);
   }
   return problem;
 }

@@ -5,20 +5,24 @@
 #include <numeric>
 #include <vector>
 
+#include "freenorm/backward.h"
 #include "freenorm/linear_norm.h"
 #include "freenorm/norm_linear.h"
 
 namespace freenorm::detail {
 
-// Of linear_norm.
+// Of linear_norm or its backward, whose GEMMs both make whole rows.
 struct Problem {
   std::int64_t m = 0;
   std::int64_t k = 0;
   std::int64_t n = 0;
-  // The bytes moved per output element by the residual and the sum, and by the post-residual.
+  // The bytes moved per output element by the residual and the sum, and by all else beyond a
+  // 16-bit output.
   int stream_bytes = 0;
   int addend_bytes = 0;
   const char* obstacle = nullptr;  // Why no fused kernel can take the call, if none can.
+  bool is_backward = false;
+  bool has_gain = false;  // Counts only in the backward pass.
 
   [[nodiscard]] bool empty() const { return m == 0 || n == 0; }
 };
@@ -41,11 +45,12 @@ struct NormLinearProblem {
   // The norm only scales rows and columns, and the dtype has the range to do so in either order.
   bool only_scales = false;
   bool needs_fold = false;  // On the lazy path.
-  bool has_terms =
-      false;  // There, with or without a fold: whether the epilogue does more than scale rows.
+  // There, with or without a fold: whether the epilogue does more than scale rows.
+  bool has_terms = false;
   SecondPass second_pass = SecondPass::kNone;
   const char* obstacle = nullptr;    // Why none of our GEMMs can take the linears, if none can.
   const char* x_obstacle = nullptr;  // Why none can take x before it has been normalized.
+  bool skips_norm = false;
 
   [[nodiscard]] std::int64_t n() const { return std::reduce(widths.begin(), widths.end()); }
   [[nodiscard]] bool empty() const { return m == 0 || widths.empty(); }
@@ -54,6 +59,7 @@ struct NormLinearProblem {
 };
 
 Problem problem_of(const LinearNormArguments& arguments);
+Problem problem_of(const LinearNormBackwardArguments& arguments);
 NormLinearProblem problem_of(const NormLinearArguments& arguments);
 
 // Null if there is none.

@@ -1,100 +1,15 @@
-// Checks of public arguments.
+// Checks of the forward operations' arguments.
 #include "host/validate.h"
 
-#include <cmath>
-
-#include "device/layout.h"
-#include "host/errors.h"
+#include "host/checker.h"
 
 namespace freenorm::detail {
 namespace {
 
-const char* name_of(DType dtype) {
-  switch (dtype) {
-    case DType::kBFloat16:
-      return "bf16";
-    case DType::kFloat16:
-      return "fp16";
-    case DType::kFloat32:
-      return "fp32";
-  }
-  return "an unknown dtype";
+void require_in_all_or_none(const char* name, bool is_present, bool is_in_first) {
+  require(is_present == is_in_first, name, " is ", is_present ? "present" : "absent",
+          "; expected them in every linear or in none");
 }
-
-void require_half(const char* name, DType dtype) {
-  require(dtype != DType::kFloat32, name, " is fp32; expected bf16 or fp16");
-}
-
-void require_dtype(const char* name, DType dtype, const char* model, DType expected) {
-  require(dtype == expected, name, " is ", name_of(dtype), "; expected ", name_of(expected),
-          " like ", model);
-}
-
-class Checker {
- public:
-  explicit Checker(Purpose purpose) : purpose_(purpose) {}
-
-  void matrix(const char* name, const ConstMatrix& matrix, std::int64_t rows,
-              std::int64_t columns) const {
-    require(matrix.rows == rows && matrix.columns == columns, name, " has shape [", matrix.rows,
-            ", ", matrix.columns, "]; expected [", rows, ", ", columns, "]");
-    validate_extents(name, rows, columns);
-    require(is_row_major(matrix), name, " has strides (", matrix.row_stride, ", ",
-            matrix.column_stride, "); expected contiguous rows that do not overlap");
-    memory(name, matrix.data, matrix.dtype, rows * columns);
-  }
-
-  template <class View>
-  void matrix(const char* name, const std::optional<View>& view, std::int64_t rows,
-              std::int64_t columns) const {
-    if (view) {
-      matrix(name, *view, rows, columns);
-    }
-  }
-
-  // Either layout. `k` is the width of the input.
-  void weight(const char* name, const ConstMatrix& weight, std::int64_t k) const {
-    require(weight.columns == k, name, " has shape [", weight.rows, ", ", weight.columns,
-            "]; expected [", weight.rows, ", ", k, "] to match x");
-    const ConstMatrix stored = as_stored(weight);
-    require(is_row_major(stored), name, " has strides (", weight.row_stride, ", ",
-            weight.column_stride, "); expected contiguous rows or columns that do not overlap");
-    matrix(name, stored, stored.rows, stored.columns);
-  }
-
-  void terms(const char* name, const ConstMatrix& terms, std::int64_t n) const {
-    matrix(name, terms, kFoldedTerms, n);
-    require(terms.dtype == DType::kFloat32, name, " is ", name_of(terms.dtype), "; expected fp32");
-  }
-
-  void vector(const char* name, const std::optional<ConstVector>& vector, std::int64_t size) const {
-    if (vector) {
-      require(vector->size == size, name, " has size ", vector->size, "; expected ", size);
-      memory(name, vector->data, vector->dtype, size);
-    }
-  }
-
-  void norm(const Norm& norm, std::int64_t columns) const {
-    require(norm.kind == NormKind::kRms || norm.kind == NormKind::kLayer, "norm.kind is ",
-            static_cast<int>(norm.kind), "; expected kRms or kLayer");
-    require(std::isfinite(norm.eps) && norm.eps >= 0, "norm.eps is ", norm.eps,
-            "; expected a finite number that is not negative");
-    vector("norm.weight", norm.weight, columns);
-    vector("norm.bias", norm.bias, columns);
-  }
-
- private:
-  void memory(const char* name, const void* data, DType dtype, std::int64_t elements) const {
-    require(dtype <= DType::kFloat32, name, " has ", name_of(dtype),
-            "; expected bf16, fp16 or fp32");
-    require(data != nullptr || elements == 0 || purpose_ == Purpose::kPlan, name,
-            " has null data; expected device memory");
-    require(is_aligned(data, size_of(dtype)), name, " starts at ", data,
-            "; expected a multiple of its element size");
-  }
-
-  Purpose purpose_;
-};
 
 }  // namespace
 
@@ -118,6 +33,10 @@ void validate(const LinearNormArguments& arguments, Purpose purpose) {
   check.matrix("post_residual", arguments.post_residual, m, n);
   check.matrix("output", arguments.output, m, n);
   check.matrix("sum", arguments.sum, m, n);
+  check.matrix("normalized", arguments.normalized, m, n);
+  check.matrix("sum_copy", arguments.sum_copy, m, n);
+  check.fp32_vector("mean", arguments.mean, m);
+  check.fp32_vector("rstd", arguments.rstd, m);
   require_dtype("weight", weight.dtype, "x", x.dtype);
   require_dtype("output", arguments.output.dtype, "x", x.dtype);
 }
@@ -129,29 +48,38 @@ void validate(const NormLinearArguments& arguments, Purpose purpose) {
   check.norm(arguments.norm, x.columns);
   require(arguments.activation <= Activation::kHardswish, "activation is ",
           static_cast<int>(arguments.activation), "; expected a member of Activation");
-  require(!arguments.linears.empty(), "linears is empty; expected at least one");
-  const Linear& first = arguments.linears.front();
-  require(!first.terms || !(arguments.norm.weight || arguments.norm.bias),
+  const bool has_affine = arguments.norm.weight || arguments.norm.bias;
+  const bool is_folded = !arguments.linears.empty() && arguments.linears.front().terms;
+  require(!has_affine || !is_folded,
           "norm has a weight or a bias; expected neither, as the linears are folded");
-  for (std::size_t i = 0; i < arguments.linears.size(); ++i) {
-    const Linear& linear = arguments.linears[i];
+  require(!arguments.skips_norm || !(has_affine || is_folded),
+          "skips_norm is set; expected neither an affine nor folded linears with it");
+  check_each(arguments.linears, [&](const Linear& linear) {
+    const Linear& first = arguments.linears.front();
     const std::int64_t n = linear.weight.rows;
-    try {
-      check.weight("weight", linear.weight, x.columns);
-      check.vector("bias", linear.bias, n);
-      check.matrix("output", linear.output, x.rows, n);
-      require_half("weight", linear.weight.dtype);
-      require_dtype("weight", linear.weight.dtype, "the first", first.weight.dtype);
-      require_dtype("output", linear.output.dtype, "the weight", linear.weight.dtype);
-      require(linear.terms.has_value() == first.terms.has_value(), "terms is ",
-              linear.terms ? "present" : "absent", "; expected them in every linear or in none");
-      if (linear.terms) {
-        check.terms("terms", *linear.terms, n);
-        require(!linear.bias, "bias is present; expected none, as the linear is folded");
-      }
-    } catch (const Error& error) {
-      fail(error.code(), "linears[", i, "].", error.what());
+    check.weight("weight", linear.weight, x.columns);
+    check.vector("bias", linear.bias, n);
+    check.matrix("output", linear.output, x.rows, n);
+    require_half("weight", linear.weight.dtype);
+    require_dtype("weight", linear.weight.dtype, "the first", first.weight.dtype);
+    require_dtype("output", linear.output.dtype, "the weight", linear.weight.dtype);
+    require_in_all_or_none("terms", linear.terms.has_value(), first.terms.has_value());
+    if (linear.terms) {
+      check.terms("terms", *linear.terms, n);
+      require(!linear.bias, "bias is present; expected none, as the linear is folded");
     }
+    require_in_all_or_none("preactivation", linear.preactivation.has_value(),
+                           first.preactivation.has_value());
+    if (linear.preactivation) {
+      check.matrix("preactivation", linear.preactivation, x.rows, n);
+      require_dtype("preactivation", linear.preactivation->dtype, "the weight",
+                    linear.weight.dtype);
+      require(arguments.activation != Activation::kNone,
+              "preactivation is present; expected none, as there is no activation");
+    }
+  });
+  if (arguments.skips_norm) {
+    require_dtype("x", x.dtype, "the weights", arguments.linears.front().weight.dtype);
   }
 }
 
@@ -179,6 +107,9 @@ void validate(const NormalizeArguments& arguments) {
   check.matrix("residual", arguments.residual, rows, columns);
   check.matrix("output", arguments.output, rows, columns);
   check.matrix("sum", arguments.sum, rows, columns);
+  check.matrix("normalized", arguments.normalized, rows, columns);
+  check.fp32_vector("mean", arguments.mean, rows);
+  check.fp32_vector("rstd", arguments.rstd, rows);
 }
 
 void validate(Workspace workspace, std::size_t needed_bytes) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "freenorm/backward.h"
 #include "freenorm/linear_norm.h"
 #include "freenorm/norm.h"
 #include "freenorm/norm_linear.h"
@@ -17,6 +18,9 @@ void validate(const LinearNormArguments& arguments, Purpose purpose);
 void validate(const NormLinearArguments& arguments, Purpose purpose);
 void validate(const FoldArguments& arguments);
 void validate(const NormalizeArguments& arguments);
+void validate(const LinearNormBackwardArguments& arguments, Purpose purpose);
+void validate(const NormalizeBackwardArguments& arguments, Purpose purpose);
+void validate(const FoldBackwardArguments& arguments, Purpose purpose);
 void validate(Workspace workspace, std::size_t needed_bytes);
 
 }  // namespace freenorm::detail

@@ -9,12 +9,6 @@
 
 namespace freenorm::detail {
 
-// One value for each of a quad's two rows.
-template <class Value>
-struct PerRow {
-  Value half[kHalves];
-};
-
 FREENORM_DEVICE PerRow<float> share_in_quad(float own) {
   return {__shfl_sync(kWholeWarp, own, 0, kQuadSize), __shfl_sync(kWholeWarp, own, 1, kQuadSize)};
 }
@@ -37,6 +31,25 @@ FREENORM_DEVICE float own_row_sum(PerRow<float> sums) {
   const float given = owns_upper ? sums.half[1] : sums.half[0];
   const float sum = kept + __shfl_xor_sync(kWholeWarp, given, 1);
   return sum + __shfl_xor_sync(kWholeWarp, sum, 2);
+}
+
+// Subtracts each row's own pivot from its first `columns`, a multiple of 8.
+template <int kColumns>
+FREENORM_DEVICE void subtract_pivots(Accumulator<kColumns>& tile, int columns, float own_pivot) {
+  const PerRow<float> pivot = share_in_quad(own_pivot);
+  tile.for_each([&](float2& pair, int group, int half) {
+    if (group * kGroupColumns < columns) {
+      pair = {pair.x - pivot.half[half], pair.y - pivot.half[half]};
+    }
+  });
+}
+
+template <int kColumns>
+FREENORM_DEVICE void scale_rows(Accumulator<kColumns>& tile, float own_scale) {
+  const PerRow<float> scale = share_in_quad(own_scale);
+  tile.for_each([&](float2& pair, int, int half) {
+    pair = {pair.x * scale.half[half], pair.y * scale.half[half]};
+  });
 }
 
 // A finished tile, packed into half the registers until the statistics of its whole rows are known.
@@ -90,18 +103,10 @@ class HeldTile {
   FREENORM_DEVICE void condition(Accumulator<kColumns>& tile, int columns, bool subtracts_mean) {
     if (subtracts_mean) {
       part_.pivot = part_.better_pivot();
-      const PerRow<float> pivot = share_in_quad(part_.pivot);
-      tile.for_each([&](float2& pair, int group, int half) {
-        if (group * kGroupColumns < columns) {
-          pair = {pair.x - pivot.half[half], pair.y - pivot.half[half]};
-        }
-      });
+      subtract_pivots(tile, columns, part_.pivot);
       measure(tile, subtracts_mean);
     }
-    const PerRow<float> scale = share_in_quad(power_of_two(part_.exponent()));
-    tile.for_each([&](float2& pair, int, int half) {
-      pair = {pair.x * scale.half[half], pair.y * scale.half[half]};
-    });
+    scale_rows(tile, power_of_two(part_.exponent()));
     values_ = pack<Float16>(tile);
   }
 

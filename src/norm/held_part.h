@@ -15,6 +15,13 @@ FREENORM_HOST_DEVICE float power_of_two(int exponent) {
   return value;
 }
 
+// A value that is not negative is less than 2 to this power.
+FREENORM_HOST_DEVICE int exponent_above(float value) {
+  std::uint32_t bits = 0;
+  std::memcpy(&bits, &value, sizeof bits);
+  return static_cast<int>(bits >> 23 & 0xFF) - 126;
+}
+
 // Turns a held value into a normalized one.
 struct Correction {
   float scale;
@@ -46,10 +53,7 @@ struct HeldPart {
 
   // No value exceeds sqrt(squares), so this puts all below 2^15. It rounds nothing.
   [[nodiscard]] FREENORM_HOST_DEVICE int exponent() const {
-    std::uint32_t bits = 0;
-    std::memcpy(&bits, &squares, sizeof bits);
-    const int biased = static_cast<int>(bits >> 23 & 0xFF);  // squares < 2^(biased - 126)
-    return fits_fp16() ? 0 : 15 - ((biased + 1) / 2 - 63);
+    return fits_fp16() ? 0 : 15 - ((exponent_above(squares) + 1) >> 1);
   }
 
   [[nodiscard]] FREENORM_HOST_DEVICE Moments moments() const {

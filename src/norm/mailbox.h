@@ -14,6 +14,12 @@ enum class Transport : std::uint8_t {
   kGlobal,   // Mailboxes are in global memory. Every CTA must be resident.
 };
 
+struct ExchangeParams {
+  Transport transport;
+  int columns;      // Of a whole row. Every CTA but the last of a row has a whole tile of them.
+  void* mailboxes;  // For Transport::kGlobal: one for each CTA.
+};
+
 // Two floats, written and read as one atomic word. A tag takes the lowest bit of the second, so a
 // message announces itself: it needs no fence or flag, and no data can pass for "not yet sent".
 using Message = std::uint64_t;

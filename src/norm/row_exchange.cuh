@@ -1,50 +1,69 @@
-// Merges the moments of rows whose columns are spread over several CTAs, the peers.
+// Merges the statistics of rows whose columns are spread over several CTAs, the peers.
 #pragma once
 
 #include <cuda/atomic>
 
+#include "hopper/cluster.cuh"
 #include "hopper/fragment.cuh"
 #include "hopper/wait.cuh"
 #include "norm/mailbox.h"
 #include "norm/moments.h"
+#include "norm/row_gradient.h"
 
 namespace freenorm::detail {
 
 struct Peers {
-  Transport transport;
-  void* mailboxes;  // For Transport::kGlobal: those of the peers, in order.
   int count;
-  int rank;     // This CTA's place among them; in a cluster, its rank there.
-  int columns;  // Of the whole row. Each peer but the last has kPeerColumns of them.
+  int rank;  // This CTA's place among them; in a cluster, its rank there.
+  int team;  // Which of the grid's sets of peers they are.
 };
 
+// What travels of each kind of statistics. A peer's number of columns is known already.
+FREENORM_DEVICE Payload payload_of(Moments part) { return {part.mean, part.m2}; }
+FREENORM_DEVICE Payload payload_of(GradientSums part) { return {part.values, part.products}; }
+
+FREENORM_DEVICE Moments merge(Moments total, float columns, Payload payload) {
+  return merge(total, {columns, payload.first, payload.second});
+}
+FREENORM_DEVICE GradientSums merge(GradientSums total, float, Payload payload) {
+  return merge(total, {payload.first, payload.second});
+}
+
 // One warp's end of the exchange. It talks only to the same warp of each peer. Lanes pass and get
-// the moments of their own row, half `quad_lane() % 2`. Sends and receives alternate, and all peers
+// the `Part` of their own row, half `quad_lane() % 2`. Sends and receives alternate, and all peers
 // make the same number of them. A CTA must not exit while a peer in its cluster may still receive.
-template <int kRows, int kPeerColumns>
+template <int kRows, int kPeerColumns, class Part>
 class RowExchange {
  public:
-  FREENORM_DEVICE RowExchange(const Peers& peers, Mailbox<kRows>& shared, int warp)
-      : peers_(peers), shared_(shared), warp_(warp) {}
+  FREENORM_DEVICE RowExchange(const ExchangeParams& params, Peers peers, Mailbox<kRows>& shared,
+                              int warp)
+      : params_(params), peers_(peers), shared_(shared), warp_(warp) {}
 
-  // All peers must have done this, and met at a barrier, before the first receive.
-  FREENORM_DEVICE void clear() const {
+  // Clears the mailbox, if the exchange uses this transport. All peers must have done so, and met
+  // at a barrier, before the first receive.
+  FREENORM_DEVICE void clear(Transport transport) const {
     static_assert(kQuadSize == kHalves * kMailboxSlots);
-    post(quad_lane() / kHalves, 0);
-  }
-
-  FREENORM_DEVICE void send(Moments part) const {
-    if (quad_lane() < kHalves) {
-      post(slot_of(round_), seal({part.mean, part.m2}, round_));
+    if (params_.transport == transport) {
+      post(quad_lane() / kHalves, 0);
     }
   }
 
-  // The whole row's moments. The order of the merge is fixed, so the bits are too.
-  FREENORM_DEVICE Moments receive(Moments part) {
-    if (peers_.transport == Transport::kNone) {
+  [[nodiscard]] FREENORM_DEVICE bool needs_whole_grid() const {
+    return params_.transport == Transport::kGlobal;
+  }
+
+  FREENORM_DEVICE void send(Part part) const {
+    if (quad_lane() < kHalves) {
+      post(slot_of(round_), seal(payload_of(part), round_));
+    }
+  }
+
+  // The whole row's statistics. The order of the merge is fixed, so the bits are too.
+  FREENORM_DEVICE Part receive(Part part) {
+    if (params_.transport == Transport::kNone) {
       return part;
     }
-    Moments total;
+    Part total;
 #pragma unroll 1
     for (int first = 0; first < peers_.count; first += kBatch * kReaders) {
       total = merge_batch(total, first + quad_lane() / kHalves);
@@ -52,9 +71,8 @@ class RowExchange {
     ++round_;
     const auto from_reader = [&](int reader) {
       const int lane = reader * kHalves + quad_lane() % kHalves;
-      return Moments{__shfl_sync(kWholeWarp, total.count, lane, kQuadSize),
-                     __shfl_sync(kWholeWarp, total.mean, lane, kQuadSize),
-                     __shfl_sync(kWholeWarp, total.m2, lane, kQuadSize)};
+      return map_floats(
+          total, [&](float value) { return __shfl_sync(kWholeWarp, value, lane, kQuadSize); });
     };
     return merge(from_reader(0), from_reader(1));
   }
@@ -67,19 +85,19 @@ class RowExchange {
 
   using Atomic = cuda::atomic_ref<Message, cuda::thread_scope_device>;
 
+  [[nodiscard]] FREENORM_DEVICE Mailbox<kRows>& global(int peer) const {
+    return static_cast<Mailbox<kRows>*>(params_.mailboxes)[peers_.team * peers_.count + peer];
+  }
+
   [[nodiscard]] FREENORM_DEVICE Message* slot(Mailbox<kRows>& mailbox, std::uint32_t index) const {
     return &mailbox.slots[index][warp_ * kWarpRows + fragment_row(quad_lane() % kHalves)];
   }
 
-  [[nodiscard]] FREENORM_DEVICE Mailbox<kRows>& global_mailbox(int peer) const {
-    return static_cast<Mailbox<kRows>*>(peers_.mailboxes)[peer];
-  }
-
   FREENORM_DEVICE void post(std::uint32_t index, Message message) const {
-    if (peers_.transport == Transport::kCluster) {
+    if (params_.transport == Transport::kCluster) {
       Atomic(*slot(shared_, index)).store(message, cuda::memory_order_relaxed);
-    } else if (peers_.transport == Transport::kGlobal) {
-      Atomic(*slot(global_mailbox(peers_.rank), index)).store(message, cuda::memory_order_relaxed);
+    } else if (params_.transport == Transport::kGlobal) {
+      Atomic(*slot(global(peers_.rank), index)).store(message, cuda::memory_order_relaxed);
     }
   }
 
@@ -103,29 +121,28 @@ class RowExchange {
     });
   }
 
-  [[nodiscard]] FREENORM_DEVICE Moments merge_batch(Moments total, int first_peer) const {
+  [[nodiscard]] FREENORM_DEVICE Part merge_batch(Part total, int first_peer) const {
     Message messages[kBatch];
-    if (peers_.transport == Transport::kCluster) {
+    if (params_.transport == Transport::kCluster) {
       Message* local = slot(shared_, slot_of(round_));
-      collect(messages, first_peer, [&](int offset) {
-        return static_cast<Message*>(__cluster_map_shared_rank(local, first_peer + offset));
-      });
+      collect(messages, first_peer,
+              [&](int offset) { return in_rank(local, first_peer + offset); });
     } else {
-      Message* first = slot(global_mailbox(first_peer), slot_of(round_));
+      Message* first = slot(global(first_peer), slot_of(round_));
       collect(messages, first_peer,
               [&](int offset) { return first + offset * kMailboxSlots * kRows; });
     }
-    const auto columns_left = static_cast<float>(peers_.columns - first_peer * kPeerColumns);
+    const auto columns_left = static_cast<float>(params_.columns - first_peer * kPeerColumns);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const float columns =
           fminf(fmaxf(columns_left - i * kReaders * kPeerColumns, 0), kPeerColumns);
-      const Payload payload = unseal(messages[i]);
-      total = merge(total, {columns, payload.first, payload.second});
+      total = merge(total, columns, unseal(messages[i]));
     }
     return total;
   }
 
+  const ExchangeParams& params_;
   Peers peers_;
   Mailbox<kRows>& shared_;
   int warp_;

@@ -1,49 +1,91 @@
 // One thread's share of a stretch of one row, in fp32 registers.
 #pragma once
 
-#include "device/element.cuh"
+#include "device/chunk.cuh"
+#include "norm/row_access.h"
 
 namespace freenorm::detail {
 
-// The thread has kChunks chunks of kWidth adjacent columns, `step` columns apart. A chunk lies
-// wholly inside the row or wholly past it, and is aligned to its size or to 16 bytes.
-template <int kWidth, int kChunks>
+// The usual ways for an element that is read to join a value.
+struct Replace {
+  FREENORM_DEVICE float operator()(float, float element) const { return element; }
+};
+struct Add {
+  FREENORM_DEVICE float operator()(float value, float element) const { return value + element; }
+};
+
+// The thread has kElements columns, in chunks of adjacent ones that are `step` columns apart. A
+// chunk lies wholly inside the row or wholly past it, and is aligned to its size or to 16 bytes.
+// Elements past the row read as zero.
+template <Access kAccess, int kElements>
 class RowSegment {
  public:
-  FREENORM_DEVICE RowSegment(std::int64_t row, int first_column, int step, int columns)
+  static constexpr int kWidth = width_of(kAccess);
+  static constexpr int kChunks = kElements / kWidth;
+
+  // One chunk, as it lies in memory.
+  template <class Element>
+  struct alignas(kWidth == 1 ? sizeof(Element) : 16) Stored {
+    Element elements[kWidth];
+  };
+
+  FREENORM_DEVICE RowSegment(unsigned row, unsigned first_column, unsigned step, unsigned columns)
       : row_(row), first_column_(first_column), step_(step), columns_(columns) {}
+
+  // Where the first chunk lies, and the others after it.
+  template <class Element, class Void>
+  [[nodiscard]] FREENORM_DEVICE Element* first_in(const BasicMatrix<Void>& operand) const {
+    return static_cast<Element*>(operand.data) + (row_ * operand.row_stride + first_column_);
+  }
+  [[nodiscard]] FREENORM_DEVICE unsigned offset_of(int chunk) const { return chunk * step_; }
+
+  [[nodiscard]] FREENORM_DEVICE bool has(int chunk) const {
+    return first_column_ + offset_of(chunk) < columns_;
+  }
 
   // Sets `value = combine(value, element)`, unless the operand is absent.
   template <class Combine>
-  FREENORM_DEVICE void read(const ConstMatrix& operand, Combine combine) {
-    read(operand.data, operand.dtype, row_ * operand.row_stride, combine);
+  FREENORM_DEVICE void read(ConstMatrix operand, Combine combine) {
+    operand.dtype = dtype_under<kAccess>(operand.dtype);
+    read_any_dtype(operand, combine);
   }
 
   template <class Combine>
   FREENORM_DEVICE void read(const ConstVector& operand, Combine combine) {
-    read(operand.data, operand.dtype, 0, combine);
+    read_any_dtype({operand.data, operand.dtype, 1, operand.size, 0}, combine);
   }
 
-  FREENORM_DEVICE void write(const Matrix& operand) {
-    if (operand.data == nullptr) {
-      return;
-    }
-    with_element(operand.dtype, [&]<class Element>(Element) {
-      Element* row = static_cast<Element*>(operand.data) + row_ * operand.row_stride;
-      for_each_chunk([&](int chunk, int column) {
-        Stored<Element> rounded;
+  // The same, from chunks that have been loaded.
+  template <class Element, class Combine>
+  FREENORM_DEVICE void take(const Stored<Element> (&loaded)[kChunks], Combine combine) {
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) {
-          rounded.elements[i] = static_cast<Element>(values_[chunk][i]);
-        }
-        *reinterpret_cast<Stored<Element>*>(row + column) = rounded;
-      });
-    });
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      float elements[kWidth];
+      widen(loaded[chunk], elements);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        values_[chunk][i] = combine(values_[chunk][i], elements[i]);
+      }
+    }
   }
 
+  FREENORM_DEVICE void write(Matrix operand) const {
+    if (operand.data != nullptr) {
+      with_element(dtype_under<kAccess>(operand.dtype),
+                   [&]<class Element>(Element) { write_from(first_in<Element>(operand)); });
+    }
+  }
+
+  // With the first chunk at `first`.
+  template <class Element>
+  FREENORM_DEVICE void write_from(Element* first) const {
+    for_each_chunk([&](int chunk) { store(values_[chunk], first + offset_of(chunk)); });
+  }
+
+  // Calls `function(value)` for each value inside the row.
   template <class Function>
   FREENORM_DEVICE void for_each(Function function) {
-    for_each_chunk([&](int chunk, int) {
+    for_each_chunk([&](int chunk) {
 #pragma unroll
       for (float& value : values_[chunk]) {
         function(value);
@@ -51,46 +93,76 @@ class RowSegment {
     });
   }
 
- private:
-  template <class Element>
-  struct alignas(kWidth == 1 ? sizeof(Element) : 16) Stored {
-    Element elements[kWidth];
-  };
+  // Calls `function(value, others' values...)` for every value, past the row too.
+  template <class Function, class... Others>
+  FREENORM_DEVICE void zip(Function function, const Others&... others) {
+#pragma unroll
+    for (int i = 0; i < kElements; ++i) {
+      function(values_[i / kWidth][i % kWidth], others.values_[i / kWidth][i % kWidth]...);
+    }
+  }
 
+ private:
+  // Those inside the row.
   template <class Function>
-  FREENORM_DEVICE void for_each_chunk(Function function) {
+  FREENORM_DEVICE void for_each_chunk(Function function) const {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (const int column = first_column_ + chunk * step_; column < columns_) {
-        function(chunk, column);
+      if (has(chunk)) {
+        function(chunk);
       }
+    }
+  }
+
+  // These convert two values with one instruction, where a cast would take one or two for each.
+  template <class Element>
+  static constexpr bool kIsPacked = sizeof(Stored<Element>) == sizeof(uint4);
+
+  template <class Element>
+  static FREENORM_DEVICE void widen(const Stored<Element>& stored, float (&values)[kWidth]) {
+    if constexpr (kIsPacked<Element>) {
+      Chunk<Element>{reinterpret_cast<const uint4&>(stored)}.unpack_to(values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        values[i] = static_cast<float>(stored.elements[i]);
+      }
+    }
+  }
+
+  template <class Element>
+  static FREENORM_DEVICE void store(const float (&values)[kWidth], Element* destination) {
+    if constexpr (kIsPacked<Element>) {
+      *reinterpret_cast<uint4*>(destination) = Chunk<Element>::rounding(values).bits;
+    } else {
+      Stored<Element> rounded;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        rounded.elements[i] = static_cast<Element>(values[i]);
+      }
+      *reinterpret_cast<Stored<Element>*>(destination) = rounded;
     }
   }
 
   template <class Combine>
-  FREENORM_DEVICE void read(const void* data, DType dtype, std::int64_t offset, Combine combine) {
-    if (data == nullptr) {
+  FREENORM_DEVICE void read_any_dtype(const ConstMatrix& operand, Combine combine) {
+    if (operand.data == nullptr) {
       return;
     }
-    with_element(dtype, [&]<class Element>(Element) {
-      const Element* row = static_cast<const Element*>(data) + offset;
-      // All loads start before any is used.
-      Stored<Element> loaded[kChunks] = {};
-      for_each_chunk([&](int chunk, int column) {
-        loaded[chunk] = *reinterpret_cast<const Stored<Element>*>(row + column);
+    with_element(operand.dtype, [&]<class Element>(Element) {
+      const Element* first = first_in<const Element>(operand);
+      Stored<Element> loaded[kChunks] = {};  // All loads start before any is used.
+      for_each_chunk([&](int chunk) {
+        loaded[chunk] = *reinterpret_cast<const Stored<Element>*>(first + offset_of(chunk));
       });
-#pragma unroll
-      for (int i = 0; i < kChunks * kWidth; ++i) {
-        float& value = values_[i / kWidth][i % kWidth];
-        value = combine(value, static_cast<float>(loaded[i / kWidth].elements[i % kWidth]));
-      }
+      take(loaded, combine);
     });
   }
 
-  std::int64_t row_;
-  int first_column_;
-  int step_;
-  int columns_;
+  unsigned row_;
+  unsigned first_column_;
+  unsigned step_;
+  unsigned columns_;
   float values_[kChunks][kWidth] = {};
 };
 

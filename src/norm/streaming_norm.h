@@ -19,6 +19,10 @@ struct StreamingNormParams {
   ConstMatrix post_residual = {};
   Matrix output;
   Matrix sum = {};
+  Matrix normalized = {};
+  Matrix sum_copy = {};
+  float* mean = nullptr;
+  float* rstd = nullptr;
 };
 
 cudaError_t launch_streaming_norm(const StreamingNormParams& params, cudaStream_t stream);

@@ -107,27 +107,58 @@ std::optional<ConstMatrix> Operands::matrix(const OptionalTensor& tensor) {
   return tensor ? std::optional(matrix(*tensor)) : std::nullopt;
 }
 
+ConstVector Operands::vector(const Tensor& tensor) {
+  const ConstMatrix row = matrix(tensor);
+  return {row.data, row.dtype, row.columns};
+}
+
 std::optional<ConstVector> Operands::vector(const OptionalTensor& tensor) {
-  if (!tensor) {
-    return std::nullopt;
+  return tensor ? std::optional(vector(*tensor)) : std::nullopt;
+}
+
+void* Operands::add_result(const std::vector<std::int64_t>& sizes, ScalarType dtype) {
+  OptionalTensor& tensor = results_.emplace_back();
+  if (purpose_ == Purpose::kPlan) {
+    return nullptr;
   }
-  const ConstMatrix row = matrix(*tensor);
-  return ConstVector{row.data, row.dtype, row.columns};
+  return tensor.emplace(allocate(x_, sizes, dtype)).mutable_data_ptr();
 }
 
 Matrix Operands::result(std::int64_t columns, ScalarType dtype) {
-  Matrix view{nullptr, dtype_of(dtype), packed_like(x_).rows, columns};
-  if (purpose_ == Purpose::kRun) {
-    std::vector<std::int64_t> sizes = x_.sizes().vec();
-    sizes.back() = columns;
-    view.data = results_.emplace_back(allocate(x_, sizes, dtype)).mutable_data_ptr();
-  }
-  return view;
+  std::vector<std::int64_t> sizes = x_.sizes().vec();
+  sizes.back() = columns;
+  return {add_result(sizes, dtype), dtype_of(dtype), packed_like(x_).rows, columns};
 }
 
-Results Operands::results() const {
-  return {results_.at(0),
-          results_.size() > 1 ? results_[1] : allocate(x_, {0}, results_[0].scalar_type())};
+std::optional<Matrix> Operands::result(std::int64_t columns, OptionalType dtype) {
+  if (!dtype) {
+    results_.emplace_back();
+    return std::nullopt;
+  }
+  return result(columns, *dtype);
+}
+
+std::optional<Vector> Operands::vector_result(std::int64_t size, OptionalType dtype) {
+  if (!dtype) {
+    results_.emplace_back();
+    return std::nullopt;
+  }
+  return Vector{add_result({size}, *dtype), dtype_of(*dtype), size};
+}
+
+std::optional<Vector> Operands::statistic(bool is_wanted) {
+  return vector_result(packed_like(x_).rows,
+                       is_wanted ? OptionalType(ScalarType::Float) : std::nullopt);
+}
+
+std::vector<Tensor> Operands::present_results() const {
+  std::vector<Tensor> present;
+  for (const OptionalTensor& tensor : results_) {
+    if (tensor) {
+      present.push_back(*tensor);
+    }
+  }
+  return present;
 }
 
 Workspace Operands::workspace(std::size_t bytes) {

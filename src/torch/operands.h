@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "freenorm/views.h"
@@ -16,7 +17,7 @@ namespace freenorm::detail {
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
-using Results = std::tuple<Tensor, Tensor>;
+using OptionalType = std::optional<ScalarType>;
 
 // Python sees a ValueError or a RuntimeError.
 void raise_unless_ok(const Status& status);
@@ -31,27 +32,46 @@ class Operands {
 
   ConstMatrix matrix(const Tensor& tensor);
   ConstMatrix weight(const Tensor& tensor);  // May also stay column-major.
+  ConstVector vector(const Tensor& tensor);
   std::optional<ConstMatrix> matrix(const OptionalTensor& tensor);
   std::optional<ConstVector> vector(const OptionalTensor& tensor);
 
-  // A new tensor with the leading dimensions of x.
+  // These make new tensors: with the leading dimensions of x, and with one dimension.
   Matrix result(std::int64_t columns, ScalarType dtype);
+  std::optional<Matrix> result(std::int64_t columns, OptionalType dtype);
+  std::optional<Vector> vector_result(std::int64_t size, OptionalType dtype);
 
-  // The first two results. An empty tensor stands in for a second one that was never made.
-  [[nodiscard]] Results results() const;
+  // One fp32 value for each row of x.
+  std::optional<Vector> statistic(bool is_wanted);
 
-  [[nodiscard]] const std::vector<Tensor>& all_results() const { return results_; }
+  // The results from the `kFirst` on, in the order in which they were asked for. Those that had no
+  // dtype are none.
+  template <std::size_t kCount, std::size_t kFirst = 0>
+  [[nodiscard]] auto optional_results() const {
+    return [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
+      return std::make_tuple(results_.at(kFirst + kIndex)...);
+    }(std::make_index_sequence<kCount - kFirst>());
+  }
+
+  // The same, where the schema says that the first is always there.
+  template <std::size_t kCount>
+  [[nodiscard]] auto results() const {
+    return std::tuple_cat(std::tuple(present_results().front()), optional_results<kCount, 1>());
+  }
+
+  [[nodiscard]] std::vector<Tensor> present_results() const;
 
   Workspace workspace(std::size_t bytes);
 
  private:
   ConstMatrix packed_copy(const Tensor& tensor);
+  void* add_result(const std::vector<std::int64_t>& sizes, ScalarType dtype);
   [[nodiscard]] std::optional<ConstMatrix> in_place(const Tensor& tensor) const;
 
   const Tensor& x_;
   Purpose purpose_;
   std::vector<Tensor> temporaries_;
-  std::vector<Tensor> results_;
+  std::vector<OptionalTensor> results_;
 };
 
 }  // namespace freenorm::detail

@@ -232,6 +232,33 @@ def test_autocast_follows_each_region_and_gives_fp32_gradients(device, operation
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+def test_vmap_over_inputs_and_over_gradients(device, name, norm):
+    call = OPERATIONS[name].make(device, 8, norm=norm, options=VECTORS, activation="gelu")
+    x = call["x"].requires_grad_()
+    batch = torch.stack([x, -x])
+    outputs = torch.vmap(lambda each: run(call | {"x": each})[0])(batch)
+    assert_equal(list(outputs), [run(call | {"x": each})[0] for each in batch])
+
+    def backward(grad):
+        return torch.autograd.grad(outputs[0], x, grad, retain_graph=True)[0]
+
+    grads = torch.randn_like(outputs)
+    assert_equal(list(torch.vmap(backward)(grads)), [backward(grad) for grad in grads])
+
+
+@pytest.mark.parametrize("activation", list(ACTIVATIONS)[1:])
+def test_a_preactivation_below_fp16s_range_has_a_finite_gradient(device, activation):
+    call = OPERATIONS["norm_linear"].make(
+        device, norm="rms", dtype=torch.float16, activation=activation
+    )
+    call["x"].abs_()
+    call["weight"][0] = -20000
+    upstream = torch.ones(len(call["x"]), WIDTH, device=device)
+    upstream[:, 0] = 2**-10
+    assert all(grad.isfinite().all() for grad in gradients(run, call, [upstream]))
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_cpu_path_differentiates_without_the_operators(monkeypatch, name, norm):
     monkeypatch.undo()
     assert not check_gradients(run, OPERATIONS[name].make("cpu", norm=norm, options=EVERYTHING))

@@ -125,7 +125,7 @@ def test_a_product_with_a_large_mean_cancels_nothing(path, dtype, n):
 
 
 @pytest.mark.parametrize(
-    ("operands", "rstd"), [(2**9, 2**-12), (2**-9, 2**9)], ids=["huge", "tiny"]
+    ("operands", "rstd"), [(2**9, 2**-12), (2**-10, 2**11)], ids=["huge", "tiny"]
 )
 @pytest.mark.parametrize("options", [(), ("norm_weight",)], ids="+".join)
 def test_an_fp16_product_may_leave_fp16s_range(path, norm, operands, rstd, options):

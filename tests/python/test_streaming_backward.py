@@ -10,12 +10,12 @@ from gradient_support import (
     gradients,
 )
 from operations import OPERATIONS, OPTIONS
-from support import VECTORS, misaligned, run
+from support import VECTORS, map_tensors, misaligned, run, unfused
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")
 
 # Teams of 4 to 512 threads, and rows in one, two and three segments, in chunks and not.
-WIDTHS = [1, 7, 64, 72, 257, 768, 1152, 4104, 4105, 8192, 8200, 20000]
+WIDTHS = [1, 7, 64, 72, 257, 768, 1152, 1792, 4104, 4105, 8192, 8200, 20000]
 VARIANTS = {
     "plain": {"options": ()},
     "affine": {"options": VECTORS, "dtype": torch.float16},
@@ -64,6 +64,42 @@ def test_only_the_sum_is_used(device, name, norm):
     grad_sum = correlated_upstream(call)[1]
     (grad,) = gradients(lambda c: run(c)[1:], call, [grad_sum], ["residual"])
     assert torch.equal(grad, grad_sum)
+
+
+def test_an_unused_output_gives_the_norms_bias_no_gradient(device):
+    call = OPERATIONS["norm"].make(device, norm="layer", options=OPTIONS)
+    call = map_tensors(torch.Tensor.requires_grad_, call)
+    run(call)[1].sum().backward()
+    assert call["residual"].grad.eq(1).all()
+    assert call["norm_bias"].grad is None
+
+
+@pytest.mark.parametrize("width", [1024, 8200])
+@pytest.mark.parametrize("name", ["norm", "linear_norm"])
+def test_one_value_dominates_its_row_and_the_gradient(device, name, norm, dtype, width):
+    call = OPERATIONS[name].make(
+        device, 64, 64, width, norm=norm, dtype=dtype, options=["residual"]
+    )
+    call["residual"][:, 0] = 3000 + 1000 * torch.rand(64)
+    (output,) = unfused(call)
+    check_gradients(run, call, [output + 0.03 * torch.randn_like(output)])
+
+
+def test_a_large_fp32_residual_stream(path, norm, dtype):
+    options = (*VECTORS, "residual", "return_sum")
+    call = OPERATIONS["linear_norm"].make(
+        path.device, norm=norm, dtype=dtype, options=options, fp32=(*VECTORS, "residual")
+    )
+    call["residual"] *= 64
+    upstream = correlated_upstream(call)
+    with path.forced():
+        check_gradients(run, call, [upstream[0], torch.zeros_like(upstream[1])])
+
+
+def test_one_row_with_any_stride(device, norm):
+    call = OPERATIONS["norm"].make(device, 1, n=256, norm=norm, options=["return_sum"])
+    upstream = [grad.as_strided((1, 256), (1, 1)) for grad in correlated_upstream(call)]
+    check_gradients(run, call | {"x": call["x"].as_strided((1, 256), (1, 1))}, upstream)
 
 
 @pytest.mark.gpu

@@ -88,7 +88,7 @@ class NormBackward(Workload):
         operator, is_layer = _operators.norm_backward, self.norm == "layer"
         run = operator.reference if _library.obstacle(inputs["x"], self.dtype) else operator
         rows = inputs["x"], inputs.get("mean"), inputs["rstd"], False
-        norm = inputs["norm_weight"], inputs.get("grad_sum"), is_layer, False
+        norm = inputs["norm_weight"], inputs.get("grad_sum"), is_layer, EPS, False
         dtypes = self.dtype, None, self.dtype, self.dtype if is_layer else None, None
         found = run(inputs["grad_output"], *rows, *norm, *dtypes)
         return tuple(gradient for gradient in found if gradient is not None)

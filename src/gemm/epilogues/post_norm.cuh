@@ -13,7 +13,6 @@ namespace freenorm::detail {
 
 template <TileShape kTile, class Element>
 class PostNorm {
-  using Writer = OutputWriter<Element>;
   static constexpr int kPanels = kTile.columns / Panel<Element>::kColumns;
 
  public:
@@ -29,8 +28,8 @@ class PostNorm {
   };
 
   static constexpr bool kNeedsWholeRows = true;
-  // One to receive the rows' statistics, then one for each panel of the output.
-  static constexpr int kSteps = 1 + kPanels;
+  static constexpr bool kSumsLinears = false;
+  static constexpr int kStages = kTile.stages();
 
   FREENORM_DEVICE PostNorm(const Params& params, Storage& storage, StageRing& ring,
                            const TileSchedule& schedule, const Assignment& work, int warp)
@@ -38,12 +37,7 @@ class PostNorm {
         storage_(storage),
         stream_(params.stream, storage.stream, ring, warp),
         writer_(storage.output, warp),
-        exchange_({.transport = params.transport,
-                   .mailboxes = static_cast<Mailbox<kTile.rows>*>(params.mailboxes) +
-                                work.first.row * schedule.column_tiles,
-                   .count = schedule.column_tiles,
-                   .rank = work.first.column,
-                   .columns = params.columns},
+        exchange_(params.exchange, {schedule.column_tiles, work.first.column, work.first.row},
                   storage.mailbox, warp),
         warp_(warp),
         column_(work.first.column * kTile.columns) {}
@@ -51,13 +45,11 @@ class PostNorm {
   FREENORM_DEVICE void prepare() const {
     stream_.prepare();
     writer_.prepare();
-    if (params_.transport == Transport::kCluster) {
-      exchange_.clear();
-    }
+    exchange_.clear(Transport::kCluster);
   }
 
   [[nodiscard]] FREENORM_DEVICE bool needs_whole_grid() const {
-    return params_.transport == Transport::kGlobal;
+    return exchange_.needs_whole_grid();
   }
 
   [[nodiscard]] FREENORM_DEVICE bool shares_ring() const { return stream_.active(); }
@@ -71,9 +63,7 @@ class PostNorm {
   }
 
   FREENORM_DEVICE void start() const {
-    if (params_.transport == Transport::kGlobal) {
-      exchange_.clear();
-    }
+    exchange_.clear(Transport::kGlobal);
 #pragma unroll 1
     for (int i = threadIdx.x; i < kTile.columns; i += kTile.consumer_threads()) {
       const NormParams& norm = params_.norm;
@@ -99,7 +89,8 @@ class PostNorm {
       }
       stream_.apply(tile);
     }
-    held_.hold(tile, min(params_.columns - column_, kTile.columns), params_.norm.subtracts_mean);
+    held_.hold(tile, min(params_.exchange.columns - column_, kTile.columns),
+               params_.norm.subtracts_mean);
   }
 
   // Runs under the next tile's MMAs, which `pace(step)` keeps going.
@@ -108,9 +99,13 @@ class PostNorm {
     exchange_.send(held_.moments());
     pace(0);
     if (params_.finish == Finish::kWithAddend) {
-      Writer::prefetch(params_.addend, {held_row_, column_}, kPanels);
+      prefetch_panels<Element>(params_.addend, {held_row_, column_}, kTile.columns);
     }
-    held_.complete(exchange_.receive(held_.moments()), params_.norm.eps);
+    const Moments row = exchange_.receive(held_.moments());
+    held_.complete(row, params_.norm.eps);
+    if (params_.statistics_rows > 0 && column_ == 0) {
+      store_statistics(row);
+    }
     // One branch here, not several in each step: a jump costs an instruction cache miss.
     if (params_.finish == Finish::kPlain) {
       store_panels<Finish::kPlain>(pace);
@@ -120,6 +115,9 @@ class PostNorm {
       store_panels<Finish::kGainAndBias>(pace);
     } else {
       store_panels<Finish::kWithAddend>(pace);
+    }
+    if (params_.stores_normalized) {
+      store_normalized(pace);
     }
   }
 
@@ -133,10 +131,32 @@ class PostNorm {
       const auto strip_at = [&](int group) { return finished<kFinish>(first_group + group); };
       pace(1 + panel);
       if constexpr (kFinish == Finish::kWithAddend) {
-        writer_.store_sum(params_.output, corner, strip_at, params_.addend);
+        writer_.store_sum<Element>(params_.output, corner, strip_at, params_.addend, [] {});
       } else {
-        writer_.store(params_.output, corner, strip_at);
+        writer_.store<Element>(params_.output, corner, strip_at);
       }
+    }
+  }
+
+  // Both of a row's lanes store, as a predicate for one would cost a register that is not there.
+  FREENORM_DEVICE void store_statistics(Moments row) const {
+    const int index = held_row_ + fragment_row(quad_lane() % kHalves);
+    if (params_.mean != nullptr && index < params_.statistics_rows) {
+      params_.mean[index] = row.mean;
+    }
+    if (params_.rstd != nullptr && index < params_.statistics_rows) {
+      params_.rstd[index] = rstd(row, params_.norm.eps);
+    }
+  }
+
+  template <class Pace>
+  FREENORM_DEVICE void store_normalized(Pace pace) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int first_group = panel * Panel<Element>::kGroups;
+      pace(1 + kPanels + panel);
+      writer_.store<Element>(params_.normalized, {held_row_, column_ + first_group * kGroupColumns},
+                             [&](int group) { return held_.normalized(first_group + group); });
     }
   }
 
@@ -155,8 +175,8 @@ class PostNorm {
   const Params& params_;
   Storage& storage_;
   ResidualStream<kTile, Element> stream_;
-  Writer writer_;
-  RowExchange<kTile.rows, kTile.columns> exchange_;
+  OutputWriter writer_;
+  RowExchange<kTile.rows, kTile.columns, Moments> exchange_;
   int warp_;
   int column_;
 

@@ -12,15 +12,23 @@ namespace freenorm::detail {
 enum class Finish : std::uint8_t { kPlain, kGain, kGainAndBias, kWithAddend };
 
 struct PostNormParams {
-  CUtensorMap output;  // In panels, like `addend`.
+  CUtensorMap output;  // In panels, like the next two.
   CUtensorMap addend;
+  CUtensorMap normalized;
   ResidualStreamParams stream;
   Finish finish;
   NormParams norm;
   ConstVector bias;  // Of size zero when absent.
-  int columns;
-  Transport transport;
-  void* mailboxes;  // For Transport::kGlobal: one for each CTA.
+  ExchangeParams exchange;
+  float* mean;  // Null when not wanted, like the next.
+  float* rstd;
+  int statistics_rows;  // Zero if neither is wanted.
+  bool stores_normalized;
+
+  // One to receive the rows' statistics, then one for each panel.
+  [[nodiscard]] int steps(TileShape tile) const {
+    return 1 + tile.columns / kBoxEdge * (stores_normalized ? 2 : 1);
+  }
 };
 
 // `tile` is one of kTileShapes.

@@ -18,6 +18,7 @@ class PreNorm {
   using Terms = typename TermStream<kTile>::Terms;
   using Tile = Accumulator<kTile.columns>;
   static constexpr int kPanelGroups = Panel<Element>::kGroups;
+  static constexpr int kPanels = Tile::kGroups / kPanelGroups;
 
  public:
   using Params = PreNormParams;
@@ -28,8 +29,8 @@ class PreNorm {
   };
 
   static constexpr bool kNeedsWholeRows = false;
-  // One for each panel of the output.
-  static constexpr int kSteps = Tile::kGroups / kPanelGroups;
+  static constexpr bool kSumsLinears = false;
+  static constexpr int kStages = kTile.stages();
 
   FREENORM_DEVICE PreNorm(const Params& params, Storage& storage, StageRing&, const TileSchedule&,
                           const Assignment& work, int warp)
@@ -87,16 +88,21 @@ class PreNorm {
   template <class Pace>
   FREENORM_DEVICE void store_held(Pace pace) {
 #pragma unroll 1
-    for (int index = 0; index < kSteps; ++index) {
+    for (int index = 0; index < kPanels; ++index) {
       pace(index);
       const Corner corner{held_place_.row + warp_ * kWarpRows,
                           held_place_.column + index * Panel<Element>::kColumns};
-      writer_.store_panel(params_.outputs[held_place_.linear], corner, [&](Panel<Element> panel) {
-        write_held<0, kSteps>(index, panel);
-        if (__builtin_expect(params_.activates != 0, 0)) {
-          activate_in_place(panel);
-        }
-      });
+      writer_.store_panel<Element>(
+          params_.outputs[held_place_.linear], corner, [&](Panel<Element> panel) {
+            write_held<0, kPanels>(index, panel);
+            if (__builtin_expect(params_.activates != 0, 0)) {
+              if (params_.stores_preactivations) {
+                writer_.store_as_it_is(params_.preactivations[held_place_.linear], corner);
+                wait_for_stores();
+              }
+              activate_in_place(panel);
+            }
+          });
     }
   }
 
@@ -144,11 +150,7 @@ class PreNorm {
     } else {
 #pragma unroll
       for (int first = 0; first < kPanelGroups; first += Strip::kGroups) {
-        PackedStrip strip;
-        strip.for_each([&](std::uint32_t& pair, int group, int half) {
-          pair = held_.pairs[kFirst * kPanelGroups + first + group][half];
-        });
-        panel.write(strip, first);
+        panel.write(held_.strip(kFirst * kPanelGroups + first), first);
       }
     }
   }
@@ -170,7 +172,7 @@ class PreNorm {
   const Params& params_;
   Storage& storage_;
   TermStream<kTile> terms_;
-  OutputWriter<Element> writer_;
+  OutputWriter writer_;
   BoxMoments<Element> moments_;
   int warp_;
   bool measures_;

@@ -8,7 +8,8 @@
 namespace freenorm::detail {
 
 struct PreNormParams {
-  CUtensorMap outputs[kMaxLinears];  // In panels.
+  CUtensorMap outputs[kMaxLinears];  // In panels, like the next.
+  CUtensorMap preactivations[kMaxLinears];
   ColumnTerms terms[kMaxLinears];
   int depth;  // K.
   float eps;
@@ -18,6 +19,10 @@ struct PreNormParams {
   bool subtracts_mean;  // Then every linear has sums.
   bool has_scales;      // In every linear.
   bool has_offsets;     // In any of the linears.
+  bool stores_preactivations;
+
+  // One for each panel of the output.
+  [[nodiscard]] static int steps(TileShape tile) { return tile.columns / kBoxEdge; }
 };
 
 // `tile` is one of kTileShapes.

@@ -52,12 +52,12 @@ TEST(Pacing, MeasuringStaggersEvenShallowTiles) {
   EXPECT_LT(pacing.groups[0].due(0), pacing.groups[1].due(0));
 }
 
-TEST(Pacing, ReloadingLeavesTwoBlocksForTheLastLoadWhereATileHasThem) {
-  for (int blocks = 3; blocks <= 64; ++blocks) {
+TEST(Pacing, ReloadingLeavesABlockForTheLastLoadWhereATileHasOne) {
+  for (int blocks = 2; blocks <= 64; ++blocks) {
     for (int steps = 1; steps <= kMostSteps; ++steps) {
       for (const StepPacing& group :
            pacing_for({128, 256}, steps, blocks, Extra::kReloading).groups) {
-        expect_steps_in_order(group, steps, blocks - 2);
+        expect_steps_in_order(group, steps, blocks - 1);
       }
     }
   }

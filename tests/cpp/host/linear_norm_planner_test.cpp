@@ -170,7 +170,7 @@ TEST(BackwardPlanner, TheUnfusedWorkspaceHoldsASlabsSegmentSumsHoweverItIsAligne
     for (const bool in_chunks : {false, true}) {
       const int segments = SweepShape::of(config.slab_rows, problem.n, in_chunks, 132).segments;
       ASSERT_GE(config.segment_sums_bytes,
-                segments > 1 ? config.slab_rows * segments * sizeof(GradientSums) : 0);
+                segments > 1 ? config.slab_rows * segments * sizeof(SegmentSums) : 0);
     }
     ASSERT_EQ((config.product_bytes + config.scratch_bytes) % Workspace::kAlignment, 0);
     const std::size_t bytes = choose(backward(problem), kA100, {}).plan.workspace_bytes;

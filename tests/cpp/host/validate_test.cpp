@@ -58,6 +58,7 @@ TEST(Validate, NamesTheArgumentAtFault) {
       {"output is fp32", [](Arguments& a) { a.output.dtype = DType::kFloat32; }},
       {"output has strides", [](Arguments& a) { a.output.row_stride = 16; }},
       {"sum has shape", [](Arguments& a) { a.sum->rows = 6; }},
+      {"sum_copy has shape [5, 16]", [](Arguments& a) { a.sum_copy = matrix(5, 16); }},
       {"normalized has shape [5, 16]", [](Arguments& a) { a.normalized = matrix(5, 16); }},
       {"rstd has size 24", [](Arguments& a) { a.rstd = vector(24, DType::kFloat32); }},
       {"rstd is bf16", [](Arguments& a) { a.rstd = vector(5); }},
@@ -105,7 +106,7 @@ TEST(Problem, FusesWhatTheCopyEngineCanRead) {
       [](Arguments& a) { a.x.row_stride = 1 << 30; },
       [](Arguments& a) { a.bias->data = &memory[4]; },
       [](Arguments& a) { a.residual->dtype = a.sum->dtype = DType::kFloat32; },
-      [](Arguments& a) { a.normalized = matrix(5, 24, DType::kFloat32); },
+      [](Arguments& a) { a.sum_copy = matrix(5, 24); },
   };
   for (const Change& change : changes) {
     EXPECT_TRUE(validated(change).ok());
@@ -122,7 +123,8 @@ TEST(Problem, LeavesOtherValidCallsUnfused) {
       [](Arguments& a) { a.residual->data = &memory[8]; },
       [](Arguments& a) { a.sum->dtype = DType::kFloat32; },
       [](Arguments& a) { a.post_residual->dtype = DType::kFloat32; },
-      [](Arguments& a) { a.normalized = matrix(5, 24, DType::kFloat16); },
+      [](Arguments& a) { a.normalized = matrix(5, 24, DType::kFloat32); },
+      [](Arguments& a) { a.sum_copy = matrix(5, 24, DType::kFloat32); },
       [](Arguments& a) { a.normalized->row_stride = 28; },
   };
   for (const Change& change : changes) {

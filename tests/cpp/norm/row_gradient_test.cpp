@@ -117,5 +117,29 @@ TEST(InputGradient, IsExactlyZeroForAConstantGradientThatIsItsOwnPivot) {
   }
 }
 
+TEST(SegmentSums, MakeUpForTheRoundingOfAValueThatDominatesItsRow) {
+  Row x(kColumns, 1);
+  x[0] = 1000;
+  const ExactNorm norm = exact_norm(x, NormKind::kRms);
+  const auto rstd = static_cast<float>(norm.rstd);
+  const auto rounded = static_cast<float>(norm.normalized[0] * (1 + 0x1p-9));
+  SegmentSums first;
+  SegmentSums rest;
+  first.add(1, rounded);
+  for (std::size_t i = 1; i < kColumns; ++i) {
+    rest.add(0, static_cast<float>(norm.normalized[i]));
+  }
+  Row gradient(kColumns, 0);
+  gradient[0] = 1;
+  const double exact =
+      exact_input_gradient(gradient, norm.normalized, norm.rstd, NormKind::kRms)[0];
+  const auto error_with = [&](GradientSums sums) {
+    return std::abs(input_gradient({0, sums.products}, kColumns, rstd)(1, rounded) / exact - 1);
+  };
+  const SegmentSums row = merge(first, rest);
+  EXPECT_LT(error_with(row.corrected(kColumns, rstd, Norm{}.eps)), 0.01);
+  EXPECT_GT(error_with(row.gradient), 10);
+}
+
 }  // namespace
 }  // namespace freenorm::detail

@@ -80,11 +80,13 @@ TEST(SweepShape, TakesAllRowsAtOnceOrFillsTheDevice) {
   });
 }
 
-TEST(SweepShape, ATeamIsAPowerOfTwoWithinAWarpOrElseWholeWarps) {
+TEST(SweepShape, ATeamIsAPowerOfTwoWithinAWarpOrElseWholeHalfWarps) {
   for_each_sweep([](const Sweep& sweep) {
     const int team = sweep.shape.team;
     ASSERT_GE(team, 4);
-    EXPECT_EQ(team <= kWarpSize ? kWarpSize % team : team % kWarpSize, 0);
+    EXPECT_EQ(team <= kWarpSize ? kWarpSize % team : team % kHalfWarp, 0);
+    // Half a warp adds up the sums of a team's halves.
+    EXPECT_TRUE(team % kWarpSize == 0 || team / kHalfWarp <= kHalfWarp);
   });
 }
 
@@ -97,6 +99,11 @@ TEST(SweepShape, ABlockIsWholeWarpsWithABarrierForEachTeamThatNeedsOne) {
     EXPECT_EQ(shape.team * shape.teams % kWarpSize, 0);
     EXPECT_TRUE(shape.team <= kWarpSize || shape.teams <= kTeamBarriers);
   });
+}
+
+TEST(SweepShape, TeamsShareAWarpOnlyIfThatMakesRoomForMore) {
+  EXPECT_EQ(SweepShape::of(1000, 768, true, 132).team, 48);
+  EXPECT_EQ(SweepShape::of(1000, 2304, true, 132).team, 160);
 }
 
 TEST(SweepShape, EachPartHasRoomForEveryColumn) {

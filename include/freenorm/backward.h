@@ -1,0 +1,91 @@
+// A norm's backward pass, on its own and inside the GEMM beside it.
+//
+// `normalized` is a norm's output before its gain and its bias, and `rstd` the factor that each row
+// was scaled by. The forward calls can write both. Pass the same `norm` as they had. Every sum is
+// taken in fp32 and in a fixed order.
+//
+// Each operation has a function that finds its plan and its workspace for the current device. That
+// reads no tensor: of each pointer, only the alignment counts, and null passes as aligned. The
+// operation itself is enqueued on `stream`. It neither allocates device memory nor waits, and can
+// be captured in a graph. Outputs overlap nothing.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "freenorm/norm.h"
+#include "freenorm/plan.h"
+#include "freenorm/status.h"
+#include "freenorm/views.h"
+
+namespace freenorm {
+
+// A linear layer that reads the norm's output. The weight has a stride of 1 in either dimension.
+struct LinearGradient {
+  ConstMatrix grad_output = {};  // [M, K], where each linear has its own K.
+  ConstMatrix weight = {};       // [K, N]
+};
+
+// grad_input = norm_backward(sum of grad_output @ weight) + grad_sum
+//
+// The linears share a dtype, bf16 or fp16. The other matrices may have any dtype.
+struct LinearNormBackwardArguments {
+  std::span<const LinearGradient> linears = {};  // At least one.
+  ConstMatrix normalized = {};                   // [M, N]
+  ConstVector rstd = {};                         // [M], in fp32.
+  Norm norm = {};
+  std::optional<ConstMatrix> grad_sum = {};  // [M, N]
+  Matrix grad_input = {};                    // [M, N]
+  PlanRequest request = {};
+};
+
+Status plan_linear_norm_backward(const LinearNormBackwardArguments& arguments, Plan& plan);
+Status linear_norm_backward(const LinearNormBackwardArguments& arguments, Workspace workspace,
+                            Stream stream);
+
+// grad_input = norm_backward(grad_output) + grad_sum, and the gradients of the parameters.
+//
+// All matrices have one shape, and any dtype. So may the vectors of N. Only the outputs that are
+// present are computed. Normalized rows are measured again, to make up for their rounding.
+struct NormalizeBackwardArguments {
+  ConstMatrix grad_output = {};
+  ConstMatrix x = {};  // The norm's input or, if `is_normalized`, the normalized rows.
+  bool is_normalized = false;
+  std::optional<ConstVector> mean =
+      {};                 // [M], in fp32. For the input of a LayerNorm, and no other.
+  ConstVector rstd = {};  // [M], in fp32.
+  Norm norm = {};
+  std::optional<ConstMatrix> grad_sum = {};
+  std::optional<Matrix> grad_input = {};
+  std::optional<Matrix> grad_input_copy = {};  // The same values, in another dtype.
+  std::optional<Vector> grad_norm_weight = {};
+  std::optional<Vector> grad_norm_bias = {};
+  std::optional<Vector> grad_bias = {};  // Of a bias before the norm: grad_input's column sums.
+};
+
+Status plan_normalize_backward(const NormalizeBackwardArguments& arguments, Plan& plan);
+Status normalize_backward(const NormalizeBackwardArguments& arguments, Workspace workspace,
+                          Stream stream);
+
+// The gradients of a linear's weight and of the affine of the norm before it, from those that the
+// linear would have with that affine folded in:
+//
+//   grad_weight      = grad_folded * gain + outer(grad_bias, norm.bias)
+//   grad_norm_weight = column sums of weight * grad_folded
+//   grad_norm_bias   = grad_bias @ weight
+//
+// So linear_norm_backward need not find them. The matrices have contiguous rows and any dtype.
+struct FoldBackwardArguments {
+  Norm norm = {};
+  ConstMatrix weight = {};                      // [K, N]
+  std::optional<ConstMatrix> grad_folded = {};  // [K, N]: grad_output.T @ normalized, best in fp32.
+  std::optional<ConstVector> grad_bias = {};    // [K], in fp32: grad_output's column sums.
+  std::optional<Matrix> grad_weight = {};       // [K, N]
+  std::optional<Vector> grad_norm_weight = {};  // [N]
+  std::optional<Vector> grad_norm_bias = {};    // [N]
+};
+
+Status plan_fold_backward(const FoldBackwardArguments& arguments, Plan& plan);
+Status fold_backward(const FoldBackwardArguments& arguments, Workspace workspace, Stream stream);
+
+}  // namespace freenorm

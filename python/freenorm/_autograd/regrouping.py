@@ -1,0 +1,224 @@
+"""The backward pass of a norm together with the linear layers that follow it.
+
+As a rule the norm's part runs in the input-gradient GEMM, and the gradient of the norm's output is
+never stored. That of its affine then comes from the weights' gradients: see `fold_backward` in
+include/freenorm/backward.h.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from freenorm import _operators, _plan
+from freenorm._activations import ACTIVATIONS
+from freenorm._autograd import steps
+from freenorm._autograd.node import Tensors, any_wanted, wanted
+from freenorm._autograd.steps import NormStep, Rows
+from freenorm._calls import LinearNormLinearCall, NormLinearCall
+from freenorm._reference import add, as_rows, wide_dtype
+
+# Gives the norm's output in the weights' dtype, with these parameters, and the rows behind it.
+RowSource = Callable[[Tensor | None, Tensor | None], tuple[Tensor, Rows]]
+
+
+class Found(NamedTuple):
+    input: Tensor | None
+    weights: list[Tensor | None]
+    biases: list[Tensor | None]
+    norm_weight: Tensor | None
+    norm_bias: Tensor | None
+
+
+class _Linear(NamedTuple):
+    """One whose output has a gradient."""
+
+    place: int  # Among the call's.
+    grad: Tensor  # Of the activation's input.
+    weight: Tensor  # Empty if nothing needs it.
+
+
+def _total(parts: Sequence[Tensor | None]) -> Tensor | None:
+    present = [part for part in parts if part is not None]
+    return reduce(add, present) if present else None
+
+
+class NormThenLinears:
+    def __init__(
+        self,
+        call: NormLinearCall | LinearNormLinearCall,
+        weights: Sequence[Tensor],
+        biases: Tensors,
+        needs_input: bool,
+        has_scales: bool = False,
+    ) -> None:
+        """With `has_scales`, the weights that `gradients` gets are in fp32."""
+        self.step = NormStep(call.subtracts_mean, call.eps, call.zero_centered)
+        self._activation = ACTIVATIONS[call.activation]
+        self._needs_weight = [weight.requires_grad for weight in weights]
+        self._needs_bias = [any_wanted(bias) for bias in biases]
+        self._transposed = [steps.is_transposed(weight) for weight in weights]
+        self._gain_dtype, self._shift_dtype = wanted(call.norm_weight), wanted(call.norm_bias)
+        self._has_affine = call.norm_weight is not None or call.norm_bias is not None
+        self.needs_rows = needs_input or any_wanted(call.norm_weight, *weights)
+        self.needs_weights = (
+            needs_input
+            or any_wanted(call.norm_weight, call.norm_bias)
+            or (self._has_affine and any(self._needs_weight))
+        )
+
+        # Finding the affine's gradients moves 10 more bytes for each element of the weights, and
+        # saves about 5 for each of the norm's. For a frozen weight, it would take a whole GEMM.
+        outputs = sum(weight.shape[0] for weight in weights)
+        has_few_rows = statically_known_true(prod(call.x.shape[:-1]) < 2 * outputs)
+        self._regroups = not (
+            has_scales
+            or (self._has_affine and any(self._needs_weight) and has_few_rows)
+            or (self._gain_dtype is not None and not all(self._needs_weight))
+        )
+
+    def saved_activations(self, outputs: Tensors, preactivations: Tensors) -> Tensors:
+        return [self._activation.saved(*each) for each in zip(outputs, preactivations, strict=True)]
+
+    def through_activations(self, grads: Tensors, kept_grads: Tensors, saved: Tensors) -> Tensors:
+        """The gradients of the activations' inputs, from those of their outputs and their own."""
+        return [
+            _total([None if grad is None else self._activation.backward(grad, each), kept_grad])
+            for grad, kept_grad, each in zip(grads, kept_grads, saved, strict=True)
+        ]
+
+    def gradients(
+        self,
+        grads: Tensors,
+        weights: Tensors,
+        affine: tuple[Tensor | None, Tensor | None],
+        source: RowSource,
+        input_dtype: torch.dtype | None,
+        grad_sum: Tensor | None = None,
+    ) -> Found:
+        linears = [
+            _Linear(index, grad, grad.new_empty(0) if weight is None else weight)
+            for index, (grad, weight) in enumerate(zip(grads, weights, strict=True))
+            if grad is not None
+        ]
+        found = Found(grad_sum, [None] * len(grads), [None] * len(grads), None, None)
+        for index, grad, _ in linears:
+            found.biases[index] = steps.column_sums(grad) if self._needs_bias[index] else None
+        if not linears:
+            return found
+        method = self._regrouped if self._regroups else self._one_by_one
+        return method(found, linears, affine, source, input_dtype)
+
+    def _regrouped(
+        self,
+        found: Found,
+        linears: Sequence[_Linear],
+        affine: tuple[Tensor | None, Tensor | None],
+        source: RowSource,
+        input_dtype: torch.dtype | None,
+    ) -> Found:
+        normalized, rows = source(None, None) if self.needs_rows else (None, None)
+        if rows is not None and input_dtype is not None:
+            _, grads, weights = map(list, zip(*linears, strict=True))
+            grad_input = steps.run(
+                _operators.linear_norm_backward,
+                grads,
+                weights,
+                normalized,
+                rows.rstd,
+                affine[0],
+                found.input,
+                self.step.subtracts_mean,
+                self.step.zero_centered,
+                input_dtype,
+                _plan.backward_request,
+            )
+            found = found._replace(input=grad_input)
+
+        gains, shifts = [], []
+        for linear in linears:
+            index = linear.place
+            own_rows = normalized if self._needs_weight[index] else None
+            if self._has_affine and (own_rows is not None or self._shift_dtype is not None):
+                found.weights[index], gain, shift = self._unfolded(
+                    linear, own_rows, found.biases[index], affine, is_alone=len(linears) == 1
+                )
+                gains.append(gain)
+                shifts.append(shift)
+            elif own_rows is not None:
+                found.weights[index] = self._weight_gradient(linear, own_rows)
+        return found._replace(norm_weight=_total(gains), norm_bias=_total(shifts))
+
+    def _unfolded(
+        self,
+        linear: _Linear,
+        normalized: Tensor | None,
+        grad_bias: Tensor | None,
+        affine: tuple[Tensor | None, Tensor | None],
+        is_alone: bool,
+    ) -> Tensors:
+        """The weight's gradient if `normalized` is given, and its parts of the affine's."""
+        _, grad, weight = linear
+        grad_folded = None
+        if normalized is not None:
+            grad_folded = steps.wide_product(as_rows(grad).T, as_rows(normalized))
+        if affine[1] is not None and grad_bias is None:
+            grad_bias = steps.column_sums(grad)
+        dtypes = [
+            dtype if dtype is None or is_alone else wide_dtype(dtype)
+            for dtype in (self._gain_dtype, self._shift_dtype)
+        ]
+        results: Tensors = steps.run(
+            _operators.fold_backward,
+            weight,
+            grad_folded,
+            None if affine[1] is None else grad_bias,
+            *affine,
+            self.step.zero_centered,
+            None if normalized is None else weight.dtype,
+            *dtypes,
+        )
+        return results
+
+    def _one_by_one(
+        self,
+        found: Found,
+        linears: Sequence[_Linear],
+        affine: tuple[Tensor | None, Tensor | None],
+        source: RowSource,
+        input_dtype: torch.dtype | None,
+    ) -> Found:
+        output, rows = source(*affine)
+        for linear in linears:
+            if self._needs_weight[linear.place]:
+                found.weights[linear.place] = self._weight_gradient(linear, output)
+        dtypes = (input_dtype, None, self._gain_dtype, self._shift_dtype, None)
+        if all(dtype is None for dtype in dtypes):
+            return found
+        of_norm = self.step.gradients(
+            self._output_gradient(linears).view(rows.values.shape),
+            rows,
+            affine[0],
+            found.input,
+            dtypes,
+        )
+        return found._replace(
+            input=of_norm.input, norm_weight=of_norm.norm_weight, norm_bias=of_norm.norm_bias
+        )
+
+    def _weight_gradient(self, linear: _Linear, x: Tensor) -> Tensor:
+        return steps.weight_gradient(linear.grad, x, self._transposed[linear.place])
+
+    def _output_gradient(self, linears: Sequence[_Linear]) -> Tensor:
+        """In 16 bits only where no sum, large mean or overflow can make that matter."""
+        (_, grad, weight), *others = linears
+        if not others and weight.dtype == torch.bfloat16 and not self.step.subtracts_mean:
+            return steps.input_gradient(grad, weight)
+        return reduce(
+            add,
+            (steps.wide_product(as_rows(it.grad).to(weight.dtype), it.weight) for it in linears),
+        )

@@ -1,0 +1,39 @@
+// One thread's asynchronous copies into shared memory. Ampere and later.
+//
+// CuTe's and CUDA's wrappers of these instructions do not tell the compiler that memory changes.
+// They rely on a barrier for that, and a thread that reads only its own copies has none.
+#pragma once
+
+#include "device/portable.h"
+
+namespace freenorm::detail {
+
+// Unless it `copies`, it writes zeros and reads nothing.
+FREENORM_DEVICE void copy_or_clear(uint4& destination, const uint4* source, bool copies) {
+  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(&destination));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+               "r"(copies ? 16 : 0)
+               : "memory");
+}
+
+FREENORM_DEVICE void copy_or_clear(float& destination, const float* source, bool copies) {
+  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(&destination));
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(source),
+               "r"(copies ? 4 : 0)
+               : "memory");
+}
+
+FREENORM_DEVICE void prefetch_to_l1(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
+// Ends a group of copies, which may be empty.
+FREENORM_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the latest `kPending` groups.
+template <int kPending>
+FREENORM_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace freenorm::detail

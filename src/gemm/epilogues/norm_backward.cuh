@@ -1,0 +1,233 @@
+// Fusion regrouping: the norm's backward pass, in the input-gradient GEMM of the linears after it.
+#pragma once
+
+#include "device/async_copy.cuh"
+#include "gemm/epilogues/norm_backward_params.h"
+#include "gemm/kernel.cuh"
+#include "gemm/output_writer.cuh"
+#include "gemm/revisited_rows.cuh"
+#include "hopper/column_vector.cuh"
+#include "norm/held_gradient.cuh"
+#include "norm/row_exchange.cuh"
+
+namespace freenorm::detail {
+
+template <TileShape kTile, class Element>
+class NormBackward {
+  using Normalized = RevisitedRows<kTile, Element>;
+  static constexpr int kPanels = kTile.columns / Panel<Element>::kColumns;
+
+  struct MailboxAndGain {
+    Mailbox<kTile.rows> mailbox;
+    ColumnVector<kTile.columns> gain;
+  };
+  union MailboxOrGain {
+    Mailbox<kTile.rows> mailbox;
+    ColumnVector<kTile.columns> gain;
+  };
+
+ public:
+  using Params = NormBackwardParams;
+
+  struct Storage {
+    [[no_unique_address]] typename Normalized::Panels normalized;
+    OutputStorage<kTile.consumer_warps()> output;
+    typename Normalized::Barriers normalized_barriers;
+    std::conditional_t<fits_mailbox_and_gain(kTile), MailboxAndGain, MailboxOrGain> small;
+  };
+  static_assert(offsetof(Storage, output) % kSwizzleBytes == 0);
+
+  static constexpr bool kNeedsWholeRows = true;
+  static constexpr bool kSumsLinears = true;
+  static constexpr int kStages = kTile.stages();
+
+  FREENORM_DEVICE NormBackward(const Params& params, Storage& storage, StageRing& ring,
+                               const TileSchedule& schedule, const Assignment& work, int warp)
+      : params_(params),
+        storage_(storage),
+        normalized_({params.normalized_slabs, params.normalized_panels}, storage.normalized,
+                    storage.normalized_barriers, ring, warp),
+        writer_(storage.output, warp),
+        exchange_(params.exchange, {schedule.column_tiles, work.first.column, work.first.row},
+                  storage.small.mailbox, warp),
+        row_step_(schedule.band_height * kTile.rows),
+        tiles_left_(work.tiles),
+        corner_{work.first.row * kTile.rows + warp * kWarpRows, work.first.column * kTile.columns} {
+  }
+
+  FREENORM_DEVICE void prepare() const {
+    normalized_.prepare();
+    writer_.prepare();
+    exchange_.clear(Transport::kCluster);
+  }
+
+  FREENORM_DEVICE void start() const {
+    normalized_.request(corner_);
+    exchange_.clear(Transport::kGlobal);
+    if (has_gain() && threadIdx.x < kWarpSize) {
+      storage_.small.gain.load(params_.norm.weight, corner_.column, params_.norm.gain_offset);
+    }
+  }
+
+  [[nodiscard]] FREENORM_DEVICE bool needs_whole_grid() const {
+    return exchange_.needs_whole_grid();
+  }
+
+  [[nodiscard]] FREENORM_DEVICE bool shares_ring() const { return true; }
+
+  FREENORM_DEVICE void load(TilePlace place) const { normalized_.load({place.row, place.column}); }
+
+  [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return false; }
+  FREENORM_DEVICE void help(TilePlace, int) const {}
+
+  template <class Multiply>
+  FREENORM_DEVICE void observe(const std::byte*, int, Multiply multiply) const {
+    multiply(BackToBack{});
+  }
+
+  // There is no register in which the rstd could wait.
+  FREENORM_DEVICE void conclude() const {
+    if (const int row = corner_.row + lane_index() % kWarpRows; row < params_.rstd.size) {
+      prefetch_to_l1(static_cast<const float*>(params_.rstd.data) + row);
+    }
+  }
+
+  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace) {
+    if (has_gain()) {
+      for_each_strip(tile,
+                     [&](Strip& strip, int group) { storage_.small.gain.scale(strip, group); });
+    }
+    held_.hold(tile, min(params_.exchange.columns - corner_.column, kTile.columns),
+               params_.norm.subtracts_mean, [&](auto use) { normalized_.take(use); });
+    --tiles_left_;
+    if (finishes_in_hold()) {
+      held_.complete(held_.sums(), columns(), own_rstd());
+      hand_to_copy_engine();  // To load the next tile's normalized rows.
+      request_after(kPanels - 1);
+    }
+    // The second condition always holds. It parts this from the above, or ptxas would unpack the
+    // whole tile while it waits for the rstd, and spill.
+    if (finishes_in_hold() && row_step_ > 0) {
+      held_.finish(tile);
+    }
+  }
+
+  // Runs under the next tile's MMAs, which `pace(step)` keeps going.
+  template <class Pace>
+  FREENORM_DEVICE void store_held(Pace pace) {
+    if (params_.adds_grad_sum) {
+      params_.is_fp32 ? prefetch_panels<float>(params_.grad_sum, corner_, kTile.columns)
+                      : prefetch_panels<Element>(params_.grad_sum, corner_, kTile.columns);
+    }
+    // One branch here, not several in each step: a jump costs an instruction cache miss.
+    if (finishes_in_hold()) {
+      params_.adds_grad_sum ? store_finished<true>(pace) : store_finished<false>(pace);
+    } else {
+      complete(pace);
+      if (!params_.is_fp32) {
+        params_.adds_grad_sum ? store_panels<Element, true>(pace)
+                              : store_panels<Element, false>(pace);
+      } else {
+        params_.adds_grad_sum ? store_panels<float, true>(pace) : store_panels<float, false>(pace);
+      }
+    }
+    corner_.row += row_step_;
+  }
+
+ private:
+  [[nodiscard]] FREENORM_DEVICE bool has_gain() const { return params_.norm.weight.size > 0; }
+
+  [[nodiscard]] FREENORM_DEVICE bool finishes_in_hold() const {
+    return !keeps_rows_in_registers(kTile) && params_.finishes_in_hold;
+  }
+
+  [[nodiscard]] FREENORM_DEVICE float columns() const {
+    return static_cast<float>(params_.exchange.columns);
+  }
+
+  [[nodiscard]] FREENORM_DEVICE float own_rstd() const {
+    const int row = corner_.row + fragment_row(quad_lane() % kHalves);
+    return row < params_.rstd.size ? static_cast<const float*>(params_.rstd.data)[row] : 0;
+  }
+
+  template <class Pace>
+  FREENORM_DEVICE void complete(Pace pace) {
+    exchange_.send(held_.sums());
+    const float rstd = own_rstd();
+    pace(0);
+    held_.complete(exchange_.receive(held_.sums()), columns(), rstd);
+  }
+
+  // Stores one panel of `strip_at(first_group)`, once `begin_step` has returned.
+  template <class Stored, bool kAddsGradSum, class BeginStep, class StripAt>
+  FREENORM_DEVICE void store_panel(int panel, BeginStep begin_step, StripAt strip_at) {
+    const int first_group = panel * Panel<Stored>::kGroups;
+    const Corner corner{corner_.row, corner_.column + first_group * kGroupColumns};
+    const auto within_panel = [&](int group) { return strip_at(first_group + group); };
+    if constexpr (kAddsGradSum) {
+      writer_.store_sum<Stored>(params_.output, corner, within_panel, params_.grad_sum, begin_step);
+    } else {
+      begin_step();
+      writer_.store<Stored>(params_.output, corner, within_panel);
+    }
+  }
+
+  template <bool kAddsGradSum, class Pace>
+  FREENORM_DEVICE void store_finished(Pace pace) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      store_panel<Element, kAddsGradSum>(
+          panel, [&] { pace(1 + panel); },
+          [&](int group) {
+            if constexpr (kAddsGradSum) {
+              return unpack<Element>(held_.finished(group));
+            } else {
+              return held_.finished(group);
+            }
+          });
+    }
+  }
+
+  template <class Stored, bool kAddsGradSum, class Pace>
+  FREENORM_DEVICE void store_panels(Pace pace) {
+    constexpr int kPerNormalized = sizeof(Stored) / sizeof(Element);
+    PackedPanel normalized;
+#pragma unroll
+    for (int panel = 0; panel < kPanels * kPerNormalized; ++panel) {
+      const bool revisits = panel % kPerNormalized == 0;
+      const auto begin_step = [&] {
+        pace(1 + panel);
+        if (revisits) {
+          normalized = normalized_.revisit(panel / kPerNormalized);
+        }
+      };
+      store_panel<Stored, kAddsGradSum>(panel, begin_step, [&](int group) {
+        return held_.input_gradient(normalized.strip(group % normalized.kGroups), group);
+      });
+      if (revisits) {  // The store has handed over the warp's reads.
+        request_after(panel / kPerNormalized);
+      }
+    }
+  }
+
+  FREENORM_DEVICE void request_after(int panel) const {
+    if (panel + 1 < kPanels) {
+      normalized_.request({corner_.row, corner_.column + (panel + 1) * Panel<Element>::kColumns});
+    } else if (tiles_left_ > 0) {
+      normalized_.request({corner_.row + row_step_, corner_.column});
+    }
+  }
+
+  const Params& params_;
+  Storage& storage_;
+  Normalized normalized_;
+  OutputWriter writer_;
+  RowExchange<kTile.rows, kTile.columns, GradientSums> exchange_;
+  int row_step_;
+  int tiles_left_;  // To hold.
+  Corner corner_;   // Of the warp's rows in the first tile that it has not stored.
+
+  HeldGradient<kTile.columns, Element> held_;
+};
+
+}  // namespace freenorm::detail

@@ -1,0 +1,170 @@
+// A tile of a second input that an epilogue needs twice: when it holds its own tile, and a panel at
+// a time as it stores that.
+//
+// Keeping it in shared memory would cost the ring a stage, and the GEMM a fifth of its speed. So it
+// passes through the ring, and then waits in registers or, where there are too few, in L2.
+//
+// Both classes have these members:
+//
+//   prepare()         consumers: as in kernel.cuh
+//   load(corner)      producer: after each tile's operands
+//   take(use)         consumers: calls use(strip, first_group) for each strip of the tile
+//   revisit(panel)    consumers: then returns each of its panels in turn, given as a constant
+//   request(corner)   consumers: names the warp's next panel, in this tile or the next. The warp
+//                     must have handed its reads of the last one to the copy engine
+#pragma once
+
+#include "gemm/slabs.cuh"
+#include "hopper/panel_loader.cuh"
+
+namespace freenorm::detail {
+
+struct RevisitedMaps {
+  const CUtensorMap& slabs;
+  const CUtensorMap& panels;
+};
+
+using PackedPanel = PackedFragment<kBoxEdge>;
+
+// The columns from kFirst on come through the ring.
+template <TileShape kTile, class Element, int kFirst>
+class ThroughRing {
+ public:
+  FREENORM_DEVICE ThroughRing(const CUtensorMap& map, StageRing& ring, int warp)
+      : map_(map), ring_(ring), warp_(warp) {}
+
+  FREENORM_DEVICE void load(Corner tile) const {
+    constexpr SlabLayout kSlabs = SlabLayout::of<Element>(kTile, kColumns);
+    kSlabs.load(ring_, map_, {tile.row, tile.column + kFirst});
+  }
+
+  template <class Use>
+  FREENORM_DEVICE void take(Use use) const {
+    using Panels = StagePanels<kTile, Element, kColumns>;
+    Panels::for_each_stage([&](int first) {
+      PackedFragment<kColumns> strips;
+      const auto for_each_strip_in = [&](const Panels& panels, auto function) {
+#pragma unroll
+        for (int group = 0; group < strips.kGroups; group += Strip::kGroups) {
+          if (panels.has(group)) {
+            function(group);
+          }
+        }
+      };
+      const Panels panels(ring_.take(), warp_, first);
+      for_each_strip_in(panels, [&](int group) {
+        strips.set_strip(group, panels.panel(group).read_packed(panels.place(group)));
+      });
+      for_each_strip_in(
+          panels, [&](int group) { use(strips.strip(group), kFirst / kGroupColumns + group); });
+      hand_to_copy_engine();  // To refill the stage.
+      ring_.release(ring_.latest());
+    });
+  }
+
+ private:
+  static constexpr int kColumns = kTile.columns - kFirst;
+
+  const CUtensorMap& map_;
+  StageRing& ring_;
+  int warp_;
+};
+
+template <TileShape kTile, class Element>
+class RowsInRegisters {
+ public:
+  struct Panels {};
+  struct Barriers {};
+
+  FREENORM_DEVICE RowsInRegisters(RevisitedMaps maps, Panels&, Barriers&, StageRing& ring, int warp)
+      : ring_(maps.slabs, ring, warp) {}
+
+  FREENORM_DEVICE void prepare() const {}
+  FREENORM_DEVICE void request(Corner) const {}
+  FREENORM_DEVICE void load(Corner tile) const { ring_.load(tile); }
+
+  template <class Use>
+  FREENORM_DEVICE void take(Use use) {
+    ring_.take([&](PackedStrip strip, int group) {
+      values_.set_strip(group, strip);
+      use(strip, group);
+    });
+  }
+
+  [[nodiscard]] FREENORM_DEVICE PackedPanel revisit(int index) const {
+    PackedPanel panel;
+    panel.for_each([&](std::uint32_t& pair, int group, int half) {
+      pair = values_.pairs[index * panel.kGroups + group][half];
+    });
+    return panel;
+  }
+
+ private:
+  ThroughRing<kTile, Element, 0> ring_;
+  PackedFragment<kTile.columns> values_;
+};
+
+// Each warp has room for one panel. The first goes straight there, so the rest fit into one stage.
+template <TileShape kTile, class Element>
+class RowsInL2 {
+  static constexpr int kWarps = kTile.consumer_warps();
+
+ public:
+  struct Panels {
+    std::byte data[kWarps][kPanelBytes];  // Must lie at a multiple of kSwizzleBytes.
+  };
+  struct Barriers {
+    Barrier landed[kWarps];  // See PanelLoader.
+  };
+
+  FREENORM_DEVICE RowsInL2(RevisitedMaps maps, Panels& panels, Barriers& barriers, StageRing& ring,
+                           int warp)
+      : map_(maps.panels),
+        ring_(maps.slabs, ring, warp),
+        panel_(panels.data[warp % kWarps]),
+        loader_(barriers.landed[warp % kWarps]) {}
+
+  FREENORM_DEVICE void prepare() const { loader_.prepare(); }
+  FREENORM_DEVICE void load(Corner tile) const { ring_.load(tile); }
+
+  template <class Use>
+  FREENORM_DEVICE void take(Use use) {
+    ring_.take(use);
+    loader_.wait_for_panel();
+    const PackedPanel first = read();
+#pragma unroll
+    for (int group = 0; group < first.kGroups; group += Strip::kGroups) {
+      use(first.strip(group), group);
+    }
+  }
+
+  [[nodiscard]] FREENORM_DEVICE PackedPanel revisit(int index) {
+    if (index > 0) {
+      loader_.wait_for_panel();
+    }
+    return read();
+  }
+
+  FREENORM_DEVICE void request(Corner corner) const { loader_.load(map_, corner, panel_); }
+
+ private:
+  [[nodiscard]] FREENORM_DEVICE PackedPanel read() const {
+    PackedPanel panel;
+#pragma unroll
+    for (int group = 0; group < panel.kGroups; group += Strip::kGroups) {
+      panel.set_strip(group, Panel<Element>(panel_).read_packed(group));
+    }
+    return panel;
+  }
+
+  const CUtensorMap& map_;
+  ThroughRing<kTile, Element, kBoxEdge> ring_;
+  std::byte* panel_;
+  PanelLoader loader_;
+};
+
+template <TileShape kTile, class Element>
+using RevisitedRows = std::conditional_t<keeps_rows_in_registers(kTile),
+                                         RowsInRegisters<kTile, Element>, RowsInL2<kTile, Element>>;
+
+}  // namespace freenorm::detail

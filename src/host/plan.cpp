@@ -1,0 +1,56 @@
+// A plan in words.
+#include "freenorm/plan.h"
+
+namespace freenorm {
+namespace {
+
+std::string grid_of(const Plan& plan) {
+  return std::to_string(plan.tile_rows) + "x" + std::to_string(plan.tile_columns) + " tiles, " +
+         std::to_string(plan.ctas) + " CTAs in clusters of " + std::to_string(plan.cluster_size);
+}
+
+std::string unfused_kernels(const Plan& plan) {
+  const std::string gemm = plan.ctas > 0 ? "a plain GEMM: " + grid_of(plan) : "cuBLASLt";
+  switch (plan.operation) {
+    case Operation::kLinear:
+      return gemm;
+    case Operation::kLinearNormBackward:
+      return gemm + ", then the streaming backward pass";
+    case Operation::kNormalizeBackward:
+      return "the streaming backward pass";
+    case Operation::kFoldBackward:
+      return "the fold's backward pass";
+    case Operation::kForward:
+      break;
+  }
+  return plan.norm_comes_first ? "the streaming norm, then " + gemm
+                               : gemm + ", then the streaming norm";
+}
+
+}  // namespace
+
+std::string Plan::kernel() const {
+  const std::string grid = grid_of(*this);
+  const std::string whole_rows =
+      (operation == Operation::kLinearNormBackward ? "GEMM with a norm-backward epilogue: "
+                                                   : "GEMM with a post-norm epilogue: ") +
+      grid;
+  switch (path) {
+    case Path::kOneTile:
+      return whole_rows + ", one tile spans a row";
+    case Path::kCluster:
+      return whole_rows + ", rows reduced through distributed shared memory";
+    case Path::kGlobal:
+      return whole_rows + ", rows reduced through global memory";
+    case Path::kLazy:
+      return (workspace_bytes > 0 ? "a fold of the weights, then " : "") +
+             ("GEMM with a lazy pre-norm: " + grid + ", " + std::to_string(band_width) +
+              " abreast");
+    case Path::kDecode:
+      return "the decode kernel: " + grid + " that split K";
+    default:
+      return unfused_kernels(*this);
+  }
+}
+
+}  // namespace freenorm

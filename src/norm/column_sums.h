@@ -1,0 +1,27 @@
+// Sums down the columns of a matrix, with the same bits on every run. Ampere and later.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <span>
+
+#include "freenorm/views.h"
+#include "norm/sweep_shape.h"
+
+namespace freenorm::detail {
+
+// Each block of a sweep leaves a row of `parts`, and a second kernel adds those in a fixed order.
+struct ColumnSums {
+  Vector totals = {};      // Of size zero when not wanted.
+  float* parts = nullptr;  // SweepShape::parts_bytes().
+
+  [[nodiscard]] FREENORM_HOST_DEVICE bool wanted() const { return totals.size > 0; }
+};
+
+inline constexpr int kMaxColumnSums = 3;
+
+// Launches nothing if none is wanted.
+cudaError_t launch_add_parts(std::span<const ColumnSums> sums, const SweepShape& shape,
+                             cudaStream_t stream);
+
+}  // namespace freenorm::detail

@@ -1,0 +1,26 @@
+// Takes the gradient of a folded weight back to the weight and the norm's affine. Ampere and later.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "norm/column_sums.h"
+#include "norm/norm_params.h"
+
+namespace freenorm::detail {
+
+// As in FoldBackwardArguments. An operand that is absent has null data.
+struct FoldBackwardParams {
+  NormParams norm;
+  ConstMatrix weight;
+  ConstMatrix grad_folded;
+  const float* grad_bias;
+  Matrix grad_weight;
+  ColumnSums grad_norm_weight;
+  ColumnSums grad_norm_bias;
+};
+
+// One kernel, and one more for any column sums.
+cudaError_t launch_fold_backward(const FoldBackwardParams& params, const SweepShape& shape,
+                                 cudaStream_t stream);
+
+}  // namespace freenorm::detail

@@ -1,0 +1,178 @@
+// The norm's backward pass over the accumulator layout.
+#pragma once
+
+#include "hopper/row_dots.cuh"
+#include "norm/fragment_norm.cuh"
+#include "norm/pivoted_sums.h"
+#include "norm/row_gradient.h"
+
+namespace freenorm::detail {
+
+// A finished tile of the gradient g, packed into half the registers until the sums over its whole
+// rows are known. Each value is held as `(g - pivot) / unit`, so that neither a large mean nor
+// fp16's range costs anything.
+template <int kColumns, class Element>
+class HeldGradient {
+ public:
+  // Takes over the first `columns` of `tile`: a multiple of 8. The values past them must be zero.
+  // `take_normalized(use)` calls `use(strip, first_group)` for each strip of the normalized rows.
+  template <class TakeNormalized>
+  FREENORM_DEVICE void hold(Accumulator<kColumns>& tile, int columns, bool subtracts_mean,
+                            TakeNormalized take_normalized) {
+    pivot_ = 0;
+    bool has_pivots = false;
+    if (subtracts_mean) {
+      const PerRow<float> suspect = suspect_rows(tile, columns);
+      has_pivots = __any_sync(kWholeWarp, suspect.half[0] + suspect.half[1] != 0);
+      if (__builtin_expect(has_pivots, 0)) {
+        center(tile, columns, own_row_sum(suspect) != 0);
+      }
+    }
+    if constexpr (std::is_same_v<Element, Float16>) {
+      fit_into_fp16(tile);
+    }
+    values_ = pack<Element>(tile);
+    if constexpr (std::is_same_v<Element, Float16>) {
+      // Changes no bit. Without it, ptxas keeps one copy for mma.sync and another to unpack.
+      values_.for_each([](std::uint32_t& bits, int, int) {
+        asm volatile("prmt.b32 %0, %0, %0, 0x3210;" : "+r"(bits));
+      });
+    }
+    if (!subtracts_mean) {
+      measure<Terms::kProducts>(tile, columns, take_normalized);
+    } else if (__builtin_expect(!has_pivots, 1)) {
+      measure<Terms::kValues>(tile, columns, take_normalized);
+    } else {
+      measure<Terms::kPivots>(tile, columns, take_normalized);
+    }
+  }
+
+  // Of the lane's own row, within this tile.
+  [[nodiscard]] FREENORM_DEVICE GradientSums sums() const { return sums_; }
+
+  // Gives the sums over the whole of the lane's own row, which has `count` columns, and its rstd.
+  FREENORM_DEVICE void complete(GradientSums row, float count, float rstd) {
+    const InputGradient own = detail::input_gradient(row, count, rstd, pivot_, unit_);
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      formula_.half[half] = map_floats(
+          own, [&](float value) { return __shfl_sync(kWholeWarp, value, half, kQuadSize); });
+    }
+  }
+
+  // The strip that starts at `first_group`, a constant.
+  [[nodiscard]] FREENORM_DEVICE Strip input_gradient(PackedStrip normalized,
+                                                     int first_group) const {
+    const Strip held = unpack<Element>(values_.strip(first_group));
+    Strip strip = unpack<Element>(normalized);
+    strip.for_each([&](float2& pair, int group, int half) {
+      const float2 gradient = held.pairs[group][half];
+      pair = {formula_.half[half](gradient.x, pair.x), formula_.half[half](gradient.y, pair.y)};
+    });
+    return strip;
+  }
+
+  // In place of those strips: turns the held tile into them, while `spent` is as `hold` left it.
+  FREENORM_DEVICE void finish(Accumulator<kColumns>& spent) {
+#pragma unroll
+    for (int group = 0; group < values_.kGroups; group += Strip::kGroups) {
+      spent.set_strip(group, input_gradient(lent(spent, group), group));
+    }
+    values_ = pack<Element>(spent);
+  }
+
+  [[nodiscard]] FREENORM_DEVICE PackedStrip finished(int first_group) const {
+    return values_.strip(first_group);
+  }
+
+ private:
+  // What the sums are made of. Each includes the ones before it.
+  enum class Terms : std::uint8_t { kProducts, kValues, kPivots };
+
+  // One for each row whose mean may be far larger than its spread, to judge by the lane's first
+  // values. A false alarm costs only time.
+  static FREENORM_DEVICE PerRow<float> suspect_rows(Accumulator<kColumns>& tile, int columns) {
+    constexpr int kSampledGroups = 4;
+    Sums sample[kHalves];
+    tile.for_each([&](float2 pair, int group, int half) {
+      if (group < kSampledGroups) {
+        sample[half].add(pair.x);
+        sample[half].add(pair.y);
+      }
+    });
+    const auto suspect = [&](int half) {
+      const bool is_short = columns < kSampledGroups * kGroupColumns;
+      return is_short | has_large_mean(sample[half], 2 * kSampledGroups) ? 1.0F : 0.0F;
+    };
+    return {suspect(0), suspect(1)};
+  }
+
+  // Any other row gets a pivot of zero, and so the same bits whatever its neighbours are.
+  FREENORM_DEVICE void center(Accumulator<kColumns>& tile, int columns, bool is_suspect) {
+    const float sum =
+        own_row_sum(lane_sums(tile, [](float total, float value) { return total + value; }));
+    pivot_ = is_suspect ? divide_by_count(sum, static_cast<float>(columns)) : 0;
+    subtract_pivots(tile, columns, pivot_);
+  }
+
+  // No value exceeds the sum of their magnitudes, so this puts all below 2^15. It rounds nothing.
+  FREENORM_DEVICE void fit_into_fp16(Accumulator<kColumns>& tile) {
+    constexpr int kLeastExponent = -100;
+    const float magnitude =
+        own_row_sum(lane_sums(tile, [](float sum, float value) { return sum + fabsf(value); }));
+    const int exponent = max(exponent_above(magnitude) - 15, kLeastExponent);
+    unit_ = power_of_two(exponent);
+    scale_rows(tile, power_of_two(-exponent));
+  }
+
+  // The next wgmma ignores the accumulator's values, but ptxas keeps its registers for them all
+  // the same. Making the strips those values lets it load them all at once, and not one by one.
+  static FREENORM_DEVICE void lend_registers(Accumulator<kColumns>& spent, PackedStrip strip,
+                                             int first_group) {
+#pragma unroll
+    for (int group = 0; group < Strip::kGroups; ++group) {
+      spent.pairs[first_group][group] = {__uint_as_float(strip.pairs[group][0]),
+                                         __uint_as_float(strip.pairs[group][1])};
+    }
+  }
+
+  static FREENORM_DEVICE PackedStrip lent(const Accumulator<kColumns>& spent, int first_group) {
+    PackedStrip strip;
+    strip.for_each([&](std::uint32_t& bits, int group, int half) {
+      const float2 pair = spent.pairs[first_group][group];
+      bits = __float_as_uint(half == 0 ? pair.x : pair.y);
+    });
+    return strip;
+  }
+
+  template <Terms kTerms, class TakeNormalized>
+  FREENORM_DEVICE void measure(Accumulator<kColumns>& spent, int columns,
+                               TakeNormalized take_normalized) {
+    RowDots<Element> products;
+    RowSums<Element> values;
+    RowSums<Element> normalized;
+    take_normalized([&](PackedStrip strip, int group) {
+      lend_registers(spent, strip, group);
+      products.add(values_.strip(group), strip);
+      if constexpr (kTerms >= Terms::kValues) {
+        values.add(values_.strip(group));
+      }
+      if constexpr (kTerms == Terms::kPivots) {
+        normalized.add(strip);
+      }
+    });
+    sums_ = {values.totals().own() * unit_, products.totals().own() * unit_};
+    if (kTerms == Terms::kPivots && pivot_ != 0) {
+      sums_ = {fmaf(pivot_, static_cast<float>(columns), sums_.values),
+               fmaf(pivot_, normalized.totals().own(), sums_.products)};
+    }
+  }
+
+  PackedFragment<kColumns> values_;
+  float pivot_;  // This and the next two are for the lane's own row.
+  float unit_ = 1;
+  GradientSums sums_;
+  PerRow<InputGradient> formula_;
+};
+
+}  // namespace freenorm::detail

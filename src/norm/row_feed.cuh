@@ -1,0 +1,110 @@
+// Keeps a sweeping thread's next rows of one operand on their way, in shared memory that is the
+// thread's own. Registers could not hold enough of them to keep DRAM busy.
+#pragma once
+
+#include "device/async_copy.cuh"
+#include "norm/sweep.cuh"
+
+namespace freenorm::detail {
+
+// What one row of an operand takes, for a whole block.
+constexpr int feed_stage_bytes(const ConstMatrix& operand) {
+  return operand.data == nullptr
+             ? 0
+             : kMaxTeam * SweepShape::thread_columns(true) * size_of(operand.dtype);
+}
+
+// The caller commits the requests, and waits for them. Rows that are not aligned are not fed, but
+// read when they are needed.
+template <Access kAccess>
+class RowFeed {
+  using Segment = typename Sweep<kAccess>::Segment;
+
+ public:
+  // The operand is present, and `slots` has its feed_stage_bytes.
+  FREENORM_DEVICE RowFeed(const ConstMatrix& operand, std::byte* slots)
+      : operand_(operand),
+        slots_(reinterpret_cast<uint4*>(slots) + threadIdx.y * blockDim.x + threadIdx.x) {}
+
+  // Chunks past the row land as zeros.
+  FREENORM_DEVICE void request(const Segment& place) const {
+    if constexpr (kAccess != Access::kElements) {
+      dtype() == DType::kFloat32 ? request_as<float>(place) : request_as<BFloat16>(place);
+    }
+  }
+
+  // Like RowSegment::read.
+  template <class Combine>
+  FREENORM_DEVICE void read(Segment& segment, Combine combine) const {
+    if constexpr (kAccess == Access::kElements) {
+      segment.read(operand_, combine);
+    } else {
+      with_element(dtype(), [&]<class Element>(Element) {
+        typename Segment::template Stored<Element> landed[Segment::kChunks];
+        for_each_piece<Element>([&](uint4& slot, int chunk, int piece) {
+          reinterpret_cast<uint4*>(&landed[chunk])[piece] = slot;
+        });
+        segment.take(landed, combine);
+      });
+    }
+  }
+
+ private:
+  [[nodiscard]] FREENORM_DEVICE DType dtype() const { return dtype_under<kAccess>(operand_.dtype); }
+
+  // Neighbouring threads have neighbouring slots, so no access has a bank conflict.
+  template <class Element, class Function>
+  FREENORM_DEVICE void for_each_piece(Function function) const {
+    constexpr int kPieces = sizeof(Element) * kChunkElements / sizeof(uint4);
+#pragma unroll
+    for (int i = 0; i < Segment::kChunks * kPieces; ++i) {
+      function(slots_[i * kMaxTeam], i / kPieces, i % kPieces);
+    }
+  }
+
+  template <class Element>
+  FREENORM_DEVICE void request_as(const Segment& place) const {
+    const Element* first = place.template first_in<const Element>(operand_);
+    for_each_piece<Element>([&](uint4& slot, int chunk, int piece) {
+      copy_or_clear(slot, reinterpret_cast<const uint4*>(first + place.offset_of(chunk)) + piece,
+                    place.has(chunk));
+    });
+  }
+
+  const ConstMatrix& operand_;
+  uint4* slots_;
+};
+
+struct RowStatistics {
+  float mean;
+  float rstd;
+};
+
+// The same for a row's statistics, which an ordinary load would bring too late. Each thread asks
+// for one of the two, and has the other from its neighbour.
+class StatisticsFeed {
+ public:
+  static constexpr int kStageBytes = kMaxTeam * sizeof(float);
+
+  // A null mean is zero.
+  FREENORM_DEVICE StatisticsFeed(const float* mean, const float* rstd, std::byte* slots)
+      : source_(takes_mean() ? mean : rstd),
+        slot_(reinterpret_cast<float*>(slots)[threadIdx.y * blockDim.x + threadIdx.x]) {}
+
+  FREENORM_DEVICE void request(unsigned row, bool exists) const {
+    copy_or_clear(slot_, source_ + row, exists && source_ != nullptr);
+  }
+
+  // For a whole warp.
+  [[nodiscard]] FREENORM_DEVICE RowStatistics read() const {
+    return {__shfl_sync(kWholeWarp, slot_, 0, 2), __shfl_sync(kWholeWarp, slot_, 1, 2)};
+  }
+
+ private:
+  static FREENORM_DEVICE bool takes_mean() { return threadIdx.x % 2 == 0; }
+
+  const float* source_;
+  float& slot_;
+};
+
+}  // namespace freenorm::detail

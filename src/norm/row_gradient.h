@@ -1,0 +1,66 @@
+// The arithmetic of a norm's backward pass, for one row.
+//
+// With g the gradient of the normalized row, which is the output's times the gain:
+//
+//   input gradient = rstd * (g - mean(g) - normalized * mean(g * normalized))
+//
+// RMSNorm has no mean(g).
+#pragma once
+
+#include "norm/moments.h"
+
+namespace freenorm::detail {
+
+// Over part of a row.
+struct GradientSums {
+  float values = 0;    // Of g. RMSNorm leaves this at zero.
+  float products = 0;  // Of g * normalized.
+};
+
+FREENORM_HOST_DEVICE GradientSums merge(GradientSums a, GradientSums b) {
+  return {a.values + b.values, a.products + b.products};
+}
+
+// The formula above, in two multiply-adds.
+struct InputGradient {
+  float of_gradient;
+  float of_normalized;
+  float offset;
+
+  FREENORM_HOST_DEVICE float operator()(float gradient, float normalized) const {
+    return fmaf(gradient, of_gradient, fmaf(normalized, of_normalized, offset));
+  }
+};
+
+// For gradients that are given as `(g - pivot) / unit`.
+FREENORM_HOST_DEVICE InputGradient input_gradient(GradientSums row, float count, float rstd,
+                                                  float pivot = 0, float unit = 1) {
+  return {rstd * unit, -rstd * divide_by_count(row.products, count),
+          rstd * (pivot - divide_by_count(row.values, count))};
+}
+
+// The same, with what it takes to make up for the rounding of normalized rows that were stored.
+struct SegmentSums {
+  GradientSums gradient = {};
+  float squares = 0;  // Of the normalized values.
+
+  FREENORM_HOST_DEVICE void add(float g, float normalized) {
+    gradient = {gradient.values + g, fmaf(g, normalized, gradient.products)};
+    squares = fmaf(normalized, normalized, squares);
+  }
+
+  // The formula removes the part of g along the row, whose length it takes for granted. If one
+  // value dominates the row, that value's rounding changes the length by more than what remains of
+  // g.
+  [[nodiscard]] FREENORM_HOST_DEVICE GradientSums corrected(float count, float rstd,
+                                                            float eps) const {
+    const float measured = fmaf(eps * rstd * rstd, count, squares);  // Exact rows give `count`.
+    return {gradient.values, gradient.products * divide_by_count(count, fmaxf(measured, 0.5F))};
+  }
+};
+
+FREENORM_HOST_DEVICE SegmentSums merge(SegmentSums a, SegmentSums b) {
+  return {merge(a.gradient, b.gradient), a.squares + b.squares};
+}
+
+}  // namespace freenorm::detail

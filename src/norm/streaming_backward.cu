@@ -1,0 +1,246 @@
+// A sweep, in which a team keeps a row in registers between finding its sums and writing it. A row
+// of several segments takes two sweeps: one finds the sums of each segment, and one applies them.
+#include <array>
+
+#include "norm/row_feed.cuh"
+#include "norm/streaming_backward.h"
+#include "norm/team.cuh"
+
+namespace freenorm::detail {
+namespace {
+
+enum class Pass : std::uint8_t { kBoth, kMeasure, kApply };
+
+constexpr int kGradOutputOffset = StatisticsFeed::kStageBytes;
+
+// What the kernel would otherwise work out for every row.
+struct Lowered {
+  Pass pass;
+  int stages;
+  int stage_bytes;  // A stage holds one row of each operand.
+  int x_offset;     // Within a stage, like the next.
+  int grad_sum_offset;
+  bool needs_grad_input;
+  bool requests_early;
+};
+
+template <Access kAccess>
+class BackwardSweep {
+  using Segment = typename Sweep<kAccess>::Segment;
+
+ public:
+  FREENORM_DEVICE BackwardSweep(const StreamingBackwardParams& params, const Lowered& lowered,
+                                std::byte* shared)
+      : params_(params), lowered_(lowered), shared_(shared), sweep_(params.x) {}
+
+  FREENORM_DEVICE void run() {
+    for (int stage = 0; stage < lowered_.stages; ++stage) {
+      const int row = sweep_.first_row() + stage * sweep_.row_step();
+      begin_stage(row);
+      finish_stage(row);
+    }
+    gain_ = sweep_.columns_of(params_.norm.weight, params_.norm.gain_offset);
+    sweep_.for_each_row([&](int row) { take(row); });
+    wait_for_copies<0>();  // Frees the stages, to serve as scratch.
+    if (lowered_.pass != Pass::kMeasure) {
+      sweep_.leave_part(params_.grad_norm_weight, grad_norm_weight_, shared_);
+      sweep_.leave_part(params_.grad_norm_bias, grad_norm_bias_, shared_);
+      sweep_.leave_part(params_.grad_bias, grad_bias_, shared_);
+    }
+  }
+
+ private:
+  FREENORM_DEVICE void take(int row) {
+    const int ahead = row + lowered_.stages * sweep_.row_step();
+    Segment gradient = sweep_.at(row);
+    Segment normalized = gradient;
+    lowered_.stages == 2 ? wait_for_copies<1>() : wait_for_copies<0>();
+    const RowStatistics own = statistics().read();
+    grad_output().read(gradient, Replace{});
+    x().read(normalized, Replace{});
+    if (lowered_.requests_early) {
+      begin_stage(ahead);
+    }
+
+    if (!params_.is_normalized) {
+      normalized.zip([&](float& value) { value = (value - own.mean) * own.rstd; });
+    }
+    if (params_.grad_norm_weight.wanted()) {
+      grad_norm_weight_.zip([](float& sum, float g, float n) { sum = fmaf(g, n, sum); }, gradient,
+                            normalized);
+    }
+    if (params_.grad_norm_bias.wanted()) {
+      grad_norm_bias_.zip([](float& sum, float g) { sum += g; }, gradient);
+    }
+    if (lowered_.needs_grad_input) {
+      gradient.zip([](float& g, float gain) { g *= gain; }, gain_);
+      const SegmentSums sums = params_.corrects_rounding ? row_sums<3>(row, gradient, normalized)
+                                                         : row_sums<2>(row, gradient, normalized);
+      if (lowered_.pass != Pass::kMeasure) {
+        finish(gradient, normalized, formula(sums, own.rstd));
+      } else if (threadIdx.x == 0 && row < params_.x.rows) {
+        segment_sums(row)[blockIdx.x] = sums;
+      }
+    }
+    if (!lowered_.requests_early) {
+      begin_stage(ahead);
+    }
+    finish_stage(ahead);
+  }
+
+  // Only the first kCount of them.
+  template <int kCount>
+  FREENORM_DEVICE SegmentSums row_sums(int row, Segment& gradient, const Segment& normalized) {
+    SegmentSums own{};
+    if (lowered_.pass != Pass::kApply) {
+      gradient.zip([&](float g, float n) { own.add(g, n); }, normalized);
+    } else if (row < params_.x.rows) {
+#pragma unroll 1
+      for (unsigned segment = threadIdx.x; segment < gridDim.x; segment += blockDim.x) {
+        own = merge(own, segment_sums(row)[segment]);
+      }
+    }
+    if constexpr (kCount == 2) {
+      const auto sums = team_.sums(Floats<2>{own.gradient.values, own.gradient.products},
+                                   [] { Sweep<kAccess>::meet_team(); });
+      return {{sums[0], sums[1]}};
+    } else {
+      const auto sums =
+          team_.sums(Floats<3>{own.gradient.values, own.gradient.products, own.squares},
+                     [] { Sweep<kAccess>::meet_team(); });
+      return {{sums[0], sums[1]}, sums[2]};
+    }
+  }
+
+  [[nodiscard]] FREENORM_DEVICE InputGradient formula(SegmentSums sums, float rstd) const {
+    const auto count = static_cast<float>(static_cast<int>(params_.x.columns));
+    sums.gradient.values = params_.norm.subtracts_mean ? sums.gradient.values : 0;
+    return input_gradient(
+        params_.corrects_rounding ? sums.corrected(count, rstd, params_.norm.eps) : sums.gradient,
+        count, rstd);
+  }
+
+  FREENORM_DEVICE void finish(Segment& gradient, const Segment& normalized, InputGradient apply) {
+    gradient.zip([&](float& g, float n) { g = apply(g, n); }, normalized);
+    if (has_grad_sum()) {
+      grad_sum().read(gradient, Add{});
+    }
+    gradient.write(params_.grad_input);
+    gradient.write(params_.grad_input_copy);
+    if (params_.grad_bias.wanted()) {
+      grad_bias_.zip([](float& sum, float g) { sum += g; }, gradient);
+    }
+  }
+
+  [[nodiscard]] FREENORM_DEVICE SegmentSums* segment_sums(int row) const {
+    return params_.segment_sums + std::int64_t{row} * gridDim.x;
+  }
+
+  // These four are for the current stage.
+  [[nodiscard]] FREENORM_DEVICE StatisticsFeed statistics() const {
+    return {params_.mean, params_.rstd, shared_ + stage_offset_};
+  }
+  [[nodiscard]] FREENORM_DEVICE RowFeed<kAccess> grad_output() const {
+    return {params_.grad_output, shared_ + stage_offset_ + kGradOutputOffset};
+  }
+  [[nodiscard]] FREENORM_DEVICE RowFeed<kAccess> x() const {
+    return {params_.x, shared_ + stage_offset_ + lowered_.x_offset};
+  }
+  [[nodiscard]] FREENORM_DEVICE RowFeed<kAccess> grad_sum() const {
+    return {params_.grad_sum, shared_ + stage_offset_ + lowered_.grad_sum_offset};
+  }
+
+  [[nodiscard]] FREENORM_DEVICE bool has_grad_sum() const {
+    return params_.grad_sum.data != nullptr;
+  }
+
+  // These request a row's operands, each as soon as the stage's old ones have been read.
+  FREENORM_DEVICE void begin_stage(int row) const {
+    statistics().request(row, row < params_.x.rows);
+    grad_output().request(sweep_.at(row));
+    x().request(sweep_.at(row));
+  }
+
+  FREENORM_DEVICE void finish_stage(int row) {
+    if (has_grad_sum()) {
+      grad_sum().request(sweep_.at(row));
+    }
+    commit_copies();
+    stage_offset_ = (lowered_.stages - 1) * lowered_.stage_bytes - stage_offset_;
+  }
+
+  const StreamingBackwardParams& params_;
+  const Lowered& lowered_;
+  std::byte* shared_;
+  Sweep<kAccess> sweep_;
+  Team team_;
+  int stage_offset_ = 0;
+  Segment gain_ = sweep_.at(0);
+  Segment grad_norm_weight_ = sweep_.at(0);
+  Segment grad_norm_bias_ = sweep_.at(0);
+  Segment grad_bias_ = sweep_.at(0);
+};
+
+template <Access kAccess>
+__global__ __launch_bounds__(kMaxTeam, 1) void streaming_backward_kernel(
+    const __grid_constant__ StreamingBackwardParams params,
+    const __grid_constant__ Lowered lowered) {
+  extern __shared__ __align__(16) std::byte shared_memory[];
+  BackwardSweep<kAccess>(params, lowered, shared_memory).run();
+}
+
+cudaError_t launch_pass(const StreamingBackwardParams& params, const SweepShape& shape, Pass pass,
+                        cudaStream_t stream) {
+  const auto fed = [&](const ConstMatrix& operand) {
+    return shape.in_chunks ? feed_stage_bytes(operand) : 0;
+  };
+  const int x_offset = kGradOutputOffset + fed(params.grad_output);
+  const int grad_sum_offset = x_offset + fed(params.x);
+  const int stage_bytes = grad_sum_offset + fed(params.grad_sum);
+  const int room = params.shared_bytes - Team::kSharedBytes;
+  const int stages = 2 * stage_bytes <= room ? 2 : 1;
+  // Two whole stages of this size in flight are more than DRAM needs, and cost it a tenth of its
+  // speed.
+  constexpr std::int64_t kFullBytes = 28 * 1024;
+  const std::int64_t block_bytes = shape.teams * params.x.columns / shape.segments *
+                                   (size_of(params.grad_output.dtype) + size_of(params.x.dtype));
+  const Lowered lowered{
+      .pass = pass,
+      .stages = stages,
+      .stage_bytes = stage_bytes,
+      .x_offset = x_offset,
+      .grad_sum_offset = grad_sum_offset,
+      .needs_grad_input = params.needs_grad_input(),
+      .requests_early = stages == 1 || shape.teams == 1 || block_bytes < kFullBytes};
+  const Grid grid = grid_of(shape, lowered.stages * stage_bytes);
+  const Access access = access_for(shape.in_chunks, params.grad_output, params.x, params.grad_sum,
+                                   params.grad_input, params.grad_input_copy);
+  return with_access(access, [&](auto constant) {
+    const auto kernel = streaming_backward_kernel<constant.value>;
+    const cudaError_t error =
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room);
+    return error != cudaSuccess ? error : launch_plain(kernel, grid, stream, params, lowered);
+  });
+}
+
+cudaError_t launch_passes(const StreamingBackwardParams& params, const SweepShape& shape,
+                          cudaStream_t stream) {
+  if (shape.segments == 1 || !params.needs_grad_input()) {
+    return launch_pass(params, shape, Pass::kBoth, stream);
+  }
+  StreamingBackwardParams measuring = params;
+  measuring.grad_sum = {};
+  const cudaError_t error = launch_pass(measuring, shape, Pass::kMeasure, stream);
+  return error != cudaSuccess ? error : launch_pass(params, shape, Pass::kApply, stream);
+}
+
+}  // namespace
+
+cudaError_t launch_streaming_backward(const StreamingBackwardParams& params,
+                                      const SweepShape& shape, cudaStream_t stream) {
+  const cudaError_t error = shape.parts > 0 ? launch_passes(params, shape, stream) : cudaSuccess;
+  const std::array sums{params.grad_norm_weight, params.grad_norm_bias, params.grad_bias};
+  return error != cudaSuccess ? error : launch_add_parts(sums, shape, stream);
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,40 @@
+// The norm's backward pass as a kernel of its own, with its parameters' gradients. Ampere and
+// later.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "norm/column_sums.h"
+#include "norm/norm_params.h"
+#include "norm/row_gradient.h"
+
+namespace freenorm::detail {
+
+// As in NormalizeBackwardArguments. An operand that is absent has null data.
+struct StreamingBackwardParams {
+  ConstMatrix grad_output;
+  ConstMatrix x;
+  bool is_normalized;
+  bool corrects_rounding = false;  // Of normalized rows. See SegmentSums.
+  const float* mean = nullptr;
+  const float* rstd;
+  NormParams norm;
+  ConstMatrix grad_sum = {};
+  Matrix grad_input = {};
+  Matrix grad_input_copy = {};
+  ColumnSums grad_norm_weight = {};
+  ColumnSums grad_norm_bias = {};
+  ColumnSums grad_bias = {};
+  SegmentSums* segment_sums = nullptr;  // SweepShape::segments for each row, if that is over one.
+  int shared_bytes;  // The device's most for a block. Every GPU from Ampere on has enough.
+
+  [[nodiscard]] bool needs_grad_input() const {
+    return grad_input.data != nullptr || grad_input_copy.data != nullptr || grad_bias.wanted();
+  }
+};
+
+// One kernel, one more for rows of several segments, and one more for any column sums.
+cudaError_t launch_streaming_backward(const StreamingBackwardParams& params,
+                                      const SweepShape& shape, cudaStream_t stream);
+
+}  // namespace freenorm::detail

@@ -1,0 +1,97 @@
+// One thread's part in a sweep. See SweepShape.
+#pragma once
+
+#include "device/launch.cuh"
+#include "norm/column_sums.h"
+#include "norm/row_segment.cuh"
+
+namespace freenorm::detail {
+
+// The shared memory in which a block adds up its teams' column sums.
+inline constexpr int kSweepScratchBytes =
+    kMaxTeam * SweepShape::thread_columns(true) * sizeof(float);
+
+inline Grid grid_of(const SweepShape& shape, int shared_bytes = 0) {
+  return {dim3(shape.segments, shape.parts), dim3(shape.team, shape.teams),
+          std::max(shared_bytes, kSweepScratchBytes)};
+}
+
+template <Access kAccess>
+class Sweep {
+ public:
+  static constexpr int kThreadColumns = SweepShape::thread_columns(kAccess != Access::kElements);
+  using Segment = RowSegment<kAccess, kThreadColumns>;
+
+  FREENORM_DEVICE explicit Sweep(const ConstMatrix& shape)
+      : rows_(static_cast<int>(shape.rows)), columns_(static_cast<int>(shape.columns)) {}
+
+  // The team's first row, and the distance to its next.
+  [[nodiscard]] static FREENORM_DEVICE int first_row() {
+    return blockIdx.y * blockDim.y + threadIdx.y;
+  }
+  [[nodiscard]] static FREENORM_DEVICE int row_step() { return gridDim.y * blockDim.y; }
+
+  // Calls `function(row)` equally often in all of a block's teams, so some rows lie past the last.
+  template <class Function>
+  FREENORM_DEVICE void for_each_row(Function function) const {
+#pragma unroll 1
+    for (int top = blockIdx.y * blockDim.y; top < rows_; top += row_step()) {
+      function(top + static_cast<int>(threadIdx.y));
+    }
+  }
+
+  // Zeros, for the thread's columns of a row. A row past the last has no columns.
+  [[nodiscard]] FREENORM_DEVICE Segment at(int row) const {
+    return row < rows_ ? Segment(row, first_column() + own_column(), step(), columns_)
+                       : Segment(0, columns_, step(), columns_);
+  }
+
+  // The thread's columns of a vector, plus `offset`.
+  [[nodiscard]] FREENORM_DEVICE Segment columns_of(const ConstVector& vector, float offset) const {
+    Segment segment = at(0);
+    segment.read(vector, Replace{});
+    segment.zip([&](float& value) { value += offset; });
+    return segment;
+  }
+
+  // For a team of over a warp, with the team that shares a warp with it, if one does.
+  static FREENORM_DEVICE void meet_team() {
+    const unsigned is_paired = blockDim.x % kWarpSize != 0 ? 1 : 0;
+    __barrier_sync_count(1 + (threadIdx.y >> is_paired),
+                         blockDim.x << is_paired);  // 0 is the block's.
+  }
+
+  // For the whole block: leaves its part of `sums`, given each thread's `own`.
+  static FREENORM_DEVICE void leave_part(const ColumnSums& sums, const Segment& own,
+                                         void* scratch) {
+    if (!sums.wanted()) {
+      return;
+    }
+    Segment placed(threadIdx.y, own_column(), step(), span());
+    placed.zip([](float& value, float sum) { value = sum; }, own);
+    __syncthreads();  // Guards overwriting the scratch.
+    placed.write_from(static_cast<float*>(scratch) + threadIdx.y * span() + own_column());
+    __syncthreads();  // Guards reading it.
+    float* part = sums.parts + std::int64_t{blockIdx.y} * gridDim.x * span() + first_column();
+    for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < span(); i += blockDim.x * blockDim.y) {
+      float total = 0;
+#pragma unroll 8
+      for (unsigned team = 0; team < blockDim.y; ++team) {
+        total += static_cast<const float*>(scratch)[team * span() + i];
+      }
+      part[i] = total;
+    }
+  }
+
+ private:
+  // The block's columns, and the thread's first among them.
+  static FREENORM_DEVICE int span() { return blockDim.x * kThreadColumns; }
+  static FREENORM_DEVICE int first_column() { return blockIdx.x * span(); }
+  static FREENORM_DEVICE int own_column() { return threadIdx.x * Segment::kWidth; }
+  static FREENORM_DEVICE int step() { return blockDim.x * Segment::kWidth; }
+
+  int rows_;
+  int columns_;
+};
+
+}  // namespace freenorm::detail

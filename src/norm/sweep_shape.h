@@ -1,0 +1,63 @@
+// How the streaming kernels spread a matrix over threads.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "device/portable.h"
+
+namespace freenorm::detail {
+
+inline constexpr int kMinTeam = 4;  // Keeps each access to a row at 64 bytes or more.
+inline constexpr int kMaxTeam = 512;
+inline constexpr int kHalfWarp = kWarpSize / 2;
+
+// The threads that share a row are a power of two up to a warp, or else whole warps.
+constexpr int team_size(std::int64_t wanted) {
+  const auto threads = static_cast<unsigned>(std::clamp<std::int64_t>(wanted, kMinTeam, kMaxTeam));
+  return static_cast<int>(threads <= kWarpSize ? std::bit_ceil(threads)
+                                               : round_up<unsigned>(threads, kWarpSize));
+}
+
+// In a sweep, one block for each SM moves down the matrix, and a thread keeps its columns
+// throughout. So it can sum them in registers, and each block leaves just one part of their sums.
+struct SweepShape {
+  // Single elements take more registers to load than chunks do.
+  static constexpr int thread_columns(bool in_chunks) { return in_chunks ? 16 : 8; }
+
+  bool in_chunks;  // Of 16 bytes or more, to which every operand is aligned.
+  int team;        // blockDim.x.
+  int teams;       // blockDim.y: the rows that a block takes at once.
+  int segments;    // gridDim.x: the blocks across a row.
+  int parts;       // gridDim.y: the blocks down a column. Zero for an empty matrix.
+
+  static constexpr SweepShape of(std::int64_t rows, std::int64_t columns, bool in_chunks,
+                                 int sm_count) {
+    const auto threads =
+        std::max<std::int64_t>(ceil_div<std::int64_t>(columns, thread_columns(in_chunks)), 1);
+    const auto segments = static_cast<int>(ceil_div<std::int64_t>(threads, kMaxTeam));
+    const auto wanted = static_cast<int>(ceil_div<std::int64_t>(threads, segments));
+    int team = team_size(wanted);
+    int teams = kMaxTeam / team;
+    // Two teams may share a warp, if the block then has room for more.
+    const int halved = round_up(wanted, kHalfWarp);
+    if (const int paired = kMaxTeam / (2 * halved) * 2; wanted > kWarpSize && paired > teams) {
+      team = halved;
+      teams = paired;
+    }
+    const auto parts = std::min<std::int64_t>(
+        std::max(sm_count / segments, 1), columns > 0 ? ceil_div<std::int64_t>(rows, teams) : 0);
+    return {in_chunks, team, teams, segments, static_cast<int>(parts)};
+  }
+
+  [[nodiscard]] constexpr int segment_columns() const { return team * thread_columns(in_chunks); }
+
+  // Of the parts of one set of column sums, in fp32.
+  [[nodiscard]] constexpr std::int64_t parts_bytes() const {
+    return std::int64_t{sizeof(float)} * parts * segments * segment_columns();
+  }
+};
+
+}  // namespace freenorm::detail

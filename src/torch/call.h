@@ -1,0 +1,59 @@
+// What every operator does between its tensors and the core.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+
+#include <string>
+
+#include "freenorm/freenorm.h"
+#include "torch/operands.h"
+
+namespace freenorm::detail {
+
+using torch::stable::accelerator::DeviceGuard;
+using Tensors = std::vector<Tensor>;
+using Integers = std::vector<std::int64_t>;
+
+Stream current_stream(const Tensor& tensor);
+
+Norm norm_of(Operands& operands, const OptionalTensor& weight, const OptionalTensor& bias,
+             bool subtracts_mean, double eps, bool zero_centered);
+
+// No numbers, or the fields of PlanRequest in order.
+PlanRequest request_of(const Integers& fields);
+
+// One of the core's operations, and the function that plans it.
+template <class Arguments>
+struct CoreOperation {
+  Status (*plan)(const Arguments&, Plan&);
+  Status (*launch)(const Arguments&, Workspace, Stream);
+
+  // Whether the plan is fused, its kernel and its reason.
+  [[nodiscard]] std::tuple<bool, std::string, std::string> describe(
+      const Arguments& arguments) const {
+    const Plan chosen = plan_for(arguments);
+    return {chosen.fused(), chosen.kernel(), chosen.reason};
+  }
+
+  void run(Arguments arguments, Operands& operands, Stream stream) const {
+    const auto attempt = [&] {
+      return launch(arguments, operands.workspace(plan_for(arguments).workspace_bytes), stream);
+    };
+    Status status = attempt();
+    if constexpr (requires { arguments.request; }) {
+      if (status.code == StatusCode::kLaunchRefused && arguments.request.path == Path::kFastest) {
+        arguments.request = {.path = Path::kUnfused};
+        status = attempt();
+      }
+    }
+    raise_unless_ok(status);
+  }
+
+  [[nodiscard]] Plan plan_for(const Arguments& arguments) const {
+    Plan chosen;
+    raise_unless_ok(plan(arguments, chosen));
+    return chosen;
+  }
+};
+
+}  // namespace freenorm::detail
