@@ -79,17 +79,18 @@ void run_unfused(const LinearNormBackwardArguments& arguments, const Problem& pr
       multiply(slab(grad_output), weight.transposed(), {}, product, scratch, stream, destination);
       destination = Destination::kAdd;
     }
-    check(launch_streaming_backward({.grad_output = product,
-                                     .x = slab(arguments.normalized),
-                                     .is_normalized = true,
-                                     .rstd = static_cast<const float*>(arguments.rstd.data) + first,
-                                     .norm = lower(arguments.norm),
-                                     .grad_sum = slab(arguments.grad_sum.value_or(ConstMatrix{})),
-                                     .grad_input = slab(arguments.grad_input),
-                                     .segment_sums = segment_sums,
-                                     .shared_bytes = device.shared_bytes},
-                                    SweepShape::of(rows, problem.n, in_chunks, device.sm_count),
-                                    stream),
+    check(launch_streaming_backward(
+              {.grad_output = product,
+               .x = slab(arguments.normalized),
+               .is_normalized = true,
+               .rstd = static_cast<const float*>(arguments.rstd.data) + first,
+               .norm = lower(arguments.norm),
+               .grad_sum = slab(arguments.grad_sum.value_or(ConstMatrix{})),
+               .grad_input = slab(arguments.grad_input),
+               .segment_sums = segment_sums,
+               .shared_bytes = device.shared_bytes},
+              SweepShape::of(rows, problem.n, in_chunks, device.sm_count, device.is_hopper()),
+              stream),
           "launching the streaming backward pass");
   }
 }

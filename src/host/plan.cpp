@@ -10,7 +10,7 @@ std::string grid_of(const Plan& plan) {
 }
 
 std::string unfused_kernels(const Plan& plan) {
-  const std::string gemm = plan.ctas > 0 ? "a plain GEMM: " + grid_of(plan) : "cuBLASLt";
+  std::string gemm = plan.ctas > 0 ? "a plain GEMM: " + grid_of(plan) : "cuBLASLt";
   switch (plan.operation) {
     case Operation::kLinear:
       return gemm;

@@ -26,7 +26,9 @@ SweepConfig sized(Operation operation, const SweepShape& shape, std::size_t row_
 }  // namespace
 
 std::size_t segment_sums_bytes(std::int64_t rows, const SweepShape& shape) {
-  return shape.segments > 1 ? padded(rows * shape.segments * std::int64_t{sizeof(SegmentSums)}) : 0;
+  return shape.takes_two_passes()
+             ? padded(rows * shape.segments * std::int64_t{sizeof(SegmentSums)})
+             : 0;
 }
 
 SweepConfig sweep_config(const NormalizeBackwardArguments& arguments, const DeviceFacts& device) {
@@ -34,7 +36,8 @@ SweepConfig sweep_config(const NormalizeBackwardArguments& arguments, const Devi
   const bool in_chunks =
       allows_chunks(x.columns, x, arguments.grad_output, arguments.grad_sum, arguments.grad_input,
                     arguments.grad_input_copy, arguments.norm.weight);
-  const SweepShape shape = SweepShape::of(x.rows, x.columns, in_chunks, device.sm_count);
+  const SweepShape shape =
+      SweepShape::of(x.rows, x.columns, in_chunks, device.sm_count, device.is_hopper());
   return sized(
       Operation::kNormalizeBackward, shape, segment_sums_bytes(x.rows, shape),
       count_present(arguments.grad_norm_weight, arguments.grad_norm_bias, arguments.grad_bias));

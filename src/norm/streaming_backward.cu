@@ -1,10 +1,11 @@
 // A sweep, in which a team keeps a row in registers between finding its sums and writing it. A row
-// of several segments takes two sweeps: one finds the sums of each segment, and one applies them.
+// that not even a cluster can hold takes two: one finds the sums of each segment, and one applies
+// them.
 #include <array>
 
 #include "norm/row_feed.cuh"
+#include "norm/split_team.cuh"
 #include "norm/streaming_backward.h"
-#include "norm/team.cuh"
 
 namespace freenorm::detail {
 namespace {
@@ -21,10 +22,10 @@ struct Lowered {
   int x_offset;     // Within a stage, like the next.
   int grad_sum_offset;
   bool needs_grad_input;
-  bool requests_early;
+  bool requests_early;  // Refills a stage before the row's arithmetic, and not after it.
 };
 
-template <Access kAccess>
+template <Access kAccess, class AnyTeam>
 class BackwardSweep {
   using Segment = typename Sweep<kAccess>::Segment;
 
@@ -40,6 +41,7 @@ class BackwardSweep {
       finish_stage(row);
     }
     gain_ = sweep_.columns_of(params_.norm.weight, params_.norm.gain_offset);
+    team_.prepare();
     sweep_.for_each_row([&](int row) { take(row); });
     wait_for_copies<0>();  // Frees the stages, to serve as scratch.
     if (lowered_.pass != Pass::kMeasure) {
@@ -74,8 +76,7 @@ class BackwardSweep {
     }
     if (lowered_.needs_grad_input) {
       gradient.zip([](float& g, float gain) { g *= gain; }, gain_);
-      const SegmentSums sums = params_.corrects_rounding ? row_sums<3>(row, gradient, normalized)
-                                                         : row_sums<2>(row, gradient, normalized);
+      const SegmentSums sums = row_sums(row, gradient, normalized);
       if (lowered_.pass != Pass::kMeasure) {
         finish(gradient, normalized, formula(sums, own.rstd));
       } else if (threadIdx.x == 0 && row < params_.x.rows) {
@@ -88,9 +89,21 @@ class BackwardSweep {
     finish_stage(ahead);
   }
 
-  // Only the first kCount of them.
-  template <int kCount>
   FREENORM_DEVICE SegmentSums row_sums(int row, Segment& gradient, const Segment& normalized) {
+    const auto meet = [] { Sweep<kAccess>::meet_team(); };
+    if (!params_.corrects_rounding) {  // Spares the third sum.
+      const GradientSums own = own_sums(row, gradient, normalized).gradient;
+      const auto sums = team_.sums(Floats<2>{own.values, own.products}, meet);
+      return {{sums[0], sums[1]}};
+    }
+    const SegmentSums own = own_sums(row, gradient, normalized);
+    const auto sums =
+        team_.sums(Floats<3>{own.gradient.values, own.gradient.products, own.squares}, meet);
+    return {{sums[0], sums[1]}, sums[2]};
+  }
+
+  FREENORM_DEVICE SegmentSums own_sums(int row, Segment& gradient,
+                                       const Segment& normalized) const {
     SegmentSums own{};
     if (lowered_.pass != Pass::kApply) {
       gradient.zip([&](float g, float n) { own.add(g, n); }, normalized);
@@ -100,16 +113,7 @@ class BackwardSweep {
         own = merge(own, segment_sums(row)[segment]);
       }
     }
-    if constexpr (kCount == 2) {
-      const auto sums = team_.sums(Floats<2>{own.gradient.values, own.gradient.products},
-                                   [] { Sweep<kAccess>::meet_team(); });
-      return {{sums[0], sums[1]}};
-    } else {
-      const auto sums =
-          team_.sums(Floats<3>{own.gradient.values, own.gradient.products, own.squares},
-                     [] { Sweep<kAccess>::meet_team(); });
-      return {{sums[0], sums[1]}, sums[2]};
-    }
+    return own;
   }
 
   [[nodiscard]] FREENORM_DEVICE InputGradient formula(SegmentSums sums, float rstd) const {
@@ -173,7 +177,7 @@ class BackwardSweep {
   const Lowered& lowered_;
   std::byte* shared_;
   Sweep<kAccess> sweep_;
-  Team team_;
+  AnyTeam team_;
   int stage_offset_ = 0;
   Segment gain_ = sweep_.at(0);
   Segment grad_norm_weight_ = sweep_.at(0);
@@ -181,12 +185,12 @@ class BackwardSweep {
   Segment grad_bias_ = sweep_.at(0);
 };
 
-template <Access kAccess>
+template <Access kAccess, class AnyTeam>
 __global__ __launch_bounds__(kMaxTeam, 1) void streaming_backward_kernel(
     const __grid_constant__ StreamingBackwardParams params,
     const __grid_constant__ Lowered lowered) {
   extern __shared__ __align__(16) std::byte shared_memory[];
-  BackwardSweep<kAccess>(params, lowered, shared_memory).run();
+  BackwardSweep<kAccess, AnyTeam>(params, lowered, shared_memory).run();
 }
 
 cudaError_t launch_pass(const StreamingBackwardParams& params, const SweepShape& shape, Pass pass,
@@ -197,7 +201,7 @@ cudaError_t launch_pass(const StreamingBackwardParams& params, const SweepShape&
   const int x_offset = kGradOutputOffset + fed(params.grad_output);
   const int grad_sum_offset = x_offset + fed(params.x);
   const int stage_bytes = grad_sum_offset + fed(params.grad_sum);
-  const int room = params.shared_bytes - Team::kSharedBytes;
+  const int room = params.shared_bytes - std::max(Team::kSharedBytes, SplitTeam::kSharedBytes);
   const int stages = 2 * stage_bytes <= room ? 2 : 1;
   // Two whole stages of this size in flight are more than DRAM needs, and cost it a tenth of its
   // speed.
@@ -212,11 +216,13 @@ cudaError_t launch_pass(const StreamingBackwardParams& params, const SweepShape&
       .grad_sum_offset = grad_sum_offset,
       .needs_grad_input = params.needs_grad_input(),
       .requests_early = stages == 1 || shape.teams == 1 || block_bytes < kFullBytes};
-  const Grid grid = grid_of(shape, lowered.stages * stage_bytes);
+  Grid grid = grid_of(shape, lowered.stages * stage_bytes);
+  grid.cluster_size = shape.in_clusters ? shape.segments : 1;
   const Access access = access_for(shape.in_chunks, params.grad_output, params.x, params.grad_sum,
                                    params.grad_input, params.grad_input_copy);
   return with_access(access, [&](auto constant) {
-    const auto kernel = streaming_backward_kernel<constant.value>;
+    const auto kernel = shape.in_clusters ? streaming_backward_kernel<constant.value, SplitTeam>
+                                          : streaming_backward_kernel<constant.value, Team>;
     const cudaError_t error =
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room);
     return error != cudaSuccess ? error : launch_plain(kernel, grid, stream, params, lowered);
@@ -225,7 +231,7 @@ cudaError_t launch_pass(const StreamingBackwardParams& params, const SweepShape&
 
 cudaError_t launch_passes(const StreamingBackwardParams& params, const SweepShape& shape,
                           cudaStream_t stream) {
-  if (shape.segments == 1 || !params.needs_grad_input()) {
+  if (!shape.takes_two_passes() || !params.needs_grad_input()) {
     return launch_pass(params, shape, Pass::kBoth, stream);
   }
   StreamingBackwardParams measuring = params;

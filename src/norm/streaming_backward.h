@@ -25,7 +25,7 @@ struct StreamingBackwardParams {
   ColumnSums grad_norm_weight = {};
   ColumnSums grad_norm_bias = {};
   ColumnSums grad_bias = {};
-  SegmentSums* segment_sums = nullptr;  // SweepShape::segments for each row, if that is over one.
+  SegmentSums* segment_sums = nullptr;  // For each segment of each row, if they take two passes.
   int shared_bytes;  // The device's most for a block. Every GPU from Ampere on has enough.
 
   [[nodiscard]] bool needs_grad_input() const {
@@ -33,7 +33,7 @@ struct StreamingBackwardParams {
   }
 };
 
-// One kernel, one more for rows of several segments, and one more for any column sums.
+// One kernel, one more for a second pass, and one more for any column sums.
 cudaError_t launch_streaming_backward(const StreamingBackwardParams& params,
                                       const SweepShape& shape, cudaStream_t stream);
 

@@ -27,14 +27,15 @@ struct SweepShape {
   // Single elements take more registers to load than chunks do.
   static constexpr int thread_columns(bool in_chunks) { return in_chunks ? 16 : 8; }
 
-  bool in_chunks;  // Of 16 bytes or more, to which every operand is aligned.
-  int team;        // blockDim.x.
-  int teams;       // blockDim.y: the rows that a block takes at once.
-  int segments;    // gridDim.x: the blocks across a row.
-  int parts;       // gridDim.y: the blocks down a column. Zero for an empty matrix.
+  bool in_chunks;    // Of 16 bytes or more, to which every operand is aligned.
+  int team;          // blockDim.x.
+  int teams;         // blockDim.y: the rows that a block takes at once.
+  int segments;      // gridDim.x: the blocks across a row.
+  int parts;         // gridDim.y: the blocks down a column. Zero for an empty matrix.
+  bool in_clusters;  // The two blocks across a row. See SplitTeam.
 
   static constexpr SweepShape of(std::int64_t rows, std::int64_t columns, bool in_chunks,
-                                 int sm_count) {
+                                 int sm_count, bool may_cluster = false) {
     const auto threads =
         std::max<std::int64_t>(ceil_div<std::int64_t>(columns, thread_columns(in_chunks)), 1);
     const auto segments = static_cast<int>(ceil_div<std::int64_t>(threads, kMaxTeam));
@@ -43,14 +44,19 @@ struct SweepShape {
     int teams = kMaxTeam / team;
     // Two teams may share a warp, if the block then has room for more.
     const int halved = round_up(wanted, kHalfWarp);
-    if (const int paired = kMaxTeam / (2 * halved) * 2; wanted > kWarpSize && paired > teams) {
+    const int paired = kMaxTeam / (2 * halved) * 2;
+    if (wanted > kWarpSize && paired > teams) {
       team = halved;
       teams = paired;
     }
     const auto parts = std::min<std::int64_t>(
         std::max(sm_count / segments, 1), columns > 0 ? ceil_div<std::int64_t>(rows, teams) : 0);
-    return {in_chunks, team, teams, segments, static_cast<int>(parts)};
+    return {
+        in_chunks, team, teams, segments, static_cast<int>(parts), may_cluster && segments == 2};
   }
+
+  // Whether the segments of a row must leave their sums in memory.
+  [[nodiscard]] constexpr bool takes_two_passes() const { return segments > 1 && !in_clusters; }
 
   [[nodiscard]] constexpr int segment_columns() const { return team * thread_columns(in_chunks); }
 

@@ -7,69 +7,107 @@
 
 namespace freenorm::detail {
 
-template <int kCount>
+template <std::size_t kCount>
 using Floats = cuda::std::array<float, kCount>;
 
-// A team of over a warp is made of groups: whole warps if it can be, and otherwise halves.
+// Two or three sums over a run of lanes. Neighbouring lanes take over one sum each, so that one
+// shuffle serves them all. Each member is for a whole warp.
+template <std::size_t kCount>
+class SharedSums {
+ public:
+  static_assert(kCount == 2 || kCount == 3);
+  static constexpr unsigned kRoles = kCount == 2 ? 2 : 4;
+
+  [[nodiscard]] static FREENORM_DEVICE unsigned role() { return threadIdx.x % kRoles; }
+
+  // Over each run of `lanes`: a power of two from kFewest to a warp.
+  template <unsigned kFewest>
+  static FREENORM_DEVICE SharedSums of(Floats<kCount> values, unsigned lanes) {
+    SharedSums sums{trade(values[0], values[1], 1)};
+    if constexpr (kCount == 3) {
+      sums.own = trade(sums.own, values[2] + __shfl_xor_sync(kWholeWarp, values[2], 1), 2);
+    }
+    return sums.template across<kFewest>(lanes);
+  }
+
+  // Over up to kLanes earlier sums, each of which left kRoles values, in each run of kLanes.
+  template <unsigned kLanes>
+  static FREENORM_DEVICE SharedSums of_parts(const float* parts, unsigned count) {
+    SharedSums sums{0};
+#pragma unroll
+    for (unsigned i = 0; i < kRoles; ++i) {
+      const unsigned index = i * kLanes + threadIdx.x % kLanes;
+      sums.own += index < count * kRoles ? parts[index] : 0;
+    }
+    return sums.template across<kLanes>(kLanes);
+  }
+
+  // Every lane of the run gets the same bits.
+  [[nodiscard]] FREENORM_DEVICE Floats<kCount> all() const {
+    Floats<kCount> values;
+#pragma unroll
+    for (unsigned i = 0; i < kCount; ++i) {
+      values[i] = __shfl_sync(kWholeWarp, own, i, kRoles);
+    }
+    return values;
+  }
+
+  float own;  // The sum for the lane's role.
+
+ private:
+  // Of two lanes that differ in `bit`, the lower gets the sum of `low`, and the upper that of
+  // `high`.
+  static FREENORM_DEVICE float trade(float low, float high, unsigned bit) {
+    const bool is_upper = (threadIdx.x & bit) != 0;
+    return (is_upper ? high : low) + __shfl_xor_sync(kWholeWarp, is_upper ? low : high, bit);
+  }
+
+  template <unsigned kFewest>
+  FREENORM_DEVICE SharedSums across(unsigned lanes) {
+#pragma unroll
+    for (unsigned offset = kRoles; offset < kWarpSize; offset *= 2) {
+      if (offset >= kFewest && offset >= lanes) {
+        break;
+      }
+      own += __shfl_xor_sync(kWholeWarp, own, offset);
+    }
+    return *this;
+  }
+};
+
+// A team of over a warp is made of up to 16 groups: whole warps if it can be, and otherwise halves.
 class Team {
-  static constexpr int kMostSums = 3;
-  static constexpr int kMostGroups = kMaxTeam / kHalfWarp;
-  using Buffers = float[2][kMostSums][kMostGroups];
+  using Buffers = float[2][kMaxTeam / kHalfWarp * SharedSums<3>::kRoles];
 
  public:
   static constexpr int kSharedBytes = sizeof(Buffers);
 
+  static FREENORM_DEVICE void prepare() {}
+
   // Every thread gets the same bits. At `meet()`, at least the team's threads arrive and wait,
   // which guards reading the sums of its groups. Two buffers alternate, so it also guards the
-  // overwriting of the sums before.
+  // overwriting of the sums before. All of a block's teams take the same number of sums.
   template <std::size_t kCount, class Meet>
-  FREENORM_DEVICE auto sums(cuda::std::array<float, kCount> values, Meet meet) {
-    static_assert(kCount <= kMostSums);
+  FREENORM_DEVICE Floats<kCount> sums(Floats<kCount> values, Meet meet) {
+    using Sums = SharedSums<kCount>;
     if (blockDim.x <= kWarpSize) {
-      return lane_sums<kMinTeam, kWarpSize>(values, blockDim.x);
+      return Sums::template of<kMinTeam>(values, blockDim.x).all();
     }
     const unsigned group_shift = blockDim.x % kWarpSize == 0 ? 5 : 4;
     const unsigned groups = blockDim.x >> group_shift;
-    values = lane_sums<kHalfWarp, kWarpSize>(values, 1U << group_shift);
-    auto& buffer = buffers()[buffer_ ^= 1];
-    if (threadIdx.x % (1U << group_shift) == 0) {
-      for_each<kCount>([&](int i) {
-        buffer[i][threadIdx.y * groups + (threadIdx.x >> group_shift)] = values[i];
-      });
+    const Sums of_group = Sums::template of<kHalfWarp>(values, 1U << group_shift);
+    float* parts = buffers()[buffer_ ^= 1] + threadIdx.y * groups * Sums::kRoles;
+    if (threadIdx.x % (1U << group_shift) < Sums::kRoles) {
+      parts[(threadIdx.x >> group_shift) * Sums::kRoles + Sums::role()] = of_group.own;
     }
     meet();
-    const unsigned lanes = 1U << (32 - __clz(groups - 1));
-    const unsigned group = threadIdx.x & (lanes - 1);
-    for_each<kCount>(
-        [&](int i) { values[i] = group < groups ? buffer[i][threadIdx.y * groups + group] : 0; });
-    return lane_sums<2, kHalfWarp>(values, lanes);
+    return Sums::template of_parts<kHalfWarp>(parts, groups).all();
   }
 
  private:
   static FREENORM_DEVICE Buffers& buffers() {
     __shared__ Buffers shared;
     return shared;
-  }
-
-  template <int kCount, class Function>
-  static FREENORM_DEVICE void for_each(Function function) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      function(i);
-    }
-  }
-
-  // Over each run of `lanes`: a power of two from kFewest to kMost.
-  template <unsigned kFewest, unsigned kMost, std::size_t kCount>
-  static FREENORM_DEVICE auto lane_sums(cuda::std::array<float, kCount> values, unsigned lanes) {
-#pragma unroll
-    for (unsigned offset = 1; offset < kMost; offset *= 2) {
-      if (offset >= kFewest && offset >= lanes) {
-        break;
-      }
-      for_each<kCount>([&](int i) { values[i] += __shfl_xor_sync(kWholeWarp, values[i], offset); });
-    }
-    return values;
   }
 
   int buffer_ = 0;

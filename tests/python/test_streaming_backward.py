@@ -14,8 +14,8 @@ from support import VECTORS, map_tensors, misaligned, run, unfused
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")
 
-# Teams of 4 to 512 threads, and rows in one, two and three segments, in chunks and not.
-WIDTHS = [1, 7, 64, 72, 257, 768, 1152, 1792, 4104, 4105, 8192, 8200, 20000]
+# Teams of 4 to 512 threads, and rows in one block, a cluster and two passes, in chunks and not.
+WIDTHS = [1, 7, 64, 72, 257, 768, 1152, 1792, 4104, 4105, 5120, 8192, 8200, 16384, 20000]
 VARIANTS = {
     "plain": {"options": ()},
     "affine": {"options": VECTORS, "dtype": torch.float16},

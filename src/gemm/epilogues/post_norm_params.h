@@ -16,13 +16,13 @@ struct PostNormParams {
   CUtensorMap addend;
   CUtensorMap normalized;
   ResidualStreamParams stream;
-  Finish finish;
   NormParams norm;
   ConstVector bias;  // Of size zero when absent.
   ExchangeParams exchange;
   float* mean;  // Null when not wanted, like the next.
   float* rstd;
   int statistics_rows;  // Zero if neither is wanted.
+  Finish finish;
   bool stores_normalized;
 
   // One to receive the rows' statistics, then one for each panel.

@@ -48,11 +48,12 @@ TEST(SweepPlanner, ANormHasPartsForEachColumnSumThatIsWanted) {
   });
 }
 
-TEST(SweepPlanner, OnlyRowsOfSeveralSegmentsHaveRoomForTheirSums) {
+TEST(SweepPlanner, OnlyRowsThatTakeTwoPassesHaveRoomForTheirSums) {
   for_each_matrix([](std::int64_t m, std::int64_t n) {
     const SweepConfig config = sweep_config(normalize_backward_arguments(m, n), kH200);
     const int segments = config.shape.segments;
-    const std::size_t contents = segments > 1 ? m * segments * sizeof(SegmentSums) : 0;
+    const std::size_t contents =
+        config.shape.takes_two_passes() ? m * segments * sizeof(SegmentSums) : 0;
     EXPECT_GE(config.segment_sums_bytes, contents);
     EXPECT_LT(config.segment_sums_bytes, contents + Workspace::kAlignment);
   });

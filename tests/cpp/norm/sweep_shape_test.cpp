@@ -106,6 +106,17 @@ TEST(SweepShape, TeamsShareAWarpOnlyIfThatMakesRoomForMore) {
   EXPECT_EQ(SweepShape::of(1000, 2304, true, 132).team, 160);
 }
 
+TEST(SweepShape, AClusterIsTwoSegmentsOfWholeWarpsThatCoverTheRow) {
+  for (int columns = 8; columns <= 20000; columns += 8) {
+    const SweepShape shape = SweepShape::of(1000, columns, true, 132, true);
+    const bool gains = 8192 < columns && columns <= 16384;
+    ASSERT_EQ(shape.in_clusters, gains) << columns;
+    EXPECT_EQ(shape.takes_two_passes(), columns > 16384);
+    EXPECT_GE(shape.segments * shape.segment_columns(), columns);
+    EXPECT_TRUE(!gains || (shape.segments == 2 && shape.team % kWarpSize == 0));
+  }
+}
+
 TEST(SweepShape, EachPartHasRoomForEveryColumn) {
   for_each_sweep([](const Sweep& sweep) {
     EXPECT_GE(sweep.shape.parts_bytes(), sweep.shape.parts * sweep.columns * 4);

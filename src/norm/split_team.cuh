@@ -1,0 +1,79 @@
+// A team of whole warps that has its other half in the other block of a cluster of two. Only Hopper
+// runs it; for older GPUs it compiles to nothing.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "norm/team.cuh"
+
+namespace freenorm::detail {
+
+class SplitTeam {
+  static constexpr int kBlocks = 2;
+  static constexpr int kMostWarps = kMaxTeam / kWarpSize;
+
+  // Rounds alternate between the two of each. A warp sends round r + 2 only after it has received
+  // round r + 1, which every other warp sent only after reading round r.
+  struct Storage {
+    float parts[2][kBlocks * kMostWarps * SharedSums<3>::kRoles];
+    // One for each team. Its first thread arrives, and the stores of both halves' warps count
+    // bytes; this half waits. Guards reading the warps' sums. So no block exits with stores to it
+    // on their way.
+    std::uint64_t landed[2][kMostWarps];
+  };
+
+ public:
+  static constexpr int kSharedBytes = sizeof(Storage);
+
+  // For every thread of the cluster.
+  static FREENORM_DEVICE void prepare() {
+#if __CUDA_ARCH__ >= 900
+    using namespace cuda::ptx;
+    if (threadIdx.x < 2) {
+      mbarrier_init(&storage().landed[threadIdx.x][threadIdx.y], 1);
+    }
+    fence_mbarrier_init(sem_release, scope_cluster);
+    barrier_cluster_arrive();  // All threads meet. Guards the use of any barrier.
+    barrier_cluster_wait();
+#endif
+  }
+
+  // As in Team, but with no need to meet.
+  template <std::size_t kCount, class Meet>
+  FREENORM_DEVICE Floats<kCount> sums(Floats<kCount> values, Meet) {
+#if __CUDA_ARCH__ >= 900
+    using namespace cuda::ptx;
+    using Sums = SharedSums<kCount>;
+    const unsigned warps = blockDim.x / kWarpSize;
+    const unsigned lane = threadIdx.x % kWarpSize;
+    float* parts = storage().parts[round_ % 2] + threadIdx.y * kBlocks * warps * Sums::kRoles;
+    std::uint64_t* landed = &storage().landed[round_ % 2][threadIdx.y];
+    const Sums of_warp = Sums::template of<kWarpSize>(values, kWarpSize);
+    if (const unsigned rank = lane / Sums::kRoles; rank < kBlocks) {
+      const unsigned warp = blockIdx.x * warps + threadIdx.x / kWarpSize;
+      float* own = &parts[warp * Sums::kRoles + Sums::role()];
+      st_async(static_cast<float*>(__cluster_map_shared_rank(own, rank)), of_warp.own,
+               static_cast<std::uint64_t*>(__cluster_map_shared_rank(landed, rank)));
+    }
+    if (threadIdx.x == 0) {
+      mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, landed,
+                                kBlocks * warps * Sums::kRoles * sizeof(float));
+    }
+    while (!mbarrier_try_wait_parity(landed, round_ / 2 % 2)) {
+    }
+    ++round_;
+    values = Sums::template of_parts<kWarpSize>(parts, kBlocks * warps).all();
+#endif
+    return values;
+  }
+
+ private:
+  static FREENORM_DEVICE Storage& storage() {
+    __shared__ Storage shared;
+    return shared;
+  }
+
+  unsigned round_ = 0;
+};
+
+}  // namespace freenorm::detail
