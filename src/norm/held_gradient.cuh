@@ -127,6 +127,7 @@ class HeldGradient {
 
   // The next wgmma ignores the accumulator's values, but ptxas keeps its registers for them all
   // the same. Making the strips those values lets it load them all at once, and not one by one.
+  // `finish` reads them back from there.
   static FREENORM_DEVICE void lend_registers(Accumulator<kColumns>& spent, PackedStrip strip,
                                              int first_group) {
 #pragma unroll

@@ -1,5 +1,5 @@
 // A team of whole warps that has its other half in the other block of a cluster of two. Only Hopper
-// runs it; for older GPUs it compiles to nothing.
+// runs it; code for older GPUs traps.
 #pragma once
 
 #include <cuda/ptx>
@@ -16,7 +16,7 @@ class SplitTeam {
   // round r + 1, which every other warp sent only after reading round r.
   struct Storage {
     float parts[2][kBlocks * kMostWarps * SharedSums<3>::kRoles];
-    // One for each team. Its first thread arrives, and the stores of both halves' warps count
+    // For each team, its first thread arrives, and the stores of both halves' warps count
     // bytes; this half waits. Guards reading the warps' sums. So no block exits with stores to it
     // on their way.
     std::uint64_t landed[2][kMostWarps];
@@ -35,6 +35,8 @@ class SplitTeam {
     fence_mbarrier_init(sem_release, scope_cluster);
     barrier_cluster_arrive();  // All threads meet. Guards the use of any barrier.
     barrier_cluster_wait();
+#else
+    __trap();
 #endif
   }
 
@@ -59,6 +61,7 @@ class SplitTeam {
       mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, landed,
                                 kBlocks * warps * Sums::kRoles * sizeof(float));
     }
+    // The scope is the block's, since the stores land in its shared memory before they count.
     while (!mbarrier_try_wait_parity(landed, round_ / 2 % 2)) {
     }
     ++round_;

@@ -14,6 +14,9 @@ enum class Pass : std::uint8_t { kBoth, kMeasure, kApply };
 
 constexpr int kGradOutputOffset = StatisticsFeed::kStageBytes;
 
+// A stage of three fp32 operands fits the least that a GPU from Ampere on has for a block.
+static_assert(kGradOutputOffset + 3 * kSweepScratchBytes + Team::kSharedBytes <= 99 * 1024);
+
 // What the kernel would otherwise work out for every row.
 struct Lowered {
   Pass pass;
@@ -201,7 +204,8 @@ cudaError_t launch_pass(const StreamingBackwardParams& params, const SweepShape&
   const int x_offset = kGradOutputOffset + fed(params.grad_output);
   const int grad_sum_offset = x_offset + fed(params.x);
   const int stage_bytes = grad_sum_offset + fed(params.grad_sum);
-  const int room = params.shared_bytes - std::max(Team::kSharedBytes, SplitTeam::kSharedBytes);
+  const int room =
+      params.shared_bytes - (shape.in_clusters ? SplitTeam::kSharedBytes : Team::kSharedBytes);
   const int stages = 2 * stage_bytes <= room ? 2 : 1;
   // Two whole stages of this size in flight are more than DRAM needs, and cost it a tenth of its
   // speed.

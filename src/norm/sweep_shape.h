@@ -10,11 +10,11 @@
 
 namespace freenorm::detail {
 
-inline constexpr int kMinTeam = 4;  // Keeps each access to a row at 64 bytes or more.
+inline constexpr int kMinTeam = 4;  // Keeps each access to a row's chunks at 64 bytes or more.
 inline constexpr int kMaxTeam = 512;
 inline constexpr int kHalfWarp = kWarpSize / 2;
 
-// The threads that share a row are a power of two up to a warp, or else whole warps.
+// For threads that share a row: a power of two up to a warp, or else whole warps.
 constexpr int team_size(std::int64_t wanted) {
   const auto threads = static_cast<unsigned>(std::clamp<std::int64_t>(wanted, kMinTeam, kMaxTeam));
   return static_cast<int>(threads <= kWarpSize ? std::bit_ceil(threads)

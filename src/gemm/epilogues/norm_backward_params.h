@@ -18,10 +18,10 @@ struct NormBackwardParams {
   bool adds_grad_sum;
   bool is_fp32;  // The output, and grad_sum. If not, they have the operands' dtype.
   // Spares reading the normalized rows again. For whole rows, which are not kept in registers, and
-  // an output that is not fp32.
+  // an output that is not fp32. As in PyTorch, the gradient is rounded before grad_sum is added.
   bool finishes_in_hold;
 
-  // One to receive the rows' sums, then one for each panel of the output.
+  // One to receive any peers' sums, then one for each panel of the output.
   [[nodiscard]] int steps(TileShape tile) const {
     return 1 + tile.columns / kBoxEdge * (is_fp32 ? 2 : 1);
   }
