@@ -5,7 +5,6 @@
 //
 //   kNeedsWholeRows         promises one output and a band as wide as it, which saves registers
 //   kSumsLinears            the linears, each with its own x, follow each other along K
-//   kStages                 how many stages of the ring fit beside its storage
 //   prepare()               consumers: initialize barriers, before the cluster first meets
 //   start()                 consumers: first use of global memory, before the CTA meets again
 //   needs_whole_grid()      whether that second meeting spans the grid
@@ -31,9 +30,9 @@ namespace freenorm::detail {
 
 template <TileShape kTile, class Epilogue>
 struct GemmStorage {
-  alignas(kSwizzleBytes) std::byte stages[Epilogue::kStages][kTile.stage_bytes()];
+  alignas(kSwizzleBytes) std::byte stages[kTile.stages()][kTile.stage_bytes()];
   typename Epilogue::Storage epilogue;
-  RingBarriers<Epilogue::kStages> barriers;
+  RingBarriers<kTile.stages()> barriers;
 };
 
 // The launch divides an SM's 64K registers evenly. The producer's warpgroup then passes on all but
@@ -93,7 +92,7 @@ class GemmCta {
     return params_.schedule.cluster_size > 1;
   }
   [[nodiscard]] FREENORM_DEVICE int early_blocks() const {
-    return min(params_.blocks, Epilogue::kStages);
+    return min(params_.blocks, kTile.stages());
   }
 
   [[nodiscard]] FREENORM_DEVICE bool keeps_column() const {
@@ -214,7 +213,7 @@ __global__ __launch_bounds__((TileShape{kRows, kColumns}.threads()), 1) void gem
   using Epilogue = EpilogueFor<kTile, Element>;
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<GemmStorage<kTile, Epilogue>*>(shared_memory);
-  StageRing ring({storage.stages, Epilogue::kStages, kTile.stage_bytes()}, storage.barriers,
+  StageRing ring({storage.stages, kTile.stages(), kTile.stage_bytes()}, storage.barriers,
                  {0, params.schedule.cluster_size});
   GemmCta<kTile, Element, Epilogue>(params, epilogue_params, storage, ring).run();
 }

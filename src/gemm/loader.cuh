@@ -54,11 +54,11 @@ class Loader {
         ring_(ring),
         x_(params.x_split, cute::block_rank_in_cluster(), params.schedule.cluster_size),
         weights_(params.weight_split, cute::block_rank_in_cluster(), params.schedule.cluster_size),
-        weights_stay_(meets_same_weights && Epilogue::kStages % params.blocks == 0) {}
+        weights_stay_(meets_same_weights && kTile.stages() % params.blocks == 0) {}
 
   // Loads the blocks from `first` to before `end` of the CTA's `index`th tile.
   FREENORM_DEVICE void load(int index, TilePlace tile, int first, int end) const {
-    const bool has_weights = weights_stay_ && index * params_.blocks >= Epilogue::kStages;
+    const bool has_weights = weights_stay_ && index * params_.blocks >= kTile.stages();
     if constexpr (Epilogue::kSumsLinears) {
 #pragma unroll 1
       while (first < end) {

@@ -39,7 +39,6 @@ class NormBackward {
 
   static constexpr bool kNeedsWholeRows = true;
   static constexpr bool kSumsLinears = true;
-  static constexpr int kStages = kTile.stages();
 
   FREENORM_DEVICE NormBackward(const Params& params, Storage& storage, StageRing& ring,
                                const TileSchedule& schedule, const Assignment& work, int warp)

@@ -29,7 +29,6 @@ class PostNorm {
 
   static constexpr bool kNeedsWholeRows = true;
   static constexpr bool kSumsLinears = false;
-  static constexpr int kStages = kTile.stages();
 
   FREENORM_DEVICE PostNorm(const Params& params, Storage& storage, StageRing& ring,
                            const TileSchedule& schedule, const Assignment& work, int warp)

@@ -30,7 +30,6 @@ class PreNorm {
 
   static constexpr bool kNeedsWholeRows = false;
   static constexpr bool kSumsLinears = false;
-  static constexpr int kStages = kTile.stages();
 
   FREENORM_DEVICE PreNorm(const Params& params, Storage& storage, StageRing&, const TileSchedule&,
                           const Assignment& work, int warp)
