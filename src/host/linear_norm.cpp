@@ -8,6 +8,7 @@
 #include "host/gemm_launch.h"
 #include "host/linear_norm_planner.h"
 #include "host/validate.h"
+#include "host/workspace.h"
 #include "norm/streaming_norm.h"
 
 namespace freenorm {
@@ -67,12 +68,13 @@ void run_fused(const LinearNormArguments& arguments, const FusedConfig& config, 
 void run_unfused(const LinearNormArguments& arguments, const Problem& problem, Workspace workspace,
                  Stream stream) {
   const UnfusedConfig config = unfused_config(problem);
-  const Workspace scratch{static_cast<std::byte*>(workspace.data) + config.product_bytes,
-                          config.scratch_bytes};
+  Carver parts(workspace);
+  void* product_data = parts.take(config.product_bytes);
+  const Workspace scratch{parts.take(config.scratch_bytes), config.scratch_bytes};
   for (std::int64_t first = 0; first < problem.m; first += config.slab_rows) {
     const std::int64_t rows = std::min(config.slab_rows, problem.m - first);
     const auto slab = [&](auto matrix) { return rows_of(matrix, first, rows); };
-    const Matrix product = with_aligned_rows(workspace.data, DType::kFloat32, rows, problem.n);
+    const Matrix product = with_aligned_rows(product_data, DType::kFloat32, rows, problem.n);
     multiply(slab(arguments.x), arguments.weight, {}, product, scratch, stream);
     check(launch_streaming_norm(
               {.x = product,
