@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from freenorm import _operators, _plan
 from freenorm._activations import ACTIVATIONS
@@ -24,6 +23,14 @@ from freenorm._reference import add, as_rows, wide_dtype
 
 # Gives the norm's output in the weights' dtype, with these parameters, and the rows behind it.
 RowSource = Callable[[Tensor | None, Tensor | None], tuple[Tensor, Rows]]
+
+
+def _is_known_true(condition: bool) -> bool:
+    """Puts no guard on a symbolic size."""
+    # Imported late: it loads SymPy, which takes longer than all of `import freenorm`.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
 
 
 class Found(NamedTuple):
@@ -74,7 +81,7 @@ class NormThenLinears:
         # Finding the affine's gradients moves 10 more bytes for each element of the weights, and
         # saves about 5 for each of the norm's. For a frozen weight, it would take a whole GEMM.
         outputs = sum(weight.shape[0] for weight in weights)
-        has_few_rows = statically_known_true(prod(call.x.shape[:-1]) < 2 * outputs)
+        has_few_rows = _is_known_true(prod(call.x.shape[:-1]) < 2 * outputs)
         self._regroups = not (
             has_scales
             or (self._has_affine and any(self._needs_weight) and has_few_rows)
