@@ -1,5 +1,6 @@
 """LayerNorm and RMSNorm that run inside the GEMM beside them."""
 
+from freenorm._attention import flash_norm_attention, gdpa
 from freenorm._explain import explain
 from freenorm._fold import FoldedLinear, fold
 from freenorm._linear_norm import linear_norm
@@ -15,7 +16,9 @@ __all__ = [
     "FoldedLinear",
     "Plan",
     "explain",
+    "flash_norm_attention",
     "fold",
+    "gdpa",
     "layer_norm",
     "linear_norm",
     "linear_norm_backward",

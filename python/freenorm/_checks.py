@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from numbers import Real
+from numbers import Integral, Real
 from typing import Literal
 
 import torch
@@ -25,17 +25,35 @@ def subtracts_mean(norm: object) -> bool:
     return norm == "layer"
 
 
+def choice(name: str, value: object, choices: Sequence[str | None]) -> int:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
+    return choices.index(value)
+
+
 def activation(name: object) -> int:
-    if not isinstance(name, str | None) or name not in _activations.NAMES:
-        expected = ", ".join(map(repr, _activations.NAMES))
-        raise ValueError(f"activation is {name!r}; expected one of {expected}")
-    return _activations.NAMES.index(name)
+    return choice("activation", name, _activations.NAMES)
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral | torch.SymInt) and not isinstance(value, bool)
+
+
+def _number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real | torch.SymFloat):
+        raise TypeError(f"{name} is {value!r}; expected a number")
+    return float(value)
+
+
+def finite(name: str, value: object) -> float:
+    number = _number(name, value)
+    if not -MAX_FLOAT32 <= number <= MAX_FLOAT32:
+        raise ValueError(f"{name} is {value}; expected a finite number")
+    return number
 
 
 def eps(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"eps is {value!r}; expected a number")
-    number = float(value)
+    number = _number("eps", value)
     if not 0 <= number <= MAX_FLOAT32:
         raise ValueError(f"eps is {value}; expected a finite number that is not negative")
     return number
@@ -80,8 +98,12 @@ class Operands:
         """An operand of a matmul, in the dtype that it is multiplied in."""
         return tensor if tensor.dtype == self.result_dtype else tensor.to(self.result_dtype)
 
-    def weight(self, name: str, tensor: Tensor, in_features: int, source: str = "") -> None:
+    def factor(self, name: str, tensor: Tensor) -> None:
+        """An operand of a matmul, of any shape."""
         self._on_device(name, tensor, self._matmul_dtypes)
+
+    def weight(self, name: str, tensor: Tensor, in_features: int, source: str = "") -> None:
+        self.factor(name, tensor)
         if tensor.dim() != 2 or tensor.shape[1] != in_features:
             expected = f"[out, {in_features}] to match {source or self._name}"
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
@@ -102,7 +124,7 @@ class Operands:
 
     def matrix(self, name: str, tensor: Tensor, rows: int) -> None:
         """The right operand of a matmul, as it is multiplied."""
-        self._on_device(name, tensor, self._matmul_dtypes)
+        self.factor(name, tensor)
         if tensor.dim() != 2 or tensor.shape[0] != rows:
             expected = f"[{rows}, in] to match {self._name}"
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
@@ -113,6 +135,12 @@ class Operands:
         shape = tuple(tensor.shape)
         if shape != tuple(rows) and shape != (*rows, 1) and shape != (prod(rows),):
             raise ValueError(f"{name} has shape {list(shape)}; expected {list(rows)}")
+
+    def offsets(self, name: str, tensor: Tensor) -> None:
+        """Where packed sequences begin, and where the last one ends."""
+        self._on_device(name, tensor, (torch.int32, torch.int64))
+        if tensor.dim() != 1 or tensor.shape[0] == 0:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [B + 1]")
 
     def _on_device(self, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
         if _dense(name, tensor, dtypes).device != self._device:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from freenorm._attention import flash_norm_attention, gdpa, plan_attention
 from freenorm._linear_norm import linear_norm, plan_linear_norm
 from freenorm._linear_norm_backward import linear_norm_backward, plan_linear_norm_backward
 from freenorm._linear_norm_linear import linear_norm_linear, plan_linear_norm_linear
@@ -20,6 +21,8 @@ _PLANNERS: dict[Callable[..., object], Callable[..., Plan]] = {
     linear_norm_backward: plan_linear_norm_backward,
     rms_norm: plan_norm,
     layer_norm: plan_norm,
+    gdpa: plan_attention,
+    flash_norm_attention: plan_attention,
 }
 
 

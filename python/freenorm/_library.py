@@ -35,3 +35,9 @@ def obstacle(x: Tensor, result_dtype: torch.dtype) -> str | None:
     if torch.cuda.get_device_properties(x.device).major < 8:
         return "the kernels need an Ampere GPU or a later one"
     return None
+
+
+def hopper_sm_count(x: Tensor) -> int | None:
+    """That of the GPU that holds `x`, or None if it is of another architecture."""
+    properties = torch.cuda.get_device_properties(x.device)
+    return properties.multi_processor_count if properties.major == 9 else None

@@ -71,21 +71,23 @@ def differentiable(node_type: type[Node]) -> Callable[[Any], Any]:
     """Registers the node, and returns the function that runs a call."""
     operator, fields = node_type.operator, node_type.call_type._fields
 
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor | Tensors) -> None:
         call = node_type.call_type(*inputs[: len(fields)])
         keeps = node_type.keeps(call)
         has_enough = all(
             kept for kept, needed in zip(inputs[len(fields) :], keeps, strict=False) if needed
         )
         ctx.node = node_type() if has_enough else _Replay(node_type(), keeps)
-        ctx.save_for_backward(*ctx.node.save(call, output))
+        results = (output,) if isinstance(output, Tensor) else output
+        ctx.save_for_backward(*ctx.node.save(call, results))
         ctx.set_materialize_grads(False)
-        ctx.device = call.x.device
+        ctx.device = call[0].device
 
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        # An operator that returns a list gets a list of gradients.
+        flat = grads[0] if isinstance(grads[0], list | tuple) else grads
         with without_autocast(ctx.device):
-            # An operator that returns a list gets a list of gradients.
-            gradients = ctx.node.backward(ctx.saved_tensors, grads[0] if len(grads) == 1 else grads)
+            gradients = ctx.node.backward(ctx.saved_tensors, flat)
         extra = len(ctx.needs_input_grad) - len(fields)
         return *(gradients.get(field) for field in fields), *[None] * extra
 

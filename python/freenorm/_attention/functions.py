@@ -1,0 +1,111 @@
+"""The public functions."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from freenorm._activations import ActivationName
+from freenorm._attention import checks, nested, paths
+from freenorm._checks import NormKind
+
+
+def gdpa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_k: int | None = None,
+    activation: ActivationName | Literal["softmax"] | None = "gelu_tanh",
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int, int] | None = None,
+) -> Tensor:
+    """Computes `activation(scale * q @ k.T) @ v` for each sequence and head.
+
+    Args:
+        q: `[B, L, H, D]`, or `[tokens, H, D]` with `cu_seqlens_q`, or a jagged nested tensor. A
+            dense `q` of batch 1 is shared by all sequences of keys.
+        k: `[B, L_k, H_k, D]`, or `[tokens_k, H_k, D]` with `cu_seqlens_k`, or a jagged nested
+            tensor. `H_k` divides `H`, and consecutive heads of `q` share one of `k`.
+        v: Like `k`.
+        cu_seqlens_q: `[B + 1]` offsets into `q`, int32 or int64, on its device.
+        cu_seqlens_k: The same for `k` and `v`.
+        max_seqlen_k: For jagged keys, at least the length of their longest sequence. A nested `k`
+            that knows this length needs none.
+        activation: An elementwise one, None, or `"softmax"`.
+        scale: `D ** -0.5` unless given.
+        causal: A query sees no later key. Its sequence and the keys are aligned at their ends.
+        window: A query sees `(left, right)` keys beside its own, aligned likewise. -1 is all.
+
+    Returns:
+        A tensor like `q`, with batch `B`. A query that sees no key gets zeros, and so does a row
+        that lies in no sequence. Under autocast it has the dtype of the region.
+    """
+    call, variant = checks.lower(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_k, activation, scale, causal, window
+    )
+    return nested.pack_like(q, paths.run(call, variant))
+
+
+def flash_norm_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_k: int | None = None,
+    activation: ActivationName | Literal["softmax"] | None = "gelu_tanh",
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int, int] | None = None,
+    eps: float = 1e-5,
+    pre_norm: NormKind | None = "layer",
+    pre_norm_weight: Tensor | None = None,
+    pre_norm_bias: Tensor | None = None,
+    post_norm: Literal["rms"] | None = "rms",
+    post_norm_weight: Tensor | None = None,
+    inner_residual: bool = True,
+    outer_residual: bool = True,
+) -> Tensor:
+    """Computes `n = pre_norm(q)` and `post_norm(gdpa(n, k, v) + n) + q`.
+
+    Both norms span all heads of a token. The arguments up to `window` are those of `gdpa`.
+
+    Args:
+        eps: Added to the variance, or to the mean square, in both norms.
+        pre_norm: `"layer"`, `"rms"`, or None for `n = q`.
+        pre_norm_weight: `[H * D]`, the gain.
+        pre_norm_bias: `[H * D]`, added after the gain.
+        post_norm: `"rms"` or None.
+        post_norm_weight: `[H * D]`, the gain.
+        inner_residual: Add `n` before the post-norm.
+        outer_residual: Add `q` after it.
+
+    Returns:
+        A tensor like `q`, with batch `B`. A row that lies in no sequence is zero. Under autocast it
+        has the dtype of the region.
+    """
+    call, variant = checks.lower(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_k,
+        activation,
+        scale,
+        causal,
+        window,
+        eps,
+        pre_norm,
+        pre_norm_weight,
+        pre_norm_bias,
+        post_norm,
+        post_norm_weight,
+        inner_residual,
+        outer_residual,
+    )
+    return nested.pack_like(q, paths.run(call, variant))
