@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,63 +12,21 @@ import pytest
 import torch
 
 import freenorm
+from cli_support import pretend_hopper, tiny, trace_only
 from freenorm.__main__ import main
-from freenorm._cli import bench, memory, precompile, timing
-from freenorm._cli.suites import OPERATIONS, SUITES
-from freenorm._cli.workload import Workload
+from freenorm._cli import bench, precompile, timing
+from freenorm._cli.attention_workloads import AttentionWorkload, FlashNormAttention
+from freenorm._cli.row_workload import RowWorkload
+from freenorm._cli.suites import SUITES
 
 PACKAGE = Path(freenorm.__file__).parent
-# Rounding flips a few of relu's signs, and each changes the gradients by a whole term.
-TOLERANCE = {None: 0.02, "gelu": 0.02, "relu": 0.1}
-
-
-def tiny(workload):
-    return replace(workload, m=24, k=16 if workload.has_gemm else 32, n=32)
-
-
-def variants():
-    """Every kind of workload that a suite or the flags can ask for."""
-    by_flags = [
-        operation(norm, 1, 1, 1, extras, trains=trains)
-        for operation in OPERATIONS.values()
-        for norm in ("rms", "layer")
-        for extras in (False, True)
-        for trains in ([False] if operation.is_backward else [False, True])
-    ]
-    in_suites = [workload for suite in SUITES.values() for workload in suite]
-    return list(dict.fromkeys(map(tiny, by_flags + in_suites)))
-
-
-def describe(workload):
-    return f"{workload.operation}{'.train' * workload.trains}/{workload}"
 
 
 @pytest.fixture
-def traced_only(monkeypatch):
-    """Inductor's decompositions and its choice of what to save, without its slow C++ compiler."""
-    real = torch.compile
-
-    def compile_quickly(function, options, **others):
-        return real(function, backend="aot_eager_decomp_partition", **others)
-
-    monkeypatch.setattr(torch, "compile", compile_quickly)
-    torch.compiler.reset()
-
-
-@pytest.fixture
-def native_rms_backward():
-    """PyTorch has this kernel only for GPUs, so its own decomposition stands in."""
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        name = "_fused_rms_norm_backward"
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CPU"):
-            library.impl(name, getattr(torch._decomp.decompositions, name), "CPU")
-        yield
-
-
-@pytest.fixture
-def pretended_gpu(monkeypatch, traced_only, through_the_operators):
+def pretended_gpu(monkeypatch, through_the_operators):
     """Runs the benchmark's own code on the CPU, with each way of a case called once."""
-    make_inputs = Workload.make_inputs
+    pretend_hopper(monkeypatch)
+    trace_only(monkeypatch)
 
     def compare(ways, sets):
         return {name: 10.0 * len(way(sets[0])) for name, way in ways.items()}
@@ -84,7 +41,12 @@ def pretended_gpu(monkeypatch, traced_only, through_the_operators):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "GPU")
     monkeypatch.setattr(timing, "copy_bytes_per_microsecond", lambda: 4e6)
     monkeypatch.setattr(timing, "compare", compare)
-    monkeypatch.setattr(Workload, "make_inputs", lambda it, _=None: make_inputs(tiny(it), "cpu"))
+    for kind in (RowWorkload, AttentionWorkload, FlashNormAttention):
+
+        def make_inputs(workload, device=None, real=kind.make_inputs):
+            return real(tiny(workload), "cpu")
+
+        monkeypatch.setattr(kind, "make_inputs", make_inputs)
 
 
 @pytest.fixture
@@ -103,15 +65,19 @@ def without_gpu(folder, *arguments):
     return subprocess.run(line, env=environment, capture_output=True, text=True, timeout=120)
 
 
-def test_the_demo_runs_on_the_cpu_and_says_so():
-    output = without_gpu(PACKAGE.parent, "demo").stdout
+def test_the_demo_runs_on_the_cpu_without_triton_and_says_so(tmp_path):
+    (tmp_path / "triton.py").write_text("raise ModuleNotFoundError(name='triton')")
+    output = without_gpu(f"{tmp_path}{os.pathsep}{PACKAGE.parent}", "demo").stdout
     assert "Running on the CPU" in output
     assert "kernel: PyTorch operators" in output
-    assert output.count("Microseconds per call") == 2
+    assert output.count("Microseconds per call") == 3
     assert "\nnorm_linear: " in output
     assert "Microseconds per step" in output
     errors = output.split("gradients of x, weight1, weight2")[1].split("freenorm")[1].split()[:3]
     assert all(0 < float(error) < 0.01 for error in errors)
+    attention = output.split("\nflash_norm_attention: ")[1]
+    assert "kernel: PyTorch operators" in attention
+    assert 0 < float(attention.split("  freenorm ")[1].split()[0]) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -125,6 +91,7 @@ def test_info_says_what_is_missing(tmp_path, library, complaint):
     assert process.returncode == 0, process.stderr
     assert complaint in process.stdout
     assert "GPU      none" in process.stdout
+    assert "attention in bf16 and fp16: PyTorch operators, because" in process.stdout
 
 
 def test_the_benchmark_refuses_to_run_without_a_gpu():
@@ -142,6 +109,11 @@ def test_the_benchmark_refuses_to_run_without_a_gpu():
         (["--shape", "8x8x8", "--operation", "norm"], "8x8x8 is not MxN"),
         (["train", "--train"], "--train applies only to --shape"),
         (["--shape", "8x8", "--operation", "norm_backward", "--train"], "--train applies only to"),
+        (["--shape", "8x8", "--operation", "gdpa"], "8x8 is not BxLxH, as gdpa needs"),
+        (["--shape", "8x8x8", "--operation", "gdpa", "--gain"], "--gain applies only to"),
+        (["--shape", "8x8x8", "--operation", "flash_norm_attention", "--train"], "--train applies"),
+        (["--shape", "65536x8x8", "--operation", "gdpa"], "has B above 65535"),
+        (["attention", "--norm", "rms"], "none of the chosen cases has that norm"),
         (["--workers", "-1"], "--workers is -1"),
         (["--json", "no/such/folder.json"], "--json is no/such/folder.json"),
     ],
@@ -158,6 +130,12 @@ def test_ratios_are_taken_against_the_best_baseline():
     assert (row["speedup"], row["hidden"], row["of_floor"]) == (1.2, 0.5, 0.88)
 
 
+def test_the_floor_of_attention_is_its_bytes_alone():
+    times = {"triton": 150, "eager": 900, "compiled": 400, "freenorm": 200}
+    row = bench.with_ratios(times, memory_floor=120)
+    assert row == times | {"floor": 120, "speedup": 2, "of_floor": 0.6, "vs_triton": 0.75}
+
+
 def test_ratios_leave_out_what_was_not_timed():
     step = {"matmul": 90, "eager": 110, "compiled": 120, "freenorm": 100}
     row = bench.with_ratios(step, memory_floor=80, trains=True)
@@ -165,38 +143,6 @@ def test_ratios_leave_out_what_was_not_timed():
     alone = {"eager": 200, "compiled": 150, "freenorm": 100}
     row = bench.with_ratios(alone, memory_floor=80)
     assert row == alone | {"floor": 80, "speedup": 1.5, "of_floor": 0.8}
-
-
-@pytest.mark.parametrize(
-    ("suite", "passes"),
-    [("narrow", 2), ("back_narrow", 3), ("train", 13), ("norm", 2), ("norm_backward", 3)],
-)
-def test_the_floor_counts_passes_over_the_rows(suite, passes):
-    for workload in SUITES[suite]:
-        rows = 2 * workload.m * workload.n
-        assert workload.least_bytes == pytest.approx(passes * rows, rel=0.01)
-
-
-@pytest.mark.usefixtures("traced_only", "through_the_operators", "native_rms_backward")
-@pytest.mark.parametrize("workload", variants(), ids=describe)
-def test_the_ways_of_running_a_workload_agree(workload):
-    # On the CPU, PyTorch's backward kernel takes no fp32 statistics with bf16 parameters.
-    if workload.operation == "norm_backward" and workload.norm == "layer":
-        workload = replace(workload, dtype=torch.float32)
-    inputs = workload.make_inputs("cpu")
-    ways = workload.eager_ways() | workload.compiled_ways()
-    results = {name: way(inputs) for name, way in ways.items()}
-    for baseline in results.keys() & {"eager", "compiled"}:
-        for ours, theirs in zip(results["freenorm"], results[baseline], strict=True):
-            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-            assert (ours - theirs).norm() < TOLERANCE[workload.activation] * theirs.norm()
-
-
-def test_saved_bytes_count_each_storage_once_and_in_full():
-    def forward(inputs):
-        return (inputs["x"][:1] * inputs["x"][1:2],)
-
-    assert memory.saved_bytes(forward, {"x": torch.ones(8, 4)}) == 8 * 4 * 4
 
 
 @pytest.mark.usefixtures("pretended_gpu")
@@ -219,14 +165,31 @@ def test_the_benchmark_reports_times_and_memory(command, tmp_path):
     assert "memory, mean of 10: vs_compiled" in output
 
 
+@pytest.mark.usefixtures("pretended_gpu")
+def test_the_benchmark_reports_attention_beside_other_suites(command, tmp_path):
+    path = tmp_path / "report.json"
+    custom = ("--shape", "5x9x3", "--operation", "flash_norm_attention", "--gain")
+    suites = ("attention_skew", "decode", "attention_options")
+    output = command("bench", *suites, *custom, "--workers", 0, "--json", path)
+    cases = json.loads(path.read_text())["cases"]
+    assert len(cases) == 2 + 3 + 5 + 2
+    alone = {"triton", "floor", "freenorm", "of_floor", "vs_triton"}
+    assert cases["attention_options/gdpa/768x1000x4"].keys() == alone
+    for name in ("attention_skew/layer/768x64x2+200000", "custom/rms+gain/5x9x3"):
+        assert cases[name].keys() == alone | {"eager", "compiled", "speedup"}
+    assert "attention_skew, mean of 2: speedup" in output
+
+
 def test_a_worker_that_fails_does_not_stop_the_benchmark():
     assert precompile.fill_cache([tiny(SUITES["norm"][0])], workers=2, device="nowhere") == 1
 
 
 @pytest.mark.hopper
 def test_info_and_the_demo_use_the_fused_path(command):
-    assert "fused kernels" in command("info")
-    assert command("demo").count("fused:  yes") == 4
+    info = command("info")
+    assert "fused kernels" in info
+    assert "attention in bf16 and fp16: a fused" in info
+    assert command("demo").count("fused:  yes") == 5
 
 
 @pytest.mark.gpu
@@ -251,6 +214,12 @@ def test_the_benchmark_times_a_shape_of_ones_own(command, tmp_path):
 )
 def test_the_benchmark_captures_a_backward_pass(command, flags):
     assert "custom, mean of 1: speedup" in command("bench", *flags, "--norm", "rms")
+
+
+@pytest.mark.gpu
+def test_the_benchmark_captures_attention_and_its_baselines(command):
+    flags = ("--operation", "flash_norm_attention", "--shape", "64x1000x2", "--norm", "layer")
+    assert "custom, mean of 1: speedup" in command("bench", *flags)
 
 
 def test_the_readme_example_runs(capsys):

@@ -1,4 +1,4 @@
-"""Compare the operations with cuBLAS, eager PyTorch and torch.compile, in time and in memory."""
+"""Compare the operations with cuBLAS, Triton, PyTorch and torch.compile, in time and memory."""
 
 import argparse
 import json
@@ -15,6 +15,7 @@ import torch
 
 import freenorm
 from freenorm._cli import memory, precompile, selection, timing
+from freenorm._cli.attention_workloads import AttentionWorkload
 from freenorm._cli.info import why_no_gpu
 from freenorm._cli.suites import MEMORY
 from freenorm._cli.workload import Workload
@@ -58,6 +59,17 @@ hidden       (unfused - freenorm) / norm: the share of the norm's time that fusi
 of_floor     floor / freenorm
 vs_compiled  compiled / freenorm, for a training step""",
 )
+ATTENTION_TIMES = Table(
+    dict.fromkeys(("triton", "eager", "compiled", "floor", "freenorm"), "9.1f"),
+    ("speedup", "of_floor", "vs_triton"),
+    """
+Shapes are batch x most queries x heads. There are 128 keys, and a head has 128 columns.
+triton       a tuned Triton GDPA alone; eager and compiled add the norms and residuals around it
+floor        q, k and v read and the output written once, at copy bandwidth
+speedup      the lesser of eager and compiled, over freenorm
+of_floor     floor / freenorm
+vs_triton    triton / freenorm: at 1 or above, the whole call costs no more than GDPA alone""",
+)
 BYTES = Table(
     dict.fromkeys(("compiled", "freenorm"), "13,"),
     ("vs_compiled",),
@@ -84,8 +96,12 @@ def with_ratios(times: Row, memory_floor: float, trains: bool = False) -> Row:
     ours = times["freenorm"]
     floor = max(times.get("matmul", 0), memory_floor)
     apart = times["matmul"] + times["norm"] if "norm" in times else math.inf
-    unfused = min(times.get("eager", math.inf), times["compiled"], apart)
-    row = times | {"floor": floor, "speedup": unfused / ours, "of_floor": floor / ours}
+    unfused = min(times.get("eager", math.inf), times.get("compiled", math.inf), apart)
+    row = times | {"floor": floor, "of_floor": floor / ours}
+    if unfused < math.inf:
+        row["speedup"] = unfused / ours
+    if "triton" in times:
+        row["vs_triton"] = times["triton"] / ours
     if "norm" in times:
         row["hidden"] = (unfused - ours) / times["norm"]
     if trains:
@@ -97,6 +113,10 @@ def _time(bytes_per_microsecond: float, workload: Workload) -> Row:
     ways = workload.eager_ways() | workload.compiled_ways()
     times = timing.compare(ways, timing.input_sets(workload.make_inputs))
     return with_ratios(times, workload.least_bytes / bytes_per_microsecond, workload.trains)
+
+
+def _table(workload: Workload) -> Table:
+    return ATTENTION_TIMES if isinstance(workload, AttentionWorkload) else TIMES
 
 
 def _print_summaries(table: Table, rows: Mapping[str, Row]) -> None:
@@ -160,14 +180,17 @@ def run(arguments: argparse.Namespace) -> None:
     }
 
     def record(key: str, rows: Mapping[str, Row]) -> None:
-        report[key] = rows
+        report.setdefault(key, {}).update(rows)
         if arguments.json:
             arguments.json.write_text(json.dumps(report, indent=1) + "\n")
 
     if timed := {f"{suite}/{each}": each for suite, each in selected if suite != MEMORY}:
         bandwidth = timing.copy_bytes_per_microsecond()
-        print(f"{report['gpu']}, copy {bandwidth / 1e6:.2f} TB/s, {arguments.dtype}, times in us")
-        _tabulate(TIMES, timed, partial(_time, bandwidth), partial(record, "cases"))
+        title = f"{report['gpu']}, copy {bandwidth / 1e6:.2f} TB/s, {arguments.dtype}, times in us"
+        for table in (TIMES, ATTENTION_TIMES):
+            if members := {name: each for name, each in timed.items() if _table(each) is table}:
+                print(f"\n{title}")
+                _tabulate(table, members, partial(_time, bandwidth), partial(record, "cases"))
     counted = [each for suite, each in selected if suite == MEMORY]
     if counted:
         print(f"\n{report['gpu']}, {arguments.dtype}, bytes saved for the backward pass")

@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freenorm._cli.norm_workloads import input_gradient
+from freenorm._cli.row_workload import RowWorkload
 from freenorm._cli.timing import Inputs
-from freenorm._cli.workload import PRODUCT, Results, Way, Workload, compiled, operands
+from freenorm._cli.workload import PRODUCT, Results, Way, compiled, operands
 
 
-class GemmWorkload(Workload):
+class GemmWorkload(RowWorkload):
     """Its GEMMs and its norm can also be timed apart."""
 
     def matmul(self, inputs: Inputs) -> Results:
@@ -41,6 +42,9 @@ class GemmWorkload(Workload):
             return self._gemm_elements() + 2 * stream
         # A GEMM has two more in the backward pass, where the norm reads its rows once again.
         return 3 * self._gemm_elements() + rows + 3 * stream
+
+    def _weight(self, device: str, outputs: int, inputs: int) -> Tensor:
+        return self._normal(device, outputs, inputs, std=inputs**-0.5)
 
     def _linear(self, device: str) -> dict[str, Tensor]:
         x = self._normal(device, self.m, self.k)
@@ -113,12 +117,13 @@ class LinearNormLinear(LinearNorm):
         inputs["weight2"] = self._weight(device, self.n, self.n)
         if self.as_in_a_transformer:
             inputs |= {name: self._normal(device, self.n, std=0.1) for name in ("bias1", "bias2")}
-            inputs |= self._affine(device)
+            inputs |= self._affine(device, self.n)
         return inputs
 
 
 class LinearNormBackward(GemmWorkload):
     operation = "linear_norm_backward"
+    can_train = False
     is_backward = True
 
     def matmul(self, inputs: Inputs) -> Results:

@@ -2,6 +2,8 @@
 
 import argparse
 import platform
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -15,15 +17,32 @@ def why_no_gpu() -> str:
     return "PyTorch finds no NVIDIA GPU, or no driver for one"
 
 
-def _path_on(device: torch.device) -> str:
-    x = torch.empty(128, 256, dtype=torch.bfloat16, device=device)
+def _path(explain: Callable[[], freenorm.Plan], if_fused: str) -> str:
     try:
-        plan = freenorm.explain(freenorm.linear_norm, x, x, norm="rms")
+        plan = explain()
     except RuntimeError as error:
         return f"none: {error}"
-    if plan.fused:
-        return "fused kernels; cuBLASLt and the streaming norm for shapes that do not fuse"
-    return f"{plan.kernel}, because {plan.reason}"
+    return if_fused if plan.fused else f"{plan.kernel}, because {plan.reason}"
+
+
+def _paths_on(device: torch.device) -> dict[str, str]:
+    x = torch.empty(128, 256, dtype=torch.bfloat16, device=device)
+    q = x.view(1, 128, 2, 128)
+    return {
+        "linear layers": _path(
+            partial(freenorm.explain, freenorm.linear_norm, x, x, norm="rms"),
+            "fused kernels; cuBLASLt and the streaming norm for shapes that do not fuse",
+        ),
+        "attention": _path(
+            partial(freenorm.explain, freenorm.flash_norm_attention, q, q, q),
+            "a fused forward kernel; PyTorch operators for calls that do not fuse",
+        ),
+    }
+
+
+def _print_paths(device: torch.device) -> None:
+    for operations, path in _paths_on(device).items():
+        print(f"         {operations} in bf16 and fp16: {path}")
 
 
 def run(_: argparse.Namespace) -> None:
@@ -37,10 +56,11 @@ def run(_: argparse.Namespace) -> None:
         print(f"Kernels  built with CUDA {major}.{rest // 10}")
     if not torch.cuda.is_available():
         print(f"GPU      none: {why_no_gpu()}")
+        _print_paths(torch.device("cpu"))
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         print(
             f"GPU {index:<4} {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} SMs"
         )
-        print(f"         bf16 and fp16: {_path_on(torch.device('cuda', index))}")
+        _print_paths(torch.device("cuda", index))
     print("CPU, fp32 and fp64 tensors run as PyTorch operators.")

@@ -9,8 +9,9 @@ from torch import Tensor
 import freenorm
 from freenorm import _library, _operators
 from freenorm._checks import NormKind
+from freenorm._cli.row_workload import RowWorkload
 from freenorm._cli.timing import Inputs
-from freenorm._cli.workload import EPS, Results, Way, Workload
+from freenorm._cli.workload import EPS, Results, Way
 
 
 def input_gradient(norm: NormKind, grad: Tensor, normalized: Tensor, inputs: Inputs) -> Tensor:
@@ -28,11 +29,11 @@ def _with_stream(grad: Tensor, inputs: Inputs) -> Tensor:
     return grad + inputs["grad_sum"] if "grad_sum" in inputs else grad
 
 
-class Norm(Workload):
+class Norm(RowWorkload):
     """`rms_norm` or `layer_norm`, always with its parameters."""
 
     operation = "norm"
-    has_gemm = False
+    shape_form = "MxN"
 
     def pytorch(self, inputs: Inputs) -> Results:
         return self._normalize(inputs["x"], inputs)
@@ -43,7 +44,8 @@ class Norm(Workload):
 
     def _make_inputs(self, device: str) -> dict[str, Tensor]:
         names = ("x", "residual") if self._has_stream else ("x",)
-        return {name: self._normal(device, self.m, self.n) for name in names} | self._affine(device)
+        inputs = {name: self._normal(device, self.m, self.n) for name in names}
+        return inputs | self._affine(device, self.n)
 
     @property
     def _function(self) -> Callable[..., Any]:
@@ -55,14 +57,15 @@ class Norm(Workload):
         return {name.removeprefix("norm_"): value for name, value in arguments.items()}
 
 
-class NormBackward(Workload):
+class NormBackward(RowWorkload):
     """The gradients of x and of the parameters, from statistics that are made beforehand.
 
     It calls the operators that autograd would, so that no forward pass is in the timed graph.
     """
 
     operation = "norm_backward"
-    has_gemm = False
+    shape_form = "MxN"
+    can_train = False
     is_backward = True
 
     def pytorch(self, inputs: Inputs) -> Results:
@@ -107,4 +110,4 @@ class NormBackward(Workload):
             inputs["mean"] = x.mean(-1)
             x = x - inputs["mean"][:, None]
         inputs["rstd"] = (x.square().mean(-1) + EPS).rsqrt()
-        return inputs | self._affine(device)
+        return inputs | self._affine(device, self.n)

@@ -8,23 +8,25 @@ from dataclasses import replace
 
 import torch
 
-from freenorm._cli.suites import OPERATIONS, SUITES, Operation
+from freenorm._cli.attention_workloads import AttentionWorkload
+from freenorm._cli.suites import ALL_OPERATIONS, SUITES
+from freenorm._cli.unfused_gdpa import MAX_BATCH
 from freenorm._cli.workload import NORMS, Workload
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 # The operations that each flag applies to.
-_APPLIES: dict[str, Callable[[Operation], bool]] = {
+_APPLIES: dict[str, Callable[[type[Workload]], bool]] = {
     "residual": lambda operation: operation.extras == "residual",
     "gain": lambda operation: operation.extras == "gain",
-    "train": lambda operation: not operation.is_backward,
+    "train": lambda operation: operation.can_train,
 }
 
 
 def _shape(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", text):
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not MxKxN, such as 8192x1024x2048, or for a norm alone MxN"
+            f"{text!r} is not MxKxN, such as 8192x1024x2048, nor MxN, nor BxLxH"
         )
     return tuple(map(int, text.split("x")))
 
@@ -44,12 +46,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="MxKxN",
-        help="your own; MxN for norm and norm_backward",
+        help="your own; MxN for norm and norm_backward; BxLxH for attention: B sequences of 1 to L"
+        " queries, with H heads of 128 and 128 keys",
     )
-    add("--norm", choices=NORMS, help="only this norm; by default, both")
-    add("--operation", choices=OPERATIONS, help="for --shape; by default, linear_norm")
+    add("--norm", choices=NORMS, help="only this norm, or attention's pre-norm; by default, both")
+    add("--operation", choices=ALL_OPERATIONS, help="for --shape; by default, linear_norm")
     add("--residual", action="store_true", help="add a residual stream and a gain")
-    add("--gain", action="store_true", help="give norm_linear a gain")
+    add(
+        "--gain",
+        action="store_true",
+        help="give norm_linear a gain, or attention's norms their parameters",
+    )
     add("--train", action="store_true", help="time the forward and backward passes together")
     add("--dtype", choices=DTYPES, default="bf16")
 
@@ -58,21 +65,23 @@ def _custom(arguments: argparse.Namespace) -> list[Workload]:
     for flag in ("operation", *_APPLIES):
         if getattr(arguments, flag) and not arguments.shape:
             sys.exit(f"bench: --{flag} applies only to --shape")
-    operation = OPERATIONS[arguments.operation or "linear_norm"]
+    operation = ALL_OPERATIONS[arguments.operation or "linear_norm"]
     for flag, applies in _APPLIES.items():
         if getattr(arguments, flag) and not applies(operation):
-            names = ", ".join(name for name, other in OPERATIONS.items() if applies(other))
+            names = ", ".join(name for name, other in ALL_OPERATIONS.items() if applies(other))
             sys.exit(f"bench: --{flag} applies only to --operation {names}")
-    form = "MxKxN" if operation.has_gemm else "MxN"
+    form = operation.shape_form
     for shape in arguments.shape:
+        text = "x".join(map(str, shape))
         if len(shape) != len(form.split("x")):
-            text = "x".join(map(str, shape))
             sys.exit(f"bench: --shape {text} is not {form}, as {operation.operation} needs")
-    extras = getattr(arguments, operation.extras)
+        if issubclass(operation, AttentionWorkload) and shape[0] > MAX_BATCH:
+            sys.exit(f"bench: --shape {text} has B above {MAX_BATCH}, the Triton baseline's limit")
+    extras = arguments.residual or arguments.gain
     return [
-        operation(norm, m, widths[0], widths[-1], extras, trains=arguments.train)
-        for m, *widths in arguments.shape
-        for norm in NORMS
+        replace(workload, trains=arguments.train)
+        for shape in arguments.shape
+        for workload in operation.of_shape(shape, extras)
     ]
 
 
@@ -81,8 +90,11 @@ def select(arguments: argparse.Namespace) -> list[tuple[str, Workload]]:
     names = arguments.suites or ([] if arguments.shape else list(SUITES))
     chosen = [(name, workload) for name in names for workload in SUITES[name]]
     chosen += [("custom", workload) for workload in _custom(arguments)]
-    return [
+    selected = [
         (name, replace(workload, dtype=DTYPES[arguments.dtype]))
         for name, workload in chosen
         if arguments.norm in (None, workload.norm)
     ]
+    if not selected:
+        sys.exit(f"bench: --norm is {arguments.norm}, and none of the chosen cases has that norm")
+    return selected

@@ -1,5 +1,6 @@
 """The operations and the shapes that the benchmark runs."""
 
+from freenorm._cli.attention_workloads import FlashNormAttention, Gdpa
 from freenorm._cli.gemm_workloads import (
     LinearNorm,
     LinearNormBackward,
@@ -7,18 +8,25 @@ from freenorm._cli.gemm_workloads import (
     NormLinear,
 )
 from freenorm._cli.norm_workloads import Norm, NormBackward
-from freenorm._cli.workload import NORMS, Activation, Workload
+from freenorm._cli.row_workload import Activation, RowWorkload
+from freenorm._cli.workload import NORMS, Workload
 
-Operation = type[Workload]
+Operation = type[RowWorkload]
 
 OPERATIONS: dict[str, Operation] = {
     each.operation: each
     for each in (LinearNorm, NormLinear, LinearNormLinear, LinearNormBackward, Norm, NormBackward)
 }
+ALL_OPERATIONS: dict[str, type[Workload]] = {
+    **OPERATIONS,
+    FlashNormAttention.operation: FlashNormAttention,
+    Gdpa.operation: Gdpa,
+}
 
 MEMORY = "memory"  # The suite that counts bytes, and times nothing.
 
 _ADS_ROWS = 262144
+_ADS_BATCH = 768
 _TRAINED_WIDTHS = (256, 512, 1024)
 _NORM_ELEMENTS = 1 << 27
 
@@ -45,6 +53,12 @@ def _pre_llm(trains: bool = False) -> list[Workload]:
 def _alone(operation: Operation) -> list[Workload]:
     widths = (128, 768, 1024, 4096, 8192, 16384)
     return [operation(norm, _NORM_ELEMENTS // n, n, n) for norm in NORMS for n in widths]
+
+
+def _attention() -> list[Workload]:
+    shapes = [(length, heads) for heads in (2, 3, 4) for length in (1000, 3000)]
+    shapes += [(10000, 2), (1000, 8)]
+    return [FlashNormAttention("layer", _ADS_BATCH, length, heads) for length, heads in shapes]
 
 
 def _memory() -> list[Workload]:
@@ -89,5 +103,16 @@ SUITES: dict[str, list[Workload]] = {
     "pre_train": _square(NormLinear, _TRAINED_WIDTHS, trains=True) + _pre_llm(trains=True),
     "norm": _alone(Norm),
     "norm_backward": _alone(NormBackward),
+    "attention": _attention(),
+    "attention_skew": [
+        FlashNormAttention("layer", _ADS_BATCH, 64, heads, outlier=200000) for heads in (2, 4)
+    ],
+    "attention_options": [
+        FlashNormAttention("layer", _ADS_BATCH, 1000, 4),
+        Gdpa(_ADS_BATCH, 1000, 4),
+        FlashNormAttention("layer", _ADS_BATCH, 1000, 4, affine=True),
+        FlashNormAttention("layer", _ADS_BATCH, 1000, 16),
+        FlashNormAttention("layer", _ADS_BATCH, 1000, 1),
+    ],
     MEMORY: _memory(),
 }

@@ -1,9 +1,9 @@
 """One operation at one shape, and the ways of running it that are compared."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +20,6 @@ NORMS: tuple[NormKind, ...] = ("rms", "layer")
 UPSTREAM = ("upstream", "upstream_sum")  # The gradients of a training step's results.
 PRODUCT = "product"  # Stands in for the GEMM's result, so that the norm can be timed alone.
 
-Activation = Literal["gelu", "relu"] | None
 Results = tuple[Tensor, ...]
 Way = Callable[[Inputs], Results]
 
@@ -41,40 +40,39 @@ def fresh_leaves(inputs: Inputs) -> dict[str, Tensor]:
     return {name: tensor.detach().requires_grad_() for name, tensor in operands(inputs).items()}
 
 
+def normalize(
+    norm: NormKind, rows: Tensor, gain: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    if norm == "rms":
+        return F.rms_norm(rows, rows.shape[-1:], gain, EPS)
+    return F.layer_norm(rows, rows.shape[-1:], gain, bias, EPS)
+
+
 @dataclass(frozen=True)
 class Workload(ABC):
-    """From [m, k] to [m, n]. `as_in_a_transformer` adds a gain, and any residual stream."""
-
     operation: ClassVar[str]
-    extras: ClassVar[str] = "residual"  # The flag for `as_in_a_transformer`.
-    has_gemm: ClassVar[bool] = True  # If not, k is n.
+    shape_form: ClassVar[str]  # What --shape means for it.
+    extras: ClassVar[str | None] = None  # The flag that adds its optional operands.
+    can_train: ClassVar[bool] = False
     is_backward: ClassVar[bool] = False
 
-    norm: NormKind
-    m: int
-    k: int
-    n: int
-    as_in_a_transformer: bool = False
+    norm: NormKind | None
+    _: KW_ONLY
     dtype: torch.dtype = torch.bfloat16
     trains: bool = False
-    activation: Activation = None
 
-    def __str__(self) -> str:
-        options = (self.norm, self.extras if self.as_in_a_transformer else None, self.activation)
-        shape = (self.m, self.k, self.n) if self.has_gemm else (self.m, self.n)
-        return f"{'+'.join(filter(None, options))}/{'x'.join(map(str, shape))}"
+    @classmethod
+    @abstractmethod
+    def of_shape(cls, shape: Sequence[int], extras: bool) -> list["Workload"]:
+        """One for each norm that the operation can have."""
 
     @property
     def least_bytes(self) -> int:
         """Each kernel that fusion leaves reads its inputs once, and writes its outputs once."""
         return self.dtype.itemsize * self._least_elements()
 
-    def make_inputs(self, device: str = "cuda") -> dict[str, Tensor]:
-        inputs = self._make_inputs(device)
-        if self.trains:
-            names = UPSTREAM if self._has_stream else UPSTREAM[:1]
-            inputs |= {name: self._normal(device, self.m, self.n) for name in names}
-        return inputs
+    @abstractmethod
+    def make_inputs(self, device: str = "cuda") -> dict[str, Tensor]: ...
 
     @abstractmethod
     def pytorch(self, inputs: Inputs) -> Results: ...
@@ -108,25 +106,13 @@ class Workload(ABC):
     @abstractmethod
     def _least_elements(self) -> int: ...
 
-    @abstractmethod
-    def _make_inputs(self, device: str) -> dict[str, Tensor]: ...
-
-    @property
-    def _has_stream(self) -> bool:
-        return self.as_in_a_transformer and self.extras == "residual"
-
     @property
     def _function(self) -> Callable[..., Any]:
         function: Callable[..., Any] = getattr(freenorm, self.operation)
         return function
 
-    def _arguments(self, inputs: Inputs) -> dict[str, Any]:
-        arguments: dict[str, Any] = {**operands(inputs), "norm": self.norm, "eps": EPS}
-        if self._has_stream:
-            arguments["return_sum"] = True
-        if self.activation:
-            arguments["activation"] = self.activation
-        return arguments
+    @abstractmethod
+    def _arguments(self, inputs: Inputs) -> dict[str, Any]: ...
 
     def _normal(self, device: str, *shape: int, mean: float = 0.0, std: float = 1.0) -> Tensor:
         return torch.empty(shape, device=device, dtype=self.dtype).normal_(mean, std)
@@ -134,22 +120,9 @@ class Workload(ABC):
     def _gain(self, device: str, width: int) -> Tensor:
         return self._normal(device, width, mean=1, std=0.1)
 
-    def _weight(self, device: str, outputs: int, inputs: int) -> Tensor:
-        return self._normal(device, outputs, inputs, std=inputs**-0.5)
-
-    def _affine(self, device: str) -> dict[str, Tensor]:
+    def _affine(self, device: str, width: int, name: str = "norm") -> dict[str, Tensor]:
         """The parameters that PyTorch's module for this norm has."""
-        affine = {"norm_weight": self._gain(device, self.n)}
+        affine = {f"{name}_weight": self._gain(device, width)}
         if self.norm == "layer":
-            affine["norm_bias"] = self._normal(device, self.n, std=0.1)
+            affine[f"{name}_bias"] = self._normal(device, width, std=0.1)
         return affine
-
-    def _normalize(self, rows: Tensor, inputs: Inputs) -> Results:
-        """The norm's output, then any sum."""
-        total = rows + inputs["residual"] if self._has_stream else rows
-        width, gain = total.shape[-1:], inputs.get("norm_weight")
-        if self.norm == "rms":
-            output = F.rms_norm(total, width, gain, EPS)
-        else:
-            output = F.layer_norm(total, width, gain, inputs.get("norm_bias"), EPS)
-        return (output, total) if self._has_stream else (output,)

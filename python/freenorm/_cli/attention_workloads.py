@@ -1,0 +1,146 @@
+"""The workloads of attention: many queries in each sequence, and few keys."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from freenorm._checks import NormKind
+from freenorm._cli.timing import Inputs
+from freenorm._cli.unfused_gdpa import dense_gdpa, packed_gdpa
+from freenorm._cli.workload import EPS, NORMS, Results, Way, Workload, normalize, operands
+
+KEYS = 128
+HEAD_DIM = 128
+
+
+@dataclass(frozen=True)
+class AttentionWorkload(Workload):
+    """Packed sequences, whose lengths are uniform from 1 to `max_length`."""
+
+    shape_form = "BxLxH"
+    baseline: ClassVar[str] = "triton"  # The way that runs `attention_alone`.
+
+    batch: int
+    max_length: int
+    heads: int
+    outlier: int | None = None  # The length of the sequence in the middle of the batch.
+
+    def __str__(self) -> str:
+        outlier = f"+{self.outlier}" if self.outlier else ""
+        return f"{self._options}/{self.batch}x{self.max_length}x{self.heads}{outlier}"
+
+    def make_inputs(self, device: str = "cuda") -> dict[str, Tensor]:
+        lengths = self._lengths()
+        inputs = {"q": self._normal(device, int(lengths.sum()), self.heads, HEAD_DIM)}
+        for name in ("k", "v"):
+            inputs[name] = self._normal(device, self.batch, KEYS, self.heads, HEAD_DIM)
+        return inputs | {"cu_seqlens_q": F.pad(lengths.cumsum(0), (1, 0)).to(device, torch.int32)}
+
+    def attention_alone(self, inputs: Inputs) -> Results:
+        return (self._attend(inputs["q"], inputs),)
+
+    def eager_ways(self) -> dict[str, Way]:
+        return {self.baseline: self.attention_alone} | super().eager_ways()
+
+    @property
+    def _options(self) -> str:
+        return self.norm or self.operation
+
+    def _lengths(self) -> Tensor:
+        """The same in every input set and in every process, so that one compiled graph fits."""
+        seeded = torch.Generator().manual_seed(0)
+        lengths = torch.randint(1, self.max_length + 1, (self.batch,), generator=seeded)
+        if self.outlier:
+            lengths[self.batch // 2] = self.outlier
+        return lengths
+
+    def _attend(self, q: Tensor, inputs: Inputs) -> Tensor:
+        attended: Tensor = packed_gdpa(q, inputs["k"], inputs["v"], inputs["cu_seqlens_q"])
+        return attended
+
+    def _least_elements(self) -> int:
+        return 2 * (int(self._lengths().sum()) + self.batch * KEYS) * self.heads * HEAD_DIM
+
+    def _arguments(self, inputs: Inputs) -> dict[str, Any]:
+        return operands(inputs)
+
+
+@dataclass(frozen=True)
+class Gdpa(AttentionWorkload):
+    """With no norm to run or to compile, the Triton kernel is the only baseline."""
+
+    operation = "gdpa"
+
+    norm: None = field(default=None, init=False)
+
+    @classmethod
+    def of_shape(cls, shape: Sequence[int], extras: bool) -> list[Workload]:
+        return [cls(*shape)]
+
+    def pytorch(self, inputs: Inputs) -> Results:
+        return self.attention_alone(inputs)
+
+    def eager_ways(self) -> dict[str, Way]:
+        return {self.baseline: self.pytorch, "freenorm": self.ours}
+
+    def compiled_ways(self) -> dict[str, Way]:
+        return {}
+
+
+@dataclass(frozen=True)
+class FlashNormAttention(AttentionWorkload):
+    """`norm` is the pre-norm. The post-norm is RMSNorm, and both residuals are added."""
+
+    operation = "flash_norm_attention"
+    extras = "gain"
+
+    norm: NormKind
+    affine: bool = False
+
+    @classmethod
+    def of_shape(cls, shape: Sequence[int], extras: bool) -> list[Workload]:
+        batch, max_length, heads = shape
+        return [cls(norm, batch, max_length, heads, affine=extras) for norm in NORMS]
+
+    def make_inputs(self, device: str = "cuda") -> dict[str, Tensor]:
+        inputs = super().make_inputs(device)
+        if self.affine:
+            width = self.heads * HEAD_DIM
+            inputs |= self._affine(device, width, "pre_norm")
+            inputs["post_norm_weight"] = self._gain(device, width)
+        return inputs
+
+    def pytorch(self, inputs: Inputs) -> Results:
+        q = inputs["q"]
+        affine = inputs.get("pre_norm_weight"), inputs.get("pre_norm_bias")
+        normed = normalize(self.norm, q.flatten(-2), *affine).view_as(q)
+        total = (normed + self._attend(normed, inputs)).flatten(-2)
+        return (normalize("rms", total, inputs.get("post_norm_weight")).view_as(q) + q,)
+
+    @property
+    def _options(self) -> str:
+        return f"{self.norm}+{self.extras}" if self.affine else self.norm
+
+    def _arguments(self, inputs: Inputs) -> dict[str, Any]:
+        return {**operands(inputs), "pre_norm": self.norm, "eps": EPS}
+
+
+class DenseAttention(FlashNormAttention):
+    """Every sequence has `max_length` queries, so PyTorch needs neither padding nor Triton."""
+
+    baseline = "pytorch"
+
+    def make_inputs(self, device: str = "cuda") -> dict[str, Tensor]:
+        inputs = super().make_inputs(device)
+        del inputs["cu_seqlens_q"]
+        return inputs | {"q": inputs["q"].view(self.batch, -1, self.heads, HEAD_DIM)}
+
+    def _lengths(self) -> Tensor:
+        return torch.full((self.batch,), self.max_length)
+
+    def _attend(self, q: Tensor, inputs: Inputs) -> Tensor:
+        return dense_gdpa(q, inputs["k"], inputs["v"])

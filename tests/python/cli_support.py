@@ -1,0 +1,31 @@
+"""Makes the command line's workloads small and quick enough for the CPU."""
+
+from dataclasses import replace
+
+import torch
+
+from freenorm import _library
+from freenorm._cli.attention_workloads import AttentionWorkload
+
+
+def tiny(workload):
+    if isinstance(workload, AttentionWorkload):
+        outlier = workload.outlier and 20
+        return replace(workload, batch=3, max_length=7, heads=2, outlier=outlier)
+    return replace(workload, m=24, k=16 if workload.has_gemm else 32, n=32)
+
+
+def pretend_hopper(monkeypatch):
+    """With `through_the_operators`, attention then calls its operator on the CPU too."""
+    monkeypatch.setattr(_library, "hopper_sm_count", lambda x: 132)
+
+
+def trace_only(monkeypatch):
+    """Inductor's decompositions and its choice of what to save, without its slow C++ compiler."""
+    real = torch.compile
+
+    def compile_quickly(function, options, **others):
+        return real(function, backend="aot_eager_decomp_partition", **others)
+
+    monkeypatch.setattr(torch, "compile", compile_quickly)
+    torch.compiler.reset()
