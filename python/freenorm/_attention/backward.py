@@ -31,7 +31,7 @@ class Attention(Node):
         if grad is None:
             return {}
         tensors: dict[str, Any] = dict(zip(_TENSORS, saved, strict=True))
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             # Aliases, so that a tensor that is both k and v gets each of its two gradients once.
             wanted = {name: tensors[name].view_as(tensors[name]) for name in self._wanted}
             output = self.operator.reference(*(tensors | wanted).values(), *self._options)

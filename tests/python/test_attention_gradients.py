@@ -1,0 +1,199 @@
+"""Gradients, through PyTorch's operators and through the operator's node."""
+
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from attention_support import (
+    AFFINE,
+    BLOCK,
+    CPU,
+    FUSED,
+    TENSORS,
+    AttentionPath,
+    make_call,
+    pretend_hopper,
+    run,
+    unfused,
+    upstream_for,
+)
+from gradient_support import (
+    OperatorCalls,
+    assert_equal,
+    assert_gradients_accurate,
+    forward,
+    gradients,
+)
+from support import ACTIVATIONS, map_tensors
+
+on_the_cpu = pytest.mark.parametrize("path", [CPU, "operator"], indirect=True)
+through_the_node = pytest.mark.parametrize("path", ["operator", FUSED], indirect=True)
+
+
+@pytest.fixture(params=[CPU, "operator", FUSED])
+def path(request, monkeypatch):
+    if request.param != "operator":
+        return request.param
+    pretend_hopper(monkeypatch)
+    return AttentionPath("cpu")
+
+
+@pytest.fixture
+def call(path):
+    return make_call(path.device, (40, 0, 1, 70), keys=16, padding=(0, 3), affine=AFFINE)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("block", [{}, BLOCK], ids=["gdpa", "block"])
+def test_every_activation(path, activation, block):
+    path.check_gradients(make_call(path.device, keys=16, block=block, activation=activation))
+
+
+@pytest.mark.parametrize("dense", [(3, 33), None], ids=["dense", "packed"])
+@pytest.mark.parametrize("affine_dtype", [None, torch.float32])
+def test_every_tensor_gets_a_gradient_of_its_dtype(path, dtype, dense, affine_dtype):
+    options = {"dtype": dtype, "affine": AFFINE, "affine_dtype": affine_dtype}
+    path.check_gradients(make_call(path.device, dense=dense, keys=16, **options))
+
+
+@pytest.mark.parametrize("name", TENSORS)
+def test_one_tensor_alone(path, call, name):
+    path.check_gradients(call, [name])
+
+
+@on_the_cpu
+@pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"affine": AFFINE},
+        {"affine": AFFINE, "dense": (2, 3), "pre_norm": "rms"},
+        {"block": {}},
+        {"keys": (2, 3, 0), "activation": "softmax", "causal": True, "key_heads": 1, "size": 4},
+    ],
+    ids=["packed", "dense", "gdpa", "masked_softmax"],
+)
+def test_finite_differences(path, check, options):
+    options = {"keys": 3, "padding": (1, 1), "dtype": torch.float64} | options
+    call = make_call("cpu", (5, 0, 1), **options)
+    names = [name for name in TENSORS if name in call]
+    leaves = [call[name].requires_grad_() for name in names]
+
+    def function(*tensors):
+        return run(call | dict(zip(names, tensors, strict=True)))
+
+    assert check(function, leaves, fast_mode=True)
+
+
+def test_one_tensor_as_q_k_and_v(path):
+    call = make_call(path.device, dense=(2, 20), keys=20)
+
+    def shared(function):
+        return lambda call: function(call | {"k": call["q"], "v": call["q"]})
+
+    upstream = [upstream_for(call)]
+    grads = gradients(shared(path.run), call, upstream, ["q"])
+    assert_gradients_accurate(grads, call, upstream, ["q"], shared(unfused))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda t: t[:1, :1, :1].expand_as(t),
+        lambda t: t[:1].expand_as(t),
+        lambda t: t.permute(2, 1, 0).contiguous().permute(2, 1, 0),
+        lambda t: t.repeat_interleave(2, -1)[..., ::2],
+    ],
+    ids=["scalar", "row", "transposed", "every_other"],
+)
+def test_strided_upstream_gradients_are_read_and_not_modified(path, call, view):
+    upstream = view(upstream_for(call))
+    packed = upstream.contiguous()
+    grads = path.gradients(call, upstream)
+    assert_equal(upstream, packed)
+    assert_gradients_accurate(grads, call, [packed], TENSORS, unfused)
+
+
+def test_a_long_sum(path):
+    call = make_call(path.device, (4000, 96), keys=1, post_norm=None, affine=["pre_norm_bias"])
+    call["v"].zero_()
+    (grad,) = path.gradients(call, torch.ones_like(call["q"]), ["pre_norm_bias"])
+    assert_equal(grad, torch.full_like(grad, 4096))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(path, call, reentrant):
+    upstream = upstream_for(call)
+    leaves = [call[name].clone().requires_grad_() for name in TENSORS]
+
+    def function(*tensors):
+        return path.run(call | dict(zip(TENSORS, tensors, strict=True)))[0]
+
+    checkpoint(function, *leaves, use_reentrant=reentrant).backward(upstream)
+    assert_equal([leaf.grad for leaf in leaves], path.gradients(call, upstream))
+
+
+def test_a_retained_graph_and_a_result_modified_in_place(path, call):
+    upstream = upstream_for(call)
+    q = call["q"].clone().requires_grad_()
+    output = path.run(call | {"q": q})[0].add_(1)
+    expected = path.gradients(call, upstream, ["q"])
+    for _ in range(2):
+        assert_equal(torch.autograd.grad(output, q, upstream, retain_graph=True), expected)
+
+
+def test_a_gradient_penalty(path, call):
+    upstream = upstream_for(call)
+
+    def gradient_of(function):
+        def gradient(call):
+            (output,) = function(call)
+            return torch.autograd.grad(output, call["q"], upstream.to(output), create_graph=True)
+
+        return gradient
+
+    grads = gradients(gradient_of(path.run), call, [upstream], "qkv")
+    assert_gradients_accurate(grads, call, [upstream], "qkv", gradient_of(unfused))
+
+
+def test_autocast_gives_fp32_leaves_fp32_gradients(path, call, dtype):
+    call |= {name: call[name].to(dtype) for name in "qkv"}
+    call |= {name: call[name].float() for name in AFFINE}
+    upstream = upstream_for(call)
+    with torch.autocast(path.device, dtype):
+        backward = forward(path.run, call | {name: call[name].float() for name in "qkv"}, TENSORS)
+    expected = map_tensors(torch.Tensor.float, path.gradients(call, upstream))
+    assert_equal(backward([upstream]), expected)
+
+
+@through_the_node
+def test_the_node_saves_only_its_inputs(path, call):
+    saved = set()
+
+    def pack(tensor):
+        saved.add(tensor.data_ptr())
+        return tensor
+
+    with OperatorCalls() as calls, torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+        forward(path.run, call, TENSORS)
+    assert set(calls.arguments) == {"attention"}
+    assert saved == {call[name].data_ptr() for name in (*TENSORS, "cu_seqlens_q")}
+
+
+@through_the_node
+@pytest.mark.parametrize(
+    ("wanted", "products"),
+    [(TENSORS, 4), (["q"], 2), (["k"], 2), (["v"], 1), (["post_norm_weight"], 0)],
+)
+def test_flops_are_counted_and_frozen_tensors_cost_none(path, wanted, products):
+    call = make_call(path.device, dense=(3, 10), keys=16, affine=AFFINE)
+    product = 2 * call["q"].numel() * 16
+    with FlopCounterMode(display=False) as counter:
+        backward = forward(path.run, call, wanted)
+    assert counter.get_total_flops() == 2 * product
+    with FlopCounterMode(display=False) as counter:
+        backward([torch.ones_like(call["q"])])
+    recomputed = 2
+    assert counter.get_total_flops() == (recomputed + products) * product
