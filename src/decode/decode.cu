@@ -174,7 +174,7 @@ class DecodeCta {
       weight_stages.use([&](const std::byte* box) {
         start_multiply<Element>(product, x, BoxDescriptor(box), params_.weight_transposed, true,
                                 BackToBack{});
-        wait_for_all_multiplies(product);
+        wait_for_multiplies(product);
       });
     });
     return product;

@@ -156,7 +156,7 @@ class RegisterNorm {
   };
 
   [[nodiscard]] FREENORM_DEVICE int own_row() const {
-    return row_warp_ * kWarpRows + fragment_row(quad_lane() % kHalves);
+    return row_warp_ * kWarpRows + detail::own_row();
   }
 
   const DecodeParams& params_;

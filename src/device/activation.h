@@ -32,30 +32,78 @@ FREENORM_HOST_DEVICE float normal_cdf(float x) {
   return x > 0 ? 1 - tail : tail;
 }
 
-// Calls `use` with a function from float to float, so that a loop in `use` has no branch. For kNone
-// it does nothing.
+// The tanh form of GELU is x * sigmoid(kTanhLinear * x + kTanhCubic * x^3).
+inline constexpr float kTanhLinear = 1.59576912F;  // 2 * sqrt(2 / pi)
+inline constexpr float kTanhCubic = 0.044715F * kTanhLinear;
+
+// Each is a function from float to float, and has its derivative as `slope`.
+struct Relu {
+  FREENORM_HOST_DEVICE float operator()(float x) const { return x < 0 ? 0 : x; }
+  static FREENORM_HOST_DEVICE float slope(float x) { return x <= 0 ? 0 : 1; }
+};
+
+struct Relu2 {
+  FREENORM_HOST_DEVICE float operator()(float x) const { return x < 0 ? 0 : x * x; }
+  static FREENORM_HOST_DEVICE float slope(float x) { return x < 0 ? 0 : 2 * x; }
+};
+
+struct LeakyRelu {
+  static constexpr float kLeak = 0.01F;
+
+  FREENORM_HOST_DEVICE float operator()(float x) const { return x < 0 ? kLeak * x : x; }
+  static FREENORM_HOST_DEVICE float slope(float x) { return x > 0 ? 1 : kLeak; }
+};
+
+struct Gelu {
+  FREENORM_HOST_DEVICE float operator()(float x) const { return x * normal_cdf(x); }
+  static FREENORM_HOST_DEVICE float slope(float x) {
+    constexpr float kPeak = 0.398942280F;    // Of the normal density: 1 / sqrt(2 * pi).
+    constexpr float kDecay = -0.721347520F;  // -log2(e) / 2
+    return fmaf(x * kPeak, exp2f(kDecay * x * x), normal_cdf(x));
+  }
+};
+
+struct Hardswish {
+  FREENORM_HOST_DEVICE float operator()(float x) const {
+    return x * (fminf(fmaxf(x + 3, 0), 6) * (1.0F / 6));
+  }
+  static FREENORM_HOST_DEVICE float slope(float x) {
+    return x <= -3 ? 0 : x >= 3 ? 1 : fmaf(x, 1.0F / 3, 0.5F);
+  }
+};
+
+// For the slopes of these two, see attention/score_activation.h.
+struct GeluTanh {
+  FREENORM_HOST_DEVICE float operator()(float x) const {
+    return times_sigmoid(x, x * fmaf(x * x, kTanhCubic, kTanhLinear));
+  }
+};
+
+struct Silu {
+  FREENORM_HOST_DEVICE float operator()(float x) const { return times_sigmoid(x, x); }
+};
+
+// Calls `use` with one of the above, so that a loop in `use` has no branch. For kNone it does
+// nothing.
 template <class Use>
 FREENORM_HOST_DEVICE void with_activation(Activation activation, Use use) {
-  constexpr float kTanhLinear = 1.59576912F;  // 2 * sqrt(2 / pi), as 1 + tanh(u) = 2 * sigmoid(2u).
-  constexpr float kTanhCubic = 0.044715F * kTanhLinear;
   switch (activation) {
     case Activation::kNone:
       return;
     case Activation::kRelu:
-      return use([](float x) { return x < 0 ? 0 : x; });
+      return use(Relu{});
     case Activation::kRelu2:
-      return use([](float x) { return x < 0 ? 0 : x * x; });
+      return use(Relu2{});
     case Activation::kLeakyRelu:
-      return use([](float x) { return x < 0 ? 0.01F * x : x; });
+      return use(LeakyRelu{});
     case Activation::kGelu:
-      return use([](float x) { return x * normal_cdf(x); });
+      return use(Gelu{});
     case Activation::kGeluTanh:
-      return use(
-          [=](float x) { return times_sigmoid(x, x * fmaf(x * x, kTanhCubic, kTanhLinear)); });
+      return use(GeluTanh{});
     case Activation::kSilu:
-      return use([](float x) { return times_sigmoid(x, x); });
+      return use(Silu{});
     case Activation::kHardswish:
-      return use([](float x) { return x * (fminf(fmaxf(x + 3, 0), 6) * (1.0F / 6)); });
+      return use(Hardswish{});
   }
 }
 

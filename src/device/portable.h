@@ -1,6 +1,8 @@
 // Lets arithmetic that kernels use be compiled, and tested, by a host compiler too.
 #pragma once
 
+#include <type_traits>
+
 #ifdef __CUDACC__
 #define FREENORM_HOST_DEVICE __host__ __device__ __forceinline__
 #else
@@ -16,6 +18,12 @@ namespace freenorm::detail {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
+
+// Calls `function` with the flag as a constant, so that a loop in it has no branch.
+template <class Function>
+FREENORM_HOST_DEVICE void with_flag(bool flag, Function function) {
+  flag ? function(std::true_type{}) : function(std::false_type{});
+}
 
 template <class Integer>
 FREENORM_HOST_DEVICE constexpr Integer ceil_div(Integer dividend, Integer divisor) {

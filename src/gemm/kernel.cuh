@@ -35,15 +35,14 @@ struct GemmStorage {
   RingBarriers<kTile.stages()> barriers;
 };
 
-// The launch divides an SM's 64K registers evenly. The producer's warpgroup then passes on all but
-// these, the fewest with which it does not spill. A lone consumer warpgroup has enough as it is.
+// The producer's warpgroup passes on all but these, the fewest with which it does not spill. A lone
+// consumer warpgroup has enough as it is.
 inline constexpr int kProducerRegisters = 40;
 
 constexpr int consumer_registers(TileShape tile) {
-  constexpr int kGranule = 8;
-  const int at_launch = 65536 / tile.threads() / kGranule * kGranule;
-  return at_launch +
-         (at_launch - kProducerRegisters) / tile.consumer_groups() / kGranule * kGranule;
+  const int at_launch = registers_at_launch(tile.threads());
+  const int passed_on = (at_launch - kProducerRegisters) / tile.consumer_groups();
+  return at_launch + passed_on / kRegisterGranule * kRegisterGranule;
 }
 
 // One CTA's work, by role.

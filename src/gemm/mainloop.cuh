@@ -39,7 +39,7 @@ class Mainloop {
     start_remaining_blocks();
     retire_older_block();
     observer_.conclude();
-    wait_for_all_multiplies(tile_);
+    wait_for_multiplies(tile_);
     ring_.release(ring_.latest());
     return tile_;
   }

@@ -92,11 +92,7 @@ class RowsInRegisters {
   }
 
   [[nodiscard]] FREENORM_DEVICE PackedPanel revisit(int index) const {
-    PackedPanel panel;
-    panel.for_each([&](std::uint32_t& pair, int group, int half) {
-      pair = values_.pairs[index * panel.kGroups + group][half];
-    });
-    return panel;
+    return values_.template part<kBoxEdge>(index);
   }
 
  private:
@@ -149,12 +145,7 @@ class RowsInL2 {
 
  private:
   [[nodiscard]] FREENORM_DEVICE PackedPanel read() const {
-    PackedPanel panel;
-#pragma unroll
-    for (int group = 0; group < panel.kGroups; group += Strip::kGroups) {
-      panel.set_strip(group, Panel<Element>(panel_).read_packed(group));
-    }
-    return panel;
+    return read_rows<Element, kBoxEdge>(panel_);
   }
 
   const CUtensorMap& map_;

@@ -18,12 +18,16 @@ FREENORM_DEVICE int quad_lane() { return lane_index() % kQuadSize; }
 FREENORM_DEVICE int fragment_row(int half) { return half * (kWarpRows / kHalves) + quad_index(); }
 FREENORM_DEVICE int fragment_column(int group) { return group * kGroupColumns + 2 * quad_lane(); }
 
+// Work that is done once per row goes to alternate lanes, for each of which that is its own row.
+FREENORM_DEVICE int own_row(int lane = lane_index()) {
+  return lane % kHalves * (kWarpRows / kHalves) + lane / kQuadSize;
+}
+
 // One value for each of a quad's two rows.
 template <class Value>
 struct PerRow {
   Value half[kHalves];
 
-  // Work that is done once per row goes to alternate lanes.
   [[nodiscard]] FREENORM_DEVICE Value own() const {
     return quad_lane() % kHalves == 0 ? half[0] : half[1];
   }
@@ -40,6 +44,15 @@ struct Fragment {
   [[nodiscard]] FREENORM_DEVICE Fragment<Pair, 2 * kGroupColumns> strip(int first_group) const {
     return {{{pairs[first_group][0], pairs[first_group][1]},
              {pairs[first_group + 1][0], pairs[first_group + 1][1]}}};
+  }
+
+  // One of the equal parts that it divides into.
+  template <int kWidth>
+  [[nodiscard]] FREENORM_DEVICE Fragment<Pair, kWidth> part(int index) const {
+    Fragment<Pair, kWidth> part;
+    part.for_each(
+        [&](Pair& pair, int group, int half) { pair = pairs[index * part.kGroups + group][half]; });
+    return part;
   }
 
   FREENORM_DEVICE void set_strip(int first_group, Fragment<Pair, 2 * kGroupColumns> strip) {
@@ -66,6 +79,13 @@ using Accumulator = Fragment<float2, kColumns>;
 // Two groups of columns: what one ldmatrix or stmatrix moves.
 using Strip = Accumulator<2 * kGroupColumns>;
 
+FREENORM_DEVICE Strip operator*(Strip a, Strip b) {
+  a.for_each([&](float2& pair, int group, int half) {
+    pair = {pair.x * b.pairs[group][half].x, pair.y * b.pairs[group][half].y};
+  });
+  return a;
+}
+
 // Calls `function(strip, first_group)` for every strip.
 template <int kColumns, class Function>
 FREENORM_DEVICE void for_each_strip(Accumulator<kColumns>& tile, Function function) {
@@ -91,13 +111,25 @@ FREENORM_DEVICE PackedFragment<kColumns> pack(Accumulator<kColumns>& tile) {
   return packed;
 }
 
-template <class Element>
-FREENORM_DEVICE Strip unpack(PackedStrip packed) {
-  Strip strip;
-  strip.for_each([&](float2& pair, int group, int half) {
+// One box's width of the strips `strip_at(first_group)`.
+template <class Element, class StripAt>
+FREENORM_DEVICE PackedFragment<kBoxEdge> pack_box(int box, StripAt strip_at) {
+  PackedFragment<kBoxEdge> packed;
+#pragma unroll
+  for (int group = 0; group < packed.kGroups; group += Strip::kGroups) {
+    Strip strip = strip_at(box * packed.kGroups + group);
+    packed.set_strip(group, pack<Element>(strip));
+  }
+  return packed;
+}
+
+template <class Element, int kColumns>
+FREENORM_DEVICE Accumulator<kColumns> unpack(PackedFragment<kColumns> packed) {
+  Accumulator<kColumns> tile;
+  tile.for_each([&](float2& pair, int group, int half) {
     pair = unpack<Element>(packed.pairs[group][half]);
   });
-  return strip;
+  return tile;
 }
 
 }  // namespace freenorm::detail

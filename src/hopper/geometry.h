@@ -27,4 +27,11 @@ inline constexpr int kPanelBytes = kWarpRows * kLineBytes;
 inline constexpr int kMaxClusterSize = 16;  // Not every device has room for one this large.
 inline constexpr int kMaxSharedBytes = 227 * 1024;
 
+// A launch divides an SM's 64K registers evenly. Warpgroups may then pass them to each other.
+inline constexpr int kRegisterGranule = 8;
+
+constexpr int registers_at_launch(int threads) {
+  return 65536 / threads / kRegisterGranule * kRegisterGranule;
+}
+
 }  // namespace freenorm::detail

@@ -61,6 +61,13 @@ class Panel {
                                   matrix_row(first_group));
   }
 
+  FREENORM_DEVICE void write_all(const PackedFragment<kColumns>& values) const {
+#pragma unroll
+    for (int group = 0; group < kGroups; group += Strip::kGroups) {
+      write(values.strip(group), group);
+    }
+  }
+
  private:
   static constexpr bool kIsPacked = sizeof(Element) == 2;
 
@@ -85,5 +92,18 @@ class Panel {
 
   std::byte* data_;
 };
+
+// For a whole warp: its rows of adjacent boxes, given its panel in the first.
+template <class Element, int kColumns>
+FREENORM_DEVICE PackedFragment<kColumns> read_rows(std::byte* first_panel) {
+  constexpr int kGroups = Panel<Element>::kGroups;
+  PackedFragment<kColumns> rows;
+#pragma unroll
+  for (int group = 0; group < rows.kGroups; group += Strip::kGroups) {
+    const Panel<Element> panel(first_panel + group / kGroups * kBoxBytes);
+    rows.set_strip(group, panel.read_packed(group % kGroups));
+  }
+  return rows;
+}
 
 }  // namespace freenorm::detail

@@ -58,7 +58,14 @@ class StageRing {
 
   // For the producer: the next stage, once empty. It becomes full when `bytes` have landed.
   FREENORM_DEVICE Stage acquire(std::uint32_t bytes) {
+    return acquire(bytes, [](int) {});
+  }
+
+  // The same. What `describe(stage)` writes is there too when the stage is full.
+  template <class Describe>
+  FREENORM_DEVICE Stage acquire(std::uint32_t bytes, Describe describe) {
     advance_to_empty();
+    describe(latest_);
     full_[latest_].arrive_and_expect_tx(bytes);
     return {data(latest_), &full_[latest_]};
   }
@@ -78,6 +85,23 @@ class StageRing {
     advance();
     wait("a full stage", full_[latest_], lap_parity_);
     return data(latest_);
+  }
+
+  // For a consumer warp that takes only some stages: the one at this `position()`. Its last lap
+  // must be over, and the warp must be among those that release it.
+  FREENORM_DEVICE std::byte* take(int position) {
+    lap_parity_ = position >= buffers_.stages ? 1 : 0;
+    latest_ = position - lap_parity_ * buffers_.stages;
+    wait("a full stage", full_[latest_], lap_parity_);
+    return data(latest_);
+  }
+
+  // For the producer: releases the stage that it acquired, for warps that will not take it.
+  FREENORM_DEVICE void release_for(int warps) const {
+#pragma unroll 1
+    for (int warp = 0; warp < warps; ++warp) {
+      empty_[latest_].arrive();
+    }
   }
 
   // For a consumer warp, once it has finished reading the stage. Lane i tells sharer i.
@@ -103,6 +127,11 @@ class StageRing {
 
   // The stage that was last acquired, taken or skipped.
   [[nodiscard]] FREENORM_DEVICE int latest() const { return latest_; }
+
+  // The same, counted through two laps.
+  [[nodiscard]] FREENORM_DEVICE int position() const {
+    return latest_ + lap_parity_ * buffers_.stages;
+  }
 
   [[nodiscard]] FREENORM_DEVICE std::byte* data(int stage) const {
     return static_cast<std::byte*>(buffers_.data) + stage * buffers_.stage_bytes;

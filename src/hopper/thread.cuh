@@ -9,6 +9,14 @@ namespace freenorm::detail {
 
 FREENORM_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 
+// The same, but nothing that is derived from it is computed ahead of a loop and kept in a register.
+FREENORM_DEVICE int fresh_lane_index() {
+  int lane = 0;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(0 <= lane && lane < kWarpSize);
+  return lane;
+}
+
 // The shuffle proves to the compiler that the result is uniform, so that addresses derived from it
 // stay in uniform registers. Call it once, and pass the result on.
 FREENORM_DEVICE int uniform_warp_index() {

@@ -18,6 +18,14 @@ struct Corner {
   int column;
 };
 
+// The same in a tensor of [batch, tokens, heads, head size], whose boxes lie within one head.
+struct HeadCorner {
+  int entry;
+  int head;
+  int row;
+  int column;
+};
+
 inline constexpr auto kNoCacheHint =
     static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
@@ -27,6 +35,12 @@ FREENORM_DEVICE void load_box(const CUtensorMap& map, Corner corner, void* desti
                               Barrier& landed, std::uint64_t cache_hint = kNoCacheHint) {
   cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<std::uint64_t*>(&landed), cache_hint,
                                destination, corner.column, corner.row);
+}
+
+FREENORM_DEVICE void load_head_box(const CUtensorMap& map, HeadCorner corner, void* destination,
+                                   Barrier& landed) {
+  cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<std::uint64_t*>(&landed), kNoCacheHint,
+                               destination, corner.column, corner.row, corner.head, corner.entry);
 }
 
 // Writes the box, and counts its bytes, at the same addresses in each CTA of the cluster whose bit
@@ -41,9 +55,18 @@ FREENORM_DEVICE void prefetch_box_to_l2(const CUtensorMap& map, Corner corner) {
   cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&map, corner.column, corner.row);
 }
 
-// Only within issue_stores.
+FREENORM_DEVICE void prefetch_head_box_to_l2(const CUtensorMap& map, HeadCorner corner) {
+  cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, corner.column, corner.row, corner.head,
+                                         corner.entry);
+}
+
+// These are only for within issue_stores.
 FREENORM_DEVICE void store_box(const CUtensorMap& map, Corner corner, const void* source) {
   cute::SM90_TMA_STORE_2D::copy(&map, source, corner.column, corner.row);
+}
+
+FREENORM_DEVICE void store_head_box(const CUtensorMap& map, HeadCorner corner, const void* source) {
+  cute::SM90_TMA_STORE_4D::copy(&map, source, corner.column, corner.row, corner.head, corner.entry);
 }
 
 // For a whole warp: orders its reads and writes of shared memory before later copies. It takes

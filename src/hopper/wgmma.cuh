@@ -46,7 +46,7 @@ class BoxDescriptor {
   std::uint32_t low_;
 };
 
-template <class Element, int kColumns, Major kMajorB>
+template <class Element, int kColumns, Major kMajorB, Major kMajorA = Major::K>
 class WgmmaInstruction {
  public:
   // `a` is a box in shared memory, or a warp's rows of one in registers.
@@ -55,7 +55,7 @@ class WgmmaInstruction {
                                     Accumulator<kColumns>& tile, bool accumulate) {
     constexpr std::make_index_sequence<kColumns / 2> kRegisters;
     if constexpr (std::is_same_v<A, BoxDescriptor>) {
-      call<FromShared>(tile, accumulate, kRegisters, a.template at_step<kK>(step),
+      call<FromShared>(tile, accumulate, kRegisters, a.template at_step<kMajorA>(step),
                        b.at_step<kMajorB>(step));
     } else {
       const auto* strip = &a.pairs[step * Strip::kGroups];
@@ -67,14 +67,14 @@ class WgmmaInstruction {
  private:
   static constexpr Major kK = Major::K;
   static constexpr bool kIsBFloat16 = std::is_same_v<Element, BFloat16>;
-  using ForBFloat16 = std::tuple<cute::SM90::GMMA::MMA_64x64x16_F32BF16BF16_SS<kK, kMajorB>,
-                                 cute::SM90::GMMA::MMA_64x128x16_F32BF16BF16_SS<kK, kMajorB>,
-                                 cute::SM90::GMMA::MMA_64x192x16_F32BF16BF16_SS<kK, kMajorB>,
-                                 cute::SM90::GMMA::MMA_64x256x16_F32BF16BF16_SS<kK, kMajorB>>;
-  using ForFloat16 = std::tuple<cute::SM90::GMMA::MMA_64x64x16_F32F16F16_SS<kK, kMajorB>,
-                                cute::SM90::GMMA::MMA_64x128x16_F32F16F16_SS<kK, kMajorB>,
-                                cute::SM90::GMMA::MMA_64x192x16_F32F16F16_SS<kK, kMajorB>,
-                                cute::SM90::GMMA::MMA_64x256x16_F32F16F16_SS<kK, kMajorB>>;
+  using ForBFloat16 = std::tuple<cute::SM90::GMMA::MMA_64x64x16_F32BF16BF16_SS<kMajorA, kMajorB>,
+                                 cute::SM90::GMMA::MMA_64x128x16_F32BF16BF16_SS<kMajorA, kMajorB>,
+                                 cute::SM90::GMMA::MMA_64x192x16_F32BF16BF16_SS<kMajorA, kMajorB>,
+                                 cute::SM90::GMMA::MMA_64x256x16_F32BF16BF16_SS<kMajorA, kMajorB>>;
+  using ForFloat16 = std::tuple<cute::SM90::GMMA::MMA_64x64x16_F32F16F16_SS<kMajorA, kMajorB>,
+                                cute::SM90::GMMA::MMA_64x128x16_F32F16F16_SS<kMajorA, kMajorB>,
+                                cute::SM90::GMMA::MMA_64x192x16_F32F16F16_SS<kMajorA, kMajorB>,
+                                cute::SM90::GMMA::MMA_64x256x16_F32F16F16_SS<kMajorA, kMajorB>>;
   using FromShared = std::tuple_element_t<kColumns / kBoxEdge - 1,
                                           std::conditional_t<kIsBFloat16, ForBFloat16, ForFloat16>>;
   using FromRegisters = std::conditional_t<
@@ -130,12 +130,26 @@ FREENORM_DEVICE void start_multiply(Accumulator<kColumns>& tile, const A& a, Box
   b_transposed ? start.template operator()<Major::MN>() : start.template operator()<Major::K>();
 }
 
+// The same as one batch over a depth of `kBoxes`, whose operands are `a_at(box)` and `b_at(box)`.
+template <class Element, int kBoxes, Major kMajorB, Major kMajorA = Major::K, int kColumns,
+          class AAt, class BAt>
+FREENORM_DEVICE void start_boxes(Accumulator<kColumns>& tile, AAt a_at, BAt b_at, bool accumulate) {
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < kBoxes * kWgmmaSteps; ++step) {
+    WgmmaInstruction<Element, kColumns, kMajorB, kMajorA>::issue(
+        a_at(step / kWgmmaSteps), b_at(step / kWgmmaSteps), step % kWgmmaSteps, tile,
+        accumulate || step > 0);
+  }
+  cute::warpgroup_commit_batch();
+}
+
 FREENORM_DEVICE void wait_for_earlier_multiplies() { cute::warpgroup_wait<1>(); }
 
-// Only after this may `tile` be read or written.
-template <int kColumns>
-FREENORM_DEVICE void wait_for_all_multiplies(Accumulator<kColumns>& tile) {
-  cute::warpgroup_wait<0>();
+// Waits for all but the latest `kPending` batches. Only after this may `tile` be read or written.
+template <int kPending = 0, int kColumns>
+FREENORM_DEVICE void wait_for_multiplies(Accumulator<kColumns>& tile) {
+  cute::warpgroup_wait<kPending>();
   tile.for_each([](float2& pair, int, int) {
     cute::warpgroup_fence_operand(pair.x);
     cute::warpgroup_fence_operand(pair.y);
