@@ -37,6 +37,9 @@ struct LinearNormBackwardArguments {
   std::optional<ConstMatrix> grad_sum = {};  // [M, N]
   Matrix grad_input = {};                    // [M, N]
   PlanRequest request = {};
+  // Measures the normalized rows again, to make up for their rounding. That matters where one value
+  // dominates a row. They and `rstd` must then be those of a norm with `norm.eps`.
+  bool corrects_rounding = false;
 };
 
 Status plan_linear_norm_backward(const LinearNormBackwardArguments& arguments, Plan& plan);

@@ -137,11 +137,13 @@ torch.library.impl(
     linear_norm_linear.name, "cuda", partial(_reference.in_two_halves, linear_norm, linear)
 )
 
-# The rest follow include/freenorm/backward.h, and have no derivatives.
+# The rest follow include/freenorm/backward.h, and have no derivatives. Given the norm's eps, the
+# first corrects for the rounding of the normalized rows.
 linear_norm_backward = Operator(
     "linear_norm_backward",
     "Tensor[] grads, Tensor[] weights, Tensor normalized, Tensor rstd, Tensor? norm_weight,"
-    " Tensor? grad_sum, bool subtracts_mean, bool zero_centered, ScalarType dtype, int[] request",
+    " Tensor? grad_sum, bool subtracts_mean, bool zero_centered, ScalarType dtype, int[] request,"
+    " float? eps=None",
     "Tensor",
     _reference_backward.linear_norm_backward,
     flops=lambda grads, weights, *_, **__: _product_flops(grads[0], *weights),

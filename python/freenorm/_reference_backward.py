@@ -28,6 +28,8 @@ def _input_gradient(
     grad: Tensor, normalized: Tensor, rstd: Tensor, subtracts_mean: bool, eps: float | None = None
 ) -> Tensor:
     """From the gradient of the normalized rows. Given `eps`, it makes up for their rounding."""
+    if eps is not None and subtracts_mean:
+        normalized = normalized - normalized.mean(-1, keepdim=True)
     overlap = (grad * normalized).mean(-1, keepdim=True)
     if eps is not None:
         squares = normalized.square().mean(-1, keepdim=True) + eps * _per_row(rstd, grad).square()
@@ -73,12 +75,13 @@ def linear_norm_backward(
     zero_centered: bool,
     dtype: torch.dtype,
     request: Sequence[int],
+    eps: float | None = None,
 ) -> Tensor:
     wide = wide_dtype(weights[0].dtype)
     with without_autocast(normalized.device):
         products = [g.to(wide) @ w.to(wide) for g, w in zip(grads, weights, strict=True)]
         grad = affine(add(*products), norm_weight, None, zero_centered)
-        total = _input_gradient(grad, normalized.to(wide), rstd, subtracts_mean)
+        total = _input_gradient(grad, normalized.to(wide), rstd, subtracts_mean, eps)
         return add(total, grad_sum).to(dtype).contiguous()
 
 

@@ -44,6 +44,7 @@ void run_fused(const LinearNormBackwardArguments& arguments, const Problem& prob
       .norm = lower(arguments.norm),
       .exchange = {config.transport, static_cast<int>(arguments.normalized.columns),
                    workspace.data},
+      .corrects_rounding = arguments.corrects_rounding,
       .adds_grad_sum = arguments.grad_sum.has_value(),
       .is_fp32 = is_fp32,
       .finishes_in_hold = finishes_in_hold};
@@ -83,6 +84,7 @@ void run_unfused(const LinearNormBackwardArguments& arguments, const Problem& pr
               {.grad_output = product,
                .x = slab(arguments.normalized),
                .is_normalized = true,
+               .corrects_rounding = arguments.corrects_rounding,
                .rstd = static_cast<const float*>(arguments.rstd.data) + first,
                .norm = lower(arguments.norm),
                .grad_sum = slab(arguments.grad_sum.value_or(ConstMatrix{})),

@@ -46,7 +46,7 @@ class BoxMoments {
             sums.add(value - (column < columns_left ? pivot_ : 0));
           });
     }
-    seen_ = seen_ + batch;
+    seen_ = merge(seen_, batch);
   }
 
   // Of the lane's own row, in boxes that had `columns` in all.
@@ -70,8 +70,8 @@ class BoxMoments {
   }
 
   static FREENORM_DEVICE Sums in_row(Sums own) {
-    return own + Sums{__shfl_xor_sync(kWholeWarp, own.values, kHalves),
-                      __shfl_xor_sync(kWholeWarp, own.squares, kHalves)};
+    return merge(own, Sums{__shfl_xor_sync(kWholeWarp, own.values, kHalves),
+                           __shfl_xor_sync(kWholeWarp, own.squares, kHalves)});
   }
 
   // Calls `add(sums, value, the first column of its chunk)`. Two chains cover an addition's
@@ -79,8 +79,8 @@ class BoxMoments {
   template <int kUnroll = kSteps, class Meanwhile, class Add>
   FREENORM_DEVICE Sums sum_over(const std::byte* box, Meanwhile meanwhile, Add add) const {
     Sums chains[2];
-    const auto* line = reinterpret_cast<const Chunk<Element>*>(
-        box + (warp_ * kWarpRows + fragment_row(quad_lane() % kHalves)) * kLineBytes);
+    const auto* line =
+        reinterpret_cast<const Chunk<Element>*>(box + (warp_ * kWarpRows + own_row()) * kLineBytes);
 #pragma unroll kUnroll
     for (int step = 0; step < kSteps; ++step) {
       const Chunk<Element> chunk = line[position(step)];
@@ -89,7 +89,7 @@ class BoxMoments {
       chunk.unpack_to(values);
       for_each_element([&](int i) { add(chains[i % 2], values[i], column_at(position(step))); });
     }
-    return chains[0] + chains[1];
+    return merge(chains[0], chains[1]);
   }
 
   int warp_;

@@ -4,13 +4,20 @@
 // once. A lane's "own" row is half `quad_lane() % 2`.
 #pragma once
 
-#include "hopper/fragment.cuh"
+#include "hopper/row_dots.cuh"
 #include "norm/held_part.h"
+#include "norm/pivoted_sums.h"
 
 namespace freenorm::detail {
 
-FREENORM_DEVICE PerRow<float> share_in_quad(float own) {
-  return {__shfl_sync(kWholeWarp, own, 0, kQuadSize), __shfl_sync(kWholeWarp, own, 1, kQuadSize)};
+// For a float, or a struct of them.
+template <class Floats>
+FREENORM_DEVICE PerRow<Floats> share_in_quad(Floats own) {
+  const auto from = [&](int lane) {
+    return map_floats(own,
+                      [&](float value) { return __shfl_sync(kWholeWarp, value, lane, kQuadSize); });
+  };
+  return {from(0), from(1)};
 }
 
 // Folds the lane's values in each row with `sum = step(sum, value)`. Four independent chains cover
@@ -33,6 +40,36 @@ FREENORM_DEVICE float own_row_sum(PerRow<float> sums) {
   return sum + __shfl_xor_sync(kWholeWarp, sum, 2);
 }
 
+// For the lane's own row.
+template <int kColumns>
+FREENORM_DEVICE Sums own_sums(Accumulator<kColumns>& tile, bool subtracts_mean) {
+  PerRow<float> sums{};
+  if (subtracts_mean) {
+    sums = lane_sums(tile, [](float sum, float value) { return sum + value; });
+  }
+  return {
+      own_row_sum(sums),
+      own_row_sum(lane_sums(tile, [](float sum, float value) { return fmaf(value, value, sum); }))};
+}
+
+// The same, in the packed strips `strip_at(first_group)`.
+template <class Element, int kColumns, class StripAt>
+FREENORM_DEVICE Sums row_sums(StripAt strip_at, bool subtracts_mean) {
+  const auto sum = [&](auto sums, auto add) {
+#pragma unroll
+    for (int group = 0; group < kColumns / kGroupColumns; group += Strip::kGroups) {
+      add(sums, strip_at(group));
+    }
+    return sums.totals().own();
+  };
+  Sums sums{.squares = sum(RowDots<Element>{},
+                           [](auto& dots, PackedStrip strip) { dots.add_squares(strip); })};
+  if (subtracts_mean) {
+    sums.values = sum(RowSums<Element>{}, [](auto& total, PackedStrip strip) { total.add(strip); });
+  }
+  return sums;
+}
+
 // Subtracts each row's own pivot from its first `columns`, a multiple of 8.
 template <int kColumns>
 FREENORM_DEVICE void subtract_pivots(Accumulator<kColumns>& tile, int columns, float own_pivot) {
@@ -50,6 +87,42 @@ FREENORM_DEVICE void scale_rows(Accumulator<kColumns>& tile, float own_scale) {
   tile.for_each([&](float2& pair, int, int half) {
     pair = {pair.x * scale.half[half], pair.y * scale.half[half]};
   });
+}
+
+template <int kColumns>
+FREENORM_DEVICE void correct_rows(Accumulator<kColumns>& tile, Correction own) {
+  const PerRow<Correction> rows = share_in_quad(own);
+  tile.for_each([&](float2& pair, int, int half) {
+    pair = {rows.half[half](pair.x), rows.half[half](pair.y)};
+  });
+}
+
+// Returns whether any of the warp's rows has one, which is rare.
+template <int kColumns>
+FREENORM_DEVICE bool subtract_any_pivots(Accumulator<kColumns>& tile, float own_pivot) {
+  if (__builtin_expect(!__any_sync(kWholeWarp, own_pivot != 0), 1)) {
+    return false;
+  }
+  subtract_pivots(tile, kColumns, own_pivot);
+  return true;
+}
+
+struct PivotedMoments {
+  float pivot;
+  Moments moments;
+};
+
+// The moments of the lane's own row. From a row with a large mean, it subtracts a pivot. Any other
+// gets one of zero, and so the same bits whatever its neighbours are.
+template <int kColumns>
+FREENORM_DEVICE PivotedMoments center_and_measure(Accumulator<kColumns>& tile,
+                                                  bool subtracts_mean) {
+  Sums sums = own_sums(tile, subtracts_mean);
+  const float pivot = subtracts_mean ? pivot_for(sums, kColumns) : 0;
+  if (subtract_any_pivots(tile, pivot)) {
+    sums = own_sums(tile, true);
+  }
+  return {pivot, moments_around(pivot, kColumns, sums.values, sums.squares)};
 }
 
 // A finished tile, packed into half the registers until the statistics of its whole rows are known.
@@ -89,13 +162,9 @@ class HeldTile {
 
  private:
   FREENORM_DEVICE void measure(Accumulator<kColumns>& tile, bool subtracts_mean) {
-    PerRow<float> sums{};
-    if (subtracts_mean) {
-      sums = lane_sums(tile, [](float sum, float value) { return sum + value; });
-    }
-    part_.sum = own_row_sum(sums);
-    part_.squares = own_row_sum(
-        lane_sums(tile, [](float sum, float value) { return fmaf(value, value, sum); }));
+    const Sums sums = own_sums(tile, subtracts_mean);
+    part_.sum = sums.values;
+    part_.squares = sums.squares;
   }
 
   // Measures and packs again, around a pivot and at a scale that suit each row. A plain row gets

@@ -1,10 +1,8 @@
 // The norm's backward pass over the accumulator layout.
 #pragma once
 
-#include "hopper/row_dots.cuh"
 #include "norm/fragment_norm.cuh"
-#include "norm/pivoted_sums.h"
-#include "norm/row_gradient.h"
+#include "norm/strip_gradient.cuh"
 
 namespace freenorm::detail {
 
@@ -47,38 +45,37 @@ class HeldGradient {
     }
   }
 
-  // Of the lane's own row, within this tile.
-  [[nodiscard]] FREENORM_DEVICE GradientSums sums() const { return sums_; }
+  // Of the lane's own row, within this tile. The second is for while `spent` is as `hold` left it.
+  [[nodiscard]] FREENORM_DEVICE GradientSums& sums() { return sums_; }
+  static FREENORM_DEVICE Sums normalized_sums(const Accumulator<kColumns>& spent,
+                                              bool subtracts_mean) {
+    return row_sums<Element, kColumns>([&](int group) { return lent(spent, group); },
+                                       subtracts_mean);
+  }
 
   // Gives the sums over the whole of the lane's own row, which has `count` columns, and its rstd.
   FREENORM_DEVICE void complete(GradientSums row, float count, float rstd) {
-    const InputGradient own = detail::input_gradient(row, count, rstd, pivot_, unit_);
-#pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      formula_.half[half] = map_floats(
-          own, [&](float value) { return __shfl_sync(kWholeWarp, value, half, kQuadSize); });
-    }
+    formula_ = share_in_quad(detail::input_gradient(row, count, rstd, pivot_, unit_));
   }
 
   // The strip that starts at `first_group`, a constant.
   [[nodiscard]] FREENORM_DEVICE Strip input_gradient(PackedStrip normalized,
                                                      int first_group) const {
-    const Strip held = unpack<Element>(values_.strip(first_group));
-    Strip strip = unpack<Element>(normalized);
-    strip.for_each([&](float2& pair, int group, int half) {
-      const float2 gradient = held.pairs[group][half];
-      pair = {formula_.half[half](gradient.x, pair.x), formula_.half[half](gradient.y, pair.y)};
-    });
-    return strip;
+    return apply(formula_, unpack<Element>(values_.strip(first_group)),
+                 unpack<Element>(normalized));
   }
 
-  // In place of those strips: turns the held tile into them, while `spent` is as `hold` left it.
+  // In place of those strips: turns half of the held tile into them, while `spent` is as `hold`
+  // left it.
+  template <int kPart>
   FREENORM_DEVICE void finish(Accumulator<kColumns>& spent) {
+    constexpr int kGroups = kColumns / kGroupColumns / 2;
 #pragma unroll
-    for (int group = 0; group < values_.kGroups; group += Strip::kGroups) {
-      spent.set_strip(group, input_gradient(lent(spent, group), group));
+    for (int group = kPart * kGroups; group < (kPart + 1) * kGroups; group += Strip::kGroups) {
+      Strip strip = input_gradient(lent(spent, group), group);
+      spent.set_strip(group, strip);
+      values_.set_strip(group, pack<Element>(strip));
     }
-    values_ = pack<Element>(spent);
   }
 
   [[nodiscard]] FREENORM_DEVICE PackedStrip finished(int first_group) const {
@@ -127,7 +124,7 @@ class HeldGradient {
 
   // The next wgmma ignores the accumulator's values, but ptxas keeps its registers for them all
   // the same. Making the strips those values lets it load them all at once, and not one by one.
-  // `finish` reads them back from there.
+  // They are read back from there.
   static FREENORM_DEVICE void lend_registers(Accumulator<kColumns>& spent, PackedStrip strip,
                                              int first_group) {
 #pragma unroll

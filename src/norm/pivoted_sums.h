@@ -13,11 +13,11 @@ struct Sums {
     values += value;
     squares = fmaf(value, value, squares);
   }
-
-  FREENORM_HOST_DEVICE Sums operator+(Sums other) const {
-    return {values + other.values, squares + other.squares};
-  }
 };
+
+FREENORM_HOST_DEVICE Sums merge(Sums a, Sums b) {
+  return {a.values + b.values, a.squares + b.squares};
+}
 
 // Whether the mean is over four standard deviations, or is NaN.
 FREENORM_HOST_DEVICE bool has_large_mean(Sums sums, float count) {

@@ -7,7 +7,7 @@
 #include "hopper/fragment.cuh"
 #include "hopper/wait.cuh"
 #include "norm/mailbox.h"
-#include "norm/moments.h"
+#include "norm/pivoted_sums.h"
 #include "norm/row_gradient.h"
 
 namespace freenorm::detail {
@@ -21,18 +21,22 @@ struct Peers {
 // What travels of each kind of statistics. A peer's number of columns is known already.
 FREENORM_DEVICE Payload payload_of(Moments part) { return {part.mean, part.m2}; }
 FREENORM_DEVICE Payload payload_of(GradientSums part) { return {part.values, part.products}; }
+FREENORM_DEVICE Payload payload_of(Sums part) { return {part.values, part.squares}; }
 
 FREENORM_DEVICE Moments merge(Moments total, float columns, Payload payload) {
-  return merge(total, {columns, payload.first, payload.second});
+  return merge(total, Moments{columns, payload.first, payload.second});
 }
 FREENORM_DEVICE GradientSums merge(GradientSums total, float, Payload payload) {
-  return merge(total, {payload.first, payload.second});
+  return merge(total, GradientSums{payload.first, payload.second});
+}
+FREENORM_DEVICE Sums merge(Sums total, float, Payload payload) {
+  return merge(total, Sums{payload.first, payload.second});
 }
 
 // One warp's end of the exchange. It talks only to the same warp of each peer. Lanes pass and get
 // the `Part` of their own row, half `quad_lane() % 2`. Sends and receives alternate, and all peers
 // make the same number of them. A CTA must not exit while a peer in its cluster may still receive.
-template <int kRows, int kPeerColumns, class Part>
+template <int kRows, int kPeerColumns>
 class RowExchange {
  public:
   FREENORM_DEVICE RowExchange(const ExchangeParams& params, Peers peers, Mailbox<kRows>& shared,
@@ -48,10 +52,15 @@ class RowExchange {
     }
   }
 
+  [[nodiscard]] FREENORM_DEVICE bool has_peers() const {
+    return params_.transport != Transport::kNone;
+  }
+
   [[nodiscard]] FREENORM_DEVICE bool needs_whole_grid() const {
     return params_.transport == Transport::kGlobal;
   }
 
+  template <class Part>
   FREENORM_DEVICE void send(Part part) const {
     if (quad_lane() < kHalves) {
       post(slot_of(round_), seal(payload_of(part), round_));
@@ -59,8 +68,9 @@ class RowExchange {
   }
 
   // The whole row's statistics. The order of the merge is fixed, so the bits are too.
+  template <class Part>
   FREENORM_DEVICE Part receive(Part part) {
-    if (params_.transport == Transport::kNone) {
+    if (!has_peers()) {
       return part;
     }
     Part total;
@@ -90,7 +100,7 @@ class RowExchange {
   }
 
   [[nodiscard]] FREENORM_DEVICE Message* slot(Mailbox<kRows>& mailbox, std::uint32_t index) const {
-    return &mailbox.slots[index][warp_ * kWarpRows + fragment_row(quad_lane() % kHalves)];
+    return &mailbox.slots[index][warp_ * kWarpRows + own_row(fresh_lane_index())];
   }
 
   FREENORM_DEVICE void post(std::uint32_t index, Message message) const {
@@ -121,6 +131,7 @@ class RowExchange {
     });
   }
 
+  template <class Part>
   [[nodiscard]] FREENORM_DEVICE Part merge_batch(Part total, int first_peer) const {
     Message messages[kBatch];
     if (params_.transport == Transport::kCluster) {

@@ -7,7 +7,7 @@
 // RMSNorm has no mean(g).
 #pragma once
 
-#include "norm/moments.h"
+#include "norm/pivoted_sums.h"
 
 namespace freenorm::detail {
 
@@ -42,25 +42,29 @@ FREENORM_HOST_DEVICE InputGradient input_gradient(GradientSums row, float count,
 // The same, with what it takes to make up for the rounding of normalized rows that were stored.
 struct SegmentSums {
   GradientSums gradient = {};
-  float squares = 0;  // Of the normalized values.
+  Sums normalized = {};
 
-  FREENORM_HOST_DEVICE void add(float g, float normalized) {
-    gradient = {gradient.values + g, fmaf(g, normalized, gradient.products)};
-    squares = fmaf(normalized, normalized, squares);
+  FREENORM_HOST_DEVICE void add(float g, float value) {
+    gradient = {gradient.values + g, fmaf(g, value, gradient.products)};
+    normalized.add(value);
   }
 
-  // The formula removes the part of g along the row, whose length it takes for granted. If one
-  // value dominates the row, that value's rounding changes the length by more than what remains of
-  // g.
+  // The formula removes the part of g along the row, whose length and mean it takes for granted. If
+  // one value dominates the row, that value's rounding changes both by more than what remains of g.
+  // RMSNorm leaves both `values` at zero.
   [[nodiscard]] FREENORM_HOST_DEVICE GradientSums corrected(float count, float rstd,
                                                             float eps) const {
-    const float measured = fmaf(eps * rstd * rstd, count, squares);  // Exact rows give `count`.
-    return {gradient.values, gradient.products * divide_by_count(count, fmaxf(measured, 0.5F))};
+    const float mean = divide_by_count(normalized.values, count);
+    // Exact rows give `count`. The square of the mean is too small to matter.
+    const float measured = fmaf(eps * rstd * rstd, count, normalized.squares);
+    const float products = fmaf(-mean, gradient.values, gradient.products) *
+                           divide_by_count(count, fmaxf(measured, 0.5F));
+    return {fmaf(-mean, products, gradient.values), products};
   }
 };
 
 FREENORM_HOST_DEVICE SegmentSums merge(SegmentSums a, SegmentSums b) {
-  return {merge(a.gradient, b.gradient), a.squares + b.squares};
+  return {merge(a.gradient, b.gradient), merge(a.normalized, b.normalized)};
 }
 
 }  // namespace freenorm::detail

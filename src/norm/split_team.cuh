@@ -15,7 +15,7 @@ class SplitTeam {
   // Rounds alternate between the two of each. A warp sends round r + 2 only after it has received
   // round r + 1, which every other warp sent only after reading round r.
   struct Storage {
-    float parts[2][kBlocks * kMostWarps * SharedSums<3>::kRoles];
+    float parts[2][kBlocks * kMostWarps * SharedSums<4>::kRoles];
     // For each team, its first thread arrives, and the stores of both halves' warps count
     // bytes; this half waits. Guards reading the warps' sums. So no block exits with stores to it
     // on their way.

@@ -94,15 +94,16 @@ class BackwardSweep {
 
   FREENORM_DEVICE SegmentSums row_sums(int row, Segment& gradient, const Segment& normalized) {
     const auto meet = [] { Sweep<kAccess>::meet_team(); };
-    if (!params_.corrects_rounding) {  // Spares the third sum.
+    if (!params_.corrects_rounding) {  // Spares two sums.
       const GradientSums own = own_sums(row, gradient, normalized).gradient;
       const auto sums = team_.sums(Floats<2>{own.values, own.products}, meet);
       return {{sums[0], sums[1]}};
     }
     const SegmentSums own = own_sums(row, gradient, normalized);
-    const auto sums =
-        team_.sums(Floats<3>{own.gradient.values, own.gradient.products, own.squares}, meet);
-    return {{sums[0], sums[1]}, sums[2]};
+    const auto sums = team_.sums(Floats<4>{own.gradient.values, own.gradient.products,
+                                           own.normalized.values, own.normalized.squares},
+                                 meet);
+    return {{sums[0], sums[1]}, {sums[2], sums[3]}};
   }
 
   FREENORM_DEVICE SegmentSums own_sums(int row, Segment& gradient,
@@ -121,7 +122,9 @@ class BackwardSweep {
 
   [[nodiscard]] FREENORM_DEVICE InputGradient formula(SegmentSums sums, float rstd) const {
     const auto count = static_cast<float>(static_cast<int>(params_.x.columns));
-    sums.gradient.values = params_.norm.subtracts_mean ? sums.gradient.values : 0;
+    if (!params_.norm.subtracts_mean) {
+      sums.gradient.values = sums.normalized.values = 0;
+    }
     return input_gradient(
         params_.corrects_rounding ? sums.corrected(count, rstd, params_.norm.eps) : sums.gradient,
         count, rstd);

@@ -10,13 +10,19 @@ namespace freenorm::detail {
 template <std::size_t kCount>
 using Floats = cuda::std::array<float, kCount>;
 
-// Two or three sums over a run of lanes. Neighbouring lanes take over one sum each, so that one
+// Of two lanes that differ in `bit`, the lower gets the sum of `low`, and the upper that of `high`.
+FREENORM_DEVICE float trade(float low, float high, unsigned bit) {
+  const bool is_upper = (threadIdx.x & bit) != 0;
+  return (is_upper ? high : low) + __shfl_xor_sync(kWholeWarp, is_upper ? low : high, bit);
+}
+
+// Two or four sums over a run of lanes. Neighbouring lanes take over one sum each, so that one
 // shuffle serves them all. Each member is for a whole warp.
 template <std::size_t kCount>
 class SharedSums {
  public:
-  static_assert(kCount == 2 || kCount == 3);
-  static constexpr unsigned kRoles = kCount == 2 ? 2 : 4;
+  static_assert(kCount == 2 || kCount == 4);
+  static constexpr unsigned kRoles = kCount;
 
   [[nodiscard]] static FREENORM_DEVICE unsigned role() { return threadIdx.x % kRoles; }
 
@@ -24,8 +30,8 @@ class SharedSums {
   template <unsigned kFewest>
   static FREENORM_DEVICE SharedSums of(Floats<kCount> values, unsigned lanes) {
     SharedSums sums{trade(values[0], values[1], 1)};
-    if constexpr (kCount == 3) {
-      sums.own = trade(sums.own, values[2] + __shfl_xor_sync(kWholeWarp, values[2], 1), 2);
+    if constexpr (kCount == 4) {
+      sums.own = trade(sums.own, trade(values[2], values[3], 1), 2);
     }
     return sums.template across<kFewest>(lanes);
   }
@@ -55,13 +61,6 @@ class SharedSums {
   float own;  // The sum for the lane's role.
 
  private:
-  // Of two lanes that differ in `bit`, the lower gets the sum of `low`, and the upper that of
-  // `high`.
-  static FREENORM_DEVICE float trade(float low, float high, unsigned bit) {
-    const bool is_upper = (threadIdx.x & bit) != 0;
-    return (is_upper ? high : low) + __shfl_xor_sync(kWholeWarp, is_upper ? low : high, bit);
-  }
-
   template <unsigned kFewest>
   FREENORM_DEVICE SharedSums across(unsigned lanes) {
 #pragma unroll
@@ -77,7 +76,7 @@ class SharedSums {
 
 // A team of over a warp is made of up to 16 groups: whole warps if it can be, and otherwise halves.
 class Team {
-  using Buffers = float[2][kMaxTeam / kHalfWarp * SharedSums<3>::kRoles];
+  using Buffers = float[2][kMaxTeam / kHalfWarp * SharedSums<4>::kRoles];
 
  public:
   static constexpr int kSharedBytes = sizeof(Buffers);

@@ -17,7 +17,8 @@ auto linear_norm_backward_operator(const Tensors& grads, const Tensors& weights,
                                    const Tensor& normalized, const Tensor& rstd,
                                    const OptionalTensor& norm_weight,
                                    const OptionalTensor& grad_sum, bool subtracts_mean,
-                                   bool zero_centered, ScalarType dtype, const Integers& request) {
+                                   bool zero_centered, ScalarType dtype, const Integers& request,
+                                   std::optional<double> eps) {
   const DeviceGuard guard(normalized.get_device_index());
   Operands operands(normalized, kPurpose);
   std::vector<LinearGradient> linears;
@@ -29,10 +30,11 @@ auto linear_norm_backward_operator(const Tensors& grads, const Tensors& weights,
       .linears = linears,
       .normalized = rows,
       .rstd = operands.vector(rstd),
-      .norm = norm_of(operands, norm_weight, {}, subtracts_mean, 0, zero_centered),
+      .norm = norm_of(operands, norm_weight, {}, subtracts_mean, eps.value_or(0), zero_centered),
       .grad_sum = operands.matrix(grad_sum),
       .grad_input = operands.result(rows.columns, dtype),
-      .request = request_of(request)};
+      .request = request_of(request),
+      .corrects_rounding = eps.has_value()};
   if constexpr (kPurpose == Purpose::kRun) {
     kLinearNormBackward.run(arguments, operands, current_stream(normalized));
     return operands.present_results().front();

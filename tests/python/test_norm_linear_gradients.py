@@ -9,6 +9,7 @@ from gradient_support import (
     correlated_upstream,
     gradients,
 )
+from operations import OPERATIONS
 from support import (
     ACTIVATIONS,
     CPU,
@@ -19,6 +20,7 @@ from support import (
     make_pre_norm_call,
     map_tensors,
     run,
+    unfused,
 )
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")
@@ -135,3 +137,15 @@ def test_an_unused_output_and_an_absent_bias(device, route, norm):
     compared = [leaves["x"], *leaves["weight"][::2], leaves["norm_weight"], leaves["norm_bias"]]
     wanted = ["x", "weight", "norm_weight", "norm_bias"]
     assert_gradients_accurate([leaf.grad for leaf in compared], used, upstream, wanted)
+
+
+@pytest.mark.parametrize("width", [256, 1024])
+@pytest.mark.parametrize("name", ["norm_linear", "linear_norm_linear"])
+def test_one_value_dominates_its_row_and_the_gradient(path, name, norm, dtype, width):
+    call = OPERATIONS[name].make(path.device, 130, width, width, norm=norm, dtype=dtype)
+    diagonal = 0.7 * torch.eye(width)  # Keeps the rows as they are, but rounds the products.
+    call |= {key: diagonal.to(call["x"]) for key in call if key.startswith("weight")}
+    call["x"][:, 0] = 3000 + 1000 * torch.rand(130)
+    (output,) = unfused(call)
+    with path.forced(backward=True):
+        check_route(REGROUPED, call, upstream=[output / 4 + 0.01 * torch.randn_like(output)])

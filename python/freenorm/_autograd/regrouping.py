@@ -143,6 +143,7 @@ class NormThenLinears:
                 self.step.zero_centered,
                 input_dtype,
                 _plan.backward_request,
+                self.step.eps,
             )
             found = found._replace(input=grad_input)
 

@@ -98,16 +98,28 @@ class NormBackward {
     }
     held_.hold(tile, min(params_.exchange.columns - corner_.column, kTile.columns),
                params_.norm.subtracts_mean, [&](auto use) { normalized_.take(use); });
+    if (params_.corrects_rounding) {
+      // There is no register in which these could wait, and no room in the other sums' message.
+      const Sums normalized = held_.normalized_sums(tile, params_.norm.subtracts_mean);
+      if (exchange_.has_peers()) {
+        exchange_.send(normalized);
+      } else {
+        held_.sums() = corrected({held_.sums(), normalized}, own_rstd());
+      }
+    }
     --tiles_left_;
     if (finishes_in_hold()) {
       held_.complete(held_.sums(), columns(), own_rstd());
       hand_to_copy_engine();  // To load the next tile's normalized rows.
       request_after(kPanels - 1);
     }
-    // The second condition always holds. It parts this from the above, or ptxas would unpack the
-    // whole tile while it waits for the rstd, and spill.
+    // The second conditions always hold. They part these from each other and from the above, or
+    // ptxas would unpack the whole tile at once, and spill.
     if (finishes_in_hold() && row_step_ > 0) {
-      held_.finish(tile);
+      held_.template finish<0>(tile);
+    }
+    if (finishes_in_hold() && params_.exchange.columns > 0) {
+      held_.template finish<1>(tile);
     }
   }
 
@@ -145,16 +157,27 @@ class NormBackward {
   }
 
   [[nodiscard]] FREENORM_DEVICE float own_rstd() const {
-    const int row = corner_.row + fragment_row(quad_lane() % kHalves);
+    const int row = corner_.row + own_row();
     return row < params_.rstd.size ? static_cast<const float*>(params_.rstd.data)[row] : 0;
+  }
+
+  [[nodiscard]] FREENORM_DEVICE GradientSums corrected(SegmentSums row, float rstd) const {
+    return row.corrected(columns(), rstd, params_.norm.eps);
   }
 
   template <class Pace>
   FREENORM_DEVICE void complete(Pace pace) {
+    const bool has_two_rounds = params_.corrects_rounding && exchange_.has_peers();
+    SegmentSums row;
+    if (has_two_rounds) {
+      pace(0);
+      row.normalized = exchange_.receive(Sums{});
+    }
     exchange_.send(held_.sums());
     const float rstd = own_rstd();
-    pace(0);
-    held_.complete(exchange_.receive(held_.sums()), columns(), rstd);
+    pace(has_two_rounds ? 1 : 0);
+    row.gradient = exchange_.receive(held_.sums());
+    held_.complete(has_two_rounds ? corrected(row, rstd) : row.gradient, columns(), rstd);
   }
 
   // Stores one panel of `strip_at(first_group)`, once `begin_step` has returned.
@@ -221,7 +244,7 @@ class NormBackward {
   Storage& storage_;
   Normalized normalized_;
   OutputWriter writer_;
-  RowExchange<kTile.rows, kTile.columns, GradientSums> exchange_;
+  RowExchange<kTile.rows, kTile.columns> exchange_;
   int row_step_;
   int tiles_left_;  // To hold.
   Corner corner_;   // Of the warp's rows in the first tile that it has not stored.

@@ -15,6 +15,7 @@ struct NormBackwardParams {
   ConstVector rstd;
   NormParams norm;
   ExchangeParams exchange;
+  bool corrects_rounding;  // Of the normalized rows. See SegmentSums.
   bool adds_grad_sum;
   bool is_fp32;  // The output, and grad_sum. If not, they have the operands' dtype.
   // Spares reading the normalized rows again. For whole rows, which are not kept in registers, and

@@ -139,7 +139,7 @@ class PostNorm {
 
   // Both of a row's lanes store, as a predicate for one would cost a register that is not there.
   FREENORM_DEVICE void store_statistics(Moments row) const {
-    const int index = held_row_ + fragment_row(quad_lane() % kHalves);
+    const int index = held_row_ + own_row();
     if (params_.mean != nullptr && index < params_.statistics_rows) {
       params_.mean[index] = row.mean;
     }
@@ -175,7 +175,7 @@ class PostNorm {
   Storage& storage_;
   ResidualStream<kTile, Element> stream_;
   OutputWriter writer_;
-  RowExchange<kTile.rows, kTile.columns, Moments> exchange_;
+  RowExchange<kTile.rows, kTile.columns> exchange_;
   int warp_;
   int column_;
 

@@ -36,7 +36,7 @@ Moments moments_of(const Row& row) {
   const float pivot = pivot_of(row);
   Sums sums;
   for (std::size_t first = 0; first < row.size(); first += kBatch) {
-    sums = sums + batch_at(row, first, pivot);
+    sums = merge(sums, batch_at(row, first, pivot));
   }
   return moments_around(pivot, static_cast<float>(row.size()), sums.values, sums.squares);
 }

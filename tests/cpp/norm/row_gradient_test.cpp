@@ -136,7 +136,8 @@ TEST(SegmentSums, MakeUpForTheRoundingOfAValueThatDominatesItsRow) {
   const auto error_with = [&](GradientSums sums) {
     return std::abs(input_gradient({0, sums.products}, kColumns, rstd)(1, rounded) / exact - 1);
   };
-  const SegmentSums row = merge(first, rest);
+  SegmentSums row = merge(first, rest);
+  row.gradient.values = row.normalized.values = 0;
   EXPECT_LT(error_with(row.corrected(kColumns, rstd, Norm{}.eps)), 0.01);
   EXPECT_GT(error_with(row.gradient), 10);
 }
