@@ -20,6 +20,7 @@ include(cmake/Toolchain.cmake)
 
 # Validation and planning need no CUDA, so they are built and tested everywhere.
 add_library(freenorm_planner OBJECT
+  src/host/attention_planner.cpp
   src/host/linear_norm_cost.cpp
   src/host/linear_norm_planner.cpp
   src/host/norm_linear_cost.cpp
@@ -29,6 +30,7 @@ add_library(freenorm_planner OBJECT
   src/host/problem.cpp
   src/host/sweep_planner.cpp
   src/host/validate.cpp
+  src/host/validate_attention.cpp
   src/host/validate_backward.cpp)
 target_include_directories(freenorm_planner PUBLIC include src)
 
@@ -36,6 +38,7 @@ if(FREENORM_HAS_CUDA)
   include(cmake/Cutlass.cmake)
 
   add_library(freenorm_hopper OBJECT
+    src/attention/forward.cu
     src/decode/decode.cu
     src/gemm/epilogues/norm_backward_bf16.cu
     src/gemm/epilogues/norm_backward_fp16.cu
@@ -55,6 +58,7 @@ if(FREENORM_HAS_CUDA)
 
   add_library(freenorm STATIC
     src/gemm/unfused_epilogue.cu
+    src/host/attention.cpp
     src/host/cublaslt.cpp
     src/host/device_facts.cpp
     src/host/gemm_launch.cpp

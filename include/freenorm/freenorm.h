@@ -2,6 +2,7 @@
 #pragma once
 
 #include "freenorm/activation.h"
+#include "freenorm/attention.h"
 #include "freenorm/backward.h"
 #include "freenorm/linear_norm.h"
 #include "freenorm/norm.h"

@@ -10,7 +10,7 @@ namespace freenorm {
 enum class Path : std::uint8_t {
   kFastest,  // As a request only: any path below.
   kFused,    // As a request only: any path below but kUnfused.
-  kOneTile,  // linear_norm or its backward, fused; one tile spans a row.
+  kOneTile,  // linear_norm, its backward, or attention, fused; no statistics are exchanged.
   kCluster,  // The same; a row's tiles exchange statistics through distributed shared memory.
   kGlobal,   // The same; a row's tiles exchange statistics through global memory.
   kUnfused,  // A GEMM and the streaming norm.
@@ -25,6 +25,7 @@ enum class Operation : std::uint8_t {
   kLinearNormBackward,
   kNormalizeBackward,
   kFoldBackward,
+  kAttention,
 };
 
 // Limits on the planner. Zero leaves a number free.

@@ -1,13 +1,15 @@
-// Questions about how a matrix lies in memory. The stride of a dimension of size 1 never matters.
+// Questions about how a tensor lies in memory. The stride of a dimension of size 1 never matters.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <type_traits>
 
 #include "device/portable.h"
-#include "freenorm/views.h"
+#include "freenorm/attention.h"
 
 namespace freenorm::detail {
 
@@ -92,9 +94,26 @@ bool allows_chunks(std::int64_t columns, const Operands&... operands) {
   return columns % 8 == 0 && (suits_chunks(operands) && ...);
 }
 
+inline constexpr std::int64_t kPitchLimit = std::int64_t{1} << 40;  // Of a tensor map.
+
 inline bool suits_tensor_map(const ConstMatrix& matrix) {
-  constexpr std::int64_t kPitchLimit = std::int64_t{1} << 40;
   return is_row_major(matrix) && has_aligned_rows(matrix) && pitch(matrix) < kPitchLimit;
+}
+
+// The bytes from one token, one head and one entry of the batch to the next.
+constexpr std::array<std::int64_t, 3> pitches(const ConstHeads& view) {
+  const auto of = [&](std::int64_t extent, std::int64_t stride) {
+    return extent > 1 ? stride * size_of(view.dtype) : kRowAlignment;
+  };
+  return {of(view.tokens, view.token_stride), of(view.heads, view.head_stride),
+          of(view.batch, view.batch_stride)};
+}
+
+inline bool suits_tensor_map(const ConstHeads& view) {
+  return is_aligned(view.data, kRowAlignment) &&
+         std::ranges::all_of(pitches(view), [](std::int64_t each) {
+           return each % kRowAlignment == 0 && each < kPitchLimit;
+         });
 }
 
 }  // namespace freenorm::detail

@@ -34,6 +34,21 @@ inline void require_dtype(const char* name, DType dtype, const char* model, DTyp
           " like ", model);
 }
 
+inline void require_known(Activation activation) {
+  require(activation <= Activation::kHardswish, "activation is ", static_cast<int>(activation),
+          "; expected a member of Activation");
+}
+
+// Puts `parts` before the message of any error from `check`.
+template <class Check, class... Parts>
+void with_prefix(Check check, const Parts&... parts) {
+  try {
+    check();
+  } catch (const Error& error) {
+    fail(error.code(), parts..., error.what());
+  }
+}
+
 class Checker {
  public:
   explicit Checker(Purpose purpose) : purpose_(purpose) {}
@@ -87,25 +102,34 @@ class Checker {
     }
   }
 
-  void norm(const Norm& norm, std::int64_t columns) const {
-    require(norm.kind == NormKind::kRms || norm.kind == NormKind::kLayer, "norm.kind is ",
-            static_cast<int>(norm.kind), "; expected kRms or kLayer");
-    require(std::isfinite(norm.eps) && norm.eps >= 0, "norm.eps is ", norm.eps,
-            "; expected a finite number that is not negative");
-    vector("norm.weight", norm.weight, columns);
-    vector("norm.bias", norm.bias, columns);
+  // Errors say "norm.eps" and the like, after `prefix`.
+  void norm(const Norm& norm, std::int64_t columns, const char* prefix = "") const {
+    with_prefix(
+        [&] {
+          require(norm.kind == NormKind::kRms || norm.kind == NormKind::kLayer, "norm.kind is ",
+                  static_cast<int>(norm.kind), "; expected kRms or kLayer");
+          require(std::isfinite(norm.eps) && norm.eps >= 0, "norm.eps is ", norm.eps,
+                  "; expected a finite number that is not negative");
+          vector("norm.weight", norm.weight, columns);
+          vector("norm.bias", norm.bias, columns);
+        },
+        prefix);
   }
 
- private:
   void memory(const char* name, const void* data, DType dtype, std::int64_t elements) const {
     require(dtype <= DType::kFloat32, name, " has ", name_of(dtype),
             "; expected bf16, fp16 or fp32");
+    memory(name, data, size_of(dtype), elements);
+  }
+
+  void memory(const char* name, const void* data, int element_bytes, std::int64_t elements) const {
     require(data != nullptr || elements == 0 || purpose_ == Purpose::kPlan, name,
             " has null data; expected device memory");
-    require(is_aligned(data, size_of(dtype)), name, " starts at ", data,
+    require(is_aligned(data, element_bytes), name, " starts at ", data,
             "; expected a multiple of its element size");
   }
 
+ private:
   Purpose purpose_;
 };
 
@@ -114,11 +138,7 @@ template <class Linear, class Check>
 void check_each(std::span<const Linear> linears, Check check) {
   require(!linears.empty(), "linears is empty; expected at least one");
   for (std::size_t i = 0; i < linears.size(); ++i) {
-    try {
-      check(linears[i]);
-    } catch (const Error& error) {
-      fail(error.code(), "linears[", i, "].", error.what());
-    }
+    with_prefix([&] { check(linears[i]); }, "linears[", i, "].");
   }
 }
 

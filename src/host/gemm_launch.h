@@ -5,13 +5,8 @@
 
 #include "gemm/gemm_params.h"
 #include "host/launch.h"
-#include "norm/mailbox.h"
 
 namespace freenorm::detail {
-
-constexpr Residency residency_for(Transport transport) {
-  return transport == Transport::kGlobal ? Residency::kWholeGrid : Residency::kPerCluster;
-}
 
 struct GemmLaunch {
   std::span<const ConstMatrix> x;  // One, or one for each weight if the kernel sums the linears.

@@ -3,6 +3,7 @@
 
 #include <cudaTypedefs.h>
 
+#include <algorithm>
 #include <array>
 #include <span>
 
@@ -53,21 +54,23 @@ cudaLaunchConfig_t launch_config(int ctas, int threads, int shared_bytes, Stream
           .numAttrs = static_cast<unsigned>(attributes.size())};
 }
 
-}  // namespace
-
-CUtensorMap tensor_map(const ConstMatrix& matrix, int box_rows, Promotion promotion) {
-  const std::array extents{static_cast<cuuint64_t>(matrix.columns),
-                           static_cast<cuuint64_t>(matrix.rows)};
-  const auto row_pitch = static_cast<cuuint64_t>(pitch(matrix));
-  const std::array box{static_cast<cuuint32_t>(kLineBytes / size_of(matrix.dtype)),
-                       static_cast<cuuint32_t>(box_rows)};
-  const std::array<cuuint32_t, 2> element_strides{1, 1};
+// The innermost dimension comes first, and has no pitch. The rows are the next.
+template <std::size_t kRank>
+CUtensorMap encode(const void* data, DType dtype, std::array<std::int64_t, kRank> extents,
+                   std::array<std::int64_t, kRank - 1> pitches, int box_rows, Promotion promotion) {
+  std::array<cuuint64_t, kRank> unsigned_extents{};
+  std::array<cuuint64_t, kRank - 1> unsigned_pitches{};
+  std::ranges::copy(extents, unsigned_extents.begin());
+  std::ranges::copy(pitches, unsigned_pitches.begin());
+  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(kLineBytes / size_of(dtype)),
+                                      static_cast<cuuint32_t>(box_rows), 1, 1};
+  const std::array<cuuint32_t, 4> element_strides{1, 1, 1, 1};
   // The engine only moves bits, so only the size of the type matters.
   const auto type =
-      size_of(matrix.dtype) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+      size_of(dtype) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   CUtensorMap map;
   const CUresult result = tensor_map_encoder()(
-      &map, type, extents.size(), const_cast<void*>(matrix.data), extents.data(), &row_pitch,
+      &map, type, kRank, const_cast<void*>(data), unsigned_extents.data(), unsigned_pitches.data(),
       box.data(), element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
       promotion == Promotion::kOneLine ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
                                        : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
@@ -76,6 +79,19 @@ CUtensorMap tensor_map(const ConstMatrix& matrix, int box_rows, Promotion promot
     fail(StatusCode::kCudaError, "encoding a tensor map failed with driver error ", result);
   }
   return map;
+}
+
+}  // namespace
+
+CUtensorMap tensor_map(const ConstMatrix& matrix, int box_rows, Promotion promotion) {
+  return encode<2>(matrix.data, matrix.dtype, {matrix.columns, matrix.rows}, {pitch(matrix)},
+                   box_rows, promotion);
+}
+
+CUtensorMap tensor_map(const ConstHeads& heads, int box_rows) {
+  return encode<4>(heads.data, heads.dtype,
+                   {heads.head_size, heads.tokens, heads.heads, heads.batch}, pitches(heads),
+                   box_rows, Promotion::kTwoLines);
 }
 
 Launcher::Launcher(const void* function, int threads, int shared_bytes)

@@ -6,7 +6,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "freenorm/views.h"
+#include "freenorm/attention.h"
+#include "norm/mailbox.h"
 
 namespace freenorm::detail {
 
@@ -18,6 +19,8 @@ enum class Promotion : std::uint8_t { kOneLine, kTwoLines };
 CUtensorMap tensor_map(const ConstMatrix& matrix, int box_rows,
                        Promotion promotion = Promotion::kTwoLines);
 
+CUtensorMap tensor_map(const ConstHeads& heads, int box_rows);
+
 template <class View>
 CUtensorMap optional_map(const std::optional<View>& view, int box_rows) {
   return view ? tensor_map(*view, box_rows) : CUtensorMap{};
@@ -27,6 +30,10 @@ enum class Residency : std::uint8_t {
   kPerCluster,  // Clusters are independent. The launch may overlap the previous kernel's end.
   kWholeGrid,   // All CTAs run at once, or the launch is refused.
 };
+
+constexpr Residency residency_for(Transport transport) {
+  return transport == Transport::kGlobal ? Residency::kWholeGrid : Residency::kPerCluster;
+}
 
 class Launcher {
  public:

@@ -9,6 +9,17 @@ std::string grid_of(const Plan& plan) {
          std::to_string(plan.ctas) + " CTAs in clusters of " + std::to_string(plan.cluster_size);
 }
 
+const char* fusion_of(Operation operation) {
+  switch (operation) {
+    case Operation::kAttention:
+      return "short-KV attention";
+    case Operation::kLinearNormBackward:
+      return "GEMM with a norm-backward epilogue";
+    default:
+      return "GEMM with a post-norm epilogue";
+  }
+}
+
 std::string unfused_kernels(const Plan& plan) {
   std::string gemm = plan.ctas > 0 ? "a plain GEMM: " + grid_of(plan) : "cuBLASLt";
   switch (plan.operation) {
@@ -20,6 +31,7 @@ std::string unfused_kernels(const Plan& plan) {
       return "the streaming backward pass";
     case Operation::kFoldBackward:
       return "the fold's backward pass";
+    case Operation::kAttention:  // Which is always fused.
     case Operation::kForward:
       break;
   }
@@ -31,13 +43,10 @@ std::string unfused_kernels(const Plan& plan) {
 
 std::string Plan::kernel() const {
   const std::string grid = grid_of(*this);
-  const std::string whole_rows =
-      (operation == Operation::kLinearNormBackward ? "GEMM with a norm-backward epilogue: "
-                                                   : "GEMM with a post-norm epilogue: ") +
-      grid;
+  const std::string whole_rows = fusion_of(operation) + (": " + grid);
   switch (path) {
     case Path::kOneTile:
-      return whole_rows + ", one tile spans a row";
+      return whole_rows + (operation == Operation::kAttention ? "" : ", one tile spans a row");
     case Path::kCluster:
       return whole_rows + ", rows reduced through distributed shared memory";
     case Path::kGlobal:

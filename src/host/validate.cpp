@@ -46,8 +46,7 @@ void validate(const NormLinearArguments& arguments, Purpose purpose) {
   const ConstMatrix& x = arguments.x;
   check.matrix("x", x, x.rows, x.columns);
   check.norm(arguments.norm, x.columns);
-  require(arguments.activation <= Activation::kHardswish, "activation is ",
-          static_cast<int>(arguments.activation), "; expected a member of Activation");
+  require_known(arguments.activation);
   const bool has_affine = arguments.norm.weight || arguments.norm.bias;
   const bool is_folded = !arguments.linears.empty() && arguments.linears.front().terms;
   require(!has_affine || !is_folded,

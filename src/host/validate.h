@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "freenorm/attention.h"
 #include "freenorm/backward.h"
 #include "freenorm/linear_norm.h"
 #include "freenorm/norm.h"
@@ -21,6 +22,7 @@ void validate(const NormalizeArguments& arguments);
 void validate(const LinearNormBackwardArguments& arguments, Purpose purpose);
 void validate(const NormalizeBackwardArguments& arguments, Purpose purpose);
 void validate(const FoldBackwardArguments& arguments, Purpose purpose);
+void validate(const FlashNormAttentionArguments& arguments, Purpose purpose);
 void validate(Workspace workspace, std::size_t needed_bytes);
 
 }  // namespace freenorm::detail

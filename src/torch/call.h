@@ -22,6 +22,18 @@ Norm norm_of(Operands& operands, const OptionalTensor& weight, const OptionalTen
 // No numbers, or the fields of PlanRequest in order.
 PlanRequest request_of(const Integers& fields);
 
+// Turns a free request into one for a path whose CTAs need not all be resident, if there is one.
+template <class Arguments>
+bool avoid_whole_grid(Arguments& arguments) {
+  if constexpr (requires { arguments.request; }) {
+    constexpr bool kIsAttention = requires { arguments.norms; };
+    const PlanRequest without{.path = kIsAttention ? Path::kCluster : Path::kUnfused};
+    return std::exchange(arguments.request, without).path == Path::kFastest;
+  } else {
+    return false;
+  }
+}
+
 // One of the core's operations, and the function that plans it.
 template <class Arguments>
 struct CoreOperation {
@@ -40,11 +52,8 @@ struct CoreOperation {
       return launch(arguments, operands.workspace(plan_for(arguments).workspace_bytes), stream);
     };
     Status status = attempt();
-    if constexpr (requires { arguments.request; }) {
-      if (status.code == StatusCode::kLaunchRefused && arguments.request.path == Path::kFastest) {
-        arguments.request = {.path = Path::kUnfused};
-        status = attempt();
-      }
+    if (status.code == StatusCode::kLaunchRefused && avoid_whole_grid(arguments)) {
+      status = attempt();
     }
     raise_unless_ok(status);
   }

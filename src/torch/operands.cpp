@@ -28,6 +28,15 @@ Matrix packed_like(const Tensor& tensor) {
   return {nullptr, dtype_of(tensor.scalar_type()), rows, sizes.back()};
 }
 
+Heads packed_heads_like(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  require(sizes.size() == 3 || sizes.size() == 4, "a tensor has neither 3 nor 4 dimensions");
+  const auto* last = sizes.end();
+  return {
+      nullptr, dtype_of(tensor.scalar_type()), sizes.size() == 4 ? sizes[0] : 1, last[-3], last[-2],
+      last[-1]};
+}
+
 // A copy helps a misaligned matrix only if its own rows would be aligned.
 bool is_best_left(const ConstMatrix& matrix) {
   return is_row_major(matrix) && suits_cublas(matrix) &&
@@ -61,10 +70,14 @@ Operands::Operands(const Tensor& x, Purpose purpose) : x_(x), purpose_(purpose) 
   raise_unless_ok(status_of([&] { validate_extents("x", shape.rows, shape.columns); }));
 }
 
-// Fails if the leading dimensions have no single stride.
-std::optional<ConstMatrix> Operands::in_place(const Tensor& tensor) const {
+void Operands::require_same_device(const Tensor& tensor) const {
   require(tensor.is_cuda() && tensor.get_device_index() == x_.get_device_index(),
           "a tensor is not on the GPU of x");
+}
+
+// Fails if the leading dimensions have no single stride.
+std::optional<ConstMatrix> Operands::in_place(const Tensor& tensor) const {
+  require_same_device(tensor);
   ConstMatrix view = packed_like(tensor);
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
@@ -82,14 +95,18 @@ std::optional<ConstMatrix> Operands::in_place(const Tensor& tensor) const {
   return view;
 }
 
+const void* Operands::packed_data(const Tensor& tensor) {
+  if (purpose_ == Purpose::kPlan) {
+    return nullptr;
+  }
+  Tensor& copy = temporaries_.emplace_back(allocate(tensor, tensor.sizes(), tensor.scalar_type()));
+  torch::stable::copy_(copy, tensor);
+  return copy.const_data_ptr();
+}
+
 ConstMatrix Operands::packed_copy(const Tensor& tensor) {
   ConstMatrix view = packed_like(tensor);
-  if (purpose_ == Purpose::kRun) {
-    Tensor& copy =
-        temporaries_.emplace_back(allocate(tensor, tensor.sizes(), tensor.scalar_type()));
-    torch::stable::copy_(copy, tensor);
-    view.data = copy.const_data_ptr();
-  }
+  view.data = packed_data(tensor);
   return view;
 }
 
@@ -114,6 +131,33 @@ ConstVector Operands::vector(const Tensor& tensor) {
 
 std::optional<ConstVector> Operands::vector(const OptionalTensor& tensor) {
   return tensor ? std::optional(vector(*tensor)) : std::nullopt;
+}
+
+ConstHeads Operands::heads(const Tensor& tensor) {
+  require_same_device(tensor);
+  ConstHeads packed = packed_heads_like(tensor);
+  ConstHeads view = packed;
+  const auto strides = tensor.strides();
+  view.data = tensor.const_data_ptr();
+  view.head_stride = strides.end()[-2];
+  view.token_stride = strides.end()[-3];
+  view.batch_stride = strides.front();
+  if (strides.back() == 1 && suits_tensor_map(view)) {
+    return view;
+  }
+  packed.data = packed_data(tensor);
+  return packed;
+}
+
+std::optional<Offsets> Operands::offsets(const OptionalTensor& tensor) {
+  if (!tensor) {
+    return std::nullopt;
+  }
+  require_same_device(*tensor);
+  const ScalarType type = tensor->scalar_type();
+  require(type == ScalarType::Int || type == ScalarType::Long, "offsets are not int32 or int64");
+  return Offsets{tensor->is_contiguous() ? tensor->const_data_ptr() : packed_data(*tensor),
+                 type == ScalarType::Int ? IndexType::kInt32 : IndexType::kInt64, tensor->numel()};
 }
 
 void* Operands::add_result(const std::vector<std::int64_t>& sizes, ScalarType dtype) {
@@ -144,6 +188,12 @@ std::optional<Vector> Operands::vector_result(std::int64_t size, OptionalType dt
     return std::nullopt;
   }
   return Vector{add_result({size}, *dtype), dtype_of(*dtype), size};
+}
+
+Heads Operands::heads_result(const Tensor& like) {
+  Heads view = packed_heads_like(like);
+  view.data = add_result(like.sizes().vec(), like.scalar_type());
+  return view;
 }
 
 std::optional<Vector> Operands::statistic(bool is_wanted) {

@@ -9,7 +9,6 @@
 #include <utility>
 #include <vector>
 
-#include "freenorm/views.h"
 #include "host/validate.h"
 
 namespace freenorm::detail {
@@ -35,11 +34,14 @@ class Operands {
   ConstVector vector(const Tensor& tensor);
   std::optional<ConstMatrix> matrix(const OptionalTensor& tensor);
   std::optional<ConstVector> vector(const OptionalTensor& tensor);
+  ConstHeads heads(const Tensor& tensor);  // With three dimensions, it is a batch of 1.
+  std::optional<Offsets> offsets(const OptionalTensor& tensor);
 
   // These make new tensors: with the leading dimensions of x, and with one dimension.
   Matrix result(std::int64_t columns, ScalarType dtype);
   std::optional<Matrix> result(std::int64_t columns, OptionalType dtype);
   std::optional<Vector> vector_result(std::int64_t size, OptionalType dtype);
+  Heads heads_result(const Tensor& like);
 
   // One fp32 value for each row of x.
   std::optional<Vector> statistic(bool is_wanted);
@@ -64,6 +66,8 @@ class Operands {
   Workspace workspace(std::size_t bytes);
 
  private:
+  void require_same_device(const Tensor& tensor) const;
+  const void* packed_data(const Tensor& tensor);
   ConstMatrix packed_copy(const Tensor& tensor);
   void* add_result(const std::vector<std::int64_t>& sizes, ScalarType dtype);
   [[nodiscard]] std::optional<ConstMatrix> in_place(const Tensor& tensor) const;

@@ -1,0 +1,106 @@
+// Generalized dot-product attention (GDPA) over short keys, alone or with the norms and the
+// residuals around it.
+//
+// The kernel needs a Hopper GPU, a head size of 128, 1 to 128 keys, 1 to 16 heads, and data and
+// strides that are multiples of 16 bytes. Any other valid call returns kUnsupported, and says why.
+//
+// Each operation has a function that finds its plan and its workspace for the current device. That
+// reads no tensor: of each pointer, only the alignment counts, and null passes as aligned. The
+// operation itself is enqueued on `stream`. It neither allocates device memory nor waits, and can
+// be captured in a graph, which then follows new offsets. Outputs overlap nothing.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <type_traits>
+
+#include "freenorm/activation.h"
+#include "freenorm/norm.h"
+#include "freenorm/plan.h"
+#include "freenorm/status.h"
+#include "freenorm/views.h"
+
+namespace freenorm {
+
+// [batch, tokens, heads, head_size]. A head's elements are adjacent. Strides count elements.
+template <class Void>
+struct BasicHeads {
+  Void* data = nullptr;
+  DType dtype = DType::kBFloat16;
+  std::int64_t batch = 0;
+  std::int64_t tokens = 0;
+  std::int64_t heads = 0;
+  std::int64_t head_size = 0;
+  std::int64_t head_stride = head_size;
+  std::int64_t token_stride = heads * head_stride;
+  std::int64_t batch_stride = tokens * token_stride;
+
+  template <class Const>
+    requires std::is_same_v<Const, const Void>
+  constexpr operator BasicHeads<Const>() const {
+    return {data, dtype, batch, tokens, heads, head_size, head_stride, token_stride, batch_stride};
+  }
+};
+
+using Heads = BasicHeads<void>;
+using ConstHeads = BasicHeads<const void>;
+
+enum class IndexType : std::uint8_t { kInt32, kInt64 };
+
+// In device memory: the token at which each sequence starts, and then the end of the last. If they
+// decrease or leave q, the results are unspecified, but no access leaves a tensor.
+struct Offsets {
+  const void* data = nullptr;
+  IndexType type = IndexType::kInt32;
+  std::int64_t size = 0;
+};
+
+// For each sequence and head, the attention is  activation(scale * q @ k.T) @ v.
+//
+// All tensors have one dtype, bf16 or fp16. With offsets, q is packed into a batch of 1, and the
+// output is zero in the tokens that belong to no sequence.
+struct AttentionInputs {
+  ConstHeads q = {};                      // [B, L, H, D], or [1, tokens, H, D]
+  ConstHeads k = {};                      // [B, keys, H, D]
+  ConstHeads v = {};                      // Like k.
+  std::optional<Offsets> q_offsets = {};  // [B + 1]
+  Activation activation = Activation::kGeluTanh;
+  std::optional<float> scale = {};  // By default, D^-0.5.
+};
+
+struct GdpaArguments {
+  AttentionInputs inputs = {};
+  Heads output = {};  // Like q.
+  PlanRequest request = {};
+};
+
+Status plan_gdpa(const GdpaArguments& arguments, Plan& plan);
+Status gdpa(const GdpaArguments& arguments, Workspace workspace, Stream stream);
+
+// What surrounds the attention. A norm spans all heads of a token, so its parameters are [H * D].
+struct AttentionNorms {
+  std::optional<Norm> pre_norm = Norm{.kind = NormKind::kLayer};
+  std::optional<Norm> post_norm = Norm{.kind = NormKind::kRms};  // RMSNorm, with no bias.
+  bool inner_residual = true;
+  bool outer_residual = true;
+};
+
+// n = pre_norm(q);  output = post_norm(gdpa(n, k, v) + n) + q
+struct FlashNormAttentionArguments {
+  AttentionInputs inputs = {};
+  AttentionNorms norms = {};
+  Heads output = {};  // Like q.
+  // These are for a backward pass, and each needs its norm. The vectors have an fp32 value for each
+  // token of q. Tokens that belong to no sequence are not written.
+  std::optional<Heads> normalized = {};  // The post-norm's output, before its gain.
+  std::optional<Vector> pre_mean = {};   // RMSNorm's is zero.
+  std::optional<Vector> pre_rstd = {};
+  std::optional<Vector> post_rstd = {};
+  PlanRequest request = {};
+};
+
+Status plan_flash_norm_attention(const FlashNormAttentionArguments& arguments, Plan& plan);
+Status flash_norm_attention(const FlashNormAttentionArguments& arguments, Workspace workspace,
+                            Stream stream);
+
+}  // namespace freenorm

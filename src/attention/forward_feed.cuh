@@ -1,0 +1,116 @@
+// Brings the forward kernel's warpgroups their tiles of q, and the K and V that each tile needs.
+//
+// Tiles go to the warpgroups in turn, whatever sequences they are from. A warpgroup has one stage,
+// which it empties into registers at once, so its next tile loads while it works. K and V share a
+// ring that holds two sequences. A ticket tells the warpgroup what it got.
+#pragma once
+
+#include "attention/attention_params.h"
+#include "hopper/stage_ring.cuh"
+#include "hopper/tma.cuh"
+
+namespace freenorm::detail {
+
+inline constexpr int kKeyStages = 4;
+
+struct alignas(16) Ticket {
+  int sequence;
+  int row;
+  int rows;                 // Zero after the last tile. May exceed a tile's.
+  std::uint16_t key_stage;  // The position of its K in their ring. V comes next.
+  bool releases_keys;       // It is this warpgroup's last tile with them.
+};
+
+struct ForwardStages {
+  std::byte queries[kAttentionGroups][kTileBytes];
+  std::byte keys[kKeyStages][kKeysBytes];
+};
+
+struct ForwardSignals {
+  Ticket tickets[kAttentionGroups];  // Each is guarded as its stage is.
+  RingBarriers<kAttentionGroups> queries;
+  // The producer releases a stage in the name of the warpgroups that get no tile for it. It has
+  // acquired the stage before any ticket names it, so none can wait a lap too early.
+  RingBarriers<kKeyStages> keys;
+
+  FREENORM_DEVICE void initialize() {
+    queries.initialize(kWarpsPerGroup, 1);
+    keys.initialize(kAttentionWarps, 1);
+  }
+};
+
+struct ForwardRings {
+  StageRing queries;
+  StageRing keys;
+
+  FREENORM_DEVICE ForwardRings(ForwardStages& stages, ForwardSignals& signals)
+      : queries({stages.queries, kAttentionGroups, kTileBytes}, signals.queries,
+                Sharers::only_this_cta()),
+        keys({stages.keys, kKeyStages, kKeysBytes}, signals.keys, Sharers::only_this_cta()) {}
+};
+
+// For one thread.
+class ForwardProducer {
+ public:
+  FREENORM_DEVICE ForwardProducer(const AttentionParams& params, ForwardStages& stages,
+                                  ForwardSignals& signals, int head)
+      : params_(params), tickets_(signals.tickets), rings_(stages, signals), head_(head) {}
+
+  FREENORM_DEVICE void run(Share share) {
+    params_.schedule.for_each_piece(share, [&](Piece piece) {
+      const std::uint16_t key_stage = load_keys(piece);
+#pragma unroll 1
+      for (int row = piece.begin; row < piece.end; row += kTileRows) {
+        const int rows = piece.end - row;
+        load_tile({piece.sequence, row, rows, key_stage, rows <= kAttentionGroups * kTileRows});
+      }
+    });
+#pragma unroll 1
+    for (int group = 0; group < kAttentionGroups; ++group) {
+      send({}, 0);
+    }
+  }
+
+ private:
+  // The boxes of each are in the order in which wgmma reads them: a depth's boxes are adjacent.
+  FREENORM_DEVICE std::uint16_t load_keys(Piece piece) {
+    const auto load = [&](const CUtensorMap& map, int key_pitch, int column_pitch) {
+      const Stage stage = rings_.keys.acquire(kKeysBytes);
+#pragma unroll
+      for (int key = 0; key < kKeyBoxes; ++key) {
+#pragma unroll
+        for (int column = 0; column < kHeadBoxes; ++column) {
+          load_head_box(map, {piece.sequence, head_, key * kBoxEdge, column * kBoxEdge},
+                        stage.data + (key * key_pitch + column * column_pitch) * kBoxBytes,
+                        *stage.full);
+        }
+      }
+      rings_.keys.release_for((kAttentionGroups - piece.tiles()) * kWarpsPerGroup);
+    };
+    load(params_.k, 1, kKeyBoxes);
+    const int key_stage = rings_.keys.position();
+    load(params_.v, kHeadBoxes, 1);
+    return key_stage;
+  }
+
+  FREENORM_DEVICE void load_tile(Ticket ticket) {
+    const Stage stage = send(ticket, kTileBytes);
+    const int entry = params_.schedule.sequences.batch_entry(ticket.sequence);
+#pragma unroll
+    for (int box = 0; box < kHeadBoxes; ++box) {
+      load_head_box(params_.q, {entry, head_, ticket.row, box * kBoxEdge},
+                    stage.data + box * kBoxBytes, *stage.full);
+    }
+  }
+
+  FREENORM_DEVICE Stage send(Ticket ticket, int bytes) {
+    return rings_.queries.acquire(bytes, [&](int stage) { tickets_[stage] = ticket; });
+  }
+
+  const AttentionParams& params_;
+  Ticket* tickets_;
+  ForwardRings rings_;
+  int head_;
+};
+
+}  // namespace freenorm::detail

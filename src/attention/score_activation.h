@@ -1,0 +1,79 @@
+// The activations as attention applies them: to a scaled score, many times for each byte it moves.
+#pragma once
+
+#include <cmath>
+#include <type_traits>
+
+#include "device/activation.h"
+
+namespace freenorm::detail {
+
+// One special-function instruction, where a sigmoid takes two.
+FREENORM_HOST_DEVICE float quick_tanh(float x) {
+#ifdef __CUDA_ARCH__
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return std::tanh(x);
+#endif
+}
+
+// Each of these is a function of the raw score, and has its derivative by that as `slope`.
+template <class Function>
+struct Scaled {
+  float scale;
+
+  FREENORM_HOST_DEVICE float operator()(float score) const { return Function{}(score * scale); }
+  [[nodiscard]] FREENORM_HOST_DEVICE float slope(float score) const {
+    return Function::slope(score * scale) * scale;
+  }
+};
+
+struct Identity {
+  FREENORM_HOST_DEVICE float operator()(float x) const { return x; }
+  static FREENORM_HOST_DEVICE float slope(float /*x*/) { return 1; }
+};
+
+// x * (1 + tanh(u)) / 2, where u is a polynomial in the score. The scale is folded into both.
+template <bool kIsCubic>
+struct TanhGated {
+  float half_scale;
+  float linear;
+  float cubic;
+
+  FREENORM_HOST_DEVICE float operator()(float score) const { return score * gate(score); }
+
+  [[nodiscard]] FREENORM_HOST_DEVICE float slope(float score) const {
+    const float rate = kIsCubic ? fmaf(score * score, 3 * cubic * half_scale, linear * half_scale)
+                                : linear * half_scale;
+    return fmaf(fmaf(-tanh(score), tanh(score), 1) * score, rate, gate(score));
+  }
+
+  [[nodiscard]] FREENORM_HOST_DEVICE float tanh(float score) const {
+    return quick_tanh(score * (kIsCubic ? fmaf(score * score, cubic, linear) : linear));
+  }
+
+  [[nodiscard]] FREENORM_HOST_DEVICE float gate(float score) const {
+    return fmaf(tanh(score), half_scale, half_scale);
+  }
+};
+
+// Calls `use` with the one that stands for `activation(scale * score)`.
+template <class Use>
+FREENORM_HOST_DEVICE void with_score_activation(Activation activation, float scale, Use use) {
+  if (activation == Activation::kNone) {
+    return use(Scaled<Identity>{scale});
+  }
+  const float half = scale / 2;
+  with_activation(activation, [&]<class Function>(Function) {
+    if constexpr (std::is_same_v<Function, GeluTanh>) {
+      use(TanhGated<true>{half, kTanhLinear * half, kTanhCubic * half * scale * scale});
+    } else if constexpr (std::is_same_v<Function, Silu>) {
+      use(TanhGated<false>{half, half, 0});
+    } else {
+      use(Scaled<Function>{scale});
+    }
+  });
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,133 @@
+// Checks of the attention operations' arguments.
+#include <algorithm>
+#include <array>
+#include <ostream>
+
+#include "host/checker.h"
+
+namespace freenorm::detail {
+namespace {
+
+struct Shape {
+  std::array<std::int64_t, 4> extents;
+
+  static Shape of(const ConstHeads& view) {
+    return {{view.batch, view.tokens, view.heads, view.head_size}};
+  }
+
+  bool operator==(const Shape&) const = default;
+
+  friend std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
+    const auto [batch, tokens, heads, head_size] = shape.extents;
+    return stream << "[" << batch << ", " << tokens << ", " << heads << ", " << head_size << "]";
+  }
+};
+
+bool is_empty(const ConstHeads& view) { return std::ranges::min(Shape::of(view).extents) == 0; }
+
+// Each dimension, from the one with the least stride on, steps over all that came before it.
+bool has_overlap(const ConstHeads& view) {
+  std::array<std::array<std::int64_t, 2>, 3> dimensions{{{view.head_stride, view.heads},
+                                                         {view.token_stride, view.tokens},
+                                                         {view.batch_stride, view.batch}}};
+  std::ranges::sort(dimensions);
+  std::int64_t span = view.head_size;
+  for (const auto [stride, extent] : dimensions) {
+    if (extent > 1 && stride < span) {
+      return true;
+    }
+    span += (extent - 1) * stride;
+  }
+  return false;
+}
+
+class AttentionChecker : public Checker {
+ public:
+  AttentionChecker(Purpose purpose, DType dtype) : Checker(purpose), dtype_(dtype) {}
+
+  void input(const char* name, const ConstHeads& view, const Shape& expected) const {
+    const Shape shape = Shape::of(view);
+    require(shape == expected, name, " has shape ", shape, "; expected ", expected);
+    require(std::ranges::min(shape.extents) >= 0 && std::ranges::max(shape.extents) <= kMaxExtent &&
+                view.batch * view.tokens <= kMaxExtent,
+            name, " has shape ", shape, "; expected extents, and tokens in all, from 0 to ",
+            kMaxExtent);
+    require(std::ranges::min(pitches(view)) >= 0, name, " has strides (", view.batch_stride, ", ",
+            view.token_stride, ", ", view.head_stride, ", 1); expected none that is negative");
+    memory(name, view.data, view.dtype, is_empty(view) ? 0 : 1);
+    require_half(name, view.dtype);
+    require_dtype(name, view.dtype, "q", dtype_);
+  }
+
+  void result(const char* name, const std::optional<Heads>& view, const ConstHeads& like) const {
+    if (view) {
+      input(name, *view, Shape::of(like));
+      require(is_empty(*view) || !has_overlap(*view), name, " has strides (", view->batch_stride,
+              ", ", view->token_stride, ", ", view->head_stride,
+              ", 1); expected elements that do not overlap");
+    }
+  }
+
+  void inputs(const AttentionInputs& inputs) const {
+    const auto& [q, k, v, offsets, activation, scale] = inputs;
+    input("q", q, {{offsets ? 1 : q.batch, q.tokens, q.heads, q.head_size}});
+    if (offsets) {
+      check_offsets(*offsets);
+    }
+    input("k", k, {{offsets ? offsets->size - 1 : q.batch, k.tokens, q.heads, q.head_size}});
+    input("v", v, Shape::of(k));
+    require_known(activation);
+    require(std::isfinite(scale.value_or(0)), "scale is ", scale.value_or(0),
+            "; expected a finite number");
+  }
+
+  void norms(const AttentionNorms& norms, const ConstHeads& q) const {
+    if (norms.pre_norm) {
+      norm(*norms.pre_norm, q.heads * q.head_size, "pre_");
+    }
+    if (norms.post_norm) {
+      norm(*norms.post_norm, q.heads * q.head_size, "post_");
+      require(norms.post_norm->kind == NormKind::kRms, "post_norm.kind is kLayer; expected kRms");
+      require(!norms.post_norm->bias, "post_norm.bias is present; expected none");
+    }
+  }
+
+ private:
+  void check_offsets(const Offsets& offsets) const {
+    require(offsets.type <= IndexType::kInt64, "q_offsets.type is ", static_cast<int>(offsets.type),
+            "; expected kInt32 or kInt64");
+    require(offsets.size > 0, "q_offsets has size ", offsets.size, "; expected at least 1");
+    memory("q_offsets", offsets.data, offsets.type == IndexType::kInt32 ? 4 : 8, offsets.size);
+  }
+
+  DType dtype_;
+};
+
+void require_norm(const char* name, bool is_present, const char* norm, bool has_norm) {
+  require(!is_present || has_norm, name, " is present; expected it only with ", norm);
+}
+
+}  // namespace
+
+void validate(const FlashNormAttentionArguments& arguments, Purpose purpose) {
+  const ConstHeads& q = arguments.inputs.q;
+  const AttentionChecker check(purpose, q.dtype);
+  check.inputs(arguments.inputs);
+  check.result("output", arguments.output, q);
+  check.norms(arguments.norms, q);
+
+  const bool has_pre_norm = arguments.norms.pre_norm.has_value();
+  const bool has_post_norm = arguments.norms.post_norm.has_value();
+  const auto statistic = [&](const char* name, const std::optional<Vector>& values,
+                             const char* norm, bool has_norm) {
+    require_norm(name, values.has_value(), norm, has_norm);
+    check.fp32_vector(name, values, q.batch * q.tokens);
+  };
+  require_norm("normalized", arguments.normalized.has_value(), "post_norm", has_post_norm);
+  check.result("normalized", arguments.normalized, q);
+  statistic("pre_mean", arguments.pre_mean, "pre_norm", has_pre_norm);
+  statistic("pre_rstd", arguments.pre_rstd, "pre_norm", has_pre_norm);
+  statistic("post_rstd", arguments.post_rstd, "post_norm", has_post_norm);
+}
+
+}  // namespace freenorm::detail
