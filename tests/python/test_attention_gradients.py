@@ -169,23 +169,53 @@ def test_autocast_gives_fp32_leaves_fp32_gradients(path, call, dtype):
 
 
 @through_the_node
-def test_the_node_saves_only_its_inputs(path, call):
-    saved = set()
+@pytest.mark.parametrize(
+    ("norms", "row_bytes"),
+    [
+        (("layer", "rms"), 2 * 256 + 3 * 4),
+        (("rms", "rms"), 2 * 256 + 2 * 4),
+        ((None, "rms"), 2 * 256 + 4),
+        (("layer", None), 2 * 4),
+        ((None, None), 0),
+    ],
+    ids=str,
+)
+def test_the_bytes_that_the_node_saves_beyond_its_inputs(path, norms, row_bytes):
+    call = make_call(path.device, keys=16, pre_norm=norms[0], post_norm=norms[1])
+    saved = {}
 
     def pack(tensor):
-        saved.add(tensor.data_ptr())
+        saved[tensor.data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    with OperatorCalls() as calls, torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         forward(path.run, call, TENSORS)
-    assert set(calls.arguments) == {"attention"}
-    assert saved == {call[name].data_ptr() for name in (*TENSORS, "cu_seqlens_q")}
+    for name in ("q", "k", "v", "cu_seqlens_q"):
+        del saved[call[name].data_ptr()]
+    assert sum(saved.values()) == row_bytes * len(call["q"])
+
+
+@through_the_node
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_nothing_is_kept_where_no_gradient_is_needed(path, call, requires_grad):
+    call["q"].requires_grad_(requires_grad)
+    with OperatorCalls() as calls, torch.set_grad_enabled(not requires_grad):
+        path.run(call)
+    _, *kept = torch.ops.freenorm._attention(*calls.arguments["attention"])
+    assert kept == [None] * 4
 
 
 @through_the_node
 @pytest.mark.parametrize(
     ("wanted", "products"),
-    [(TENSORS, 4), (["q"], 2), (["k"], 2), (["v"], 1), (["post_norm_weight"], 0)],
+    [
+        (TENSORS, 5),
+        (["q"], 3),
+        (["k"], 3),
+        (["v"], 2),
+        (["pre_norm_bias"], 3),
+        (["post_norm_weight"], 0),
+    ],
 )
 def test_flops_are_counted_and_frozen_tensors_cost_none(path, wanted, products):
     call = make_call(path.device, dense=(3, 10), keys=16, affine=AFFINE)
@@ -195,5 +225,4 @@ def test_flops_are_counted_and_frozen_tensors_cost_none(path, wanted, products):
     assert counter.get_total_flops() == 2 * product
     with FlopCounterMode(display=False) as counter:
         backward([torch.ones_like(call["q"])])
-    recomputed = 2
-    assert counter.get_total_flops() == (recomputed + products) * product
+    assert counter.get_total_flops() == products * product

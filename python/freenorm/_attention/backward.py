@@ -1,44 +1,73 @@
 """The operator's node in autograd's graph."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from freenorm._attention import operator
-from freenorm._attention.call import AttentionCall
+from freenorm import _plan
+from freenorm._attention import operator, reference
+from freenorm._attention.call import DIFFERENTIABLE, AttentionCall, Variant, as_bits, split
 from freenorm._autograd.node import Gradients, Node, Tensors, any_wanted, differentiable
 
-_TENSORS = AttentionCall._fields[: AttentionCall._fields.index("activation")]
+_TENSOR_COUNT = AttentionCall._fields.index("activation")
+
+
+def _wanted(call: AttentionCall) -> list[str]:
+    return [name for name in DIFFERENTIABLE if any_wanted(getattr(call, name))]
+
+
+def _kernel_serves(call: AttentionCall, grad: Tensor) -> bool:
+    """It has no derivative, and `is_grads_batched` takes no operator with optional results."""
+    return not (
+        torch.is_grad_enabled()
+        or torch._C._functorch.is_legacy_batchedtensor(grad)
+        or (call.request and _plan.PATHS[call.request[0]] == "unfused")
+    )
+
+
+def _through_reference(call: AttentionCall, names: Sequence[str], grad: Tensor) -> Gradients:
+    with torch.enable_grad():
+        # Aliases, so that a tensor that is both k and v gets each of its two gradients once.
+        wanted = {name: getattr(call, name).view_as(getattr(call, name)) for name in names}
+        output = reference.attention(call._replace(**wanted), Variant())
+    found = torch.autograd.grad(
+        output, list(wanted.values()), grad, create_graph=torch.is_grad_enabled()
+    )
+    return dict(zip(names, found, strict=True))
 
 
 class Attention(Node):
-    """Saves only its inputs, and differentiates the reference on them."""
+    """Saves its inputs, the post-norm's rows and both norms' statistics.
+
+    A backward pass that will be differentiated starts again from the inputs, so what was kept
+    never gets a gradient.
+    """
 
     operator = operator.attention
     call_type = AttentionCall
 
     @staticmethod
     def keeps(call: AttentionCall) -> tuple[Any, ...]:
-        return ()
+        return (True,) if _wanted(call) and (call.has_pre_norm or call.has_post_norm) else ()
 
     def save(self, call: AttentionCall, results: Tensors) -> Tensors:
-        self._options = call[len(_TENSORS) :]
-        self._wanted = [name for name in _TENSORS if any_wanted(getattr(call, name))]
-        return [getattr(call, name) for name in _TENSORS]
+        self._options = call[_TENSOR_COUNT:]
+        self._wanted = _wanted(call)
+        inputs: Any = call[:_TENSOR_COUNT]
+        return *inputs, *results[1:]
 
     def backward(self, saved: Tensors, grads: Tensors) -> Gradients:
-        (grad,) = grads
+        grad = grads[0]
         if grad is None:
             return {}
-        tensors: dict[str, Any] = dict(zip(_TENSORS, saved, strict=True))
-        with torch.enable_grad():
-            # Aliases, so that a tensor that is both k and v gets each of its two gradients once.
-            wanted = {name: tensors[name].view_as(tensors[name]) for name in self._wanted}
-            output = self.operator.reference(*(tensors | wanted).values(), *self._options)
-        found = torch.autograd.grad(
-            output, list(wanted.values()), grad, create_graph=torch.is_grad_enabled()
-        )
-        return dict(zip(wanted, found, strict=True))
+        call, kept = split([*saved[:_TENSOR_COUNT], *self._options, *saved[_TENSOR_COUNT:]])
+        call = call._replace(request=_plan.backward_request or call.request)
+        if not _kernel_serves(call, grad):
+            return _through_reference(call, self._wanted, grad)
+        found = operator.attention_backward(*call, grad, *kept, as_bits(self._wanted))
+        return dict(zip(DIFFERENTIABLE, found, strict=True))
 
 
 attention = differentiable(Attention)

@@ -1,7 +1,7 @@
 """A checked call, in two parts: what the kernel takes, and what only PyTorch's operators do."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -27,6 +27,35 @@ class AttentionCall(NamedTuple):
     inner_residual: bool
     outer_residual: bool
     request: Sequence[int]
+
+
+# The tensors that have gradients, in the order of the results of `attention_backward`.
+DIFFERENTIABLE = ("q", "k", "v", "pre_norm_weight", "pre_norm_bias", "post_norm_weight")
+
+
+def as_bits(names: Iterable[str]) -> int:
+    """Asks `attention_backward` for the gradients of these."""
+    return sum(1 << DIFFERENTIABLE.index(name) for name in names)
+
+
+def results_for(call: AttentionCall, wanted: int) -> list[Tensor | None]:
+    """For each result of `attention_backward`, the tensor that it is like, if it is `wanted`."""
+    return [getattr(call, name) if wanted & as_bits([name]) else None for name in DIFFERENTIABLE]
+
+
+def split(arguments: Sequence[Any]) -> tuple[AttentionCall, Sequence[Any]]:
+    """The call with which an operator's arguments begin, and the rest."""
+    count = len(AttentionCall._fields)
+    return AttentionCall(*arguments[:count]), arguments[count:]
+
+
+class Kept(NamedTuple):
+    """What a backward pass needs of each norm. It is unspecified in rows of no sequence."""
+
+    normalized: Tensor | None = None  # The post-norm's output before its gain, like q.
+    pre_mean: Tensor | None = None  # Each statistic is a vector, with one value for each token.
+    pre_rstd: Tensor | None = None
+    post_rstd: Tensor | None = None
 
 
 class Variant(NamedTuple):

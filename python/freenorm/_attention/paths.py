@@ -62,7 +62,7 @@ def obstacle(call: AttentionCall, variant: Variant) -> str | None:
 def run(call: AttentionCall, variant: Variant) -> Tensor:
     if obstacle(call, variant):
         return reference.attention(call, variant)
-    output: Tensor = backward.attention(call)
+    output: Tensor = backward.attention(call)[0]
     return output
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from freenorm._activations import ACTIVATIONS
 from freenorm._attention import jagged
 from freenorm._attention.call import UNBOUNDED, AttentionCall, Variant
-from freenorm._reference import affine, affine_norm, wide_dtype, without_autocast
+from freenorm._reference import Results, affine, affine_norm, norm, wide_dtype, without_autocast
 
 
 class _Keys(NamedTuple):
@@ -18,7 +18,7 @@ class _Keys(NamedTuple):
     lengths: Tensor | None  # [batch], if some of the keys are padding.
 
 
-def _select(condition: Tensor | None, tensor: Tensor) -> Tensor:
+def select(condition: Tensor | None, tensor: Tensor) -> Tensor:
     return tensor if condition is None else torch.where(condition, tensor, 0)
 
 
@@ -52,8 +52,8 @@ def _softmax(scores: Tensor, visible: Tensor | None) -> Tensor:
     if visible is None:
         return scores.softmax(-1)
     # A row of nothing but -inf would give NaNs.
-    scores = _select(visible.any(-1, keepdim=True), torch.where(visible, scores, -torch.inf))
-    return _select(visible, scores.softmax(-1))
+    scores = select(visible.any(-1, keepdim=True), torch.where(visible, scores, -torch.inf))
+    return select(visible, scores.softmax(-1))
 
 
 def _attend(
@@ -67,7 +67,7 @@ def _attend(
     if variant.is_softmax:
         weights = _softmax(scores, visible)
     else:  # Every activation is zero at zero.
-        weights = ACTIVATIONS[call.activation].forward(_select(visible, scores))
+        weights = ACTIVATIONS[call.activation].forward(select(visible, scores))
     return torch.einsum("bhgqk,bkhd->bqhgd", weights, keys.v).flatten(2, 3)
 
 
@@ -99,13 +99,14 @@ def _norm(
     eps: float,
 ) -> Tensor:
     # Padding may hold NaNs, or make them if eps is 0. They must reach no gradient.
-    rows = _select(is_token, tokens.flatten(-2))
+    rows = select(is_token, tokens.flatten(-2))
     rows = affine_norm(rows, None, None, subtracts_mean, eps, False)
-    rows = affine(rows if weight is None else _select(is_token, rows), weight, bias, False)
+    rows = affine(rows if weight is None else select(is_token, rows), weight, bias, False)
     return rows.reshape(tokens.shape)
 
 
-def attention(call: AttentionCall, variant: Variant) -> Tensor:
+def _block(call: AttentionCall, variant: Variant) -> tuple[Tensor, Tensor]:
+    """The output, and the post-norm's input."""
     wide = wide_dtype(call.q.dtype)
     with without_autocast(call.q.device):
         q = normed = call.q.to(wide)
@@ -122,9 +123,30 @@ def attention(call: AttentionCall, variant: Variant) -> Tensor:
             total = _attend_packed(normed, sequences, keys, call, variant)
         if call.inner_residual:
             total = total + normed
+        output = total
         if call.has_post_norm:
-            total = _norm(total, is_token, call.post_norm_weight, None, False, call.eps)
+            output = _norm(total, is_token, call.post_norm_weight, None, False, call.eps)
         if call.outer_residual:
-            total = total + q
-        total = total.to(call.q.dtype)
-        return _select(None if is_token is None else is_token[..., None], total).contiguous()
+            output = output + q
+        output = output.to(call.q.dtype)
+        return select(None if is_token is None else is_token[..., None], output).contiguous(), total
+
+
+def attention(call: AttentionCall, variant: Variant) -> Tensor:
+    return _block(call, variant)[0]
+
+
+def attention_and_kept(call: AttentionCall, keeps: bool = False) -> Results:
+    """The operator `attention`."""
+
+    def kept_of(tokens: Tensor, subtracts_mean: bool, dtype: torch.dtype | None) -> Results:
+        options = (subtracts_mean, call.eps, False, False, tokens.dtype, True, dtype)
+        return norm(tokens.flatten(-2), None, None, None, *options)[2:]
+
+    output, total = _block(call, Variant())
+    rows = pre_mean = pre_rstd = post_rstd = None
+    if keeps and call.has_pre_norm:
+        _, pre_mean, pre_rstd = kept_of(call.q, call.subtracts_mean, None)
+    if keeps and call.has_post_norm:
+        rows, _, post_rstd = kept_of(total, False, call.q.dtype)
+    return output, None if rows is None else rows.view_as(output), pre_mean, pre_rstd, post_rstd
