@@ -14,7 +14,7 @@ import torch
 import freenorm
 from cli_support import pretend_hopper, tiny, trace_only
 from freenorm.__main__ import main
-from freenorm._cli import bench, precompile, timing
+from freenorm._cli import bench, memory, precompile, timing
 from freenorm._cli.attention_workloads import AttentionWorkload, FlashNormAttention
 from freenorm._cli.row_workload import RowWorkload
 from freenorm._cli.suites import SUITES
@@ -41,6 +41,7 @@ def pretended_gpu(monkeypatch, through_the_operators):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "GPU")
     monkeypatch.setattr(timing, "copy_bytes_per_microsecond", lambda: 4e6)
     monkeypatch.setattr(timing, "compare", compare)
+    monkeypatch.setattr(memory, "peak_bytes", lambda step: sum(each.nbytes for each in step()))
     for kind in (RowWorkload, AttentionWorkload, FlashNormAttention):
 
         def make_inputs(workload, device=None, real=kind.make_inputs):
@@ -111,7 +112,6 @@ def test_the_benchmark_refuses_to_run_without_a_gpu():
         (["--shape", "8x8", "--operation", "norm_backward", "--train"], "--train applies only to"),
         (["--shape", "8x8", "--operation", "gdpa"], "8x8 is not BxLxH, as gdpa needs"),
         (["--shape", "8x8x8", "--operation", "gdpa", "--gain"], "--gain applies only to"),
-        (["--shape", "8x8x8", "--operation", "flash_norm_attention", "--train"], "--train applies"),
         (["--shape", "65536x8x8", "--operation", "gdpa"], "has B above 65535"),
         (["attention", "--norm", "rms"], "none of the chosen cases has that norm"),
         (["--workers", "-1"], "--workers is -1"),
@@ -180,6 +180,25 @@ def test_the_benchmark_reports_attention_beside_other_suites(command, tmp_path):
     assert "attention_skew, mean of 2: speedup" in output
 
 
+@pytest.mark.usefixtures("pretended_gpu")
+def test_the_benchmark_reports_the_time_and_the_memory_of_training_attention(command, tmp_path):
+    path = tmp_path / "report.json"
+    custom = ("--shape", "5x9x3", "--operation", "gdpa", "--train")
+    suites = ("attention_train_skew", "attention_memory")
+    output = command("bench", *suites, *custom, "--workers", 0, "--json", path)
+    report = json.loads(path.read_text())
+    gradients = 3
+    assert report["cases"]["custom/gdpa/5x9x3"]["triton"] == 10 * gradients
+    assert "speedup" in report["cases"]["attention_train_skew/layer/768x64x2+200000"]
+    name = "attention_memory/flash_norm_attention/layer/768x1000x4"
+    q, k, v, _, offsets = SUITES["attention_memory"][0].make_inputs().values()
+    inputs = q.nbytes + k.nbytes + v.nbytes
+    kept = q.nbytes + 3 * 4 * len(q)
+    assert report["saved_bytes"][name]["freenorm"] == inputs + offsets.nbytes + kept
+    assert report["peak_bytes"][name]["freenorm"] == inputs
+    assert "peak bytes of a step" in output
+
+
 def test_a_worker_that_fails_does_not_stop_the_benchmark():
     assert precompile.fill_cache([tiny(SUITES["norm"][0])], workers=2, device="nowhere") == 1
 
@@ -217,9 +236,10 @@ def test_the_benchmark_captures_a_backward_pass(command, flags):
 
 
 @pytest.mark.gpu
-def test_the_benchmark_captures_attention_and_its_baselines(command):
+@pytest.mark.parametrize("train", [(), ("--train",)], ids=["forward", "train"])
+def test_the_benchmark_captures_attention_and_its_baselines(command, train):
     flags = ("--operation", "flash_norm_attention", "--shape", "64x1000x2", "--norm", "layer")
-    assert "custom, mean of 1: speedup" in command("bench", *flags)
+    assert "custom, mean of 1: speedup" in command("bench", *flags, *train)
 
 
 def test_the_readme_example_runs(capsys):

@@ -9,7 +9,6 @@ from cli_support import pretend_hopper, tiny, trace_only
 from freenorm._cli import memory
 from freenorm._cli.attention_workloads import DenseAttention, Gdpa
 from freenorm._cli.suites import ALL_OPERATIONS, SUITES
-from freenorm._cli.unfused_gdpa import packed_gdpa
 
 # Rounding flips a few of relu's signs, and each changes the gradients by a whole term.
 TOLERANCE = {None: 0.02, "gelu": 0.02, "relu": 0.1}
@@ -88,6 +87,13 @@ def test_the_floor_of_attention_reads_q_k_and_v_and_writes_the_output(workload):
     assert workload.least_bytes == sum(inputs[name].nbytes for name in "qkvq")
 
 
+@pytest.mark.parametrize("workload", SUITES["attention_train"], ids=str)
+def test_the_floor_of_training_attention_adds_those_of_the_backward_pass(workload):
+    inputs = workload.make_inputs("meta")
+    forward, read, written = "qkvq", (*"qkv", "upstream"), "qkv"
+    assert workload.least_bytes == sum(inputs[name].nbytes for name in (*forward, *read, *written))
+
+
 def test_the_skewed_batch_has_one_long_sequence_in_the_middle():
     workload = replace(SUITES["attention_skew"][0], heads=1)
     inputs = workload.make_inputs("cpu")
@@ -104,9 +110,13 @@ def test_every_input_set_has_the_same_lengths():
 
 
 @pytest.mark.gpu
-def test_the_triton_baseline_agrees_with_pytorch():
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_triton_baseline_agrees_with_pytorch(trains):
     pytest.importorskip("triton")
-    inputs = Gdpa(5, 300, 2).make_inputs()
-    q, k, v, offsets = inputs.values()
-    exact = packed_gdpa(*(each.cpu().double() for each in (q, k, v)), offsets.cpu())
-    assert (packed_gdpa(q, k, v, offsets).cpu() - exact).norm() < 0.01 * exact.norm()
+    workload = Gdpa(5, 300, 2, trains=trains)
+    inputs, way = workload.make_inputs(), workload.eager_ways()["triton"]
+    on_the_cpu = {
+        n: t.cpu().double() if t.is_floating_point() else t.cpu() for n, t in inputs.items()
+    }
+    for result, exact in zip(way(inputs), way(on_the_cpu), strict=True):
+        assert (result.cpu() - exact).norm() < 0.01 * exact.norm()

@@ -11,7 +11,7 @@ from torch import Tensor
 from freenorm._checks import NormKind
 from freenorm._cli.timing import Inputs
 from freenorm._cli.unfused_gdpa import dense_gdpa, packed_gdpa
-from freenorm._cli.workload import EPS, NORMS, Results, Way, Workload, normalize, operands
+from freenorm._cli.workload import EPS, NORMS, UPSTREAM, Results, Way, Workload, normalize, operands
 
 KEYS = 128
 HEAD_DIM = 128
@@ -22,6 +22,7 @@ class AttentionWorkload(Workload):
     """Packed sequences, whose lengths are uniform from 1 to `max_length`."""
 
     shape_form = "BxLxH"
+    can_train = True
     baseline: ClassVar[str] = "triton"  # The way that runs `attention_alone`.
 
     batch: int
@@ -38,13 +39,15 @@ class AttentionWorkload(Workload):
         inputs = {"q": self._normal(device, int(lengths.sum()), self.heads, HEAD_DIM)}
         for name in ("k", "v"):
             inputs[name] = self._normal(device, self.batch, KEYS, self.heads, HEAD_DIM)
+        if self.trains:
+            inputs[UPSTREAM[0]] = self._normal(device, *inputs["q"].shape)
         return inputs | {"cu_seqlens_q": F.pad(lengths.cumsum(0), (1, 0)).to(device, torch.int32)}
 
     def attention_alone(self, inputs: Inputs) -> Results:
         return (self._attend(inputs["q"], inputs),)
 
     def eager_ways(self) -> dict[str, Way]:
-        return {self.baseline: self.attention_alone} | super().eager_ways()
+        return {self.baseline: self._step(self.attention_alone)} | super().eager_ways()
 
     @property
     def _options(self) -> str:
@@ -63,7 +66,10 @@ class AttentionWorkload(Workload):
         return attended
 
     def _least_elements(self) -> int:
-        return 2 * (int(self._lengths().sum()) + self.batch * KEYS) * self.heads * HEAD_DIM
+        # The backward pass reads q, k, v and the output's gradient, and writes three gradients.
+        like_q, like_k = (2 + 3, 2 + 4) if self.trains else (2, 2)
+        rows = like_q * int(self._lengths().sum()) + like_k * self.batch * KEYS
+        return rows * self.heads * HEAD_DIM
 
     def _arguments(self, inputs: Inputs) -> dict[str, Any]:
         return operands(inputs)
@@ -85,7 +91,7 @@ class Gdpa(AttentionWorkload):
         return self.attention_alone(inputs)
 
     def eager_ways(self) -> dict[str, Way]:
-        return {self.baseline: self.pytorch, "freenorm": self.ours}
+        return {self.baseline: self._step(self.pytorch), "freenorm": self._step(self.ours)}
 
     def compiled_ways(self) -> dict[str, Way]:
         return {}
@@ -137,7 +143,9 @@ class DenseAttention(FlashNormAttention):
     def make_inputs(self, device: str = "cuda") -> dict[str, Tensor]:
         inputs = super().make_inputs(device)
         del inputs["cu_seqlens_q"]
-        return inputs | {"q": inputs["q"].view(self.batch, -1, self.heads, HEAD_DIM)}
+        shape = (self.batch, -1, self.heads, HEAD_DIM)
+        packed = inputs.keys() & {"q", *UPSTREAM}
+        return inputs | {name: inputs[name].view(shape) for name in packed}
 
     def _lengths(self) -> Tensor:
         return torch.full((self.batch,), self.max_length)

@@ -17,7 +17,7 @@ import freenorm
 from freenorm._cli import memory, precompile, selection, timing
 from freenorm._cli.attention_workloads import AttentionWorkload
 from freenorm._cli.info import why_no_gpu
-from freenorm._cli.suites import MEMORY
+from freenorm._cli.suites import ATTENTION_MEMORY, MEMORY_SUITES
 from freenorm._cli.workload import Workload
 
 DEFAULT_WORKERS = min(8, (os.cpu_count() or 1) // 2)
@@ -65,18 +65,25 @@ ATTENTION_TIMES = Table(
     """
 Shapes are batch x most queries x heads. There are 128 keys, and a head has 128 columns.
 triton       a tuned Triton GDPA alone; eager and compiled add the norms and residuals around it
-floor        q, k and v read and the output written once, at copy bandwidth
+floor        q, k and v read and the output written once, at copy bandwidth; a training step also
+             reads q, k, v and the output's gradient, and writes three gradients
 speedup      the lesser of eager and compiled, over freenorm
 of_floor     floor / freenorm
 vs_triton    triton / freenorm: at 1 or above, the whole call costs no more than GDPA alone""",
 )
 BYTES = Table(
-    dict.fromkeys(("compiled", "freenorm"), "13,"),
+    dict.fromkeys(("compiled", "freenorm"), "15,"),
     ("vs_compiled",),
     """
 Each saved storage counts once, those of the inputs and the weights too.
 vs_compiled  compiled / freenorm: at 1 or above, freenorm saves no more than torch.compile""",
     digits=4,  # Enough to show one more statistic for each row.
+)
+PEAKS = BYTES._replace(
+    legend="""
+The output and the gradients count. The inputs and the output's gradient do not.
+vs_compiled  compiled / freenorm""",
+    digits=2,
 )
 
 
@@ -104,7 +111,7 @@ def with_ratios(times: Row, memory_floor: float, trains: bool = False) -> Row:
         row["vs_triton"] = times["triton"] / ours
     if "norm" in times:
         row["hidden"] = (unfused - ours) / times["norm"]
-    if trains:
+    if trains and "compiled" in times:
         row["vs_compiled"] = times["compiled"] / ours
     return row
 
@@ -184,15 +191,19 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.json:
             arguments.json.write_text(json.dumps(report, indent=1) + "\n")
 
-    if timed := {f"{suite}/{each}": each for suite, each in selected if suite != MEMORY}:
+    timed = {f"{suite}/{each}": each for suite, each in selected if suite not in MEMORY_SUITES}
+    if timed:
         bandwidth = timing.copy_bytes_per_microsecond()
         title = f"{report['gpu']}, copy {bandwidth / 1e6:.2f} TB/s, {arguments.dtype}, times in us"
         for table in (TIMES, ATTENTION_TIMES):
             if members := {name: each for name, each in timed.items() if _table(each) is table}:
                 print(f"\n{title}")
                 _tabulate(table, members, partial(_time, bandwidth), partial(record, "cases"))
-    counted = [each for suite, each in selected if suite == MEMORY]
-    if counted:
-        print(f"\n{report['gpu']}, {arguments.dtype}, bytes saved for the backward pass")
-        named = {f"{MEMORY}/{each.operation}/{each}": each for each in counted}
-        _tabulate(BYTES, named, memory.compare, partial(record, "saved_bytes"))
+    for suites, table, title, measure, key in (
+        (MEMORY_SUITES, BYTES, "bytes saved for the backward pass", memory.compare, "saved_bytes"),
+        ((ATTENTION_MEMORY,), PEAKS, "peak bytes of a step", memory.compare_peaks, "peak_bytes"),
+    ):
+        named = {f"{suite}/{it.operation}/{it}": it for suite, it in selected if suite in suites}
+        if named:
+            print(f"\n{report['gpu']}, {arguments.dtype}, {title}")
+            _tabulate(table, named, measure, partial(record, key))

@@ -1,5 +1,7 @@
 """The operations and the shapes that the benchmark runs."""
 
+from dataclasses import replace
+
 from freenorm._cli.attention_workloads import FlashNormAttention, Gdpa
 from freenorm._cli.gemm_workloads import (
     LinearNorm,
@@ -23,7 +25,9 @@ ALL_OPERATIONS: dict[str, type[Workload]] = {
     Gdpa.operation: Gdpa,
 }
 
-MEMORY = "memory"  # The suite that counts bytes, and times nothing.
+MEMORY = "memory"
+ATTENTION_MEMORY = "attention_memory"
+MEMORY_SUITES = (MEMORY, ATTENTION_MEMORY)  # These count bytes, and time nothing.
 
 _ADS_ROWS = 262144
 _ADS_BATCH = 768
@@ -59,6 +63,31 @@ def _attention() -> list[Workload]:
     shapes = [(length, heads) for heads in (2, 3, 4) for length in (1000, 3000)]
     shapes += [(10000, 2), (1000, 8)]
     return [FlashNormAttention("layer", _ADS_BATCH, length, heads) for length, heads in shapes]
+
+
+def _trained(workloads: list[Workload]) -> list[Workload]:
+    return [replace(workload, trains=True) for workload in workloads]
+
+
+def _attention_skew() -> list[Workload]:
+    return [FlashNormAttention("layer", _ADS_BATCH, 64, heads, outlier=200000) for heads in (2, 4)]
+
+
+def _attention_options() -> list[Workload]:
+    return [
+        FlashNormAttention("layer", _ADS_BATCH, 1000, 4),
+        Gdpa(_ADS_BATCH, 1000, 4),
+        FlashNormAttention("layer", _ADS_BATCH, 1000, 4, affine=True),
+        FlashNormAttention("layer", _ADS_BATCH, 1000, 16),
+        FlashNormAttention("layer", _ADS_BATCH, 1000, 1),
+    ]
+
+
+def _attention_memory() -> list[Workload]:
+    return [
+        FlashNormAttention("layer", _ADS_BATCH, length, 4, affine=affine, trains=True)
+        for length, affine in ((1000, False), (1000, True), (3000, False))
+    ]
 
 
 def _memory() -> list[Workload]:
@@ -104,15 +133,11 @@ SUITES: dict[str, list[Workload]] = {
     "norm": _alone(Norm),
     "norm_backward": _alone(NormBackward),
     "attention": _attention(),
-    "attention_skew": [
-        FlashNormAttention("layer", _ADS_BATCH, 64, heads, outlier=200000) for heads in (2, 4)
-    ],
-    "attention_options": [
-        FlashNormAttention("layer", _ADS_BATCH, 1000, 4),
-        Gdpa(_ADS_BATCH, 1000, 4),
-        FlashNormAttention("layer", _ADS_BATCH, 1000, 4, affine=True),
-        FlashNormAttention("layer", _ADS_BATCH, 1000, 16),
-        FlashNormAttention("layer", _ADS_BATCH, 1000, 1),
-    ],
+    "attention_skew": _attention_skew(),
+    "attention_options": _attention_options(),
+    "attention_train": _trained(_attention()),
+    "attention_train_skew": _trained(_attention_skew()),
+    "attention_train_options": _trained(_attention_options()),
     MEMORY: _memory(),
+    ATTENTION_MEMORY: _attention_memory(),
 }

@@ -1,5 +1,8 @@
 """GDPA without freenorm, with its default activation and scale, for the baselines to call."""
 
+from functools import partial
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,6 +16,11 @@ def dense_gdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return (F.gelu(q @ k.mT, approximate="tanh") @ v).transpose(-3, -2)
 
 
+def _in_a_loop(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
+    sequences = q.tensor_split(offsets[1:-1].tolist())
+    return torch.cat([dense_gdpa(*each) for each in zip(sequences, k, v, strict=True)]).contiguous()
+
+
 # An operator, so that torch.compile calls the same tuned kernel as eager code and tunes no other.
 @torch.library.custom_op("freenorm_bench::packed_gdpa", mutates_args=())
 def packed_gdpa(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
@@ -20,11 +28,26 @@ def packed_gdpa(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
     if q.is_cuda:
         from freenorm._cli import triton_gdpa  # Nothing else needs Triton to be installed.
 
-        return triton_gdpa.launch(q, k, v, offsets)
-    sequences = q.tensor_split(offsets[1:-1].tolist())
-    return torch.cat([dense_gdpa(*each) for each in zip(sequences, k, v, strict=True)]).contiguous()
+        return triton_gdpa.forward(q, k, v, offsets)
+    return _in_a_loop(q, k, v, offsets)
 
 
-@packed_gdpa.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
-    return torch.empty_like(q)
+@torch.library.custom_op("freenorm_bench::packed_gdpa_backward", mutates_args=())
+def _gradients(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, grad: Tensor) -> list[Tensor]:
+    if q.is_cuda:
+        from freenorm._cli import triton_gdpa
+
+        return triton_gdpa.backward(q, k, v, offsets, grad.contiguous())
+    pull_back = torch.func.vjp(partial(_in_a_loop, offsets=offsets), q, k, v)[1]
+    return [each.contiguous() for each in pull_back(grad)]
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+packed_gdpa.register_fake(lambda q, *_: torch.empty_like(q))
+_gradients.register_fake(lambda q, k, v, *_: [torch.empty_like(each) for each in (q, k, v)])
+packed_gdpa.register_autograd(
+    lambda ctx, grad: (*_gradients(*ctx.saved_tensors, grad), None), setup_context=_save
+)

@@ -37,7 +37,10 @@ def operands(inputs: Inputs) -> dict[str, Tensor]:
 
 def fresh_leaves(inputs: Inputs) -> dict[str, Tensor]:
     """Autograd ties a leaf to the stream of its first use, which a capture might not include."""
-    return {name: tensor.detach().requires_grad_() for name, tensor in operands(inputs).items()}
+    return {
+        name: tensor.detach().requires_grad_(tensor.is_floating_point())
+        for name, tensor in operands(inputs).items()
+    }
 
 
 def normalize(
@@ -98,8 +101,9 @@ class Workload(ABC):
             leaves = fresh_leaves(inputs)
             results = forward(leaves)
             upstream = [inputs[name] for name in UPSTREAM[: len(results)]]
-            # The GEMMs alone make no use of the norm's operands.
-            return torch.autograd.grad(results, list(leaves.values()), upstream, allow_unused=True)
+            wanted = [leaf for leaf in leaves.values() if leaf.requires_grad]
+            # The products alone make no use of the norm's operands.
+            return torch.autograd.grad(results, wanted, upstream, allow_unused=True)
 
         return step if self.trains else forward
 
