@@ -3,29 +3,23 @@
 A call is a dictionary of keyword arguments. It is `flash_norm_attention`'s if it has a `pre_norm`.
 """
 
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import freenorm
+from attention_loop import exact, is_near_a_kink, unfused
 from freenorm import _library
-from gradient_support import assert_gradients_accurate, gradients
-from support import (
-    ACTIVATIONS,
-    Path,
-    assert_accurate,
-    map_tensors,
-    on_hopper,
-    poison_free_memory,
-)
+from gradient_support import KINKS, OperatorCalls, exact_gradients, forward, gradients
+from support import ERROR_ALLOWANCE, Path, assert_accurate, on_hopper, poison_free_memory
 
 AFFINE = ("pre_norm_weight", "pre_norm_bias", "post_norm_weight")
 TENSORS = ("q", "k", "v", *AFFINE)
 LENGTHS = (70, 0, 1, 130)
+LONG = 1000  # The keys' gradients of a longer sequence would hide those of the others.
 BLOCK = {"pre_norm": "layer", "post_norm": "rms", "inner_residual": True, "outer_residual": True}
 
 
@@ -49,9 +43,16 @@ class AttentionPath(Path):
         is_transport = self.name in ("cluster", "global")
         return replace(self, name="one_tile") if is_transport and not exchanges else self
 
-    def run(self, call):
+    @property
+    def uses_the_operators(self):
+        return self.name in ("fused", "one_tile", "cluster", "global")
+
+    def _poison(self):
         if self.device == "cuda":
             poison_free_memory()
+
+    def run(self, call):
+        self._poison()
         with self.for_call(call).forced():
             return run(call)
 
@@ -60,18 +61,57 @@ class AttentionPath(Path):
         assert_matches(results, call)
         return results[0]
 
+    def step(self, call, upstream, wanted=TENSORS):
+        """The output and the gradients. The backward pass inherits the forced path."""
+        outputs = []
+
+        def keeping_the_output(call):
+            outputs.extend(self.run(call))
+            return outputs
+
+        backward = forward(keeping_the_output, call, wanted)
+        self._poison()
+        with OperatorCalls() as calls:
+            grads = backward([upstream])
+        assert "attention_backward" in calls.arguments or not self.uses_the_operators
+        return outputs[0].detach(), grads
+
     def gradients(self, call, upstream, wanted=TENSORS):
-        return gradients(self.run, call, [upstream], wanted)
+        return self.step(call, upstream, wanted)[1]
 
     def check_gradients(self, call, wanted=TENSORS):
         upstream = upstream_for(call)
-        grads = self.gradients(call, upstream, wanted)
-        assert_gradients_accurate(grads, call, [upstream], wanted, unfused)
-        return grads
+        # The luck of one rounding would outweigh every other error. PyTorch's path rounds no n.
+        if self.uses_the_operators and call.get("activation") in KINKS:
+            upstream[is_near_a_kink(call)] = 0
+        output, grads = self.step(call, upstream, wanted)
+        assert_gradients_match(grads, call, upstream, wanted)
+        return output
+
+    def check_training(self, call):
+        """The output, whether or not anything is kept for a backward pass, and every gradient."""
+        outputs = *self.run(call), self.check_gradients(call)
+        assert_accurate(outputs, exact(call) * 2, unfused(call) * 2)
+
+
+@dataclass(frozen=True)
+class OperatorPath(AttentionPath):
+    """The operators' CPU kernels, and so everything but the GPU's."""
+
+    name: str = "cpu"
+    uses_the_operators = True
+
+    @contextmanager
+    def forced(self):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            pretend_hopper(monkeypatch)
+            yield
 
 
 CPU = pytest.param(AttentionPath("cpu"), id="cpu")
+OPERATOR = pytest.param(OperatorPath(), id="operator")
 UNFUSED = pytest.param(AttentionPath("unfused"), id="unfused", marks=pytest.mark.gpu)
+FUSED = pytest.param(AttentionPath("unfused"), id="unfused", marks=pytest.mark.gpu)
 FUSED = on_hopper(AttentionPath("fused"), "fused")
 TRANSPORTS = [on_hopper(AttentionPath(name), name) for name in ("cluster", "global")]
 
@@ -144,77 +184,25 @@ def without(call, *names):
     return {name: value for name, value in call.items() if name not in names}
 
 
-def _norm(tokens, call, name):
-    if call.get(name) is None:
-        return tokens
-    rows = tokens.flatten(-2).to(torch.promote_types(tokens.dtype, torch.float32))
-    if call[name] == "layer":
-        rows = rows - rows.mean(-1, keepdim=True)
-    rows = rows / (rows.square().mean(-1, keepdim=True) + call.get("eps", 1e-5)).sqrt()
-    rows = rows * call.get(f"{name}_weight", 1) + call.get(f"{name}_bias", 0)
-    return rows.to(tokens.dtype).reshape(tokens.shape)
-
-
-def _mask(queries, keys, call):
-    left, right = call.get("window") or (-1, -1)
-    mask = torch.ones(queries, keys, dtype=torch.bool, device=call["q"].device)
-    if call.get("causal"):
-        mask = mask.tril(keys - queries)
-    if right >= 0:
-        mask = mask.tril(keys - queries + right)
-    return mask.triu(keys - queries - left) if left >= 0 else mask
-
-
-def _attend(q, k, v, call):
-    group = q.shape[-2] // k.shape[-2]
-    k, v = (each.repeat_interleave(group, -2).transpose(-2, -3) for each in (k, v))
-    q = q.transpose(-2, -3)
-    scale = call.get("scale", q.shape[-1] ** -0.5)
-    mask = _mask(q.shape[-2], k.shape[-2], call)
-    activation = call.get("activation", "gelu_tanh")
-    if activation == "softmax" and mask.numel() > 0:
-        sees = mask.any(-1, keepdim=True)
-        with sdpa_kernel(SDPBackend.MATH):
-            output = F.scaled_dot_product_attention(q, k, v, mask | ~sees, scale=scale) * sees
-    else:
-        weights = ACTIVATIONS[None if activation == "softmax" else activation](q @ k.mT * scale)
-        output = (weights * mask) @ v
-    return output.transpose(-2, -3)
-
-
-def _block(q, k, v, call):
-    normed = _norm(q, call, "pre_norm")
-    total = _attend(normed, k, v, call)
-    total = _norm(total + normed if call.get("inner_residual") else total, call, "post_norm")
-    return total + q if call.get("outer_residual") else total
-
-
-def _sequences(tensor, offsets):
-    if offsets is None:
-        return tensor.unbind()
-    return [tensor[start:end] for start, end in pairwise(offsets.long().tolist())]
-
-
-def unfused(call):
-    """What a user would write, in the call's dtype: one sequence at a time, or a dense batch."""
-    q, offsets, key_offsets = call["q"], call.get("cu_seqlens_q"), call.get("cu_seqlens_k")
-    if offsets is None and key_offsets is None:
-        return (_block(q.expand(len(call["k"]), -1, -1, -1), call["k"], call["v"], call),)
-    ks, vs = _sequences(call["k"], key_offsets), _sequences(call["v"], key_offsets)
-    qs = _sequences(q.expand(len(ks), -1, -1, -1) if offsets is None else q, offsets)
-    outputs = [_block(*each, call) for each in zip(qs, ks, vs, strict=True)]
-    if offsets is None:
-        return (torch.stack(outputs),)
-    before, after = q[: int(offsets[0])], q[int(offsets[-1]) :]
-    return (torch.cat([torch.zeros_like(before), *outputs, torch.zeros_like(after)]),)
-
-
-def exact(call):
-    return unfused(map_tensors(torch.Tensor.double, call))
-
-
 def assert_matches(results, call):
     assert_accurate(results, exact(call), unfused(call))
+
+
+def assert_gradients_match(grads, call, upstream, wanted=TENSORS):
+    names = [name for name in wanted if name in call]
+    exacts = exact_gradients(call, [upstream], wanted, unfused)
+    baselines = gradients(unfused, call, [upstream], wanted)
+    only_q_is_packed = "cu_seqlens_q" in call and "cu_seqlens_k" not in call
+    is_short = call["cu_seqlens_q"].diff() <= LONG if only_q_is_packed else None
+    for name, grad, truth, baseline in zip(names, grads, exacts, baselines, strict=True):
+        if grad.dtype == torch.float32 != call["q"].dtype:
+            # With no last rounding to dwarf them, the largest of so few errors is a matter of luck.
+            assert (grad.shape, grad.dtype) == (baseline.shape, baseline.dtype)
+            assert (grad - truth).norm() <= ERROR_ALLOWANCE * (baseline - truth).norm(), name
+        else:
+            assert_accurate([grad], [truth], [baseline])
+        if name in ("k", "v") and is_short is not None and not is_short.all():
+            assert_accurate([grad[is_short]], [truth[is_short]], [baseline[is_short]])
 
 
 def upstream_for(call):

@@ -1,4 +1,4 @@
-"""The values of every call that the kernel takes."""
+"""The values and the gradients of every call that the kernel takes."""
 
 import pytest
 import torch
@@ -6,28 +6,30 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import freenorm
+from attention_loop import unfused
 from attention_support import (
     AFFINE,
     BLOCK,
     CPU,
+    OPERATOR,
     TRANSPORTS,
     UNFUSED,
     assert_matches,
     make_call,
     on_paths,
-    unfused,
+    upstream_for,
 )
 from gradient_support import assert_equal
 from support import ACTIVATIONS, map_tensors
 
-pytestmark = on_paths(CPU, UNFUSED, *TRANSPORTS)
+pytestmark = on_paths(CPU, OPERATOR, UNFUSED, *TRANSPORTS)
 either_function = pytest.mark.parametrize("block", [{}, BLOCK], ids=["gdpa", "block"])
 
 
 @either_function
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_activation(path, dtype, block, activation):
-    path.check(make_call(path.device, dtype=dtype, block=block, activation=activation))
+    path.check_training(make_call(path.device, dtype=dtype, block=block, activation=activation))
 
 
 @pytest.mark.parametrize("pre_norm", ["layer", "rms", None])
@@ -36,7 +38,7 @@ def test_every_activation(path, dtype, block, activation):
 @pytest.mark.parametrize("outer", [False, True])
 def test_each_norm_and_residual_on_and_off(path, pre_norm, post_norm, inner, outer):
     block = dict(zip(BLOCK, (pre_norm, post_norm, inner, outer), strict=True))
-    path.check(make_call(path.device, heads=3, block=block))
+    path.check_training(make_call(path.device, heads=3, block=block))
 
 
 def test_the_defaults_are_the_whole_block(path):
@@ -58,42 +60,45 @@ def test_a_missing_residual_would_be_noticed(path, residual):
 @pytest.mark.parametrize("affine", [*([name] for name in AFFINE), AFFINE], ids="+".join)
 @pytest.mark.parametrize("affine_dtype", [None, torch.float32])
 def test_affine_parameters(path, dtype, affine, affine_dtype):
-    path.check(
+    path.check_training(
         make_call(path.device, heads=3, dtype=dtype, affine=affine, affine_dtype=affine_dtype)
     )
 
 
 def test_an_rms_pre_norm_takes_a_bias_and_a_large_eps(path):
-    path.check(make_call(path.device, affine=AFFINE, pre_norm="rms", eps=0.5))
+    path.check_training(make_call(path.device, affine=AFFINE, pre_norm="rms", eps=0.5))
 
 
 @either_function
 @pytest.mark.parametrize("keys", [1, 7, 64, 65, 127, 128])
 def test_key_counts(path, block, keys):
-    path.check(make_call(path.device, keys=keys, block=block))
+    path.check_training(make_call(path.device, keys=keys, block=block))
 
 
 @pytest.mark.parametrize("heads", range(1, 17))
 def test_head_counts(path, heads):
-    path.check(make_call(path.device, heads=heads, keys=24, affine=AFFINE))
+    path.check_training(make_call(path.device, heads=heads, keys=24, affine=AFFINE))
 
 
 @either_function
 @pytest.mark.parametrize("dense", [(1, 1), (3, 63), (2, 64), (5, 65), (1, 385)], ids=str)
 def test_dense_queries(path, block, dense):
-    path.check(make_call(path.device, dense=dense, keys=40, block=block))
+    path.check_training(make_call(path.device, dense=dense, keys=40, block=block))
 
 
 @pytest.mark.parametrize("scale", [0, -0.25, 1])
 def test_any_finite_scale(path, scale):
-    path.check(make_call(path.device, scale=scale))
+    path.check_training(make_call(path.device, scale=scale))
 
 
-def test_inputs_are_not_modified(path):
+def test_inputs_and_the_upstream_gradient_are_not_modified(path):
     call = make_call(path.device, affine=AFFINE, padding=(3, 5))
-    before = map_tensors(torch.clone, call)
+    upstream = upstream_for(call)
+    tensors = [upstream, *filter(torch.is_tensor, call.values())]
+    before = map_tensors(torch.clone, tensors)
     path.run(call)
-    assert all(torch.equal(call[name], t) for name, t in before.items() if torch.is_tensor(t))
+    path.gradients(call, upstream)
+    assert_equal(tensors, before)
 
 
 def test_autocast_casts_q_k_and_v_but_no_parameter(path, dtype):
@@ -118,9 +123,16 @@ def test_random_calls(path):
         outer_residual=st.booleans(),
         affine=st.sets(st.sampled_from(AFFINE)),
     )
-    def check(affine, **options):
+    def check(lengths, affine, **options):
         torch.manual_seed(0)
         affine = [name for name in sorted(affine) if options[name.rpartition("_")[0]]]
-        path.check(make_call(path.device, affine=affine, **options))
+        path.check(make_call(path.device, lengths, affine=affine, **options))
+        if not path.uses_the_operators:
+            return
+        # Two errors can be compared only if many roundings make up each. That takes many tokens,
+        # and no token whose attention is so small by chance that the post-norm magnifies it.
+        if options["post_norm"] and not options["inner_residual"]:
+            options["keys"] = max(options["keys"], 32)
+        path.check_gradients(make_call(path.device, [*lengths, 150], affine=affine, **options))
 
     check()

@@ -1,54 +1,52 @@
 """Gradients, through PyTorch's operators and through the operator's node."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from attention_loop import unfused
 from attention_support import (
     AFFINE,
-    BLOCK,
     CPU,
     FUSED,
+    OPERATOR,
     TENSORS,
-    AttentionPath,
+    TRANSPORTS,
+    assert_gradients_match,
     make_call,
-    pretend_hopper,
+    on_paths,
     run,
-    unfused,
     upstream_for,
 )
+from freenorm._attention.call import split
+from freenorm._plan import PATHS, forced
 from gradient_support import (
     OperatorCalls,
     assert_equal,
     assert_gradients_accurate,
+    exact_gradients,
     forward,
     gradients,
+    subsets,
 )
-from support import ACTIVATIONS, map_tensors
+from support import assert_accurate, map_tensors, misaligned
 
-on_the_cpu = pytest.mark.parametrize("path", [CPU, "operator"], indirect=True)
-through_the_node = pytest.mark.parametrize("path", ["operator", FUSED], indirect=True)
+on_the_cpu = on_paths(CPU, OPERATOR)
+through_the_node = on_paths(OPERATOR, FUSED)
 
 
-@pytest.fixture(params=[CPU, "operator", FUSED])
-def path(request, monkeypatch):
-    if request.param != "operator":
-        return request.param
-    pretend_hopper(monkeypatch)
-    return AttentionPath("cpu")
+@pytest.fixture(params=[CPU, OPERATOR, FUSED])
+def path(request):
+    return request.param
 
 
 @pytest.fixture
 def call(path):
     return make_call(path.device, (40, 0, 1, 70), keys=16, padding=(0, 3), affine=AFFINE)
-
-
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("block", [{}, BLOCK], ids=["gdpa", "block"])
-def test_every_activation(path, activation, block):
-    path.check_gradients(make_call(path.device, keys=16, block=block, activation=activation))
 
 
 @pytest.mark.parametrize("dense", [(3, 33), None], ids=["dense", "packed"])
@@ -58,9 +56,16 @@ def test_every_tensor_gets_a_gradient_of_its_dtype(path, dtype, dense, affine_dt
     path.check_gradients(make_call(path.device, dense=dense, keys=16, **options))
 
 
-@pytest.mark.parametrize("name", TENSORS)
-def test_one_tensor_alone(path, call, name):
-    path.check_gradients(call, [name])
+@on_paths(CPU, OPERATOR, *TRANSPORTS)
+def test_every_subset_of_the_tensors(path):
+    call = make_call(path.device, (200, 0, 1, 330), heads=3, keys=16, affine=AFFINE)
+    path = replace(path, sm_count=8)  # Each team then has several tiles.
+    upstream = upstream_for(call)
+    exacts = exact_gradients(call, [upstream], TENSORS, unfused)
+    baselines = gradients(unfused, call, [upstream], TENSORS)
+    for wanted in subsets(TENSORS):
+        expected = ([each[TENSORS.index(name)] for name in wanted] for each in (exacts, baselines))
+        assert_accurate(path.gradients(call, upstream, wanted), *expected)
 
 
 @on_the_cpu
@@ -70,10 +75,12 @@ def test_one_tensor_alone(path, call, name):
     [
         {"affine": AFFINE},
         {"affine": AFFINE, "dense": (2, 3), "pre_norm": "rms"},
+        {"affine": AFFINE[:2], "post_norm": None, "outer_residual": False, "eps": 0.5},
+        {"affine": AFFINE[2:], "pre_norm": None, "inner_residual": False, "eps": 0.5},
         {"block": {}},
         {"keys": (2, 3, 0), "activation": "softmax", "causal": True, "key_heads": 1, "size": 4},
     ],
-    ids=["packed", "dense", "gdpa", "masked_softmax"],
+    ids=["packed", "dense", "pre_norm", "post_norm", "gdpa", "masked_softmax"],
 )
 def test_finite_differences(path, check, options):
     options = {"keys": 3, "padding": (1, 1), "dtype": torch.float64} | options
@@ -84,7 +91,8 @@ def test_finite_differences(path, check, options):
     def function(*tensors):
         return run(call | dict(zip(names, tensors, strict=True)))
 
-    assert check(function, leaves, fast_mode=True)
+    with path.forced():
+        assert check(function, leaves, fast_mode=True)
 
 
 def test_one_tensor_as_q_k_and_v(path):
@@ -105,15 +113,18 @@ def test_one_tensor_as_q_k_and_v(path):
         lambda t: t[:1].expand_as(t),
         lambda t: t.permute(2, 1, 0).contiguous().permute(2, 1, 0),
         lambda t: t.repeat_interleave(2, -1)[..., ::2],
+        lambda t: t.transpose(0, 1).contiguous().transpose(0, 1),
+        lambda t: torch.stack([t * torch.nan, t], 1)[:, 1],
+        misaligned,
     ],
-    ids=["scalar", "row", "transposed", "every_other"],
+    ids=["scalar", "row", "transposed", "every_other", "heads_first", "spaced", "misaligned"],
 )
 def test_strided_upstream_gradients_are_read_and_not_modified(path, call, view):
     upstream = view(upstream_for(call))
-    packed = upstream.contiguous()
+    packed = upstream.clone(memory_format=torch.contiguous_format)
     grads = path.gradients(call, upstream)
     assert_equal(upstream, packed)
-    assert_gradients_accurate(grads, call, [packed], TENSORS, unfused)
+    assert_gradients_match(grads, call, packed)
 
 
 def test_a_long_sum(path):
@@ -142,6 +153,27 @@ def test_a_retained_graph_and_a_result_modified_in_place(path, call):
     expected = path.gradients(call, upstream, ["q"])
     for _ in range(2):
         assert_equal(torch.autograd.grad(output, q, upstream, retain_graph=True), expected)
+
+
+@on_paths(OPERATOR)
+def test_a_batch_of_upstream_gradients(path, call):
+    upstreams = torch.stack([upstream_for(call), upstream_for(call)])
+    q = call["q"].clone().requires_grad_()
+    (grads,) = torch.autograd.grad(path.run(call | {"q": q}), q, upstreams, is_grads_batched=True)
+    for grad, upstream in zip(grads, upstreams, strict=True):
+        assert_gradients_match([grad], call, upstream, ["q"])
+
+
+@through_the_node
+@pytest.mark.parametrize("name", ["cluster", "global", "unfused"])
+def test_the_backward_pass_can_be_forced_on_its_own(path, call, name):
+    upstream = upstream_for(call)
+    backward = forward(path.run, call, TENSORS)
+    with forced(name, sm_count=9, backward=True), OperatorCalls() as calls:
+        grads = backward([upstream])
+    assert_gradients_match(grads, call, upstream)
+    requests = [list(split(arguments)[0].request) for arguments in calls.arguments.values()]
+    assert requests == ([] if name == "unfused" else [[PATHS.index(name), 0, 0, 0, 9, 0]])
 
 
 def test_a_gradient_penalty(path, call):

@@ -10,8 +10,11 @@ from attention_support import (
     BLOCK,
     CPU,
     FUSED,
+    OPERATOR,
+    TENSORS,
     TRANSPORTS,
     UNFUSED,
+    assert_gradients_match,
     assert_matches,
     make_call,
     nested,
@@ -22,9 +25,9 @@ from attention_support import (
     without,
 )
 from freenorm._attention import checks
-from gradient_support import assert_equal
+from gradient_support import assert_equal, gradients
 
-everywhere = on_paths(CPU, UNFUSED, *TRANSPORTS)
+everywhere = on_paths(CPU, OPERATOR, UNFUSED, *TRANSPORTS)
 either_function = pytest.mark.parametrize("block", [{}, BLOCK], ids=["gdpa", "block"])
 
 UNEVEN = (1, 127, 128, 129, 0, 1025)
@@ -37,7 +40,7 @@ BAD_OFFSETS = [(0, 90, 40), (0, 5, 200), (-7, 5, 133), (170, 180, 190), (2**31 -
 def test_offsets_of_either_dtype_and_any_stride(path, dtype, stride):
     call = make_call(path.device, keys=16)
     table = torch.full((5, stride), -1, dtype=dtype, device=path.device)
-    path.check(call | {"cu_seqlens_q": table[:, -1].copy_(call["cu_seqlens_q"])})
+    path.check_training(call | {"cu_seqlens_q": table[:, -1].copy_(call["cu_seqlens_q"])})
 
 
 @everywhere
@@ -52,15 +55,39 @@ def test_offsets_of_either_dtype_and_any_stride(path, dtype, stride):
     ],
 )
 def test_sequence_lengths(path, lengths):
-    path.check(make_call(path.device, lengths, heads=3, keys=9))
+    call = make_call(path.device, lengths, heads=3, keys=9)
+    path.check(call)
+    if len(lengths) < 100:
+        path.check_gradients(call)
+
+
+@on_paths(OPERATOR, *TRANSPORTS)
+@pytest.mark.parametrize("empty", [1, 1100])
+def test_runs_of_empty_sequences_among_the_gradients(path, empty):
+    """The loop, which is slow, gets the batch without them."""
+    lengths = (1,) * 30 + (65, 200)
+    short = make_call(path.device, lengths, heads=3, keys=4, affine=AFFINE)
+    spaced = (0,) * empty + lengths[:-2] + (0,) * empty + lengths[-2:] + (0,) * empty
+    call = short | {"cu_seqlens_q": offsets_of(spaced, path.device)}
+    has_rows = call["cu_seqlens_q"].diff() > 0
+    for name in "kv":
+        call[name] = short[name].new_full((len(spaced), 4, 3, 128), torch.nan)
+        call[name][has_rows] = short[name]
+    upstream = upstream_for(short)
+    grad_q, *of_keys, pre_gain, pre_bias, post_gain = path.gradients(call, upstream)
+    assert not any(grad[~has_rows].any() for grad in of_keys)
+    grads = grad_q, *(grad[has_rows] for grad in of_keys), pre_gain, pre_bias, post_gain
+    assert_gradients_match(grads, short, upstream)
 
 
 @on_paths(CPU, *TRANSPORTS)
 @either_function
 @pytest.mark.parametrize("sm_count", [8, 9, 78])
 def test_small_gpus(path, block, sm_count):
-    call = make_call(path.device, UNEVEN, heads=3, keys=20, block=block)
-    replace(path, sm_count=sm_count).check(call)
+    """Few teams take whole sequences, and many split them."""
+    affine = AFFINE if block else ()
+    call = make_call(path.device, UNEVEN, heads=3, keys=100, block=block, affine=affine)
+    replace(path, sm_count=sm_count).check_training(call)
 
 
 @on_paths(*TRANSPORTS)
@@ -69,7 +96,11 @@ def test_small_gpus(path, block, sm_count):
 def test_many_tiles_for_each_sm(path, heads, longest):
     lengths = torch.randint(0, 400, (100,)).tolist()
     lengths[37] = longest
-    path.check(make_call(path.device, lengths, heads=heads, affine=AFFINE, padding=(5, 300)))
+    call = make_call(path.device, lengths, heads=heads, affine=AFFINE, padding=(5, 300))
+    if longest:
+        path.check_training(call)
+    else:
+        path.check(call)
 
 
 @on_paths(UNFUSED, *TRANSPORTS)
@@ -78,6 +109,10 @@ def test_65536_sequences_of_one_query(path):
     packed = {"q": call["q"][:, 0], "cu_seqlens_q": offsets_of([1] * 65536, path.device)}
     assert_matches([path.run(call | packed)[0][:, None]], call)
     path.check(call)
+    if path.uses_the_operators:
+        upstream = upstream_for(call)
+        grad_q, grad_k, grad_v = path.gradients(call | packed, upstream[:, 0])
+        assert_gradients_match([grad_q[:, None], grad_k, grad_v], call, upstream)
 
 
 @everywhere
@@ -144,7 +179,7 @@ def test_a_neighbours_nan_reaches_no_output_or_gradient(path, block, kept, spoil
     assert_equal(of_the_sequence(), clean)
 
 
-@on_paths(CPU, FUSED)
+@on_paths(CPU, OPERATOR, *TRANSPORTS)
 @pytest.mark.parametrize("eps", [1e-5, 0])
 def test_padding_reaches_no_gradient(path, eps):
     call = make_call(path.device, (5, 128), padding=(2, 25), keys=7, affine=AFFINE, eps=eps)
@@ -171,19 +206,20 @@ def test_pytorchs_operators_clamp_offsets_that_cannot_be_checked(path, monkeypat
 @on_paths(*TRANSPORTS)
 @pytest.mark.parametrize("offsets", [*BAD_OFFSETS, (0, 2**32 + 5, -(2**40))], ids=str)
 def test_bad_offsets_do_the_kernel_no_harm(path, offsets):
-    call = make_call(path.device, (80, 80), keys=7)
+    call = make_call(path.device, (80, 80), keys=7, affine=AFFINE)
     dtype = torch.int32 if max(offsets) < 2**31 else torch.int64
     bad = torch.tensor(offsets, dtype=dtype, device=path.device)
-    # The output will be cut from the gap among these.
-    fences = [torch.ones_like(call["q"]) for _ in range(9)]
-    del fences[4]
+    # The output, the kept rows and q's gradient will be cut from the gaps among these.
+    fences = [torch.ones_like(call["q"]) for _ in range(13)]
+    del fences[3::3]
     with path.forced():
         run(call | {"cu_seqlens_q": bad})
+        gradients(run, call | {"cu_seqlens_q": bad}, fences[:1], TENSORS)
     assert (torch.stack(fences) == 1).all()
-    path.check(call)
+    path.check_training(call)
 
 
-@on_paths(CPU, UNFUSED, FUSED)
+@on_paths(CPU, OPERATOR, UNFUSED, FUSED)
 @either_function
 def test_a_nested_q_gives_a_nested_result_and_gradient(path, block):
     call = make_call(path.device, keys=16, block=block)

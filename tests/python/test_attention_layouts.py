@@ -9,13 +9,15 @@ from attention_support import (
     TENSORS,
     TRANSPORTS,
     UNFUSED,
+    assert_gradients_match,
     assert_matches,
     make_call,
     offsets_of,
     on_paths,
+    upstream_for,
 )
 from gradient_support import assert_equal
-from support import misaligned
+from support import map_tensors, misaligned
 
 everywhere = on_paths(CPU, UNFUSED, *TRANSPORTS)
 dense_and_packed = pytest.mark.parametrize("dense", [(3, 70), None], ids=["dense", "packed"])
@@ -32,6 +34,18 @@ def among_nans(tensor, dim, extra):
     shape = list(tensor.shape)
     shape[dim] += extra
     return tensor.new_full(shape, torch.nan).narrow(dim, 0, tensor.shape[dim]).copy_(tensor)
+
+
+def check_views(path, call):
+    """The kernel's gradients have the same bits as for packed copies."""
+    output = path.check(call)
+    if path.uses_the_operators:
+        upstream = upstream_for(call)
+        packed = map_tensors(lambda t: t.clone(memory_format=torch.contiguous_format), call)
+        grads = path.gradients(call, upstream)
+        assert_equal(grads, path.gradients(packed, upstream))
+        assert all(grad.is_contiguous() for grad in grads)
+    return output
 
 
 VIEWS = {
@@ -51,7 +65,7 @@ VIEWS = {
 @pytest.mark.parametrize("view", VIEWS)
 def test_strided_views(path, dense, view):
     call = make_call(path.device, dense=dense, heads=3, keys=20)
-    output = path.check(call | {name: VIEWS[view](call[name]) for name in "qkv"})
+    output = check_views(path, call | {name: VIEWS[view](call[name]) for name in "qkv"})
     assert output.is_contiguous()
 
 
@@ -64,7 +78,7 @@ def test_views_of_one_projection(path, dim, is_packed):
     call |= {"q": q, "k": k, "v": v}
     if is_packed:
         call |= {"q": q.flatten(0, 1), "cu_seqlens_q": offsets_of((5, 140, 65), path.device)}
-    path.check(call)
+    check_views(path, call)
 
 
 @everywhere
@@ -72,22 +86,23 @@ def test_views_of_one_projection(path, dim, is_packed):
 @pytest.mark.parametrize("dim", range(4))
 def test_expanded_tensors(path, names, dim):
     call = make_call(path.device, dense=(3, 70), keys=20, pre_norm="rms")
-    path.check(call | {name: call[name].narrow(dim, 0, 1).expand_as(call[name]) for name in names})
+    views = {name: call[name].narrow(dim, 0, 1).expand_as(call[name]) for name in names}
+    check_views(path, call | views)
 
 
 @everywhere
 @pytest.mark.parametrize("name", [*TENSORS, "cu_seqlens_q"])
 def test_misaligned_views(path, name):
     call = make_call(path.device, keys=20, affine=AFFINE)
-    assert_equal(path.run(call | {name: misaligned(call[name])})[0], path.check(call))
+    assert_equal(check_views(path, call | {name: misaligned(call[name])}), path.run(call)[0])
 
 
 @everywhere
 @pytest.mark.parametrize("name", AFFINE)
 def test_strided_and_expanded_parameters(path, name):
     call = make_call(path.device, keys=20, affine=AFFINE)
-    path.check(call | {name: restrided(call[name], (3,))})
-    path.check(call | {name: call[name][:1].expand(256)})
+    check_views(path, call | {name: restrided(call[name], (3,))})
+    check_views(path, call | {name: call[name][:1].expand(256)})
 
 
 @on_paths(CPU, *TRANSPORTS)
@@ -113,17 +128,22 @@ def test_three_rows_that_lie_2_to_the_30_apart(path, name, dense, dim):
     call = make_call(path.device, (1, 1, 1), dense=dense, keys=3)
     strides = list(call[name].stride())
     strides[dim] = 2**30
-    assert_matches(path.run(call | {name: restrided(call[name], strides)}), call)
+    spread = call | {name: restrided(call[name], strides)}
+    assert_matches(path.run(spread), call)
+    upstream = upstream_for(call)
+    assert_equal(path.gradients(spread, upstream), path.gradients(call, upstream))
 
 
 @on_paths(*TRANSPORTS)
 def test_more_than_2_to_the_31_elements(path):
     call = make_call(path.device, (200, 300), keys=20)
     tokens = 2**23 + 128
-    q = call["q"].new_zeros(tokens, 2, 128)
-    q[-500:] = call["q"]
+    q, upstream = (call["q"].new_zeros(tokens, 2, 128) for _ in range(2))
+    q[-500:], upstream[-500:] = call["q"], upstream_for(call)
     offsets = offsets_of((tokens - 300, 300), path.device)
-    (output,) = path.run(call | {"q": q, "cu_seqlens_q": offsets})
+    output, (grad_q, *of_keys) = path.step(call | {"q": q, "cu_seqlens_q": offsets}, upstream)
     assert_matches([output[-500:]], call)
-    # A query of zeros gives zeros, so a store that wrapped around would show here.
+    assert_gradients_match([grad_q[-500:], *of_keys], call, upstream[-500:])
+    # Rows of zeros give zeros, so a store that wrapped around would show here.
     assert not output[: 2**16].any()
+    assert not grad_q[: 2**16].any()

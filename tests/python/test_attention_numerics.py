@@ -3,11 +3,21 @@
 import pytest
 import torch
 
-from attention_support import AFFINE, CPU, TRANSPORTS, UNFUSED, exact, make_call, on_paths
+from attention_loop import exact
+from attention_support import (
+    AFFINE,
+    CPU,
+    OPERATOR,
+    TRANSPORTS,
+    UNFUSED,
+    make_call,
+    on_paths,
+    upstream_for,
+)
 from gradient_support import assert_equal
 from support import ACTIVATIONS, alt, assert_rounds_to
 
-pytestmark = on_paths(CPU, UNFUSED, *TRANSPORTS)
+pytestmark = on_paths(CPU, OPERATOR, UNFUSED, *TRANSPORTS)
 
 NORMS = {
     "layer": {"pre_norm": "layer", "post_norm": None},
@@ -109,24 +119,42 @@ def test_gains_of_zero(path):
     gain = torch.tensor([0, -2, 2**-12, 3], device=path.device).repeat(64).bfloat16()
     call = make_call(path.device, keys=16, affine=AFFINE)
     call |= {"pre_norm_weight": gain, "post_norm_weight": gain.roll(1)}
-    path.check(call)
-    path.check_gradients(call)
+    path.check_training(call)
 
 
-def test_a_large_residual_stream(path):
-    call = make_call(path.device, keys=16, affine=AFFINE)
-    call["q"] *= 64
-    path.check(call)
-    path.check(call | {"outer_residual": False})
+@pytest.mark.parametrize("std", [64, 1024])
+@pytest.mark.parametrize("outer", [False, True])
+def test_a_large_residual_stream(path, dtype, std, outer):
+    """It drowns the post-norm's rows in the output, and its gradient drowns the rest of q's."""
+    call = make_call(path.device, keys=16, dtype=dtype, affine=AFFINE, outer_residual=outer)
+    call["q"] *= std
+    path.check_training(call)
+
+
+@pytest.mark.parametrize("pre_norm", ["layer", "rms"])
+def test_gradients_with_a_large_mean(path, dtype, pre_norm):
+    options = {"affine": AFFINE, "pre_norm": pre_norm, "outer_residual": False}
+    call = make_call(path.device, heads=3, dtype=dtype, **options)
+    path.check_gradients(call | {"q": 1024 + 64 * call["q"]})
+
+
+@pytest.mark.parametrize("pre_norm", ["layer", "rms"])
+def test_gradients_where_one_value_dominates_each_row(path, dtype, pre_norm):
+    """Its gradient is then a small difference, in which a rounding of the kept rows would show."""
+    call = make_call(path.device, dtype=dtype, pre_norm=pre_norm, outer_residual=False)
+    call["q"][:, 1, 5] = 100 + 10 * call["q"][:, 1, 5]
+    call["v"] /= 8
     path.check_gradients(call)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_a_nan_or_an_infinity_stays_in_its_row(path, value):
     call = make_call(path.device, heads=3, keys=16)
-    clean = path.check(call)
+    upstream = upstream_for(call)
+    clean = path.check(call), *path.gradients(call, upstream, ["q"])
     call["q"][80, 1, 5] = value
-    (output,) = path.run(call)
-    assert not output[80].isfinite().all()
-    output[80] = clean[80]
-    assert_equal(output, clean)
+    spoilt = *path.run(call), *path.gradients(call, upstream, ["q"])
+    for result, expected in zip(spoilt, clean, strict=True):
+        assert not result[80].isfinite().all()
+        result[80] = expected[80]
+        assert_equal(result, expected)

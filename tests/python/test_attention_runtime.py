@@ -11,6 +11,7 @@ from attention_support import (
     TENSORS,
     TRANSPORTS,
     UNFUSED,
+    assert_gradients_match,
     assert_matches,
     make_call,
     nested,
@@ -20,7 +21,8 @@ from attention_support import (
     upstream_for,
     without,
 )
-from gradient_support import assert_equal, gradients
+from freenorm._cli.memory import peak_bytes
+from gradient_support import assert_equal, forward, gradients
 from runtime_support import (
     DELAY_CYCLES,
     assert_passes_in_a_fresh_process,
@@ -96,10 +98,29 @@ def test_the_same_bits_on_two_streams_beside_a_busy_one(call):
     check(assert_repeats_beside_a_busy_stream(lambda: run(call)), call)
 
 
-@on_paths(FUSED)
-def test_gradients_have_the_same_bits_too(call):
+@fused
+def test_gradients_have_the_same_bits_too(path, call):
     upstream = upstream_for(call)
-    check(assert_repeats_beside_a_busy_stream(lambda: step(call, upstream))[:1], call)
+    output, *grads = assert_repeats_beside_a_busy_stream(lambda: step(call, upstream))
+    check([output], call)
+    assert_equal(grads, path.gradients(call, upstream))
+    assert_gradients_match(grads, call, upstream)
+
+
+@fused
+def test_each_backward_pass_sees_all_of_a_delayed_one_before(call):
+    def chain(between):
+        q, grad = call["q"].detach().requires_grad_(), call["q"]
+        output = run(call | {"q": q})
+        torch.cuda._sleep(DELAY_CYCLES)  # Lets the launches queue up.
+        for _ in range(10):
+            (grad,) = torch.autograd.grad(output, q, grad, retain_graph=True)
+            between()
+        return grad
+
+    expected = chain(torch.cuda.synchronize)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert torch.equal(chain(lambda: None), expected)
 
 
 @on_a_gpu
@@ -147,16 +168,9 @@ def test_a_device_that_is_not_current(call):
     assert torch.cuda.current_device() == 0
 
 
-def peak_bytes(function):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    function()
-    return torch.cuda.max_memory_allocated() - before
-
-
 @fused
 @pytest.mark.parametrize("layout", ["packed", "projection", "heads_first"])
-def test_the_forward_pass_has_no_temporary_like_q(path, layout):
+def test_neither_pass_has_a_temporary_like_q(path, layout):
     dense = (4, 20000) if layout == "heads_first" else None
     call = make_call(path.device, (20000,) * 4, dense=dense, heads=4, affine=AFFINE)
     q = call["q"]
@@ -164,8 +178,14 @@ def test_the_forward_pass_has_no_temporary_like_q(path, layout):
         q = torch.stack([q, q], 1)[:, 1]
     if layout == "heads_first":
         q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    call["q"] = q
     with path.forced():
-        assert peak_bytes(lambda: run(call | {"q": q.requires_grad_()})) < 1.25 * q.nbytes
+        assert peak_bytes(lambda: run(call)) < 1.25 * q.nbytes
+        assert peak_bytes(lambda: forward(run, call, TENSORS)) < 2.25 * q.nbytes
+        backward = forward(run, call, TENSORS)
+    # Beside q's gradient, each SM has room for the parts of its two split sequences.
+    workspace = torch.cuda.get_device_properties().multi_processor_count * 2 * 2 * 128 * 128 * 4
+    assert peak_bytes(lambda: backward([q])) < 1.25 * q.nbytes + workspace
 
 
 @on_paths(UNFUSED)
@@ -183,9 +203,10 @@ graph = torch.cuda.CUDAGraph()
 with {path}.forced(), torch.cuda.graph(graph):
     (output,) = run(call | dict(q=q))
 graph.replay()
-output.backward(torch.ones_like(output))
+upstream = upstream_for(call)
+output.backward(upstream)
 assert_matches([output.detach()], call)
-assert q.grad.isfinite().all()
+assert_gradients_match([q.grad], call, upstream, ["q"])
 """
 
 

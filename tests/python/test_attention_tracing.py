@@ -2,23 +2,26 @@
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
 
 from attention_support import (
     AFFINE,
+    BLOCK,
     CPU,
     FUSED,
+    OPERATOR,
     TENSORS,
-    AttentionPath,
+    assert_gradients_match,
     assert_matches,
     make_call,
     nested,
-    pretend_hopper,
     run,
-    unfused,
     upstream_for,
     without,
 )
-from gradient_support import OperatorCalls, assert_equal, assert_gradients_accurate, gradients
+from gradient_support import OperatorCalls, assert_equal, gradients
+from support import map_tensors
 
 
 def on_routes(*routes):
@@ -26,13 +29,10 @@ def on_routes(*routes):
 
 
 @pytest.fixture
-def path(request, monkeypatch):
+def path(request):
     torch.compiler.reset()
-    if request.param == "operator":
-        pretend_hopper(monkeypatch)
-    path = AttentionPath("cpu") if request.param == "operator" else request.param
-    with path.forced():
-        yield path
+    with request.param.forced():
+        yield request.param
 
 
 def compile_for(path, function=run):
@@ -46,18 +46,33 @@ def check_training(compiled, call):
         assert_matches([results[0].detach()], call)
         return results
 
-    upstream = [upstream_for(call)]
-    grads = gradients(checked, call, upstream, TENSORS)
-    assert_gradients_accurate(grads, call, upstream, TENSORS, unfused)
+    upstream = upstream_for(call)
+    assert_gradients_match(gradients(checked, call, [upstream], TENSORS), call, upstream)
 
 
-@on_routes("operator", FUSED)
+@on_routes(OPERATOR, FUSED)
 def test_one_training_graph_for_all_lengths_and_batches(path):
     compiled = compile_for(path)
     for index, lengths in enumerate([(70, 0, 1, 130), (9, 200, 3, 3, 0, 65, 1)]):
         call = make_call(path.device, lengths, keys=20 + index, affine=AFFINE, padding=(0, 3))
         with torch._dynamo.config.patch(error_on_recompile=index > 0):
             check_training(compiled, call)
+
+
+@on_routes(OPERATOR)
+@pytest.mark.parametrize("block", [{}, BLOCK], ids=["gdpa", "block"])
+def test_a_compiled_step_runs_each_operator_once(path, block):
+    operators = []
+
+    def record(graph, _):
+        targets = [str(node.target) for node in graph.graph.nodes]
+        operators.append([name for name in targets if name.startswith("freenorm")])
+        return make_boxed_func(graph.forward)
+
+    backend = aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend=backend)
+    check_training(compiled, make_call(path.device, dense=(3, 30), keys=20, block=block))
+    assert operators == [["freenorm._attention.default"], ["freenorm._attention_backward.default"]]
 
 
 @on_routes(CPU)
@@ -71,7 +86,7 @@ def test_pytorchs_operators_trace_with_every_variant_at_once(path):
             check_training(compiled, call)
 
 
-@on_routes("operator", FUSED)
+@on_routes(OPERATOR, FUSED)
 def test_a_permuted_q_of_any_length_under_autocast(path):
     compiled = compile_for(path)
     for length in (130, 257, 1, 0):
@@ -86,7 +101,7 @@ def test_a_permuted_q_of_any_length_under_autocast(path):
         assert output.is_contiguous()
 
 
-@on_routes("operator", FUSED)
+@on_routes(OPERATOR, FUSED)
 def test_a_nested_q_traces(path):
     call = make_call(path.device, keys=20)
     q = nested(call["q"], call["cu_seqlens_q"])
@@ -95,7 +110,7 @@ def test_a_nested_q_traces(path):
     assert_equal(output.values(), run(call)[0])
 
 
-@on_routes(CPU, "operator")
+@on_routes(CPU, OPERATOR)
 def test_a_program_exported_without_gradients_runs_and_trains(path):
     call = make_call(path.device, keys=20, affine=AFFINE)
     names = (*TENSORS, "cu_seqlens_q")
@@ -109,18 +124,27 @@ def test_a_program_exported_without_gradients_runs_and_trains(path):
     check_training(lambda call: program([call[name] for name in names]), call)
 
 
-@on_routes("operator", FUSED)
-def test_the_operator_passes_opcheck(path):
-    call = make_call(path.device, keys=20, affine=AFFINE)
+@on_routes(OPERATOR, FUSED)
+@pytest.mark.parametrize("pre_norm", ["layer", "rms", None])
+def test_the_operators_pass_opcheck(path, pre_norm):
+    affine = AFFINE if pre_norm else ()
+    call = make_call(
+        path.device, keys=20, affine=affine, pre_norm=pre_norm, post_norm=pre_norm and "rms"
+    )
     with OperatorCalls() as calls:
-        run(call | {"q": call["q"].requires_grad_()})
-    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
-    operator = torch.ops.freenorm._attention.default
-    outcomes = torch.library.opcheck(operator, calls.arguments["attention"], test_utils=checks)
-    assert outcomes == dict.fromkeys(checks, "SUCCESS")
+        gradients(run, call, [call["q"]], ["q", "v", "pre_norm_bias"])
+    for name in ("attention", "attention_backward"):
+        checks, arguments = ["test_schema", "test_faketensor"], calls.arguments[name]
+        if name == "attention":
+            checks.append("test_autograd_registration")
+        else:
+            arguments = map_tensors(torch.Tensor.detach, arguments)
+        operator = getattr(torch.ops.freenorm, f"_{name}").default
+        outcomes = torch.library.opcheck(operator, arguments, test_utils=checks)
+        assert outcomes == dict.fromkeys(checks, "SUCCESS")
 
 
-@on_routes(CPU, "operator", FUSED)
+@on_routes(CPU, OPERATOR, FUSED)
 def test_vmap(path):
     call = make_call(path.device, keys=20)
     stacked = torch.stack([call["q"], -call["q"]])

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import freenorm
+from attention_loop import exact
 from attention_support import (
     AFFINE,
     BLOCK,
     CPU,
     AttentionPath,
-    exact,
     make_call,
     nested,
     on_paths,
