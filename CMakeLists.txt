@@ -38,6 +38,8 @@ if(FREENORM_HAS_CUDA)
   include(cmake/Cutlass.cmake)
 
   add_library(freenorm_hopper OBJECT
+    src/attention/backward.cu
+    src/attention/finish_key_gradients.cu
     src/attention/forward.cu
     src/decode/decode.cu
     src/gemm/epilogues/norm_backward_bf16.cu
@@ -59,6 +61,8 @@ if(FREENORM_HAS_CUDA)
   add_library(freenorm STATIC
     src/gemm/unfused_epilogue.cu
     src/host/attention.cpp
+    src/host/attention_backward.cpp
+    src/host/attention_launch.cpp
     src/host/cublaslt.cpp
     src/host/device_facts.cpp
     src/host/gemm_launch.cpp

@@ -3,6 +3,7 @@
 
 #include "freenorm/activation.h"
 #include "freenorm/attention.h"
+#include "freenorm/attention_backward.h"
 #include "freenorm/backward.h"
 #include "freenorm/linear_norm.h"
 #include "freenorm/norm.h"

@@ -26,6 +26,7 @@ enum class Operation : std::uint8_t {
   kNormalizeBackward,
   kFoldBackward,
   kAttention,
+  kAttentionBackward,
 };
 
 // Limits on the planner. Zero leaves a number free.

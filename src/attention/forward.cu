@@ -213,8 +213,7 @@ __global__ __launch_bounds__(kThreads, 1) void attention_forward(
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (is_producer) {
-      in_one_lane(
-          [&] { ForwardProducer(params, storage.stages, storage.signals, cta.head()).run(share); });
+      ForwardProducer(params, storage.stages, storage.signals, cta.head()).run(share);
     } else {
       constexpr int kSpare = kWarpGroupSize - kWarpSize;
       zero_padding(results.padded, params.schedule.sequences, cta.head(),

@@ -49,7 +49,7 @@ struct ForwardRings {
         keys({stages.keys, kKeyStages, kKeysBytes}, signals.keys, Sharers::only_this_cta()) {}
 };
 
-// For one thread.
+// For a whole warp, of which one lane does the loading.
 class ForwardProducer {
  public:
   FREENORM_DEVICE ForwardProducer(const AttentionParams& params, ForwardStages& stages,
@@ -58,7 +58,9 @@ class ForwardProducer {
 
   FREENORM_DEVICE void run(Share share) {
     params_.schedule.for_each_piece(share, [&](Piece piece) {
-      const std::uint16_t key_stage = load_keys(piece);
+      load_keys(params_.k, piece, 1, kKeyBoxes);
+      const auto key_stage = static_cast<std::uint16_t>(rings_.keys.position());
+      load_keys(params_.v, piece, kHeadBoxes, 1);
 #pragma unroll 1
       for (int row = piece.begin; row < piece.end; row += kTileRows) {
         const int rows = piece.end - row;
@@ -67,15 +69,15 @@ class ForwardProducer {
     });
 #pragma unroll 1
     for (int group = 0; group < kAttentionGroups; ++group) {
-      send({}, 0);
+      rings_.queries.produce(0, [&](Stage) { tickets_[rings_.queries.latest()] = {}; });
     }
   }
 
  private:
-  // The boxes of each are in the order in which wgmma reads them: a depth's boxes are adjacent.
-  FREENORM_DEVICE std::uint16_t load_keys(Piece piece) {
-    const auto load = [&](const CUtensorMap& map, int key_pitch, int column_pitch) {
-      const Stage stage = rings_.keys.acquire(kKeysBytes);
+  // The pitches, in boxes, are such that those of one depth of the product are adjacent.
+  FREENORM_DEVICE void load_keys(const CUtensorMap& map, Piece piece, int key_pitch,
+                                 int column_pitch) {
+    rings_.keys.produce(kKeysBytes, [&](Stage stage) {
 #pragma unroll
       for (int key = 0; key < kKeyBoxes; ++key) {
 #pragma unroll
@@ -86,25 +88,19 @@ class ForwardProducer {
         }
       }
       rings_.keys.release_for((kAttentionGroups - piece.tiles()) * kWarpsPerGroup);
-    };
-    load(params_.k, 1, kKeyBoxes);
-    const int key_stage = rings_.keys.position();
-    load(params_.v, kHeadBoxes, 1);
-    return key_stage;
+    });
   }
 
   FREENORM_DEVICE void load_tile(Ticket ticket) {
-    const Stage stage = send(ticket, kTileBytes);
     const int entry = params_.schedule.sequences.batch_entry(ticket.sequence);
+    rings_.queries.produce(kTileBytes, [&](Stage stage) {
 #pragma unroll
-    for (int box = 0; box < kHeadBoxes; ++box) {
-      load_head_box(params_.q, {entry, head_, ticket.row, box * kBoxEdge},
-                    stage.data + box * kBoxBytes, *stage.full);
-    }
-  }
-
-  FREENORM_DEVICE Stage send(Ticket ticket, int bytes) {
-    return rings_.queries.acquire(bytes, [&](int stage) { tickets_[stage] = ticket; });
+      for (int box = 0; box < kHeadBoxes; ++box) {
+        load_head_box(params_.q, {entry, head_, ticket.row, box * kBoxEdge},
+                      stage.data + box * kBoxBytes, *stage.full);
+      }
+      tickets_[rings_.queries.latest()] = ticket;
+    });
   }
 
   const AttentionParams& params_;

@@ -17,27 +17,27 @@ struct Sequences {
   const void* offsets;  // `count + 1` of them, or null if each sequence has all of `rows`.
   bool has_wide_offsets;
   int count;
-  int rows;  // In one entry of q's batch. Packed sequences are all in the first.
+  int rows;  // In one entry of q's batch, which has at most kMaxExtent in all. Packed q has one.
 
   [[nodiscard]] FREENORM_HOST_DEVICE bool is_packed() const { return offsets != nullptr; }
 
   // The tokens before a sequence. Whatever the offsets hold, this stays within q.
-  [[nodiscard]] FREENORM_HOST_DEVICE std::int64_t offset(int sequence) const {
+  [[nodiscard]] FREENORM_HOST_DEVICE int offset(int sequence) const {
     if (!is_packed()) {
-      return std::int64_t{sequence} * rows;
+      return sequence * rows;
     }
     const std::int64_t stored = has_wide_offsets
                                     ? static_cast<const std::int64_t*>(offsets)[sequence]
                                     : static_cast<const std::int32_t*>(offsets)[sequence];
-    return stored < 0 ? 0 : stored > rows ? rows : stored;
+    return static_cast<int>(stored < 0 ? 0 : stored > rows ? rows : stored);
   }
 
   [[nodiscard]] FREENORM_HOST_DEVICE int batch_entry(int sequence) const {
     return is_packed() ? 0 : sequence;
   }
 
-  [[nodiscard]] FREENORM_HOST_DEVICE std::int64_t token(int sequence, int row) const {
-    return std::int64_t{batch_entry(sequence)} * rows + row;
+  [[nodiscard]] FREENORM_HOST_DEVICE int token(int sequence, int row) const {
+    return batch_entry(sequence) * rows + row;
   }
 };
 
@@ -66,6 +66,16 @@ FREENORM_HOST_DEVICE int count_lanes(Predicate predicate) {
 #endif
 }
 
+// For a value that all of a warp's lanes have. It proves that to the compiler, which then keeps
+// what follows from it in uniform registers.
+FREENORM_HOST_DEVICE int as_uniform(int value) {
+#ifdef __CUDA_ARCH__
+  return __shfl_sync(kWholeWarp, value, 0);
+#else
+  return value;
+#endif
+}
+
 // One team's stretch of the line.
 struct Share {
   std::int64_t begin;
@@ -90,28 +100,56 @@ struct AttentionSchedule {
     return {team * each, (team + 1) * each, sequence_at(team * each)};
   }
 
-  // Calls `function(piece)` for each that is not empty, in order.
+  // For a whole warp: calls `function(piece)` for each that is not empty, in order.
   template <class Function>
-  FREENORM_HOST_DEVICE void for_each_piece(Share share, Function function) const {
-    for (int sequence = share.first_sequence;
-         sequence < sequences.count && place(sequence) < share.end; ++sequence) {
+  FREENORM_HOST_DEVICE void for_each_piece(const Share& share, Function function) const {
+    for (int sequence = as_uniform(share.first_sequence);
+         sequence < sequences.count && as_uniform(place(sequence) < share.end ? 1 : 0) != 0;
+         ++sequence) {
       if (const Piece part = piece(sequence, share); part.begin < part.end) {
         function(part);
       }
     }
   }
 
-  [[nodiscard]] FREENORM_HOST_DEVICE Piece piece(int sequence, Share share) const {
-    const std::int64_t offset = sequences.offset(sequence);
-    const auto length = static_cast<int>(sequences.offset(sequence + 1) - offset);
+  // For a whole warp. If the team starts a sequence but does not end it, calls `function(teams_on)`
+  // for each team that has a piece of it, in order, and returns the sequence. If not, returns -1.
+  template <class Function>
+  FREENORM_HOST_DEVICE int for_each_sharer(int team, Function function) const {
+    const Share next = share(team + 1);
+    const auto piece_of = [&](int teams_on) {
+      const std::int64_t each = next.end - next.begin;
+      const std::int64_t end = next.begin + teams_on * each;
+      return piece(next.first_sequence, {end - each, end, 0});
+    };
+    if (const Piece own = sequences.count > 0 ? piece_of(0) : Piece{};
+        own.begin >= own.end || !own.starts_sequence || own.ends_sequence) {
+      return -1;
+    }
+    for (int teams_on = 0; team + teams_on < teams; ++teams_on) {
+      const Piece part = piece_of(teams_on);
+      if (part.begin < part.end) {
+        function(teams_on);
+      }
+      if (part.ends_sequence) {
+        break;
+      }
+    }
+    return next.first_sequence;
+  }
+
+  // For a whole warp.
+  [[nodiscard]] FREENORM_HOST_DEVICE Piece piece(int sequence, const Share& share) const {
+    const int offset = as_uniform(sequences.offset(sequence));
+    const int length = as_uniform(sequences.offset(sequence + 1)) - offset;
     const auto rows_before = [&](std::int64_t border) {
       const std::int64_t rows = border - offset - (std::int64_t{sequence} + 1) * gap;
       const std::int64_t in_tiles = rows <= 0 ? 0 : round_up<std::int64_t>(rows, kTileRows);
       return static_cast<int>(in_tiles < length ? in_tiles : length);
     };
-    const int first_row = sequences.is_packed() ? static_cast<int>(offset) : 0;
-    const int begin = rows_before(share.begin);
-    const int end = rows_before(share.end);
+    const int first_row = sequences.is_packed() ? offset : 0;
+    const int begin = as_uniform(rows_before(share.begin));
+    const int end = as_uniform(rows_before(share.end));
     return {sequence, first_row + begin, first_row + end, begin == 0, end == length};
   }
 

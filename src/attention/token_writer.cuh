@@ -60,8 +60,8 @@ FREENORM_DEVICE void zero_padding(const Heads& result, const Sequences& sequence
     }
   };
   if (sequences.is_packed()) {
-    zero(0, static_cast<int>(sequences.offset(0)));
-    zero(static_cast<int>(sequences.offset(sequences.count)), sequences.rows);
+    zero(0, sequences.offset(0));
+    zero(sequences.offset(sequences.count), sequences.rows);
   }
 }
 

@@ -57,6 +57,12 @@ class ColumnVector {
     apply(strip, first_group, [](float element, float value, int) { return element * value; });
   }
 
+  // One of the equal parts that it divides into.
+  template <int kWidth>
+  [[nodiscard]] FREENORM_DEVICE const ColumnVector<kWidth>& part(int index) const {
+    return reinterpret_cast<const ColumnVector<kWidth>*>(this)[index];
+  }
+
  private:
   float4 entries_[kColumns / 4];
 };

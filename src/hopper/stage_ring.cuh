@@ -58,16 +58,20 @@ class StageRing {
 
   // For the producer: the next stage, once empty. It becomes full when `bytes` have landed.
   FREENORM_DEVICE Stage acquire(std::uint32_t bytes) {
-    return acquire(bytes, [](int) {});
-  }
-
-  // The same. What `describe(stage)` writes is there too when the stage is full.
-  template <class Describe>
-  FREENORM_DEVICE Stage acquire(std::uint32_t bytes, Describe describe) {
     advance_to_empty();
-    describe(latest_);
     full_[latest_].arrive_and_expect_tx(bytes);
     return {data(latest_), &full_[latest_]};
+  }
+
+  // The same for a whole warp, of which one lane calls `start(stage)`. Whatever else that writes is
+  // there too when the stage is full.
+  template <class Start>
+  FREENORM_DEVICE void produce(std::uint32_t bytes, Start start) {
+    advance_to_empty();
+    in_one_lane([&] {
+      start(Stage{data(latest_), &full_[latest_]});
+      full_[latest_].arrive_and_expect_tx(bytes);
+    });
   }
 
   // For a whole warp, as the producer: fills the next stage by the ordinary stores of
@@ -96,7 +100,8 @@ class StageRing {
     return data(latest_);
   }
 
-  // For the producer: releases the stage that it acquired, for warps that will not take it.
+  // For the producer's lane: releases the stage that it is filling, for warps that will not take
+  // it.
   FREENORM_DEVICE void release_for(int warps) const {
 #pragma unroll 1
     for (int warp = 0; warp < warps; ++warp) {

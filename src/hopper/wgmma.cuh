@@ -144,6 +144,12 @@ FREENORM_DEVICE void start_boxes(Accumulator<kColumns>& tile, AAt a_at, BAt b_at
   cute::warpgroup_commit_batch();
 }
 
+// An empty batch, which keeps the count of those that are pending.
+FREENORM_DEVICE void start_nothing() {
+  cute::warpgroup_arrive();
+  cute::warpgroup_commit_batch();
+}
+
 FREENORM_DEVICE void wait_for_earlier_multiplies() { cute::warpgroup_wait<1>(); }
 
 // Waits for all but the latest `kPending` batches. Only after this may `tile` be read or written.

@@ -1,51 +1,16 @@
 // gdpa and flash_norm_attention: validate, plan, launch.
-#include <array>
-#include <cmath>
-
-#include "attention/attention_params.h"
 #include "device/layout.h"
-#include "host/attention_planner.h"
+#include "host/attention_launch.h"
 #include "host/errors.h"
-#include "host/launch.h"
 #include "host/validate.h"
 
 namespace freenorm {
 namespace detail {
 namespace {
 
-// A batch of no sequences has no K or V to describe.
-CUtensorMap box_map(const ConstHeads& view) {
-  return view.batch > 0 ? tensor_map(view, kBoxEdge) : CUtensorMap{};
-}
-
-TokenMaps token_maps(const std::optional<Heads>& view) {
-  return view ? TokenMaps{tensor_map(*view, kWarpRows), tensor_map(*view, 1)} : TokenMaps{};
-}
-
-AttentionParams lower(const AttentionInputs& inputs, const AttentionNorms& norms,
-                      const AttentionConfig& config, void* mailboxes) {
-  const auto heads = static_cast<int>(inputs.q.heads);
-  return {.q = box_map(inputs.q),
-          .k = box_map(inputs.k),
-          .v = box_map(inputs.v),
-          .schedule = config.schedule,
-          .exchange = {config.transport, heads * kHeadSize, mailboxes},
-          .pre_norm = detail::lower(norms.pre_norm.value_or(Norm{})),
-          .post_norm = detail::lower(norms.post_norm.value_or(Norm{})),
-          .heads = heads,
-          .scale = inputs.scale.value_or(1 / std::sqrt(float{kHeadSize})),
-          .activation = inputs.activation,
-          .has_pre_norm = norms.pre_norm.has_value(),
-          .has_post_norm = norms.post_norm.has_value(),
-          .inner_residual = norms.inner_residual,
-          .outer_residual = norms.outer_residual};
-}
-
 void run(const FlashNormAttentionArguments& arguments, const AttentionConfig& config,
          Workspace workspace, Stream stream) {
-  const AttentionKernel kernel = attention_forward_kernel(arguments.inputs.q.dtype);
-  const Launcher launcher(kernel.function, kernel.threads, kernel.shared_bytes);
-  AttentionParams params = lower(arguments.inputs, arguments.norms, config, workspace.data);
+  const AttentionLauncher launcher(attention_forward_kernel(arguments.inputs.q.dtype));
   AttentionForwardParams results{
       .output = token_maps(arguments.output),
       .normalized = token_maps(arguments.normalized),
@@ -53,12 +18,9 @@ void run(const FlashNormAttentionArguments& arguments, const AttentionConfig& co
       .statistics = {floats_of(arguments.pre_mean), floats_of(arguments.pre_rstd),
                      floats_of(arguments.post_rstd)},
       .stores_normalized = arguments.normalized.has_value()};
-  std::array<void*, 2> pointers{&params, &results};
-  launcher.launch(config.plan.ctas, config.plan.cluster_size, residency_for(config.transport),
-                  pointers.data(), stream);
+  launcher.launch_attention(arguments.inputs, arguments.norms, config, workspace.data, &results,
+                            stream);
 }
-
-constexpr AttentionNorms kNothingAround{std::nullopt, std::nullopt, false, false};
 
 FlashNormAttentionArguments alone(const GdpaArguments& arguments) {
   return {.inputs = arguments.inputs,

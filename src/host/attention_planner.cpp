@@ -14,6 +14,7 @@ namespace {
 
 // What starting a sequence costs, in rows: its K and V are as many bytes as 128 rows in and out.
 constexpr int kForwardGap = 128;
+constexpr int kBackwardGap = 96;
 
 template <class... Parts>
 void require_supported(bool condition, const Parts&... parts) {
@@ -81,7 +82,7 @@ AttentionConfig choose_teams(const AttentionInputs& inputs, const AttentionNorms
                     .reason = request.path == Path::kFastest ? "the kernel takes this shape"
                                                              : "it was requested",
                     .operation = Operation::kAttention};
-    contest.enter({{sequences_of(inputs), teams, gap}, transport, plan}, plan,
+    contest.enter({{sequences_of(inputs), teams, gap}, transport, plan, plan.workspace_bytes}, plan,
                   slowdown / std::max(teams, 1));
   };
   if (heads == 1 || !(norms.pre_norm || norms.post_norm)) {
@@ -108,6 +109,31 @@ AttentionConfig attention_config(const FlashNormAttentionArguments& arguments,
       choose_teams(arguments.inputs, arguments.norms, arguments.request, kForwardGap, device);
   require_readable("output", std::optional(arguments.output));
   require_readable("normalized", arguments.normalized);
+  return config;
+}
+
+AttentionConfig attention_config(const FlashNormAttentionBackwardArguments& arguments,
+                                 const DeviceFacts& device) {
+  const auto& [grad_q, grad_k, grad_v] = arguments.gradients;
+  AttentionConfig config =
+      choose_teams(arguments.inputs, arguments.norms, arguments.request, kBackwardGap, device);
+  require_readable("grad_output", std::optional(arguments.grad_output));
+  require_readable("normalized", arguments.normalized);
+  require_readable("gradients.q", grad_q);
+  require_readable("gradients.k", grad_k);
+  require_readable("gradients.v", grad_v);
+
+  const std::int64_t bytes_per_cta_float =
+      std::int64_t{config.plan.ctas} * std::int64_t{sizeof(float)};
+  config.key_parts_bytes = padded(bytes_per_cta_float * kKeyPartsPerCta * kKeyPartElements);
+  config.parameter_parts_bytes = padded(bytes_per_cta_float * kWarpsPerGroup * kHeadSize);
+  const auto count = [](const auto&... gradients) { return ((gradients ? 1U : 0U) + ...); };
+  config.plan.workspace_bytes +=
+      config.key_parts_bytes * count(grad_k, grad_v) +
+      config.parameter_parts_bytes * count(arguments.grad_pre_norm_weight,
+                                           arguments.grad_pre_norm_bias,
+                                           arguments.grad_post_norm_weight);
+  config.plan.operation = Operation::kAttentionBackward;
   return config;
 }
 

@@ -13,6 +13,8 @@ const char* fusion_of(Operation operation) {
   switch (operation) {
     case Operation::kAttention:
       return "short-KV attention";
+    case Operation::kAttentionBackward:
+      return "short-KV attention, backward";
     case Operation::kLinearNormBackward:
       return "GEMM with a norm-backward epilogue";
     default:
@@ -31,7 +33,8 @@ std::string unfused_kernels(const Plan& plan) {
       return "the streaming backward pass";
     case Operation::kFoldBackward:
       return "the fold's backward pass";
-    case Operation::kAttention:  // Which is always fused.
+    case Operation::kAttention:  // These two are always fused.
+    case Operation::kAttentionBackward:
     case Operation::kForward:
       break;
   }
@@ -46,7 +49,7 @@ std::string Plan::kernel() const {
   const std::string whole_rows = fusion_of(operation) + (": " + grid);
   switch (path) {
     case Path::kOneTile:
-      return whole_rows + (operation == Operation::kAttention ? "" : ", one tile spans a row");
+      return whole_rows + (operation >= Operation::kAttention ? "" : ", one tile spans a row");
     case Path::kCluster:
       return whole_rows + ", rows reduced through distributed shared memory";
     case Path::kGlobal:

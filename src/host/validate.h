@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "freenorm/attention.h"
+#include "freenorm/attention_backward.h"
 #include "freenorm/backward.h"
 #include "freenorm/linear_norm.h"
 #include "freenorm/norm.h"
@@ -23,6 +23,7 @@ void validate(const LinearNormBackwardArguments& arguments, Purpose purpose);
 void validate(const NormalizeBackwardArguments& arguments, Purpose purpose);
 void validate(const FoldBackwardArguments& arguments, Purpose purpose);
 void validate(const FlashNormAttentionArguments& arguments, Purpose purpose);
+void validate(const FlashNormAttentionBackwardArguments& arguments, Purpose purpose);
 void validate(Workspace workspace, std::size_t needed_bytes);
 
 }  // namespace freenorm::detail

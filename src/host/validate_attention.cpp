@@ -130,4 +130,43 @@ void validate(const FlashNormAttentionArguments& arguments, Purpose purpose) {
   statistic("post_rstd", arguments.post_rstd, "post_norm", has_post_norm);
 }
 
+void validate(const FlashNormAttentionBackwardArguments& arguments, Purpose purpose) {
+  const auto& [q, k, v, offsets, activation, scale] = arguments.inputs;
+  const AttentionChecker check(purpose, q.dtype);
+  check.inputs(arguments.inputs);
+  check.norms(arguments.norms, q);
+  check.input("grad_output", arguments.grad_output, Shape::of(q));
+  check.result("gradients.q", arguments.gradients.q, q);
+  check.result("gradients.k", arguments.gradients.k, k);
+  check.result("gradients.v", arguments.gradients.v, v);
+
+  const std::optional<Norm>& pre_norm = arguments.norms.pre_norm;
+  const bool has_post_norm = arguments.norms.post_norm.has_value();
+  const auto saved = [&](const char* name, bool is_present, const char* norm, bool has_norm) {
+    require_norm(name, is_present, norm, has_norm);
+    require(is_present || !has_norm, name, " is absent; expected it, with ", norm);
+  };
+  const auto statistic = [&](const char* name, const std::optional<ConstVector>& values,
+                             const char* norm, bool has_norm) {
+    saved(name, values.has_value(), norm, has_norm);
+    check.fp32_vector(name, values, q.batch * q.tokens);
+  };
+  saved("normalized", arguments.normalized.has_value(), "post_norm", has_post_norm);
+  check.input("normalized", arguments.normalized.value_or(q), Shape::of(q));
+  const bool takes_mean = pre_norm && (pre_norm->kind == NormKind::kLayer || arguments.pre_mean);
+  statistic("pre_mean", arguments.pre_mean, "pre_norm", takes_mean);
+  statistic("pre_rstd", arguments.pre_rstd, "pre_norm", pre_norm.has_value());
+  statistic("post_rstd", arguments.post_rstd, "post_norm", has_post_norm);
+
+  const auto parameter = [&](const char* name, const std::optional<Vector>& gradient,
+                             const char* norm, bool has_norm) {
+    require_norm(name, gradient.has_value(), norm, has_norm);
+    check.vector(name, gradient, q.heads * q.head_size);
+  };
+  parameter("grad_pre_norm_weight", arguments.grad_pre_norm_weight, "pre_norm",
+            pre_norm.has_value());
+  parameter("grad_pre_norm_bias", arguments.grad_pre_norm_bias, "pre_norm", pre_norm.has_value());
+  parameter("grad_post_norm_weight", arguments.grad_post_norm_weight, "post_norm", has_post_norm);
+}
+
 }  // namespace freenorm::detail

@@ -40,9 +40,9 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void add_parts_kernel(
 
 }  // namespace
 
-cudaError_t launch_add_parts(std::span<const ColumnSums> sums, const SweepShape& shape,
+cudaError_t launch_add_parts(std::span<const ColumnSums> sums, int parts, int part_columns,
                              cudaStream_t stream) {
-  AddPartsParams params{{}, shape.parts, shape.segments * shape.segment_columns()};
+  AddPartsParams params{{}, parts, part_columns};
   const ColumnSums* end = std::copy_if(sums.begin(), sums.end(), params.sums,
                                        [](const ColumnSums& each) { return each.wanted(); });
   if (end == params.sums) {

@@ -20,8 +20,13 @@ struct ColumnSums {
 
 inline constexpr int kMaxColumnSums = 3;
 
-// Launches nothing if none is wanted.
-cudaError_t launch_add_parts(std::span<const ColumnSums> sums, const SweepShape& shape,
+// Each has `parts` rows, `part_columns` apart. Launches nothing if none is wanted.
+cudaError_t launch_add_parts(std::span<const ColumnSums> sums, int parts, int part_columns,
                              cudaStream_t stream);
+
+inline cudaError_t launch_add_parts(std::span<const ColumnSums> sums, const SweepShape& shape,
+                                    cudaStream_t stream) {
+  return launch_add_parts(sums, shape.parts, shape.segments * shape.segment_columns(), stream);
+}
 
 }  // namespace freenorm::detail

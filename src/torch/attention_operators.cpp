@@ -8,46 +8,132 @@ namespace {
 
 constexpr CoreOperation<FlashNormAttentionArguments> kAttention{plan_flash_norm_attention,
                                                                 flash_norm_attention};
+constexpr CoreOperation<FlashNormAttentionBackwardArguments> kAttentionBackward{
+    plan_flash_norm_attention_backward, flash_norm_attention_backward};
+
+// The arguments with which both operators begin.
+struct Call {
+  const Tensor& q;
+  const Tensor& k;
+  const Tensor& v;
+  const OptionalTensor& offsets;
+  const OptionalTensor& pre_norm_weight;
+  const OptionalTensor& pre_norm_bias;
+  const OptionalTensor& post_norm_weight;
+  std::int64_t activation;
+  double scale;
+  double eps;
+  bool has_pre_norm;
+  bool subtracts_mean;
+  bool has_post_norm;
+  bool inner_residual;
+  bool outer_residual;
+
+  AttentionInputs inputs(Operands& operands) const {
+    return {operands.heads(q),
+            operands.heads(k),
+            operands.heads(v),
+            operands.offsets(offsets),
+            static_cast<Activation>(activation),
+            static_cast<float>(scale)};
+  }
+
+  AttentionNorms norms(Operands& operands) const {
+    AttentionNorms norms{std::nullopt, std::nullopt, inner_residual, outer_residual};
+    if (has_pre_norm) {
+      norms.pre_norm =
+          norm_of(operands, pre_norm_weight, pre_norm_bias, subtracts_mean, eps, false);
+    }
+    if (has_post_norm) {
+      norms.post_norm = norm_of(operands, post_norm_weight, {}, false, eps, false);
+    }
+    return norms;
+  }
+};
 
 template <Purpose kPurpose>
-auto attention_operator(const Tensor& q, const Tensor& k, const Tensor& v,
-                        const OptionalTensor& offsets, const OptionalTensor& pre_norm_weight,
-                        const OptionalTensor& pre_norm_bias, const OptionalTensor& post_norm_weight,
-                        std::int64_t activation, double scale, double eps, bool has_pre_norm,
-                        bool subtracts_mean, bool has_post_norm, bool inner_residual,
-                        bool outer_residual, const Integers& request) {
-  const DeviceGuard guard(q.get_device_index());
-  Operands operands(q, kPurpose);
-  FlashNormAttentionArguments arguments{
-      .inputs = {.q = operands.heads(q),
-                 .k = operands.heads(k),
-                 .v = operands.heads(v),
-                 .q_offsets = operands.offsets(offsets),
-                 .activation = static_cast<Activation>(activation),
-                 .scale = static_cast<float>(scale)},
-      .norms = {std::nullopt, std::nullopt, inner_residual, outer_residual},
-      .output = operands.heads_result(q),
+auto attention(const Call& call, const Integers& request, bool keeps) {
+  const DeviceGuard guard(call.q.get_device_index());
+  Operands operands(call.q, kPurpose);
+  const AttentionInputs inputs = call.inputs(operands);
+  const auto statistic = [&](bool has_norm) {
+    return operands.vector_result(
+        inputs.q.batch * inputs.q.tokens,
+        keeps && has_norm ? OptionalType(ScalarType::Float) : std::nullopt);
+  };
+  const FlashNormAttentionArguments arguments{
+      .inputs = inputs,
+      .norms = call.norms(operands),
+      .output = operands.heads_result(call.q),
+      .normalized = operands.heads_result(call.q, keeps && call.has_post_norm),
+      .pre_mean = statistic(call.has_pre_norm && call.subtracts_mean),
+      .pre_rstd = statistic(call.has_pre_norm),
+      .post_rstd = statistic(call.has_post_norm),
       .request = request_of(request)};
-  if (has_pre_norm) {
-    arguments.norms.pre_norm =
-        norm_of(operands, pre_norm_weight, pre_norm_bias, subtracts_mean, eps, false);
-  }
-  if (has_post_norm) {
-    arguments.norms.post_norm = norm_of(operands, post_norm_weight, {}, false, eps, false);
-  }
   if constexpr (kPurpose == Purpose::kRun) {
-    kAttention.run(arguments, operands, current_stream(q));
-    return operands.present_results().front();
+    kAttention.run(arguments, operands, current_stream(call.q));
+    return operands.results<5>();
   } else {
     return kAttention.describe(arguments);
   }
 }
 
+// Each bit of `wanted` asks for one result.
+auto attention_backward(const Call& call, const Integers& request, const Tensor& grad,
+                        const OptionalTensor& normalized, const OptionalTensor& pre_mean,
+                        const OptionalTensor& pre_rstd, const OptionalTensor& post_rstd,
+                        std::int64_t wanted) {
+  const DeviceGuard guard(call.q.get_device_index());
+  Operands operands(call.q, Purpose::kRun);
+  const auto wants = [&](int result) { return (wanted >> result & 1) != 0; };
+  const auto of_parameter = [&](int result, const OptionalTensor& parameter) {
+    return parameter && wants(result)
+               ? operands.vector_result(parameter->numel(), parameter->scalar_type())
+               : operands.vector_result(0, std::nullopt);
+  };
+  kAttentionBackward.run({.inputs = call.inputs(operands),
+                          .norms = call.norms(operands),
+                          .grad_output = operands.heads(grad),
+                          .normalized = operands.heads(normalized),
+                          .pre_mean = operands.vector(pre_mean),
+                          .pre_rstd = operands.vector(pre_rstd),
+                          .post_rstd = operands.vector(post_rstd),
+                          .gradients = {operands.heads_result(call.q, wants(0)),
+                                        operands.heads_result(call.k, wants(1)),
+                                        operands.heads_result(call.v, wants(2))},
+                          .grad_pre_norm_weight = of_parameter(3, call.pre_norm_weight),
+                          .grad_pre_norm_bias = of_parameter(4, call.pre_norm_bias),
+                          .grad_post_norm_weight = of_parameter(5, call.post_norm_weight),
+                          .request = request_of(request)},
+                         operands, current_stream(call.q));
+  return operands.optional_results<6>();
+}
+
+// Gives a function that takes a Call the flat signature of its operator.
+template <auto kFunction>
+struct Flat;
+
+template <class Result, class... Rest, Result (*kFunction)(const Call&, Rest...)>
+struct Flat<kFunction> {
+  static Result run(const Tensor& q, const Tensor& k, const Tensor& v,
+                    const OptionalTensor& offsets, const OptionalTensor& pre_norm_weight,
+                    const OptionalTensor& pre_norm_bias, const OptionalTensor& post_norm_weight,
+                    std::int64_t activation, double scale, double eps, bool has_pre_norm,
+                    bool subtracts_mean, bool has_post_norm, bool inner_residual,
+                    bool outer_residual, Rest... rest) {
+    return kFunction(
+        {q, k, v, offsets, pre_norm_weight, pre_norm_bias, post_norm_weight, activation, scale, eps,
+         has_pre_norm, subtracts_mean, has_post_norm, inner_residual, outer_residual},
+        rest...);
+  }
+};
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(freenorm, CUDA, library) {
-  library.impl("_attention", TORCH_BOX(&attention_operator<Purpose::kRun>));
-  library.impl("_plan_attention", TORCH_BOX(&attention_operator<Purpose::kPlan>));
+  library.impl("_attention", TORCH_BOX(&Flat<&attention<Purpose::kRun>>::run));
+  library.impl("_plan_attention", TORCH_BOX(&Flat<&attention<Purpose::kPlan>>::run));
+  library.impl("_attention_backward", TORCH_BOX(&Flat<&attention_backward>::run));
 }
 
 }  // namespace freenorm::detail

@@ -149,6 +149,10 @@ ConstHeads Operands::heads(const Tensor& tensor) {
   return packed;
 }
 
+std::optional<ConstHeads> Operands::heads(const OptionalTensor& tensor) {
+  return tensor ? std::optional(heads(*tensor)) : std::nullopt;
+}
+
 std::optional<Offsets> Operands::offsets(const OptionalTensor& tensor) {
   if (!tensor) {
     return std::nullopt;
@@ -194,6 +198,14 @@ Heads Operands::heads_result(const Tensor& like) {
   Heads view = packed_heads_like(like);
   view.data = add_result(like.sizes().vec(), like.scalar_type());
   return view;
+}
+
+std::optional<Heads> Operands::heads_result(const Tensor& like, bool is_wanted) {
+  if (!is_wanted) {
+    results_.emplace_back();
+    return std::nullopt;
+  }
+  return heads_result(like);
 }
 
 std::optional<Vector> Operands::statistic(bool is_wanted) {

@@ -35,6 +35,7 @@ class Operands {
   std::optional<ConstMatrix> matrix(const OptionalTensor& tensor);
   std::optional<ConstVector> vector(const OptionalTensor& tensor);
   ConstHeads heads(const Tensor& tensor);  // With three dimensions, it is a batch of 1.
+  std::optional<ConstHeads> heads(const OptionalTensor& tensor);
   std::optional<Offsets> offsets(const OptionalTensor& tensor);
 
   // These make new tensors: with the leading dimensions of x, and with one dimension.
@@ -42,6 +43,7 @@ class Operands {
   std::optional<Matrix> result(std::int64_t columns, OptionalType dtype);
   std::optional<Vector> vector_result(std::int64_t size, OptionalType dtype);
   Heads heads_result(const Tensor& like);
+  std::optional<Heads> heads_result(const Tensor& like, bool is_wanted);
 
   // One fp32 value for each row of x.
   std::optional<Vector> statistic(bool is_wanted);

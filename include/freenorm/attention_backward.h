@@ -1,0 +1,52 @@
+// The backward passes of the operations in attention.h, which has their limits and conventions.
+//
+// Only the gradients that are present are computed. Each is summed in fp32 in a fixed order, and
+// rounded once. grad_q is zero in the tokens that belong to no sequence, and so are grad_k and
+// grad_v for an empty sequence.
+#pragma once
+
+#include <optional>
+
+#include "freenorm/attention.h"
+
+namespace freenorm {
+
+// Each has the shape and the dtype of its input.
+struct AttentionGradients {
+  std::optional<Heads> q = {};
+  std::optional<Heads> k = {};
+  std::optional<Heads> v = {};
+};
+
+struct GdpaBackwardArguments {
+  AttentionInputs inputs = {};
+  ConstHeads grad_output = {};
+  AttentionGradients gradients = {};
+  PlanRequest request = {};
+};
+
+Status plan_gdpa_backward(const GdpaBackwardArguments& arguments, Plan& plan);
+Status gdpa_backward(const GdpaBackwardArguments& arguments, Workspace workspace, Stream stream);
+
+struct FlashNormAttentionBackwardArguments {
+  AttentionInputs inputs = {};
+  AttentionNorms norms = {};
+  ConstHeads grad_output = {};
+  // What the forward pass wrote. Each norm needs its own, and only LayerNorm needs the mean.
+  std::optional<ConstHeads> normalized = {};
+  std::optional<ConstVector> pre_mean = {};
+  std::optional<ConstVector> pre_rstd = {};
+  std::optional<ConstVector> post_rstd = {};
+  AttentionGradients gradients = {};
+  std::optional<Vector> grad_pre_norm_weight = {};  // These are [H * D], in any dtype.
+  std::optional<Vector> grad_pre_norm_bias = {};
+  std::optional<Vector> grad_post_norm_weight = {};
+  PlanRequest request = {};
+};
+
+Status plan_flash_norm_attention_backward(const FlashNormAttentionBackwardArguments& arguments,
+                                          Plan& plan);
+Status flash_norm_attention_backward(const FlashNormAttentionBackwardArguments& arguments,
+                                     Workspace workspace, Stream stream);
+
+}  // namespace freenorm

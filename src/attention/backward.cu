@@ -1,0 +1,46 @@
+// FlashNormAttention's backward pass for short keys: the whole block's gradient in one kernel.
+//
+// A CTA has one head and all its keys, so a row's gradient is complete when its tile is.
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "attention/backward_keys.cuh"
+#include "attention/backward_rows.cuh"
+#include "attention/team_cta.cuh"
+
+namespace freenorm::detail {
+namespace {
+
+constexpr int kThreads = kAttentionGroups * kWarpGroupSize;
+constexpr int kKeyRegisters = 224;
+constexpr int kRowRegisters = 56;
+static_assert(kKeyBoxes * kKeyRegisters + kRowRegisters <=
+              kAttentionGroups * registers_at_launch(kThreads));
+
+template <class Element>
+__global__ __launch_bounds__(kThreads, 1) void attention_backward(
+    const __grid_constant__ AttentionParams params,
+    const __grid_constant__ AttentionBackwardParams grads) {
+  extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
+  auto& storage = *reinterpret_cast<BackwardStorage*>(shared_memory);
+  const TeamCta cta(params, storage.norms);
+  const bool owns_keys = cta.warp < kKeyWarps;
+  const Share share = cta.join(storage.norms, !owns_keys, [&] { storage.initialize(); });
+  if (owns_keys) {
+    cutlass::arch::warpgroup_reg_alloc<kKeyRegisters>();
+    KeyOwner<Element>(params, grads, storage, cta.exchange, cta.team, cta.warp).run();
+  } else {
+    cutlass::arch::warpgroup_reg_dealloc<kRowRegisters>();
+    RowPreparer<Element>(params, grads, storage, cta.exchange, cta.team, cta.warp).run(share);
+  }
+  cta.leave();
+}
+
+}  // namespace
+
+AttentionKernel attention_backward_kernel(DType dtype) {
+  auto* function =
+      dtype == DType::kBFloat16 ? attention_backward<BFloat16> : attention_backward<Float16>;
+  return {reinterpret_cast<const void*>(function), kThreads, sizeof(BackwardStorage)};
+}
+
+}  // namespace freenorm::detail

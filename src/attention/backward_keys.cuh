@@ -1,0 +1,262 @@
+// The backward kernel's first two warpgroups: all the products, and the pre-norm's backward pass.
+//
+// Each owns 64 keys, and keeps their gradients in registers for as long as a piece lasts. It finds
+// its scores transposed, so that they and their gradient are the first operands of those products.
+//
+//   scores      = K @ n.T
+//   grad_scores = (V @ grad_z.T) * slope(scores)
+//   grad_V     += activation(scores) @ grad_z
+//   grad_K     += grad_scores @ n
+//   grad_n      = grad_scores.T @ K + grad_z        Here each takes 64 columns, and all the keys.
+//   grad_q      = the pre-norm's backward pass over grad_n, plus grad_output
+#pragma once
+
+#include "attention/backward_storage.cuh"
+#include "attention/score_activation.h"
+#include "attention/token_writer.cuh"
+#include "hopper/wgmma.cuh"
+
+namespace freenorm::detail {
+
+// One warp's 16 keys, and then its 16 rows.
+template <class Element>
+class KeyOwner {
+  using Square = Accumulator<kBoxEdge>;
+  using PackedSquare = PackedFragment<kBoxEdge>;
+  static_assert(kKeyBoxes == kHeadBoxes && kTileRows == kBoxEdge);
+
+ public:
+  FREENORM_DEVICE KeyOwner(const AttentionParams& params, const AttentionBackwardParams& grads,
+                           BackwardStorage& storage, const HeadExchange& exchange, Peers team,
+                           int warp)
+      : params_(params),
+        grads_(grads),
+        storage_(storage),
+        exchange_(exchange),
+        stages_(storage.stage_ring()),
+        keys_(storage.key_ring()),
+        writer_(storage.grad_scores[warp]),
+        team_(team),
+        warp_(warp),
+        group_(warp / kWarpsPerGroup) {}
+
+  FREENORM_DEVICE void run() {
+    storage_.grad_pre_gain[warp_].clear();
+    storage_.grad_pre_bias[warp_].clear();
+    for (std::uint32_t tile = 0;; ++tile) {
+      index_ = tile % kTileStages;
+      wait("a prepared tile", storage_.prepared[index_], tile / kTileStages % 2);
+      ticket_ = storage_.tickets[index_];
+      if (ticket_.rows == 0) {
+        break;
+      }
+      if (ticket_.starts_piece) {
+        keys_.take();
+      }
+      differentiate();
+      hand_to_copy_engine();
+      stages_.release(index_);
+      if (ends_piece()) {
+        store(grads_.grad_v, grad_v_);
+        store(grads_.grad_k, grad_k_);
+      }
+    }
+    write(storage_.grad_pre_gain[warp_], grads_.pre_gain_parts);
+    write(storage_.grad_pre_bias[warp_], grads_.pre_bias_parts);
+    wait_for_stores();
+  }
+
+ private:
+  [[nodiscard]] FREENORM_DEVICE TileStage& stage() const { return storage_.stages[index_]; }
+  [[nodiscard]] FREENORM_DEVICE bool ends_piece() const { return ticket_.rows <= kTileRows; }
+  [[nodiscard]] FREENORM_DEVICE int first_row() const { return warp_ % kWarpsPerGroup * kWarpRows; }
+
+  // The warp's rows, in its warpgroup's columns.
+  [[nodiscard]] FREENORM_DEVICE Panel<Element> panel_of(std::byte* tile) const {
+    return Panel<Element>(tile + warp_ * kPanelBytes);
+  }
+
+  // All the key warps arrive and wait.
+  static FREENORM_DEVICE void meet() {
+    cutlass::arch::NamedBarrier::sync(kKeyWarps * kWarpSize, 0);
+  }
+
+  FREENORM_DEVICE void differentiate() {
+    Square scores = {};
+    Square grad_weights = {};
+    start_with_rows(scores, storage_.k, stage().n);
+    start_with_rows(grad_weights, storage_.v, stage().grad_z);
+    wait_for_multiplies(scores);
+    wait_for_multiplies(grad_weights);
+    with_score_activation(params_.activation, params_.scale, [&](auto activation) {
+      scores.for_each([&](float2& pair, int group, int half) {
+        float2& gradient = grad_weights.pairs[group][half];
+        gradient = {gradient.x * activation.slope(pair.x), gradient.y * activation.slope(pair.y)};
+        pair = {activation(pair.x), activation(pair.y)};
+      });
+    });
+    const PackedSquare weights = pack<Element>(scores);
+    const PackedSquare grad_scores = pack<Element>(grad_weights);
+    if (grads_.grad_v.wanted()) {
+      start_adding(grad_v_, weights, stage().grad_z);
+    }
+    if (grads_.needs_grad_n) {
+      writer_.fill(grad_scores);
+    }
+    wait_for_multiplies(grad_v_);  // Or the weights would keep registers that finish_rows needs.
+
+    const auto start_grad_k = [&] {
+      grads_.grad_k.wanted() ? start_adding(grad_k_, grad_scores, stage().n) : start_nothing();
+    };
+    if (grads_.needs_grad_n) {
+      Square grad_n;
+      start_grad_n(grad_n);
+      start_grad_k();
+      wait_for_multiplies<1>(grad_n);
+      keys_.release(0, ends_piece());
+      finish_rows(grad_n);
+      wait_for_multiplies(grad_k_);
+    } else {
+      keys_.release(0, ends_piece());
+      start_grad_k();
+      wait_for_multiplies(grad_k_);
+    }
+  }
+
+  FREENORM_DEVICE void start_with_rows(Square& product, const std::byte* keys,
+                                       const std::byte* rows) const {
+    const BoxDescriptor a(keys + group_ * kBoxBytes);
+    const BoxDescriptor b(rows);
+    start_boxes<Element, kHeadBoxes, Major::K>(
+        product, [&](int box) { return a + box * kKeyBoxes * kBoxBytes; },
+        [&](int box) { return b + box * kBoxBytes; }, false);
+  }
+
+  FREENORM_DEVICE void start_adding(Accumulator<kHeadSize>& total, const PackedSquare& a,
+                                    const std::byte* rows) const {
+    start_boxes<Element, 1, Major::MN>(
+        total, [&](int) { return a; }, [&](int) { return BoxDescriptor(rows); },
+        !ticket_.starts_piece);
+  }
+
+  FREENORM_DEVICE void start_grad_n(Square& grad_n) const {
+    grad_n = unpack<Element>(read_rows<Element, kBoxEdge>(stage().grad_z + warp_ * kPanelBytes));
+    meet();  // Guards reading the scores' gradient, and overwriting the half sums.
+    const BoxDescriptor a(storage_.grad_scores[0]);
+    const BoxDescriptor b(storage_.k + group_ * kKeyBoxes * kBoxBytes);
+    start_boxes<Element, kKeyBoxes, Major::MN, Major::MN>(
+        grad_n, [&](int box) { return a + box * kBoxBytes; },
+        [&](int box) { return b + box * kBoxBytes; }, params_.inner_residual);
+  }
+
+  FREENORM_DEVICE void finish_rows(Square& grad_n) {
+    if (!params_.has_pre_norm) {
+      meet();  // Guards overwriting the scores' gradient.
+      store_grad_q([&](int group) { return grad_n.strip(group); });
+      return;
+    }
+    const RowScaling* scalings = storage_.scalings[index_] + first_row();
+    const PerRow<RowScaling> rows{scalings[fragment_row(0)], scalings[fragment_row(1)]};
+    const auto normalized_at = [&](int group) {
+      return normalized(panel_of(stage().q).read(group), rows);
+    };
+    if (has_affine(params_.pre_norm) || grads_.pre_gain_parts || grads_.pre_bias_parts) {
+      through_affine(grad_n, normalized_at);
+    }
+    PerRow<float> products{};
+    for_each_strip(grad_n, [&](Strip& strip, int group) {
+      add_products(products, strip, normalized_at(group));
+    });
+    const float values = own_row_sum(lane_sums(grad_n, [](float sum, float g) { return sum + g; }));
+    const GradientSums token =
+        over_token({params_.pre_norm.subtracts_mean ? values : 0, own_row_sum(products)});
+    const PerRow<InputGradient> formula = share_in_quad(
+        input_gradient(token, static_cast<float>(params_.exchange.columns), rows.own().rstd));
+    store_grad_q(
+        [&](int group) { return apply(formula, grad_n.strip(group), normalized_at(group)); });
+  }
+
+  template <class NormalizedAt>
+  FREENORM_DEVICE void through_affine(Square& grad_n, NormalizedAt normalized_at) const {
+    for_each_strip(grad_n, [&](Strip& strip, int group) {
+      storage_.grad_pre_bias[warp_].add(strip, group);
+      storage_.grad_pre_gain[warp_].add(strip * normalized_at(group), group);
+      storage_.norms.pre_gain.template part<kBoxEdge>(group_).scale(strip, group);
+    });
+  }
+
+  FREENORM_DEVICE GradientSums over_token(GradientSums own) {
+    const int row = first_row() + own_row();
+    if (quad_lane() < kHalves) {
+      storage_.half_sums[group_][row] = own;
+    }
+    meet();  // Guards reading those, and overwriting the scores' gradient.
+    const GradientSums head = merge(storage_.half_sums[0][row], storage_.half_sums[1][row]);
+    exchange_.send(head);
+    return exchange_.receive(head);
+  }
+
+  template <class StripAt>
+  FREENORM_DEVICE void store_grad_q(StripAt strip_at) const {
+    if (!grads_.needs_grad_q()) {
+      return;
+    }
+    PackedSquare packed;
+    with_flag(params_.outer_residual, [&](auto adds_residual) {
+      packed = pack_box<Element>(0, [&](int group) {
+        Strip strip = strip_at(group);
+        if constexpr (adds_residual) {
+          panel_of(stage().grad_output).add_to(strip, group);
+        }
+        return strip;
+      });
+    });
+    const int entry = params_.schedule.sequences.batch_entry(ticket_.sequence);
+    writer_.store(grads_.grad_q, {entry, team_.rank, ticket_.row + first_row(), group_ * kBoxEdge},
+                  ticket_.rows - first_row(), packed);
+  }
+
+  FREENORM_DEVICE void store(const KeyGradient& gradient, Accumulator<kHeadSize>& total) const {
+    if (!gradient.wanted()) {
+      return;
+    }
+    if (ticket_.starts_sequence && ticket_.ends_sequence) {
+#pragma unroll
+      for (int box = 0; box < kHeadBoxes; ++box) {
+        writer_.store(gradient.panels,
+                      {ticket_.sequence, team_.rank, warp_ * kWarpRows, box * kBoxEdge},
+                      pack_box<Element>(box, [&](int group) { return total.strip(group); }));
+      }
+      return;
+    }
+    float* part = gradient.part_of(blockIdx.x, ticket_.starts_sequence) +
+                  (warp_ * kWarpRows + fragment_row(0)) * kHeadSize + fragment_column(0);
+    total.for_each([&](float2 pair, int group, int half) {
+      const int place = half * kWarpRows / kHalves * kHeadSize + group * kGroupColumns;
+      *reinterpret_cast<float2*>(part + place) = pair;
+    });
+  }
+
+  FREENORM_DEVICE void write(ColumnTotals<kBoxEdge>& totals, float* parts) const {
+    if (parts != nullptr) {
+      totals.write(parameter_part(parts, team_, warp_) + group_ * kBoxEdge);
+    }
+  }
+
+  const AttentionParams& params_;
+  const AttentionBackwardParams& grads_;
+  BackwardStorage& storage_;
+  HeadExchange exchange_;
+  StageRing stages_;
+  StageRing keys_;
+  TokenWriter<Element> writer_;
+  Peers team_;
+  int warp_;
+  int group_;
+  int index_ = 0;  // Of the tile's stage.
+  BackwardTicket ticket_;
+  Accumulator<kHeadSize> grad_k_;
+  Accumulator<kHeadSize> grad_v_;
+};
+
+}  // namespace freenorm::detail

@@ -1,0 +1,79 @@
+// The backward kernel's shared memory, and the barriers through which its warpgroups pass it on.
+#pragma once
+
+#include "attention/backward_params.h"
+#include "attention/head_norms.cuh"
+#include "hopper/stage_ring.cuh"
+#include "norm/column_totals.cuh"
+#include "norm/strip_gradient.cuh"
+
+namespace freenorm::detail {
+
+// The first warpgroups own 64 keys each. The last prepares the rows for them, a tile ahead.
+inline constexpr int kKeyWarps = kKeyBoxes * kWarpsPerGroup;
+inline constexpr int kTileStages = 2;
+
+// A tile's rows of one head. Those past the end of the sequence are zero, but for n's bias.
+struct TileStage {
+  std::byte q[kTileBytes];
+  std::byte grad_output[kTileBytes];
+  std::byte grad_z[kTileBytes];  // Of the post-norm's input. Its normalized rows land here first.
+  std::byte n[kTileBytes];       // The pre-norm's output.
+};
+
+struct alignas(16) BackwardTicket {
+  int sequence;
+  int row;
+  int rows;  // Left in the piece, so there may be more than a tile's. Zero after the last tile.
+  bool starts_piece;
+  bool starts_sequence;  // This and the next are about the piece.
+  bool ends_sequence;
+};
+
+struct BackwardStorage {
+  // The boxes of one half of the columns are adjacent.
+  alignas(kSwizzleBytes) std::byte k[kKeysBytes];
+  std::byte v[kKeysBytes];
+  TileStage stages[kTileStages];
+  // The scores' gradient, with a line for each key. Each warp then stores results through its part.
+  std::byte grad_scores[kKeyWarps][kPanelBytes];
+
+  BackwardTicket tickets[kTileStages];  // These two belong to the stages.
+  RowScaling scalings[kTileStages][kTileRows];
+  GradientSums half_sums[kKeyBoxes][kTileRows];
+  HeadNormStorage norms;
+  ColumnTotals<kBoxEdge> grad_pre_gain[kKeyWarps];
+  ColumnTotals<kBoxEdge> grad_pre_bias[kKeyWarps];
+  ColumnTotals<kHeadSize> grad_post_gain[kWarpsPerGroup];
+
+  RingBarriers<1> key_barriers;  // K and V together. The key warps are the consumers.
+  // The preparing warps wait for a stage to be full, and the key warps release it. In between, each
+  // of the first arrives at `prepared`, and the second wait. That guards their use of the stage.
+  RingBarriers<kTileStages> stage_barriers;
+  Barrier prepared[kTileStages];
+
+  FREENORM_DEVICE void initialize() {
+    key_barriers.initialize(kKeyWarps, 1);
+    stage_barriers.initialize(kKeyWarps, 1);
+    for (Barrier& barrier : prepared) {
+      barrier.init(kWarpsPerGroup);
+    }
+  }
+
+  FREENORM_DEVICE StageRing key_ring() {
+    return {{k, 1, 2 * kKeysBytes}, key_barriers, Sharers::only_this_cta()};
+  }
+
+  FREENORM_DEVICE StageRing stage_ring() {
+    return {{stages, kTileStages, sizeof(TileStage)}, stage_barriers, Sharers::only_this_cta()};
+  }
+};
+static_assert(sizeof(BackwardStorage) <= kMaxSharedBytes);
+
+// A warp's row of the parts of a parameter's gradient, from the first column of a head on.
+FREENORM_DEVICE float* parameter_part(float* parts, Peers team, int warp) {
+  const int row = team.team * kWarpsPerGroup + warp % kWarpsPerGroup;
+  return parts + (row * team.count + team.rank) * kHeadSize;
+}
+
+}  // namespace freenorm::detail

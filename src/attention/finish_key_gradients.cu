@@ -1,0 +1,102 @@
+// Completes the gradients of K and V for the sequences that no single team had whole.
+//
+// A block has a slice of one head's keys. It takes the sequence that its team began but did not
+// finish, if there is one, and its turn of the empty sequences.
+#include <algorithm>
+
+#include "attention/backward_params.h"
+#include "device/chunk.cuh"
+#include "device/launch.cuh"
+
+namespace freenorm::detail {
+namespace {
+
+constexpr int kRowChunks = kHeadSize / kChunkElements;
+constexpr int kSliceKeys = 16;
+
+struct FinishParams {
+  AttentionSchedule schedule;
+  KeyGradient gradients[2];
+};
+
+// One thread's chunk of one key.
+template <class Element>
+class KeyChunk {
+ public:
+  FREENORM_DEVICE explicit KeyChunk(const KeyGradient& gradient)
+      : gradient_(gradient),
+        heads_(static_cast<int>(gradient.view.heads)),
+        key_(blockIdx.y * kSliceKeys + threadIdx.x / kRowChunks),
+        column_(threadIdx.x % kRowChunks * kChunkElements) {}
+
+  [[nodiscard]] FREENORM_DEVICE int team() const { return blockIdx.x / heads_; }
+
+  FREENORM_DEVICE void add_part(WideChunk& total, int teams_on) const {
+    WideChunk part;
+    read_chunk(gradient_.part_of(blockIdx.x + teams_on * heads_, teams_on == 0) + key_ * kHeadSize +
+                   column_,
+               part);
+    for_each_element([&](int i) { total[i] += part[i]; });
+  }
+
+  FREENORM_DEVICE void write(int sequence, const WideChunk& values) const {
+    const Heads& view = gradient_.view;
+    if (key_ < view.tokens) {
+      Element* place = static_cast<Element*>(view.data) + sequence * view.batch_stride +
+                       key_ * view.token_stride + blockIdx.x % heads_ * view.head_stride + column_;
+      *reinterpret_cast<uint4*>(place) = Chunk<Element>::rounding(values).bits;
+    }
+  }
+
+ private:
+  const KeyGradient& gradient_;
+  int heads_;
+  int key_;
+  int column_;
+};
+
+template <class Element>
+__global__ __launch_bounds__(kSliceKeys* kRowChunks) void finish_key_gradients(
+    const __grid_constant__ FinishParams params) {
+  const AttentionSchedule& schedule = params.schedule;
+  const KeyChunk<Element> chunk(params.gradients[blockIdx.z]);
+
+#pragma unroll 4
+  for (int sequence = chunk.team(); sequence < schedule.sequences.count;
+       sequence += schedule.teams) {
+    if (schedule.sequences.offset(sequence + 1) <= schedule.sequences.offset(sequence)) {
+      chunk.write(sequence, {});
+    }
+  }
+
+  WideChunk total = {};
+  const int shared = schedule.for_each_sharer(
+      chunk.team(), [&](int teams_on) { chunk.add_part(total, teams_on); });
+  if (shared >= 0) {
+    chunk.write(shared, total);
+  }
+}
+
+}  // namespace
+
+cudaError_t launch_finish_key_gradients(const AttentionSchedule& schedule,
+                                        const KeyGradient& grad_k, const KeyGradient& grad_v,
+                                        cudaStream_t stream) {
+  FinishParams params{schedule, {grad_k.wanted() ? grad_k : grad_v, grad_v}};
+  const Heads& view = params.gradients[0].view;
+  if (!params.gradients[0].wanted() || view.batch == 0) {
+    return cudaSuccess;
+  }
+  if (schedule.teams == 0) {  // There are no tokens, but the sequences still need their zeros.
+    constexpr int kEnoughTeams = 128;
+    params.schedule.teams = std::min(schedule.sequences.count, kEnoughTeams);
+  }
+  const dim3 blocks(params.schedule.teams * view.heads,
+                    ceil_div<std::int64_t>(view.tokens, kSliceKeys),
+                    grad_k.wanted() && grad_v.wanted() ? 2 : 1);
+  return launch_plain(view.dtype == DType::kBFloat16 ? finish_key_gradients<BFloat16>
+                                                     : finish_key_gradients<Float16>,
+                      {blocks, kSliceKeys * kRowChunks}, stream, params);
+}
+
+}  // namespace freenorm::detail
