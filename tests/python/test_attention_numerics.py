@@ -10,6 +10,7 @@ from attention_support import (
     OPERATOR,
     TRANSPORTS,
     UNFUSED,
+    assert_gradients_match,
     make_call,
     on_paths,
     upstream_for,
@@ -138,13 +139,15 @@ def test_gradients_with_a_large_mean(path, dtype, pre_norm):
     path.check_gradients(call | {"q": 1024 + 64 * call["q"]})
 
 
-@pytest.mark.parametrize("pre_norm", ["layer", "rms"])
+@pytest.mark.parametrize("pre_norm", ["layer", "rms", None])
 def test_gradients_where_one_value_dominates_each_row(path, dtype, pre_norm):
     """Its gradient is then a small difference, in which a rounding of the kept rows would show."""
     call = make_call(path.device, dtype=dtype, pre_norm=pre_norm, outer_residual=False)
     call["q"][:, 1, 5] = 100 + 10 * call["q"][:, 1, 5]
     call["v"] /= 8
-    path.check_gradients(call)
+    upstream = upstream_for(call)
+    upstream[:, 1, 5] *= 8
+    assert_gradients_match(path.gradients(call, upstream), call, upstream)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
