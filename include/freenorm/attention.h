@@ -2,7 +2,7 @@
 // residuals around it.
 //
 // The kernel needs a Hopper GPU, a head size of 128, 1 to 128 keys, 1 to 16 heads, and data and
-// strides that are multiples of 16 bytes. Any other valid call returns kUnsupported, and says why.
+// strides that are multiples of 16 bytes. Otherwise a call returns kUnsupported, and says why.
 //
 // Each operation has a function that finds its plan and its workspace for the current device. That
 // reads no tensor: of each pointer, only the alignment counts, and null passes as aligned. The

@@ -14,7 +14,7 @@ backward_request: tuple[int, ...] = ()
 
 @dataclass(frozen=True)
 class Plan:
-    """How a call would run. `fused` says that the norm runs inside another kernel."""
+    """How a call would run. `fused` says that any norm runs inside our GEMM or attention."""
 
     fused: bool
     kernel: str
@@ -47,7 +47,7 @@ def forced(
 ) -> Iterator[None]:
     """Constrains the GPU planner, in every thread. A call that cannot comply raises.
 
-    With `backward`, it constrains `linear_norm_backward`, in autograd too, and no forward pass.
+    With `backward`, it constrains the backward GEMM and attention kernels, and no forward pass.
     """
     global request, backward_request
     previous = request, backward_request

@@ -111,7 +111,6 @@ class OperatorPath(AttentionPath):
 CPU = pytest.param(AttentionPath("cpu"), id="cpu")
 OPERATOR = pytest.param(OperatorPath(), id="operator")
 UNFUSED = pytest.param(AttentionPath("unfused"), id="unfused", marks=pytest.mark.gpu)
-FUSED = pytest.param(AttentionPath("unfused"), id="unfused", marks=pytest.mark.gpu)
 FUSED = on_hopper(AttentionPath("fused"), "fused")
 TRANSPORTS = [on_hopper(AttentionPath(name), name) for name in ("cluster", "global")]
 

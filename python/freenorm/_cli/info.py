@@ -35,7 +35,7 @@ def _paths_on(device: torch.device) -> dict[str, str]:
         ),
         "attention": _path(
             partial(freenorm.explain, freenorm.flash_norm_attention, q, q, q),
-            "a fused forward kernel; PyTorch operators for calls that do not fuse",
+            "fused kernels; PyTorch operators for calls that do not fuse",
         ),
     }
 
