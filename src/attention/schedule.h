@@ -96,7 +96,7 @@ struct AttentionSchedule {
     while (length >> shift >= std::int64_t{1} << 31) {
       ++shift;
     }
-    const auto each = std::int64_t{static_cast<int>(length >> shift) / teams + 1} << shift;
+    const auto each = (std::int64_t{static_cast<int>(length >> shift) / teams} + 1) << shift;
     return {team * each, (team + 1) * each, sequence_at(team * each)};
   }
 

@@ -25,6 +25,11 @@ struct Shape {
 
 bool is_empty(const ConstHeads& view) { return std::ranges::min(Shape::of(view).extents) == 0; }
 
+// So that no sum of places overflows.
+bool is_within(std::int64_t extent, std::int64_t stride) {
+  return extent <= 1 || (0 <= stride && stride < (std::int64_t{1} << 60) / extent);
+}
+
 // Each dimension, from the one with the least stride on, steps over all that came before it.
 bool has_overlap(const ConstHeads& view) {
   std::array<std::array<std::int64_t, 2>, 3> dimensions{{{view.head_stride, view.heads},
@@ -52,8 +57,10 @@ class AttentionChecker : public Checker {
                 view.batch * view.tokens <= kMaxExtent,
             name, " has shape ", shape, "; expected extents, and tokens in all, from 0 to ",
             kMaxExtent);
-    require(std::ranges::min(pitches(view)) >= 0, name, " has strides (", view.batch_stride, ", ",
-            view.token_stride, ", ", view.head_stride, ", 1); expected none that is negative");
+    require(is_within(view.batch, view.batch_stride) && is_within(view.tokens, view.token_stride) &&
+                is_within(view.heads, view.head_stride),
+            name, " has strides (", view.batch_stride, ", ", view.token_stride, ", ",
+            view.head_stride, ", 1); expected none that is negative, or that spans 2^60 elements");
     memory(name, view.data, view.dtype, is_empty(view) ? 0 : 1);
     require_half(name, view.dtype);
     require_dtype(name, view.dtype, "q", dtype_);
