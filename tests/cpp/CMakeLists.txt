@@ -10,14 +10,21 @@ FetchContent_MakeAvailable(googletest)
 include(GoogleTest)
 
 add_executable(host_tests
+  attention/exact_attention_backward_test.cpp
+  attention/schedule_test.cpp
+  attention/score_activation_test.cpp
   device/activation_test.cpp
   device/linear_table_test.cpp
   gemm/pacing_test.cpp
   gemm/schedule_test.cpp
+  host/attention_backward_planner_test.cpp
+  host/attention_planner_test.cpp
   host/linear_norm_planner_test.cpp
   host/norm_linear_arguments_test.cpp
   host/norm_linear_planner_test.cpp
   host/sweep_planner_test.cpp
+  host/validate_attention_backward_test.cpp
+  host/validate_attention_test.cpp
   host/validate_backward_test.cpp
   host/validate_test.cpp
   norm/held_part_test.cpp
@@ -31,6 +38,8 @@ gtest_discover_tests(host_tests)
 
 if(FREENORM_HAS_CUDA)
   add_executable(gpu_tests
+    attention_backward_test.cpp
+    attention_test.cpp
     fold_backward_test.cpp
     interface_test.cpp
     linear_norm_backward_test.cpp

@@ -2,32 +2,15 @@
 #pragma once
 
 #include <cmath>
+#include <functional>
 #include <vector>
 
+#include "expected.h"
 #include "freenorm/plan.h"
 #include "freenorm/status.h"
 #include "on_gpu.h"
 
 namespace freenorm {
-
-// A few dozen roundings in fp32.
-inline constexpr double kFp32Error = 4e-6;
-
-// The largest relative error of one rounding.
-constexpr double rounding_of(DType dtype) {
-  return dtype == DType::kBFloat16 ? 0x1p-8 : dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-24;
-}
-
-// An exact value, and how far from it the result may be before it is rounded to its dtype.
-struct Expected {
-  double value = 0;
-  double slack = 0;
-
-  void operator+=(Expected term) {
-    value += term.value;
-    slack += term.slack + kFp32Error * std::abs(term.value);
-  }
-};
 
 // `expected_at(row, column)` gives an Expected, and is called for each element in order.
 template <class ExpectedAt>
@@ -40,6 +23,9 @@ void expect_matrix(const char* name, GuardedMatrix& actual, ExpectedAt expected_
   for (int row = 0; row < shape.rows; ++row) {
     for (int column = 0; column < shape.columns; ++column) {
       const Expected expected = expected_at(row, column);
+      if (expected.slack == kAnything.slack) {
+        continue;
+      }
       const double rounding =
           rounding_of(shape.dtype) * (std::abs(expected.value) + expected.slack);
       ASSERT_NEAR(actual(row, column), expected.value, expected.slack + rounding + subnormal_error)
@@ -57,7 +43,7 @@ enum class Launch : bool { kDirectly, kInGraph };
 
 // `enqueue(stream)` gives a Status. The second replay finds what the first left in the workspace.
 template <class Enqueue>
-void capture_and_replay(Enqueue enqueue) {
+void capture_and_replay(Enqueue enqueue, const std::function<void()>& between_replays = [] {}) {
   cudaStream_t stream = nullptr;
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t executable = nullptr;
@@ -66,9 +52,9 @@ void capture_and_replay(Enqueue enqueue) {
   EXPECT_EQ(enqueue(stream).message, "");
   ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
   ASSERT_EQ(cudaGraphInstantiateWithFlags(&executable, graph, 0), cudaSuccess);
-  for (int replay = 0; replay < 2; ++replay) {
-    EXPECT_EQ(cudaGraphLaunch(executable, stream), cudaSuccess);
-  }
+  EXPECT_EQ(cudaGraphLaunch(executable, stream), cudaSuccess);
+  between_replays();
+  EXPECT_EQ(cudaGraphLaunch(executable, stream), cudaSuccess);
   EXPECT_EQ(cudaStreamSynchronize(stream), cudaSuccess);
   EXPECT_EQ(cudaGraphExecDestroy(executable), cudaSuccess);
   EXPECT_EQ(cudaGraphDestroy(graph), cudaSuccess);
@@ -82,7 +68,9 @@ struct Entry {
   Status (*run)(const Arguments&, Workspace, Stream);
 
   // A request, where the operation takes one, names the very path that it expects.
-  void run_guarded(const Arguments& arguments, Launch launch = Launch::kDirectly) const {
+  void run_guarded(
+      const Arguments& arguments, Launch launch = Launch::kDirectly,
+      const std::function<void()>& between_replays = [] {}) const {
     Plan planned;
     ASSERT_EQ(plan(arguments, planned).message, "");
     if constexpr (requires { arguments.request; }) {
@@ -94,7 +82,7 @@ struct Entry {
       return run(arguments, {memory.get(), planned.workspace_bytes}, stream);
     };
     if (launch == Launch::kInGraph) {
-      capture_and_replay(enqueue);
+      capture_and_replay(enqueue, between_replays);
     } else {
       ASSERT_EQ(enqueue(nullptr).message, "");
     }

@@ -162,9 +162,67 @@ class TrainingStep {
   GuardedMatrix rstd_;
 };
 
+// One value dominates each row, and the gradient lies in its column alone. Nearly all of it then
+// cancels, and what remains is less than the rounding of that value.
+void check_dominated_rows(const Setting& setting, std::mt19937& random) {
+  constexpr double kGradient = 256;  // Keeps the results clear of fp16's subnormals.
+  const auto dominant = [&](int row) { return row % kK * (setting.n - 1) / (kK - 1); };
+  std::vector<ExactNorm> norms;
+  std::vector<Row> exact;
+  for (int row = 0; row < kM; ++row) {
+    Row x(setting.n);
+    Row gradient(setting.n);
+    std::ranges::generate(x, [&] { return std::normal_distribution()(random); });
+    x[dominant(row)] = 500 + row;
+    gradient[dominant(row)] = kGradient;
+    const ExactNorm& norm = norms.emplace_back(exact_norm(x, setting.kind));
+    exact.push_back(exact_input_gradient(gradient, norm.normalized, norm.rstd, setting.kind));
+  }
+  GuardedMatrix grad_output = setting.matrix(kM, kK);
+  GuardedMatrix weight = setting.matrix(kK, setting.n);
+  GuardedMatrix normalized = setting.matrix(kM, setting.n);
+  GuardedMatrix rstd(1, kM, setting.margin, DType::kFloat32);
+  GuardedMatrix grad_input(kM, setting.n, setting.margin, setting.stream_dtype);
+  grad_output.fill([](int row, int column) { return column == row % kK ? kGradient : 0; });
+  weight.fill([&](int row, int column) { return column == dominant(row) ? 1 : 0; });
+  normalized.fill([&](int row, int column) { return norms[row].normalized[column]; });
+  rstd.fill([&](int, int row) { return norms[row].rstd; });
+  const std::array linears{LinearGradient{grad_output.view(), weight.view()}};
+  ASSERT_NO_FATAL_FAILURE(kBackward.run_guarded({.linears = linears,
+                                                 .normalized = normalized.view(),
+                                                 .rstd = rstd.vector(),
+                                                 .norm = {.kind = setting.kind},
+                                                 .grad_input = grad_input.view(),
+                                                 .request = setting.request(),
+                                                 .corrects_rounding = true}));
+  // As shares of the terms that cancel: the error of the sums, and the rounding of the values that
+  // LayerNorm's mean has moved. Without the correction it would be a whole rounding.
+  const double rounding = rounding_of(setting.dtype);
+  const double share = 3e-5 + 4 * rounding / setting.n;
+  expect_matrix("grad_input", grad_input, [&](int row, int column) {
+    const double value = exact[row][column];
+    return Expected{value, 5 * rounding * std::abs(value) + share * kGradient * norms[row].rstd};
+  });
+}
+
 class LinearNormBackwardOnGpu : public OnGpu {
  protected:
   void check(Path path, int n, Launch launch = Launch::kDirectly, int margin = 8) {
+    for_each_setting(path, n, margin, [&](const Setting& setting) {
+      TrainingStep step(setting, random_);
+      ASSERT_NO_FATAL_FAILURE(step.check_forward());
+      step.check_backward(launch);
+    });
+  }
+
+  void check_correction(Path path, int n) {
+    for_each_setting(path, n, 8,
+                     [&](const Setting& setting) { check_dominated_rows(setting, random_); });
+  }
+
+ private:
+  template <class Check>
+  void for_each_setting(Path path, int n, int margin, Check check_one) {
     if (path != Path::kUnfused && major_ != 9) {
       GTEST_SKIP() << "needs a Hopper GPU";
     }
@@ -175,9 +233,7 @@ class LinearNormBackwardOnGpu : public OnGpu {
           Setting{path, n, NormKind::kLayer, kFloat16, kFloat16, margin}}) {
       SCOPED_TRACE(testing::Message() << (setting.kind == NormKind::kRms ? "RMSNorm" : "LayerNorm")
                                       << (setting.dtype == kFloat16 ? " in fp16" : " in bf16"));
-      TrainingStep step(setting, random_);
-      ASSERT_NO_FATAL_FAILURE(step.check_forward());
-      step.check_backward(launch);
+      ASSERT_NO_FATAL_FAILURE(check_one(setting));
     }
   }
 };
@@ -188,6 +244,13 @@ TEST_F(LinearNormBackwardOnGpu, TheGridSharesARow) { check(Path::kGlobal, 1032);
 TEST_F(LinearNormBackwardOnGpu, TheUnfusedPathAgrees) { check(Path::kUnfused, 520); }
 TEST_F(LinearNormBackwardOnGpu, TheUnfusedPathTakesMisalignedRows) {
   check(Path::kUnfused, 203, Launch::kDirectly, 3);
+}
+
+TEST_F(LinearNormBackwardOnGpu, OneTileCorrectsRounding) { check_correction(Path::kOneTile, 200); }
+TEST_F(LinearNormBackwardOnGpu, AClusterCorrectsRounding) { check_correction(Path::kCluster, 520); }
+TEST_F(LinearNormBackwardOnGpu, TheGridCorrectsRounding) { check_correction(Path::kGlobal, 1032); }
+TEST_F(LinearNormBackwardOnGpu, TheUnfusedPathCorrectsRounding) {
+  check_correction(Path::kUnfused, 520);
 }
 
 TEST_F(LinearNormBackwardOnGpu, AGraphReplaysAFusedKernel) {

@@ -95,6 +95,9 @@ class GuardedMatrix {
     return values;
   }
 
+  // With the margin.
+  [[nodiscard]] const std::vector<std::byte>& bytes() const { return host_; }
+
   [[nodiscard]] int elements_written() const { return written_between(0, host_.size()); }
 
   [[nodiscard]] bool margin_is_untouched() const {

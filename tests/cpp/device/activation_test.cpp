@@ -3,59 +3,17 @@
 
 #include <gtest/gtest.h>
 
-#include <algorithm>
-#include <array>
 #include <cmath>
 #include <limits>
-#include <numbers>
-#include <vector>
+
+#include "exact_activations.h"
 
 namespace freenorm::detail {
 namespace {
 
-double exact_cdf(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
-
-double exact_gelu_tanh(double x) {
-  return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
-}
-
-struct Definition {
-  const char* name;
-  Activation activation;
-  double (*exact)(double);
-};
-
-constexpr std::array<Definition, 7> kDefinitions{{
-    {"relu", Activation::kRelu, [](double x) { return std::max(x, 0.0); }},
-    {"relu2", Activation::kRelu2, [](double x) { return x * std::max(x, 0.0); }},
-    {"leaky_relu", Activation::kLeakyRelu, [](double x) { return std::max(x, 0.01 * x); }},
-    {"gelu", Activation::kGelu, [](double x) { return x * exact_cdf(x); }},
-    {"gelu_tanh", Activation::kGeluTanh, exact_gelu_tanh},
-    {"silu", Activation::kSilu, [](double x) { return x / (1 + std::exp(-x)); }},
-    {"hardswish", Activation::kHardswish,
-     [](double x) { return x * std::clamp(x + 3, 0.0, 6.0) / 6; }},
-}};
-
 float activated(Activation activation, float x) {
   with_activation(activation, [&](auto activate) { x = activate(x); });
   return x;
-}
-
-// Dense where the functions bend, and geometric over the rest of the range. In increasing order.
-std::vector<float> real_line() {
-  std::vector<float> magnitudes{1e30F, std::numeric_limits<float>::max()};
-  for (int i = 0; i <= 20 * 256; ++i) {
-    magnitudes.push_back(static_cast<float>(i) / 256);
-  }
-  for (int i = -100 * 8; i < 128 * 8; ++i) {
-    magnitudes.push_back(std::exp2(static_cast<float>(i) / 8));
-  }
-  std::vector<float> points = magnitudes;
-  for (const float magnitude : magnitudes) {
-    points.push_back(-magnitude);
-  }
-  std::ranges::sort(points);
-  return points;
 }
 
 TEST(Activation, AgreesWithItsDefinitionOverTheRealLine) {

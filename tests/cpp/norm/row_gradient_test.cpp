@@ -142,5 +142,58 @@ TEST(SegmentSums, MakeUpForTheRoundingOfAValueThatDominatesItsRow) {
   EXPECT_GT(error_with(row.gradient), 10);
 }
 
+// The gradient of LayerNorm's input, from rows that were stored with some error.
+Row gradient_from(const SegmentSums& sums, const Row& gradient, const Row& stored, double rstd) {
+  const auto single = [](double value) { return static_cast<float>(value); };
+  const InputGradient formula =
+      input_gradient(sums.corrected(kColumns, single(rstd), Norm{}.eps), kColumns, single(rstd));
+  Row result(kColumns);
+  std::ranges::transform(gradient, stored, result.begin(),
+                         [&](double g, double value) { return formula(single(g), single(value)); });
+  return result;
+}
+
+// Exact but for one rounding each, so that only the correction is on trial.
+SegmentSums segment_sums(const Row& gradient, const Row& stored) {
+  const Row ones(kColumns, 1);
+  const auto sum = [](const Row& a, const Row& b) { return static_cast<float>(dot(a, b)); };
+  return {{sum(gradient, ones), sum(gradient, stored)}, {sum(stored, ones), sum(stored, stored)}};
+}
+
+TEST(SegmentSums, MakeUpForTheMeanThatRoundingGivesALayerNormRow) {
+  Row x(kColumns);
+  for (std::size_t i = 0; i < kColumns; ++i) {
+    x[i] = i % 2 == 0 ? 1 : -1;
+  }
+  x[0] = 4000;
+  const ExactNorm norm = exact_norm(x, NormKind::kLayer);
+  Row gradient(kColumns, 0);
+  gradient[0] = 1;
+  const double exact =
+      exact_input_gradient(gradient, norm.normalized, norm.rstd, NormKind::kLayer)[0];
+  for (const double rounding : {-0x1p-8, 0x1p-8}) {
+    Row stored = norm.normalized;
+    stored[0] *= 1 + rounding;
+    SegmentSums sums = segment_sums(gradient, stored);
+    EXPECT_NEAR(gradient_from(sums, gradient, stored, norm.rstd)[0] / exact, 1, 0.05);
+    sums.normalized.values = 0;  // Leaves only the correction of the length.
+    EXPECT_GT(std::abs(gradient_from(sums, gradient, stored, norm.rstd)[0] / exact - 1), 1);
+  }
+}
+
+TEST(SegmentSums, KeepAShiftOfTheStoredRowOutOfLayerNormsGradient) {
+  std::mt19937 random(0);
+  const Sample sample = random_sample(NormKind::kLayer, random);
+  const Row exact = exact_gradient(sample);
+  for (const double shift : {0.0, -1e-3, 1e-3}) {
+    const Row stored = standardized(sample.norm.normalized, shift, 1);
+    const Row actual = gradient_from(segment_sums(sample.gradient, stored), sample.gradient, stored,
+                                     sample.norm.rstd);
+    for (std::size_t i = 0; i < kColumns; ++i) {
+      ASSERT_NEAR(actual[i], exact[i], 1e-5 * sample.norm.rstd) << "shifted by " << shift;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace freenorm::detail

@@ -1,0 +1,169 @@
+// The tensors of one backward pass of the attention block on a GPU, and the check of its results.
+#pragma once
+
+#include <random>
+#include <vector>
+
+#include "attention_call.h"
+#include "exact_attention_backward.h"
+#include "freenorm/attention_backward.h"
+
+namespace freenorm {
+
+// The gradient of a parameter also needs its norm.
+struct WantedGradients {
+  bool q = true;
+  bool k = true;
+  bool v = true;
+  bool pre_gain = true;
+  bool pre_bias = true;
+  bool post_gain = true;
+  DType parameter_dtype = DType::kFloat32;
+};
+
+// What it has saved for the pass is exact but for one rounding, unless `run_forward` is called.
+class AttentionBackwardCall {
+ public:
+  AttentionBackwardCall(const AttentionSetting& setting, const WantedGradients& wanted,
+                        std::mt19937& random)
+      : forward_(setting, random), wanted_(wanted), random_(random) {
+    wanted_.pre_gain &= setting.pre_norm.has_value();
+    wanted_.pre_bias &= setting.pre_norm.has_value();
+    wanted_.post_gain &= setting.has_post_norm;
+    prepare();
+  }
+
+  // Gives the same memory as many new offsets, new tokens, and poisoned results.
+  void renew(const std::vector<int>& offsets) {
+    forward_.renew(offsets);
+    prepare();
+  }
+
+  void run_forward() {
+    const Entry<FlashNormAttentionArguments> entry{plan_flash_norm_attention, flash_norm_attention};
+    entry.run_guarded(forward_.arguments());
+    saved_ = forward_.exact_tokens();
+  }
+
+  void poison_results() {
+    const auto nan = [](int, int) { return NAN; };
+    for (GuardedHeads* gradient : {&grad_q_, &grad_k_, &grad_v_}) {
+      gradient->fill(nan);
+    }
+    for (GuardedMatrix* gradient : {&grad_pre_gain_, &grad_pre_bias_, &grad_post_gain_}) {
+      gradient->fill(nan);
+    }
+  }
+
+  [[nodiscard]] FlashNormAttentionBackwardArguments arguments() const {
+    const FlashNormAttentionArguments forward = forward_.arguments();
+    return {.inputs = forward.inputs,
+            .norms = forward.norms,
+            .grad_output = grad_output_.view(),
+            .normalized = forward.normalized,
+            .pre_mean = setting().pre_norm == NormKind::kLayer ? forward.pre_mean : std::nullopt,
+            .pre_rstd = forward.pre_rstd,
+            .post_rstd = forward.post_rstd,
+            .gradients = {when(wanted_.q, grad_q_.view()), when(wanted_.k, grad_k_.view()),
+                          when(wanted_.v, grad_v_.view())},
+            .grad_pre_norm_weight = when(wanted_.pre_gain, grad_pre_gain_.vector()),
+            .grad_pre_norm_bias = when(wanted_.pre_bias, grad_pre_bias_.vector()),
+            .grad_post_norm_weight = when(wanted_.post_gain, grad_post_gain_.vector()),
+            .request = forward.request};
+  }
+
+  [[nodiscard]] GdpaBackwardArguments gdpa_arguments() const {
+    const FlashNormAttentionBackwardArguments block = arguments();
+    return {block.inputs, block.grad_output, block.gradients, block.request};
+  }
+
+  // Padding and empty sequences have no slack around their zeros.
+  void check_results() {
+    ExactBackward exact(forward_.exact_block());
+    std::vector<NoisyRow> grad_q(setting().all_tokens(), NoisyRow(setting().columns()));
+    std::vector<ExactKeyGradients> grad_keys;
+    for (int sequence = 0; sequence < setting().sequences(); ++sequence) {
+      const ExactKeys keys = forward_.keys(sequence);
+      ExactKeyGradients& sums = grad_keys.emplace_back(setting().keys, setting().columns());
+      for (int at = setting().start_of(sequence); at < setting().start_of(sequence + 1); ++at) {
+        grad_q[at] =
+            exact.add_token(forward_.q(at), keys, saved_[at], grad_output_.token(at), sums);
+      }
+    }
+    if (wanted_.q) {
+      grad_q_.expect("gradients.q", [&](int token, int column) {
+        return setting().is_in_nan_sequence(token) ? kAnything : grad_q[token][column].expected();
+      });
+    }
+    const auto expect_keys = [&](const char* name, bool is_wanted, GuardedHeads& actual,
+                                 std::vector<NoisyRow> ExactKeyGradients::* which) {
+      if (is_wanted) {
+        actual.expect(name, [&](int row, int column) {
+          const int sequence = row / setting().keys;
+          const Noisy sum = (grad_keys[sequence].*which)[row % setting().keys][column];
+          return sequence == setting().nan_sequence ? kAnything : sum.expected();
+        });
+      }
+    };
+    expect_keys("gradients.k", wanted_.k, grad_k_, &ExactKeyGradients::k);
+    expect_keys("gradients.v", wanted_.v, grad_v_, &ExactKeyGradients::v);
+    const auto expect_sums = [&](const char* name, bool is_wanted, GuardedMatrix& actual,
+                                 const NoisyRow& sums) {
+      if (is_wanted) {
+        expect_matrix(name, actual, [&](int, int column) {
+          return setting().nan_sequence ? kAnything : sums[column].expected();
+        });
+      }
+    };
+    expect_sums("grad_pre_norm_weight", wanted_.pre_gain, grad_pre_gain_, exact.grad_pre_gain);
+    expect_sums("grad_pre_norm_bias", wanted_.pre_bias, grad_pre_bias_, exact.grad_pre_bias);
+    expect_sums("grad_post_norm_weight", wanted_.post_gain, grad_post_gain_, exact.grad_post_gain);
+  }
+
+  // Of all the results, as `check_results` last found them.
+  [[nodiscard]] std::vector<std::vector<std::byte>> result_bytes() const {
+    return {grad_q_.bytes(),        grad_k_.bytes(),        grad_v_.bytes(),
+            grad_pre_gain_.bytes(), grad_pre_bias_.bytes(), grad_post_gain_.bytes()};
+  }
+
+ private:
+  [[nodiscard]] const AttentionSetting& setting() const { return forward_.setting(); }
+
+  [[nodiscard]] GuardedMatrix per_column() const {
+    return setting().extents().per_column(wanted_.parameter_dtype);
+  }
+
+  void prepare() {
+    saved_ = forward_.exact_tokens();
+    forward_.save(saved_);
+    for (ExactToken& token : saved_) {
+      token.post_rstd.slack = kFp32Error * token.post_rstd.value;
+      for (Expected& each : token.normalized) {
+        each.slack = 0;
+      }
+    }
+    // It has a mean and follows the normalized output, or what the norms subtract would be too
+    // small to miss.
+    std::normal_distribution noise(0.3, 1.0);
+    grad_output_.fill([&](int token, int column) {
+      return setting().is_padding(token)
+                 ? NAN
+                 : noise(random_) + 0.5 * saved_[token].normalized[column].value;
+    });
+    poison_results();
+  }
+
+  AttentionCall forward_;
+  WantedGradients wanted_;
+  std::mt19937& random_;
+  std::vector<ExactToken> saved_;
+  GuardedHeads grad_output_ = setting().like_q(setting().input_order);
+  GuardedHeads grad_q_ = setting().like_q(setting().result_order);
+  GuardedHeads grad_k_ = setting().like_k(setting().result_order);
+  GuardedHeads grad_v_ = setting().like_k(setting().input_order);  // So that it differs from K's.
+  GuardedMatrix grad_pre_gain_ = per_column();
+  GuardedMatrix grad_pre_bias_ = per_column();
+  GuardedMatrix grad_post_gain_ = per_column();
+};
+
+}  // namespace freenorm

@@ -1,0 +1,117 @@
+// The shapes and options of one call of the attention block on a GPU.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "exact_attention.h"
+#include "guarded_heads.h"
+
+namespace freenorm {
+
+struct AttentionSetting {
+  Path path = Path::kOneTile;
+  int heads = 3;
+  int keys = 72;
+  int batch = 3;                  // Without offsets.
+  int tokens = 150;               // In an entry of q's batch.
+  std::vector<int> offsets = {};  // None for dense sequences.
+  int teams = 2;                  // So few that each takes several tiles. Zero leaves it free.
+  DType dtype = DType::kBFloat16;
+  IndexType index_type = IndexType::kInt32;
+  HeadOrder input_order = HeadOrder::kWithinToken;
+  HeadOrder result_order = HeadOrder::kWithinToken;
+  bool shares_keys = false;  // All sequences read the first one's, through a stride of zero.
+  std::optional<int> nan_sequence = {};  // All its tokens are NaN.
+  float q_mean = 0.5F;
+  Activation activation = Activation::kGeluTanh;
+  std::optional<float> scale = {};
+  std::optional<NormKind> pre_norm = NormKind::kLayer;
+  bool has_post_norm = true;
+  bool inner_residual = true;
+  bool outer_residual = true;
+  bool has_pre_gain = true;
+  bool has_pre_bias = true;
+  bool has_post_gain = true;
+  bool saves_for_backward = true;
+
+  [[nodiscard]] bool is_packed() const { return !offsets.empty(); }
+  [[nodiscard]] int sequences() const {
+    return is_packed() ? static_cast<int>(offsets.size()) - 1 : batch;
+  }
+  [[nodiscard]] int entries() const { return is_packed() ? 1 : batch; }
+  [[nodiscard]] int all_tokens() const { return entries() * tokens; }
+  [[nodiscard]] int columns() const { return heads * kAttentionHeadSize; }
+
+  [[nodiscard]] int start_of(int sequence) const {
+    return is_packed() ? offsets[sequence] : sequence * tokens;
+  }
+  [[nodiscard]] bool is_padding(int token) const {
+    return token < start_of(0) || token >= start_of(sequences());
+  }
+  [[nodiscard]] bool is_in_nan_sequence(int token) const {
+    return nan_sequence && start_of(*nan_sequence) <= token && token < start_of(*nan_sequence + 1);
+  }
+
+  [[nodiscard]] GuardedHeads like_q(HeadOrder order) const {
+    return {entries(), tokens, heads, dtype, order};
+  }
+  [[nodiscard]] GuardedHeads like_k(HeadOrder order) const {
+    return {sequences(), keys, heads, dtype, order};
+  }
+  [[nodiscard]] Extents extents() const { return {all_tokens(), columns()}; }
+
+  // As gdpa.
+  [[nodiscard]] AttentionSetting alone() const {
+    AttentionSetting setting = *this;
+    setting.path = Path::kOneTile;
+    setting.pre_norm.reset();
+    setting.has_post_norm = setting.inner_residual = setting.outer_residual = false;
+    return setting;
+  }
+
+  // The path says how the heads of a token meet. With kOneTile they do not, which leaves gdpa.
+  [[nodiscard]] AttentionSetting on(Path forced) const {
+    AttentionSetting setting = *this;
+    setting.path = forced;
+    return forced == Path::kOneTile ? alone() : setting;
+  }
+
+  // A bit of `parts` keeps each of the two norms and the two residuals.
+  [[nodiscard]] AttentionSetting with_parts(int parts) const {
+    AttentionSetting setting = *this;
+    setting.pre_norm = (parts & 1) != 0 ? pre_norm : std::nullopt;
+    setting.has_post_norm = (parts & 2) != 0;
+    setting.inner_residual = (parts & 4) != 0;
+    setting.outer_residual = (parts & 8) != 0;
+    setting.path = setting.pre_norm || setting.has_post_norm ? path : Path::kOneTile;
+    return setting;
+  }
+};
+
+// Lengths of 1, 127, 128, 129, 0 and 300, with padding on both sides.
+inline AttentionSetting jagged_setting() {
+  return {.tokens = 720, .offsets = {3, 4, 131, 259, 388, 388, 688}};
+}
+
+// In fp16, whose tolerance is the tighter.
+inline AttentionSetting small_setting() {
+  return {.path = Path::kCluster,
+          .heads = 2,
+          .keys = 40,
+          .batch = 2,
+          .tokens = 70,
+          .dtype = DType::kFloat16};
+}
+
+inline auto each_attention_path() {
+  return testing::Values(Path::kOneTile, Path::kCluster, Path::kGlobal);
+}
+
+inline const char* name_of_attention_path(const testing::TestParamInfo<Path>& test) {
+  return test.param == Path::kOneTile   ? "Gdpa"
+         : test.param == Path::kCluster ? "BlockInClusters"
+                                        : "BlockAcrossTheGrid";
+}
+
+}  // namespace freenorm

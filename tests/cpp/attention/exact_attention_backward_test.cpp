@@ -1,0 +1,122 @@
+// The fp64 gradients that the kernel is compared with are those of the fp64 forward pass.
+#include "exact_attention_backward.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+#include <vector>
+
+namespace freenorm {
+namespace {
+
+constexpr int kColumns = 2 * kAttentionHeadSize;
+constexpr int kTokens = 2;
+constexpr int kKeys = 3;
+
+// One sequence, and a loss whose gradient by the output is `grad_output_`.
+class ExactAttentionBackward : public testing::Test {
+ protected:
+  void expect_finite_differences() {
+    ExactBackward backward(block_);
+    ExactKeyGradients grad_keys(kKeys, kColumns);
+    for (int token = 0; token < kTokens; ++token) {
+      const ExactToken saved = block_.forward(q_[token], keys_);
+      expect_slope("q", q_[token],
+                   backward.add_token(q_[token], keys_, saved, grad_output_[token], grad_keys));
+    }
+    for (int key = 0; key < kKeys; ++key) {
+      expect_slope("k", keys_.k[key], grad_keys.k[key]);
+      expect_slope("v", keys_.v[key], grad_keys.v[key]);
+    }
+    if (block_.pre_norm) {
+      expect_slope("pre_gain", block_.pre_gain, backward.grad_pre_gain);
+      expect_slope("pre_bias", block_.pre_bias, backward.grad_pre_bias);
+    }
+    if (block_.has_post_norm) {
+      expect_slope("post_gain", block_.post_gain, backward.grad_post_gain);
+    }
+  }
+
+  // Along a random direction, in which an error in any element shows.
+  void expect_slope(const char* name, Row& input, const NoisyRow& gradient) {
+    constexpr double kStep = 1e-6;
+    const Row start = input;
+    const Row direction = row(0);
+    const auto loss_at = [&](double distance) {
+      for (int i = 0; i < kColumns; ++i) {
+        input[i] = start[i] + distance * direction[i];
+      }
+      return loss();
+    };
+    const double difference = (loss_at(kStep) - loss_at(-kStep)) / (2 * kStep);
+    input = start;
+    double slope = 0;
+    for (int i = 0; i < kColumns; ++i) {
+      slope += gradient[i].value * direction[i];
+    }
+    EXPECT_NEAR(slope, difference, 1e-6 * (1 + std::abs(difference))) << name;
+  }
+
+  [[nodiscard]] double loss() const {
+    double sum = 0;
+    for (int token = 0; token < kTokens; ++token) {
+      const ExactToken result = block_.forward(q_[token], keys_);
+      for (int i = 0; i < kColumns; ++i) {
+        sum += result.output[i].value * grad_output_[token][i];
+      }
+    }
+    return sum;
+  }
+
+  Row row(double mean, double deviation = 1) {
+    Row values(kColumns);
+    std::normal_distribution normal(mean, deviation);
+    std::ranges::generate(values, [&] { return normal(random_); });
+    return values;
+  }
+
+  std::vector<Row> rows(int count, double mean) {
+    std::vector<Row> values(count);
+    std::ranges::generate(values, [&] { return row(mean); });
+    return values;
+  }
+
+  std::mt19937 random_{0};
+  std::vector<Row> q_ = rows(kTokens, 0.5);
+  std::vector<Row> grad_output_ = rows(kTokens, 0.3);
+  ExactKeys keys_{rows(kKeys, 0), rows(kKeys, 0)};
+  ExactBlock block_{.dtype = DType::kBFloat16,
+                    .activation = Activation::kGeluTanh,
+                    .scale = -0.15,
+                    .pre_norm = NormKind::kLayer,
+                    .has_post_norm = true,
+                    .inner_residual = true,
+                    .outer_residual = true,
+                    .pre_gain = row(1, 0.3),
+                    .pre_bias = row(0, 0.3),
+                    .post_gain = row(1, 0.3)};
+};
+
+TEST_F(ExactAttentionBackward, MatchesFiniteDifferencesForEachActivation) {
+  for (const Definition& definition : definitions_with_identity()) {
+    SCOPED_TRACE(definition.name);
+    block_.activation = definition.activation;
+    expect_finite_differences();
+  }
+}
+
+TEST_F(ExactAttentionBackward, MatchesFiniteDifferencesWithAnyOfTheNormsAndResiduals) {
+  const std::optional<NormKind> pre_norms[]{std::nullopt, NormKind::kRms, NormKind::kLayer};
+  for (int parts = 0; parts < 24; ++parts) {
+    SCOPED_TRACE(testing::Message() << "parts " << parts);
+    block_.pre_norm = pre_norms[parts / 8];
+    block_.has_post_norm = (parts & 1) != 0;
+    block_.inner_residual = (parts & 2) != 0;
+    block_.outer_residual = (parts & 4) != 0;
+    block_.post_gain = block_.has_post_norm ? row(1, 0.3) : Row(kColumns, 1);
+    expect_finite_differences();
+  }
+}
+
+}  // namespace
+}  // namespace freenorm

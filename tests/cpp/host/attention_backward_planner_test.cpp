@@ -1,0 +1,178 @@
+// Attention's backward pass has the teams of its forward pass, and a workspace that only they size.
+#include <gtest/gtest.h>
+
+#include <random>
+#include <string>
+
+#include "../log_uniform.h"
+#include "attention/attention_shape.h"
+#include "attention_arguments.h"
+#include "attention_refusal.h"
+#include "host/attention_planner.h"
+#include "imagined_devices.h"
+
+namespace freenorm::detail {
+namespace {
+
+using Call = FlashNormAttentionBackwardArguments;
+
+// What a CTA leaves for one gradient: two sums over a head's keys, or each warp's over its columns.
+constexpr std::size_t kKeyBytes = sizeof(float) * 2 * kMaxKeys * kHeadSize;
+constexpr std::size_t kParameterBytes = sizeof(float) * kWarpsPerGroup * kHeadSize;
+constexpr std::size_t kMostBytesPerCta = 2 * kKeyBytes + 3 * kParameterBytes +
+                                         sizeof(Mailbox<kAttentionMailboxRows>) +
+                                         Workspace::kAlignment;
+
+// With work for every SM.
+Call large_call(int heads, const PlanRequest& request = {}) {
+  Call call = attention_backward_arguments({.sequences = 768, .tokens = 1000, .heads = heads});
+  call.request = request;
+  return call;
+}
+
+Plan plan_of(const Call& call, const DeviceFacts& device = kH200) {
+  return attention_config(call, device).plan;
+}
+
+TEST(AttentionBackwardPlanner, LaysOutTheTeamsOfTheForwardPassInAWorkspaceThatTheSmsBound) {
+  std::mt19937 random(0);
+  for (const DeviceFacts& device : {kH200, kPartition, kNoClusters, kNoCooperation}) {
+    const int most_heads = device.launches_cooperatively ? kMaxHeads : 8;
+    for (int i = 0; i < 400; ++i) {
+      const AttentionExtents extents{.sequences = log_uniform(14, random),
+                                     .tokens = log_uniform(16, random),
+                                     .heads = 1 + i % most_heads,
+                                     .keys = log_uniform(7, random),
+                                     .is_packed = i % 3 == 0};
+      const AttentionConfig forward = attention_config(attention_arguments(extents), device);
+      const AttentionConfig config =
+          attention_config(attention_backward_arguments(extents), device);
+      ASSERT_EQ(config.plan.operation, Operation::kAttentionBackward);
+      ASSERT_EQ(config.plan.path, forward.plan.path);
+      ASSERT_EQ(config.plan.ctas, forward.plan.ctas);
+      ASSERT_EQ(config.plan.cluster_size, forward.plan.cluster_size);
+      ASSERT_EQ(config.transport, forward.transport);
+      ASSERT_EQ(config.schedule.teams, forward.schedule.teams);
+      ASSERT_EQ(config.mailbox_bytes, forward.plan.workspace_bytes);
+      ASSERT_LE(config.plan.workspace_bytes, device.sm_count * kMostBytesPerCta);
+    }
+  }
+}
+
+TEST(AttentionBackwardPlanner, NeedsNoMoreWorkspaceForMoreTokensOrSequences) {
+  const std::size_t bytes = plan_of(large_call(4)).workspace_bytes;
+  for (const AttentionExtents& extents :
+       {AttentionExtents{.sequences = 1, .tokens = kMaxExtent, .heads = 4},
+        AttentionExtents{.sequences = 1 << 24, .tokens = 1, .heads = 4},
+        AttentionExtents{.sequences = 1 << 24, .tokens = 1 << 30, .heads = 4, .is_packed = true}}) {
+    EXPECT_EQ(plan_of(attention_backward_arguments(extents)).workspace_bytes, bytes);
+  }
+}
+
+TEST(AttentionBackwardPlanner, HasAlignedPartsForTheWantedGradientsOnly) {
+  for (const Path path : {Path::kCluster, Path::kGlobal}) {
+    for (int wanted = 0; wanted < 64; ++wanted) {
+      Call call = large_call(3, {.path = path});
+      const auto keep = [&](int bit, auto& gradient) -> std::size_t {
+        if ((wanted >> bit & 1) == 0) {
+          gradient.reset();
+        }
+        return gradient ? 1 : 0;
+      };
+      keep(0, call.gradients.q);
+      const std::size_t of_keys = keep(1, call.gradients.k) + keep(2, call.gradients.v);
+      const std::size_t of_parameters = keep(3, call.grad_pre_norm_weight) +
+                                        keep(4, call.grad_pre_norm_bias) +
+                                        keep(5, call.grad_post_norm_weight);
+      const AttentionConfig config = attention_config(call, kH200);
+      ASSERT_EQ(config.plan.path, path);
+      ASSERT_EQ(config.mailbox_bytes > 0, path == Path::kGlobal);
+      ASSERT_EQ(config.key_parts_bytes, config.plan.ctas * kKeyBytes);
+      ASSERT_EQ(config.parameter_parts_bytes, config.plan.ctas * kParameterBytes);
+      for (const std::size_t bytes :
+           {config.mailbox_bytes, config.key_parts_bytes, config.parameter_parts_bytes}) {
+        ASSERT_EQ(bytes % Workspace::kAlignment, 0);
+      }
+      ASSERT_EQ(config.plan.workspace_bytes, config.mailbox_bytes +
+                                                 of_keys * config.key_parts_bytes +
+                                                 of_parameters * config.parameter_parts_bytes);
+    }
+  }
+}
+
+TEST(AttentionBackwardPlanner, KeepsToARequestedShareOfTheSms) {
+  for (const int sm_count : {8, 9, 78}) {
+    for (const int heads : {1, 3, 8}) {
+      const Plan plan = plan_of(large_call(heads, {.sm_count = sm_count}));
+      EXPECT_GT(plan.ctas, 0);
+      EXPECT_LE(plan.ctas, sm_count);
+      EXPECT_LE(plan.workspace_bytes, sm_count * kMostBytesPerCta);
+    }
+  }
+}
+
+TEST(AttentionBackwardPlanner, ExchangesOnlyForANorm) {
+  for (const auto remove : {remove_pre_norm, remove_post_norm}) {
+    Call call = large_call(4);
+    remove(call);
+    EXPECT_NE(plan_of(call).path, Path::kOneTile);
+    remove_pre_norm(call);
+    remove_post_norm(call);
+    EXPECT_EQ(plan_of(call).path, Path::kOneTile);
+  }
+}
+
+TEST(AttentionBackwardPlanner, NeedsNoTeamsAndNoWorkspaceWithoutTokens) {
+  for (const AttentionExtents& extents :
+       {AttentionExtents{.sequences = 0}, AttentionExtents{.tokens = 0},
+        AttentionExtents{.tokens = 0, .is_packed = true}}) {
+    const Plan plan = plan_of(attention_backward_arguments(extents), kNoClusters);
+    EXPECT_EQ(plan.ctas, 0);
+    EXPECT_EQ(plan.workspace_bytes, 0);
+  }
+}
+
+TEST(AttentionBackwardPlanner, PlansTheSameWithoutData) {
+  for (const int sequences : {0, 5, 1000}) {
+    Call call =
+        attention_backward_arguments({.sequences = sequences, .tokens = 300, .is_packed = true});
+    const Plan with_data = plan_of(call);
+    forget_data(call);
+    EXPECT_EQ(plan_of(call).kernel(), with_data.kernel());
+    EXPECT_EQ(plan_of(call).workspace_bytes, with_data.workspace_bytes);
+  }
+}
+
+TEST(AttentionBackwardPlanner, DescribesABackwardKernel) {
+  EXPECT_NE(plan_of(large_call(4)).kernel().find("backward"), std::string::npos);
+}
+
+TEST(AttentionBackwardPlanner, SaysWhyNoKernelTakesACall) {
+  expect_unsupported("the attention kernel needs a Hopper GPU", large_call(4), kA100);
+  expect_unsupported("the head size is 64", attention_backward_arguments({.head_size = 64}));
+  expect_unsupported("there are 129 keys", attention_backward_arguments({.keys = 129}));
+  expect_unsupported("there are 17 heads", large_call(17));
+  expect_unsupported("no attention kernel for 4 heads", large_call(4, {.path = Path::kUnfused}));
+  expect_unsupported("no attention kernel for 12 heads on 9 SMs", large_call(12), kNoCooperation);
+}
+
+TEST(AttentionBackwardPlanner, NamesATensorThatIsMisaligned) {
+  const auto check = [](auto spoil) {
+    const auto expect_named = [&](const std::string& name, auto view_of) {
+      Call call = attention_backward_arguments({});
+      spoil(view_of(call));
+      expect_unsupported(name + " is misaligned or too spread out", call);
+    };
+    expect_named("q", [](Call& c) -> auto& { return c.inputs.q; });
+    expect_named("grad_output", [](Call& c) -> auto& { return c.grad_output; });
+    expect_named("normalized", [](Call& c) -> auto& { return c.normalized.value(); });
+    expect_named("gradients.q", [](Call& c) -> auto& { return c.gradients.q.value(); });
+    expect_named("gradients.k", [](Call& c) -> auto& { return c.gradients.k.value(); });
+    expect_named("gradients.v", [](Call& c) -> auto& { return c.gradients.v.value(); });
+  };
+  check([](auto& view) { view.data = &memory[2]; });
+  check([](auto& view) { view.token_stride += 4; });
+}
+
+}  // namespace
+}  // namespace freenorm::detail

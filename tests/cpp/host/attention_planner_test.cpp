@@ -1,0 +1,239 @@
+// The attention planner lays out teams that can run, and says why where none can.
+#include "host/attention_planner.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+#include <string>
+
+#include "../log_uniform.h"
+#include "attention/attention_shape.h"
+#include "attention_arguments.h"
+#include "attention_refusal.h"
+#include "imagined_devices.h"
+
+namespace freenorm::detail {
+namespace {
+
+using Call = FlashNormAttentionArguments;
+
+// With work for every SM.
+Call large_call(int heads, const PlanRequest& request = {}) {
+  Call call = attention_arguments({.sequences = 768, .tokens = 1000, .heads = heads});
+  call.request = request;
+  return call;
+}
+
+Plan plan_of(const Call& call, const DeviceFacts& device = kH200) {
+  return attention_config(call, device).plan;
+}
+
+// CTAs that wait for each other must all be resident, and have a mailbox each.
+void expect_runnable(const AttentionConfig& config, int heads, const DeviceFacts& device) {
+  const Plan& plan = config.plan;
+  ASSERT_EQ(plan.operation, Operation::kAttention);
+  ASSERT_GT(config.schedule.teams, 0);
+  ASSERT_GE(config.schedule.gap, 0);
+  ASSERT_EQ(plan.ctas, config.schedule.teams * heads);
+  ASSERT_EQ(plan.cluster_size, plan.path == Path::kCluster ? heads : 1);
+  if (plan.path == Path::kGlobal) {
+    ASSERT_EQ(config.transport, Transport::kGlobal);
+    ASSERT_TRUE(device.launches_cooperatively);
+    ASSERT_LE(plan.ctas, device.sm_count);
+    ASSERT_GE(plan.workspace_bytes, plan.ctas * sizeof(Mailbox<kAttentionMailboxRows>));
+    ASSERT_EQ(plan.workspace_bytes % Workspace::kAlignment, 0);
+    return;
+  }
+  ASSERT_EQ(plan.workspace_bytes, 0);
+  if (plan.path == Path::kCluster) {
+    ASSERT_EQ(config.transport, Transport::kCluster);
+    ASSERT_LE(config.schedule.teams, device.resident_clusters[heads]);
+  } else {
+    ASSERT_EQ(plan.path, Path::kOneTile);
+    ASSERT_EQ(config.transport, Transport::kNone);
+  }
+}
+
+TEST(AttentionPlanner, LaysOutTeamsThatFitTheDevice) {
+  std::mt19937 random(0);
+  for (const DeviceFacts& device : {kH200, kPartition, kNoClusters, kNoCooperation}) {
+    const int most_heads = device.launches_cooperatively ? kMaxHeads : 8;
+    for (int i = 0; i < 400; ++i) {
+      const int heads = 1 + i % most_heads;
+      const Call call = attention_arguments({.sequences = log_uniform(14, random),
+                                             .tokens = log_uniform(16, random),
+                                             .heads = heads,
+                                             .keys = log_uniform(7, random),
+                                             .is_packed = i % 3 == 0});
+      const AttentionConfig config = attention_config(call, device);
+      ASSERT_NO_FATAL_FAILURE(expect_runnable(config, heads, device));
+      ASSERT_EQ(config.transport == Transport::kNone, heads == 1);
+    }
+  }
+}
+
+TEST(AttentionPlanner, ExchangesOnlyForANorm) {
+  Call call = large_call(4);
+  call.normalized.reset();
+  call.norms = {Norm{}, std::nullopt};
+  EXPECT_NE(plan_of(call).path, Path::kOneTile);
+  call.norms = {std::nullopt, Norm{}};
+  EXPECT_NE(plan_of(call).path, Path::kOneTile);
+  call.norms = {std::nullopt, std::nullopt};
+  EXPECT_EQ(plan_of(call).path, Path::kOneTile);
+  EXPECT_EQ(plan_of(call).ctas, kH200.sm_count);
+}
+
+TEST(AttentionPlanner, UsesTheOnlyTransportThatADeviceHas) {
+  EXPECT_EQ(plan_of(large_call(4), kNoClusters).path, Path::kGlobal);
+  EXPECT_EQ(plan_of(large_call(8), kPartition).path, Path::kGlobal);
+  EXPECT_EQ(plan_of(large_call(4), kNoCooperation).path, Path::kCluster);
+}
+
+TEST(AttentionPlanner, FillsTheDeviceOnTheRequestedPath) {
+  for (int heads = 2; heads <= kMaxHeads; ++heads) {
+    for (const Path path : {Path::kCluster, Path::kGlobal}) {
+      const AttentionConfig config = attention_config(large_call(heads, {.path = path}), kH200);
+      expect_runnable(config, heads, kH200);
+      EXPECT_EQ(config.plan.path, path);
+      EXPECT_STREQ(config.plan.reason, "it was requested");
+      EXPECT_EQ(config.schedule.teams,
+                path == Path::kCluster ? kH200.resident_clusters[heads] : kH200.sm_count / heads);
+    }
+  }
+}
+
+TEST(AttentionPlanner, KeepsToARequestedShareOfTheSms) {
+  for (const int sm_count : {8, 9, 78}) {
+    for (const int heads : {1, 3, 8}) {
+      const int ctas = plan_of(large_call(heads, {.sm_count = sm_count})).ctas;
+      EXPECT_GT(ctas, 0);
+      EXPECT_LE(ctas, sm_count);
+    }
+  }
+}
+
+TEST(AttentionPlanner, HonoursARequestedClusterSizeAndTile) {
+  EXPECT_EQ(plan_of(large_call(4, {.cluster_size = 4})).path, Path::kCluster);
+  EXPECT_EQ(plan_of(large_call(4, {.cluster_size = 1})).path, Path::kGlobal);
+  const Plan plan = plan_of(large_call(4, {Path::kFused, kTileRows, kHeadSize}));
+  EXPECT_EQ(plan.tile_rows, kTileRows);
+  EXPECT_EQ(plan.tile_columns, kHeadSize);
+}
+
+TEST(AttentionPlanner, NeedsAnSmForEachHeadOnlyToExchange) {
+  Call call = large_call(12);
+  expect_unsupported("no attention kernel for 12 heads on 9 SMs", call, kNoCooperation);
+  call.request.sm_count = 8;
+  expect_unsupported("no attention kernel for 12 heads on 8 SMs", call);
+  call.normalized.reset();
+  call.norms = {std::nullopt, std::nullopt};
+  EXPECT_EQ(plan_of(call).ctas, 12);
+}
+
+TEST(AttentionPlanner, RefusesARequestThatNoKernelMatches) {
+  const std::string refusal = "no attention kernel for 4 heads";
+  for (const PlanRequest& request :
+       {PlanRequest{.path = Path::kUnfused}, PlanRequest{.path = Path::kOneTile},
+        PlanRequest{.path = Path::kLazy}, PlanRequest{.tile_rows = 8},
+        PlanRequest{.tile_columns = 256}, PlanRequest{.cluster_size = 2}}) {
+    expect_unsupported(refusal, large_call(4, request));
+  }
+  expect_unsupported(refusal, large_call(4, {.path = Path::kCluster}), kNoClusters);
+  expect_unsupported(refusal, large_call(4, {.path = Path::kGlobal}), kNoCooperation);
+  EXPECT_EQ(status_of([] { plan_of(large_call(4, {.sm_count = -1})); }).code,
+            StatusCode::kInvalidArgument);
+}
+
+TEST(AttentionPlanner, StartsNoMoreTeamsThanCanHaveATile) {
+  const auto teams = [](const AttentionExtents& extents) {
+    return attention_config(attention_arguments(extents), kH200).schedule.teams;
+  };
+  EXPECT_EQ(teams({.sequences = 1, .tokens = kTileRows}), 1);
+  EXPECT_LE(teams({.sequences = 3, .tokens = kTileRows + 1}), 6);
+  EXPECT_LE(teams({.sequences = 1000, .tokens = 2, .is_packed = true}), 2);
+}
+
+TEST(AttentionPlanner, LaunchesNothingIfThereIsNothingToWrite) {
+  for (const AttentionExtents& extents :
+       {AttentionExtents{.sequences = 0}, AttentionExtents{.tokens = 0},
+        AttentionExtents{.tokens = 0, .is_packed = true},
+        AttentionExtents{.sequences = 0, .tokens = 0, .is_packed = true}}) {
+    for (const DeviceFacts& device : {kH200, kNoClusters}) {
+      const Plan plan = plan_of(attention_arguments(extents), device);
+      EXPECT_EQ(plan.ctas, 0);
+      EXPECT_EQ(plan.workspace_bytes, 0);
+    }
+  }
+}
+
+TEST(AttentionPlanner, LaunchesATeamToZeroTokensThatNoSequenceHas) {
+  EXPECT_GT(plan_of(attention_arguments({.sequences = 0, .is_packed = true})).ctas, 0);
+}
+
+TEST(AttentionPlanner, PlansTheSameWithoutData) {
+  for (const int sequences : {0, 5, 1000}) {
+    Call call = attention_arguments({.sequences = sequences, .tokens = 300, .is_packed = true});
+    const Plan with_data = plan_of(call, kNoClusters);
+    forget_data(call);
+    EXPECT_EQ(plan_of(call, kNoClusters).kernel(), with_data.kernel());
+    EXPECT_EQ(plan_of(call, kNoClusters).workspace_bytes, with_data.workspace_bytes);
+  }
+}
+
+TEST(AttentionPlanner, TellsTheScheduleOfTheSequences) {
+  Call call = attention_arguments({.sequences = 3, .tokens = 50});
+  const Sequences dense = attention_config(call, kH200).schedule.sequences;
+  EXPECT_FALSE(dense.is_packed());
+  EXPECT_EQ(dense.count, 3);
+  EXPECT_EQ(dense.rows, 50);
+  call = attention_arguments({.sequences = 3, .tokens = 50, .is_packed = true});
+  for (const IndexType type : {IndexType::kInt32, IndexType::kInt64}) {
+    call.inputs.q_offsets = Offsets{&memory[8], type, 4};
+    const Sequences packed = attention_config(call, kH200).schedule.sequences;
+    EXPECT_EQ(packed.offsets, &memory[8]);
+    EXPECT_EQ(packed.has_wide_offsets, type == IndexType::kInt64);
+    EXPECT_EQ(packed.count, 3);
+    EXPECT_EQ(packed.rows, 50);
+  }
+}
+
+TEST(AttentionPlanner, SaysWhichLimitOfTheKernelACallIsPast) {
+  expect_unsupported("the attention kernel needs a Hopper GPU", large_call(4), kA100);
+  expect_unsupported("the head size is 64; the attention kernel needs 128",
+                     attention_arguments({.head_size = 64}));
+  expect_unsupported("there are 0 keys; the attention kernel needs 1 to 128",
+                     attention_arguments({.keys = 0}));
+  expect_unsupported("there are 129 keys", attention_arguments({.keys = 129}));
+  expect_unsupported("there are 0 heads; the attention kernel needs 1 to 16", large_call(0));
+  expect_unsupported("there are 17 heads", large_call(17));
+}
+
+TEST(AttentionPlanner, NamesATensorThatTheCopyEngineCannotReach) {
+  const auto check = [](auto spoil) {
+    const auto expect_named = [&](const std::string& name, auto view_of) {
+      Call call = attention_arguments({});
+      spoil(view_of(call));
+      expect_unsupported(name + " is misaligned or too spread out", call);
+    };
+    expect_named("q", [](Call& c) -> auto& { return c.inputs.q; });
+    expect_named("k", [](Call& c) -> auto& { return c.inputs.k; });
+    expect_named("v", [](Call& c) -> auto& { return c.inputs.v; });
+    expect_named("output", [](Call& c) -> auto& { return c.output; });
+    expect_named("normalized", [](Call& c) -> auto& { return c.normalized.emplace(c.output); });
+  };
+  check([](auto& view) { view.data = &memory[2]; });
+  check([](auto& view) { view.head_stride += 4; });
+  check([](auto& view) { view.token_stride += 4; });
+  check([](auto& view) { view.batch_stride += 4; });
+  check([](auto& view) { view.batch_stride = std::int64_t{1} << 39; });
+}
+
+TEST(AttentionPlanner, IgnoresTheStrideOfADimensionOfOne) {
+  Call call = attention_arguments({.sequences = 1, .tokens = 1, .heads = 1});
+  call.inputs.q.batch_stride = call.inputs.q.token_stride = call.inputs.q.head_stride = 1;
+  EXPECT_EQ(plan_of(call).ctas, 1);
+}
+
+}  // namespace
+}  // namespace freenorm::detail
