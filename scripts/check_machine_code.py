@@ -1,4 +1,4 @@
-"""Fails if the GEMM kernels in a library have lost speed in ways that ptxas does not report.
+"""Fails if the wgmma kernels in a library have lost speed in ways that ptxas does not report.
 
 Usage: check_machine_code.py LIBRARY. Needs the `disassembler` extra.
 """
@@ -9,12 +9,14 @@ import subprocess
 import sys
 from importlib.metadata import distribution
 
+KINDS = ("gemm_kernel", "attention_forward", "attention_backward")
+
 
 def tool_folder(package: str) -> str:
     return str(distribution(package).locate_file("nvidia/cu13/bin"))
 
 
-def gemm_kernels(library: str) -> dict[str, str]:
+def wgmma_kernels(library: str) -> dict[str, str]:
     """The SASS of each, by mangled name."""
     listing = subprocess.check_output(
         [f"{tool_folder('nvidia-cuda-cuobjdump')}/cuobjdump", "-sass", "-arch", "sm_90a", library],
@@ -22,14 +24,16 @@ def gemm_kernels(library: str) -> dict[str, str]:
         text=True,
     )
     functions = (part.partition("\n") for part in listing.split("Function : ")[1:])
-    return {name: code for name, _, code in functions if "gemm_kernel" in name}
+    return {name: code for name, _, code in functions if any(kind in name for kind in KINDS)}
 
 
 def faults(name: str, code: str) -> list[str]:
     batches = re.findall(r"WARPGROUP\.ARRIVE.*?gsb0", code, re.DOTALL)
+    batches = [batch for batch in batches if "gdesc[URZ]" not in batch]  # See start_nothing.
     found = []
-    # A block is four wgmma. Serialised, each would have a wait of its own.
-    serialised = 2 * code.count("WARPGROUP.DEPBAR") > code.count("HGMMA")
+    # A block is four wgmma. Serialised, each would have a wait of its own. Attention repeats its
+    # waits for each activation, so their number says nothing there.
+    serialised = "gemm" in name and 2 * code.count("WARPGROUP.DEPBAR") > code.count("HGMMA")
     # Only the pre-norm issues them singly, to measure its rows in between.
     split = "PreNorm" not in name and any(batch.count("HGMMA") < 2 for batch in batches)
     if not batches or serialised or split:
@@ -40,13 +44,16 @@ def faults(name: str, code: str) -> list[str]:
 
 
 def main() -> None:
-    kernels = gemm_kernels(sys.argv[1])
+    kernels = wgmma_kernels(sys.argv[1])
     complaints = [
         f"{name}: {fault}" for name, code in kernels.items() for fault in faults(name, code)
     ]
-    if complaints or not kernels:
-        sys.exit("\n".join(complaints) or f"{sys.argv[1]} has no GEMM kernels")
-    print(f"The machine code of {len(kernels)} GEMM kernels is in order.")
+    complaints += [
+        f"{sys.argv[1]} has no {kind}" for kind in KINDS if not any(kind in n for n in kernels)
+    ]
+    if complaints:
+        sys.exit("\n".join(complaints))
+    print(f"The machine code of {len(kernels)} kernels is in order.")
 
 
 if __name__ == "__main__":
