@@ -35,20 +35,35 @@ class RowDots {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       with_half_[half].add(a, b.pairs[0][half], b.pairs[1][half]);
+      if constexpr (kSumsStripsApart) {
+        earlier_.half[half] += diagonal(half);
+        // With a plain zero, ptxas would put off the additions, and spill.
+        with_half_[half].pairs[half] = {0 * earlier_.half[half], 0 * earlier_.half[half]};
+      }
     }
   }
 
   [[nodiscard]] FREENORM_DEVICE PerRow<float> totals() const {
-    const auto diagonal = [&](int half) {
-      const float2 pair = with_half_[half].pairs[half];
-      return __shfl_sync(kWholeWarp, quad_index() % 2 == 0 ? pair.x : pair.y, quad_index() / 2,
-                         kQuadSize);
+    const auto total = [&](int half) {
+      return __shfl_sync(kWholeWarp, kSumsStripsApart ? earlier_.half[half] : diagonal(half),
+                         quad_index() / 2, kQuadSize);
     };
-    return {diagonal(0), diagonal(1)};
+    return {total(0), total(1)};
   }
 
  private:
+  // The tensor cores truncate each term at the precision of the sum so far. After a dominant value,
+  // they would lose enough of the row to show in fp16.
+  static constexpr bool kSumsStripsApart = std::is_same_v<Element, Float16>;
+
+  // One lane of each quad has it.
+  [[nodiscard]] FREENORM_DEVICE float diagonal(int half) const {
+    const float2 pair = with_half_[half].pairs[half];
+    return quad_index() % 2 == 0 ? pair.x : pair.y;
+  }
+
   WarpProduct<Element> with_half_[kHalves];
+  PerRow<float> earlier_ = {};
 };
 
 template <class Element>
