@@ -9,6 +9,7 @@ namespace freenorm::detail {
 
 // The gradient of K or of V.
 struct KeyGradient {
+  CUtensorMap panels;
   Heads view;    // With null data if it is not wanted.
   float* parts;  // See part_of.
 
@@ -24,18 +25,18 @@ struct KeyGradient {
 struct AttentionBackwardParams {
   CUtensorMap grad_output;  // In boxes, like the next.
   CUtensorMap normalized;
-  Heads grad_q;  // With null data if it is not wanted.
+  TokenMaps grad_q;
   KeyGradient grad_k;
   KeyGradient grad_v;
+  Heads padded;  // grad_q, for the rows that no sequence has. With null data if it is not wanted.
   TokenStatistics<const float> statistics;
   // Each warp's column sums, in kWarpsPerGroup rows for each team. Null where not wanted.
   float* pre_gain_parts;
   float* pre_bias_parts;
   float* post_gain_parts;
-  bool needs_grad_n;      // The gradient of the pre-norm's output.
-  bool needs_pre_affine;  // To apply its gain, or for the gradient of either parameter.
+  bool needs_grad_n;  // The gradient of the pre-norm's output.
 
-  [[nodiscard]] FREENORM_HOST_DEVICE bool needs_grad_q() const { return grad_q.data != nullptr; }
+  [[nodiscard]] FREENORM_HOST_DEVICE bool needs_grad_q() const { return padded.data != nullptr; }
 };
 
 AttentionKernel attention_backward_kernel(DType dtype);

@@ -145,7 +145,7 @@ class RowsInL2 {
 
  private:
   [[nodiscard]] FREENORM_DEVICE PackedPanel read() const {
-    return Panel<Element>(panel_).read_all();
+    return read_rows<Element, kBoxEdge>(panel_);
   }
 
   const CUtensorMap& map_;

@@ -6,9 +6,15 @@
 
 namespace freenorm::detail {
 
-FREENORM_DEVICE Strip centered(Strip strip, PerRow<float> means) {
+struct RowScaling {
+  float mean;
+  float rstd;
+};
+
+FREENORM_DEVICE Strip normalized(Strip strip, const PerRow<RowScaling>& rows) {
   strip.for_each([&](float2& pair, int, int half) {
-    pair = {pair.x - means.half[half], pair.y - means.half[half]};
+    const auto [mean, rstd] = rows.half[half];
+    pair = {(pair.x - mean) * rstd, (pair.y - mean) * rstd};
   });
   return strip;
 }
