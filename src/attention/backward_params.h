@@ -18,7 +18,8 @@ struct KeyGradient {
   // A team that has only a piece of a sequence leaves its sum in fp32, as a packed matrix. That can
   // be its first piece and its last, of which only the last starts its sequence.
   [[nodiscard]] FREENORM_HOST_DEVICE float* part_of(int cta, bool starts_sequence) const {
-    return parts + (cta * kKeyPartsPerCta + (starts_sequence ? 1 : 0)) * kKeyPartElements;
+    const std::int64_t part = cta * kKeyPartsPerCta + (starts_sequence ? 1 : 0);
+    return parts + part * kKeyPartElements;
   }
 };
 

@@ -138,14 +138,14 @@ void validate(const FlashNormAttentionArguments& arguments, Purpose purpose) {
 }
 
 void validate(const FlashNormAttentionBackwardArguments& arguments, Purpose purpose) {
-  const auto& [q, k, v, offsets, activation, scale] = arguments.inputs;
+  const ConstHeads& q = arguments.inputs.q;
   const AttentionChecker check(purpose, q.dtype);
   check.inputs(arguments.inputs);
   check.norms(arguments.norms, q);
   check.input("grad_output", arguments.grad_output, Shape::of(q));
   check.result("gradients.q", arguments.gradients.q, q);
-  check.result("gradients.k", arguments.gradients.k, k);
-  check.result("gradients.v", arguments.gradients.v, v);
+  check.result("gradients.k", arguments.gradients.k, arguments.inputs.k);
+  check.result("gradients.v", arguments.gradients.v, arguments.inputs.v);
 
   const std::optional<Norm>& pre_norm = arguments.norms.pre_norm;
   const bool has_post_norm = arguments.norms.post_norm.has_value();
