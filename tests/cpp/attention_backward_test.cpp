@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "attention/attention_backward_call.h"
+#include "attention/attention_paths.h"
 #include "freenorm/freenorm.h"
 
 namespace freenorm {
@@ -24,18 +25,8 @@ AttentionSetting one_long_sequence() {
   return {.heads = 2, .keys = 24, .tokens = 1100, .offsets = {0, 7, 1090, 1100}, .teams = 8};
 }
 
-class AttentionBackwardOnGpu : public OnHopper, public testing::WithParamInterface<Path> {
+class AttentionBackwardOnGpu : public OnEachAttentionPath<kGdpa, kBlock> {
  protected:
-  static void run(
-      const AttentionBackwardCall& call, Launch launch = Launch::kDirectly,
-      const std::function<void()>& between_replays = [] {}) {
-    if (GetParam() == Path::kOneTile) {
-      kGdpa.run_guarded(call.gdpa_arguments(), launch, between_replays);
-    } else {
-      kBlock.run_guarded(call.arguments(), launch, between_replays);
-    }
-  }
-
   AttentionBackwardCall call_of(const AttentionSetting& setting,
                                 const WantedGradients& wanted = {}) {
     return {setting.on(GetParam()), wanted, random_};

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "attention/attention_call.h"
+#include "attention/attention_paths.h"
 #include "freenorm/freenorm.h"
 
 namespace freenorm {
@@ -13,18 +14,8 @@ constexpr Entry<GdpaArguments> kGdpa{plan_gdpa, gdpa};
 constexpr Entry<FlashNormAttentionArguments> kBlock{plan_flash_norm_attention,
                                                     flash_norm_attention};
 
-class AttentionOnGpu : public OnHopper, public testing::WithParamInterface<Path> {
+class AttentionOnGpu : public OnEachAttentionPath<kGdpa, kBlock> {
  protected:
-  static void run(
-      const AttentionCall& call, Launch launch = Launch::kDirectly,
-      const std::function<void()>& between_replays = [] {}) {
-    if (GetParam() == Path::kOneTile) {
-      kGdpa.run_guarded(call.gdpa_arguments(), launch, between_replays);
-    } else {
-      kBlock.run_guarded(call.arguments(), launch, between_replays);
-    }
-  }
-
   void check(const AttentionSetting& setting) {
     AttentionCall call(setting.on(GetParam()), random_);
     ASSERT_NO_FATAL_FAILURE(run(call));

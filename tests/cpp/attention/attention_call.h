@@ -203,14 +203,4 @@ class AttentionCall {
   GuardedMatrix post_rstd_ = setting_.extents().per_row(DType::kFloat32);
 };
 
-class OnHopper : public OnGpu {
- protected:
-  void SetUp() override {
-    OnGpu::SetUp();
-    if (!IsSkipped() && major_ != 9) {
-      GTEST_SKIP() << "needs a Hopper GPU";
-    }
-  }
-};
-
 }  // namespace freenorm

@@ -104,14 +104,4 @@ inline AttentionSetting small_setting() {
           .dtype = DType::kFloat16};
 }
 
-inline auto each_attention_path() {
-  return testing::Values(Path::kOneTile, Path::kCluster, Path::kGlobal);
-}
-
-inline const char* name_of_attention_path(const testing::TestParamInfo<Path>& test) {
-  return test.param == Path::kOneTile   ? "Gdpa"
-         : test.param == Path::kCluster ? "BlockInClusters"
-                                        : "BlockAcrossTheGrid";
-}
-
 }  // namespace freenorm

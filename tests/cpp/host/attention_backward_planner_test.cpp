@@ -7,7 +7,7 @@
 #include "../log_uniform.h"
 #include "attention/attention_shape.h"
 #include "attention_arguments.h"
-#include "attention_refusal.h"
+#include "attention_verdicts.h"
 #include "host/attention_planner.h"
 #include "imagined_devices.h"
 
@@ -28,10 +28,6 @@ Call large_call(int heads, const PlanRequest& request = {}) {
   Call call = attention_backward_arguments({.sequences = 768, .tokens = 1000, .heads = heads});
   call.request = request;
   return call;
-}
-
-Plan plan_of(const Call& call, const DeviceFacts& device = kH200) {
-  return attention_config(call, device).plan;
 }
 
 TEST(AttentionBackwardPlanner, LaysOutTheTeamsOfTheForwardPassInAWorkspaceThatTheSmsBound) {

@@ -9,7 +9,7 @@
 #include "../log_uniform.h"
 #include "attention/attention_shape.h"
 #include "attention_arguments.h"
-#include "attention_refusal.h"
+#include "attention_verdicts.h"
 #include "imagined_devices.h"
 
 namespace freenorm::detail {
@@ -22,10 +22,6 @@ Call large_call(int heads, const PlanRequest& request = {}) {
   Call call = attention_arguments({.sequences = 768, .tokens = 1000, .heads = heads});
   call.request = request;
   return call;
-}
-
-Plan plan_of(const Call& call, const DeviceFacts& device = kH200) {
-  return attention_config(call, device).plan;
 }
 
 // CTAs that wait for each other must all be resident, and have a mailbox each.

@@ -4,28 +4,12 @@
 #include <cmath>
 
 #include "attention_arguments.h"
-#include "host/validate.h"
+#include "attention_verdicts.h"
 
 namespace freenorm::detail {
 namespace {
 
 using Call = FlashNormAttentionBackwardArguments;
-using Change = std::function<void(Call&)>;
-
-std::string complaint_about(const Call& call, Purpose purpose = Purpose::kRun) {
-  return status_of([&] { validate(call, purpose); }).message;
-}
-
-void expect_named(const Call& valid, const Mistakes<Call>& mistakes) {
-  ASSERT_EQ(complaint_about(valid), "");
-  expect_complaints(
-      [&](const Change& change) {
-        Call call = valid;
-        change(call);
-        validate(call, Purpose::kRun);
-      },
-      mistakes);
-}
 
 // Like q with 50 tokens, and like k with 20.
 Heads heads(std::int64_t tokens, DType dtype = DType::kBFloat16, void* data = memory.data()) {

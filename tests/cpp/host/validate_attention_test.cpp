@@ -4,30 +4,14 @@
 #include <cmath>
 
 #include "attention_arguments.h"
-#include "host/validate.h"
+#include "attention_verdicts.h"
 
 namespace freenorm::detail {
 namespace {
 
 using Call = FlashNormAttentionArguments;
-using Change = std::function<void(Call&)>;
 
 constexpr AttentionExtents kPacked{.is_packed = true};
-
-std::string complaint_about(const Call& call, Purpose purpose = Purpose::kRun) {
-  return status_of([&] { validate(call, purpose); }).message;
-}
-
-void expect_named(const AttentionExtents& extents, const Mistakes<Call>& mistakes) {
-  ASSERT_EQ(complaint_about(attention_arguments(extents)), "");
-  expect_complaints(
-      [&](const Change& change) {
-        Call call = attention_arguments(extents);
-        change(call);
-        validate(call, Purpose::kRun);
-      },
-      mistakes);
-}
 
 TEST(ValidateAttention, NamesTheInputAtFault) {
   const Mistakes<Call> mistakes{
@@ -58,7 +42,7 @@ TEST(ValidateAttention, NamesTheInputAtFault) {
       {"activation is 8", [](Call& c) { c.inputs.activation = Activation{8}; }},
       {"scale is inf; expected a finite number", [](Call& c) { c.inputs.scale = INFINITY; }},
       {"scale is nan", [](Call& c) { c.inputs.scale = NAN; }}};
-  expect_named({}, mistakes);
+  expect_named(attention_arguments({}), mistakes);
 }
 
 TEST(ValidateAttention, NamesWhatIsWrongWithPackedSequences) {
@@ -76,7 +60,7 @@ TEST(ValidateAttention, NamesWhatIsWrongWithPackedSequences) {
       {"q_offsets starts at", offsets(&memory[2], kInt32, 4)},
       {"q_offsets starts at", offsets(&memory[4], kInt64, 4)},
       {"k has shape [3, 20, 2, 128]; expected [2, 20, 2, 128]", offsets(memory.data(), kInt64, 3)}};
-  expect_named(kPacked, mistakes);
+  expect_named(attention_arguments(kPacked), mistakes);
 }
 
 TEST(ValidateAttention, NamesTheNormAtFault) {
@@ -91,7 +75,7 @@ TEST(ValidateAttention, NamesTheNormAtFault) {
       {"post_norm.weight has size 128; expected 256", post({.weight = vector(128)})},
       {"post_norm.kind is kLayer; expected kRms", post({.kind = NormKind::kLayer})},
       {"post_norm.bias is present; expected none", post({.bias = vector(256)})}};
-  expect_named({}, mistakes);
+  expect_named(attention_arguments({}), mistakes);
 }
 
 TEST(ValidateAttention, NamesTheResultAtFault) {
@@ -111,7 +95,7 @@ TEST(ValidateAttention, NamesTheResultAtFault) {
       {"pre_rstd is bf16; expected fp32", [](Call& c) { c.pre_rstd = vector(150); }},
       {"post_rstd has null data",
        [](Call& c) { c.post_rstd = Vector{nullptr, DType::kFloat32, 150}; }}};
-  expect_named({}, mistakes);
+  expect_named(attention_arguments({}), mistakes);
 }
 
 TEST(ValidateAttention, SavesNothingOfAnAbsentNorm) {
@@ -129,7 +113,7 @@ TEST(ValidateAttention, SavesNothingOfAnAbsentNorm) {
          c.norms.pre_norm.reset();
          c.pre_mean.reset();
        }}};
-  expect_named({}, mistakes);
+  expect_named(attention_arguments({}), mistakes);
 }
 
 TEST(ValidateAttention, TakesAnyLayoutWhoseResultsDoNotOverlap) {
