@@ -31,9 +31,8 @@ def faults(name: str, code: str) -> list[str]:
     batches = re.findall(r"WARPGROUP\.ARRIVE.*?gsb0", code, re.DOTALL)
     batches = [batch for batch in batches if "gdesc[URZ]" not in batch]  # See start_nothing.
     found = []
-    # A block is four wgmma. Serialised, each would have a wait of its own. Attention repeats its
-    # waits for each activation, so their number says nothing there.
-    serialised = "gemm" in name and 2 * code.count("WARPGROUP.DEPBAR") > code.count("HGMMA")
+    # A block is four wgmma. Serialised, each would have a wait of its own.
+    serialised = 2 * code.count("WARPGROUP.DEPBAR") > code.count("HGMMA")
     # Only the pre-norm issues them singly, to measure its rows in between.
     split = "PreNorm" not in name and any(batch.count("HGMMA") < 2 for batch in batches)
     if not batches or serialised or split:
