@@ -11,19 +11,23 @@
 
 namespace freenorm::detail {
 
-// A result that is shaped like q. The copy engine clips a box at the end of a tensor, but not at
-// that of a packed sequence, whose last rows are therefore stored one by one.
-struct TokenMaps {
-  CUtensorMap panels;
-  CUtensorMap rows;
-};
-
 // One value for each token. Null where there is none.
 template <class Float>
 struct TokenStatistics {
   Float* pre_mean;
   Float* pre_rstd;
   Float* post_rstd;
+};
+
+// Each tile tests them, and one word stays in a register.
+struct BlockOptions {
+  std::uint32_t has_pre_norm : 1;
+  std::uint32_t subtracts_mean : 1;
+  std::uint32_t has_pre_affine : 1;
+  std::uint32_t has_post_norm : 1;
+  std::uint32_t has_post_gain : 1;
+  std::uint32_t inner_residual : 1;
+  std::uint32_t outer_residual : 1;
 };
 
 // The block, as both passes see it.
@@ -36,20 +40,17 @@ struct AttentionParams {
   NormParams pre_norm;
   NormParams post_norm;
   int heads;
+  float columns;  // Of all heads.
   float scale;
   Activation activation;
-  bool has_pre_norm;
-  bool has_post_norm;
-  bool inner_residual;
-  bool outer_residual;
+  BlockOptions options;
 };
 
 struct AttentionForwardParams {
-  TokenMaps output;
-  TokenMaps normalized;
-  Heads padded;  // The output, for the rows that no sequence has.
+  Heads output;
+  Heads normalized;  // With null data if it is not wanted.
   TokenStatistics<float> statistics;
-  bool stores_normalized;
+  bool saves;  // Any of the last two.
 };
 
 // What the host needs to launch one. Its arguments are AttentionParams and those of its pass.

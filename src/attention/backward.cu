@@ -24,13 +24,16 @@ __global__ __launch_bounds__(kThreads, 1) void attention_backward(
   auto& storage = *reinterpret_cast<BackwardStorage*>(shared_memory);
   const TeamCta cta(params, storage.norms);
   const bool owns_keys = cta.warp < kKeyWarps;
-  const Share share = cta.join(storage.norms, !owns_keys, [&] { storage.initialize(); });
+  cta.join(storage.norms, storage.share, [&] { storage.initialize(); });
   if (owns_keys) {
     cutlass::arch::warpgroup_reg_alloc<kKeyRegisters>();
-    KeyOwner<Element>(params, grads, storage, cta.exchange, cta.team, cta.warp).run();
+    if (grads.needs_grad_q()) {  // While the first tile is on its way.
+      cta.zero_padding(grads.grad_q, threadIdx.x, kKeyWarps * kWarpSize);
+    }
+    KeyOwner<Element>(params, grads, storage, cta.exchange, cta.head(), cta.warp).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kRowRegisters>();
-    RowPreparer<Element>(params, grads, storage, cta.exchange, cta.team, cta.warp).run(share);
+    RowPreparer<Element>(params, grads, storage, cta.exchange, cta.head(), cta.warp).run();
   }
   cta.leave();
 }

@@ -27,7 +27,7 @@ class KeyOwner {
 
  public:
   FREENORM_DEVICE KeyOwner(const AttentionParams& params, const AttentionBackwardParams& grads,
-                           BackwardStorage& storage, const HeadExchange& exchange, Peers team,
+                           BackwardStorage& storage, const HeadExchange& exchange, int head,
                            int warp)
       : params_(params),
         grads_(grads),
@@ -35,8 +35,9 @@ class KeyOwner {
         exchange_(exchange),
         stages_(storage.stage_ring()),
         keys_(storage.key_ring()),
-        writer_(storage.grad_scores[warp]),
-        team_(team),
+        options_(params.options),
+        panel_(storage.grad_scores[warp]),
+        head_(head),
         warp_(warp),
         group_(warp / kWarpsPerGroup) {}
 
@@ -54,8 +55,6 @@ class KeyOwner {
         keys_.take();
       }
       differentiate();
-      hand_to_copy_engine();
-      stages_.release(index_);
       if (ends_piece()) {
         store(grads_.grad_v, grad_v_);
         store(grads_.grad_k, grad_k_);
@@ -63,7 +62,6 @@ class KeyOwner {
     }
     write(storage_.grad_pre_gain[warp_], grads_.pre_gain_parts);
     write(storage_.grad_pre_bias[warp_], grads_.pre_bias_parts);
-    wait_for_stores();
   }
 
  private:
@@ -86,9 +84,9 @@ class KeyOwner {
     Square grad_weights = {};
     start_with_rows(scores, storage_.k, stage().n);
     start_with_rows(grad_weights, storage_.v, stage().grad_z);
-    wait_for_multiplies(scores);
-    wait_for_multiplies(grad_weights);
     with_score_activation(params_.activation, params_.scale, [&](auto activation) {
+      wait_for_multiplies(scores);  // Only here, so that the products hide the jump.
+      wait_for_multiplies(grad_weights);
       scores.for_each([&](float2& pair, int group, int half) {
         float2& gradient = grad_weights.pairs[group][half];
         gradient = {gradient.x * activation.slope(pair.x), gradient.y * activation.slope(pair.y)};
@@ -101,7 +99,8 @@ class KeyOwner {
       start_adding(grad_v_, weights, stage().grad_z);
     }
     if (grads_.needs_grad_n) {
-      writer_.fill(grad_scores);
+      panel_.write_all(grad_scores);
+      hand_to_copy_engine();  // And to the tensor cores.
     }
     wait_for_multiplies(grad_v_);  // Or the weights would keep registers that finish_rows needs.
 
@@ -114,13 +113,20 @@ class KeyOwner {
       start_grad_k();
       wait_for_multiplies<1>(grad_n);
       keys_.release(0, ends_piece());
-      finish_rows(grad_n);
-      wait_for_multiplies(grad_k_);
+      const PackedSquare grad_q = finish_rows(grad_n);
+      release_stage();
+      store(grad_q);
     } else {
       keys_.release(0, ends_piece());
       start_grad_k();
-      wait_for_multiplies(grad_k_);
+      release_stage();
     }
+  }
+
+  FREENORM_DEVICE void release_stage() {
+    wait_for_multiplies(grad_k_);
+    hand_to_copy_engine();
+    stages_.release(index_);
   }
 
   FREENORM_DEVICE void start_with_rows(Square& product, const std::byte* keys,
@@ -140,80 +146,85 @@ class KeyOwner {
   }
 
   FREENORM_DEVICE void start_grad_n(Square& grad_n) const {
-    grad_n = unpack<Element>(read_rows<Element, kBoxEdge>(stage().grad_z + warp_ * kPanelBytes));
+    grad_n = unpack<Element>(panel_of(stage().grad_z).read_all());
     meet();  // Guards reading the scores' gradient, and overwriting the half sums.
     const BoxDescriptor a(storage_.grad_scores[0]);
     const BoxDescriptor b(storage_.k + group_ * kKeyBoxes * kBoxBytes);
     start_boxes<Element, kKeyBoxes, Major::MN, Major::MN>(
         grad_n, [&](int box) { return a + box * kBoxBytes; },
-        [&](int box) { return b + box * kBoxBytes; }, params_.inner_residual);
+        [&](int box) { return b + box * kBoxBytes; }, options_.inner_residual);
   }
 
-  FREENORM_DEVICE void finish_rows(Square& grad_n) {
-    if (!params_.has_pre_norm) {
-      meet();  // Guards overwriting the scores' gradient.
-      store_grad_q([&](int group) { return grad_n.strip(group); });
-      return;
+  // Returns grad_q. The scores' gradient may then be overwritten.
+  FREENORM_DEVICE PackedSquare finish_rows(Square& grad_n) {
+    if (options_.has_pre_norm) {
+      through_pre_norm(grad_n);
+    } else {
+      meet();
     }
+    if (options_.outer_residual) {
+      const PackedSquare residual = panel_of(stage().grad_output).read_all();
+      grad_n.for_each([&](float2& pair, int group, int half) {
+        pair += unpack<Element>(residual.pairs[group][half]);
+      });
+    }
+    return pack<Element>(grad_n);
+  }
+
+  // The rstd is applied to the sums and the formula, not to each element.
+  FREENORM_DEVICE void through_pre_norm(Square& gradient) {
     const RowScaling* scalings = storage_.scalings[index_] + first_row();
-    const PerRow<RowScaling> rows{scalings[fragment_row(0)], scalings[fragment_row(1)]};
-    const auto normalized_at = [&](int group) {
-      return normalized(panel_of(stage().q).read(group), rows);
+    const PerRow<float> means{scalings[fragment_row(0)].mean, scalings[fragment_row(1)].mean};
+    const auto own_rstd = [&] { return scalings[own_row(fresh_lane_index())].rstd; };
+    const PackedSquare q = panel_of(stage().q).read_all();
+    const auto centered_at = [&](int group) {
+      return centered(unpack<Element>(q.strip(group)), means);
     };
-    if (has_affine(params_.pre_norm) || grads_.pre_gain_parts || grads_.pre_bias_parts) {
-      through_affine(grad_n, normalized_at);
+    if (grads_.needs_pre_affine) {
+      through_affine(gradient, own_rstd(), centered_at);
     }
     PerRow<float> products{};
-    for_each_strip(grad_n, [&](Strip& strip, int group) {
-      add_products(products, strip, normalized_at(group));
+    for_each_strip(gradient, [&](Strip& strip, int group) {
+      add_products(products, strip, centered_at(group));
     });
-    const float values = own_row_sum(lane_sums(grad_n, [](float sum, float g) { return sum + g; }));
+    const float values =
+        own_row_sum(lane_sums(gradient, [](float sum, float g) { return sum + g; }));
     const GradientSums token =
-        over_token({params_.pre_norm.subtracts_mean ? values : 0, own_row_sum(products)});
-    const PerRow<InputGradient> formula = share_in_quad(
-        input_gradient(token, static_cast<float>(params_.exchange.columns), rows.own().rstd));
-    store_grad_q(
-        [&](int group) { return apply(formula, grad_n.strip(group), normalized_at(group)); });
+        over_token({options_.subtracts_mean ? values : 0, own_row_sum(products) * own_rstd()});
+    InputGradient formula = input_gradient(token, params_.columns, own_rstd());
+    formula.of_normalized *= own_rstd();
+    const PerRow<InputGradient> formulas = share_in_quad(formula);
+    for_each_strip(gradient, [&](Strip& strip, int group) {
+      strip = apply(formulas, strip, centered_at(group));
+    });
   }
 
-  template <class NormalizedAt>
-  FREENORM_DEVICE void through_affine(Square& grad_n, NormalizedAt normalized_at) const {
-    for_each_strip(grad_n, [&](Strip& strip, int group) {
+  template <class CenteredAt>
+  FREENORM_DEVICE void through_affine(Square& gradient, float own_rstd,
+                                      CenteredAt centered_at) const {
+    for_each_strip(gradient, [&](Strip& strip, int group) {
+      Strip normalized = centered_at(group);
+      scale_rows(normalized, own_rstd);
       storage_.grad_pre_bias[warp_].add(strip, group);
-      storage_.grad_pre_gain[warp_].add(strip * normalized_at(group), group);
+      storage_.grad_pre_gain[warp_].add(strip * normalized, group);
       storage_.norms.pre_gain.template part<kBoxEdge>(group_).scale(strip, group);
     });
   }
 
   FREENORM_DEVICE GradientSums over_token(GradientSums own) {
     const int row = first_row() + own_row();
-    if (quad_lane() < kHalves) {
-      storage_.half_sums[group_][row] = own;
-    }
-    meet();  // Guards reading those, and overwriting the scores' gradient.
+    storage_.half_sums[group_][row] = own;
+    meet();  // Guards reading those.
     const GradientSums head = merge(storage_.half_sums[0][row], storage_.half_sums[1][row]);
     exchange_.send(head);
     return exchange_.receive(head);
   }
 
-  template <class StripAt>
-  FREENORM_DEVICE void store_grad_q(StripAt strip_at) const {
-    if (!grads_.needs_grad_q()) {
-      return;
-    }
-    PackedSquare packed;
-    with_flag(params_.outer_residual, [&](auto adds_residual) {
-      packed = pack_box<Element>(0, [&](int group) {
-        Strip strip = strip_at(group);
-        if constexpr (adds_residual) {
-          panel_of(stage().grad_output).add_to(strip, group);
-        }
-        return strip;
-      });
-    });
+  FREENORM_DEVICE void store(const PackedSquare& grad_q) const {
     const int entry = params_.schedule.sequences.batch_entry(ticket_.sequence);
-    writer_.store(grads_.grad_q, {entry, team_.rank, ticket_.row + first_row(), group_ * kBoxEdge},
-                  ticket_.rows - first_row(), packed);
+    RowWriter<Element>(grads_.grad_q, {entry, head_, ticket_.row + first_row(), group_ * kBoxEdge},
+                       grads_.needs_grad_q() ? ticket_.rows - first_row() : 0, panel_)
+        .store(grad_q);
   }
 
   FREENORM_DEVICE void store(const KeyGradient& gradient, Accumulator<kHeadSize>& total) const {
@@ -221,11 +232,12 @@ class KeyOwner {
       return;
     }
     if (ticket_.starts_sequence && ticket_.ends_sequence) {
+      const int first_key = warp_ * kWarpRows;
+      const RowWriter<Element> writer(gradient.view, {ticket_.sequence, head_, first_key, 0},
+                                      static_cast<int>(gradient.view.tokens) - first_key, panel_);
 #pragma unroll
       for (int box = 0; box < kHeadBoxes; ++box) {
-        writer_.store(gradient.panels,
-                      {ticket_.sequence, team_.rank, warp_ * kWarpRows, box * kBoxEdge},
-                      pack_box<Element>(box, [&](int group) { return total.strip(group); }));
+        writer.store(pack_box<Element>(box, [&](int group) { return total.strip(group); }), box);
       }
       return;
     }
@@ -239,7 +251,7 @@ class KeyOwner {
 
   FREENORM_DEVICE void write(ColumnTotals<kBoxEdge>& totals, float* parts) const {
     if (parts != nullptr) {
-      totals.write(parameter_part(parts, team_, warp_) + group_ * kBoxEdge);
+      totals.write(parameter_part(parts, warp_) + group_ * kBoxEdge);
     }
   }
 
@@ -249,8 +261,9 @@ class KeyOwner {
   HeadExchange exchange_;
   StageRing stages_;
   StageRing keys_;
-  TokenWriter<Element> writer_;
-  Peers team_;
+  BlockOptions options_;
+  Panel<Element> panel_;
+  int head_;
   int warp_;
   int group_;
   int index_ = 0;  // Of the tile's stage.

@@ -9,7 +9,6 @@ namespace freenorm::detail {
 
 // The gradient of K or of V.
 struct KeyGradient {
-  CUtensorMap panels;
   Heads view;    // With null data if it is not wanted.
   float* parts;  // See part_of.
 
@@ -26,18 +25,18 @@ struct KeyGradient {
 struct AttentionBackwardParams {
   CUtensorMap grad_output;  // In boxes, like the next.
   CUtensorMap normalized;
-  TokenMaps grad_q;
+  Heads grad_q;  // With null data if it is not wanted.
   KeyGradient grad_k;
   KeyGradient grad_v;
-  Heads padded;  // grad_q, for the rows that no sequence has. With null data if it is not wanted.
   TokenStatistics<const float> statistics;
   // Each warp's column sums, in kWarpsPerGroup rows for each team. Null where not wanted.
   float* pre_gain_parts;
   float* pre_bias_parts;
   float* post_gain_parts;
-  bool needs_grad_n;  // The gradient of the pre-norm's output.
+  bool needs_grad_n;      // The gradient of the pre-norm's output.
+  bool needs_pre_affine;  // To apply its gain, or for the gradient of either parameter.
 
-  [[nodiscard]] FREENORM_HOST_DEVICE bool needs_grad_q() const { return padded.data != nullptr; }
+  [[nodiscard]] FREENORM_HOST_DEVICE bool needs_grad_q() const { return grad_q.data != nullptr; }
 };
 
 AttentionKernel attention_backward_kernel(DType dtype);

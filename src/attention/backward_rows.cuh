@@ -5,16 +5,16 @@
 #pragma once
 
 #include "attention/backward_storage.cuh"
-#include "attention/token_writer.cuh"
+#include "hopper/tma.cuh"
 
 namespace freenorm::detail {
 
-// One warp's 16 rows. With few registers, it goes through them a strip at a time.
+// One warp's 16 rows. With few registers, it goes through them a box at a time.
 template <class Element>
 class RowPreparer {
  public:
   FREENORM_DEVICE RowPreparer(const AttentionParams& params, const AttentionBackwardParams& grads,
-                              BackwardStorage& storage, const HeadExchange& exchange, Peers team,
+                              BackwardStorage& storage, const HeadExchange& exchange, int head,
                               int warp)
       : params_(params),
         grads_(grads),
@@ -23,17 +23,16 @@ class RowPreparer {
         stages_(storage.stage_ring()),
         loads_(storage.stage_ring()),
         keys_(storage.key_ring()),
-        team_(team),
+        head_(head),
         warp_(warp % kWarpsPerGroup) {}
 
-  FREENORM_DEVICE void run(Share share) {
-    storage_.grad_post_gain[warp_].clear();
-    params_.schedule.for_each_piece(share, [&](Piece piece) FREENORM_INLINE_LAMBDA {
+  FREENORM_DEVICE void run() {
+    for_each_box([&](int box) { storage_.grad_post_gain[warp_][box].clear(); });
+    params_.schedule.for_each_piece(storage_.share, [&](Piece piece) FREENORM_INLINE_LAMBDA {
+      BackwardTicket ticket{piece.sequence, piece.begin,           piece.end - piece.begin,
+                            true,           piece.starts_sequence, piece.ends_sequence};
 #pragma unroll 1
-      for (int row = piece.begin; row < piece.end; row += kTileRows) {
-        const BackwardTicket ticket{piece.sequence,        row,
-                                    piece.end - row,       row == piece.begin,
-                                    piece.starts_sequence, piece.ends_sequence};
+      for (; ticket.rows > 0; ticket = ticket.next()) {
         if (is_producer()) {
           load_tile(ticket);
         }
@@ -51,12 +50,9 @@ class RowPreparer {
     pass_on();
 
     if (grads_.post_gain_parts != nullptr) {
-      storage_.grad_post_gain[warp_].write(parameter_part(grads_.post_gain_parts, team_, warp_));
-    }
-    if (grads_.needs_grad_q()) {
-      zero_padding(grads_.padded, params_.schedule.sequences, team_.rank,
-                   team_.team * kWarpGroupSize + threadIdx.x % kWarpGroupSize,
-                   params_.schedule.teams * kWarpGroupSize);
+      float* part = parameter_part(grads_.post_gain_parts, warp_);
+      for_each_box(
+          [&](int box) { storage_.grad_post_gain[warp_][box].write(part + box * kBoxEdge); });
     }
   }
 
@@ -69,9 +65,9 @@ class RowPreparer {
     const int entry = params_.schedule.sequences.batch_entry(sequence);
 #pragma unroll
     for (int box = 0; box < kHeadBoxes; ++box) {
-      const HeadCorner corner{entry, team_.rank, row, box * kBoxEdge};
+      const HeadCorner corner{entry, head_, row, box * kBoxEdge};
       function(grads_.grad_output, corner, offsetof(TileStage, grad_output) + box * kBoxBytes);
-      if (params_.has_post_norm) {
+      if (params_.options.has_post_norm) {
         function(grads_.normalized, corner, offsetof(TileStage, grad_z) + box * kBoxBytes);
       }
       function(params_.q, corner, offsetof(TileStage, q) + box * kBoxBytes);
@@ -82,7 +78,7 @@ class RowPreparer {
   FREENORM_DEVICE void for_each_key_box(int sequence, Function function) const {
 #pragma unroll 1
     for (int box = 0; box < kHeadBoxes * kKeyBoxes; ++box) {
-      const HeadCorner corner{sequence, team_.rank, box % kKeyBoxes * kBoxEdge,
+      const HeadCorner corner{sequence, head_, box % kKeyBoxes * kBoxEdge,
                               box / kKeyBoxes * kBoxEdge};
       function(params_.k, corner, box * kBoxBytes);
       function(params_.v, corner, kKeysBytes + box * kBoxBytes);
@@ -90,7 +86,7 @@ class RowPreparer {
   }
 
   FREENORM_DEVICE void load_tile(BackwardTicket ticket) {
-    loads_.produce((params_.has_post_norm ? 3 : 2) * kTileBytes, [&](Stage stage) {
+    loads_.produce((params_.options.has_post_norm ? 3 : 2) * kTileBytes, [&](Stage stage) {
       for_each_tile_box(ticket.sequence, ticket.row, into(stage));
       storage_.tickets[loads_.latest()] = ticket;
       prefetch_after(ticket);
@@ -131,16 +127,14 @@ class RowPreparer {
       clear_rows_from(rows);
     }
     Sums sums;
-    if (params_.has_post_norm) {
+    if (params_.options.has_post_norm) {
       sums = measure();
       exchange_.send(sums);
     }
-    if (quad_lane() < kHalves) {
-      storage_.scalings[stages_.latest()][row] = scaling;
-    }
-    params_.has_pre_norm ? normalize(scaling) : copy(stage_->q, stage_->n);
-    params_.has_post_norm ? differentiate(exchange_.receive(sums), post_rstd)
-                          : copy(stage_->grad_output, stage_->grad_z);
+    storage_.scalings[stages_.latest()][row] = scaling;
+    params_.options.has_pre_norm ? normalize(scaling) : copy(stage_->q, stage_->n);
+    params_.options.has_post_norm ? differentiate(exchange_.receive(sums), post_rstd)
+                                  : copy(stage_->grad_output, stage_->grad_z);
     pass_on();
   }
 
@@ -165,83 +159,102 @@ class RowPreparer {
     __syncwarp();
   }
 
-  // Calls `function(panel_of, place, first_group)`, where `panel_of(tile)` has that strip at
-  // `place`.
+  // Calls `function(box)`. Each reads all that it needs before it writes, which overlaps the loads.
   template <class Function>
-  FREENORM_DEVICE void for_each_place(Function function) const {
-    constexpr int kGroups = Panel<Element>::kGroups;
+  static FREENORM_DEVICE void for_each_box(Function function) {
 #pragma unroll 1
     for (int box = 0; box < kHeadBoxes; ++box) {
-      const auto panel_of = [&](std::byte* tile) {
-        return Panel<Element>(tile + box * kBoxBytes + warp_ * kPanelBytes);
-      };
-#pragma unroll
-      for (int place = 0; place < kGroups; place += Strip::kGroups) {
-        function(panel_of, place, box * kGroups + place);
-      }
+      function(box);
     }
   }
 
-  // The same, with `function(gradient, normalized, ...)` for the post-norm's output before its
-  // gain.
+  [[nodiscard]] FREENORM_DEVICE Panel<Element> panel_of(std::byte* tile, int box) const {
+    return Panel<Element>(tile + box * kBoxBytes + warp_ * kPanelBytes);
+  }
+
+  // Calls `function(gradient, normalized, box, first_group)` for each packed strip of grad_output
+  // and of the post-norm's normalized rows.
   template <class Function>
   FREENORM_DEVICE void for_each_gradient(Function function) const {
-    with_flag(has_affine(params_.post_norm), [&](auto has_gain) {
-      for_each_place([&](auto panel_of, int place, int group) {
-        Strip gradient = panel_of(stage_->grad_output).read(place);
-        if constexpr (has_gain) {
-          storage_.norms.post_gain.scale(gradient, group);
-        }
-        function(gradient, panel_of(stage_->grad_z).read(place), panel_of(stage_->grad_z), place);
-      });
+    for_each_box([&](int box) {
+      const Panel<Element> gradient = panel_of(stage_->grad_output, box);
+      const Panel<Element> normalized = panel_of(stage_->grad_z, box);
+#pragma unroll
+      for (int group = 0; group < gradient.kGroups; group += 2 * Strip::kGroups) {
+        const int next = group + Strip::kGroups;
+        const PackedStrip strips[] = {gradient.read_packed(group), normalized.read_packed(group),
+                                      gradient.read_packed(next), normalized.read_packed(next)};
+        function(strips[0], strips[1], box, group);
+        function(strips[2], strips[3], box, next);
+      }
     });
+  }
+
+  [[nodiscard]] FREENORM_DEVICE Strip times_gain(Strip strip, int box, int first_group) const {
+    storage_.norms.post_gain.template part<kBoxEdge>(box).scale(strip, first_group);
+    return strip;
   }
 
   // The sums of the gradient times the normalized rows, as `values`, and of those rows' squares.
   FREENORM_DEVICE Sums measure() const {
-    if (grads_.post_gain_parts != nullptr) {
-      for_each_place([&](auto panel_of, int place, int group) {
-        storage_.grad_post_gain[warp_].add(
-            panel_of(stage_->grad_output).read(place) * panel_of(stage_->grad_z).read(place),
-            group);
+    if (!params_.options.has_post_gain && grads_.post_gain_parts == nullptr) {
+      RowDots<Element> products;
+      RowDots<Element> squares;
+      for_each_gradient([&](PackedStrip gradient, PackedStrip normalized, int, int) {
+        products.add(gradient, normalized);
+        squares.add(normalized, normalized);
       });
+      return {products.totals().own(), squares.totals().own()};
     }
     PerRow<float> products{};
     PerRow<float> squares{};
-    for_each_gradient([&](Strip gradient, Strip normalized, Panel<Element>, int) {
-      add_products(products, gradient, normalized);
+    for_each_gradient([&](PackedStrip packed_gradient, PackedStrip packed, int box, int group) {
+      const Strip gradient = unpack<Element>(packed_gradient);
+      const Strip normalized = unpack<Element>(packed);
+      storage_.grad_post_gain[warp_][box].add(gradient * normalized, group);
+      add_products(products, times_gain(gradient, box, group), normalized);
       add_products(squares, normalized, normalized);
     });
     return {own_row_sum(products), own_row_sum(squares)};
   }
 
   FREENORM_DEVICE void differentiate(Sums token, float rstd) const {
-    const auto count = static_cast<float>(params_.exchange.columns);
     const SegmentSums sums{{.products = token.values}, {.squares = token.squares}};
-    const PerRow<InputGradient> formula = share_in_quad(
-        input_gradient(sums.corrected(count, rstd, params_.post_norm.eps), count, rstd));
-    for_each_gradient([&](Strip gradient, Strip normalized, Panel<Element> grad_z, int place) {
-      grad_z.write(apply(formula, gradient, normalized), place);
+    const InputGradient own = input_gradient(
+        sums.corrected(params_.columns, rstd, params_.post_norm.eps), params_.columns, rstd);
+    const PerRow<InputGradient> formula = share_in_quad(own);
+    with_flag(params_.options.has_post_gain, [&](auto has_gain) {
+      for_each_gradient([&](PackedStrip packed, PackedStrip normalized, int box, int group) {
+        const Strip gradient = unpack<Element>(packed);
+        panel_of(stage_->grad_z, box)
+            .write(apply(formula, has_gain ? times_gain(gradient, box, group) : gradient,
+                         unpack<Element>(normalized)),
+                   group);
+      });
     });
   }
 
   FREENORM_DEVICE void normalize(RowScaling own) const {
-    const PerRow<RowScaling> rows = share_in_quad(own);
-    with_flag(has_affine(params_.pre_norm), [&](auto has_parameters) {
-      for_each_place([&](auto panel_of, int place, int group) {
-        Strip strip = normalized(panel_of(stage_->q).read(place), rows);
-        if constexpr (has_parameters) {
-          storage_.norms.apply_pre_affine(strip, group);
-        }
-        panel_of(stage_->n).write(strip, place);
+    with_normalizer(own, [&](auto normalize) {
+      with_flag(params_.options.has_pre_affine, [&](auto has_affine) {
+        for_each_box([&](int box) {
+          const auto q = panel_of(stage_->q, box).read_all();
+#pragma unroll
+          for (int group = 0; group < q.kGroups; group += Strip::kGroups) {
+            Strip strip = unpack<Element>(q.strip(group));
+            normalize(strip);
+            if constexpr (has_affine) {
+              storage_.norms.apply_pre_affine(strip, box * q.kGroups + group);
+            }
+            panel_of(stage_->n, box).write(strip, group);
+          }
+        });
       });
     });
   }
 
   FREENORM_DEVICE void copy(std::byte* from, std::byte* to) const {
-    for_each_place([&](auto panel_of, int place, int) {
-      panel_of(to).write(panel_of(from).read_packed(place), place);
-    });
+    for_each_box([&](int box) { panel_of(to, box).write_all(panel_of(from, box).read_all()); });
   }
 
   const AttentionParams& params_;
@@ -251,7 +264,7 @@ class RowPreparer {
   StageRing stages_;
   StageRing loads_;  // This and the next are the producer's.
   StageRing keys_;
-  Peers team_;
+  int head_;
   int warp_;
   TileStage* stage_ = nullptr;
 };

@@ -25,9 +25,13 @@ struct alignas(16) BackwardTicket {
   int sequence;
   int row;
   int rows;  // Left in the piece, so there may be more than a tile's. Zero after the last tile.
-  bool starts_piece;
-  bool starts_sequence;  // This and the next are about the piece.
-  bool ends_sequence;
+  std::uint32_t starts_piece : 1;
+  std::uint32_t starts_sequence : 1;  // This and the next are about the piece.
+  std::uint32_t ends_sequence : 1;
+
+  [[nodiscard]] FREENORM_DEVICE BackwardTicket next() const {
+    return {sequence, row + kTileRows, rows - kTileRows, false, starts_sequence, ends_sequence};
+  }
 };
 
 struct BackwardStorage {
@@ -41,10 +45,11 @@ struct BackwardStorage {
   BackwardTicket tickets[kTileStages];  // These two belong to the stages.
   RowScaling scalings[kTileStages][kTileRows];
   GradientSums half_sums[kKeyBoxes][kTileRows];
+  Share share;
   HeadNormStorage norms;
   ColumnTotals<kBoxEdge> grad_pre_gain[kKeyWarps];
   ColumnTotals<kBoxEdge> grad_pre_bias[kKeyWarps];
-  ColumnTotals<kHeadSize> grad_post_gain[kWarpsPerGroup];
+  ColumnTotals<kBoxEdge> grad_post_gain[kWarpsPerGroup][kHeadBoxes];
 
   RingBarriers<1> key_barriers;  // K and V together. The key warps are the consumers.
   // The preparing warps wait for a stage to be full, and the key warps release it. In between, each
@@ -71,9 +76,8 @@ struct BackwardStorage {
 static_assert(sizeof(BackwardStorage) <= kMaxSharedBytes);
 
 // A warp's row of the parts of a parameter's gradient, from the first column of a head on.
-FREENORM_DEVICE float* parameter_part(float* parts, Peers team, int warp) {
-  const int row = team.team * kWarpsPerGroup + warp % kWarpsPerGroup;
-  return parts + (row * team.count + team.rank) * kHeadSize;
+FREENORM_DEVICE float* parameter_part(float* parts, int warp) {
+  return parts + (warp % kWarpsPerGroup * gridDim.x + blockIdx.x) * kHeadSize;
 }
 
 }  // namespace freenorm::detail

@@ -61,19 +61,34 @@ __global__ __launch_bounds__(kSliceKeys* kRowChunks) void finish_key_gradients(
   const AttentionSchedule& schedule = params.schedule;
   const KeyChunk<Element> chunk(params.gradients[blockIdx.z]);
 
-#pragma unroll 4
-  for (int sequence = chunk.team(); sequence < schedule.sequences.count;
-       sequence += schedule.teams) {
-    if (schedule.sequences.offset(sequence + 1) <= schedule.sequences.offset(sequence)) {
-      chunk.write(sequence, {});
+  __shared__ SharedSequence open;
+  if (threadIdx.x < kWarpSize) {
+    open = schedule.left_open(chunk.team());
+  }
+  // Calls `function(sequence)` for the empty ones among the team's turns from `first` on.
+  const auto for_each_empty = [&](int first, int step, auto function) {
+    const Sequences& all = schedule.sequences;
+    for (std::int64_t turn = chunk.team() + std::int64_t{first} * schedule.teams; turn < all.count;
+         turn += step * schedule.teams) {
+      if (const auto sequence = static_cast<int>(turn);
+          all.offset(sequence + 1) <= all.offset(sequence)) {
+        function(sequence);
+      }
     }
+  };
+  bool found_empty = false;
+  for_each_empty(threadIdx.x, blockDim.x, [&](int) { found_empty = true; });
+  if (__syncthreads_or(found_empty)) {  // Also guards reading `open`.
+    for_each_empty(0, 1, [&](int sequence) { chunk.write(sequence, {}); });
   }
 
-  WideChunk total = {};
-  const int shared = schedule.for_each_sharer(
-      chunk.team(), [&](int teams_on) { chunk.add_part(total, teams_on); });
-  if (shared >= 0) {
-    chunk.write(shared, total);
+  if (open.teams > 0) {
+    WideChunk total = {};
+#pragma unroll 4
+    for (int teams_on = 0; teams_on < open.teams; ++teams_on) {
+      chunk.add_part(total, teams_on);
+    }
+    chunk.write(open.sequence, total);
   }
 }
 

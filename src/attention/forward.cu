@@ -20,9 +20,16 @@ constexpr int kProducerRegisters = 32;
 static_assert(kAttentionGroups * kConsumerRegisters + kProducerRegisters <=
               (kAttentionGroups + 1) * registers_at_launch(kThreads));
 
+struct alignas(16) Normalizer {
+  float pivot;
+  Correction correction;  // Of a row less its pivot.
+};
+
 struct ForwardStorage {
   alignas(kSwizzleBytes) ForwardStages stages;
   std::byte panels[kAttentionWarps][kPanelBytes];
+  Normalizer normalizers[kAttentionMailboxRows];  // They wait here for the inner residual.
+  Share share;
   HeadNormStorage norms;
   ForwardSignals signals;
 };
@@ -44,7 +51,8 @@ class ForwardConsumer {
         storage_(storage),
         exchange_(exchange),
         rings_(storage.stages, storage.signals),
-        writer_(storage.panels[warp]),
+        options_(params.options),
+        panel_(storage.panels[warp]),
         head_(head),
         group_(warp / kWarpsPerGroup),
         first_row_(warp % kWarpsPerGroup * kWarpRows) {}
@@ -58,37 +66,45 @@ class ForwardConsumer {
       }
       attend(read_rows<Element, kHeadSize>(stage + first_row_ * kLineBytes));
     }
-    wait_for_stores();
   }
 
  private:
-  FREENORM_DEVICE void attend(PackedRows q) {
+  FREENORM_DEVICE void attend(const PackedRows& q) {
     Rows tile = unpack<Element>(q);
-    if (params_.has_pre_norm) {
-      measure(tile);
-      normalize(tile);
+    if (options_.has_pre_norm) {
+      const Normalizer own = measure(tile);
+      own_normalizer() = own;
+      normalize(tile, own.correction);
     } else {
       release_tile();
     }
 
-    multiply<Major::K>(tile, pack<Element>(tile), ticket_.key_stage, false);
+    start<Major::K>(tile, pack<Element>(tile), ticket_.key_stage, false);
     with_score_activation(params_.activation, params_.scale, [&](auto activation) {
+      finish(tile);  // Only here, so that the product hides the jump.
       tile.for_each(
           [&](float2& pair, int, int) { pair = {activation(pair.x), activation(pair.y)}; });
     });
     const PackedRows weights = pack<Element>(tile);
 
     // The tensor cores add the inner residual. There were no registers in which it could wait.
-    if (params_.inner_residual) {
+    if (options_.inner_residual) {
       tile = unpack<Element>(q);
-      if (params_.has_pre_norm) {
-        subtract_any_pivots(tile, pivot_);
-        normalize(tile);
+      if (options_.has_pre_norm) {
+        const Normalizer own = own_normalizer();
+        subtract_any_pivots(tile, own.pivot);
+        normalize(tile, own.correction);
       }
     }
-    multiply<Major::MN>(tile, weights, ticket_.key_stage + 1, params_.inner_residual);
+    start<Major::MN>(tile, weights, ticket_.key_stage + 1, options_.inner_residual);
+    finish(tile);
 
-    store(tile, params_.has_post_norm ? post_norm_rstd(tile) : 1, q);
+    store(tile, options_.has_post_norm ? post_norm_rstd(tile) : 1, q);
+  }
+
+  // A row's two lanes write the same bits.
+  [[nodiscard]] FREENORM_DEVICE Normalizer& own_normalizer() const {
+    return storage_.normalizers[group_ * kTileRows + first_row_ + own_row(fresh_lane_index())];
   }
 
   FREENORM_DEVICE void release_tile() const {
@@ -96,90 +112,90 @@ class ForwardConsumer {
     rings_.queries.release(group_);
   }
 
-  // Leaves `rows` without their pivots.
-  FREENORM_DEVICE void measure(Rows& rows) {
-    const PivotedMoments own = center_and_measure(rows, params_.pre_norm.subtracts_mean);
+  // Leaves `rows` without their pivots, and releases the tile while the other heads answer.
+  FREENORM_DEVICE Normalizer measure(Rows& rows) {
+    const PivotedMoments own = center_and_measure(rows, options_.subtracts_mean);
     exchange_.send(own.moments);
     release_tile();
-    const Moments token = exchange_.receive(own.moments);
+    const Moments token = receive_moments(exchange_, own.moments, params_.columns);
     const float token_rstd = rstd(token, params_.pre_norm.eps);
-    record(results_.statistics.pre_mean, token.mean);
-    record(results_.statistics.pre_rstd, token_rstd);
-    pivot_ = own.pivot;
-    correction_ = {token_rstd, (own.pivot - token.mean) * token_rstd};
+    if (results_.saves) {
+      record(results_.statistics.pre_mean, token.mean);
+      record(results_.statistics.pre_rstd, token_rstd);
+    }
+    return {own.pivot, {token_rstd, (own.pivot - token.mean) * token_rstd}};
   }
 
-  FREENORM_DEVICE void normalize(Rows& rows) const {
-    correct_rows(rows, correction_);
-    if (has_affine(params_.pre_norm)) {
+  FREENORM_DEVICE void normalize(Rows& rows, Correction own) const {
+    correct_rows(rows, own);
+    if (options_.has_pre_affine) {
       for_each_strip(
           rows, [&](Strip& strip, int group) { storage_.norms.apply_pre_affine(strip, group); });
     }
   }
 
   template <Major kMajor>
-  FREENORM_DEVICE void multiply(Rows& tile, const PackedRows& a, int key_stage, bool accumulate) {
+  FREENORM_DEVICE void start(Rows& tile, const PackedRows& a, int key_stage, bool accumulate) {
     const BoxDescriptor b(rings_.keys.take(key_stage));
     start_boxes<Element, kHeadBoxes, kMajor>(
         tile, [&](int box) { return a.template part<kBoxEdge>(box); },
         [&](int box) { return b + box * kTileBytes; }, accumulate);
+  }
+
+  FREENORM_DEVICE void finish(Rows& tile) const {
     wait_for_multiplies(tile);
-    rings_.keys.release(rings_.keys.latest(), ticket_.releases_keys);
+    rings_.keys.release(rings_.keys.latest(), ticket_.releases_keys());
   }
 
   FREENORM_DEVICE float post_norm_rstd(Rows& tile) {
     const Sums own = own_sums(tile, false);
     exchange_.send(own);
-    const Moments token{static_cast<float>(params_.exchange.columns), 0,
-                        exchange_.receive(own).squares};
-    const float token_rstd = rstd(token, params_.post_norm.eps);
-    record(results_.statistics.post_rstd, token_rstd);
-    return token_rstd;
+    return rstd({params_.columns, 0, exchange_.receive(own).squares}, params_.post_norm.eps);
   }
 
   FREENORM_DEVICE void store(Rows& tile, float own_rstd, const PackedRows& q) const {
-    if (results_.stores_normalized || has_affine(params_.post_norm)) {
+    if (results_.saves || options_.has_post_gain) {
+      record(results_.statistics.post_rstd, own_rstd);
       scale_rows(tile, own_rstd);
       own_rstd = 1;
-      if (results_.stores_normalized) {
+      if (results_.normalized.data != nullptr) {
         store(results_.normalized, [&](int group) { return tile.strip(group); });
       }
-      if (has_affine(params_.post_norm)) {
+      if (options_.has_post_gain) {
         for_each_strip(
             tile, [&](Strip& strip, int group) { storage_.norms.post_gain.scale(strip, group); });
       }
     }
     const PerRow<float> rstd = share_in_quad(own_rstd);
-    const auto store_sum = [&](auto residual) {
+    with_flag(options_.outer_residual, [&](auto adds_q) {
       store(results_.output, [&](int first_group) {
-        Strip strip = residual(first_group);
+        Strip strip = {};
+        if constexpr (adds_q) {
+          strip = unpack<Element>(q.strip(first_group));
+        }
         strip.for_each([&](float2& pair, int group, int half) {
           const float2 value = tile.pairs[first_group + group][half];
           pair = {fmaf(value.x, rstd.half[half], pair.x), fmaf(value.y, rstd.half[half], pair.y)};
         });
         return strip;
       });
-    };
-    if (params_.outer_residual) {
-      store_sum([&](int group) { return unpack<Element>(q.strip(group)); });
-    } else {
-      store_sum([](int) { return Strip{}; });
-    }
+    });
   }
 
   template <class StripAt>
-  FREENORM_DEVICE void store(const TokenMaps& maps, StripAt strip_at) const {
+  FREENORM_DEVICE void store(const Heads& result, StripAt strip_at) const {
     const int entry = params_.schedule.sequences.batch_entry(ticket_.sequence);
+    const RowWriter<Element> writer(result, {entry, head_, ticket_.row + first_row_, 0},
+                                    ticket_.rows - first_row_, panel_);
 #pragma unroll
     for (int box = 0; box < kHeadBoxes; ++box) {
-      writer_.store(maps, {entry, head_, ticket_.row + first_row_, box * kBoxEdge},
-                    ticket_.rows - first_row_, pack_box<Element>(box, strip_at));
+      writer.store(pack_box<Element>(box, strip_at), box);
     }
   }
 
   FREENORM_DEVICE void record(float* statistic, float own) const {
-    const int row = first_row_ + own_row();
-    if (statistic != nullptr && head_ == 0 && quad_lane() < kHalves && row < ticket_.rows) {
+    const int row = first_row_ + own_row(fresh_lane_index());
+    if (statistic != nullptr && head_ == 0 && row < ticket_.rows) {
       statistic[params_.schedule.sequences.token(ticket_.sequence, ticket_.row + row)] = own;
     }
   }
@@ -189,13 +205,12 @@ class ForwardConsumer {
   ForwardStorage& storage_;
   HeadExchange exchange_;
   ForwardRings rings_;
-  TokenWriter<Element> writer_;
+  BlockOptions options_;
+  Panel<Element> panel_;
   int head_;
   int group_;
   int first_row_;  // Of the warp, in a tile.
   Ticket ticket_;
-  float pivot_ = 0;  // This and the next are for the lane's own row.
-  Correction correction_ = {};
 };
 
 template <class Element>
@@ -205,20 +220,16 @@ __global__ __launch_bounds__(kThreads, 1) void attention_forward(
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<ForwardStorage*>(shared_memory);
   const TeamCta cta(params, storage.norms);
-  const bool is_producer = cta.warp == kAttentionWarps;
-  const Share share = cta.join(storage.norms, is_producer, [&] { storage.signals.initialize(); });
+  cta.join(storage.norms, storage.share, [&] { storage.signals.initialize(); });
   if (cta.warp < kAttentionWarps) {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     ForwardConsumer<Element>(params, results, storage, cta.exchange, cta.head(), cta.warp).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    if (is_producer) {
-      ForwardProducer(params, storage.stages, storage.signals, cta.head()).run(share);
+    if (cta.warp == kAttentionWarps) {
+      ForwardProducer(params, storage.stages, storage.signals, cta.head()).run(storage.share);
     } else {
-      constexpr int kSpare = kWarpGroupSize - kWarpSize;
-      zero_padding(results.padded, params.schedule.sequences, cta.head(),
-                   cta.team.team * kSpare + kThreads - 1 - threadIdx.x,
-                   params.schedule.teams * kSpare);
+      cta.zero_padding(results.output, kThreads - 1 - threadIdx.x, kWarpGroupSize - kWarpSize);
     }
   }
   cta.leave();

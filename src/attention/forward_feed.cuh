@@ -16,9 +16,13 @@ inline constexpr int kKeyStages = 4;
 struct alignas(16) Ticket {
   int sequence;
   int row;
-  int rows;                 // Zero after the last tile. May exceed a tile's.
-  std::uint16_t key_stage;  // The position of its K in their ring. V comes next.
-  bool releases_keys;       // It is this warpgroup's last tile with them.
+  int rows;  // Left in the piece, so there may be more than a tile's. Zero after the last tile.
+  int key_stage;  // The position of its K in their ring. V comes next.
+
+  // It is this warpgroup's last tile with them.
+  [[nodiscard]] FREENORM_DEVICE bool releases_keys() const {
+    return rows <= kAttentionGroups * kTileRows;
+  }
 };
 
 struct ForwardStages {
@@ -56,15 +60,14 @@ class ForwardProducer {
                                   ForwardSignals& signals, int head)
       : params_(params), tickets_(signals.tickets), rings_(stages, signals), head_(head) {}
 
-  FREENORM_DEVICE void run(Share share) {
+  FREENORM_DEVICE void run(const Share& share) {
     params_.schedule.for_each_piece(share, [&](Piece piece) {
       load_keys(params_.k, piece, 1, kKeyBoxes);
-      const auto key_stage = static_cast<std::uint16_t>(rings_.keys.position());
+      const int key_stage = rings_.keys.position();
       load_keys(params_.v, piece, kHeadBoxes, 1);
 #pragma unroll 1
       for (int row = piece.begin; row < piece.end; row += kTileRows) {
-        const int rows = piece.end - row;
-        load_tile({piece.sequence, row, rows, key_stage, rows <= kAttentionGroups * kTileRows});
+        load_tile({piece.sequence, row, piece.end - row, key_stage});
       }
     });
 #pragma unroll 1

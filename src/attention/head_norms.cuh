@@ -8,7 +8,7 @@
 
 namespace freenorm::detail {
 
-using HeadExchange = RowExchange<kAttentionMailboxRows, kHeadSize>;
+using HeadExchange = RowExchange<kAttentionMailboxRows, kHeadSize, 2>;
 
 struct HeadNormStorage {
   Mailbox<kAttentionMailboxRows> mailbox;
@@ -35,8 +35,15 @@ struct HeadNormStorage {
   }
 };
 
-FREENORM_DEVICE bool has_affine(const NormParams& norm) {
-  return norm.weight.size > 0 || norm.bias.size > 0;
+// The moments of a token, from those that this head has sent. Heads are equally wide, so any one's
+// mean is near enough to the token's to sum around, which is cheaper than merging in pairs.
+FREENORM_DEVICE Moments receive_moments(HeadExchange& exchange, Moments own, float columns) {
+  const Sums sums = exchange.receive(Sums{0, own.m2}, [&](Sums total, float width, Payload head) {
+    const float gap = head.first - own.mean;
+    return Sums{fmaf(width, gap, total.values),
+                fmaf(width * gap, gap, total.squares + head.second)};
+  });
+  return moments_around(own.mean, columns, sums.values, sums.squares);
 }
 
 }  // namespace freenorm::detail

@@ -83,6 +83,12 @@ struct Share {
   int first_sequence;
 };
 
+// A sequence whose pieces are with this many teams in a row.
+struct SharedSequence {
+  int sequence;
+  int teams;
+};
+
 struct AttentionSchedule {
   Sequences sequences;
   int teams;
@@ -96,7 +102,9 @@ struct AttentionSchedule {
     while (length >> shift >= std::int64_t{1} << 31) {
       ++shift;
     }
-    const auto each = (std::int64_t{static_cast<int>(length >> shift) / teams} + 1) << shift;
+    const std::int64_t even = (std::int64_t{static_cast<int>(length >> shift) / teams} + 1)
+                              << shift;
+    const std::int64_t each = even > kTileRows ? even : kTileRows;  // So sharers are adjacent.
     return {team * each, (team + 1) * each, sequence_at(team * each)};
   }
 
@@ -112,30 +120,21 @@ struct AttentionSchedule {
     }
   }
 
-  // For a whole warp. If the team starts a sequence but does not end it, calls `function(teams_on)`
-  // for each team that has a piece of it, in order, and returns the sequence. If not, returns -1.
-  template <class Function>
-  FREENORM_HOST_DEVICE int for_each_sharer(int team, Function function) const {
+  // For a whole warp: the sequence that the team starts but does not end. Without one, no teams.
+  [[nodiscard]] FREENORM_HOST_DEVICE SharedSequence left_open(int team) const {
     const Share next = share(team + 1);
-    const auto piece_of = [&](int teams_on) {
-      const std::int64_t each = next.end - next.begin;
-      const std::int64_t end = next.begin + teams_on * each;
-      return piece(next.first_sequence, {end - each, end, 0});
-    };
-    if (const Piece own = sequences.count > 0 ? piece_of(0) : Piece{};
-        own.begin >= own.end || !own.starts_sequence || own.ends_sequence) {
-      return -1;
+    const int sequence = next.first_sequence;
+    const std::int64_t each = next.end - next.begin;
+    const Piece own =
+        sequence < sequences.count ? piece(sequence, {next.begin - each, next.begin, 0}) : Piece{};
+    if (own.begin >= own.end || !own.starts_sequence || own.ends_sequence) {
+      return {sequence, 0};
     }
-    for (int teams_on = 0; team + teams_on < teams; ++teams_on) {
-      const Piece part = piece_of(teams_on);
-      if (part.begin < part.end) {
-        function(teams_on);
-      }
-      if (part.ends_sequence) {
-        break;
-      }
-    }
-    return next.first_sequence;
+    const int length = sequences.offset(sequence + 1) - sequences.offset(sequence);
+    const std::int64_t last_tile =
+        place(sequence) + gap + (length - 1) / kTileRows * std::int64_t{kTileRows};
+    const std::int64_t last_team = last_tile / each;  // Past the last only if offsets are wild.
+    return {sequence, static_cast<int>(last_team < teams ? last_team + 1 : teams) - team};
   }
 
   // For a whole warp.

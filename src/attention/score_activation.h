@@ -44,9 +44,12 @@ struct TanhGated {
   FREENORM_HOST_DEVICE float operator()(float score) const { return score * gate(score); }
 
   [[nodiscard]] FREENORM_HOST_DEVICE float slope(float score) const {
-    const float rate = kIsCubic ? fmaf(score * score, 3 * cubic * half_scale, linear * half_scale)
-                                : linear * half_scale;
-    return fmaf(fmaf(-tanh(score), tanh(score), 1) * score, rate, gate(score));
+    if constexpr (kIsCubic) {  // The shorter form below would keep more values than there is room
+                               // for.
+      const float rate = fmaf(score * score, 3 * cubic * half_scale, linear * half_scale);
+      return fmaf(fmaf(-tanh(score), tanh(score), 1) * score, rate, gate(score));
+    }
+    return fmaf((*this)(score), fmaf(-tanh(score), linear, linear), gate(score));
   }
 
   [[nodiscard]] FREENORM_HOST_DEVICE float tanh(float score) const {
@@ -61,11 +64,10 @@ struct TanhGated {
 // Calls `use` with the one that stands for `activation(scale * score)`.
 template <class Use>
 FREENORM_HOST_DEVICE void with_score_activation(Activation activation, float scale, Use use) {
-  if (activation == Activation::kNone) {
-    return use(Scaled<Identity>{scale});
-  }
   const float half = scale / 2;
+  bool used = false;
   with_activation(activation, [&]<class Function>(Function) {
+    used = true;
     if constexpr (std::is_same_v<Function, GeluTanh>) {
       use(TanhGated<true>{half, kTanhLinear * half, kTanhCubic * half * scale * scale});
     } else if constexpr (std::is_same_v<Function, Silu>) {
@@ -74,6 +76,9 @@ FREENORM_HOST_DEVICE void with_score_activation(Activation activation, float sca
       use(Scaled<Function>{scale});
     }
   });
+  if (!used) {  // Not a test for kNone: ptxas must see that no path goes around a wait in `use`.
+    use(Scaled<Identity>{scale});
+  }
 }
 
 }  // namespace freenorm::detail

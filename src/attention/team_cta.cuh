@@ -7,7 +7,7 @@
 
 namespace freenorm::detail {
 
-// The CTAs of a team work on the same tiles, one head each. Each member is for the whole CTA.
+// The CTAs of a team work on the same tiles, one head each. All threads join and leave.
 struct TeamCta {
   const AttentionParams& params;
   int warp;
@@ -19,14 +19,17 @@ struct TeamCta {
         warp(uniform_warp_index()),
         team{all.heads, static_cast<int>(blockIdx.x % all.heads),
              static_cast<int>(blockIdx.x / all.heads)},
-        exchange(all.exchange, team, norms.mailbox, warp) {}
+        exchange(all.exchange, team, norms.mailbox, warp) {
+    __builtin_assume(warp >= 0);
+  }
 
   [[nodiscard]] FREENORM_DEVICE int head() const { return team.rank; }
 
-  // One thread calls `initialize_barriers`. The warps that `schedule` get the team's share.
+  // One thread calls `initialize_barriers`. The team's `share` is found in shared memory, since the
+  // warps that go through it have few registers.
   template <class Initialize>
-  FREENORM_DEVICE Share join(HeadNormStorage& norms, bool schedules,
-                             Initialize initialize_barriers) const {
+  FREENORM_DEVICE void join(HeadNormStorage& norms, Share& share,
+                            Initialize initialize_barriers) const {
     const bool exchanges = warp < kAttentionWarps;
     if (exchanges) {
       exchange.clear(Transport::kCluster);
@@ -42,14 +45,34 @@ struct TeamCta {
       exchange.clear(Transport::kGlobal);
     }
     norms.load(params, head(), warp);
-    const Share share = schedules ? params.schedule.share(team.team) : Share{};
-    // All threads of the team meet. Guards the use of its barriers, mailboxes and norm parameters.
+    if (warp == kAttentionWarps - 1) {
+      share = params.schedule.share(team.team);
+    }
+    // All threads of the team meet. Guards its barriers, mailboxes, norm parameters and share.
     if (exchange.needs_whole_grid()) {
       cooperative_groups::this_grid().sync();
     } else {
       in_cluster() ? cute::cluster_sync() : __syncthreads();
     }
-    return share;
+  }
+
+  // For `threads` of each CTA: zeroes the rows that lie outside every packed sequence.
+  FREENORM_DEVICE void zero_padding(const Heads& result, int thread, int threads) const {
+    constexpr int kRowChunks = kHeadSize * 2 / sizeof(uint4);
+    const Sequences& sequences = params.schedule.sequences;
+    const int step = threads / kRowChunks;
+    const auto zero = [&](int begin, int end) {
+      auto* first = static_cast<std::uint16_t*>(result.data) + head() * result.head_stride;
+#pragma unroll 1
+      for (int row = begin + team.team * step + thread / kRowChunks; row < end;
+           row += params.schedule.teams * step) {
+        reinterpret_cast<uint4*>(first + row * result.token_stride)[thread % kRowChunks] = {};
+      }
+    };
+    if (sequences.is_packed()) {
+      zero(0, sequences.offset(0));
+      zero(sequences.offset(sequences.count), sequences.rows);
+    }
   }
 
   // No CTA may exit while another can still read its mailbox.

@@ -7,62 +7,60 @@
 
 namespace freenorm::detail {
 
-// Writes one warp's rows a panel at a time. Each member is for a whole warp.
+// Stores up to 16 rows of one head, a box's width at a time, by way of a panel of the warp's own.
+//
+// The copy engine would take a fence and a wait for each panel, and could not stop at the end of a
+// packed sequence.
 template <class Element>
-class TokenWriter {
+class RowWriter {
  public:
-  FREENORM_DEVICE explicit TokenWriter(std::byte* panel) : panel_(panel) {}
-
-  // Stores the first `rows`, which may be any number.
-  FREENORM_DEVICE void store(const TokenMaps& maps, HeadCorner corner, int rows,
-                             const PackedFragment<kBoxEdge>& values) const {
-    fill(values);
-    issue_stores([&] {
-      if (__builtin_expect(rows >= kWarpRows, 1)) {
-        store_head_box(maps.panels, corner, panel_);
-        return;
-      }
-#pragma unroll 1
-      for (int row = 0; row < rows; ++row, ++corner.row) {
-        store_head_box(maps.rows, corner,
-                       panel_ + row * kLineBytes);  // Its address sets its swizzle.
-      }
-    });
+  // Each member is for a whole warp.
+  FREENORM_DEVICE RowWriter(const Heads& result, HeadCorner corner, int rows, Panel<Element> panel)
+      : panel_(panel),
+        first_row_(fresh_lane_index() / kLineChunks),
+        chunk_(fresh_lane_index() % kLineChunks),
+        rows_(rows - first_row_),
+        step_(kRowsAtOnce * result.token_stride * sizeof(Element)) {
+    Element* row = static_cast<Element*>(result.data) + corner.entry * result.batch_stride +
+                   corner.head * result.head_stride +
+                   (corner.row + first_row_) * result.token_stride + corner.column;
+    first_ = __cvta_generic_to_global(row) + chunk_ * sizeof(uint4);
   }
 
-  // Stores them all, but for any past the tensor's end.
-  FREENORM_DEVICE void store(const CUtensorMap& panels, HeadCorner corner,
-                             const PackedFragment<kBoxEdge>& values) const {
-    fill(values);
-    issue_stores([&] { store_head_box(panels, corner, panel_); });
-  }
-
-  // Leaves the values in the panel, for the copy engine or the tensor cores.
-  FREENORM_DEVICE void fill(const PackedFragment<kBoxEdge>& values) const {
-    wait_for_stores();
-    Panel<Element>(panel_).write_all(values);
-    hand_to_copy_engine();
+  FREENORM_DEVICE void store(const PackedFragment<kBoxEdge>& values, int box = 0) const {
+    panel_.write_all(values);
+    __syncwarp();
+    uint4 chunks[kSteps];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      chunks[step] = panel_.chunk(first_row_ + step * kRowsAtOnce, chunk_);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      store_if(step * kRowsAtOnce < rows_, first_ + step * step_ + box * kLineBytes, chunks[step]);
+    }
   }
 
  private:
-  std::byte* panel_;
-};
+  static constexpr int kLineChunks = kLineBytes / sizeof(uint4);
+  static constexpr int kRowsAtOnce = kWarpSize / kLineChunks;
+  static constexpr int kSteps = kWarpRows / kRowsAtOnce;
 
-// For `threads` in all: zeroes one head of the rows that lie outside every packed sequence.
-FREENORM_DEVICE void zero_padding(const Heads& result, const Sequences& sequences, int head,
-                                  int thread, int threads) {
-  constexpr int kRowChunks = kHeadSize * 2 / sizeof(uint4);
-  const auto zero = [&](int begin, int end) {
-    auto* first = static_cast<std::uint16_t*>(result.data) + head * result.head_stride;
-#pragma unroll 1
-    for (int row = begin + thread / kRowChunks; row < end; row += threads / kRowChunks) {
-      reinterpret_cast<uint4*>(first + row * result.token_stride)[thread % kRowChunks] = {};
-    }
-  };
-  if (sequences.is_packed()) {
-    zero(0, sequences.offset(0));
-    zero(sequences.offset(sequences.count), sequences.rows);
+  // The compiler would move the address arithmetic under the condition, and branch around both.
+  static FREENORM_DEVICE void store_if(bool condition, std::uint64_t address, uint4 bits) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+            static_cast<int>(condition)),
+        "l"(address), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
   }
-}
+
+  Panel<Element> panel_;
+  int first_row_;  // The lane's, like the next three.
+  int chunk_;
+  int rows_;
+  std::uint64_t first_;
+  std::uint64_t step_;
+};
 
 }  // namespace freenorm::detail

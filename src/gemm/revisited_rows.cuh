@@ -145,7 +145,7 @@ class RowsInL2 {
 
  private:
   [[nodiscard]] FREENORM_DEVICE PackedPanel read() const {
-    return read_rows<Element, kBoxEdge>(panel_);
+    return Panel<Element>(panel_).read_all();
   }
 
   const CUtensorMap& map_;

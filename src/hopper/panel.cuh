@@ -61,11 +61,25 @@ class Panel {
                                   matrix_row(first_group));
   }
 
+  [[nodiscard]] FREENORM_DEVICE PackedFragment<kColumns> read_all() const {
+    PackedFragment<kColumns> values;
+#pragma unroll
+    for (int group = 0; group < kGroups; group += Strip::kGroups) {
+      values.set_strip(group, read_packed(group));
+    }
+    return values;
+  }
+
   FREENORM_DEVICE void write_all(const PackedFragment<kColumns>& values) const {
 #pragma unroll
     for (int group = 0; group < kGroups; group += Strip::kGroups) {
       write(values.strip(group), group);
     }
+  }
+
+  // The 16 bytes at any place in any row.
+  [[nodiscard]] FREENORM_DEVICE uint4 chunk(int row, int index) const {
+    return *reinterpret_cast<const uint4*>(at(row, index * sizeof(uint4) / sizeof(Element), 0));
   }
 
  private:

@@ -24,16 +24,6 @@ struct WarpProduct {
     Atom::fma(upper.x, upper.y, lower.x, lower.y, a.pairs[0][0], a.pairs[0][1], a.pairs[1][0],
               a.pairs[1][1], low, high, upper.x, upper.y, lower.x, lower.y);
   }
-
-  // The same for one group of columns, which needs no registers moved next to each other.
-  FREENORM_DEVICE void add(const std::uint32_t (&group)[kHalves], std::uint32_t b) {
-    using Atom =
-        std::conditional_t<std::is_same_v<Element, BFloat16>, cute::SM80_16x8x8_F32BF16BF16F32_TN,
-                           cute::SM80_16x8x8_F32F16F16F32_TN>;
-    auto& [upper, lower] = pairs;
-    Atom::fma(upper.x, upper.y, lower.x, lower.y, group[0], group[1], b, upper.x, upper.y, lower.x,
-              lower.y);
-  }
 };
 
 // Each row of one operand meets every row of the other, and the diagonal is kept. So a NaN stays in
@@ -45,26 +35,35 @@ class RowDots {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       with_half_[half].add(a, b.pairs[0][half], b.pairs[1][half]);
+      if constexpr (kSumsStripsApart) {
+        earlier_.half[half] += diagonal(half);
+        // With a plain zero, ptxas would put off the additions, and spill.
+        with_half_[half].pairs[half] = {0 * earlier_.half[half], 0 * earlier_.half[half]};
+      }
     }
   }
 
-  FREENORM_DEVICE void add_squares(PackedStrip strip) {
-    strip.for_each([&](std::uint32_t pair, int group, int half) {
-      with_half_[half].add(strip.pairs[group], pair);
-    });
-  }
-
   [[nodiscard]] FREENORM_DEVICE PerRow<float> totals() const {
-    const auto diagonal = [&](int half) {
-      const float2 pair = with_half_[half].pairs[half];
-      return __shfl_sync(kWholeWarp, quad_index() % 2 == 0 ? pair.x : pair.y, quad_index() / 2,
-                         kQuadSize);
+    const auto total = [&](int half) {
+      return __shfl_sync(kWholeWarp, kSumsStripsApart ? earlier_.half[half] : diagonal(half),
+                         quad_index() / 2, kQuadSize);
     };
-    return {diagonal(0), diagonal(1)};
+    return {total(0), total(1)};
   }
 
  private:
+  // The tensor cores truncate each term at the precision of the sum so far. After a dominant value,
+  // they would lose enough of the row to show in fp16.
+  static constexpr bool kSumsStripsApart = std::is_same_v<Element, Float16>;
+
+  // One lane of each quad has it.
+  [[nodiscard]] FREENORM_DEVICE float diagonal(int half) const {
+    const float2 pair = with_half_[half].pairs[half];
+    return quad_index() % 2 == 0 ? pair.x : pair.y;
+  }
+
   WarpProduct<Element> with_half_[kHalves];
+  PerRow<float> earlier_ = {};
 };
 
 template <class Element>

@@ -60,13 +60,9 @@ FREENORM_DEVICE void prefetch_head_box_to_l2(const CUtensorMap& map, HeadCorner 
                                          corner.entry);
 }
 
-// These are only for within issue_stores.
+// Only within issue_stores.
 FREENORM_DEVICE void store_box(const CUtensorMap& map, Corner corner, const void* source) {
   cute::SM90_TMA_STORE_2D::copy(&map, source, corner.column, corner.row);
-}
-
-FREENORM_DEVICE void store_head_box(const CUtensorMap& map, HeadCorner corner, const void* source) {
-  cute::SM90_TMA_STORE_4D::copy(&map, source, corner.column, corner.row, corner.head, corner.entry);
 }
 
 // For a whole warp: orders its reads and writes of shared memory before later copies. It takes

@@ -12,12 +12,12 @@ void run(const FlashNormAttentionArguments& arguments, const AttentionConfig& co
          Workspace workspace, Stream stream) {
   const AttentionLauncher launcher(attention_forward_kernel(arguments.inputs.q.dtype));
   AttentionForwardParams results{
-      .output = token_maps(arguments.output),
-      .normalized = token_maps(arguments.normalized),
-      .padded = arguments.output,
+      .output = arguments.output,
+      .normalized = arguments.normalized.value_or(Heads{}),
       .statistics = {floats_of(arguments.pre_mean), floats_of(arguments.pre_rstd),
                      floats_of(arguments.post_rstd)},
-      .stores_normalized = arguments.normalized.has_value()};
+      .saves =
+          arguments.normalized || arguments.pre_mean || arguments.pre_rstd || arguments.post_rstd};
   launcher.launch_attention(arguments.inputs, arguments.norms, config, workspace.data, &results,
                             stream);
 }

@@ -18,9 +18,7 @@ void run(const FlashNormAttentionBackwardArguments& arguments, const AttentionCo
   const AttentionLauncher launcher(attention_backward_kernel(arguments.inputs.q.dtype));
   void* mailboxes = workspace.take(config.mailbox_bytes);
   const auto of_keys = [&](const std::optional<Heads>& view) {
-    return view ? KeyGradient{head_map(view, kWarpRows), *view,
-                              workspace.take<float>(config.key_parts_bytes)}
-                : KeyGradient{};
+    return view ? KeyGradient{*view, workspace.take<float>(config.key_parts_bytes)} : KeyGradient{};
   };
   const auto of_parameter = [&](const std::optional<Vector>& totals) {
     return totals ? ColumnSums{*totals, workspace.take<float>(config.parameter_parts_bytes)}
@@ -33,16 +31,17 @@ void run(const FlashNormAttentionBackwardArguments& arguments, const AttentionCo
   AttentionBackwardParams grads{
       .grad_output = head_map(arguments.grad_output),
       .normalized = head_map(arguments.normalized),
-      .grad_q = token_maps(grad_q),
+      .grad_q = grad_q.value_or(Heads{}),
       .grad_k = of_keys(grad_k),
       .grad_v = of_keys(grad_v),
-      .padded = grad_q.value_or(Heads{}),
       .statistics = {floats_of(arguments.pre_mean), floats_of(arguments.pre_rstd),
                      floats_of(arguments.post_rstd)},
       .pre_gain_parts = sums[0].parts,
       .pre_bias_parts = sums[1].parts,
       .post_gain_parts = sums[2].parts,
-      .needs_grad_n = grad_q || sums[0].wanted() || sums[1].wanted()};
+      .needs_grad_n = grad_q || sums[0].wanted() || sums[1].wanted(),
+      .needs_pre_affine =
+          arguments.norms.pre_norm.value_or(Norm{}).weight || sums[0].wanted() || sums[1].wanted()};
   if (config.plan.ctas > 0) {
     launcher.launch_attention(arguments.inputs, arguments.norms, config, mailboxes, &grads, stream);
   }

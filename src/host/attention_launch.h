@@ -12,8 +12,7 @@ namespace freenorm::detail {
 inline constexpr AttentionNorms kNothingAround{std::nullopt, std::nullopt, false, false};
 
 // A tensor that is absent or empty gets a blank map, which no kernel uses.
-CUtensorMap head_map(const std::optional<ConstHeads>& view, int box_rows = kBoxEdge);
-TokenMaps token_maps(const std::optional<Heads>& view);
+CUtensorMap head_map(const std::optional<ConstHeads>& view);
 
 class AttentionLauncher : public Launcher {
  public:

@@ -63,7 +63,7 @@ FREENORM_DEVICE Sums row_sums(StripAt strip_at, bool subtracts_mean) {
     return sums.totals().own();
   };
   Sums sums{.squares = sum(RowDots<Element>{},
-                           [](auto& dots, PackedStrip strip) { dots.add_squares(strip); })};
+                           [](auto& dots, PackedStrip strip) { dots.add(strip, strip); })};
   if (subtracts_mean) {
     sums.values = sum(RowSums<Element>{}, [](auto& total, PackedStrip strip) { total.add(strip); });
   }
@@ -87,6 +87,34 @@ FREENORM_DEVICE void scale_rows(Accumulator<kColumns>& tile, float own_scale) {
   tile.for_each([&](float2& pair, int, int half) {
     pair = {pair.x * scale.half[half], pair.y * scale.half[half]};
   });
+}
+
+struct alignas(8) RowScaling {
+  float mean;
+  float rstd;
+};
+
+// For a whole warp: calls `use(normalize)`, where that normalizes a fragment in place. One
+// multiply-add does for most rows. A large mean is subtracted first.
+template <class Use>
+FREENORM_DEVICE void with_normalizer(RowScaling own, Use use) {
+  constexpr float kLargeMean = 16;  // In standard deviations. It costs fp32 four bits.
+  const float pivot = fabsf(own.mean * own.rstd) > kLargeMean ? own.mean : 0;
+  const PerRow<Correction> rows =
+      share_in_quad(Correction{own.rstd, (pivot - own.mean) * own.rstd});
+  const auto use_with = [&](auto center) {
+    use([&](auto& values) {
+      values.for_each([&](float2& pair, int, int half) {
+        pair = {rows.half[half](center(pair.x, half)), rows.half[half](center(pair.y, half))};
+      });
+    });
+  };
+  if (__builtin_expect(__any_sync(kWholeWarp, pivot != 0), 0)) {
+    const PerRow<float> pivots = share_in_quad(pivot);
+    use_with([&](float value, int half) { return value - pivots.half[half]; });
+  } else {
+    use_with([](float value, int) { return value; });
+  }
 }
 
 template <int kColumns>
@@ -117,7 +145,8 @@ struct PivotedMoments {
 template <int kColumns>
 FREENORM_DEVICE PivotedMoments center_and_measure(Accumulator<kColumns>& tile,
                                                   bool subtracts_mean) {
-  Sums sums = own_sums(tile, subtracts_mean);
+  Sums sums = own_sums(tile, true);  // A branch around the mean would unpack the tile twice.
+  sums.values = subtracts_mean ? sums.values : 0;
   const float pivot = subtracts_mean ? pivot_for(sums, kColumns) : 0;
   if (subtract_any_pivots(tile, pivot)) {
     sums = own_sums(tile, true);

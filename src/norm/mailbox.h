@@ -8,7 +8,8 @@
 
 namespace freenorm::detail {
 
-enum class Transport : std::uint8_t {
+// Kernels test a whole word in fewer instructions than a byte.
+enum class Transport : std::uint32_t {
   kNone,     // One CTA has the whole row.
   kCluster,  // Mailboxes are in the shared memory of a cluster's CTAs.
   kGlobal,   // Mailboxes are in global memory. Every CTA must be resident.
@@ -51,7 +52,7 @@ FREENORM_HOST_DEVICE Message seal(Payload payload, std::uint32_t round) {
 }
 
 FREENORM_HOST_DEVICE constexpr bool is_from(Message message, std::uint32_t round) {
-  return (message >> kTagBit & 1) == tag_of(round);
+  return ((static_cast<std::uint32_t>(message >> kTagBit) ^ tag_of(round)) & 1) == 0;
 }
 
 FREENORM_HOST_DEVICE Payload unseal(Message message) {

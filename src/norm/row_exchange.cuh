@@ -36,19 +36,33 @@ FREENORM_DEVICE Sums merge(Sums total, float, Payload payload) {
 // One warp's end of the exchange. It talks only to the same warp of each peer. Lanes pass and get
 // the `Part` of their own row, half `quad_lane() % 2`. Sends and receives alternate, and all peers
 // make the same number of them. A CTA must not exit while a peer in its cluster may still receive.
-template <int kRows, int kPeerColumns>
+//
+// A lane keeps `kBatch` loads in flight. Each costs two registers, and its share of the merge
+// whether or not there is such a peer.
+template <int kRows, int kPeerColumns, int kBatch = 4>
 class RowExchange {
  public:
   FREENORM_DEVICE RowExchange(const ExchangeParams& params, Peers peers, Mailbox<kRows>& shared,
                               int warp)
-      : params_(params), peers_(peers), shared_(shared), warp_(warp) {}
+      : params_(params), peers_(peers) {
+    Mailbox<kRows>* first = &shared;
+    if (params.transport == Transport::kGlobal) {
+      first = static_cast<Mailbox<kRows>*>(params.mailboxes) + peers.team * peers.count;
+    } else if (params.transport == Transport::kCluster) {
+      // On sm_90 the rank is one byte of the address, so the CTAs lie evenly spaced.
+      first = in_rank(&shared, 0);
+      pitch_ =
+          reinterpret_cast<std::byte*>(in_rank(&shared, 1)) - reinterpret_cast<std::byte*>(first);
+    }
+    first_ = reinterpret_cast<std::byte*>(&first->slots[0][warp * kWarpRows]);
+  }
 
   // Clears the mailbox, if the exchange uses this transport. All peers must have done so, and met
   // at a barrier, before the first receive.
   FREENORM_DEVICE void clear(Transport transport) const {
     static_assert(kQuadSize == kHalves * kMailboxSlots);
     if (params_.transport == transport) {
-      post(quad_lane() / kHalves, 0);
+      slot(peers_.rank, quad_lane() / kHalves, lane_index()).store(0, cuda::memory_order_relaxed);
     }
   }
 
@@ -60,29 +74,43 @@ class RowExchange {
     return params_.transport == Transport::kGlobal;
   }
 
+  // A row's two lanes write the same bits, which spares them a branch.
   template <class Part>
   FREENORM_DEVICE void send(Part part) const {
-    if (quad_lane() < kHalves) {
-      post(slot_of(round_), seal(payload_of(part), round_));
+    if (has_peers()) {
+      slot(peers_.rank, slot_of(round_), fresh_lane_index())
+          .store(seal(payload_of(part), round_), cuda::memory_order_relaxed);
     }
   }
 
   // The whole row's statistics. The order of the merge is fixed, so the bits are too.
   template <class Part>
   FREENORM_DEVICE Part receive(Part part) {
+    return receive(part, [](Part total, float columns, Payload payload) {
+      return merge(total, columns, payload);
+    });
+  }
+
+  // The same with `add(total, columns, payload)` for each peer, and for some with no columns and a
+  // payload of zeros. With no peers, the total is `alone`.
+  template <class Total, class Add>
+  FREENORM_DEVICE Total receive(Total alone, Add add) {
     if (!has_peers()) {
-      return part;
+      return alone;
     }
-    Part total;
+    const int lane = fresh_lane_index();
+    Total total;
+    int first = 0;
 #pragma unroll 1
-    for (int first = 0; first < peers_.count; first += kBatch * kReaders) {
-      total = merge_batch(total, first + quad_lane() / kHalves);
-    }
+    do {
+      total = add_batch(total, add, first + lane / kHalves % kReaders, lane);
+      first += kBatch * kReaders;
+    } while (first < peers_.count);
     ++round_;
     const auto from_reader = [&](int reader) {
-      const int lane = reader * kHalves + quad_lane() % kHalves;
-      return map_floats(
-          total, [&](float value) { return __shfl_sync(kWholeWarp, value, lane, kQuadSize); });
+      return map_floats(total, [&](float value) {
+        return __shfl_sync(kWholeWarp, value, reader * kHalves + lane % kHalves, kQuadSize);
+      });
     };
     return merge(from_reader(0), from_reader(1));
   }
@@ -90,73 +118,44 @@ class RowExchange {
  private:
   // Two lanes serve each row, and read alternate peers.
   static constexpr int kReaders = kQuadSize / kHalves;
-  // Loads that a lane keeps in flight. Each costs two registers beside a full accumulator.
-  static constexpr int kBatch = 4;
 
   using Atomic = cuda::atomic_ref<Message, cuda::thread_scope_device>;
 
-  [[nodiscard]] FREENORM_DEVICE Mailbox<kRows>& global(int peer) const {
-    return static_cast<Mailbox<kRows>*>(params_.mailboxes)[peers_.team * peers_.count + peer];
+  [[nodiscard]] FREENORM_DEVICE Atomic slot(int peer, std::uint32_t index, int lane) const {
+    const std::uint32_t place = peer * pitch_ + (index * kRows + own_row(lane)) * sizeof(Message);
+    return Atomic(*reinterpret_cast<Message*>(first_ + place));
   }
 
-  [[nodiscard]] FREENORM_DEVICE Message* slot(Mailbox<kRows>& mailbox, std::uint32_t index) const {
-    return &mailbox.slots[index][warp_ * kWarpRows + own_row(fresh_lane_index())];
-  }
-
-  FREENORM_DEVICE void post(std::uint32_t index, Message message) const {
-    if (params_.transport == Transport::kCluster) {
-      Atomic(*slot(shared_, index)).store(message, cuda::memory_order_relaxed);
-    } else if (params_.transport == Transport::kGlobal) {
-      Atomic(*slot(global(peers_.rank), index)).store(message, cuda::memory_order_relaxed);
-    }
-  }
-
-  // Waits for the messages at `address(peer - first_peer)`. Those of peers past the last are empty.
-  template <class Address>
-  FREENORM_DEVICE void collect(Message (&messages)[kBatch], int first_peer, Address address) const {
+  template <class Total, class Add>
+  [[nodiscard]] FREENORM_DEVICE Total add_batch(Total total, Add add, int first_peer,
+                                                int lane) const {
+    Message messages[kBatch];
     spin_until("a peer's row statistics", [&] {
+      bool all_came = true;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int peer = first_peer + i * kReaders;
         messages[i] = peer < peers_.count
-                          ? Atomic(*address(i * kReaders)).load(cuda::memory_order_relaxed)
+                          ? slot(peer, slot_of(round_), lane).load(cuda::memory_order_relaxed)
                           : seal({}, round_);
-      }
-      bool all_came = true;
-#pragma unroll
-      for (const Message message : messages) {
-        all_came &= is_from(message, round_);
+        all_came &= is_from(messages[i], round_);
       }
       return __all_sync(kWholeWarp, all_came);
     });
-  }
-
-  template <class Part>
-  [[nodiscard]] FREENORM_DEVICE Part merge_batch(Part total, int first_peer) const {
-    Message messages[kBatch];
-    if (params_.transport == Transport::kCluster) {
-      Message* local = slot(shared_, slot_of(round_));
-      collect(messages, first_peer,
-              [&](int offset) { return in_rank(local, first_peer + offset); });
-    } else {
-      Message* first = slot(global(first_peer), slot_of(round_));
-      collect(messages, first_peer,
-              [&](int offset) { return first + offset * kMailboxSlots * kRows; });
-    }
     const auto columns_left = static_cast<float>(params_.columns - first_peer * kPeerColumns);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const float columns =
           fminf(fmaxf(columns_left - i * kReaders * kPeerColumns, 0), kPeerColumns);
-      total = merge(total, columns, unseal(messages[i]));
+      total = add(total, columns, unseal(messages[i]));
     }
     return total;
   }
 
   const ExchangeParams& params_;
   Peers peers_;
-  Mailbox<kRows>& shared_;
-  int warp_;
+  std::byte* first_;  // The warp's rows in the first peer's mailbox.
+  std::uint32_t pitch_ = sizeof(Mailbox<kRows>);
   std::uint32_t round_ = 0;
 };
 

@@ -6,15 +6,9 @@
 
 namespace freenorm::detail {
 
-struct RowScaling {
-  float mean;
-  float rstd;
-};
-
-FREENORM_DEVICE Strip normalized(Strip strip, const PerRow<RowScaling>& rows) {
+FREENORM_DEVICE Strip centered(Strip strip, PerRow<float> means) {
   strip.for_each([&](float2& pair, int, int half) {
-    const auto [mean, rstd] = rows.half[half];
-    pair = {(pair.x - mean) * rstd, (pair.y - mean) * rstd};
+    pair = {pair.x - means.half[half], pair.y - means.half[half]};
   });
   return strip;
 }

@@ -13,6 +13,7 @@ add_executable(host_tests
   attention/exact_attention_backward_test.cpp
   attention/schedule_test.cpp
   attention/score_activation_test.cpp
+  attention/shared_sequence_test.cpp
   device/activation_test.cpp
   device/linear_table_test.cpp
   gemm/pacing_test.cpp
