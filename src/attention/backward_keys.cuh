@@ -56,6 +56,7 @@ class KeyOwner {
       }
       differentiate();
       if (ends_piece()) {
+        store_grad_q(ticket_.row, ticket_.rows);
         store(grads_.grad_v, grad_v_);
         store(grads_.grad_k, grad_k_);
       }
@@ -84,6 +85,7 @@ class KeyOwner {
     Square grad_weights = {};
     start_with_rows(scores, storage_.k, stage().n);
     start_with_rows(grad_weights, storage_.v, stage().grad_z);
+    store_grad_q(ticket_.row - kTileRows, ticket_.starts_piece ? 0 : kTileRows);
     with_score_activation(params_.activation, params_.scale, [&](auto activation) {
       wait_for_multiplies(scores);  // Only here, so that the products hide the jump.
       wait_for_multiplies(grad_weights);
@@ -93,38 +95,41 @@ class KeyOwner {
         pair = {activation(pair.x), activation(pair.y)};
       });
     });
+    panel_.write_all(pack<Element>(grad_weights));
     const PackedSquare weights = pack<Element>(scores);
-    const PackedSquare grad_scores = pack<Element>(grad_weights);
+    const PackedSquare grad_z = panel_of(stage().grad_z).read_all();
     if (grads_.grad_v.wanted()) {
       start_adding(grad_v_, weights, stage().grad_z);
     }
-    if (grads_.needs_grad_n) {
-      panel_.write_all(grad_scores);
-      hand_to_copy_engine();  // And to the tensor cores.
-    }
+    hand_to_copy_engine();  // And to the tensor cores.
+    Square grad_n = unpack<Element>(grad_z);
     wait_for_multiplies(grad_v_);  // Or the weights would keep registers that finish_rows needs.
+    meet();  // Guards reading the scores' gradient, and overwriting the half sums.
 
-    const auto start_grad_k = [&] {
-      grads_.grad_k.wanted() ? start_adding(grad_k_, grad_scores, stage().n) : start_nothing();
-    };
     if (grads_.needs_grad_n) {
-      Square grad_n;
       start_grad_n(grad_n);
       start_grad_k();
-      wait_for_multiplies<1>(grad_n);
-      keys_.release(0, ends_piece());
-      const PackedSquare grad_q = finish_rows(grad_n);
-      release_stage();
-      store(grad_q);
+      finish_rows(grad_n);
+      panel_.write_all(pack<Element>(grad_n));
     } else {
       keys_.release(0, ends_piece());
       start_grad_k();
+      finish_products();
       release_stage();
     }
   }
 
-  FREENORM_DEVICE void release_stage() {
+  FREENORM_DEVICE void start_grad_k() {
+    const BoxDescriptor grad_scores(storage_.grad_scores[group_ * kWarpsPerGroup]);
+    grads_.grad_k.wanted() ? start_adding(grad_k_, grad_scores, stage().n) : start_nothing();
+  }
+
+  FREENORM_DEVICE void finish_products() {
     wait_for_multiplies(grad_k_);
+    meet();  // Guards overwriting the scores' gradient, and reading the half sums.
+  }
+
+  FREENORM_DEVICE void release_stage() const {
     hand_to_copy_engine();
     stages_.release(index_);
   }
@@ -138,7 +143,8 @@ class KeyOwner {
         [&](int box) { return b + box * kBoxBytes; }, false);
   }
 
-  FREENORM_DEVICE void start_adding(Accumulator<kHeadSize>& total, const PackedSquare& a,
+  template <class A>
+  FREENORM_DEVICE void start_adding(Accumulator<kHeadSize>& total, const A& a,
                                     const std::byte* rows) const {
     start_boxes<Element, 1, Major::MN>(
         total, [&](int) { return a; }, [&](int) { return BoxDescriptor(rows); },
@@ -146,8 +152,6 @@ class KeyOwner {
   }
 
   FREENORM_DEVICE void start_grad_n(Square& grad_n) const {
-    grad_n = unpack<Element>(panel_of(stage().grad_z).read_all());
-    meet();  // Guards reading the scores' gradient, and overwriting the half sums.
     const BoxDescriptor a(storage_.grad_scores[0]);
     const BoxDescriptor b(storage_.k + group_ * kKeyBoxes * kBoxBytes);
     start_boxes<Element, kKeyBoxes, Major::MN, Major::MN>(
@@ -155,76 +159,97 @@ class KeyOwner {
         [&](int box) { return b + box * kBoxBytes; }, options_.inner_residual);
   }
 
-  // Returns grad_q. The scores' gradient may then be overwritten.
-  FREENORM_DEVICE PackedSquare finish_rows(Square& grad_n) {
+  // Turns grad_n into grad_q. The scores' gradient may then be overwritten.
+  FREENORM_DEVICE void finish_rows(Square& gradient) {
     if (options_.has_pre_norm) {
-      through_pre_norm(grad_n);
+      through_pre_norm(gradient);
     } else {
-      meet();
+      wait_for_grad_n(gradient);
+      finish_products();
+      add_residual(gradient, {1, 1});
     }
-    if (options_.outer_residual) {
-      const PackedSquare residual = panel_of(stage().grad_output).read_all();
-      grad_n.for_each([&](float2& pair, int group, int half) {
-        pair += unpack<Element>(residual.pairs[group][half]);
-      });
-    }
-    return pack<Element>(grad_n);
   }
 
-  // The rstd is applied to the sums and the formula, not to each element.
+  FREENORM_DEVICE void wait_for_grad_n(Square& grad_n) const {
+    wait_for_multiplies<1>(grad_n);
+    keys_.release(0, ends_piece());
+  }
+
+  // To the gradient times `scales`. It is the last use of the stage.
+  FREENORM_DEVICE void add_residual(Square& gradient, PerRow<float> scales) {
+    with_flag(options_.outer_residual, [&](auto adds) {
+      for_each_strip(gradient, [&](Strip& strip, int group) {
+        const Strip residual = adds ? panel_of(stage().grad_output).read(group) : Strip{};
+        strip.for_each([&](float2& pair, int in_strip, int half) {
+          const float2 addend = residual.pairs[in_strip][half];
+          pair = {fmaf(pair.x, scales.half[half], addend.x),
+                  fmaf(pair.y, scales.half[half], addend.y)};
+        });
+      });
+    });
+    release_stage();
+  }
+
+  // All that needs no sums is done while the other heads answer.
   FREENORM_DEVICE void through_pre_norm(Square& gradient) {
     const RowScaling* scalings = storage_.scalings[index_] + first_row();
-    const PerRow<float> means{scalings[fragment_row(0)].mean, scalings[fragment_row(1)].mean};
-    const auto own_rstd = [&] { return scalings[own_row(fresh_lane_index())].rstd; };
-    const PackedSquare q = panel_of(stage().q).read_all();
+    const PerRow<RowScaling> rows{scalings[fragment_row(0)], scalings[fragment_row(1)]};
+    const PerRow<float> rstd{rows.half[0].rstd, rows.half[1].rstd};
+    const PackedSquare packed = panel_of(stage().q).read_all();
     const auto centered_at = [&](int group) {
-      return centered(unpack<Element>(q.strip(group)), means);
+      return centered(unpack<Element>(packed.strip(group)), {rows.half[0].mean, rows.half[1].mean});
     };
+    wait_for_grad_n(gradient);
     if (grads_.needs_pre_affine) {
-      through_affine(gradient, own_rstd(), centered_at);
+      through_affine(gradient, rstd, centered_at);
     }
+    Square q;
     PerRow<float> products{};
-    for_each_strip(gradient, [&](Strip& strip, int group) {
-      add_products(products, strip, centered_at(group));
+    for_each_strip(q, [&](Strip& strip, int group) {
+      strip = centered_at(group);
+      add_products(products, gradient.strip(group), strip);
     });
     const float values =
         own_row_sum(lane_sums(gradient, [](float sum, float g) { return sum + g; }));
-    const GradientSums token =
-        over_token({options_.subtracts_mean ? values : 0, own_row_sum(products) * own_rstd()});
-    InputGradient formula = input_gradient(token, params_.columns, own_rstd());
-    formula.of_normalized *= own_rstd();
-    const PerRow<InputGradient> formulas = share_in_quad(formula);
-    for_each_strip(gradient, [&](Strip& strip, int group) {
-      strip = apply(formulas, strip, centered_at(group));
+    const GradientSums head =
+        over_head({options_.subtracts_mean ? values : 0, own_row_sum(products) * rstd.own()});
+    exchange_.send(head);
+    scale_rows(q, rstd);
+    add_residual(gradient, rstd);
+
+    const InputGradient own = input_gradient(exchange_.receive(head), params_.columns, rstd.own());
+    const PerRow<Correction> rest = share_in_quad(Correction{own.of_normalized, own.offset});
+    gradient.for_each([&](float2& pair, int group, int half) {
+      const float2 normalized = q.pairs[group][half];
+      pair += float2{rest.half[half](normalized.x), rest.half[half](normalized.y)};
     });
   }
 
   template <class CenteredAt>
-  FREENORM_DEVICE void through_affine(Square& gradient, float own_rstd,
+  FREENORM_DEVICE void through_affine(Square& gradient, PerRow<float> rstd,
                                       CenteredAt centered_at) const {
     for_each_strip(gradient, [&](Strip& strip, int group) {
       Strip normalized = centered_at(group);
-      scale_rows(normalized, own_rstd);
+      scale_rows(normalized, rstd);
       storage_.grad_pre_bias[warp_].add(strip, group);
       storage_.grad_pre_gain[warp_].add(strip * normalized, group);
       storage_.norms.pre_gain.template part<kBoxEdge>(group_).scale(strip, group);
     });
   }
 
-  FREENORM_DEVICE GradientSums over_token(GradientSums own) {
+  FREENORM_DEVICE GradientSums over_head(GradientSums own) {
     const int row = first_row() + own_row();
     storage_.half_sums[group_][row] = own;
-    meet();  // Guards reading those.
-    const GradientSums head = merge(storage_.half_sums[0][row], storage_.half_sums[1][row]);
-    exchange_.send(head);
-    return exchange_.receive(head);
+    finish_products();
+    return merge(storage_.half_sums[0][row], storage_.half_sums[1][row]);
   }
 
-  FREENORM_DEVICE void store(const PackedSquare& grad_q) const {
+  // It waits in the panel until the tensor cores have started on the piece's next tile.
+  FREENORM_DEVICE void store_grad_q(int row, int rows) const {
     const int entry = params_.schedule.sequences.batch_entry(ticket_.sequence);
-    RowWriter<Element>(grads_.grad_q, {entry, head_, ticket_.row + first_row(), group_ * kBoxEdge},
-                       grads_.needs_grad_q() ? ticket_.rows - first_row() : 0, panel_)
-        .store(grad_q);
+    RowWriter<Element>(grads_.grad_q, {entry, head_, row + first_row(), group_ * kBoxEdge},
+                       grads_.needs_grad_q() ? rows - first_row() : 0, panel_)
+        .store_panel();
   }
 
   FREENORM_DEVICE void store(const KeyGradient& gradient, Accumulator<kHeadSize>& total) const {
@@ -233,12 +258,12 @@ class KeyOwner {
     }
     if (ticket_.starts_sequence && ticket_.ends_sequence) {
       const int first_key = warp_ * kWarpRows;
-      const RowWriter<Element> writer(gradient.view, {ticket_.sequence, head_, first_key, 0},
-                                      static_cast<int>(gradient.view.tokens) - first_key, panel_);
-#pragma unroll
-      for (int box = 0; box < kHeadBoxes; ++box) {
-        writer.store(pack_box<Element>(box, [&](int group) { return total.strip(group); }), box);
-      }
+      RowWriter<Element>(gradient.view, {ticket_.sequence, head_, first_key, 0},
+                         static_cast<int>(gradient.view.tokens) - first_key, panel_)
+          .store([&](int box) {
+            Square part = total.part<kBoxEdge>(box);
+            return pack<Element>(part);
+          });
       return;
     }
     float* part = gradient.part_of(blockIdx.x, ticket_.starts_sequence) +

@@ -160,9 +160,9 @@ class RowPreparer {
   }
 
   // Calls `function(box)`. Each reads all that it needs before it writes, which overlaps the loads.
-  template <class Function>
+  template <int kUnrolled = 1, class Function>
   static FREENORM_DEVICE void for_each_box(Function function) {
-#pragma unroll 1
+#pragma unroll kUnrolled
     for (int box = 0; box < kHeadBoxes; ++box) {
       function(box);
     }
@@ -174,9 +174,9 @@ class RowPreparer {
 
   // Calls `function(gradient, normalized, box, first_group)` for each packed strip of grad_output
   // and of the post-norm's normalized rows.
-  template <class Function>
+  template <int kUnrolled = 1, class Function>
   FREENORM_DEVICE void for_each_gradient(Function function) const {
-    for_each_box([&](int box) {
+    for_each_box<kUnrolled>([&](int box) {
       const Panel<Element> gradient = panel_of(stage_->grad_output, box);
       const Panel<Element> normalized = panel_of(stage_->grad_z, box);
 #pragma unroll
@@ -200,7 +200,7 @@ class RowPreparer {
     if (!params_.options.has_post_gain && grads_.post_gain_parts == nullptr) {
       RowDots<Element> products;
       RowDots<Element> squares;
-      for_each_gradient([&](PackedStrip gradient, PackedStrip normalized, int, int) {
+      for_each_gradient<kHeadBoxes>([&](PackedStrip gradient, PackedStrip normalized, int, int) {
         products.add(gradient, normalized);
         squares.add(normalized, normalized);
       });
@@ -235,7 +235,7 @@ class RowPreparer {
   }
 
   FREENORM_DEVICE void normalize(RowScaling own) const {
-    with_normalizer(own, [&](auto normalize) {
+    with_normalizer(share_in_quad(own), [&](auto normalize) {
       with_flag(params_.options.has_pre_affine, [&](auto has_affine) {
         for_each_box([&](int box) {
           const auto q = panel_of(stage_->q, box).read_all();

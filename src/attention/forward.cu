@@ -1,10 +1,11 @@
 // FlashNormAttention's forward pass for short keys: K and V stay in shared memory as q goes by.
 //
 // A CTA has one head. Three identical warpgroups each take a tile from start to finish, so that two
-// compute while the third waits for the tensor cores or for the other heads.
+// compute while the third waits for the tensor cores or for the other heads. A warpgroup measures
+// its next tile during this one's first product, and hears from the other heads during the second.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "attention/forward_feed.cuh"
+#include "attention/forward_lookahead.cuh"
 #include "attention/score_activation.h"
 #include "attention/team_cta.cuh"
 #include "attention/token_writer.cuh"
@@ -13,22 +14,17 @@
 namespace freenorm::detail {
 namespace {
 
-// The last warpgroup has the producer, and three warps that zero any padding rows.
+// The last warpgroup has the two producers, and two warps that zero any padding rows.
 constexpr int kThreads = (kAttentionGroups + 1) * kWarpGroupSize;
 constexpr int kConsumerRegisters = 160;
 constexpr int kProducerRegisters = 32;
 static_assert(kAttentionGroups * kConsumerRegisters + kProducerRegisters <=
               (kAttentionGroups + 1) * registers_at_launch(kThreads));
 
-struct alignas(16) Normalizer {
-  float pivot;
-  Correction correction;  // Of a row less its pivot.
-};
-
 struct ForwardStorage {
   alignas(kSwizzleBytes) ForwardStages stages;
   std::byte panels[kAttentionWarps][kPanelBytes];
-  Normalizer normalizers[kAttentionMailboxRows];  // They wait here for the inner residual.
+  RowNotes notes[kAttentionWarps];
   Share share;
   HeadNormStorage norms;
   ForwardSignals signals;
@@ -50,151 +46,141 @@ class ForwardConsumer {
         results_(results),
         storage_(storage),
         exchange_(exchange),
-        rings_(storage.stages, storage.signals),
+        next_(params, storage.stages, storage.signals, storage.notes[warp], warp),
         options_(params.options),
-        panel_(storage.panels[warp]),
         head_(head),
-        group_(warp / kWarpsPerGroup),
-        first_row_(warp % kWarpsPerGroup * kWarpRows) {}
+        warp_(warp) {}
 
   FREENORM_DEVICE void run() {
-    for (int lap = 0;; lap ^= 1) {
-      std::byte* stage = rings_.queries.take(group_ + lap * kAttentionGroups);
-      ticket_ = storage_.signals.tickets[group_];
-      if (ticket_.rows == 0) {
-        break;
-      }
-      attend(read_rows<Element, kHeadSize>(stage + first_row_ * kLineBytes));
+    next_.measure(exchange_);
+    next_.complete(exchange_);
+    QueryTile tile = next_.read();
+    hand_to_copy_engine();
+    while (tile.ticket.rows > 0) {
+      next_.advance();
+      ticket_ = tile.ticket;
+      const PackedRows output = attend(tile);
+      // In this order, the reads need not queue behind the stores. Nor does `advance` need a fence:
+      // even a warp with no rows to store waits here for reads that come after these.
+      tile = next_.read();
+      store(results_.output, output);
+      has_new_keys_ = ticket_.releases_keys();
     }
   }
 
  private:
-  FREENORM_DEVICE void attend(const PackedRows& q) {
-    Rows tile = unpack<Element>(q);
-    if (options_.has_pre_norm) {
-      const Normalizer own = measure(tile);
-      own_normalizer() = own;
-      normalize(tile, own.correction);
-    } else {
-      release_tile();
-    }
+  [[nodiscard]] FREENORM_DEVICE int first_row() const { return warp_ % kWarpsPerGroup * kWarpRows; }
 
-    start<Major::K>(tile, pack<Element>(tile), ticket_.key_stage, false);
+  FREENORM_DEVICE PackedRows attend(const QueryTile& tile) {
+    Rows rows;
+    start<Major::K>(rows, pre_norm(tile), ticket_.key_turn, false);
+    next_.measure(exchange_);
     with_score_activation(params_.activation, params_.scale, [&](auto activation) {
-      finish(tile);  // Only here, so that the product hides the jump.
-      tile.for_each(
+      finish(rows, ticket_.key_turn);  // Only here, so that the product hides the jump.
+      rows.for_each(
           [&](float2& pair, int, int) { pair = {activation(pair.x), activation(pair.y)}; });
     });
-    const PackedRows weights = pack<Element>(tile);
+    const PerRow<RowScaling> scalings = next_.scalings();  // They are still this tile's.
+    const PackedRows weights = pack<Element>(rows);
 
     // The tensor cores add the inner residual. There were no registers in which it could wait.
     if (options_.inner_residual) {
-      tile = unpack<Element>(q);
-      if (options_.has_pre_norm) {
-        const Normalizer own = own_normalizer();
-        subtract_any_pivots(tile, own.pivot);
-        normalize(tile, own.correction);
-      }
+      rows = options_.has_pre_norm ? normalized(tile.q, scalings) : unpack<Element>(tile.q);
     }
-    start<Major::MN>(tile, weights, ticket_.key_stage + 1, options_.inner_residual);
-    finish(tile);
-
-    store(tile, options_.has_post_norm ? post_norm_rstd(tile) : 1, q);
-  }
-
-  // A row's two lanes write the same bits.
-  [[nodiscard]] FREENORM_DEVICE Normalizer& own_normalizer() const {
-    return storage_.normalizers[group_ * kTileRows + first_row_ + own_row(fresh_lane_index())];
-  }
-
-  FREENORM_DEVICE void release_tile() const {
-    hand_to_copy_engine();
-    rings_.queries.release(group_);
-  }
-
-  // Leaves `rows` without their pivots, and releases the tile while the other heads answer.
-  FREENORM_DEVICE Normalizer measure(Rows& rows) {
-    const PivotedMoments own = center_and_measure(rows, options_.subtracts_mean);
-    exchange_.send(own.moments);
-    release_tile();
-    const Moments token = receive_moments(exchange_, own.moments, params_.columns);
-    const float token_rstd = rstd(token, params_.pre_norm.eps);
+    start<Major::MN>(rows, weights, ticket_.key_turn + 1, options_.inner_residual);
     if (results_.saves) {
-      record(results_.statistics.pre_mean, token.mean);
-      record(results_.statistics.pre_rstd, token_rstd);
+      record(results_.statistics.pre_mean, scalings.own().mean);
+      record(results_.statistics.pre_rstd, scalings.own().rstd);
     }
-    return {own.pivot, {token_rstd, (own.pivot - token.mean) * token_rstd}};
+    next_.complete(exchange_);
+    finish(rows, ticket_.key_turn + 1);
+    return with_residual(rows, post_norm(rows), tile.q);
   }
 
-  FREENORM_DEVICE void normalize(Rows& rows, Correction own) const {
-    correct_rows(rows, own);
+  [[nodiscard]] FREENORM_DEVICE PackedRows pre_norm(const QueryTile& tile) const {
+    if (!options_.has_pre_norm) {
+      __syncwarp();  // Or both branches would pay for the copy.
+      return tile.q;
+    }
+    Rows n = normalized(tile.q, tile.scalings);
+    return pack<Element>(n);
+  }
+
+  [[nodiscard]] FREENORM_DEVICE Rows normalized(const PackedRows& q,
+                                                PerRow<RowScaling> scalings) const {
+    Rows rows = unpack<Element>(q);
+    with_normalizer(scalings, [&](auto normalize) { normalize(rows); });
     if (options_.has_pre_affine) {
       for_each_strip(
           rows, [&](Strip& strip, int group) { storage_.norms.apply_pre_affine(strip, group); });
     }
+    return rows;
   }
 
   template <Major kMajor>
-  FREENORM_DEVICE void start(Rows& tile, const PackedRows& a, int key_stage, bool accumulate) {
-    const BoxDescriptor b(rings_.keys.take(key_stage));
+  FREENORM_DEVICE void start(Rows& rows, const PackedRows& a, std::uint32_t key_turn,
+                             bool accumulate) const {
+    if (has_new_keys_) {
+      storage_.signals.keys.wait_until_full(key_turn);
+    }
+    const BoxDescriptor b(storage_.stages.keys[storage_.signals.keys.stage_of(key_turn)]);
     start_boxes<Element, kHeadBoxes, kMajor>(
-        tile, [&](int box) { return a.template part<kBoxEdge>(box); },
+        rows, [&](int box) { return a.template part<kBoxEdge>(box); },
         [&](int box) { return b + box * kTileBytes; }, accumulate);
   }
 
-  FREENORM_DEVICE void finish(Rows& tile) const {
-    wait_for_multiplies(tile);
-    rings_.keys.release(rings_.keys.latest(), ticket_.releases_keys());
+  FREENORM_DEVICE void finish(Rows& rows, std::uint32_t key_turn) const {
+    wait_for_multiplies(rows);
+    storage_.signals.keys.release(key_turn, ticket_.releases_keys());
   }
 
-  FREENORM_DEVICE float post_norm_rstd(Rows& tile) {
-    const Sums own = own_sums(tile, false);
+  FREENORM_DEVICE float post_norm_rstd(Rows& rows) {
+    const Sums own = own_sums(rows, false);
     exchange_.send(own);
     return rstd({params_.columns, 0, exchange_.receive(own).squares}, params_.post_norm.eps);
   }
 
-  FREENORM_DEVICE void store(Rows& tile, float own_rstd, const PackedRows& q) const {
+  // Returns what `tile` must still be multiplied by.
+  FREENORM_DEVICE PerRow<float> post_norm(Rows& tile) {
+    float own_rstd = options_.has_post_norm ? post_norm_rstd(tile) : 1;
     if (results_.saves || options_.has_post_gain) {
       record(results_.statistics.post_rstd, own_rstd);
       scale_rows(tile, own_rstd);
       own_rstd = 1;
       if (results_.normalized.data != nullptr) {
-        store(results_.normalized, [&](int group) { return tile.strip(group); });
+        store(results_.normalized, pack<Element>(tile));
       }
       if (options_.has_post_gain) {
         for_each_strip(
             tile, [&](Strip& strip, int group) { storage_.norms.post_gain.scale(strip, group); });
       }
     }
-    const PerRow<float> rstd = share_in_quad(own_rstd);
-    with_flag(options_.outer_residual, [&](auto adds_q) {
-      store(results_.output, [&](int first_group) {
-        Strip strip = {};
-        if constexpr (adds_q) {
-          strip = unpack<Element>(q.strip(first_group));
-        }
-        strip.for_each([&](float2& pair, int group, int half) {
-          const float2 value = tile.pairs[first_group + group][half];
-          pair = {fmaf(value.x, rstd.half[half], pair.x), fmaf(value.y, rstd.half[half], pair.y)};
-        });
-        return strip;
-      });
-    });
+    return share_in_quad(own_rstd);
   }
 
-  template <class StripAt>
-  FREENORM_DEVICE void store(const Heads& result, StripAt strip_at) const {
+  FREENORM_DEVICE PackedRows with_residual(Rows& rows, PerRow<float> scales,
+                                           const PackedRows& q) const {
+    PackedRows output;
+    with_flag(options_.outer_residual, [&](auto adds_q) {
+      rows.for_each([&](float2 pair, int group, int half) {
+        const float2 residual = adds_q ? unpack<Element>(q.pairs[group][half]) : float2{};
+        const float scale = scales.half[half];
+        output.pairs[group][half] =
+            pack<Element>(float2{fmaf(pair.x, scale, residual.x), fmaf(pair.y, scale, residual.y)});
+      });
+    });
+    return output;
+  }
+
+  FREENORM_DEVICE void store(const Heads& result, const PackedRows& rows) const {
     const int entry = params_.schedule.sequences.batch_entry(ticket_.sequence);
-    const RowWriter<Element> writer(result, {entry, head_, ticket_.row + first_row_, 0},
-                                    ticket_.rows - first_row_, panel_);
-#pragma unroll
-    for (int box = 0; box < kHeadBoxes; ++box) {
-      writer.store(pack_box<Element>(box, strip_at), box);
-    }
+    RowWriter<Element>(result, {entry, head_, ticket_.row + first_row(), 0},
+                       ticket_.rows - first_row(), Panel<Element>(storage_.panels[warp_]))
+        .store([&](int box) { return rows.template part<kBoxEdge>(box); });
   }
 
   FREENORM_DEVICE void record(float* statistic, float own) const {
-    const int row = first_row_ + own_row(fresh_lane_index());
+    const int row = first_row() + own_row(fresh_lane_index());
     if (statistic != nullptr && head_ == 0 && row < ticket_.rows) {
       statistic[params_.schedule.sequences.token(ticket_.sequence, ticket_.row + row)] = own;
     }
@@ -204,13 +190,12 @@ class ForwardConsumer {
   const AttentionForwardParams& results_;
   ForwardStorage& storage_;
   HeadExchange exchange_;
-  ForwardRings rings_;
+  Lookahead<Element> next_;
   BlockOptions options_;
-  Panel<Element> panel_;
   int head_;
-  int group_;
-  int first_row_;  // Of the warp, in a tile.
+  int warp_;
   Ticket ticket_;
+  bool has_new_keys_ = true;
 };
 
 template <class Element>
@@ -226,10 +211,13 @@ __global__ __launch_bounds__(kThreads, 1) void attention_forward(
     ForwardConsumer<Element>(params, results, storage, cta.exchange, cta.head(), cta.warp).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    ForwardProducer producer(params, storage.stages, storage.signals, cta.head());
     if (cta.warp == kAttentionWarps) {
-      ForwardProducer(params, storage.stages, storage.signals, cta.head()).run(storage.share);
+      producer.load_queries(storage.share);
+    } else if (cta.warp == kAttentionWarps + 1) {
+      producer.load_keys(storage.share);
     } else {
-      cta.zero_padding(results.output, kThreads - 1 - threadIdx.x, kWarpGroupSize - kWarpSize);
+      cta.zero_padding(results.output, kThreads - 1 - threadIdx.x, 2 * kWarpSize);
     }
   }
   cta.leave();

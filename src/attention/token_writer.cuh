@@ -27,13 +27,23 @@ class RowWriter {
     first_ = __cvta_generic_to_global(row) + chunk_ * sizeof(uint4);
   }
 
-  FREENORM_DEVICE void store(const PackedFragment<kBoxEdge>& values, int box = 0) const {
-    panel_.write_all(values);
+  // Stores a whole head's width, of which `box_at(box)` packs a box's.
+  template <class BoxAt>
+  FREENORM_DEVICE void store(BoxAt box_at) const {
+#pragma unroll
+    for (int box = 0; box < kHeadBoxes; ++box) {
+      panel_.write_all(box_at(box));
+      store_panel(box);
+    }
+  }
+
+  // Stores what the warp has written to the panel, which it may then write again.
+  FREENORM_DEVICE void store_panel(int box = 0) const {
     __syncwarp();
     uint4 chunks[kSteps];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      chunks[step] = panel_.chunk(first_row_ + step * kRowsAtOnce, chunk_);
+      chunks[step] = panel_.chunk(step / 2, first_row_ + step % 2 * kRowsAtOnce, chunk_);
     }
     __syncwarp();
 #pragma unroll

@@ -68,7 +68,9 @@ struct Hardswish {
     return x * (fminf(fmaxf(x + 3, 0), 6) * (1.0F / 6));
   }
   static FREENORM_HOST_DEVICE float slope(float x) {
-    return x <= -3 ? 0 : x >= 3 ? 1 : fmaf(x, 1.0F / 3, 0.5F);
+    const float inside = fmaf(x, 1.0F / 3, 0.5F);  // Apart, or each element would get a branch.
+    const float outside = x > 0 ? 1 : 0;
+    return fabsf(x) >= 3 ? outside : inside;
   }
 };
 

@@ -111,18 +111,6 @@ FREENORM_DEVICE PackedFragment<kColumns> pack(Accumulator<kColumns>& tile) {
   return packed;
 }
 
-// One box's width of the strips `strip_at(first_group)`.
-template <class Element, class StripAt>
-FREENORM_DEVICE PackedFragment<kBoxEdge> pack_box(int box, StripAt strip_at) {
-  PackedFragment<kBoxEdge> packed;
-#pragma unroll
-  for (int group = 0; group < packed.kGroups; group += Strip::kGroups) {
-    Strip strip = strip_at(box * packed.kGroups + group);
-    packed.set_strip(group, pack<Element>(strip));
-  }
-  return packed;
-}
-
 template <class Element, int kColumns>
 FREENORM_DEVICE Accumulator<kColumns> unpack(PackedFragment<kColumns> packed) {
   Accumulator<kColumns> tile;

@@ -77,9 +77,10 @@ class Panel {
     }
   }
 
-  // The 16 bytes at any place in any row.
-  [[nodiscard]] FREENORM_DEVICE uint4 chunk(int row, int index) const {
-    return *reinterpret_cast<const uint4*>(at(row, index * sizeof(uint4) / sizeof(Element), 0));
+  // Any 16 bytes of any row of either half.
+  [[nodiscard]] FREENORM_DEVICE uint4 chunk(int half, int row, int index) const {
+    return *reinterpret_cast<const uint4*>(at(row, index * sizeof(uint4) / sizeof(Element), 0) +
+                                           half * kSwizzleBytes);
   }
 
  private:
@@ -107,17 +108,30 @@ class Panel {
   std::byte* data_;
 };
 
-// For a whole warp: its rows of adjacent boxes, given its panel in the first.
-template <class Element, int kColumns>
-FREENORM_DEVICE PackedFragment<kColumns> read_rows(std::byte* first_panel) {
-  constexpr int kGroups = Panel<Element>::kGroups;
-  PackedFragment<kColumns> rows;
-#pragma unroll
-  for (int group = 0; group < rows.kGroups; group += Strip::kGroups) {
-    const Panel<Element> panel(first_panel + group / kGroups * kBoxBytes);
-    rows.set_strip(group, panel.read_packed(group % kGroups));
+// A warp's rows of adjacent boxes of 16-bit values. Each member is for a whole warp.
+template <class Element>
+class PanelRow {
+ public:
+  FREENORM_DEVICE explicit PanelRow(std::byte* first_panel) : first_(first_panel) {}
+
+  [[nodiscard]] FREENORM_DEVICE PackedStrip read_packed(int first_group) const {
+    constexpr int kGroups = Panel<Element>::kGroups;
+    return Panel<Element>(first_ + first_group / kGroups * kBoxBytes)
+        .read_packed(first_group % kGroups);
   }
-  return rows;
-}
+
+  template <int kColumns>
+  [[nodiscard]] FREENORM_DEVICE PackedFragment<kColumns> read_all() const {
+    PackedFragment<kColumns> rows;
+#pragma unroll
+    for (int group = 0; group < rows.kGroups; group += Strip::kGroups) {
+      rows.set_strip(group, read_packed(group));
+    }
+    return rows;
+  }
+
+ private:
+  std::byte* first_;
+};
 
 }  // namespace freenorm::detail

@@ -91,24 +91,6 @@ class StageRing {
     return data(latest_);
   }
 
-  // For a consumer warp that takes only some stages: the one at this `position()`. Its last lap
-  // must be over, and the warp must be among those that release it.
-  FREENORM_DEVICE std::byte* take(int position) {
-    lap_parity_ = position >= buffers_.stages ? 1 : 0;
-    latest_ = position - lap_parity_ * buffers_.stages;
-    wait("a full stage", full_[latest_], lap_parity_);
-    return data(latest_);
-  }
-
-  // For the producer's lane: releases the stage that it is filling, for warps that will not take
-  // it.
-  FREENORM_DEVICE void release_for(int warps) const {
-#pragma unroll 1
-    for (int warp = 0; warp < warps; ++warp) {
-      empty_[latest_].arrive();
-    }
-  }
-
   // For a consumer warp, once it has finished reading the stage. Lane i tells sharer i.
   FREENORM_DEVICE void release(int stage, bool predicate = true) const {
     empty_[stage].arrive(sharers_.first_rank + lane_index(),
@@ -132,11 +114,6 @@ class StageRing {
 
   // The stage that was last acquired, taken or skipped.
   [[nodiscard]] FREENORM_DEVICE int latest() const { return latest_; }
-
-  // The same, counted through two laps.
-  [[nodiscard]] FREENORM_DEVICE int position() const {
-    return latest_ + lap_parity_ * buffers_.stages;
-  }
 
   [[nodiscard]] FREENORM_DEVICE std::byte* data(int stage) const {
     return static_cast<std::byte*>(buffers_.data) + stage * buffers_.stage_bytes;

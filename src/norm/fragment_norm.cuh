@@ -82,11 +82,15 @@ FREENORM_DEVICE void subtract_pivots(Accumulator<kColumns>& tile, int columns, f
 }
 
 template <int kColumns>
-FREENORM_DEVICE void scale_rows(Accumulator<kColumns>& tile, float own_scale) {
-  const PerRow<float> scale = share_in_quad(own_scale);
+FREENORM_DEVICE void scale_rows(Accumulator<kColumns>& tile, PerRow<float> scale) {
   tile.for_each([&](float2& pair, int, int half) {
     pair = {pair.x * scale.half[half], pair.y * scale.half[half]};
   });
+}
+
+template <int kColumns>
+FREENORM_DEVICE void scale_rows(Accumulator<kColumns>& tile, float own_scale) {
+  scale_rows(tile, share_in_quad(own_scale));
 }
 
 struct alignas(8) RowScaling {
@@ -97,61 +101,57 @@ struct alignas(8) RowScaling {
 // For a whole warp: calls `use(normalize)`, where that normalizes a fragment in place. One
 // multiply-add does for most rows. A large mean is subtracted first.
 template <class Use>
-FREENORM_DEVICE void with_normalizer(RowScaling own, Use use) {
+FREENORM_DEVICE void with_normalizer(PerRow<RowScaling> rows, Use use) {
   constexpr float kLargeMean = 16;  // In standard deviations. It costs fp32 four bits.
-  const float pivot = fabsf(own.mean * own.rstd) > kLargeMean ? own.mean : 0;
-  const PerRow<Correction> rows =
-      share_in_quad(Correction{own.rstd, (pivot - own.mean) * own.rstd});
+  PerRow<float> pivots;
+  PerRow<Correction> corrections;
+#pragma unroll
+  for (int half = 0; half < kHalves; ++half) {
+    const auto [mean, rstd] = rows.half[half];
+    pivots.half[half] = fabsf(mean * rstd) > kLargeMean ? mean : 0;
+    corrections.half[half] = {rstd, (pivots.half[half] - mean) * rstd};
+  }
   const auto use_with = [&](auto center) {
     use([&](auto& values) {
       values.for_each([&](float2& pair, int, int half) {
-        pair = {rows.half[half](center(pair.x, half)), rows.half[half](center(pair.y, half))};
+        const Correction correct = corrections.half[half];
+        pair = {correct(center(pair.x, half)), correct(center(pair.y, half))};
       });
     });
   };
-  if (__builtin_expect(__any_sync(kWholeWarp, pivot != 0), 0)) {
-    const PerRow<float> pivots = share_in_quad(pivot);
+  if (__builtin_expect(__any_sync(kWholeWarp, pivots.half[0] != 0 || pivots.half[1] != 0), 0)) {
     use_with([&](float value, int half) { return value - pivots.half[half]; });
   } else {
     use_with([](float value, int) { return value; });
   }
 }
 
-template <int kColumns>
-FREENORM_DEVICE void correct_rows(Accumulator<kColumns>& tile, Correction own) {
-  const PerRow<Correction> rows = share_in_quad(own);
-  tile.for_each([&](float2& pair, int, int half) {
-    pair = {rows.half[half](pair.x), rows.half[half](pair.y)};
-  });
-}
-
-// Returns whether any of the warp's rows has one, which is rare.
-template <int kColumns>
-FREENORM_DEVICE bool subtract_any_pivots(Accumulator<kColumns>& tile, float own_pivot) {
-  if (__builtin_expect(!__any_sync(kWholeWarp, own_pivot != 0), 1)) {
-    return false;
-  }
-  subtract_pivots(tile, kColumns, own_pivot);
-  return true;
-}
-
-struct PivotedMoments {
-  float pivot;
-  Moments moments;
-};
-
-// The moments of the lane's own row. From a row with a large mean, it subtracts a pivot. Any other
-// gets one of zero, and so the same bits whatever its neighbours are.
-template <int kColumns>
-FREENORM_DEVICE PivotedMoments center_and_measure(Accumulator<kColumns>& tile,
-                                                  bool subtracts_mean) {
-  Sums sums = own_sums(tile, true);  // A branch around the mean would unpack the tile twice.
+// The moments of the lane's own row in the strips `strip_at(first_group)`. A row with a large mean
+// is measured again around a pivot. Any other gets a pivot of zero, and so the same bits whatever
+// its neighbours are.
+template <int kColumns, class StripAt>
+FREENORM_DEVICE Moments own_moments(StripAt strip_at, bool subtracts_mean) {
+  const auto sums_of = [&](auto center) {
+    PerRow<Sums> sums;
+#pragma unroll
+    for (int group = 0; group < kColumns / kGroupColumns; group += Strip::kGroups) {
+      strip_at(group).for_each([&](float2 pair, int, int half) {
+        sums.half[half].add(center(pair.x, half));
+        sums.half[half].add(center(pair.y, half));
+      });
+    }
+    const auto& [upper, lower] = sums.half;
+    return Sums{own_row_sum({upper.values, lower.values}),
+                own_row_sum({upper.squares, lower.squares})};
+  };
+  Sums sums = sums_of([](float value, int) { return value; });
   sums.values = subtracts_mean ? sums.values : 0;
   const float pivot = subtracts_mean ? pivot_for(sums, kColumns) : 0;
-  if (subtract_any_pivots(tile, pivot)) {
-    sums = own_sums(tile, true);
+  if (__builtin_expect(__any_sync(kWholeWarp, pivot != 0), 0)) {
+    const PerRow<float> pivots = share_in_quad(pivot);
+    sums = sums_of([&](float value, int half) { return value - pivots.half[half]; });
   }
-  return {pivot, moments_around(pivot, kColumns, sums.values, sums.squares)};
+  return moments_around(pivot, kColumns, sums.values, sums.squares);
 }
 
 // A finished tile, packed into half the registers until the statistics of its whole rows are known.
