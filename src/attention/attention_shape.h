@@ -20,9 +20,13 @@ inline constexpr int kKeysBytes = kKeyBoxes * kTileBytes;  // Of K or of V.
 inline constexpr int kKeyPartsPerCta = 2;
 inline constexpr int kKeyPartElements = kMaxKeys * kHeadSize;
 
-// The warpgroups of a CTA that compute. Each has a row of the mailbox for each of a tile's.
+// The warpgroups of a CTA that compute, and the rows that they have between them.
 inline constexpr int kAttentionGroups = 3;
 inline constexpr int kAttentionWarps = kAttentionGroups * kWarpsPerGroup;
-inline constexpr int kAttentionMailboxRows = kAttentionGroups * kWarpGroupRows;
+inline constexpr int kAttentionRows = kAttentionGroups * kWarpGroupRows;
+
+// In one round of the exchange, the forward kernel sends a message for each of a row's two norms.
+inline constexpr int kForwardMessages = 2;
+inline constexpr int kAttentionMailboxRows = kForwardMessages * kAttentionRows;
 
 }  // namespace freenorm::detail

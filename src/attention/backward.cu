@@ -22,7 +22,7 @@ __global__ __launch_bounds__(kThreads, 1) void attention_backward(
     const __grid_constant__ AttentionBackwardParams grads) {
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<BackwardStorage*>(shared_memory);
-  const TeamCta cta(params, storage.norms);
+  const TeamCta<BackwardExchange> cta(params, storage.mailbox);
   const bool owns_keys = cta.warp < kKeyWarps;
   cta.join(storage.norms, storage.share, [&] { storage.initialize(); });
   if (owns_keys) {

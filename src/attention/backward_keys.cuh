@@ -27,7 +27,7 @@ class KeyOwner {
 
  public:
   FREENORM_DEVICE KeyOwner(const AttentionParams& params, const AttentionBackwardParams& grads,
-                           BackwardStorage& storage, const HeadExchange& exchange, int head,
+                           BackwardStorage& storage, const BackwardExchange& exchange, int head,
                            int warp)
       : params_(params),
         grads_(grads),
@@ -56,7 +56,6 @@ class KeyOwner {
       }
       differentiate();
       if (ends_piece()) {
-        store_grad_q(ticket_.row, ticket_.rows);
         store(grads_.grad_v, grad_v_);
         store(grads_.grad_k, grad_k_);
       }
@@ -66,6 +65,11 @@ class KeyOwner {
   }
 
  private:
+  struct Queries {
+    PackedSquare q;
+    PerRow<RowScaling> scalings;
+  };
+
   [[nodiscard]] FREENORM_DEVICE TileStage& stage() const { return storage_.stages[index_]; }
   [[nodiscard]] FREENORM_DEVICE bool ends_piece() const { return ticket_.rows <= kTileRows; }
   [[nodiscard]] FREENORM_DEVICE int first_row() const { return warp_ % kWarpsPerGroup * kWarpRows; }
@@ -80,12 +84,26 @@ class KeyOwner {
     cutlass::arch::NamedBarrier::sync(kKeyWarps * kWarpSize, 0);
   }
 
+  // The second warpgroup waits, so that the first's results come sooner and it computes while the
+  // tensor cores serve the second. The first arrives; they `meet` before it does so again.
+  template <class Start>
+  FREENORM_DEVICE void in_turns(Start start) const {
+    if (group_ == 1) {
+      cutlass::arch::NamedBarrier::sync(kKeyWarps * kWarpSize, 1);
+    }
+    start();
+    if (group_ == 0) {
+      cutlass::arch::NamedBarrier::arrive(kKeyWarps * kWarpSize, 1);
+    }
+  }
+
   FREENORM_DEVICE void differentiate() {
     Square scores = {};
     Square grad_weights = {};
-    start_with_rows(scores, storage_.k, stage().n);
-    start_with_rows(grad_weights, storage_.v, stage().grad_z);
-    store_grad_q(ticket_.row - kTileRows, ticket_.starts_piece ? 0 : kTileRows);
+    in_turns([&] {
+      start_with_rows(scores, storage_.k, stage().n);
+      start_with_rows(grad_weights, storage_.v, stage().grad_z);
+    });
     with_score_activation(params_.activation, params_.scale, [&](auto activation) {
       wait_for_multiplies(scores);  // Only here, so that the products hide the jump.
       wait_for_multiplies(grad_weights);
@@ -103,20 +121,25 @@ class KeyOwner {
     }
     hand_to_copy_engine();  // And to the tensor cores.
     Square grad_n = unpack<Element>(grad_z);
-    wait_for_multiplies(grad_v_);  // Or the weights would keep registers that finish_rows needs.
+    const Queries queries = read_queries();  // The next products leave shared memory no time.
     meet();  // Guards reading the scores' gradient, and overwriting the half sums.
 
     if (grads_.needs_grad_n) {
       start_grad_n(grad_n);
       start_grad_k();
-      finish_rows(grad_n);
-      panel_.write_all(pack<Element>(grad_n));
+      finish_rows(grad_n, queries);
+      store_grad_q(pack<Element>(grad_n));
     } else {
       keys_.release(0, ends_piece());
       start_grad_k();
       finish_products();
       release_stage();
     }
+  }
+
+  [[nodiscard]] FREENORM_DEVICE Queries read_queries() const {
+    const RowScaling* scalings = storage_.scalings[index_] + first_row();
+    return {panel_of(stage().q).read_all(), {scalings[fragment_row(0)], scalings[fragment_row(1)]}};
   }
 
   FREENORM_DEVICE void start_grad_k() {
@@ -126,6 +149,7 @@ class KeyOwner {
 
   FREENORM_DEVICE void finish_products() {
     wait_for_multiplies(grad_k_);
+    wait_for_multiplies(grad_v_);
     meet();  // Guards overwriting the scores' gradient, and reading the half sums.
   }
 
@@ -160,9 +184,9 @@ class KeyOwner {
   }
 
   // Turns grad_n into grad_q. The scores' gradient may then be overwritten.
-  FREENORM_DEVICE void finish_rows(Square& gradient) {
+  FREENORM_DEVICE void finish_rows(Square& gradient, const Queries& queries) {
     if (options_.has_pre_norm) {
-      through_pre_norm(gradient);
+      through_pre_norm(gradient, queries);
     } else {
       wait_for_grad_n(gradient);
       finish_products();
@@ -191,13 +215,12 @@ class KeyOwner {
   }
 
   // All that needs no sums is done while the other heads answer.
-  FREENORM_DEVICE void through_pre_norm(Square& gradient) {
-    const RowScaling* scalings = storage_.scalings[index_] + first_row();
-    const PerRow<RowScaling> rows{scalings[fragment_row(0)], scalings[fragment_row(1)]};
-    const PerRow<float> rstd{rows.half[0].rstd, rows.half[1].rstd};
-    const PackedSquare packed = panel_of(stage().q).read_all();
+  FREENORM_DEVICE void through_pre_norm(Square& gradient, const Queries& queries) {
+    const auto& [upper, lower] = queries.scalings.half;
+    const PerRow<float> means{upper.mean, lower.mean};
+    const PerRow<float> rstd{upper.rstd, lower.rstd};
     const auto centered_at = [&](int group) {
-      return centered(unpack<Element>(packed.strip(group)), {rows.half[0].mean, rows.half[1].mean});
+      return centered(unpack<Element>(queries.q.strip(group)), means);
     };
     wait_for_grad_n(gradient);
     if (grads_.needs_pre_affine) {
@@ -244,12 +267,11 @@ class KeyOwner {
     return merge(storage_.half_sums[0][row], storage_.half_sums[1][row]);
   }
 
-  // It waits in the panel until the tensor cores have started on the piece's next tile.
-  FREENORM_DEVICE void store_grad_q(int row, int rows) const {
+  FREENORM_DEVICE void store_grad_q(const PackedSquare& grad_q) const {
     const int entry = params_.schedule.sequences.batch_entry(ticket_.sequence);
-    RowWriter<Element>(grads_.grad_q, {entry, head_, row + first_row(), group_ * kBoxEdge},
-                       grads_.needs_grad_q() ? rows - first_row() : 0, panel_)
-        .store_panel();
+    RowWriter<Element>(grads_.grad_q, {entry, head_, ticket_.row + first_row(), group_ * kBoxEdge},
+                       grads_.needs_grad_q() ? ticket_.rows - first_row() : 0, panel_)
+        .store(grad_q);
   }
 
   FREENORM_DEVICE void store(const KeyGradient& gradient, Accumulator<kHeadSize>& total) const {
@@ -260,10 +282,7 @@ class KeyOwner {
       const int first_key = warp_ * kWarpRows;
       RowWriter<Element>(gradient.view, {ticket_.sequence, head_, first_key, 0},
                          static_cast<int>(gradient.view.tokens) - first_key, panel_)
-          .store([&](int box) {
-            Square part = total.part<kBoxEdge>(box);
-            return pack<Element>(part);
-          });
+          .store(total);
       return;
     }
     float* part = gradient.part_of(blockIdx.x, ticket_.starts_sequence) +
@@ -283,7 +302,7 @@ class KeyOwner {
   const AttentionParams& params_;
   const AttentionBackwardParams& grads_;
   BackwardStorage& storage_;
-  HeadExchange exchange_;
+  BackwardExchange exchange_;
   StageRing stages_;
   StageRing keys_;
   BlockOptions options_;

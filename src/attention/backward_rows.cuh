@@ -14,7 +14,7 @@ template <class Element>
 class RowPreparer {
  public:
   FREENORM_DEVICE RowPreparer(const AttentionParams& params, const AttentionBackwardParams& grads,
-                              BackwardStorage& storage, const HeadExchange& exchange, int head,
+                              BackwardStorage& storage, const BackwardExchange& exchange, int head,
                               int warp)
       : params_(params),
         grads_(grads),
@@ -160,9 +160,9 @@ class RowPreparer {
   }
 
   // Calls `function(box)`. Each reads all that it needs before it writes, which overlaps the loads.
-  template <int kUnrolled = 1, class Function>
+  template <class Function>
   static FREENORM_DEVICE void for_each_box(Function function) {
-#pragma unroll kUnrolled
+#pragma unroll 1
     for (int box = 0; box < kHeadBoxes; ++box) {
       function(box);
     }
@@ -174,9 +174,9 @@ class RowPreparer {
 
   // Calls `function(gradient, normalized, box, first_group)` for each packed strip of grad_output
   // and of the post-norm's normalized rows.
-  template <int kUnrolled = 1, class Function>
+  template <class Function>
   FREENORM_DEVICE void for_each_gradient(Function function) const {
-    for_each_box<kUnrolled>([&](int box) {
+    for_each_box([&](int box) {
       const Panel<Element> gradient = panel_of(stage_->grad_output, box);
       const Panel<Element> normalized = panel_of(stage_->grad_z, box);
 #pragma unroll
@@ -198,13 +198,17 @@ class RowPreparer {
   // The sums of the gradient times the normalized rows, as `values`, and of those rows' squares.
   FREENORM_DEVICE Sums measure() const {
     if (!params_.options.has_post_gain && grads_.post_gain_parts == nullptr) {
-      RowDots<Element> products;
-      RowDots<Element> squares;
-      for_each_gradient<kHeadBoxes>([&](PackedStrip gradient, PackedStrip normalized, int, int) {
-        products.add(gradient, normalized);
-        squares.add(normalized, normalized);
-      });
-      return {products.totals().own(), squares.totals().own()};
+      constexpr int kDistance = offsetof(TileStage, grad_z) - offsetof(TileStage, grad_output);
+      const int lane = fresh_lane_index();
+      RowDotsAndSquares<Element> sums;
+#pragma unroll
+      for (int group = 0; group < Panel<Element>::kGroups; ++group) {
+        const auto in_box = [&](int box) {
+          return panel_of(stage_->grad_output, box).read_with(kDistance, group, lane);
+        };
+        sums.add(in_box(0), in_box(1));
+      }
+      return {sums.dots().own(), sums.squares().own()};
     }
     PerRow<float> products{};
     PerRow<float> squares{};
@@ -260,7 +264,7 @@ class RowPreparer {
   const AttentionParams& params_;
   const AttentionBackwardParams& grads_;
   BackwardStorage& storage_;
-  HeadExchange exchange_;
+  BackwardExchange exchange_;
   StageRing stages_;
   StageRing loads_;  // This and the next are the producer's.
   StageRing keys_;

@@ -5,6 +5,8 @@
 #include "attention/head_norms.cuh"
 #include "hopper/stage_ring.cuh"
 #include "norm/column_totals.cuh"
+#include "norm/fragment_norm.cuh"
+#include "norm/row_exchange.cuh"
 #include "norm/strip_gradient.cuh"
 
 namespace freenorm::detail {
@@ -12,6 +14,8 @@ namespace freenorm::detail {
 // The first warpgroups own 64 keys each. The last prepares the rows for them, a tile ahead.
 inline constexpr int kKeyWarps = kKeyBoxes * kWarpsPerGroup;
 inline constexpr int kTileStages = 2;
+
+using BackwardExchange = RowExchange<kAttentionRows, kHeadSize, 2>;
 
 // A tile's rows of one head. Those past the end of the sequence are zero, but for n's bias.
 struct TileStage {
@@ -46,6 +50,7 @@ struct BackwardStorage {
   RowScaling scalings[kTileStages][kTileRows];
   GradientSums half_sums[kKeyBoxes][kTileRows];
   Share share;
+  BackwardExchange::Box mailbox;
   HeadNormStorage norms;
   ColumnTotals<kBoxEdge> grad_pre_gain[kKeyWarps];
   ColumnTotals<kBoxEdge> grad_pre_bias[kKeyWarps];

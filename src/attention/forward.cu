@@ -1,8 +1,7 @@
 // FlashNormAttention's forward pass for short keys: K and V stay in shared memory as q goes by.
 //
 // A CTA has one head. Three identical warpgroups each take a tile from start to finish, so that two
-// compute while the third waits for the tensor cores or for the other heads. A warpgroup measures
-// its next tile during this one's first product, and hears from the other heads during the second.
+// compute while the third waits for the tensor cores or for the other heads.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "attention/forward_lookahead.cuh"
@@ -24,7 +23,8 @@ static_assert(kAttentionGroups * kConsumerRegisters + kProducerRegisters <=
 struct ForwardStorage {
   alignas(kSwizzleBytes) ForwardStages stages;
   std::byte panels[kAttentionWarps][kPanelBytes];
-  RowNotes notes[kAttentionWarps];
+  WarpScalings scalings[kAttentionWarps];
+  ForwardExchange::Box mailbox;
   Share share;
   HeadNormStorage norms;
   ForwardSignals signals;
@@ -36,24 +36,22 @@ template <class Element>
 class ForwardConsumer {
   using Rows = Accumulator<kHeadSize>;
   using PackedRows = PackedFragment<kHeadSize>;
-  static_assert(kMaxKeys == kHeadSize, "Scores and outputs take turns in one accumulator.");
+  static_assert(kMaxKeys == kHeadSize, "Scores and outputs have the same shape.");
 
  public:
   FREENORM_DEVICE ForwardConsumer(const AttentionParams& params,
                                   const AttentionForwardParams& results, ForwardStorage& storage,
-                                  const HeadExchange& exchange, int head, int warp)
+                                  const ForwardExchange& exchange, int head, int warp)
       : params_(params),
         results_(results),
         storage_(storage),
-        exchange_(exchange),
-        next_(params, storage.stages, storage.signals, storage.notes[warp], warp),
+        next_(params, storage.stages, storage.signals, storage.scalings[warp], exchange, warp),
         options_(params.options),
         head_(head),
         warp_(warp) {}
 
   FREENORM_DEVICE void run() {
-    next_.measure(exchange_);
-    next_.complete(exchange_);
+    next_.exchange(next_.measure(), 0);
     QueryTile tile = next_.read();
     hand_to_copy_engine();
     while (tile.ticket.rows > 0) {
@@ -63,38 +61,57 @@ class ForwardConsumer {
       // In this order, the reads need not queue behind the stores. Nor does `advance` need a fence:
       // even a warp with no rows to store waits here for reads that come after these.
       tile = next_.read();
-      store(results_.output, output);
+      writer(results_.output).store(output);
       has_new_keys_ = ticket_.releases_keys();
     }
   }
 
  private:
   [[nodiscard]] FREENORM_DEVICE int first_row() const { return warp_ % kWarpsPerGroup * kWarpRows; }
+  [[nodiscard]] FREENORM_DEVICE Panel<Element> panel() const {
+    return Panel<Element>(storage_.panels[warp_]);
+  }
 
   FREENORM_DEVICE PackedRows attend(const QueryTile& tile) {
-    Rows rows;
-    start<Major::K>(rows, pre_norm(tile), ticket_.key_turn, false);
-    next_.measure(exchange_);
+    const PackedRows n = pre_norm(tile);
+    // There are registers for only half of q to wait in.
+    panel().write_all(tile.q.part<kBoxEdge>(1));
+    Rows scores;
+    start<Major::K>(scores, n, ticket_.key_turn, false);
+    const Moments next_moments = next_.measure();
     with_score_activation(params_.activation, params_.scale, [&](auto activation) {
-      finish(rows, ticket_.key_turn);  // Only here, so that the product hides the jump.
-      rows.for_each(
+      finish(scores, ticket_.key_turn);  // Only here, so that the product hides the jump.
+      scores.for_each(
           [&](float2& pair, int, int) { pair = {activation(pair.x), activation(pair.y)}; });
     });
-    const PerRow<RowScaling> scalings = next_.scalings();  // They are still this tile's.
-    const PackedRows weights = pack<Element>(rows);
+    const PackedRows weights = pack<Element>(scores);
 
-    // The tensor cores add the inner residual. There were no registers in which it could wait.
-    if (options_.inner_residual) {
-      rows = options_.has_pre_norm ? normalized(tile.q, scalings) : unpack<Element>(tile.q);
-    }
+    Rows rows = unpack<Element>(n);  // The tensor cores add the inner residual, or ignore it.
     start<Major::MN>(rows, weights, ticket_.key_turn + 1, options_.inner_residual);
-    if (results_.saves) {
-      record(results_.statistics.pre_mean, scalings.own().mean);
-      record(results_.statistics.pre_rstd, scalings.own().rstd);
+    const PackedFragment<kBoxEdge> q[] = {tile.q.part<kBoxEdge>(0), panel().read_all()};
+    if (results_.saves && head_ == params_.heads - 1) {  // The first has the other statistic.
+      const RowScaling own = next_.latest_scalings().own();
+      record(results_.statistics.pre_mean, own.mean);
+      record(results_.statistics.pre_rstd, own.rstd);
     }
-    next_.complete(exchange_);
     finish(rows, ticket_.key_turn + 1);
-    return with_residual(rows, post_norm(rows), tile.q);
+
+    if (options_.has_pre_norm || options_.has_post_norm) {
+      const PerRow<float> rstd = next_.exchange(next_moments, own_sums(rows, false).squares);
+      if (options_.has_post_norm) {
+        scale_rows(rows, rstd);
+        if (results_.saves && head_ == 0) {
+          record(results_.statistics.post_rstd, rstd.own());
+        }
+      }
+    }
+    PackedRows output = save_and_apply_gain(rows);
+    if (options_.outer_residual) {
+      output.for_each([&](std::uint32_t& pair, int group, int half) {
+        pair = add_packed<Element>(pair, q[group / q->kGroups].pairs[group % q->kGroups][half]);
+      });
+    }
+    return output;
   }
 
   [[nodiscard]] FREENORM_DEVICE PackedRows pre_norm(const QueryTile& tile) const {
@@ -102,19 +119,32 @@ class ForwardConsumer {
       __syncwarp();  // Or both branches would pay for the copy.
       return tile.q;
     }
-    Rows n = normalized(tile.q, tile.scalings);
-    return pack<Element>(n);
-  }
-
-  [[nodiscard]] FREENORM_DEVICE Rows normalized(const PackedRows& q,
-                                                PerRow<RowScaling> scalings) const {
-    Rows rows = unpack<Element>(q);
-    with_normalizer(scalings, [&](auto normalize) { normalize(rows); });
+    Rows rows = unpack<Element>(tile.q);
+    with_normalizer(tile.scalings, [&](auto normalize) { normalize(rows); });
     if (options_.has_pre_affine) {
       for_each_strip(
           rows, [&](Strip& strip, int group) { storage_.norms.apply_pre_affine(strip, group); });
     }
-    return rows;
+    return pack<Element>(rows);
+  }
+
+  FREENORM_DEVICE PackedRows save_and_apply_gain(Rows& normalized) const {
+    const auto save = [&](const auto& rows) {
+      if (results_.normalized.data != nullptr) {
+        writer(results_.normalized).store(rows);
+      }
+    };
+    if (options_.has_post_gain) {
+      save(normalized);
+      for_each_strip(normalized, [&](Strip& strip, int group) {
+        storage_.norms.post_gain.scale(strip, group);
+      });
+    }
+    const PackedRows packed = pack<Element>(normalized);
+    if (!options_.has_post_gain) {
+      save(packed);
+    }
+    return packed;
   }
 
   template <Major kMajor>
@@ -134,54 +164,15 @@ class ForwardConsumer {
     storage_.signals.keys.release(key_turn, ticket_.releases_keys());
   }
 
-  FREENORM_DEVICE float post_norm_rstd(Rows& rows) {
-    const Sums own = own_sums(rows, false);
-    exchange_.send(own);
-    return rstd({params_.columns, 0, exchange_.receive(own).squares}, params_.post_norm.eps);
-  }
-
-  // Returns what `tile` must still be multiplied by.
-  FREENORM_DEVICE PerRow<float> post_norm(Rows& tile) {
-    float own_rstd = options_.has_post_norm ? post_norm_rstd(tile) : 1;
-    if (results_.saves || options_.has_post_gain) {
-      record(results_.statistics.post_rstd, own_rstd);
-      scale_rows(tile, own_rstd);
-      own_rstd = 1;
-      if (results_.normalized.data != nullptr) {
-        store(results_.normalized, pack<Element>(tile));
-      }
-      if (options_.has_post_gain) {
-        for_each_strip(
-            tile, [&](Strip& strip, int group) { storage_.norms.post_gain.scale(strip, group); });
-      }
-    }
-    return share_in_quad(own_rstd);
-  }
-
-  FREENORM_DEVICE PackedRows with_residual(Rows& rows, PerRow<float> scales,
-                                           const PackedRows& q) const {
-    PackedRows output;
-    with_flag(options_.outer_residual, [&](auto adds_q) {
-      rows.for_each([&](float2 pair, int group, int half) {
-        const float2 residual = adds_q ? unpack<Element>(q.pairs[group][half]) : float2{};
-        const float scale = scales.half[half];
-        output.pairs[group][half] =
-            pack<Element>(float2{fmaf(pair.x, scale, residual.x), fmaf(pair.y, scale, residual.y)});
-      });
-    });
-    return output;
-  }
-
-  FREENORM_DEVICE void store(const Heads& result, const PackedRows& rows) const {
+  [[nodiscard]] FREENORM_DEVICE RowWriter<Element> writer(const Heads& result) const {
     const int entry = params_.schedule.sequences.batch_entry(ticket_.sequence);
-    RowWriter<Element>(result, {entry, head_, ticket_.row + first_row(), 0},
-                       ticket_.rows - first_row(), Panel<Element>(storage_.panels[warp_]))
-        .store([&](int box) { return rows.template part<kBoxEdge>(box); });
+    return {
+        result, {entry, head_, ticket_.row + first_row(), 0}, ticket_.rows - first_row(), panel()};
   }
 
   FREENORM_DEVICE void record(float* statistic, float own) const {
     const int row = first_row() + own_row(fresh_lane_index());
-    if (statistic != nullptr && head_ == 0 && row < ticket_.rows) {
+    if (statistic != nullptr && row < ticket_.rows) {
       statistic[params_.schedule.sequences.token(ticket_.sequence, ticket_.row + row)] = own;
     }
   }
@@ -189,7 +180,6 @@ class ForwardConsumer {
   const AttentionParams& params_;
   const AttentionForwardParams& results_;
   ForwardStorage& storage_;
-  HeadExchange exchange_;
   Lookahead<Element> next_;
   BlockOptions options_;
   int head_;
@@ -204,7 +194,7 @@ __global__ __launch_bounds__(kThreads, 1) void attention_forward(
     const __grid_constant__ AttentionForwardParams results) {
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<ForwardStorage*>(shared_memory);
-  const TeamCta cta(params, storage.norms);
+  const TeamCta<ForwardExchange> cta(params, storage.mailbox);
   cta.join(storage.norms, storage.share, [&] { storage.signals.initialize(); });
   if (cta.warp < kAttentionWarps) {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();

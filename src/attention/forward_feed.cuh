@@ -97,18 +97,12 @@ class ForwardProducer {
 
   FREENORM_DEVICE void load_tile(Ticket tile) {
     const int entry = params_.schedule.sequences.batch_entry(tile.sequence);
-    const auto corner = [&](int box) { return HeadCorner{entry, head_, tile.row, box * kBoxEdge}; };
     std::byte* stage = stages_.queries[signals_.queries.stage_of(turn_)];
-    in_one_lane([&] {  // A stage is wanted soon after it is free, so its tile waits in L2.
-#pragma unroll
-      for (int box = 0; box < kHeadBoxes; ++box) {
-        prefetch_head_box_to_l2(params_.q, corner(box));
-      }
-    });
     signals_.queries.produce(turn_, kTileBytes, [&](Barrier& full) {
 #pragma unroll
       for (int box = 0; box < kHeadBoxes; ++box) {
-        load_head_box(params_.q, corner(box), stage + box * kBoxBytes, full);
+        load_head_box(params_.q, {entry, head_, tile.row, box * kBoxEdge}, stage + box * kBoxBytes,
+                      full);
       }
       ticket() = tile;
     });

@@ -1,20 +1,27 @@
-// A forward warp's next tile. Its pre-norm is measured while the tensor cores work on the one
-// before.
+// A forward warp's next tile, and the statistics of both norms.
+//
+// The next tile is measured while the tensor cores work on this one. One round of the exchange then
+// serves its pre-norm and this one's post-norm.
 #pragma once
 
 #include "attention/forward_feed.cuh"
-#include "attention/head_norms.cuh"
 #include "hopper/panel.cuh"
+#include "norm/fragment_norm.cuh"
+#include "norm/row_exchange.cuh"
 
 namespace freenorm::detail {
 
-// What a warp knows of its rows, where there are no registers for it.
-struct RowNotes {
-  RowScaling scalings[kWarpRows];
-  Payload head_moments[kWarpRows];
+using ForwardExchange = RowExchange<kAttentionRows, kHeadSize, 4, kForwardMessages>;
+
+// What the four lanes of a quad find, in their order.
+struct alignas(16) QuadScalings {
+  PerRow<RowScaling> next_pre_norm;
+  PerRow<RowScaling> post_norm;
 };
 
-// A warp's rows of one.
+using WarpScalings = QuadScalings[kWarpSize / kQuadSize];
+
+// A warp's rows of a tile.
 struct QueryTile {
   Ticket ticket;
   PackedFragment<kHeadSize> q;
@@ -27,55 +34,53 @@ template <class Element>
 class Lookahead {
  public:
   FREENORM_DEVICE Lookahead(const AttentionParams& params, ForwardStages& stages,
-                            ForwardSignals& signals, RowNotes& notes, int warp)
+                            ForwardSignals& signals, WarpScalings& scalings,
+                            const ForwardExchange& exchange, int warp)
       : params_(params),
         stages_(stages),
         signals_(signals),
-        notes_(notes),
+        scalings_(scalings),
+        exchange_(exchange),
         options_(params.options),
         first_row_(warp % kWarpsPerGroup * kWarpRows),
         turn_(warp / kWarpsPerGroup) {}
 
-  // Starts a round of the exchange. A row's two lanes write the same bits, here and below.
-  FREENORM_DEVICE void measure(const HeadExchange& exchange) const {
-    if (options_.has_pre_norm) {
-      signals_.queries.wait_until_full(turn_);
-      const Moments own = own_moments<kHeadSize>(
-          [&](int group) { return unpack<Element>(rows().read_packed(group)); },
-          options_.subtracts_mean);
-      exchange.send(own);
-      notes_.head_moments[own_row(fresh_lane_index())] = payload_of(own);
+  // Waits for the tile. Returns the moments of the lane's own row, within this head.
+  [[nodiscard]] FREENORM_DEVICE Moments measure() const {
+    signals_.queries.wait_until_full(turn_);
+    if (!options_.has_pre_norm) {
+      return {kHeadSize};
     }
+    return own_moments<kHeadSize>(
+        [&](int group) { return unpack<Element>(rows().read_packed(group)); },
+        options_.subtracts_mean);
   }
 
-  // Ends it, and replaces the scalings.
-  FREENORM_DEVICE void complete(HeadExchange& exchange) const {
-    if (options_.has_pre_norm) {
-      const int row = own_row(fresh_lane_index());
-      const auto [mean, m2] = notes_.head_moments[row];
-      const Moments token = receive_moments(exchange, {kHeadSize, mean, m2}, params_.columns);
-      __syncwarp();
-      notes_.scalings[row] = {token.mean, rstd(token, params_.pre_norm.eps)};
-      __syncwarp();
-    } else {
-      signals_.queries.wait_until_full(turn_);
-    }
+  // Takes those, and the same row's sum of squares for the post-norm, whose rstd it returns.
+  FREENORM_DEVICE PerRow<float> exchange(Moments next, float squares) {
+    const bool has_post_norm = quad_lane() >= kHalves;
+    const Moments token = over_heads(has_post_norm ? Moments{kHeadSize, 0, squares} : next);
+    const float eps = has_post_norm ? params_.post_norm.eps : params_.pre_norm.eps;
+    reinterpret_cast<RowScaling*>(scalings_)[lane_index()] = {token.mean, rstd(token, eps)};
+    __syncwarp();
+    const PerRow<RowScaling> rows = scalings_[quad_index()].post_norm;
+    return {rows.half[0].rstd, rows.half[1].rstd};
   }
 
   [[nodiscard]] FREENORM_DEVICE QueryTile read() const {
     return {signals_.tickets[signals_.queries.stage_of(turn_)],
-            rows().template read_all<kHeadSize>(), scalings()};
+            rows().template read_all<kHeadSize>(), latest_scalings()};
   }
 
-  // The reads must have finished. Those of one warp do so in order.
+  // The reads must have finished.
   FREENORM_DEVICE void advance() {
     signals_.queries.release(turn_);
     turn_ += kAttentionGroups;
   }
 
-  // Of the tile that was last completed.
-  [[nodiscard]] FREENORM_DEVICE PerRow<RowScaling> scalings() const {
-    return {notes_.scalings[fragment_row(0)], notes_.scalings[fragment_row(1)]};
+  // The pre-norm's, from the last exchange.
+  [[nodiscard]] FREENORM_DEVICE PerRow<RowScaling> latest_scalings() const {
+    return scalings_[quad_index()].next_pre_norm;
   }
 
  private:
@@ -84,10 +89,24 @@ class Lookahead {
                              first_row_ * kLineBytes);
   }
 
+  // Heads are equally wide, so any one's mean is near enough to the token's to sum around, which is
+  // cheaper than merging in pairs.
+  FREENORM_DEVICE Moments over_heads(Moments own) {
+    exchange_.send(own);
+    const Sums sums =
+        exchange_.receive(Sums{0, own.m2}, [&](Sums total, float width, Payload head) {
+          const float gap = head.first - own.mean;
+          return Sums{fmaf(width, gap, total.values),
+                      fmaf(width * gap, gap, total.squares + head.second)};
+        });
+    return moments_around(own.mean, params_.columns, sums.values, sums.squares);
+  }
+
   const AttentionParams& params_;
   ForwardStages& stages_;
   ForwardSignals& signals_;
-  RowNotes& notes_;
+  WarpScalings& scalings_;
+  ForwardExchange exchange_;
   BlockOptions options_;
   int first_row_;
   std::uint32_t turn_;

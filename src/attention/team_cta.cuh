@@ -4,22 +4,24 @@
 #include <cooperative_groups.h>
 
 #include "attention/head_norms.cuh"
+#include "norm/row_exchange.cuh"
 
 namespace freenorm::detail {
 
 // The CTAs of a team work on the same tiles, one head each. All threads join and leave.
+template <class Exchange>
 struct TeamCta {
   const AttentionParams& params;
   int warp;
   Peers team;
-  HeadExchange exchange;
+  Exchange exchange;
 
-  FREENORM_DEVICE TeamCta(const AttentionParams& all, HeadNormStorage& norms)
+  FREENORM_DEVICE TeamCta(const AttentionParams& all, typename Exchange::Box& mailbox)
       : params(all),
         warp(uniform_warp_index()),
         team{all.heads, static_cast<int>(blockIdx.x % all.heads),
              static_cast<int>(blockIdx.x / all.heads)},
-        exchange(all.exchange, team, norms.mailbox, warp) {
+        exchange(all.exchange, team, mailbox, warp) {
     __builtin_assume(warp >= 0);
   }
 

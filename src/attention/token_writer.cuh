@@ -27,18 +27,26 @@ class RowWriter {
     first_ = __cvta_generic_to_global(row) + chunk_ * sizeof(uint4);
   }
 
-  // Stores a whole head's width, of which `box_at(box)` packs a box's.
-  template <class BoxAt>
-  FREENORM_DEVICE void store(BoxAt box_at) const {
+  template <class Pair, int kColumns>
+  FREENORM_DEVICE void store(const Fragment<Pair, kColumns>& rows) const {
 #pragma unroll
-    for (int box = 0; box < kHeadBoxes; ++box) {
-      panel_.write_all(box_at(box));
-      store_panel(box);
+    for (int box = 0; box < kColumns / kBoxEdge; ++box) {
+      auto part = rows.template part<kBoxEdge>(box);
+      if constexpr (std::is_same_v<Pair, float2>) {
+        store(pack<Element>(part), box);
+      } else {
+        store(part, box);
+      }
     }
   }
 
-  // Stores what the warp has written to the panel, which it may then write again.
-  FREENORM_DEVICE void store_panel(int box = 0) const {
+ private:
+  static constexpr int kLineChunks = kLineBytes / sizeof(uint4);
+  static constexpr int kRowsAtOnce = kWarpSize / kLineChunks;
+  static constexpr int kSteps = kWarpRows / kRowsAtOnce;
+
+  FREENORM_DEVICE void store(const PackedFragment<kBoxEdge>& values, int box) const {
+    panel_.write_all(values);
     __syncwarp();
     uint4 chunks[kSteps];
 #pragma unroll
@@ -51,11 +59,6 @@ class RowWriter {
       store_if(step * kRowsAtOnce < rows_, first_ + step * step_ + box * kLineBytes, chunks[step]);
     }
   }
-
- private:
-  static constexpr int kLineChunks = kLineBytes / sizeof(uint4);
-  static constexpr int kRowsAtOnce = kWarpSize / kLineChunks;
-  static constexpr int kSteps = kWarpRows / kRowsAtOnce;
 
   // The compiler would move the address arithmetic under the condition, and branch around both.
   static FREENORM_DEVICE void store_if(bool condition, std::uint64_t address, uint4 bits) {

@@ -103,6 +103,12 @@ using PackedFragment = Fragment<std::uint32_t, kColumns>;
 
 using PackedStrip = PackedFragment<2 * kGroupColumns>;
 
+// The same group of columns in two matrices, packed.
+struct GroupOfTwo {
+  PerRow<std::uint32_t> a;
+  PerRow<std::uint32_t> b;
+};
+
 template <class Element, int kColumns>
 FREENORM_DEVICE PackedFragment<kColumns> pack(Accumulator<kColumns>& tile) {
   PackedFragment<kColumns> packed;

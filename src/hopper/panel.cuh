@@ -40,6 +40,16 @@ class Panel {
     return strip;
   }
 
+  // Any group of this panel, and of the one that is `distance` bytes on.
+  [[nodiscard]] FREENORM_DEVICE GroupOfTwo read_with(int distance, int group, int lane) const {
+    static_assert(kIsPacked);
+    const std::byte* row = at(lane / kWarpRows * 8 + lane % 8, 0, group) + lane / 8 % 2 * distance;
+    GroupOfTwo both;
+    cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(row), both.a.half[0],
+                                  both.b.half[0], both.a.half[1], both.b.half[1]);
+    return both;
+  }
+
   FREENORM_DEVICE void add_to(Strip& strip, int first_group) const {
     const Strip addend = read(first_group);
     strip.for_each([&](float2& pair, int group, int half) { pair += addend.pairs[group][half]; });

@@ -24,31 +24,35 @@ struct WarpProduct {
     Atom::fma(upper.x, upper.y, lower.x, lower.y, a.pairs[0][0], a.pairs[0][1], a.pairs[1][0],
               a.pairs[1][1], low, high, upper.x, upper.y, lower.x, lower.y);
   }
+
+  // The same over one group of columns.
+  FREENORM_DEVICE void add(PerRow<std::uint32_t> a, std::uint32_t b) {
+    using Atom =
+        std::conditional_t<std::is_same_v<Element, BFloat16>, cute::SM80_16x8x8_F32BF16BF16F32_TN,
+                           cute::SM80_16x8x8_F32F16F16F32_TN>;
+    auto& [upper, lower] = pairs;
+    Atom::fma(upper.x, upper.y, lower.x, lower.y, a.half[0], a.half[1], b, upper.x, upper.y,
+              lower.x, lower.y);
+  }
 };
 
-// Each row of one operand meets every row of the other, and the diagonal is kept. So a NaN stays in
-// its row.
+// The diagonal of one half of a WarpProduct: there, each row has met itself and no other. So a NaN
+// stays in its row.
 template <class Element>
-class RowDots {
+class Diagonal {
  public:
-  FREENORM_DEVICE void add(PackedStrip a, PackedStrip b) {
-#pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      with_half_[half].add(a, b.pairs[0][half], b.pairs[1][half]);
-      if constexpr (kSumsStripsApart) {
-        earlier_.half[half] += diagonal(half);
-        // With a plain zero, ptxas would put off the additions, and spill.
-        with_half_[half].pairs[half] = {0 * earlier_.half[half], 0 * earlier_.half[half]};
-      }
+  // Call it after each strip.
+  FREENORM_DEVICE void update(float2& pair) {
+    if constexpr (kSumsStripsApart) {
+      earlier_ += in(pair);
+      // With a plain zero, ptxas would put off the additions, and spill.
+      pair = {0 * earlier_, 0 * earlier_};
     }
   }
 
-  [[nodiscard]] FREENORM_DEVICE PerRow<float> totals() const {
-    const auto total = [&](int half) {
-      return __shfl_sync(kWholeWarp, kSumsStripsApart ? earlier_.half[half] : diagonal(half),
-                         quad_index() / 2, kQuadSize);
-    };
-    return {total(0), total(1)};
+  [[nodiscard]] FREENORM_DEVICE float total(float2 pair) const {
+    return __shfl_sync(kWholeWarp, kSumsStripsApart ? earlier_ : in(pair), quad_index() / 2,
+                       kQuadSize);
   }
 
  private:
@@ -57,13 +61,61 @@ class RowDots {
   static constexpr bool kSumsStripsApart = std::is_same_v<Element, Float16>;
 
   // One lane of each quad has it.
-  [[nodiscard]] FREENORM_DEVICE float diagonal(int half) const {
-    const float2 pair = with_half_[half].pairs[half];
-    return quad_index() % 2 == 0 ? pair.x : pair.y;
+  static FREENORM_DEVICE float in(float2 pair) { return quad_index() % 2 == 0 ? pair.x : pair.y; }
+
+  float earlier_ = 0;
+};
+
+template <class Element>
+class RowDots {
+ public:
+  FREENORM_DEVICE void add(PackedStrip a, PackedStrip b) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      with_half_[half].add(a, b.pairs[0][half], b.pairs[1][half]);
+      diagonals_[half].update(with_half_[half].pairs[half]);
+    }
   }
 
+  [[nodiscard]] FREENORM_DEVICE PerRow<float> totals() const {
+    const auto total = [&](int half) {
+      return diagonals_[half].total(with_half_[half].pairs[half]);
+    };
+    return {total(0), total(1)};
+  }
+
+ private:
   WarpProduct<Element> with_half_[kHalves];
-  PerRow<float> earlier_ = {};
+  Diagonal<Element> diagonals_[kHalves];
+};
+
+// The dot products of a's rows and of b's with b's. One operand holds eight rows of both, which
+// halves the work of two RowDots.
+template <class Element>
+class RowDotsAndSquares {
+ public:
+  // A strip's worth of columns.
+  FREENORM_DEVICE void add(GroupOfTwo first, GroupOfTwo second) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      for (const GroupOfTwo& group : {first, second}) {
+        of_half_[half].add({group.a.half[half], group.b.half[half]}, group.b.half[half]);
+      }
+      diagonals_[half][0].update(of_half_[half].pairs[0]);
+      diagonals_[half][1].update(of_half_[half].pairs[1]);
+    }
+  }
+
+  [[nodiscard]] FREENORM_DEVICE PerRow<float> dots() const { return {total(0, 0), total(1, 0)}; }
+  [[nodiscard]] FREENORM_DEVICE PerRow<float> squares() const { return {total(0, 1), total(1, 1)}; }
+
+ private:
+  [[nodiscard]] FREENORM_DEVICE float total(int half, int matrix) const {
+    return diagonals_[half][matrix].total(of_half_[half].pairs[matrix]);
+  }
+
+  WarpProduct<Element> of_half_[kHalves];
+  Diagonal<Element> diagonals_[kHalves][2];
 };
 
 template <class Element>

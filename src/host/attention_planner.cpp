@@ -12,9 +12,15 @@
 namespace freenorm::detail {
 namespace {
 
-// What starting a sequence costs, in rows: its K and V are as many bytes as 128 rows in and out.
-constexpr int kForwardGap = 128;
-constexpr int kBackwardGap = 96;
+// Measured on an H200.
+struct PassCosts {
+  int gap;                 // What starting a sequence costs, in rows.
+  double global_slowdown;  // Of each team, if it exchanges through global memory.
+};
+
+constexpr PassCosts kForward{64, 1.05};
+constexpr PassCosts kSavingForward{64, 1.2};  // Its messages queue behind twice the stores.
+constexpr PassCosts kBackward{96, 1.05};
 
 template <class... Parts>
 void require_supported(bool condition, const Parts&... parts) {
@@ -60,7 +66,7 @@ std::int64_t most_teams(const AttentionInputs& inputs) {
 }
 
 AttentionConfig choose_teams(const AttentionInputs& inputs, const AttentionNorms& norms,
-                             const PlanRequest& request, int gap,
+                             const PlanRequest& request, PassCosts costs,
                              const DeviceFacts& actual_device) {
   const DeviceFacts device = as_requested(actual_device, request);
   require_kernel(inputs, device);
@@ -82,16 +88,15 @@ AttentionConfig choose_teams(const AttentionInputs& inputs, const AttentionNorms
                     .reason = request.path == Path::kFastest ? "the kernel takes this shape"
                                                              : "it was requested",
                     .operation = Operation::kAttention};
-    contest.enter({{sequences_of(inputs), teams, gap}, transport, plan, plan.workspace_bytes}, plan,
-                  slowdown / std::max(teams, 1));
+    contest.enter({{sequences_of(inputs), teams, costs.gap}, transport, plan, plan.workspace_bytes},
+                  plan, slowdown / std::max(teams, 1));
   };
   if (heads == 1 || !(norms.pre_norm || norms.post_norm)) {
     enter(Path::kOneTile, Transport::kNone, std::max(device.sm_count / heads, 1), 1);
   } else {
-    constexpr double kGlobalSlowdown = 1.2;
     enter(Path::kCluster, Transport::kCluster, device.resident_clusters[heads], 1);
     enter(Path::kGlobal, Transport::kGlobal,
-          device.launches_cooperatively ? device.sm_count / heads : 0, kGlobalSlowdown);
+          device.launches_cooperatively ? device.sm_count / heads : 0, costs.global_slowdown);
   }
   const auto& winner = contest.winner();
   if (!winner) {
@@ -106,7 +111,8 @@ AttentionConfig choose_teams(const AttentionInputs& inputs, const AttentionNorms
 AttentionConfig attention_config(const FlashNormAttentionArguments& arguments,
                                  const DeviceFacts& device) {
   const AttentionConfig config =
-      choose_teams(arguments.inputs, arguments.norms, arguments.request, kForwardGap, device);
+      choose_teams(arguments.inputs, arguments.norms, arguments.request,
+                   arguments.normalized ? kSavingForward : kForward, device);
   require_readable("output", std::optional(arguments.output));
   require_readable("normalized", arguments.normalized);
   return config;
@@ -116,7 +122,7 @@ AttentionConfig attention_config(const FlashNormAttentionBackwardArguments& argu
                                  const DeviceFacts& device) {
   const auto& [grad_q, grad_k, grad_v] = arguments.gradients;
   AttentionConfig config =
-      choose_teams(arguments.inputs, arguments.norms, arguments.request, kBackwardGap, device);
+      choose_teams(arguments.inputs, arguments.norms, arguments.request, kBackward, device);
   require_readable("grad_output", std::optional(arguments.grad_output));
   require_readable("normalized", arguments.normalized);
   require_readable("gradients.q", grad_q);

@@ -39,30 +39,37 @@ FREENORM_DEVICE Sums merge(Sums total, float, Payload payload) {
 //
 // A lane keeps `kBatch` loads in flight. Each costs two registers, and its share of the merge
 // whether or not there is such a peer.
-template <int kRows, int kPeerColumns, int kBatch = 4>
+//
+// A row's two lanes pass the same part, and read alternate peers. With two `kParts`, each has a
+// part of its own instead, and reads every peer.
+template <int kRows, int kPeerColumns, int kBatch = 4, int kParts = 1>
 class RowExchange {
  public:
-  FREENORM_DEVICE RowExchange(const ExchangeParams& params, Peers peers, Mailbox<kRows>& shared,
-                              int warp)
+  using Box = Mailbox<kRows * kParts>;
+
+  FREENORM_DEVICE RowExchange(const ExchangeParams& params, Peers peers, Box& shared, int warp)
       : params_(params), peers_(peers) {
-    Mailbox<kRows>* first = &shared;
+    Box* first = &shared;
     if (params.transport == Transport::kGlobal) {
-      first = static_cast<Mailbox<kRows>*>(params.mailboxes) + peers.team * peers.count;
+      first = static_cast<Box*>(params.mailboxes) + peers.team * peers.count;
     } else if (params.transport == Transport::kCluster) {
       // On sm_90 the rank is one byte of the address, so the CTAs lie evenly spaced.
       first = in_rank(&shared, 0);
       pitch_ =
           reinterpret_cast<std::byte*>(in_rank(&shared, 1)) - reinterpret_cast<std::byte*>(first);
     }
-    first_ = reinterpret_cast<std::byte*>(&first->slots[0][warp * kWarpRows]);
+    first_ = reinterpret_cast<std::byte*>(&first->slots[0][warp * kWarpRows * kParts]);
   }
 
   // Clears the mailbox, if the exchange uses this transport. All peers must have done so, and met
   // at a barrier, before the first receive.
   FREENORM_DEVICE void clear(Transport transport) const {
-    static_assert(kQuadSize == kHalves * kMailboxSlots);
     if (params_.transport == transport) {
-      slot(peers_.rank, quad_lane() / kHalves, lane_index()).store(0, cuda::memory_order_relaxed);
+#pragma unroll
+      for (int index = 0; index < kMailboxSlots; index += kReaders) {
+        slot(peers_.rank, index + reader_of(lane_index()), lane_index())
+            .store(0, cuda::memory_order_relaxed);
+      }
     }
   }
 
@@ -74,7 +81,7 @@ class RowExchange {
     return params_.transport == Transport::kGlobal;
   }
 
-  // A row's two lanes write the same bits, which spares them a branch.
+  // Lanes with the same part write the same bits, which spares them a branch.
   template <class Part>
   FREENORM_DEVICE void send(Part part) const {
     if (has_peers()) {
@@ -103,37 +110,45 @@ class RowExchange {
     int first = 0;
 #pragma unroll 1
     do {
-      total = add_batch(total, add, first + lane / kHalves % kReaders, lane);
+      total = kReaders == 1 && peers_.count - first <= kBatch / 2
+                  ? add_batch<kBatch / 2>(total, add, first, lane)
+                  : add_batch<kBatch>(total, add, first + reader_of(lane), lane);
       first += kBatch * kReaders;
     } while (first < peers_.count);
     ++round_;
-    const auto from_reader = [&](int reader) {
-      return map_floats(total, [&](float value) {
-        return __shfl_sync(kWholeWarp, value, reader * kHalves + lane % kHalves, kQuadSize);
-      });
-    };
-    return merge(from_reader(0), from_reader(1));
+    if constexpr (kReaders == 2) {
+      const auto from_reader = [&](int reader) {
+        return map_floats(total, [&](float value) {
+          return __shfl_sync(kWholeWarp, value, reader * kHalves + lane % kHalves, kQuadSize);
+        });
+      };
+      total = merge(from_reader(0), from_reader(1));
+    }
+    return total;
   }
 
  private:
-  // Two lanes serve each row, and read alternate peers.
-  static constexpr int kReaders = kQuadSize / kHalves;
+  static constexpr int kReaders = kQuadSize / kHalves / kParts;  // Of each part.
+
+  static FREENORM_DEVICE int reader_of(int lane) { return lane / kHalves % kReaders; }
 
   using Atomic = cuda::atomic_ref<Message, cuda::thread_scope_device>;
 
   [[nodiscard]] FREENORM_DEVICE Atomic slot(int peer, std::uint32_t index, int lane) const {
-    const std::uint32_t place = peer * pitch_ + (index * kRows + own_row(lane)) * sizeof(Message);
+    const int message = kParts == 1 ? own_row(lane) : lane;
+    const std::uint32_t place =
+        peer * pitch_ + (index * kRows * kParts + message) * sizeof(Message);
     return Atomic(*reinterpret_cast<Message*>(first_ + place));
   }
 
-  template <class Total, class Add>
+  template <int kLoads, class Total, class Add>
   [[nodiscard]] FREENORM_DEVICE Total add_batch(Total total, Add add, int first_peer,
                                                 int lane) const {
-    Message messages[kBatch];
+    Message messages[kLoads];
     spin_until("a peer's row statistics", [&] {
       bool all_came = true;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
+      for (int i = 0; i < kLoads; ++i) {
         const int peer = first_peer + i * kReaders;
         messages[i] = peer < peers_.count
                           ? slot(peer, slot_of(round_), lane).load(cuda::memory_order_relaxed)
@@ -144,7 +159,7 @@ class RowExchange {
     });
     const auto columns_left = static_cast<float>(params_.columns - first_peer * kPeerColumns);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kLoads; ++i) {
       const float columns =
           fminf(fmaxf(columns_left - i * kReaders * kPeerColumns, 0), kPeerColumns);
       total = add(total, columns, unseal(messages[i]));
@@ -155,7 +170,7 @@ class RowExchange {
   const ExchangeParams& params_;
   Peers peers_;
   std::byte* first_;  // The warp's rows in the first peer's mailbox.
-  std::uint32_t pitch_ = sizeof(Mailbox<kRows>);
+  std::uint32_t pitch_ = sizeof(Box);
   std::uint32_t round_ = 0;
 };
 

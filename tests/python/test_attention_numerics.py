@@ -139,6 +139,14 @@ def test_gradients_with_a_large_mean(path, dtype, pre_norm):
     path.check_gradients(call | {"q": 1024 + 64 * call["q"]})
 
 
+def test_gradients_of_rows_whose_rstd_squared_underflows(path):
+    call = make_call(path.device, heads=2, post_norm=None, outer_residual=False)
+    upstream = upstream_for(call) * 2**-16
+    small = path.gradients(call | {"eps": 0}, upstream)[0]
+    large = path.gradients(call | {"eps": 0, "q": call["q"] * 2**57}, upstream)[0]
+    assert (large.double() * 2**57 - small).norm() < 2**-8 * small.double().norm()
+
+
 @pytest.mark.parametrize("pre_norm", ["layer", "rms", None])
 def test_gradients_where_one_value_dominates_each_row(path, dtype, pre_norm):
     """Its gradient is then a small difference, in which a rounding of the kept rows would show."""

@@ -206,8 +206,8 @@ def test_a_worker_that_fails_does_not_stop_the_benchmark():
 @pytest.mark.hopper
 def test_info_and_the_demo_use_the_fused_path(command):
     info = command("info")
-    assert "fused kernels" in info
-    assert "attention in bf16 and fp16: a fused" in info
+    assert "linear layers in bf16 and fp16: fused kernels" in info
+    assert "attention in bf16 and fp16: fused kernels" in info
     assert command("demo").count("fused:  yes") == 5
 
 

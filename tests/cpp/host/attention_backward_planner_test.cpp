@@ -40,7 +40,9 @@ TEST(AttentionBackwardPlanner, LaysOutTheTeamsOfTheForwardPassInAWorkspaceThatTh
                                      .heads = 1 + i % most_heads,
                                      .keys = log_uniform(7, random),
                                      .is_packed = i % 3 == 0};
-      const AttentionConfig forward = attention_config(attention_arguments(extents), device);
+      FlashNormAttentionArguments inference = attention_arguments(extents);
+      inference.normalized.reset();
+      const AttentionConfig forward = attention_config(inference, device);
       const AttentionConfig config =
           attention_config(attention_backward_arguments(extents), device);
       ASSERT_EQ(config.plan.operation, Operation::kAttentionBackward);

@@ -80,6 +80,14 @@ TEST(AttentionPlanner, ExchangesOnlyForANorm) {
   EXPECT_EQ(plan_of(call).ctas, kH200.sm_count);
 }
 
+// Clusters of four leave 12 SMs idle.
+TEST(AttentionPlanner, PrefersClustersWhereItsMessagesWouldQueueBehindTheSavedRows) {
+  Call call = large_call(4);
+  EXPECT_EQ(plan_of(call).path, Path::kCluster);
+  call.normalized.reset();
+  EXPECT_EQ(plan_of(call).path, Path::kGlobal);
+}
+
 TEST(AttentionPlanner, UsesTheOnlyTransportThatADeviceHas) {
   EXPECT_EQ(plan_of(large_call(4), kNoClusters).path, Path::kGlobal);
   EXPECT_EQ(plan_of(large_call(8), kPartition).path, Path::kGlobal);
