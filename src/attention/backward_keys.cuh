@@ -1,4 +1,4 @@
-// The backward kernel's first two warpgroups: all the products, and the pre-norm's backward pass.
+// The backward kernel's first two warpgroups, which compute all the products.
 //
 // Each owns 64 keys, and keeps their gradients in registers for as long as a piece lasts. It finds
 // its scores transposed, so that they and their gradient are the first operands of those products.
@@ -8,10 +8,9 @@
 //   grad_V     += activation(scores) @ grad_z
 //   grad_K     += grad_scores @ n
 //   grad_n      = grad_scores.T @ K + grad_z        Here each takes 64 columns, and all the keys.
-//   grad_q      = the pre-norm's backward pass over grad_n, plus grad_output
 #pragma once
 
-#include "attention/backward_storage.cuh"
+#include "attention/backward_finish.cuh"
 #include "attention/score_activation.h"
 #include "attention/token_writer.cuh"
 #include "hopper/wgmma.cuh"
@@ -32,9 +31,8 @@ class KeyOwner {
       : params_(params),
         grads_(grads),
         storage_(storage),
-        exchange_(exchange),
+        finisher_(params, grads, storage, exchange, warp),
         stages_(storage.stage_ring()),
-        keys_(storage.key_ring()),
         options_(params.options),
         panel_(storage.grad_scores[warp]),
         head_(head),
@@ -42,8 +40,7 @@ class KeyOwner {
         group_(warp / kWarpsPerGroup) {}
 
   FREENORM_DEVICE void run() {
-    storage_.grad_pre_gain[warp_].clear();
-    storage_.grad_pre_bias[warp_].clear();
+    finisher_.clear_totals();
     for (std::uint32_t tile = 0;; ++tile) {
       index_ = tile % kTileStages;
       wait("a prepared tile", storage_.prepared[index_], tile / kTileStages % 2);
@@ -52,7 +49,7 @@ class KeyOwner {
         break;
       }
       if (ticket_.starts_piece) {
-        keys_.take();
+        storage_.keys.wait_until_full(pieces_++);
       }
       differentiate();
       if (ends_piece()) {
@@ -60,24 +57,13 @@ class KeyOwner {
         store(grads_.grad_k, grad_k_);
       }
     }
-    write(storage_.grad_pre_gain[warp_], grads_.pre_gain_parts);
-    write(storage_.grad_pre_bias[warp_], grads_.pre_bias_parts);
+    finisher_.write_totals();
   }
 
  private:
-  struct Queries {
-    PackedSquare q;
-    PerRow<RowScaling> scalings;
-  };
-
   [[nodiscard]] FREENORM_DEVICE TileStage& stage() const { return storage_.stages[index_]; }
   [[nodiscard]] FREENORM_DEVICE bool ends_piece() const { return ticket_.rows <= kTileRows; }
   [[nodiscard]] FREENORM_DEVICE int first_row() const { return warp_ % kWarpsPerGroup * kWarpRows; }
-
-  // The warp's rows, in its warpgroup's columns.
-  [[nodiscard]] FREENORM_DEVICE Panel<Element> panel_of(std::byte* tile) const {
-    return Panel<Element>(tile + warp_ * kPanelBytes);
-  }
 
   // All the key warps arrive and wait.
   static FREENORM_DEVICE void meet() {
@@ -115,31 +101,30 @@ class KeyOwner {
     });
     panel_.write_all(pack<Element>(grad_weights));
     const PackedSquare weights = pack<Element>(scores);
-    const PackedSquare grad_z = panel_of(stage().grad_z).read_all();
+    const PackedSquare grad_z = finisher_.panel_of(stage().grad_z).read_all();
     if (grads_.grad_v.wanted()) {
       start_adding(grad_v_, weights, stage().grad_z);
     }
     hand_to_copy_engine();  // And to the tensor cores.
     Square grad_n = unpack<Element>(grad_z);
-    const Queries queries = read_queries();  // The next products leave shared memory no time.
+    const auto queries =
+        finisher_.read_queries(index_);  // The next products leave shared memory no time.
     meet();  // Guards reading the scores' gradient, and overwriting the half sums.
 
     if (grads_.needs_grad_n) {
       start_grad_n(grad_n);
       start_grad_k();
-      finish_rows(grad_n, queries);
+      wait_for_multiplies<1>(grad_n);
+      storage_.keys.release(pieces_ - 1, ends_piece());
+      finisher_.finish(
+          grad_n, queries, stage(), [&] { finish_products(); }, [&] { release_stage(); });
       store_grad_q(pack<Element>(grad_n));
     } else {
-      keys_.release(0, ends_piece());
+      storage_.keys.release(pieces_ - 1, ends_piece());
       start_grad_k();
       finish_products();
       release_stage();
     }
-  }
-
-  [[nodiscard]] FREENORM_DEVICE Queries read_queries() const {
-    const RowScaling* scalings = storage_.scalings[index_] + first_row();
-    return {panel_of(stage().q).read_all(), {scalings[fragment_row(0)], scalings[fragment_row(1)]}};
   }
 
   FREENORM_DEVICE void start_grad_k() {
@@ -183,90 +168,6 @@ class KeyOwner {
         [&](int box) { return b + box * kBoxBytes; }, options_.inner_residual);
   }
 
-  // Turns grad_n into grad_q. The scores' gradient may then be overwritten.
-  FREENORM_DEVICE void finish_rows(Square& gradient, const Queries& queries) {
-    if (options_.has_pre_norm) {
-      through_pre_norm(gradient, queries);
-    } else {
-      wait_for_grad_n(gradient);
-      finish_products();
-      add_residual(gradient, {1, 1});
-    }
-  }
-
-  FREENORM_DEVICE void wait_for_grad_n(Square& grad_n) const {
-    wait_for_multiplies<1>(grad_n);
-    keys_.release(0, ends_piece());
-  }
-
-  // To the gradient times `scales`. It is the last use of the stage.
-  FREENORM_DEVICE void add_residual(Square& gradient, PerRow<float> scales) {
-    with_flag(options_.outer_residual, [&](auto adds) {
-      for_each_strip(gradient, [&](Strip& strip, int group) {
-        const Strip residual = adds ? panel_of(stage().grad_output).read(group) : Strip{};
-        strip.for_each([&](float2& pair, int in_strip, int half) {
-          const float2 addend = residual.pairs[in_strip][half];
-          pair = {fmaf(pair.x, scales.half[half], addend.x),
-                  fmaf(pair.y, scales.half[half], addend.y)};
-        });
-      });
-    });
-    release_stage();
-  }
-
-  // All that needs no sums is done while the other heads answer.
-  FREENORM_DEVICE void through_pre_norm(Square& gradient, const Queries& queries) {
-    const auto& [upper, lower] = queries.scalings.half;
-    const PerRow<float> means{upper.mean, lower.mean};
-    const PerRow<float> rstd{upper.rstd, lower.rstd};
-    const auto centered_at = [&](int group) {
-      return centered(unpack<Element>(queries.q.strip(group)), means);
-    };
-    wait_for_grad_n(gradient);
-    if (grads_.needs_pre_affine) {
-      through_affine(gradient, rstd, centered_at);
-    }
-    Square q;
-    PerRow<float> products{};
-    for_each_strip(q, [&](Strip& strip, int group) {
-      strip = centered_at(group);
-      add_products(products, gradient.strip(group), strip);
-    });
-    const float values =
-        own_row_sum(lane_sums(gradient, [](float sum, float g) { return sum + g; }));
-    const GradientSums head =
-        over_head({options_.subtracts_mean ? values : 0, own_row_sum(products) * rstd.own()});
-    exchange_.send(head);
-    scale_rows(q, rstd);
-    add_residual(gradient, rstd);
-
-    const InputGradient own = input_gradient(exchange_.receive(head), params_.columns, rstd.own());
-    const PerRow<Correction> rest = share_in_quad(Correction{own.of_normalized, own.offset});
-    gradient.for_each([&](float2& pair, int group, int half) {
-      const float2 normalized = q.pairs[group][half];
-      pair += float2{rest.half[half](normalized.x), rest.half[half](normalized.y)};
-    });
-  }
-
-  template <class CenteredAt>
-  FREENORM_DEVICE void through_affine(Square& gradient, PerRow<float> rstd,
-                                      CenteredAt centered_at) const {
-    for_each_strip(gradient, [&](Strip& strip, int group) {
-      Strip normalized = centered_at(group);
-      scale_rows(normalized, rstd);
-      storage_.grad_pre_bias[warp_].add(strip, group);
-      storage_.grad_pre_gain[warp_].add(strip * normalized, group);
-      storage_.norms.pre_gain.template part<kBoxEdge>(group_).scale(strip, group);
-    });
-  }
-
-  FREENORM_DEVICE GradientSums over_head(GradientSums own) {
-    const int row = first_row() + own_row();
-    storage_.half_sums[group_][row] = own;
-    finish_products();
-    return merge(storage_.half_sums[0][row], storage_.half_sums[1][row]);
-  }
-
   FREENORM_DEVICE void store_grad_q(const PackedSquare& grad_q) const {
     const int entry = params_.schedule.sequences.batch_entry(ticket_.sequence);
     RowWriter<Element>(grads_.grad_q, {entry, head_, ticket_.row + first_row(), group_ * kBoxEdge},
@@ -293,24 +194,18 @@ class KeyOwner {
     });
   }
 
-  FREENORM_DEVICE void write(ColumnTotals<kBoxEdge>& totals, float* parts) const {
-    if (parts != nullptr) {
-      totals.write(parameter_part(parts, warp_) + group_ * kBoxEdge);
-    }
-  }
-
   const AttentionParams& params_;
   const AttentionBackwardParams& grads_;
   BackwardStorage& storage_;
-  BackwardExchange exchange_;
+  RowFinisher<Element> finisher_;
   StageRing stages_;
-  StageRing keys_;
   BlockOptions options_;
   Panel<Element> panel_;
   int head_;
   int warp_;
   int group_;
-  int index_ = 0;  // Of the tile's stage.
+  std::uint32_t pieces_ = 0;  // That have started.
+  int index_ = 0;             // Of the tile's stage.
   BackwardTicket ticket_;
   Accumulator<kHeadSize> grad_k_;
   Accumulator<kHeadSize> grad_v_;

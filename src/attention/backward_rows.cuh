@@ -22,7 +22,6 @@ class RowPreparer {
         exchange_(exchange),
         stages_(storage.stage_ring()),
         loads_(storage.stage_ring()),
-        keys_(storage.key_ring()),
         head_(head),
         warp_(warp % kWarpsPerGroup) {}
 
@@ -38,8 +37,9 @@ class RowPreparer {
         }
         prepare(ticket);
         if (is_producer() && ticket.starts_piece) {  // The last piece is about to release its keys.
-          keys_.produce(2 * kKeysBytes,
-                        [&](Stage stage) { for_each_key_box(ticket.sequence, into(stage)); });
+          storage_.keys.produce(pieces_++, 2 * kKeysBytes, [&](Barrier& full) {
+            for_each_key_box(ticket.sequence, into({storage_.k, &full}));
+          });
         }
       }
     });
@@ -267,7 +267,7 @@ class RowPreparer {
   BackwardExchange exchange_;
   StageRing stages_;
   StageRing loads_;  // This and the next are the producer's.
-  StageRing keys_;
+  std::uint32_t pieces_ = 0;
   int head_;
   int warp_;
   TileStage* stage_ = nullptr;

@@ -3,6 +3,7 @@
 
 #include "attention/backward_params.h"
 #include "attention/head_norms.cuh"
+#include "hopper/dealt_ring.cuh"
 #include "hopper/stage_ring.cuh"
 #include "norm/column_totals.cuh"
 #include "norm/fragment_norm.cuh"
@@ -56,22 +57,19 @@ struct BackwardStorage {
   ColumnTotals<kBoxEdge> grad_pre_bias[kKeyWarps];
   ColumnTotals<kBoxEdge> grad_post_gain[kWarpsPerGroup][kHeadBoxes];
 
-  RingBarriers<1> key_barriers;  // K and V together. The key warps are the consumers.
+  DealtRing<1, 1>
+      keys;  // K and V together, a turn for each piece. The key warps are the consumers.
   // The preparing warps wait for a stage to be full, and the key warps release it. In between, each
   // of the first arrives at `prepared`, and the second wait. That guards their use of the stage.
   RingBarriers<kTileStages> stage_barriers;
   Barrier prepared[kTileStages];
 
   FREENORM_DEVICE void initialize() {
-    key_barriers.initialize(kKeyWarps, 1);
+    keys.initialize(kKeyWarps);
     stage_barriers.initialize(kKeyWarps, 1);
     for (Barrier& barrier : prepared) {
       barrier.init(kWarpsPerGroup);
     }
-  }
-
-  FREENORM_DEVICE StageRing key_ring() {
-    return {{k, 1, 2 * kKeysBytes}, key_barriers, Sharers::only_this_cta()};
   }
 
   FREENORM_DEVICE StageRing stage_ring() {

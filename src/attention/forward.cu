@@ -51,7 +51,7 @@ class ForwardConsumer {
         warp_(warp) {}
 
   FREENORM_DEVICE void run() {
-    next_.exchange(next_.measure(), 0);
+    next_.exchange(next_.measure(next_.sum()), 0);
     QueryTile tile = next_.read();
     hand_to_copy_engine();
     while (tile.ticket.rows > 0) {
@@ -78,7 +78,7 @@ class ForwardConsumer {
     panel().write_all(tile.q.part<kBoxEdge>(1));
     Rows scores;
     start<Major::K>(scores, n, ticket_.key_turn, false);
-    const Moments next_moments = next_.measure();
+    const PerRow<Sums> next_sums = next_.sum();
     with_score_activation(params_.activation, params_.scale, [&](auto activation) {
       finish(scores, ticket_.key_turn);  // Only here, so that the product hides the jump.
       scores.for_each(
@@ -88,13 +88,14 @@ class ForwardConsumer {
 
     Rows rows = unpack<Element>(n);  // The tensor cores add the inner residual, or ignore it.
     start<Major::MN>(rows, weights, ticket_.key_turn + 1, options_.inner_residual);
-    const PackedFragment<kBoxEdge> q[] = {tile.q.part<kBoxEdge>(0), panel().read_all()};
     if (results_.saves && head_ == params_.heads - 1) {  // The first has the other statistic.
       const RowScaling own = next_.latest_scalings().own();
       record(results_.statistics.pre_mean, own.mean);
       record(results_.statistics.pre_rstd, own.rstd);
     }
+    const Moments next_moments = next_.measure(next_sums);
     finish(rows, ticket_.key_turn + 1);
+    const PackedFragment<kBoxEdge> q[] = {tile.q.part<kBoxEdge>(0), panel().read_all()};
 
     if (options_.has_pre_norm || options_.has_post_norm) {
       const PerRow<float> rstd = next_.exchange(next_moments, own_sums(rows, false).squares);

@@ -28,7 +28,7 @@ struct QueryTile {
   PerRow<RowScaling> scalings;
 };
 
-// Each member is for a whole warp, which calls the first four in order for every tile. After the
+// Each member is for a whole warp, which calls the first five in order for every tile. After the
 // last, they work on whatever the stage holds.
 template <class Element>
 class Lookahead {
@@ -45,15 +45,19 @@ class Lookahead {
         first_row_(warp % kWarpsPerGroup * kWarpRows),
         turn_(warp / kWarpsPerGroup) {}
 
-  // Waits for the tile. Returns the moments of the lane's own row, within this head.
-  [[nodiscard]] FREENORM_DEVICE Moments measure() const {
+  // Waits for the tile.
+  [[nodiscard]] FREENORM_DEVICE PerRow<Sums> sum() const {
     signals_.queries.wait_until_full(turn_);
-    if (!options_.has_pre_norm) {
-      return {kHeadSize};
-    }
-    return own_moments<kHeadSize>(
-        [&](int group) { return unpack<Element>(rows().read_packed(group)); },
-        options_.subtracts_mean);
+    return options_.has_pre_norm ? lane_sums_of<kHeadSize>([&](int group) { return strip(group); })
+                                 : PerRow<Sums>{};
+  }
+
+  // The moments of the lane's own row, within this head.
+  [[nodiscard]] FREENORM_DEVICE Moments measure(PerRow<Sums> sums) const {
+    return options_.has_pre_norm
+               ? own_moments<kHeadSize>(
+                     sums, [&](int group) { return strip(group); }, options_.subtracts_mean)
+               : Moments{kHeadSize};
   }
 
   // Takes those, and the same row's sum of squares for the post-norm, whose rstd it returns.
@@ -87,6 +91,10 @@ class Lookahead {
   [[nodiscard]] FREENORM_DEVICE PanelRow<Element> rows() const {
     return PanelRow<Element>(stages_.queries[signals_.queries.stage_of(turn_)] +
                              first_row_ * kLineBytes);
+  }
+
+  [[nodiscard]] FREENORM_DEVICE Strip strip(int first_group) const {
+    return unpack<Element>(rows().read_packed(first_group));
   }
 
   // Heads are equally wide, so any one's mean is near enough to the token's to sum around, which is

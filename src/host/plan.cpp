@@ -9,6 +9,10 @@ std::string grid_of(const Plan& plan) {
          std::to_string(plan.ctas) + " CTAs in clusters of " + std::to_string(plan.cluster_size);
 }
 
+bool is_attention(Operation operation) {
+  return operation == Operation::kAttention || operation == Operation::kAttentionBackward;
+}
+
 const char* fusion_of(Operation operation) {
   switch (operation) {
     case Operation::kAttention:
@@ -49,7 +53,7 @@ std::string Plan::kernel() const {
   const std::string whole_rows = fusion_of(operation) + (": " + grid);
   switch (path) {
     case Path::kOneTile:
-      return whole_rows + (operation >= Operation::kAttention ? "" : ", one tile spans a row");
+      return whole_rows + (is_attention(operation) ? "" : ", one tile spans a row");
     case Path::kCluster:
       return whole_rows + ", rows reduced through distributed shared memory";
     case Path::kGlobal:

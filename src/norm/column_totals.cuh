@@ -6,12 +6,16 @@
 
 namespace freenorm::detail {
 
-// In shared memory. Each member is for a whole warp, in which a column always falls to one lane.
+// In shared memory. Each member is for a whole warp. A lane has a total of its own in each strip:
+// one column, over half of the rows. So adding takes no branch, and strips overlap.
 template <int kColumns>
 class ColumnTotals {
  public:
   FREENORM_DEVICE void clear() {
-    for_each_own([&](int column) { totals_[column] = 0; });
+#pragma unroll
+    for (auto& strip : totals_) {
+      strip[fresh_lane_index()] = 0;
+    }
   }
 
   FREENORM_DEVICE void add(Strip strip, int first_group) {
@@ -19,36 +23,28 @@ class ColumnTotals {
       const auto& [upper, lower] = strip.pairs[group];
       return trade(upper.x + lower.x, upper.y + lower.y, kQuadSize);
     };
-    float sum = trade(of_group(0), of_group(1), 2 * kQuadSize);
-    sum += __shfl_xor_sync(kWholeWarp, sum, kHalfWarp);
-    if (lane_index() < kHalfWarp) {
-      totals_[first_group * kGroupColumns + own_column()] += sum;
-    }
+    totals_[first_group / Strip::kGroups][lane_index()] +=
+        trade(of_group(0), of_group(1), 2 * kQuadSize);
   }
 
-  FREENORM_DEVICE void write(float* destination) {
-    for_each_own([&](int column) { destination[column] = totals_[column]; });
+  FREENORM_DEVICE void write(float* destination) const {
+    const int lane = fresh_lane_index();
+    const int column =
+        lane / (2 * kQuadSize) * kGroupColumns + lane % kQuadSize * 2 + lane / kQuadSize % 2;
+#pragma unroll
+    for (int strip = 0; strip < kColumns / kStripColumns; ++strip) {
+      const float own = totals_[strip][lane];
+      const float total = own + __shfl_xor_sync(kWholeWarp, own, kHalfWarp);
+      if (lane < kHalfWarp) {
+        destination[strip * kStripColumns + column] = total;
+      }
+    }
   }
 
  private:
-  // Within a strip.
-  static FREENORM_DEVICE int own_column() {
-    const int lane = fresh_lane_index();
-    return lane / (2 * kQuadSize) * kGroupColumns + lane % kQuadSize * 2 + lane / kQuadSize % 2;
-  }
+  static constexpr int kStripColumns = Strip::kGroups * kGroupColumns;
 
-  template <class Function>
-  static FREENORM_DEVICE void for_each_own(Function function) {
-    if (fresh_lane_index() < kHalfWarp) {
-#pragma unroll
-      for (int first = 0; first < kColumns; first += 2 * kGroupColumns) {
-        function(first + own_column());
-      }
-    }
-    __syncwarp();
-  }
-
-  float totals_[kColumns];
+  float totals_[kColumns / kStripColumns][kWarpSize];
 };
 
 }  // namespace freenorm::detail

@@ -7,6 +7,7 @@
 #include "hopper/row_dots.cuh"
 #include "norm/held_part.h"
 #include "norm/pivoted_sums.h"
+#include "norm/strip_gradient.cuh"
 
 namespace freenorm::detail {
 
@@ -126,30 +127,38 @@ FREENORM_DEVICE void with_normalizer(PerRow<RowScaling> rows, Use use) {
   }
 }
 
-// The moments of the lane's own row in the strips `strip_at(first_group)`. A row with a large mean
-// is measured again around a pivot. Any other gets a pivot of zero, and so the same bits whatever
-// its neighbours are.
+// The lane's share of the sums of each row of the strips `strip_at(first_group)`.
 template <int kColumns, class StripAt>
-FREENORM_DEVICE Moments own_moments(StripAt strip_at, bool subtracts_mean) {
-  const auto sums_of = [&](auto center) {
-    PerRow<Sums> sums;
+FREENORM_DEVICE PerRow<Sums> lane_sums_of(StripAt strip_at) {
+  PerRow<Sums> sums;
 #pragma unroll
-    for (int group = 0; group < kColumns / kGroupColumns; group += Strip::kGroups) {
-      strip_at(group).for_each([&](float2 pair, int, int half) {
-        sums.half[half].add(center(pair.x, half));
-        sums.half[half].add(center(pair.y, half));
-      });
-    }
-    const auto& [upper, lower] = sums.half;
+  for (int group = 0; group < kColumns / kGroupColumns; group += Strip::kGroups) {
+    strip_at(group).for_each([&](float2 pair, int, int half) {
+      sums.half[half].add(pair.x);
+      sums.half[half].add(pair.y);
+    });
+  }
+  return sums;
+}
+
+// The moments of the lane's own row, from those sums around zero. A row with a large mean is
+// measured again around a pivot. Any other gets a pivot of zero, and so the same bits whatever its
+// neighbours are.
+template <int kColumns, class StripAt>
+FREENORM_DEVICE Moments own_moments(PerRow<Sums> around_zero, StripAt strip_at,
+                                    bool subtracts_mean) {
+  const auto over_quad = [](PerRow<Sums> lane) {
+    const auto& [upper, lower] = lane.half;
     return Sums{own_row_sum({upper.values, lower.values}),
                 own_row_sum({upper.squares, lower.squares})};
   };
-  Sums sums = sums_of([](float value, int) { return value; });
+  Sums sums = over_quad(around_zero);
   sums.values = subtracts_mean ? sums.values : 0;
   const float pivot = subtracts_mean ? pivot_for(sums, kColumns) : 0;
   if (__builtin_expect(__any_sync(kWholeWarp, pivot != 0), 0)) {
     const PerRow<float> pivots = share_in_quad(pivot);
-    sums = sums_of([&](float value, int half) { return value - pivots.half[half]; });
+    sums = over_quad(
+        lane_sums_of<kColumns>([&](int group) { return centered(strip_at(group), pivots); }));
   }
   return moments_around(pivot, kColumns, sums.values, sums.squares);
 }

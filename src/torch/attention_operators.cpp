@@ -54,7 +54,7 @@ struct Call {
 template <Purpose kPurpose>
 auto attention(const Call& call, const Integers& request, bool keeps) {
   const DeviceGuard guard(call.q.get_device_index());
-  Operands operands(call.q, kPurpose);
+  Operands operands(call.q, kPurpose, "q");
   const AttentionInputs inputs = call.inputs(operands);
   const auto statistic = [&](bool has_norm) {
     return operands.vector_result(
@@ -84,7 +84,7 @@ auto attention_backward(const Call& call, const Integers& request, const Tensor&
                         const OptionalTensor& pre_rstd, const OptionalTensor& post_rstd,
                         std::int64_t wanted) {
   const DeviceGuard guard(call.q.get_device_index());
-  Operands operands(call.q, Purpose::kRun);
+  Operands operands(call.q, Purpose::kRun, "q");
   const auto wants = [&](int result) { return (wanted >> result & 1) != 0; };
   const auto of_parameter = [&](int result, const OptionalTensor& parameter) {
     return parameter && wants(result)

@@ -64,10 +64,10 @@ void raise_unless_ok(const Status& status) {
   }
 }
 
-Operands::Operands(const Tensor& x, Purpose purpose) : x_(x), purpose_(purpose) {
+Operands::Operands(const Tensor& x, Purpose purpose, const char* name) : x_(x), purpose_(purpose) {
   // The core would refuse this too, but only after the results had been allocated.
   const Matrix shape = packed_like(x);
-  raise_unless_ok(status_of([&] { validate_extents("x", shape.rows, shape.columns); }));
+  raise_unless_ok(status_of([&] { validate_extents(name, shape.rows, shape.columns); }));
 }
 
 void Operands::require_same_device(const Tensor& tensor) const {

@@ -27,7 +27,7 @@ void raise_unless_ok(const Status& status);
 class Operands {
  public:
   // Every tensor must be on the device of `x`.
-  Operands(const Tensor& x, Purpose purpose);
+  Operands(const Tensor& x, Purpose purpose, const char* name = "x");
 
   ConstMatrix matrix(const Tensor& tensor);
   ConstMatrix weight(const Tensor& tensor);  // May also stay column-major.
