@@ -45,7 +45,7 @@ class Lookahead {
         first_row_(warp % kWarpsPerGroup * kWarpRows),
         turn_(warp / kWarpsPerGroup) {}
 
-  // Waits for the tile.
+  // Waits for the tile. This and the next are apart so that each product can hide one.
   [[nodiscard]] FREENORM_DEVICE PerRow<Sums> sum() const {
     signals_.queries.wait_until_full(turn_);
     return options_.has_pre_norm ? lane_sums_of<kHeadSize>([&](int group) { return strip(group); })
