@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/backward_storage.cuh"
+#include "hopper/panel.cuh"
 #include "hopper/tma.cuh"
 
 namespace freenorm::detail {

@@ -28,8 +28,8 @@ struct QueryTile {
   PerRow<RowScaling> scalings;
 };
 
-// Each member is for a whole warp, which calls the first five in order for every tile. After the
-// last, they work on whatever the stage holds.
+// Each member is for a whole warp, which calls the first five in order for every tile. With no
+// norm, it may skip `exchange`. After the last tile, they work on whatever the stage holds.
 template <class Element>
 class Lookahead {
  public:

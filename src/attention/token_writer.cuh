@@ -1,6 +1,9 @@
 // Stores results that are shaped like q.
 #pragma once
 
+#include <cstdint>
+#include <type_traits>
+
 #include "attention/attention_params.h"
 #include "hopper/panel.cuh"
 #include "hopper/tma.cuh"

@@ -9,8 +9,8 @@
 
 namespace freenorm::detail {
 
-// Each member is for a whole warp. A lane reads exactly the elements that it would write, so it may
-// update them in place.
+// Each member is for a whole warp. Reading a strip, a lane gets exactly the elements that it would
+// write, so it may update them in place.
 template <class Element>
 class Panel {
  public:
