@@ -31,13 +31,12 @@ def faults(name: str, code: str) -> list[str]:
     batches = re.findall(r"WARPGROUP\.ARRIVE.*?gsb0", code, re.DOTALL)
     batches = [batch for batch in batches if "gdesc[URZ]" not in batch]  # See start_nothing.
     found = []
-    if "PreNorm" in name:
-        # It issues a block's four wgmma singly, to measure its rows in between. Serialised, each
-        # would have a wait of its own.
-        serialised = 2 * code.count("WARPGROUP.DEPBAR") > code.count("HGMMA")
-    else:
-        serialised = any(batch.count("HGMMA") < 2 for batch in batches)
-    if not batches or serialised:
+    # A block is four wgmma. Serialised, each would have a wait of its own. Attention repeats its
+    # waits for each activation, so their number says nothing there.
+    serialised = "gemm_kernel" in name and 2 * code.count("WARPGROUP.DEPBAR") > code.count("HGMMA")
+    # Only the pre-norm issues them singly, to measure its rows in between.
+    split = "PreNorm" not in name and any(batch.count("HGMMA") < 2 for batch in batches)
+    if not batches or serialised or split:
         found.append("its wgmma are not issued in batches")
     if any(batch.count("R2UR") > batch.count("HGMMA") for batch in batches):
         found.append("its ring has left the uniform registers; see in_one_lane")
