@@ -50,7 +50,7 @@ struct AttentionForwardParams {
   Heads output;
   Heads normalized;  // With null data if it is not wanted.
   TokenStatistics<float> statistics;
-  bool saves;  // Any of the last two.
+  bool saves_statistics;  // Any of them.
 };
 
 // What the host needs to launch one. Its arguments are AttentionParams and those of its pass.

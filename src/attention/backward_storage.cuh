@@ -57,8 +57,8 @@ struct BackwardStorage {
   ColumnTotals<kBoxEdge> grad_pre_bias[kKeyWarps];
   ColumnTotals<kBoxEdge> grad_post_gain[kWarpsPerGroup][kHeadBoxes];
 
-  DealtRing<1, 1>
-      keys;  // K and V together, a turn for each piece. The key warps are the consumers.
+  // K and V together, a turn for each piece. The key warps are the consumers.
+  DealtRing<1, 1> keys;
   // The preparing warps wait for a stage to be full, and the key warps release it. In between, each
   // of the first arrives at `prepared`, and the second wait. That guards their use of the stage.
   RingBarriers<kTileStages> stage_barriers;

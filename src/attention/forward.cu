@@ -88,7 +88,8 @@ class ForwardConsumer {
 
     Rows rows = unpack<Element>(n);  // The tensor cores add the inner residual, or ignore it.
     start<Major::MN>(rows, weights, ticket_.key_turn + 1, options_.inner_residual);
-    if (results_.saves && head_ == params_.heads - 1) {  // The first has the other statistic.
+    // The last head records these, and the first the post-norm's.
+    if (results_.saves_statistics && head_ == params_.heads - 1) {
       const RowScaling own = next_.latest_scalings().own();
       record(results_.statistics.pre_mean, own.mean);
       record(results_.statistics.pre_rstd, own.rstd);
@@ -101,7 +102,7 @@ class ForwardConsumer {
       const PerRow<float> rstd = next_.exchange(next_moments, own_sums(rows, false).squares);
       if (options_.has_post_norm) {
         scale_rows(rows, rstd);
-        if (results_.saves && head_ == 0) {
+        if (results_.saves_statistics && head_ == 0) {
           record(results_.statistics.post_rstd, rstd.own());
         }
       }

@@ -9,6 +9,17 @@
 
 namespace freenorm::detail {
 
+// For a whole warp: the first `kColumns` of a Panel or a PanelRow.
+template <int kColumns, class Source>
+FREENORM_DEVICE PackedFragment<kColumns> read_strips(const Source& source) {
+  PackedFragment<kColumns> values;
+#pragma unroll
+  for (int group = 0; group < values.kGroups; group += Strip::kGroups) {
+    values.set_strip(group, source.read_packed(group));
+  }
+  return values;
+}
+
 // Each member is for a whole warp. Reading a strip, a lane gets exactly the elements that it would
 // write, so it may update them in place.
 template <class Element>
@@ -72,12 +83,7 @@ class Panel {
   }
 
   [[nodiscard]] FREENORM_DEVICE PackedFragment<kColumns> read_all() const {
-    PackedFragment<kColumns> values;
-#pragma unroll
-    for (int group = 0; group < kGroups; group += Strip::kGroups) {
-      values.set_strip(group, read_packed(group));
-    }
-    return values;
+    return read_strips<kColumns>(*this);
   }
 
   FREENORM_DEVICE void write_all(const PackedFragment<kColumns>& values) const {
@@ -132,12 +138,7 @@ class PanelRow {
 
   template <int kColumns>
   [[nodiscard]] FREENORM_DEVICE PackedFragment<kColumns> read_all() const {
-    PackedFragment<kColumns> rows;
-#pragma unroll
-    for (int group = 0; group < rows.kGroups; group += Strip::kGroups) {
-      rows.set_strip(group, read_packed(group));
-    }
-    return rows;
+    return read_strips<kColumns>(*this);
   }
 
  private:

@@ -16,8 +16,7 @@ void run(const FlashNormAttentionArguments& arguments, const AttentionConfig& co
       .normalized = arguments.normalized.value_or(Heads{}),
       .statistics = {floats_of(arguments.pre_mean), floats_of(arguments.pre_rstd),
                      floats_of(arguments.post_rstd)},
-      .saves =
-          arguments.normalized || arguments.pre_mean || arguments.pre_rstd || arguments.post_rstd};
+      .saves_statistics = arguments.pre_mean || arguments.pre_rstd || arguments.post_rstd};
   launcher.launch_attention(arguments.inputs, arguments.norms, config, workspace.data, &results,
                             stream);
 }
