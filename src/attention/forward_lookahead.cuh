@@ -65,6 +65,7 @@ class Lookahead {
     const bool has_post_norm = quad_lane() >= kHalves;
     const Moments token = over_heads(has_post_norm ? Moments{kHeadSize, 0, squares} : next);
     const float eps = has_post_norm ? params_.post_norm.eps : params_.pre_norm.eps;
+    __syncwarp();  // Every lane has read the latest scalings.
     reinterpret_cast<RowScaling*>(scalings_)[lane_index()] = {token.mean, rstd(token, eps)};
     __syncwarp();
     const PerRow<RowScaling> rows = scalings_[quad_index()].post_norm;
