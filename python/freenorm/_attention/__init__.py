@@ -1,4 +1,4 @@
-"""Attention with an elementwise activation, alone or between two norms."""
+"""Attention with softmax or an elementwise activation, alone or between two norms."""
 
 from freenorm._attention.functions import flash_norm_attention, gdpa
 from freenorm._attention.paths import plan_attention

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from freenorm import _plan
 from freenorm._attention import operator, reference
-from freenorm._attention.call import DIFFERENTIABLE, AttentionCall, Variant, as_bits, split
+from freenorm._attention.call import DIFFERENTIABLE, AttentionCall, as_bits, split
 from freenorm._autograd.node import Gradients, Node, Tensors, any_wanted, differentiable
 
 _TENSOR_COUNT = AttentionCall._fields.index("activation")
@@ -31,7 +31,7 @@ def _through_reference(call: AttentionCall, names: Sequence[str], grad: Tensor) 
     with torch.enable_grad():
         # Aliases, so that a tensor that is both k and v gets each of its two gradients once.
         wanted = {name: getattr(call, name).view_as(getattr(call, name)) for name in names}
-        output = reference.attention(call._replace(**wanted), Variant())
+        output = reference.attention(call._replace(**wanted))
     found = torch.autograd.grad(
         output, list(wanted.values()), grad, create_graph=torch.is_grad_enabled()
     )
@@ -39,7 +39,7 @@ def _through_reference(call: AttentionCall, names: Sequence[str], grad: Tensor) 
 
 
 class Attention(Node):
-    """Saves its inputs, the post-norm's rows and both norms' statistics.
+    """Saves its inputs, and whichever fields of `Kept` its norms and its softmax have.
 
     A backward pass that will be differentiated starts again from the inputs, so what was kept
     never gets a gradient.
@@ -50,7 +50,7 @@ class Attention(Node):
 
     @staticmethod
     def keeps(call: AttentionCall) -> tuple[Any, ...]:
-        return (True,) if _wanted(call) and (call.has_pre_norm or call.has_post_norm) else ()
+        return (True,) if _wanted(call) and (call.has_norm() or call.is_softmax) else ()
 
     def save(self, call: AttentionCall, results: Tensors) -> Tensors:
         self._options = call[_TENSOR_COUNT:]
@@ -66,7 +66,10 @@ class Attention(Node):
         call = call._replace(request=_plan.backward_request or call.request)
         if not _kernel_serves(call, grad):
             return _through_reference(call, self._wanted, grad)
-        found = operator.attention_backward(*call, grad, *kept, as_bits(self._wanted))
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        found = operator.attention_backward(
+            *call, grad, *kept, as_bits(self._wanted), deterministic
+        )
         return dict(zip(DIFFERENTIABLE, found, strict=True))
 
 

@@ -1,4 +1,4 @@
-"""A checked call, in two parts: what the kernel takes, and what only PyTorch's operators do."""
+"""A checked call, and the tensors that its two passes hand on."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,11 +15,16 @@ class AttentionCall(NamedTuple):
     k: Tensor
     v: Tensor
     offsets: Tensor | None
+    key_offsets: Tensor | None
     pre_norm_weight: Tensor | None
     pre_norm_bias: Tensor | None
     post_norm_weight: Tensor | None
-    activation: int
+    activation: int  # None's, under softmax.
+    is_softmax: bool
     scale: float
+    left: int
+    right: int
+    max_keys: int  # In a sequence, if there are `key_offsets`. Only PyTorch's operators need it.
     eps: float
     has_pre_norm: bool
     subtracts_mean: bool
@@ -27,6 +32,13 @@ class AttentionCall(NamedTuple):
     inner_residual: bool
     outer_residual: bool
     request: Sequence[int]
+
+    def batch(self) -> int:
+        """The number of sequences. The keys tell it, since they may all share one q."""
+        return self.k.shape[0] if self.key_offsets is None else self.key_offsets.shape[0] - 1
+
+    def has_norm(self) -> bool:
+        return self.has_pre_norm or self.has_post_norm
 
 
 # The tensors that have gradients, in the order of the results of `attention_backward`.
@@ -50,22 +62,12 @@ def split(arguments: Sequence[Any]) -> tuple[AttentionCall, Sequence[Any]]:
 
 
 class Kept(NamedTuple):
-    """What a backward pass needs of each norm. It is unspecified in rows of no sequence."""
+    """What a backward pass needs of each norm and of softmax. Unspecified in no sequence's rows."""
 
     normalized: Tensor | None = None  # The post-norm's output before its gain, like q.
     pre_mean: Tensor | None = None  # Each statistic is a vector, with one value for each token.
     pre_rstd: Tensor | None = None
     post_rstd: Tensor | None = None
-
-
-class Variant(NamedTuple):
-    """The defaults describe the kernel: every query weighs each of its dense keys by itself."""
-
-    key_offsets: Tensor | None = None
-    max_keys: int = 0  # In a sequence, if there are `key_offsets`.
-    is_softmax: bool = False
-    left: int = UNBOUNDED
-    right: int = UNBOUNDED
-
-    def has_window(self) -> bool:
-        return self.left != UNBOUNDED or self.right != UNBOUNDED
+    attended: Tensor | None = None  # The attention before any residual, like q.
+    # log2 of the sum of each query's exponentials: all tokens of one head, then those of the next.
+    log_sums: Tensor | None = None

@@ -1,4 +1,4 @@
-"""Checks the arguments of attention, and lowers them to an `AttentionCall` and its `Variant`."""
+"""Checks the arguments of attention, and lowers them to an `AttentionCall`."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from freenorm import _activations, _checks, _plan
 from freenorm._attention import nested
-from freenorm._attention.call import UNBOUNDED, AttentionCall, Variant
+from freenorm._attention.call import UNBOUNDED, AttentionCall
 
 
 def _is_readable(offsets: Tensor) -> bool:
@@ -142,7 +142,7 @@ def lower(
     post_norm_weight: Tensor | None = None,
     inner_residual: bool = False,
     outer_residual: bool = False,
-) -> tuple[AttentionCall, Variant]:
+) -> AttentionCall:
     """The defaults are those that make `flash_norm_attention` into `gdpa`."""
     q, offsets = nested.unpack("q", q, "cu_seqlens_q", cu_seqlens_q)
     k, v, key_offsets, max_keys = nested.unpack_keys(k, v, cu_seqlens_k, max_seqlen_k)
@@ -154,16 +154,22 @@ def lower(
     _norm(operands, "post_norm", post_norm, ("rms", None), width, {"weight": post_norm_weight})
     _checks.choice("activation", activation, (*_activations.NAMES, "softmax"))
     is_softmax = activation == "softmax"
-    call = AttentionCall(
+    left, right = _window(window, causal)
+    return AttentionCall(
         operands.cast(q),
         operands.cast(k),
         operands.cast(v),
         offsets,
+        key_offsets,
         pre_norm_weight,
         pre_norm_bias,
         post_norm_weight,
         _checks.activation(None if is_softmax else activation),
+        is_softmax,
         q.shape[-1] ** -0.5 if scale is None else _checks.finite("scale", scale),
+        left,
+        right,
+        _max_keys(max_keys, key_offsets),
         _checks.eps(eps),
         pre_norm is not None,
         pre_norm == "layer",
@@ -172,5 +178,3 @@ def lower(
         _checks.flag("outer_residual", outer_residual),
         _plan.request,
     )
-    left, right = _window(window, causal)
-    return call, Variant(key_offsets, _max_keys(max_keys, key_offsets), is_softmax, left, right)

@@ -43,10 +43,10 @@ def gdpa(
         A tensor like `q`, with batch `B`. A query that sees no key gets zeros, and so does a row
         that lies in no sequence. Under autocast it has the dtype of the region.
     """
-    call, variant = checks.lower(
+    call = checks.lower(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_k, activation, scale, causal, window
     )
-    return nested.pack_like(q, paths.run(call, variant))
+    return nested.pack_like(q, paths.run(call))
 
 
 def flash_norm_attention(
@@ -88,7 +88,7 @@ def flash_norm_attention(
         A tensor like `q`, with batch `B`. A row that lies in no sequence is zero. Under autocast it
         has the dtype of the region.
     """
-    call, variant = checks.lower(
+    call = checks.lower(
         q,
         k,
         v,
@@ -108,4 +108,4 @@ def flash_norm_attention(
         inner_residual,
         outer_residual,
     )
-    return nested.pack_like(q, paths.run(call, variant))
+    return nested.pack_like(q, paths.run(call))

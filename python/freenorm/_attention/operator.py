@@ -4,6 +4,7 @@ from math import prod
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from freenorm._attention import reference, reference_backward
 from freenorm._attention.call import Kept, as_bits, results_for, split
@@ -11,10 +12,11 @@ from freenorm._operators import Operator, Shape
 from freenorm._reference import Results, wide_dtype
 
 _CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? offsets, Tensor? pre_norm_weight,"
-    " Tensor? pre_norm_bias, Tensor? post_norm_weight, int activation, float scale, float eps,"
-    " bool has_pre_norm, bool subtracts_mean, bool has_post_norm, bool inner_residual,"
-    " bool outer_residual, int[] request"
+    "Tensor q, Tensor k, Tensor v, Tensor? offsets, Tensor? key_offsets, Tensor? pre_norm_weight,"
+    " Tensor? pre_norm_bias, Tensor? post_norm_weight, int activation, bool is_softmax,"
+    " float scale, int left, int right, SymInt max_keys, float eps, bool has_pre_norm,"
+    " bool subtracts_mean, bool has_post_norm, bool inner_residual, bool outer_residual,"
+    " int[] request"
 )
 
 
@@ -24,48 +26,65 @@ def _forward(*arguments: Any) -> Results:
 
 
 def _backward(*arguments: Any) -> Results:
-    call, (grad, *kept, wanted) = split(arguments)
+    call, (grad, *kept, wanted, _) = split(arguments)
     return reference_backward.attention_backward(call, grad, Kept(*kept), wanted)
 
 
 def _forward_shapes(*arguments: Any) -> Results:
     call, keeps = split(arguments)
     q = call.q
-    keeps_pre, keeps_post = any(keeps) and call.has_pre_norm, any(keeps) and call.has_post_norm
-    statistics = (
-        q.new_empty(prod(q.shape[:-2]), dtype=wide_dtype(q.dtype)) if is_kept else None
-        for is_kept in (keeps_pre and call.subtracts_mean, keeps_pre, keeps_post)
+    tokens, wide = prod(q.shape[:-2]), wide_dtype(q.dtype)
+
+    def kept(is_needed: bool, shape: Shape, dtype: torch.dtype) -> Tensor | None:
+        return q.new_empty(shape, dtype=dtype) if any(keeps) and is_needed else None
+
+    return q.new_empty(q.shape), *Kept(
+        normalized=kept(call.has_post_norm, q.shape, q.dtype),
+        pre_mean=kept(call.has_pre_norm and call.subtracts_mean, [tokens], wide),
+        pre_rstd=kept(call.has_pre_norm, [tokens], wide),
+        post_rstd=kept(call.has_post_norm, [tokens], wide),
+        attended=kept(call.is_softmax, q.shape, q.dtype),
+        log_sums=kept(call.is_softmax, [q.shape[-2] * tokens], wide),
     )
-    return q.new_empty(q.shape), q.new_empty(q.shape) if keeps_post else None, *statistics
 
 
 def _backward_shapes(*arguments: Any) -> Results:
-    call, (*_, wanted) = split(arguments)
+    call, (*_, wanted, _) = split(arguments)
     likes = results_for(call, wanted)
     return tuple(None if like is None else like.new_empty(like.shape) for like in likes)
 
 
-def _product_flops(q: Shape, k: Shape) -> int:
-    """In each product, every element of q meets every key of its sequence."""
-    return 2 * prod(q) * k[1]
+def _product_flops(q: Shape, k: Shape, _v: Shape, _offsets: Any, key_offsets: Shape | None) -> int:
+    """Every element of q meets every key of its sequence. As in PyTorch, masks save nothing.
+
+    Only shapes are known, so jagged keys count as evenly spread over the sequences.
+    """
+    if key_offsets is None:
+        return 2 * prod(q) * k[1]
+    sequences = key_offsets[0] - 1
+    return 2 * prod(q) * k[0] // sequences if sequences else 0
 
 
-def _backward_flops(q: Shape, k: Shape, *arguments: Any, **_: Any) -> int:
-    wanted: int = arguments[-1]
+def _forward_flops(*arguments: Any, **_: Any) -> int:
+    return 2 * _product_flops(*arguments[:5])
+
+
+def _backward_flops(*arguments: Any, **_: Any) -> int:
+    wanted: int = arguments[-2]
     for_n = as_bits(["q", "pre_norm_weight", "pre_norm_bias"])
     for_k, for_v = as_bits(["k"]), as_bits(["v"])
     # Who needs the scores again, the weights' gradient, and each of the three last products.
     users = (for_n | for_k | for_v, for_n | for_k, for_n, for_k, for_v)
-    return sum(wanted & each != 0 for each in users) * _product_flops(q, k)
+    return sum(wanted & each != 0 for each in users) * _product_flops(*arguments[:5])
 
 
 # Returns the output, and if it `keeps` them, the fields of `Kept`.
 attention = Operator(
     "attention",
     f"{_CALL}, bool keeps=False",
-    "(Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    "(Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     _forward,
-    flops=lambda q, k, *_, **__: 2 * _product_flops(q, k),
+    flops=_forward_flops,
     has_planner=True,
 )
 
@@ -73,7 +92,7 @@ attention = Operator(
 attention_backward = Operator(
     "attention_backward",
     f"{_CALL}, Tensor grad, Tensor? normalized, Tensor? pre_mean, Tensor? pre_rstd,"
-    " Tensor? post_rstd, int wanted",
+    " Tensor? post_rstd, Tensor? attended, Tensor? log_sums, int wanted, bool deterministic",
     "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     _backward,
     flops=_backward_flops,

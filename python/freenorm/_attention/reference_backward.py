@@ -1,51 +1,47 @@
 """The operator `attention_backward` as PyTorch operators, from what the forward pass kept."""
 
+import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from freenorm._activations import ACTIVATIONS
-from freenorm._attention import jagged
 from freenorm._attention.call import AttentionCall, Kept, results_for
-from freenorm._attention.reference import select
+from freenorm._attention.layout import Layout
+from freenorm._attention.reference import product, select
 from freenorm._reference import Results, add, affine, as_rows, rounded, wide_dtype, without_autocast
 from freenorm._reference_backward import norm_backward
 
 _Triple = tuple[Tensor, Tensor, Tensor]
 
 
-def _dense(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> _Triple:
-    """The gradients of q, k and v in the attention alone."""
-    grad, q, k, v = (each.transpose(1, 2) for each in (grad, q, k, v))
-    activation = ACTIVATIONS[call.activation]
-    scores = q @ k.mT * call.scale
-    weights = activation.forward(scores)
-    grad_scores = activation.backward(grad @ v.mT, activation.saved(weights, scores)) * call.scale
-    return (
-        (grad_scores @ k).transpose(1, 2),
-        (grad_scores.mT @ q).transpose(1, 2),
-        (weights.mT @ grad).transpose(1, 2),
-    )
-
-
-def _packed(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, call: AttentionCall, sequences: jagged.Sequences
+def _through_attention(
+    grad: Tensor, normed: Tensor, call: AttentionCall, kept: Kept, layout: Layout
 ) -> _Triple:
-    chunks = jagged.cut(sequences)
-    grad_q, grad_k, grad_v = _dense(
-        jagged.take_once(grad, chunks.source),
-        jagged.take_once(q, chunks.source),
-        jagged.take(k, chunks.sequence),
-        jagged.take(v, chunks.sequence),
-        call,
+    """The gradients of the normed queries, of k and of v."""
+    grad, q = layout.queries(grad), layout.queries(normed)
+    k, v = layout.keys(call.k.to(q.dtype)), layout.keys(call.v.to(q.dtype))
+    scores, grad_weights = product(q, k.mT) * call.scale, product(grad, v.mT)
+    if kept.attended is not None and kept.log_sums is not None:
+        by_token = kept.log_sums.view(normed.shape[-2], *normed.shape[:-2], 1).movedim(0, -2)
+        weights = (scores / math.log(2) - layout.queries(by_token)).exp2()
+        mean_grad = (grad * layout.queries(kept.attended)).sum(-1, keepdim=True)
+        grad_scores = weights * (grad_weights - mean_grad)
+    else:
+        activation = ACTIVATIONS[call.activation]
+        weights = activation.forward(scores)
+        grad_scores = activation.backward(grad_weights, activation.saved(weights, scores))
+    grad_scores = select(layout.visible, grad_scores) * call.scale
+
+    def summed_over_queries(by_pair: Tensor, by_query: Tensor) -> Tensor:
+        return layout.summed_like_k(torch.einsum("bhgqk,bhgqd->bhkd", by_pair, by_query))
+
+    return (
+        layout.like_q(product(grad_scores, k)),
+        summed_over_queries(grad_scores, q),
+        summed_over_queries(select(layout.visible, weights), grad),
     )
-
-    def by_sequence(parts: Tensor) -> Tensor:
-        totals = parts.new_zeros(sequences.count + 1, *parts.shape[1:])
-        return totals.index_add(0, chunks.sequence, parts)[:-1]
-
-    grad_q = jagged.take_once(grad_q.flatten(0, 1), chunks.place)
-    return grad_q, by_sequence(grad_k), by_sequence(grad_v)
 
 
 def _through_norm(
@@ -64,16 +60,14 @@ def _through_norm(
 
 
 def attention_backward(call: AttentionCall, grad: Tensor, kept: Kept, wanted: int) -> Results:
-    wide = wide_dtype(call.q.dtype)
-    sequences = None if call.offsets is None else jagged.Sequences(call.offsets, call.q.shape[0])
-    is_token = None if sequences is None else sequences.owns_row()[:, None]
+    wide, layout = wide_dtype(call.q.dtype), Layout(call)
 
     # Padding may hold anything. As zeros, it adds nothing to any gradient.
     def rows_of(tokens: Tensor) -> Tensor:
-        return select(is_token, as_rows(tokens.flatten(-2)).to(wide))
+        return select(layout.is_token, as_rows(tokens.flatten(-2)).to(wide))
 
     def column_of(statistic: Tensor) -> Tensor:
-        return select(is_token, statistic[:, None])
+        return select(layout.is_token, statistic[:, None])
 
     grad_output = grad_total = rows_of(grad)
     grad_pre_gain = grad_pre_bias = grad_post_gain = None
@@ -90,10 +84,9 @@ def attention_backward(call: AttentionCall, grad: Tensor, kept: Kept, wanted: in
         rows = rows * column_of(kept.pre_rstd)
     normed = affine(rows, call.pre_norm_weight, call.pre_norm_bias, False).reshape(call.q.shape)
 
-    inputs = (grad_total.reshape(call.q.shape), normed, call.k.to(wide), call.v.to(wide), call)
     with without_autocast(call.q.device):
-        grad_q, grad_k, grad_v = (
-            _dense(*inputs) if sequences is None else _packed(*inputs, sequences)
+        grad_q, grad_k, grad_v = _through_attention(
+            grad_total.reshape(call.q.shape), normed, call, kept, layout
         )
     grad_q = add(rows_of(grad_q), grad_total if call.inner_residual else None)
     if kept.pre_rstd is not None:
