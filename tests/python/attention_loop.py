@@ -3,8 +3,6 @@
 from itertools import pairwise
 
 import torch
-import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradient_support import KINKS
 from support import ACTIVATIONS, map_tensors
@@ -31,21 +29,24 @@ def _mask(queries, keys, call):
     return mask.triu(keys - queries - left) if left >= 0 else mask
 
 
+def _by_head(tokens, call):
+    """`[..., H, tokens, D]`, with a copy of a grouped head for each head of q."""
+    return tokens.repeat_interleave(call["q"].shape[-2] // tokens.shape[-2], -2).transpose(-2, -3)
+
+
+def _scores(q, k, call):
+    return q.transpose(-2, -3) @ _by_head(k, call).mT * call.get("scale", q.shape[-1] ** -0.5)
+
+
 def _attend(q, k, v, call):
-    group = q.shape[-2] // k.shape[-2]
-    k, v = (each.repeat_interleave(group, -2).transpose(-2, -3) for each in (k, v))
-    q = q.transpose(-2, -3)
-    scale = call.get("scale", q.shape[-1] ** -0.5)
-    mask = _mask(q.shape[-2], k.shape[-2], call)
+    scores = _scores(q, k, call)
+    mask = _mask(*scores.shape[-2:], call)
     activation = call.get("activation", "gelu_tanh")
-    if activation == "softmax" and mask.numel() > 0:
-        sees = mask.any(-1, keepdim=True)
-        with sdpa_kernel(SDPBackend.MATH):
-            output = F.scaled_dot_product_attention(q, k, v, mask | ~sees, scale=scale) * sees
+    if activation == "softmax":
+        weights = scores.masked_fill(~mask & mask.any(-1, keepdim=True), -torch.inf).softmax(-1)
     else:
-        weights = ACTIVATIONS[None if activation == "softmax" else activation](q @ k.mT * scale)
-        output = (weights * mask) @ v
-    return output.transpose(-2, -3)
+        weights = ACTIVATIONS[activation](scores)
+    return ((weights * mask) @ _by_head(v, call)).transpose(-2, -3)
 
 
 def _block(q, k, v, call):
@@ -55,25 +56,30 @@ def _block(q, k, v, call):
     return total + q if call.get("outer_residual") else total
 
 
-def _sequences(tensor, offsets):
+def sequences(tensor, offsets):
     if offsets is None:
         return tensor.unbind()
     ends = [0, *offsets.long().tolist(), len(tensor)]
     return tensor.split([end - start for start, end in pairwise(ends)])[1:-1]
 
 
-def unfused(call):
-    """What a user would write, in the call's dtype: one sequence at a time, or a dense batch."""
+def _for_each_sequence(function, call):
+    """Joins the results of `function(q, k, v, call)`, with zeros in the rows of no sequence."""
     q, offsets, key_offsets = call["q"], call.get("cu_seqlens_q"), call.get("cu_seqlens_k")
     if offsets is None and key_offsets is None:
-        return (_block(q.expand(len(call["k"]), -1, -1, -1), call["k"], call["v"], call),)
-    ks, vs = _sequences(call["k"], key_offsets), _sequences(call["v"], key_offsets)
-    qs = _sequences(q.expand(len(ks), -1, -1, -1) if offsets is None else q, offsets)
-    outputs = [_block(*each, call) for each in zip(qs, ks, vs, strict=True)]
+        return function(q.expand(len(call["k"]), -1, -1, -1), call["k"], call["v"], call)
+    ks, vs = sequences(call["k"], key_offsets), sequences(call["v"], key_offsets)
+    qs = sequences(q.expand(len(ks), -1, -1, -1) if offsets is None else q, offsets)
+    results = [function(*each, call) for each in zip(qs, ks, vs, strict=True)]
     if offsets is None:
-        return (torch.stack(outputs),)
+        return torch.stack(results)
     before, after = q[: int(offsets[0])], q[int(offsets[-1]) :]
-    return (torch.cat([torch.zeros_like(before), *outputs, torch.zeros_like(after)]),)
+    return torch.cat([torch.zeros_like(before), *results, torch.zeros_like(after)])
+
+
+def unfused(call):
+    """What a user would write, in the call's dtype: one sequence at a time, or a dense batch."""
+    return (_for_each_sequence(_block, call),)
 
 
 def exact(call):
@@ -82,15 +88,18 @@ def exact(call):
 
 def is_near_a_kink(call):
     """Which tokens have a score that rounding n, or the score itself, might move across one."""
-    q, offsets, wide = call["q"], call.get("cu_seqlens_q"), map_tensors(torch.Tensor.double, call)
-    is_near = torch.zeros(q.shape[:-2], dtype=torch.bool, device=q.device)
-    normed = _norm(wide["q"], wide, "pre_norm")
-    rounding = _norm(q, call, "pre_norm") - normed
-    parts = [_sequences(each, offsets) for each in (is_near, normed, rounding)]
-    keys = wide["k"] * call.get("scale", q.shape[-1] ** -0.5)
-    for kink in KINKS.get(call.get("activation"), []):
-        margin = (abs(kink) + 1 / 16) * torch.finfo(q.dtype).eps
-        for found, *rows, k in zip(*parts, keys, strict=True):
-            scores, moved = (torch.einsum("qhd,khd->qhk", each, k) for each in rows)
-            found |= ((scores - kink).abs() < 2 * moved.abs() + margin).flatten(1).any(1)
-    return is_near
+    dtype = call["q"].dtype
+
+    def ones_in_such_tokens(q, k, _, wide):
+        normed = _norm(q, wide, "pre_norm")
+        rounding = _norm(q.to(dtype), call, "pre_norm") - normed
+        scores, moved = _scores(normed, k, call), _scores(rounding, k, call)
+        is_near = torch.zeros_like(scores, dtype=torch.bool)
+        for kink in KINKS.get(call.get("activation"), []):
+            margin = (abs(kink) + 1 / 16) * torch.finfo(dtype).eps
+            is_near |= (scores - kink).abs() < 2 * moved.abs() + margin
+        is_near &= _mask(*scores.shape[-2:], call)
+        return is_near.any(-1).any(-2)[..., None, None].expand_as(q).to(q.dtype)
+
+    wide = map_tensors(torch.Tensor.double, call)
+    return _for_each_sequence(ones_in_such_tokens, wide)[..., 0, 0].bool()

@@ -19,8 +19,10 @@ from support import ERROR_ALLOWANCE, Path, assert_accurate, on_hopper, poison_fr
 AFFINE = ("pre_norm_weight", "pre_norm_bias", "post_norm_weight")
 TENSORS = ("q", "k", "v", *AFFINE)
 LENGTHS = (70, 0, 1, 130)
-LONG = 1000  # The keys' gradients of a longer sequence would hide those of the others.
+MANY_QUERIES = 1000  # The keys' gradients of a longer sequence would hide those of the others.
 BLOCK = {"pre_norm": "layer", "post_norm": "rms", "inner_residual": True, "outer_residual": True}
+SHORT_KV, LONG_KV = (64, 0), (128, 0)  # The tiles that force each pair of kernels.
+KERNELS = {SHORT_KV: "short-KV attention", LONG_KV: "long-KV attention"}
 
 
 def function_of(call):
@@ -35,8 +37,20 @@ def explain(call):
     return freenorm.explain(function_of(call), **call)
 
 
+@contextmanager
+def deterministic(is_on=True):
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(is_on)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on)
+
+
 @dataclass(frozen=True)
 class AttentionPath(Path):
+    is_deterministic: bool = False
+
     def for_call(self, call):
         """A transport can be forced only where heads have statistics to exchange."""
         exchanges = call["q"].shape[-2] > 1 and (call.get("pre_norm") or call.get("post_norm"))
@@ -54,6 +68,8 @@ class AttentionPath(Path):
     def run(self, call):
         self._poison()
         with self.for_call(call).forced():
+            if self.device == "cuda" and self.tile in KERNELS:
+                assert explain(call).kernel.startswith(KERNELS[self.tile])
             return run(call)
 
     def check(self, call):
@@ -71,7 +87,7 @@ class AttentionPath(Path):
 
         backward = forward(keeping_the_output, call, wanted)
         self._poison()
-        with OperatorCalls() as calls:
+        with deterministic(self.is_deterministic), OperatorCalls() as calls:
             grads = backward([upstream])
         assert "attention_backward" in calls.arguments or not self.uses_the_operators
         return outputs[0].detach(), grads
@@ -79,11 +95,15 @@ class AttentionPath(Path):
     def gradients(self, call, upstream, wanted=TENSORS):
         return self.step(call, upstream, wanted)[1]
 
-    def check_gradients(self, call, wanted=TENSORS):
+    def upstream_for(self, call):
         upstream = upstream_for(call)
         # The luck of one rounding would outweigh every other error. PyTorch's path rounds no n.
         if self.uses_the_operators and call.get("activation") in KINKS:
             upstream[is_near_a_kink(call)] = 0
+        return upstream
+
+    def check_gradients(self, call, wanted=TENSORS):
+        upstream = self.upstream_for(call)
         output, grads = self.step(call, upstream, wanted)
         assert_gradients_match(grads, call, upstream, wanted)
         return output
@@ -113,6 +133,8 @@ OPERATOR = pytest.param(OperatorPath(), id="operator")
 UNFUSED = pytest.param(AttentionPath("unfused"), id="unfused", marks=pytest.mark.gpu)
 FUSED = on_hopper(AttentionPath("fused"), "fused")
 TRANSPORTS = [on_hopper(AttentionPath(name), name) for name in ("cluster", "global")]
+LONG_KEYS = on_hopper(AttentionPath("fused", LONG_KV), "long_keys")
+ORDERED = on_hopper(AttentionPath("fused", LONG_KV, is_deterministic=True), "long_keys_ordered")
 
 
 def on_paths(*paths):
@@ -120,7 +142,7 @@ def on_paths(*paths):
 
 
 def pretend_hopper(monkeypatch):
-    """Sends what the kernel would take to the operator, which has a CPU kernel too."""
+    """Sends what the kernels would take to the operator, which has a CPU kernel too."""
     monkeypatch.setattr(_library, "obstacle", lambda x, dtype: None)
     monkeypatch.setattr(_library, "hopper_sm_count", lambda x: 132)
 
@@ -134,6 +156,7 @@ def make_call(
     lengths=LENGTHS,
     *,
     dense=None,
+    shares_q=False,
     padding=(0, 0),
     heads=2,
     key_heads=None,
@@ -166,10 +189,11 @@ def make_call(
         call |= {"cu_seqlens_k": offsets_of(keys, device, padding[0]), "max_seqlen_k": most}
     # Each head has its own mean, so a norm over fewer than all of them is wrong.
     means = torch.linspace(-0.5, 1, heads, device=device)[:, None]
-    call["q"] = normal(*rows, heads, size, mean=means)
+    call["q"] = normal(*((1, dense[1]) if shares_q else rows), heads, size, mean=means)
     call["k"] = normal(*key_rows, key_heads or heads, size)
-    # Keeps the attention as small as the residuals, so that none of the three hides another.
-    call["v"] = normal(*key_rows, key_heads or heads, size, std=max(most, 1) ** -0.5)
+    # Keeps the attention about as large as the residuals, so that none of the three hides another.
+    power = 0.25 if call.get("activation") == "softmax" else -0.5
+    call["v"] = normal(*key_rows, key_heads or heads, size, std=max(most, 1) ** power)
     for name in affine:
         call[name] = normal(heads * size, mean=0.75, std=0.5, dtype=affine_dtype or dtype)
     return call
@@ -187,19 +211,23 @@ def assert_matches(results, call):
     assert_accurate(results, exact(call), unfused(call))
 
 
+def assert_as_accurate(result, truth, baseline, call):
+    if result.dtype == torch.float32 != call["q"].dtype:
+        # With no last rounding to dwarf them, the largest of so few errors is a matter of luck.
+        assert (result.shape, result.dtype) == (baseline.shape, baseline.dtype)
+        assert (result - truth).norm() <= ERROR_ALLOWANCE * (baseline - truth).norm()
+    else:
+        assert_accurate([result], [truth], [baseline])
+
+
 def assert_gradients_match(grads, call, upstream, wanted=TENSORS):
     names = [name for name in wanted if name in call]
     exacts = exact_gradients(call, [upstream], wanted, unfused)
     baselines = gradients(unfused, call, [upstream], wanted)
     only_q_is_packed = "cu_seqlens_q" in call and "cu_seqlens_k" not in call
-    is_short = call["cu_seqlens_q"].diff() <= LONG if only_q_is_packed else None
+    is_short = call["cu_seqlens_q"].diff() <= MANY_QUERIES if only_q_is_packed else None
     for name, grad, truth, baseline in zip(names, grads, exacts, baselines, strict=True):
-        if grad.dtype == torch.float32 != call["q"].dtype:
-            # With no last rounding to dwarf them, the largest of so few errors is a matter of luck.
-            assert (grad.shape, grad.dtype) == (baseline.shape, baseline.dtype)
-            assert (grad - truth).norm() <= ERROR_ALLOWANCE * (baseline - truth).norm(), name
-        else:
-            assert_accurate([grad], [truth], [baseline])
+        assert_as_accurate(grad, truth, baseline, call)
         if name in ("k", "v") and is_short is not None and not is_short.all():
             assert_accurate([grad[is_short]], [truth[is_short]], [baseline[is_short]])
 

@@ -1,4 +1,4 @@
-"""The values and the gradients of every call that the kernel takes."""
+"""The values and the gradients of every call that the short-KV kernels take."""
 
 import pytest
 import torch

@@ -6,6 +6,9 @@ import torch
 from attention_support import (
     AFFINE,
     BLOCK,
+    KERNELS,
+    LONG_KV,
+    SHORT_KV,
     TRANSPORTS,
     AttentionPath,
     assert_matches,
@@ -168,31 +171,41 @@ def assert_runs_unfused(call, reason):
     assert not operators_run(call)
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"activation": "softmax"}, "softmax"),
-        ({"causal": True}, "causal"),
-        ({"window": (4, -1)}, "window"),
-        ({"keys": (3, 4)}, "jagged"),
-        ({"key_heads": 1}, "grouped heads"),
-        ({"size": 64}, "head size of 128"),
-        ({"keys": 0}, "1 to 128 keys"),
-        ({"keys": 129}, "1 to 128 keys"),
-        ({"heads": 17}, "16 heads"),
-    ],
-)
-def test_explain_names_the_obstacle_and_a_forced_kernel_raises(hopper, options, reason):
-    call = make_call(hopper, (3, 5), **{"keys": 4} | options)
-    assert_runs_unfused(call, reason)
+@pytest.mark.parametrize("size", [32, 96, 256])
+def test_explain_names_the_head_size_and_a_forced_kernel_raises(hopper, size):
+    call = make_call(hopper, (3, 5), keys=4, size=size)
+    assert_runs_unfused(call, "head size of 64 or 128")
     for function in (run, explain):
-        with forced("fused"), pytest.raises(RuntimeError, match=reason):
+        with forced("fused"), pytest.raises(RuntimeError, match="head size"):
             function(call)
 
 
-def test_explain_names_a_shared_q(hopper):
-    call = make_call(hopper, dense=(2, 3), keys=4)
-    assert_runs_unfused(call | {"q": call["q"][:1]}, "shared")
+@pytest.mark.parametrize(
+    ("options", "tile"),
+    [
+        ({}, SHORT_KV),
+        ({"dense": (2, 3), "shares_q": True}, SHORT_KV),
+        ({"activation": "softmax"}, LONG_KV),
+        ({"causal": True}, LONG_KV),
+        ({"window": (4, -1)}, LONG_KV),
+        ({"keys": (3, 4)}, LONG_KV),
+        ({"key_heads": 1}, LONG_KV),
+        ({"size": 64}, LONG_KV),
+        ({"keys": 0}, LONG_KV),
+        ({"keys": 129}, LONG_KV),
+        ({"heads": 17}, LONG_KV),
+    ],
+    ids=str,
+)
+def test_every_other_call_has_a_kernel_which_explain_names(hopper, options, tile):
+    call = make_call(hopper, (3, 5), **{"keys": 4} | options)
+    assert operators_run(call) == {"attention"}
+    if hopper == "cuda":
+        assert explain(call).fused
+        assert explain(call).kernel.startswith(KERNELS[tile])
+    if hopper == "cuda" and tile == LONG_KV:
+        with forced("fused", tile=SHORT_KV), pytest.raises(RuntimeError):
+            run(call)
 
 
 def test_explain_names_the_device_and_the_dtype(device):
@@ -209,6 +222,7 @@ def test_explain_names_too_few_sms(hopper):
     with forced("fastest", sm_count=8):
         assert_runs_unfused(make_call(hopper, keys=4, heads=9), "an SM for each head")
         assert operators_run(make_call(hopper, keys=4, heads=8)) == {"attention"}
+        assert operators_run(make_call(hopper, keys=4, heads=9, block={})) == {"attention"}
 
 
 def test_the_unfused_path_can_be_forced(hopper):

@@ -13,16 +13,18 @@ from attention_support import (
     AFFINE,
     CPU,
     FUSED,
+    LONG_KEYS,
     OPERATOR,
     TENSORS,
     TRANSPORTS,
     assert_gradients_match,
+    deterministic,
     make_call,
     on_paths,
     run,
     upstream_for,
 )
-from freenorm._attention.call import split
+from freenorm._attention.call import Kept, split
 from freenorm._plan import PATHS, forced
 from gradient_support import (
     OperatorCalls,
@@ -78,9 +80,10 @@ def test_every_subset_of_the_tensors(path):
         {"affine": AFFINE[:2], "post_norm": None, "outer_residual": False, "eps": 0.5},
         {"affine": AFFINE[2:], "pre_norm": None, "inner_residual": False, "eps": 0.5},
         {"block": {}},
-        {"keys": (2, 3, 0), "activation": "softmax", "causal": True, "key_heads": 1, "size": 4},
+        {"keys": (2, 3, 0), "activation": "softmax", "causal": True, "key_heads": 1, "size": 64},
+        {"keys": (2, 0), "dense": (2, 3), "shares_q": True, "window": (1, 0), "size": 64},
     ],
-    ids=["packed", "dense", "pre_norm", "post_norm", "gdpa", "masked_softmax"],
+    ids=["packed", "dense", "pre_norm", "post_norm", "gdpa", "masked_softmax", "shared_q"],
 )
 def test_finite_differences(path, check, options):
     options = {"keys": 3, "padding": (1, 1), "dtype": torch.float64} | options
@@ -106,6 +109,7 @@ def test_one_tensor_as_q_k_and_v(path):
     assert_gradients_accurate(grads, call, upstream, ["q"], shared(unfused))
 
 
+@on_paths(CPU, OPERATOR, FUSED, LONG_KEYS)
 @pytest.mark.parametrize(
     "view",
     [
@@ -146,7 +150,9 @@ def test_checkpointing(path, call, reentrant):
     assert_equal([leaf.grad for leaf in leaves], path.gradients(call, upstream))
 
 
-def test_a_retained_graph_and_a_result_modified_in_place(path, call):
+@pytest.mark.parametrize("activation", ["silu", "softmax"])
+def test_a_retained_graph_and_a_result_modified_in_place(path, activation):
+    call = make_call(path.device, keys=16, block={}, activation=activation)
     upstream = upstream_for(call)
     q = call["q"].clone().requires_grad_()
     output = path.run(call | {"q": q})[0].add_(1)
@@ -174,6 +180,16 @@ def test_the_backward_pass_can_be_forced_on_its_own(path, call, name):
     assert_gradients_match(grads, call, upstream)
     requests = [list(split(arguments)[0].request) for arguments in calls.arguments.values()]
     assert requests == ([] if name == "unfused" else [[PATHS.index(name), 0, 0, 0, 9, 0]])
+
+
+@on_paths(OPERATOR)
+@pytest.mark.parametrize("is_on", [False, True])
+def test_the_backward_pass_follows_the_deterministic_mode_of_its_own_time(path, call, is_on):
+    with deterministic(not is_on):
+        backward = forward(path.run, call, TENSORS)
+    with deterministic(is_on), OperatorCalls() as calls:
+        backward([call["q"]])
+    assert calls.arguments["attention_backward"][-1] is is_on
 
 
 def test_a_gradient_penalty(path, call):
@@ -212,8 +228,10 @@ def test_autocast_gives_fp32_leaves_fp32_gradients(path, call, dtype):
     ],
     ids=str,
 )
-def test_the_bytes_that_the_node_saves_beyond_its_inputs(path, norms, row_bytes):
-    call = make_call(path.device, keys=16, pre_norm=norms[0], post_norm=norms[1])
+@pytest.mark.parametrize(("activation", "more"), [("silu", 0), ("softmax", 2 * 256 + 2 * 4)])
+def test_the_bytes_that_the_node_saves_beyond_its_inputs(path, norms, row_bytes, activation, more):
+    options = {"pre_norm": norms[0], "post_norm": norms[1], "activation": activation}
+    call = make_call(path.device, keys=16, **options)
     saved = {}
 
     def pack(tensor):
@@ -224,7 +242,7 @@ def test_the_bytes_that_the_node_saves_beyond_its_inputs(path, norms, row_bytes)
         forward(path.run, call, TENSORS)
     for name in ("q", "k", "v", "cu_seqlens_q"):
         del saved[call[name].data_ptr()]
-    assert sum(saved.values()) == row_bytes * len(call["q"])
+    assert sum(saved.values()) == (row_bytes + more) * len(call["q"])
 
 
 @through_the_node
@@ -234,7 +252,7 @@ def test_nothing_is_kept_where_no_gradient_is_needed(path, call, requires_grad):
     with OperatorCalls() as calls, torch.set_grad_enabled(not requires_grad):
         path.run(call)
     _, *kept = torch.ops.freenorm._attention(*calls.arguments["attention"])
-    assert kept == [None] * 4
+    assert kept == [None] * len(Kept._fields)
 
 
 @through_the_node
@@ -249,8 +267,9 @@ def test_nothing_is_kept_where_no_gradient_is_needed(path, call, requires_grad):
         (["post_norm_weight"], 0),
     ],
 )
-def test_flops_are_counted_and_frozen_tensors_cost_none(path, wanted, products):
-    call = make_call(path.device, dense=(3, 10), keys=16, affine=AFFINE)
+@pytest.mark.parametrize("keys", [16, (40, 0, 8)], ids=["dense", "jagged"])
+def test_flops_are_counted_and_frozen_tensors_cost_none(path, wanted, products, keys):
+    call = make_call(path.device, dense=(3, 10), keys=keys, affine=AFFINE)
     product = 2 * call["q"].numel() * 16
     with FlopCounterMode(display=False) as counter:
         backward = forward(path.run, call, wanted)

@@ -1,4 +1,4 @@
-"""The calls that only PyTorch's operators take: softmax, masks, jagged keys and other shapes."""
+"""What softmax, masks, jagged keys and other shapes mean, at small sizes."""
 
 import pytest
 import torch
@@ -12,20 +12,23 @@ from attention_support import (
     AFFINE,
     BLOCK,
     CPU,
-    AttentionPath,
+    FUSED,
+    LONG_KEYS,
+    OPERATOR,
+    ORDERED,
+    UNFUSED,
+    deterministic,
     make_call,
     nested,
     on_paths,
-    run,
     upstream_for,
     without,
 )
 from gradient_support import assert_equal, exact_gradients, gradients
 from support import ACTIVATIONS
 
-pytestmark = on_paths(
-    CPU, pytest.param(AttentionPath("fastest"), id="planned", marks=pytest.mark.gpu)
-)
+as_pytorch = on_paths(CPU, UNFUSED)
+everywhere = on_paths(CPU, OPERATOR, UNFUSED, ORDERED)
 either_kind = pytest.mark.parametrize("activation", ["silu", "softmax"])
 
 LAYOUTS = {
@@ -45,16 +48,18 @@ MASKS = [
 ]
 
 
+@on_paths(CPU, OPERATOR, UNFUSED)
 @either_kind
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("mask", MASKS, ids=str)
 def test_every_layout_and_mask_with_grouped_heads(path, activation, layout, mask):
     options = LAYOUTS[layout] | mask | {"activation": activation, "affine": AFFINE}
-    call = make_call(path.device, heads=6, key_heads=2, size=24, **options)
+    call = make_call(path.device, heads=6, key_heads=2, size=64, **options)
     path.check(call)
     path.check_gradients(call)
 
 
+@as_pytorch
 @pytest.mark.parametrize("causal", [False, True])
 def test_softmax_is_pytorchs_attention(path, causal):
     q, k, v = torch.randn(3, 2, 4, 33, 16, dtype=torch.float64, device=path.device)
@@ -65,22 +70,27 @@ def test_softmax_is_pytorchs_attention(path, causal):
     torch.testing.assert_close(output.transpose(1, 2), expected)
 
 
+@on_paths(CPU, OPERATOR, UNFUSED, LONG_KEYS)
 def test_a_causal_mask_is_aligned_to_the_bottom_right(path):
     def keys_seen(queries, keys, **mask):
-        q, k = (torch.ones(1, rows, 1, 1, device=path.device) for rows in (queries, keys))
-        return freenorm.gdpa(q, k, k, activation=None, **mask).flatten().tolist()
+        q, k = (torch.ones(1, rows, 1, 64, device=path.device).half() for rows in (queries, keys))
+        (output,) = path.run({"q": q, "k": k, "v": k, "activation": None, "scale": 1 / 64} | mask)
+        return output[0, :, 0, 0].tolist()
 
     assert keys_seen(2, 5, causal=True) == [4, 5]
     assert keys_seen(5, 2, causal=True) == [0, 0, 0, 1, 2]
     assert keys_seen(3, 5, window=(1, 1)) == [3, 3, 2]
-    assert keys_seen(3, 5, window=(2**63 - 1, 2**63 - 1)) == [5, 5, 5]
+    for side in (2**31 - 1, 2**32, 2**63 - 1):
+        assert keys_seen(3, 5, window=(side, side)) == [5, 5, 5]
 
 
+@as_pytorch
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_a_masked_pair_has_weight_zero_under_every_activation(path, activation):
     path.check(make_call(path.device, dense=(2, 9), keys=7, activation=activation, causal=True))
 
 
+@as_pytorch
 @pytest.mark.parametrize(
     "shape",
     [{"size": 1, "heads": 8}, {"size": 64}, {"size": 257}, {"keys": 129}, {"heads": 17}],
@@ -90,6 +100,7 @@ def test_other_sizes(path, dtype, shape):
     path.check(make_call(path.device, (9, 0, 20), dtype=dtype, **{"keys": 9} | shape))
 
 
+@everywhere
 @either_kind
 @pytest.mark.parametrize("keys", [0, (0, 0)], ids=["dense", "jagged"])
 @pytest.mark.parametrize("dense", [(2, 5), None], ids=["dense_q", "packed_q"])
@@ -100,20 +111,22 @@ def test_no_keys_give_no_attention(path, activation, keys, dense):
     assert not path.run(without(call, *BLOCK))[0].any()
 
 
+@on_paths(CPU, OPERATOR, UNFUSED, FUSED, LONG_KEYS)
 @pytest.mark.parametrize("batch", [0, 3])
 def test_learned_queries_are_shared_by_the_batch(path, batch):
-    call = make_call(path.device, dense=(batch, 9), keys=5, affine=AFFINE)
-    call["q"] = make_call(path.device, dense=(1, 9))["q"]
-    assert path.check(call).shape == (batch, 9, 2, 128)
+    call = make_call(path.device, dense=(batch, 70), shares_q=True, keys=5, affine=AFFINE)
+    assert path.check(call).shape == (batch, 70, 2, 128)
     path.check_gradients(call)
 
 
+@as_pytorch
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_wide_dtypes(path, dtype):
     call = make_call(path.device, keys=9, dtype=dtype, affine=AFFINE, affine_dtype=torch.float32)
     torch.testing.assert_close(path.run(call)[0], exact(call)[0].to(dtype), rtol=1e-5, atol=5e-5)
 
 
+@everywhere
 @either_kind
 def test_nans_in_other_keys_reach_no_output_or_gradient(path, activation):
     call = make_call(path.device, (4, 6), keys=(3, 9), padding=(2, 3), activation=activation)
@@ -130,6 +143,7 @@ def test_nans_in_other_keys_reach_no_output_or_gradient(path, activation):
     assert_equal(of_the_first_sequence(), clean)
 
 
+@everywhere
 @pytest.mark.parametrize("knows_longest", [False, True])
 def test_nested_keys_and_values(path, knows_longest):
     call = make_call(path.device, **LAYOUTS["both_jagged"] | {"padding": (0, 0)}, causal=True)
@@ -139,13 +153,16 @@ def test_nested_keys_and_values(path, knows_longest):
         tensors = {name: nested(call[name], call["cu_seqlens_k"], **longest) for name in "kv"}
         tensors["q"] = nested(call["q"], call["cu_seqlens_q"])
         rest = without(call, "cu_seqlens_q", "cu_seqlens_k", *["max_seqlen_k"] * knows_longest)
-        return (run(rest | tensors)[0].values(),)
+        return (path.run(rest | tensors)[0].values(),)
 
     assert_equal(run_nested(call)[0], path.check(call))
     upstream = upstream_for(call)
-    assert_equal(gradients(run_nested, call, [upstream], "qkv"), path.gradients(call, upstream))
+    with deterministic(path.is_deterministic):
+        grads = gradients(run_nested, call, [upstream], "qkv")
+    assert_equal(grads, path.gradients(call, upstream))
 
 
+@on_paths(CPU, OPERATOR, UNFUSED)
 def test_random_calls_and_their_gradients_in_fp64(path):
     side = st.integers(-1, 6)
 
@@ -162,7 +179,7 @@ def test_random_calls_and_their_gradients_in_fp64(path):
     def check(pairs, **options):
         torch.manual_seed(0)
         lengths, keys = zip(*pairs, strict=True)
-        shape = {"keys": keys, "heads": 4, "size": 3, "dtype": torch.float64}
+        shape = {"keys": keys, "heads": 4, "size": 64, "dtype": torch.float64}
         call = make_call(path.device, lengths, **shape, **options)
         torch.testing.assert_close(path.run(call), exact(call))
         upstream = torch.randn_like(call["q"])
