@@ -11,8 +11,14 @@ from freenorm._cli.attention_workloads import AttentionWorkload
 def tiny(workload):
     if isinstance(workload, AttentionWorkload):
         outlier = workload.outlier and 20
-        return replace(workload, batch=3, max_length=7, heads=2, outlier=outlier)
+        keys = 7 if workload.keys == workload.max_length else workload.keys
+        return replace(workload, batch=3, max_length=7, heads=2, outlier=outlier, keys=keys)
     return replace(workload, m=24, k=16 if workload.has_gemm else 32, n=32)
+
+
+def in_fp64(inputs):
+    """On the CPU, where the baselines are plain PyTorch."""
+    return {n: t.cpu().double() if t.is_floating_point() else t.cpu() for n, t in inputs.items()}
 
 
 def pretend_hopper(monkeypatch):

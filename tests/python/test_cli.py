@@ -199,6 +199,25 @@ def test_the_benchmark_reports_the_time_and_the_memory_of_training_attention(com
     assert "peak bytes of a step" in output
 
 
+@pytest.mark.usefixtures("pretended_gpu")
+def test_the_benchmark_reports_long_attention_and_survives_a_failing_baseline(command, tmp_path):
+    path = tmp_path / "report.json"
+    suites = ("attention_long", "attention_long_alone")
+    output = command("bench", *suites, "--workers", 0, "--json", path)
+    report = json.loads(path.read_text())
+    assert len(report["cases"]) == 5 + 2
+    for name, baselines in {
+        "attention_long/gelu_tanh+jagged/768x1000x256x4": {"triton"},
+        "attention_long/silu+causal/32x4096x4096x4": {"triton"},
+        "attention_long/softmax/256x512x512x4": {"flash", "flex"},
+        "attention_long_alone/softmax/32x4096x4096x4": {"flash", "flex"},
+    }.items():
+        assert report["cases"][name].keys() == baselines | {"freenorm", "tflops", "speedup"}
+    assert len(report["failures"]) == 3  # The CPU has no cuDNN.
+    assert "cudnn on gdpa/softmax/32x4096x4096x4 failed, and is left blank" in output
+    assert "attention_long, geometric mean of 5: speedup 1.00 (worst 1.00)" in output
+
+
 def test_a_worker_that_fails_does_not_stop_the_benchmark():
     assert precompile.fill_cache([tiny(SUITES["norm"][0])], workers=2, device="nowhere") == 1
 

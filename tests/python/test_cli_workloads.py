@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cli_support import pretend_hopper, tiny, trace_only
+from cli_support import in_fp64, pretend_hopper, tiny, trace_only
 from freenorm._cli import memory
 from freenorm._cli.attention_workloads import DenseAttention, Gdpa
+from freenorm._cli.long_workloads import LongAttention
 from freenorm._cli.suites import ALL_OPERATIONS, SUITES
 
 # Rounding flips a few of relu's signs, and each changes the gradients by a whole term.
@@ -15,7 +16,7 @@ TOLERANCE = {None: 0.02, "gelu": 0.02, "relu": 0.1}
 
 
 def variants():
-    """Every kind of workload that the flags, a suite or the demo can ask for."""
+    """Every kind of workload that the flags, a suite or the demo can ask for, but long ones."""
     by_flags = [
         replace(workload, trains=trains)
         for operation in ALL_OPERATIONS.values()
@@ -24,6 +25,7 @@ def variants():
         for trains in ([False, True] if operation.can_train else [False])
     ]
     in_suites = [workload for suite in SUITES.values() for workload in suite]
+    in_suites = [workload for workload in in_suites if not isinstance(workload, LongAttention)]
     return list(dict.fromkeys(map(tiny, [*by_flags, *in_suites, DenseAttention("layer", 1, 1, 1)])))
 
 
@@ -115,8 +117,5 @@ def test_the_triton_baseline_agrees_with_pytorch(trains):
     pytest.importorskip("triton")
     workload = Gdpa(5, 300, 2, trains=trains)
     inputs, way = workload.make_inputs(), workload.eager_ways()["triton"]
-    on_the_cpu = {
-        n: t.cpu().double() if t.is_floating_point() else t.cpu() for n, t in inputs.items()
-    }
-    for result, exact in zip(way(inputs), way(on_the_cpu), strict=True):
+    for result, exact in zip(way(inputs), way(in_fp64(inputs)), strict=True):
         assert (result.cpu() - exact).norm() < 0.01 * exact.norm()

@@ -1,7 +1,7 @@
 """The workloads of attention: many queries in each sequence, and few keys."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -19,7 +19,7 @@ HEAD_DIM = 128
 
 @dataclass(frozen=True)
 class AttentionWorkload(Workload):
-    """Packed sequences, whose lengths are uniform from 1 to `max_length`."""
+    """Packed sequences of 1 to `max_length` queries, uniformly, or `dense` ones of that many."""
 
     shape_form = "BxLxH"
     can_train = True
@@ -29,6 +29,9 @@ class AttentionWorkload(Workload):
     max_length: int
     heads: int
     outlier: int | None = None  # The length of the sequence in the middle of the batch.
+    _: KW_ONLY
+    keys: int = KEYS
+    dense: bool = False
 
     def __str__(self) -> str:
         outlier = f"+{self.outlier}" if self.outlier else ""
@@ -36,12 +39,15 @@ class AttentionWorkload(Workload):
 
     def make_inputs(self, device: str = "cuda") -> dict[str, Tensor]:
         lengths = self._lengths()
-        inputs = {"q": self._normal(device, int(lengths.sum()), self.heads, HEAD_DIM)}
+        rows = (self.batch, self.max_length) if self.dense else (int(lengths.sum()),)
+        inputs = {"q": self._normal(device, *rows, self.heads, HEAD_DIM)}
         for name in ("k", "v"):
-            inputs[name] = self._normal(device, self.batch, KEYS, self.heads, HEAD_DIM)
+            inputs[name] = self._normal(device, self.batch, self.keys, self.heads, HEAD_DIM)
         if self.trains:
             inputs[UPSTREAM[0]] = self._normal(device, *inputs["q"].shape)
-        return inputs | {"cu_seqlens_q": F.pad(lengths.cumsum(0), (1, 0)).to(device, torch.int32)}
+        if not self.dense:
+            inputs["cu_seqlens_q"] = F.pad(lengths.cumsum(0), (1, 0)).to(device, torch.int32)
+        return inputs
 
     def attention_alone(self, inputs: Inputs) -> Results:
         return (self._attend(inputs["q"], inputs),)
@@ -55,6 +61,8 @@ class AttentionWorkload(Workload):
 
     def _lengths(self) -> Tensor:
         """The same in every input set and in every process, so that one compiled graph fits."""
+        if self.dense:
+            return torch.full((self.batch,), self.max_length)
         seeded = torch.Generator().manual_seed(0)
         lengths = torch.randint(1, self.max_length + 1, (self.batch,), generator=seeded)
         if self.outlier:
@@ -68,7 +76,7 @@ class AttentionWorkload(Workload):
     def _least_elements(self) -> int:
         # The backward pass reads q, k, v and the output's gradient, and writes three gradients.
         like_q, like_k = (2 + 3, 2 + 4) if self.trains else (2, 2)
-        rows = like_q * int(self._lengths().sum()) + like_k * self.batch * KEYS
+        rows = like_q * int(self._lengths().sum()) + like_k * self.batch * self.keys
         return rows * self.heads * HEAD_DIM
 
     def _arguments(self, inputs: Inputs) -> dict[str, Any]:
@@ -135,20 +143,13 @@ class FlashNormAttention(AttentionWorkload):
         return {**operands(inputs), "pre_norm": self.norm, "eps": EPS}
 
 
+@dataclass(frozen=True)
 class DenseAttention(FlashNormAttention):
     """Every sequence has `max_length` queries, so PyTorch needs neither padding nor Triton."""
 
     baseline = "pytorch"
 
-    def make_inputs(self, device: str = "cuda") -> dict[str, Tensor]:
-        inputs = super().make_inputs(device)
-        del inputs["cu_seqlens_q"]
-        shape = (self.batch, -1, self.heads, HEAD_DIM)
-        packed = inputs.keys() & {"q", *UPSTREAM}
-        return inputs | {name: inputs[name].view(shape) for name in packed}
-
-    def _lengths(self) -> Tensor:
-        return torch.full((self.batch,), self.max_length)
+    dense: bool = field(default=True, init=False)
 
     def _attend(self, q: Tensor, inputs: Inputs) -> Tensor:
         return dense_gdpa(q, inputs["k"], inputs["v"])

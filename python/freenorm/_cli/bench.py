@@ -4,12 +4,11 @@ import argparse
 import json
 import math
 import os
-import statistics
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,74 +16,21 @@ import freenorm
 from freenorm._cli import memory, precompile, selection, timing
 from freenorm._cli.attention_workloads import AttentionWorkload
 from freenorm._cli.info import why_no_gpu
+from freenorm._cli.long_workloads import LongAttention
 from freenorm._cli.suites import ATTENTION_MEMORY, MEMORY_SUITES
+from freenorm._cli.tables import (
+    ATTENTION_TIMES,
+    BYTES,
+    LONG_ATTENTION_TIMES,
+    PEAKS,
+    TIMES,
+    Row,
+    Table,
+)
 from freenorm._cli.workload import Workload
 
 DEFAULT_WORKERS = min(8, (os.cpu_count() or 1) // 2)
 FEWEST_TO_PRECOMPILE = 3  # Starting a worker takes about as long as compiling two workloads.
-
-Row = dict[str, float]
-
-
-class Table(NamedTuple):
-    figures: Mapping[str, str]  # Each column's format.
-    ratios: tuple[str, ...]
-    legend: str
-    digits: int = 2  # Of the ratios.
-
-    @property
-    def formats(self) -> dict[str, str]:
-        ratios = {ratio: f"{max(9, len(ratio) + 1)}.{self.digits}f" for ratio in self.ratios}
-        return {**self.figures, **ratios}
-
-    def header(self) -> str:
-        return "".join(name.rjust(len(format(0, spec))) for name, spec in self.formats.items())
-
-    def line(self, row: Row) -> str:
-        cells = [
-            format(row[name], spec) if name in row else " " * len(format(0, spec))
-            for name, spec in self.formats.items()
-        ]
-        return "".join(cells).rstrip()
-
-
-TIMES = Table(
-    dict.fromkeys(("matmul", "norm", "eager", "compiled", "floor", "freenorm"), "9.1f"),
-    ("speedup", "hidden", "of_floor", "vs_compiled"),
-    """
-matmul       the GEMMs alone; for a training step, the same step without the norm
-floor        the larger of matmul and the least bytes at copy bandwidth
-speedup      unfused / freenorm; unfused is the least of eager, compiled and matmul + norm
-hidden       (unfused - freenorm) / norm: the share of the norm's time that fusion removed
-of_floor     floor / freenorm
-vs_compiled  compiled / freenorm, for a training step""",
-)
-ATTENTION_TIMES = Table(
-    dict.fromkeys(("triton", "eager", "compiled", "floor", "freenorm"), "9.1f"),
-    ("speedup", "of_floor", "vs_triton"),
-    """
-Shapes are batch x most queries x heads. There are 128 keys, and a head has 128 columns.
-triton       a tuned Triton GDPA alone; eager and compiled add the norms and residuals around it
-floor        q, k and v read and the output written once, at copy bandwidth; a training step also
-             reads q, k, v and the output's gradient, and writes three gradients
-speedup      the lesser of eager and compiled, over freenorm
-of_floor     floor / freenorm
-vs_triton    triton / freenorm: at 1 or above, the whole call costs no more than GDPA alone""",
-)
-BYTES = Table(
-    dict.fromkeys(("compiled", "freenorm"), "15,"),
-    ("vs_compiled",),
-    """
-Each saved storage counts once, those of the inputs and the weights too.
-vs_compiled  compiled / freenorm: at 1 or above, freenorm saves no more than torch.compile""",
-    digits=4,  # Enough to show one more statistic for each row.
-)
-PEAKS = BYTES._replace(
-    legend="""
-The output and the gradients count. The inputs and the output's gradient do not.
-vs_compiled  compiled / freenorm""",
-    digits=2,
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -122,21 +68,34 @@ def _time(bytes_per_microsecond: float, workload: Workload) -> Row:
     return with_ratios(times, workload.least_bytes / bytes_per_microsecond, workload.trains)
 
 
+def with_best_baseline(times: Row, flops: float) -> Row:
+    ours = times["freenorm"]
+    row = times | {"tflops": flops / ours / 1e6}
+    if baselines := [time for name, time in times.items() if name != "freenorm"]:
+        row["speedup"] = min(baselines) / ours
+    return row
+
+
+def _time_long(record_failure: Callable[[Mapping[str, str]], None], workload: Workload) -> Row:
+    """Which kernels PyTorch has depends on the GPU and the build, so a baseline may fail."""
+    assert isinstance(workload, LongAttention)
+    sets = timing.input_sets(workload.make_inputs)
+    ways = workload.eager_ways()
+    for name, way in workload.compiled_ways().items():
+        try:
+            way(sets[0])
+        except Exception as error:
+            case = f"{workload.operation}/{workload}{' (training)' * workload.trains}"
+            record_failure({f"{name} on {case}": f"{type(error).__name__}: {error}"})
+        else:
+            ways[name] = way
+    return with_best_baseline(timing.compare(ways, sets), workload.flops)
+
+
 def _table(workload: Workload) -> Table:
+    if isinstance(workload, LongAttention):
+        return LONG_ATTENTION_TIMES
     return ATTENTION_TIMES if isinstance(workload, AttentionWorkload) else TIMES
-
-
-def _print_summaries(table: Table, rows: Mapping[str, Row]) -> None:
-    spec = f".{table.digits}f"
-    for suite in dict.fromkeys(name.split("/")[0] for name in rows):
-        members = [row for name, row in rows.items() if name.startswith(f"{suite}/")]
-        columns = {each: [row[each] for row in members if each in row] for each in table.ratios}
-        cells = [
-            f"{ratio} {statistics.mean(values):{spec}} (worst {min(values):{spec}})"
-            for ratio, values in columns.items()
-            if values
-        ]
-        print(f"{suite}, mean of {len(members)}: {', '.join(cells)}")
 
 
 def _tabulate(
@@ -160,7 +119,9 @@ def _tabulate(
         torch.cuda.empty_cache()
         print(table.line(rows[name]), flush=True)
         record(rows)
-    _print_summaries(table, rows)
+    for suite in dict.fromkeys(name.split("/")[0] for name in rows):
+        members = [row for name, row in rows.items() if name.startswith(f"{suite}/")]
+        print(f"{suite}, {table.summary(members)}")
     print(table.legend)
 
 
@@ -186,7 +147,7 @@ def run(arguments: argparse.Namespace) -> None:
         "cases": {},
     }
 
-    def record(key: str, rows: Mapping[str, Row]) -> None:
+    def record(key: str, rows: Mapping[str, object]) -> None:
         report.setdefault(key, {}).update(rows)
         if arguments.json:
             arguments.json.write_text(json.dumps(report, indent=1) + "\n")
@@ -195,10 +156,16 @@ def run(arguments: argparse.Namespace) -> None:
     if timed:
         bandwidth = timing.copy_bytes_per_microsecond()
         title = f"{report['gpu']}, copy {bandwidth / 1e6:.2f} TB/s, {arguments.dtype}, times in us"
-        for table in (TIMES, ATTENTION_TIMES):
+        for table, time in (
+            (TIMES, partial(_time, bandwidth)),
+            (ATTENTION_TIMES, partial(_time, bandwidth)),
+            (LONG_ATTENTION_TIMES, partial(_time_long, partial(record, "failures"))),
+        ):
             if members := {name: each for name, each in timed.items() if _table(each) is table}:
                 print(f"\n{title}")
-                _tabulate(table, members, partial(_time, bandwidth), partial(record, "cases"))
+                _tabulate(table, members, time, partial(record, "cases"))
+        for baseline, message in report.get("failures", {}).items():
+            print(f"\n{baseline} failed, and is left blank. {message.splitlines()[0]}")
     for suites, table, title, measure, key in (
         (MEMORY_SUITES, BYTES, "bytes saved for the backward pass", memory.compare, "saved_bytes"),
         ((ATTENTION_MEMORY,), PEAKS, "peak bytes of a step", memory.compare_peaks, "peak_bytes"),

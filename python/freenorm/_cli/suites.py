@@ -1,6 +1,8 @@
 """The operations and the shapes that the benchmark runs."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from freenorm._cli.attention_workloads import FlashNormAttention, Gdpa
 from freenorm._cli.gemm_workloads import (
@@ -9,6 +11,7 @@ from freenorm._cli.gemm_workloads import (
     LinearNormLinear,
     NormLinear,
 )
+from freenorm._cli.long_workloads import LongBlock, LongGdpa
 from freenorm._cli.norm_workloads import Norm, NormBackward
 from freenorm._cli.row_workload import Activation, RowWorkload
 from freenorm._cli.workload import NORMS, Workload
@@ -33,6 +36,7 @@ _ADS_ROWS = 262144
 _ADS_BATCH = 768
 _TRAINED_WIDTHS = (256, 512, 1024)
 _NORM_ELEMENTS = 1 << 27
+_DENSE_TOKENS = 131072
 
 
 def _ads(operation: Operation) -> list[Workload]:
@@ -81,6 +85,24 @@ def _attention_options() -> list[Workload]:
         FlashNormAttention("layer", _ADS_BATCH, 1000, 16),
         FlashNormAttention("layer", _ADS_BATCH, 1000, 1),
     ]
+
+
+def _self_attention(length: int) -> dict[str, Any]:
+    batch = _DENSE_TOKENS // length
+    return {"batch": batch, "max_length": length, "heads": 4, "keys": length, "dense": True}
+
+
+def _attention_long() -> list[Workload]:
+    block = partial(LongBlock, "layer")
+    return [
+        block(_ADS_BATCH, 1000, 4, keys=256),
+        *(block(**_self_attention(n), activation="silu", causal=True) for n in (1024, 4096)),
+        *(block(**_self_attention(n), activation="softmax") for n in (512, 2048)),
+    ]
+
+
+def _attention_long_alone() -> list[Workload]:
+    return [LongGdpa(**_self_attention(4096), activation=each) for each in ("softmax", "gelu_tanh")]
 
 
 def _attention_memory() -> list[Workload]:
@@ -138,6 +160,9 @@ SUITES: dict[str, list[Workload]] = {
     "attention_train": _trained(_attention()),
     "attention_train_skew": _trained(_attention_skew()),
     "attention_train_options": _trained(_attention_options()),
+    "attention_long": _attention_long(),
+    "attention_long_train": _trained(_attention_long()),
+    "attention_long_alone": _attention_long_alone(),
     MEMORY: _memory(),
     ATTENTION_MEMORY: _attention_memory(),
 }

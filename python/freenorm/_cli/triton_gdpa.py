@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from freenorm._cli.triton_tiles import tanh
+
 
 def _tuned(*choices: tuple[int, int, int]):
     """`tokens` is in the key so that each case is tuned for its own lengths, with no compiling."""
@@ -13,13 +15,6 @@ def _tuned(*choices: tuple[int, int, int]):
         for rows, warps, stages in choices
     ]
     return triton.autotune(configs, key=["tokens", "H", "L", "D"])
-
-
-@triton.jit
-def _tanh(x):
-    return tl.inline_asm_elementwise(
-        "tanh.approx.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1
-    )
 
 
 @_tuned((64, 4, 2), (64, 4, 3), (128, 8, 2), (128, 8, 3))
@@ -48,7 +43,7 @@ def _forward(
         q = tl.load(Q + at, mask=rows < end, other=0.0)
         s = tl.dot(q, tl.trans(k)) * scale
         half = 0.5 * s
-        p = half + half * _tanh(s * (0.7978845608 + 0.0356774081 * s * s))
+        p = half + half * tanh(s * (0.7978845608 + 0.0356774081 * s * s))
         tl.store(Out + at, tl.dot(p.to(q.dtype), v).to(q.dtype), mask=rows < end)
 
 
@@ -82,7 +77,7 @@ def _backward(
         q = tl.load(Q + at, mask=rows < end, other=0.0)
         grad = tl.load(GradOut + at, mask=rows < end, other=0.0)
         s = tl.dot(k, tl.trans(q)) * scale  # [L, ROWS]
-        t = _tanh(s * (0.7978845608 + 0.0356774081 * s * s))
+        t = tanh(s * (0.7978845608 + 0.0356774081 * s * s))
         gate = 0.5 + 0.5 * t
         slope = gate + s * (1.0 - t * t) * (0.3989422804 + 0.0535161122 * s * s)
         grad_v = tl.dot((s * gate).to(q.dtype), grad, grad_v)

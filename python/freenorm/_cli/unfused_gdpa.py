@@ -1,5 +1,6 @@
-"""GDPA without freenorm, with its default activation and scale, for the baselines to call."""
+"""GDPA without freenorm, with its default scale, for the baselines to call."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,16 +10,36 @@ from torch import Tensor
 
 MAX_BATCH = 65535  # The Triton kernel has a block for each sequence, along its grid's y.
 
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "softmax": partial(F.softmax, dim=-1),
+}
 
-def dense_gdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Each is [..., rows, heads, head size]."""
+
+def dense_gdpa(
+    q: Tensor, k: Tensor, v: Tensor, activation: str = "gelu_tanh", causal: bool = False
+) -> Tensor:
+    """Each is [..., rows, heads, head size]. `causal` is for elementwise self-attention."""
     q, k, v = (each.transpose(-3, -2) for each in (q, k * k.shape[-1] ** -0.5, v))
-    return (F.gelu(q @ k.mT, approximate="tanh") @ v).transpose(-3, -2)
+    weights = _ACTIVATIONS[activation](q @ k.mT)
+    return ((weights.tril() if causal else weights) @ v).transpose(-3, -2)
 
 
-def _in_a_loop(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
+def plain_gdpa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor | None,
+    activation: str = "gelu_tanh",
+    causal: bool = False,
+) -> Tensor:
+    """With offsets, q is packed, and its sequences are taken one by one."""
+    attend = partial(dense_gdpa, activation=activation, causal=causal)
+    if offsets is None:
+        return attend(q, k, v).contiguous()
     sequences = q.tensor_split(offsets[1:-1].tolist())
-    return torch.cat([dense_gdpa(*each) for each in zip(sequences, k, v, strict=True)]).contiguous()
+    return torch.cat([attend(*each) for each in zip(sequences, k, v, strict=True)]).contiguous()
 
 
 # An operator, so that torch.compile calls the same tuned kernel as eager code and tunes no other.
@@ -29,7 +50,7 @@ def packed_gdpa(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
         from freenorm._cli import triton_gdpa  # Nothing else needs Triton to be installed.
 
         return triton_gdpa.forward(q, k, v, offsets)
-    return _in_a_loop(q, k, v, offsets)
+    return plain_gdpa(q, k, v, offsets)
 
 
 @torch.library.custom_op("freenorm_bench::packed_gdpa_backward", mutates_args=())
@@ -38,7 +59,7 @@ def _gradients(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, grad: Tensor) -
         from freenorm._cli import triton_gdpa
 
         return triton_gdpa.backward(q, k, v, offsets, grad.contiguous())
-    pull_back = torch.func.vjp(partial(_in_a_loop, offsets=offsets), q, k, v)[1]
+    pull_back = torch.func.vjp(partial(plain_gdpa, offsets=offsets), q, k, v)[1]
     return [each.contiguous() for each in pull_back(grad)]
 
 
