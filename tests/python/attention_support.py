@@ -21,6 +21,14 @@ TENSORS = ("q", "k", "v", *AFFINE)
 LENGTHS = (70, 0, 1, 130)
 MANY_QUERIES = 1000  # The keys' gradients of a longer sequence would hide those of the others.
 BLOCK = {"pre_norm": "layer", "post_norm": "rms", "inner_residual": True, "outer_residual": True}
+BAD_OFFSETS = [  # For 160 rows.
+    (0, 90, 40),
+    (0, 5, 200),
+    (-7, 5, 133),
+    (170, 180, 190),
+    (2**31 - 1, -(2**31), 9),
+    (0, 2**32 + 5, -(2**40)),
+]
 SHORT_KV, LONG_KV = (64, 0), (128, 0)  # The tiles that force each pair of kernels.
 KERNELS = {SHORT_KV: "short-KV attention", LONG_KV: "long-KV attention"}
 
@@ -31,6 +39,20 @@ def function_of(call):
 
 def run(call):
     return (function_of(call)(**call),)
+
+
+def step(call, upstream):
+    return *run(call), *gradients(run, call, [upstream], TENSORS)
+
+
+def captured(function):
+    """Returns the graph and its results, after the warm-up that PyTorch's operators need."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        function()
+    with torch.cuda.graph(graph, stream=stream):
+        return graph, function()
 
 
 def explain(call):
@@ -230,6 +252,18 @@ def assert_gradients_match(grads, call, upstream, wanted=TENSORS):
         assert_as_accurate(grad, truth, baseline, call)
         if name in ("k", "v") and is_short is not None and not is_short.all():
             assert_accurate([grad[is_short]], [truth[is_short]], [baseline[is_short]])
+
+
+def assert_does_no_harm(path, call, names, offsets):
+    """With `offsets` for these arguments, both passes finish and write only their own results."""
+    bad = torch.tensor(offsets, device=path.device)
+    call = call | dict.fromkeys(names, bad.int() if max(offsets) < 2**31 else bad)
+    # The results that are as large as q will be cut from the gaps among these.
+    fences = [torch.ones_like(call["q"]) for _ in range(25)]
+    del fences[3::3]
+    with path.forced(), deterministic(path.is_deterministic):
+        step(call, fences[0])
+    assert (torch.stack(fences) == 1).all()
 
 
 def upstream_for(call):

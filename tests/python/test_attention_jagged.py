@@ -7,31 +7,31 @@ import torch
 
 from attention_support import (
     AFFINE,
+    BAD_OFFSETS,
     BLOCK,
     CPU,
     FUSED,
+    LONG_KEYS,
     OPERATOR,
-    TENSORS,
     TRANSPORTS,
     UNFUSED,
+    assert_does_no_harm,
     assert_gradients_match,
     assert_matches,
     make_call,
     nested,
     offsets_of,
     on_paths,
-    run,
     upstream_for,
     without,
 )
 from freenorm._attention import checks
-from gradient_support import assert_equal, gradients
+from gradient_support import assert_equal
 
 everywhere = on_paths(CPU, OPERATOR, UNFUSED, *TRANSPORTS)
 either_function = pytest.mark.parametrize("block", [{}, BLOCK], ids=["gdpa", "block"])
 
 UNEVEN = (1, 127, 128, 129, 0, 1025)
-BAD_OFFSETS = [(0, 90, 40), (0, 5, 200), (-7, 5, 133), (170, 180, 190), (2**31 - 1, -(2**31), 9)]
 
 
 @everywhere
@@ -61,7 +61,7 @@ def test_sequence_lengths(path, lengths):
         path.check_gradients(call)
 
 
-@on_paths(OPERATOR, *TRANSPORTS)
+@on_paths(OPERATOR, *TRANSPORTS, LONG_KEYS)
 @pytest.mark.parametrize("empty", [1, 1100])
 def test_runs_of_empty_sequences_among_the_gradients(path, empty):
     """The loop, which is slow, gets the batch without them."""
@@ -198,24 +198,16 @@ def test_padding_reaches_no_gradient(path, eps):
 def test_pytorchs_operators_clamp_offsets_that_cannot_be_checked(path, monkeypatch, offsets, name):
     monkeypatch.setattr(checks, "_is_readable", lambda offsets: False)
     call = make_call(path.device, (80, 80), keys=(80, 80), size=16) | {"max_seqlen_k": 160}
-    bad = torch.tensor(offsets, dtype=torch.int32, device=path.device)
+    bad = torch.tensor(offsets, device=path.device)
     clamped = bad.clamp(0, 160).cummax(0).values
     assert_matches(path.run(call | {name: bad}), call | {name: clamped})
 
 
 @on_paths(*TRANSPORTS)
-@pytest.mark.parametrize("offsets", [*BAD_OFFSETS, (0, 2**32 + 5, -(2**40))], ids=str)
+@pytest.mark.parametrize("offsets", BAD_OFFSETS, ids=str)
 def test_bad_offsets_do_the_kernel_no_harm(path, offsets):
     call = make_call(path.device, (80, 80), keys=7, affine=AFFINE)
-    dtype = torch.int32 if max(offsets) < 2**31 else torch.int64
-    bad = torch.tensor(offsets, dtype=dtype, device=path.device)
-    # The output, the kept rows and q's gradient will be cut from the gaps among these.
-    fences = [torch.ones_like(call["q"]) for _ in range(13)]
-    del fences[3::3]
-    with path.forced():
-        run(call | {"cu_seqlens_q": bad})
-        gradients(run, call | {"cu_seqlens_q": bad}, fences[:1], TENSORS)
-    assert (torch.stack(fences) == 1).all()
+    assert_does_no_harm(path, call, ["cu_seqlens_q"], offsets)
     path.check_training(call)
 
 

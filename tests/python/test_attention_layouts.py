@@ -6,6 +6,7 @@ import torch
 from attention_support import (
     AFFINE,
     CPU,
+    ORDERED,
     TENSORS,
     TRANSPORTS,
     UNFUSED,
@@ -20,6 +21,7 @@ from gradient_support import assert_equal
 from support import map_tensors, misaligned
 
 everywhere = on_paths(CPU, UNFUSED, *TRANSPORTS)
+with_long_keys = on_paths(CPU, UNFUSED, *TRANSPORTS, ORDERED)
 dense_and_packed = pytest.mark.parametrize("dense", [(3, 70), None], ids=["dense", "packed"])
 
 
@@ -60,7 +62,7 @@ VIEWS = {
 }
 
 
-@everywhere
+@with_long_keys
 @dense_and_packed
 @pytest.mark.parametrize("view", VIEWS)
 def test_strided_views(path, dense, view):
@@ -81,7 +83,7 @@ def test_views_of_one_projection(path, dim, is_packed):
     check_views(path, call)
 
 
-@everywhere
+@with_long_keys
 @pytest.mark.parametrize("names", ["q", "k", "kv"])
 @pytest.mark.parametrize("dim", range(4))
 def test_expanded_tensors(path, names, dim):
@@ -119,7 +121,7 @@ def test_dimensions_of_one_may_have_any_stride(path, heads, stride, dense):
     assert_matches(path.run(call | views), call)
 
 
-@on_paths(*TRANSPORTS)
+@on_paths(*TRANSPORTS, ORDERED)
 @pytest.mark.parametrize(
     ("name", "dense", "dim"),
     [("q", None, 0), ("q", (3, 3), 0), ("q", (3, 3), 1), ("k", None, 0), ("v", None, 1)],
@@ -134,7 +136,7 @@ def test_three_rows_that_lie_2_to_the_30_apart(path, name, dense, dim):
     assert_equal(path.gradients(spread, upstream), path.gradients(call, upstream))
 
 
-@on_paths(*TRANSPORTS)
+@on_paths(*TRANSPORTS, ORDERED)
 def test_more_than_2_to_the_31_elements(path):
     call = make_call(path.device, (200, 300), keys=20)
     tokens = 2**23 + 128

@@ -8,6 +8,7 @@ from attention_support import (
     AFFINE,
     CPU,
     OPERATOR,
+    ORDERED,
     TRANSPORTS,
     UNFUSED,
     assert_gradients_match,
@@ -18,7 +19,7 @@ from attention_support import (
 from gradient_support import assert_equal
 from support import ACTIVATIONS, alt, assert_rounds_to
 
-pytestmark = on_paths(CPU, OPERATOR, UNFUSED, *TRANSPORTS)
+pytestmark = on_paths(CPU, OPERATOR, UNFUSED, *TRANSPORTS, ORDERED)
 
 NORMS = {
     "layer": {"pre_norm": "layer", "post_norm": None},

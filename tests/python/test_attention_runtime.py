@@ -13,16 +13,18 @@ from attention_support import (
     UNFUSED,
     assert_gradients_match,
     assert_matches,
+    captured,
     make_call,
     nested,
     offsets_of,
     on_paths,
     run,
+    step,
     upstream_for,
     without,
 )
 from freenorm._cli.memory import peak_bytes
-from gradient_support import assert_equal, forward, gradients
+from gradient_support import assert_equal, forward
 from runtime_support import (
     DELAY_CYCLES,
     assert_passes_in_a_fresh_process,
@@ -46,20 +48,6 @@ def call(path):
 def check(results, call):
     torch.cuda.synchronize()
     assert_matches(results, call)
-
-
-def step(call, upstream):
-    return *run(call), *gradients(run, call, [upstream], TENSORS)
-
-
-def captured(function):
-    """Returns the graph and its results, after the warm-up that PyTorch's operators need."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        function()
-    with torch.cuda.graph(graph, stream=stream):
-        return graph, function()
 
 
 @fused

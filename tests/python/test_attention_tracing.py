@@ -10,17 +10,19 @@ from attention_support import (
     BLOCK,
     CPU,
     FUSED,
+    LONG_KEYS,
     OPERATOR,
     TENSORS,
     assert_gradients_match,
     assert_matches,
+    deterministic,
     make_call,
     nested,
     run,
     upstream_for,
     without,
 )
-from gradient_support import OperatorCalls, assert_equal, gradients
+from gradient_support import OperatorCalls, assert_equal, forward, gradients
 from support import map_tensors
 
 
@@ -75,15 +77,35 @@ def test_a_compiled_step_runs_each_operator_once(path, block):
     assert operators == [["freenorm._attention.default"], ["freenorm._attention_backward.default"]]
 
 
-@on_routes(CPU)
-def test_pytorchs_operators_trace_with_every_variant_at_once(path):
+@on_routes(CPU, OPERATOR, LONG_KEYS)
+def test_every_variant_traces_at_once(path):
     compiled = compile_for(path)
     options = {"activation": "softmax", "window": (7, 9), "causal": True, "scale": 0.3}
-    shapes = [((70, 0, 31), (13, 4, 0)), ((9, 99, 3, 3, 0, 65, 1), (5, 17, 0, 1, 2, 3, 11))]
+    shapes = [((70, 0, 31), (213, 4, 0)), ((9, 99, 3, 3, 0, 65, 1), (5, 17, 0, 1, 2, 3, 11))]
     for index, (lengths, keys) in enumerate(shapes):
-        call = make_call("cpu", lengths, keys=keys, heads=6, key_heads=2, size=8, **options)
+        call = make_call(path.device, lengths, keys=keys, heads=6, key_heads=2, size=64, **options)
         with torch._dynamo.config.patch(error_on_recompile=index > 0):
             check_training(compiled, call)
+
+
+@on_routes(OPERATOR)
+def test_a_shared_q_traces_for_all_batches(path):
+    compiled = compile_for(path)
+    for batch in (3, 5):
+        call = make_call(path.device, dense=(batch, 30), shares_q=True, keys=20)
+        with torch._dynamo.config.patch(error_on_recompile=batch == 5):
+            check_training(compiled, call)
+
+
+@on_routes(OPERATOR)
+def test_a_compiled_backward_pass_follows_the_deterministic_mode(path):
+    compiled, call = compile_for(path), make_call(path.device, dense=(2, 3), keys=4, block={})
+    for is_on in (False, True):
+        with deterministic(is_on):
+            backward = forward(compiled, call, ["q"])
+            with OperatorCalls() as calls:
+                backward([call["q"]])
+        assert calls.arguments["attention_backward"][-1] is is_on
 
 
 @on_routes(OPERATOR, FUSED)
@@ -126,11 +148,14 @@ def test_a_program_exported_without_gradients_runs_and_trains(path):
 
 @on_routes(OPERATOR, FUSED)
 @pytest.mark.parametrize("pre_norm", ["layer", "rms", None])
-def test_the_operators_pass_opcheck(path, pre_norm):
-    affine = AFFINE if pre_norm else ()
-    call = make_call(
-        path.device, keys=20, affine=affine, pre_norm=pre_norm, post_norm=pre_norm and "rms"
-    )
+@pytest.mark.parametrize(
+    "options",
+    [{"keys": 20}, {"keys": (9, 0, 30, 4), "activation": "softmax", "key_heads": 1}],
+    ids=["gelu_tanh", "softmax"],
+)
+def test_the_operators_pass_opcheck(path, pre_norm, options):
+    norms = {"pre_norm": pre_norm, "post_norm": pre_norm and "rms"}
+    call = make_call(path.device, affine=AFFINE if pre_norm else (), **norms, **options)
     with OperatorCalls() as calls:
         gradients(run, call, [call["q"]], ["q", "v", "pre_norm_bias"])
     for name in ("attention", "attention_backward"):
