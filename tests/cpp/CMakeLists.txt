@@ -11,9 +11,9 @@ include(GoogleTest)
 
 add_executable(host_tests
   attention/exact_attention_backward_test.cpp
-  attention/schedule_test.cpp
   attention/score_activation_test.cpp
-  attention/shared_sequence_test.cpp
+  attention/short_keys/schedule_test.cpp
+  attention/short_keys/shared_sequence_test.cpp
   device/activation_test.cpp
   device/linear_table_test.cpp
   gemm/pacing_test.cpp

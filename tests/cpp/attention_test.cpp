@@ -159,18 +159,18 @@ TEST_F(AttentionBlockOnGpu, SucceedsWithNothingToWrite) {
 using AttentionRefusalOnGpu = OnGpu;
 
 TEST_F(AttentionRefusalOnGpu, ACallThatTheKernelCannotTakeWritesNothing) {
-  const AttentionCall call({.heads = 1, .keys = 129, .batch = 1, .tokens = 8}, random_);
+  const AttentionCall call({.heads = 1, .batch = 1, .tokens = 8}, random_);
   GuardedMatrix output(8, kAttentionHeadSize);
   GdpaArguments arguments = call.gdpa_arguments();
   arguments.output.data = output.view().data;
   arguments.output.token_stride = output.view().row_stride;
+  AttentionInputs& inputs = arguments.inputs;
+  inputs.q.head_size = inputs.k.head_size = inputs.v.head_size = arguments.output.head_size = 96;
   Plan plan;
   EXPECT_EQ(plan_gdpa(arguments, plan).code, StatusCode::kUnsupported);
   EXPECT_EQ(gdpa(arguments, {}, nullptr).code, StatusCode::kUnsupported);
-  EXPECT_EQ(
-      flash_norm_attention({.inputs = arguments.inputs, .output = arguments.output}, {}, nullptr)
-          .code,
-      StatusCode::kUnsupported);
+  EXPECT_EQ(flash_norm_attention({.inputs = inputs, .output = arguments.output}, {}, nullptr).code,
+            StatusCode::kUnsupported);
   output.download();
   EXPECT_EQ(output.elements_written(), 0);
 }

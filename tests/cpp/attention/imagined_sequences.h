@@ -1,4 +1,4 @@
-// Sequences for the attention schedule to divide, and a walk over every piece that it makes.
+// Sequences for the attention kernels to divide.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -10,15 +10,14 @@
 #include <vector>
 
 #include "../log_uniform.h"
-#include "attention/schedule.h"
+#include "attention/tiles.h"
+#include "device/sequences.h"
 #include "freenorm/views.h"
 
 namespace freenorm::detail {
 
 using Numbers = std::vector<std::int64_t>;
-using Pieces = std::vector<Piece>;
 
-inline constexpr int kGap = 128;
 inline constexpr int kMostRows = static_cast<int>(kMaxExtent);
 
 inline Numbers offsets_of(Numbers lengths, std::int64_t first = 0) {
@@ -33,16 +32,7 @@ Sequences packed(const std::vector<Index>& offsets, std::int64_t rows) {
           static_cast<int>(rows)};
 }
 
-inline std::vector<Pieces> pieces_by_team(const AttentionSchedule& schedule) {
-  std::vector<Pieces> pieces(schedule.teams);
-  for (int team = 0; team < schedule.teams; ++team) {
-    schedule.for_each_piece(schedule.share(team),
-                            [&](Piece piece) { pieces[team].push_back(piece); });
-  }
-  return pieces;
-}
-
-// In no order, and some far outside q.
+// In no order, and some far outside their tensor.
 template <class Index>
 std::vector<Index> wild_offsets(int rows, std::mt19937& random) {
   using Limits = std::numeric_limits<Index>;
@@ -56,7 +46,7 @@ std::vector<Index> wild_offsets(int rows, std::mt19937& random) {
   return offsets;
 }
 
-class AttentionScheduleTest : public testing::Test {
+class ImaginedSequences : public testing::Test {
  protected:
   // From 0 to 2^bits - 1.
   int draw(double bits) { return static_cast<int>(log_uniform(bits, random_)) - 1; }

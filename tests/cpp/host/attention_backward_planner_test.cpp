@@ -5,7 +5,7 @@
 #include <string>
 
 #include "../log_uniform.h"
-#include "attention/attention_shape.h"
+#include "attention/short_keys/shape.h"
 #include "attention_arguments.h"
 #include "attention_verdicts.h"
 #include "host/attention_planner.h"
@@ -20,7 +20,7 @@ using Call = FlashNormAttentionBackwardArguments;
 constexpr std::size_t kKeyBytes = sizeof(float) * 2 * kMaxKeys * kHeadSize;
 constexpr std::size_t kParameterBytes = sizeof(float) * kWarpsPerGroup * kHeadSize;
 constexpr std::size_t kMostBytesPerCta = 2 * kKeyBytes + 3 * kParameterBytes +
-                                         sizeof(Mailbox<kAttentionMailboxRows>) +
+                                         sizeof(Mailbox<kForwardMessages * kAttentionRows>) +
                                          Workspace::kAlignment;
 
 // With work for every SM.
@@ -147,9 +147,8 @@ TEST(AttentionBackwardPlanner, DescribesABackwardKernel) {
 
 TEST(AttentionBackwardPlanner, SaysWhyNoKernelTakesACall) {
   expect_unsupported("the attention kernel needs a Hopper GPU", large_call(4), kA100);
-  expect_unsupported("the head size is 64", attention_backward_arguments({.head_size = 64}));
-  expect_unsupported("there are 129 keys", attention_backward_arguments({.keys = 129}));
-  expect_unsupported("there are 17 heads", large_call(17));
+  expect_unsupported("the head size is 96", attention_backward_arguments({.head_size = 96}));
+  expect_unsupported("there are 0 heads", large_call(0));
   expect_unsupported("no attention kernel for 4 heads", large_call(4, {.path = Path::kUnfused}));
   expect_unsupported("no attention kernel for 12 heads on 9 SMs", large_call(12), kNoCooperation);
 }

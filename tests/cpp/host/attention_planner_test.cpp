@@ -7,7 +7,7 @@
 #include <string>
 
 #include "../log_uniform.h"
-#include "attention/attention_shape.h"
+#include "attention/short_keys/shape.h"
 #include "attention_arguments.h"
 #include "attention_verdicts.h"
 #include "imagined_devices.h"
@@ -36,7 +36,7 @@ void expect_runnable(const AttentionConfig& config, int heads, const DeviceFacts
     ASSERT_EQ(config.transport, Transport::kGlobal);
     ASSERT_TRUE(device.launches_cooperatively);
     ASSERT_LE(plan.ctas, device.sm_count);
-    ASSERT_GE(plan.workspace_bytes, plan.ctas * sizeof(Mailbox<kAttentionMailboxRows>));
+    ASSERT_GE(plan.workspace_bytes, plan.ctas * sizeof(Mailbox<kForwardMessages * kAttentionRows>));
     ASSERT_EQ(plan.workspace_bytes % Workspace::kAlignment, 0);
     return;
   }
@@ -204,13 +204,9 @@ TEST(AttentionPlanner, TellsTheScheduleOfTheSequences) {
 
 TEST(AttentionPlanner, SaysWhichLimitOfTheKernelACallIsPast) {
   expect_unsupported("the attention kernel needs a Hopper GPU", large_call(4), kA100);
-  expect_unsupported("the head size is 64; the attention kernel needs 128",
-                     attention_arguments({.head_size = 64}));
-  expect_unsupported("there are 0 keys; the attention kernel needs 1 to 128",
-                     attention_arguments({.keys = 0}));
-  expect_unsupported("there are 129 keys", attention_arguments({.keys = 129}));
-  expect_unsupported("there are 0 heads; the attention kernel needs 1 to 16", large_call(0));
-  expect_unsupported("there are 17 heads", large_call(17));
+  expect_unsupported("the head size is 96; the attention kernel needs 64 or 128",
+                     attention_arguments({.head_size = 96}));
+  expect_unsupported("there are 0 heads; the attention kernel needs at least 1", large_call(0));
 }
 
 TEST(AttentionPlanner, NamesATensorThatTheCopyEngineCannotReach) {

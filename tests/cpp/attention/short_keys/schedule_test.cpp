@@ -1,5 +1,5 @@
 // The teams take every tile once and about as much each, whatever the sequences' lengths.
-#include "attention/schedule.h"
+#include "attention/short_keys/schedule.h"
 
 #include <gtest/gtest.h>
 
@@ -9,11 +9,14 @@
 #include <random>
 #include <vector>
 
-#include "../log_uniform.h"
-#include "imagined_sequences.h"
+#include "../../log_uniform.h"
+#include "../imagined_sequences.h"
+#include "pieces.h"
 
 namespace freenorm::detail {
 namespace {
+
+using AttentionScheduleTest = ImaginedSequences;
 
 // The rows of its batch entry that a sequence has.
 struct Bounds {

@@ -3,13 +3,14 @@
 
 #include <vector>
 
-#include "attention/schedule.h"
-#include "imagined_sequences.h"
+#include "../imagined_sequences.h"
+#include "attention/short_keys/schedule.h"
+#include "pieces.h"
 
 namespace freenorm::detail {
 namespace {
 
-class LeftOpen : public AttentionScheduleTest {
+class LeftOpen : public ImaginedSequences {
  protected:
   void expect_agreement(const AttentionSchedule& schedule) {
     SCOPED_TRACE(testing::Message() << schedule.sequences.count << " sequences, " << schedule.teams
