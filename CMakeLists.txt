@@ -23,6 +23,7 @@ add_library(freenorm_planner OBJECT
   src/host/attention_planner.cpp
   src/host/linear_norm_cost.cpp
   src/host/linear_norm_planner.cpp
+  src/host/long_attention_steps.cpp
   src/host/norm_linear_cost.cpp
   src/host/norm_linear_planner.cpp
   src/host/plan.cpp
@@ -38,9 +39,12 @@ if(FREENORM_HAS_CUDA)
   include(cmake/Cutlass.cmake)
 
   add_library(freenorm_hopper OBJECT
-    src/attention/backward.cu
-    src/attention/finish_key_gradients.cu
-    src/attention/forward.cu
+    src/attention/long_keys/backward.cu
+    src/attention/long_keys/forward.cu
+    src/attention/long_keys/head_passes.cu
+    src/attention/short_keys/backward.cu
+    src/attention/short_keys/finish_key_gradients.cu
+    src/attention/short_keys/forward.cu
     src/decode/decode.cu
     src/gemm/epilogues/norm_backward_bf16.cu
     src/gemm/epilogues/norm_backward_fp16.cu
@@ -69,6 +73,7 @@ if(FREENORM_HAS_CUDA)
     src/host/launch.cpp
     src/host/linear_norm.cpp
     src/host/linear_norm_backward.cpp
+    src/host/long_attention_backward.cpp
     src/host/norm_linear.cpp
     src/host/normalize.cpp
     src/host/normalize_backward.cpp

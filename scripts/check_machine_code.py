@@ -9,7 +9,13 @@ import subprocess
 import sys
 from importlib.metadata import distribution
 
-KINDS = ("gemm_kernel", "attention_forward", "attention_backward")
+KINDS = (
+    "gemm_kernel",
+    "short_attention_forward",
+    "short_attention_backward",
+    "long_attention_forward",
+    "long_attention_backward",
+)
 
 
 def tool_folder(package: str) -> str:

@@ -1,8 +1,8 @@
-// Generalized dot-product attention (GDPA) over short keys, alone or with the norms and the
-// residuals around it.
+// Generalized dot-product attention (GDPA), alone or with the norms and the residuals around it.
 //
-// The kernel needs a Hopper GPU, a head size of 128, 1 to 128 keys, 1 to 16 heads, and data and
-// strides that are multiples of 16 bytes. Otherwise a call returns kUnsupported, and says why.
+// The kernels need a Hopper GPU, a head size of 64 or 128, data and strides that are multiples of
+// 16 bytes, and with a norm an SM for each head. Otherwise a call returns kUnsupported, and says
+// why.
 //
 // Each operation has a function that finds its plan and its workspace for the current device. That
 // reads no tensor: of each pointer, only the alignment counts, and null passes as aligned. The
@@ -48,30 +48,48 @@ using ConstHeads = BasicHeads<const void>;
 enum class IndexType : std::uint8_t { kInt32, kInt64 };
 
 // In device memory: the token at which each sequence starts, and then the end of the last. If they
-// decrease or leave q, the results are unspecified, but no access leaves a tensor.
+// decrease or leave their tensor, the results are unspecified, but no access leaves a tensor.
 struct Offsets {
   const void* data = nullptr;
   IndexType type = IndexType::kInt32;
   std::int64_t size = 0;
 };
 
+// How many keys a query sees on each side of its own. A sequence's last query stands at its last
+// key. Any other pair has weight zero.
+struct Window {
+  static constexpr std::int64_t kUnbounded = -1;
+
+  std::int64_t left = kUnbounded;
+  std::int64_t right = kUnbounded;
+};
+
+inline constexpr Window kCausal{.right = 0};
+
 // For each sequence and head, the attention is  activation(scale * q @ k.T) @ v.
 //
-// All tensors have one dtype, bf16 or fp16. With offsets, q is packed into a batch of 1, and the
-// output is zero in the tokens that belong to no sequence.
+// All tensors have one dtype, bf16 or fp16. With offsets, a tensor is packed into a batch of 1. The
+// output is zero in the tokens that belong to no sequence. H_k divides H, and consecutive heads of
+// q share one of k. Queries that all sequences share have a batch stride of zero.
 struct AttentionInputs {
   ConstHeads q = {};                      // [B, L, H, D], or [1, tokens, H, D]
-  ConstHeads k = {};                      // [B, keys, H, D]
+  ConstHeads k = {};                      // [B, keys, H_k, D], or [1, all keys, H_k, D]
   ConstHeads v = {};                      // Like k.
   std::optional<Offsets> q_offsets = {};  // [B + 1]
   Activation activation = Activation::kGeluTanh;
-  std::optional<float> scale = {};  // By default, D^-0.5.
+  std::optional<float> scale = {};        // By default, D^-0.5.
+  std::optional<Offsets> k_offsets = {};  // [B + 1]
+  Window window = {};
+  bool softmax = false;  // The activation must then be kNone. With no key, the attention is zero.
 };
 
 struct GdpaArguments {
   AttentionInputs inputs = {};
   Heads output = {};  // Like q.
   PlanRequest request = {};
+  // For softmax's backward pass: log2 of the sum of each query's exponentials, in fp32. It has all
+  // tokens of q for the first head, then for the next.
+  std::optional<Vector> log_sums = {};
 };
 
 Status plan_gdpa(const GdpaArguments& arguments, Plan& plan);
@@ -97,6 +115,9 @@ struct FlashNormAttentionArguments {
   std::optional<Vector> pre_rstd = {};
   std::optional<Vector> post_rstd = {};
   PlanRequest request = {};
+  // These are for a backward pass too, and need softmax.
+  std::optional<Heads> attended = {};   // gdpa(n, k, v)
+  std::optional<Vector> log_sums = {};  // As in GdpaArguments.
 };
 
 Status plan_flash_norm_attention(const FlashNormAttentionArguments& arguments, Plan& plan);

@@ -1,8 +1,10 @@
 // The backward passes of the operations in attention.h, which has their limits and conventions.
 //
-// Only the gradients that are present are computed. Each is summed in fp32 in a fixed order, and
-// rounded once. grad_q is zero in the tokens that belong to no sequence, and so are grad_k and
-// grad_v for an empty sequence.
+// Only the gradients that are present are computed. Each is summed in fp32, and rounded once. It is
+// zero in the tokens that belong to no sequence, and in the keys that no query sees.
+//
+// The order of every sum is fixed. Without `deterministic`, the long-KV kernel adds the parts of
+// grad_q as they come, which is faster.
 #pragma once
 
 #include <optional>
@@ -23,6 +25,10 @@ struct GdpaBackwardArguments {
   ConstHeads grad_output = {};
   AttentionGradients gradients = {};
   PlanRequest request = {};
+  std::optional<ConstHeads> attended =
+      {};  // Softmax needs the forward pass's output, and the next.
+  std::optional<ConstVector> log_sums = {};
+  bool deterministic = true;
 };
 
 Status plan_gdpa_backward(const GdpaBackwardArguments& arguments, Plan& plan);
@@ -42,6 +48,9 @@ struct FlashNormAttentionBackwardArguments {
   std::optional<Vector> grad_pre_norm_bias = {};
   std::optional<Vector> grad_post_norm_weight = {};
   PlanRequest request = {};
+  std::optional<ConstHeads> attended = {};  // Softmax needs this and the next.
+  std::optional<ConstVector> log_sums = {};
+  bool deterministic = true;
 };
 
 Status plan_flash_norm_attention_backward(const FlashNormAttentionBackwardArguments& arguments,

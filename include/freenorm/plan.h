@@ -52,6 +52,7 @@ struct Plan {
   int band_width = 0;             // How many CTAs of a GEMM work side by side on the same rows.
   bool norm_comes_first = false;  // On the unfused path.
   Operation operation = Operation::kForward;
+  bool has_long_keys = false;  // Attention's kernel loops over blocks of keys.
 
   [[nodiscard]] bool fused() const { return path != Path::kUnfused; }
 

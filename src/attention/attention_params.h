@@ -3,8 +3,6 @@
 
 #include <cuda.h>
 
-#include "attention/attention_shape.h"
-#include "attention/schedule.h"
 #include "freenorm/attention.h"
 #include "norm/mailbox.h"
 #include "norm/norm_params.h"
@@ -30,12 +28,11 @@ struct BlockOptions {
   std::uint32_t outer_residual : 1;
 };
 
-// The block, as both passes see it.
+// The block, as every kernel sees it.
 struct AttentionParams {
   CUtensorMap q;  // In boxes, like the next two.
   CUtensorMap k;
   CUtensorMap v;
-  AttentionSchedule schedule;
   ExchangeParams exchange;
   NormParams pre_norm;
   NormParams post_norm;
@@ -53,13 +50,11 @@ struct AttentionForwardParams {
   bool saves_statistics;  // Any of them.
 };
 
-// What the host needs to launch one. Its arguments are AttentionParams and those of its pass.
+// What the host needs to launch one. Its arguments are the block's parameters, and then its pass's.
 struct AttentionKernel {
   const void* function;
   int threads;
   int shared_bytes;
 };
-
-AttentionKernel attention_forward_kernel(DType dtype);
 
 }  // namespace freenorm::detail

@@ -6,10 +6,11 @@
 
 namespace freenorm::detail {
 
+template <int kSize>
 struct HeadNormStorage {
-  ColumnVector<kHeadSize> pre_gain;
-  ColumnVector<kHeadSize> pre_bias;
-  ColumnVector<kHeadSize> post_gain;
+  ColumnVector<kSize> pre_gain;
+  ColumnVector<kSize> pre_bias;
+  ColumnVector<kSize> post_gain;
 
   // For the first three warps, or more.
   FREENORM_DEVICE void load(const AttentionParams& params, int head, int warp) {
@@ -19,8 +20,7 @@ struct HeadNormStorage {
       (is_bias     ? pre_bias
        : warp == 0 ? pre_gain
                    : post_gain)
-          .load(is_bias ? norm.bias : norm.weight, head * kHeadSize,
-                is_bias ? 0 : norm.gain_offset);
+          .load(is_bias ? norm.bias : norm.weight, head * kSize, is_bias ? 0 : norm.gain_offset);
     }
   }
 

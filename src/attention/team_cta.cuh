@@ -1,38 +1,40 @@
-// How a CTA of either attention kernel joins its team, and leaves it.
+// How a CTA of an attention kernel joins its team, and leaves it.
 #pragma once
 
 #include <cooperative_groups.h>
 
 #include "attention/head_norms.cuh"
+#include "attention/token_writer.cuh"
 #include "norm/row_exchange.cuh"
 
 namespace freenorm::detail {
 
 // The CTAs of a team work on the same tiles, one head each. All threads join and leave.
-template <class Exchange>
+template <class Exchange, int kSize, int kComputingWarps>
 struct TeamCta {
   const AttentionParams& params;
   int warp;
   Peers team;
   Exchange exchange;
 
-  FREENORM_DEVICE TeamCta(const AttentionParams& all, typename Exchange::Box& mailbox)
+  FREENORM_DEVICE TeamCta(const AttentionParams& all, int team_size,
+                          typename Exchange::Box& mailbox)
       : params(all),
         warp(uniform_warp_index()),
-        team{all.heads, static_cast<int>(blockIdx.x % all.heads),
-             static_cast<int>(blockIdx.x / all.heads)},
+        team{team_size, static_cast<int>(blockIdx.x % team_size),
+             static_cast<int>(blockIdx.x / team_size)},
         exchange(all.exchange, team, mailbox, warp) {
     __builtin_assume(warp >= 0);
   }
 
   [[nodiscard]] FREENORM_DEVICE int head() const { return team.rank; }
 
-  // One thread calls `initialize_barriers`. The team's `share` is found in shared memory, since the
-  // warps that go through it have few registers.
-  template <class Initialize>
-  FREENORM_DEVICE void join(HeadNormStorage& norms, Share& share,
-                            Initialize initialize_barriers) const {
-    const bool exchanges = warp < kAttentionWarps;
+  // One thread calls `initialize_barriers`. Then one warp calls `prepare`, which may read the
+  // inputs.
+  template <class Initialize, class Prepare>
+  FREENORM_DEVICE void join(HeadNormStorage<kSize>& norms, Initialize initialize_barriers,
+                            Prepare prepare) const {
+    const bool exchanges = warp < kComputingWarps;
     if (exchanges) {
       exchange.clear(Transport::kCluster);
     }
@@ -47,10 +49,10 @@ struct TeamCta {
       exchange.clear(Transport::kGlobal);
     }
     norms.load(params, head(), warp);
-    if (warp == kAttentionWarps - 1) {
-      share = params.schedule.share(team.team);
+    if (warp == kComputingWarps - 1) {
+      prepare();
     }
-    // All threads of the team meet. Guards its barriers, mailboxes, norm parameters and share.
+    // All threads of the team meet. Guards its barriers, mailboxes and all that was prepared.
     if (exchange.needs_whole_grid()) {
       cooperative_groups::this_grid().sync();
     } else {
@@ -58,22 +60,13 @@ struct TeamCta {
     }
   }
 
-  // For `threads` of each CTA: zeroes the rows that lie outside every packed sequence.
-  FREENORM_DEVICE void zero_padding(const Heads& result, int thread, int threads) const {
-    constexpr int kRowChunks = kHeadSize * 2 / sizeof(uint4);
-    const Sequences& sequences = params.schedule.sequences;
-    const int step = threads / kRowChunks;
-    const auto zero = [&](int begin, int end) {
-      auto* first = static_cast<std::uint16_t*>(result.data) + head() * result.head_stride;
+  // For `threads` of each CTA of all `teams`.
+  FREENORM_DEVICE void zero_padding(const Heads& result, const Sequences& sequences, int teams,
+                                    int thread, int threads) const {
 #pragma unroll 1
-      for (int row = begin + team.team * step + thread / kRowChunks; row < end;
-           row += params.schedule.teams * step) {
-        reinterpret_cast<uint4*>(first + row * result.token_stride)[thread % kRowChunks] = {};
-      }
-    };
-    if (sequences.is_packed()) {
-      zero(0, sequences.offset(0));
-      zero(sequences.offset(sequences.count), sequences.rows);
+    for (int own = head(); own < params.heads; own += team.count) {
+      detail::zero_padding<kSize>(result, sequences, own, team.team * threads + thread,
+                                  teams * threads);
     }
   }
 

@@ -1,10 +1,11 @@
-// Stores results that are shaped like q.
+// Stores results that are shaped like q or like k.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
 #include "attention/attention_params.h"
+#include "device/sequences.h"
 #include "hopper/panel.cuh"
 #include "hopper/tma.cuh"
 
@@ -17,16 +18,16 @@ namespace freenorm::detail {
 template <class Element>
 class RowWriter {
  public:
-  // Each member is for a whole warp.
-  FREENORM_DEVICE RowWriter(const Heads& result, HeadCorner corner, int rows, Panel<Element> panel)
+  // Each member is for a whole warp. Rows before zero, and from `end` on, are left out.
+  FREENORM_DEVICE RowWriter(const Heads& result, HeadCorner corner, int end, Panel<Element> panel)
       : panel_(panel),
         first_row_(fresh_lane_index() / kLineChunks),
         chunk_(fresh_lane_index() % kLineChunks),
-        rows_(rows - first_row_),
+        row_(corner.row + first_row_),
+        end_(end),
         step_(kRowsAtOnce * result.token_stride * sizeof(Element)) {
     Element* row = static_cast<Element*>(result.data) + corner.entry * result.batch_stride +
-                   corner.head * result.head_stride +
-                   (corner.row + first_row_) * result.token_stride + corner.column;
+                   corner.head * result.head_stride + row_ * result.token_stride + corner.column;
     first_ = __cvta_generic_to_global(row) + chunk_ * sizeof(uint4);
   }
 
@@ -59,7 +60,8 @@ class RowWriter {
     __syncwarp();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      store_if(step * kRowsAtOnce < rows_, first_ + step * step_ + box * kLineBytes, chunks[step]);
+      store_if(is_below(row_ + step * kRowsAtOnce, end_), first_ + step * step_ + box * kLineBytes,
+               chunks[step]);
     }
   }
 
@@ -72,11 +74,31 @@ class RowWriter {
   }
 
   Panel<Element> panel_;
-  int first_row_;  // The lane's, like the next three.
+  int first_row_;  // The lane's, like the next two and its address.
   int chunk_;
-  int rows_;
+  int row_;
+  int end_;
   std::uint64_t first_;
   std::uint64_t step_;
 };
+
+// Zeroes one head of the rows that lie outside every packed sequence. The calling threads have
+// distinct indices below `threads`, which is whole warps.
+template <int kSize>
+FREENORM_DEVICE void zero_padding(const Heads& result, const Sequences& sequences, int head,
+                                  int thread, int threads) {
+  constexpr int kRowChunks = kSize * 2 / sizeof(uint4);
+  const auto zero = [&](int begin, int end) {
+    auto* first = static_cast<std::uint16_t*>(result.data) + head * result.head_stride;
+#pragma unroll 1
+    for (int row = begin + thread / kRowChunks; row < end; row += threads / kRowChunks) {
+      reinterpret_cast<uint4*>(first + row * result.token_stride)[thread % kRowChunks] = {};
+    }
+  };
+  if (sequences.is_packed() && result.data != nullptr) {
+    zero(0, sequences.offset(0));
+    zero(sequences.offset(sequences.count), sequences.rows);
+  }
+}
 
 }  // namespace freenorm::detail

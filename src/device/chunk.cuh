@@ -45,6 +45,16 @@ FREENORM_DEVICE void read_chunk(const float* aligned, WideChunk& values) {
   for_each_element([&](int i) { values[i] = both[i]; });
 }
 
+template <class Element>
+FREENORM_DEVICE void write_chunk(Element* aligned, const WideChunk& values) {
+  if constexpr (sizeof(Element) == 2) {
+    *reinterpret_cast<uint4*>(aligned) = Chunk<Element>::rounding(values).bits;
+  } else {
+    reinterpret_cast<float4*>(aligned)[0] = {values[0], values[1], values[2], values[3]};
+    reinterpret_cast<float4*>(aligned)[1] = {values[4], values[5], values[6], values[7]};
+  }
+}
+
 // Reads from element `first` on, which is 16-byte aligned. An absent vector gives zeros.
 FREENORM_DEVICE void read_chunk(const ConstVector& vector, int first, WideChunk& values) {
   if (vector.data == nullptr) {

@@ -25,6 +25,11 @@ FREENORM_HOST_DEVICE void with_flag(bool flag, Function function) {
   flag ? function(std::true_type{}) : function(std::false_type{});
 }
 
+// `0 <= index && index < end` in one comparison. The end is not negative.
+FREENORM_HOST_DEVICE constexpr bool is_below(int index, int end) {
+  return static_cast<unsigned>(index) < static_cast<unsigned>(end);
+}
+
 template <class Integer>
 FREENORM_HOST_DEVICE constexpr Integer ceil_div(Integer dividend, Integer divisor) {
   return (dividend + divisor - 1) / divisor;

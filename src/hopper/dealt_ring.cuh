@@ -17,9 +17,9 @@ namespace freenorm::detail {
 template <std::uint32_t kStages, std::uint32_t kMaxStride>
 class DealtRing {
  public:
-  FREENORM_DEVICE void initialize(int consumer_warps) {
+  FREENORM_DEVICE void initialize(int consumer_warps, int producer_warps = 1) {
     for (Barrier& barrier : full_) {
-      barrier.init(1);
+      barrier.init(producer_warps);
     }
     for (Barrier& barrier : empty_) {
       barrier.init(consumer_warps);
@@ -32,11 +32,22 @@ class DealtRing {
   // calls `start(barrier)`. It is full when `bytes` have landed, and whatever else that writes.
   template <class Start>
   FREENORM_DEVICE void produce(std::uint32_t turn, std::uint32_t bytes, Start start) {
-    wait("an empty stage", empty_[stage_of(turn)], (turn / kStages + 1) % 2);
+    wait_until_empty(turn);
     in_one_lane([&] {
       start(full_[turn % kSignals]);
       full_[turn % kSignals].arrive_and_expect_tx(bytes);
     });
+  }
+
+  // With these two, each producer warp can write its part of a stage itself.
+  FREENORM_DEVICE void wait_until_empty(std::uint32_t turn) const {
+    wait("an empty stage", empty_[stage_of(turn)], (turn / kStages + 1) % 2);
+  }
+
+  FREENORM_DEVICE void publish(std::uint32_t turn) {
+    if (lane_index() == 0) {
+      full_[turn % kSignals].arrive();
+    }
   }
 
   // Within `start`: releases the stage for warps that will not take it.
@@ -62,9 +73,9 @@ class DealtRing {
   // When a turn is full, all that are a lap older have been released, and so have been full too.
   static constexpr std::uint32_t kSignals = std::bit_ceil(kStages + kMaxStride);
 
-  // The producer arrives and the copy engine counts bytes; consumers wait. Guards reading a stage.
+  // Producers arrive and the copy engine counts bytes; consumers wait. Guards reading a stage.
   Barrier full_[kSignals];
-  // Each consumer warp of the turn arrives; the producer waits. Guards overwriting the stage.
+  // Each consumer warp of the turn arrives; producers wait. Guards overwriting the stage.
   Barrier empty_[kStages];
 };
 

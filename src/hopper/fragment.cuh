@@ -55,9 +55,14 @@ struct Fragment {
     return part;
   }
 
+  template <int kWidth>
+  FREENORM_DEVICE void set_part(int index, Fragment<Pair, kWidth> part) {
+    part.for_each(
+        [&](Pair pair, int group, int half) { pairs[index * part.kGroups + group][half] = pair; });
+  }
+
   FREENORM_DEVICE void set_strip(int first_group, Fragment<Pair, 2 * kGroupColumns> strip) {
-    strip.for_each(
-        [&](Pair pair, int group, int half) { pairs[first_group + group][half] = pair; });
+    set_part(first_group / strip.kGroups, strip);
   }
 
   // Calls `function(pair, group, half)` for every pair.

@@ -141,6 +141,14 @@ class PanelRow {
     return read_strips<kColumns>(*this);
   }
 
+  template <int kColumns>
+  FREENORM_DEVICE void write_all(const PackedFragment<kColumns>& values) const {
+#pragma unroll
+    for (int box = 0; box < kColumns / kBoxEdge; ++box) {
+      Panel<Element>(first_ + box * kBoxBytes).write_all(values.template part<kBoxEdge>(box));
+    }
+  }
+
  private:
   std::byte* first_;
 };

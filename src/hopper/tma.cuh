@@ -65,6 +65,11 @@ FREENORM_DEVICE void store_box(const CUtensorMap& map, Corner corner, const void
   cute::SM90_TMA_STORE_2D::copy(&map, source, corner.column, corner.row);
 }
 
+// Likewise. It adds in the dtype of the map, atomically for each element.
+FREENORM_DEVICE void add_box(const CUtensorMap& map, Corner corner, const void* source) {
+  cute::SM90_TMA_REDUCE_ADD_2D::copy(&map, source, corner.column, corner.row);
+}
+
 // For a whole warp: orders its reads and writes of shared memory before later copies. It takes
 // about 150 cycles, so cover as much with one call as possible.
 FREENORM_DEVICE void hand_to_copy_engine() {
@@ -84,6 +89,12 @@ FREENORM_DEVICE void issue_stores(Issue issue) {
 // For a whole warp: waits until the sources of all its stores may be overwritten.
 FREENORM_DEVICE void wait_for_stores() {
   cute::tma_store_wait<0>();
+  __syncwarp();
+}
+
+// The same, until they have also been written.
+FREENORM_DEVICE void wait_until_stored() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   __syncwarp();
 }
 

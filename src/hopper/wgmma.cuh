@@ -152,14 +152,20 @@ FREENORM_DEVICE void start_nothing() {
 
 FREENORM_DEVICE void wait_for_earlier_multiplies() { cute::warpgroup_wait<1>(); }
 
-// Waits for all but the latest `kPending` batches. Only after this may `tile` be read or written.
-template <int kPending = 0, int kColumns>
-FREENORM_DEVICE void wait_for_multiplies(Accumulator<kColumns>& tile) {
-  cute::warpgroup_wait<kPending>();
+// Keeps the compiler from moving work on a tile across this point.
+template <int kColumns>
+FREENORM_DEVICE void pin(Accumulator<kColumns>& tile) {
   tile.for_each([](float2& pair, int, int) {
     cute::warpgroup_fence_operand(pair.x);
     cute::warpgroup_fence_operand(pair.y);
   });
+}
+
+// Waits for all but the latest `kPending` batches. Only after this may `tile` be read or written.
+template <int kPending = 0, int kColumns>
+FREENORM_DEVICE void wait_for_multiplies(Accumulator<kColumns>& tile) {
+  cute::warpgroup_wait<kPending>();
+  pin(tile);
 }
 
 }  // namespace freenorm::detail

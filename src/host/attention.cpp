@@ -3,29 +3,51 @@
 #include "host/attention_launch.h"
 #include "host/errors.h"
 #include "host/validate.h"
+#include "host/workspace.h"
 
 namespace freenorm {
 namespace detail {
 namespace {
 
-void run(const FlashNormAttentionArguments& arguments, const AttentionConfig& config,
-         Workspace workspace, Stream stream) {
-  const AttentionLauncher launcher(attention_forward_kernel(arguments.inputs.q.dtype));
-  AttentionForwardParams results{
-      .output = arguments.output,
-      .normalized = arguments.normalized.value_or(Heads{}),
-      .statistics = {floats_of(arguments.pre_mean), floats_of(arguments.pre_rstd),
-                     floats_of(arguments.post_rstd)},
-      .saves_statistics = arguments.pre_mean || arguments.pre_rstd || arguments.post_rstd};
-  launcher.launch_attention(arguments.inputs, arguments.norms, config, workspace.data, &results,
-                            stream);
+AttentionForwardParams results_of(const FlashNormAttentionArguments& arguments) {
+  return {.output = arguments.output,
+          .normalized = arguments.normalized.value_or(Heads{}),
+          .statistics = {floats_of(arguments.pre_mean), floats_of(arguments.pre_rstd),
+                         floats_of(arguments.post_rstd)},
+          .saves_statistics = arguments.pre_mean || arguments.pre_rstd || arguments.post_rstd};
+}
+
+void launch_short(const FlashNormAttentionArguments& arguments, const AttentionConfig& config,
+                  Workspace workspace, Stream stream) {
+  const AttentionLauncher launcher(short_keys_forward_kernel(arguments.inputs.q.dtype));
+  ShortKeysParams params =
+      short_keys_params(arguments.inputs, arguments.norms, config, workspace.data);
+  AttentionForwardParams results = results_of(arguments);
+  launcher.launch_attention(config, &params, &results, stream);
+}
+
+void launch_long(const FlashNormAttentionArguments& arguments, const AttentionConfig& config,
+                 Workspace workspace, Stream stream) {
+  const AttentionLauncher launcher(long_keys_forward_kernel(kind_of(arguments.inputs)));
+  Carver parts(workspace);
+  LongKeysParams params =
+      long_keys_params(arguments.inputs, arguments.norms, config, parts.take(config.mailbox_bytes));
+  params.queue = parts.take<int>(config.queue_bytes);
+  LongKeysResults results{results_of(arguments), arguments.attended.value_or(Heads{}),
+                          floats_of(arguments.log_sums)};
+  for (Heads* result : {&results.output, &results.normalized, &results.attended}) {
+    *result = by_sequence(*result, params.queries);
+  }
+  clear({params.queue, config.queue_bytes}, stream);
+  launcher.launch_attention(config, &params, &results, stream);
 }
 
 FlashNormAttentionArguments alone(const GdpaArguments& arguments) {
   return {.inputs = arguments.inputs,
           .norms = kNothingAround,
           .output = arguments.output,
-          .request = arguments.request};
+          .request = arguments.request,
+          .log_sums = arguments.log_sums};
 }
 
 }  // namespace
@@ -47,7 +69,8 @@ Status flash_norm_attention(const FlashNormAttentionArguments& arguments, Worksp
     const AttentionConfig config = attention_config(arguments, current_device_facts());
     validate(workspace, config.plan.workspace_bytes);
     if (config.plan.ctas > 0) {
-      run(arguments, config, workspace, stream);
+      (config.plan.has_long_keys ? launch_long : launch_short)(arguments, config, workspace,
+                                                               stream);
     }
   });
 }

@@ -1,10 +1,10 @@
 // gdpa_backward and flash_norm_attention_backward: validate, plan, launch.
 #include <array>
 
-#include "attention/backward_params.h"
 #include "device/layout.h"
 #include "host/attention_launch.h"
 #include "host/cuda_check.h"
+#include "host/long_attention_backward.h"
 #include "host/validate.h"
 #include "host/workspace.h"
 #include "norm/column_sums.h"
@@ -13,9 +13,9 @@ namespace freenorm {
 namespace detail {
 namespace {
 
-void run(const FlashNormAttentionBackwardArguments& arguments, const AttentionConfig& config,
-         Carver workspace, Stream stream) {
-  const AttentionLauncher launcher(attention_backward_kernel(arguments.inputs.q.dtype));
+void launch_short_backward(const FlashNormAttentionBackwardArguments& arguments,
+                           const AttentionConfig& config, Carver workspace, Stream stream) {
+  const AttentionLauncher launcher(short_keys_backward_kernel(arguments.inputs.q.dtype));
   void* mailboxes = workspace.take(config.mailbox_bytes);
   const auto of_keys = [&](const std::optional<Heads>& view) {
     return view ? KeyGradient{*view, workspace.take<float>(config.key_parts_bytes)} : KeyGradient{};
@@ -28,7 +28,7 @@ void run(const FlashNormAttentionBackwardArguments& arguments, const AttentionCo
                         of_parameter(arguments.grad_pre_norm_bias),
                         of_parameter(arguments.grad_post_norm_weight)};
   const auto& [grad_q, grad_k, grad_v] = arguments.gradients;
-  AttentionBackwardParams grads{
+  ShortKeysGradients grads{
       .grad_output = head_map(arguments.grad_output),
       .normalized = head_map(arguments.normalized),
       .grad_q = grad_q.value_or(Heads{}),
@@ -43,7 +43,9 @@ void run(const FlashNormAttentionBackwardArguments& arguments, const AttentionCo
       .needs_pre_affine =
           arguments.norms.pre_norm.value_or(Norm{}).weight || sums[0].wanted() || sums[1].wanted()};
   if (config.plan.ctas > 0) {
-    launcher.launch_attention(arguments.inputs, arguments.norms, config, mailboxes, &grads, stream);
+    ShortKeysParams params =
+        short_keys_params(arguments.inputs, arguments.norms, config, mailboxes);
+    launcher.launch_attention(config, &params, &grads, stream);
   }
   check(launch_finish_key_gradients(config.schedule, grads.grad_k, grads.grad_v, stream),
         "launching the sums of the keys' gradients");
@@ -57,7 +59,10 @@ FlashNormAttentionBackwardArguments alone(const GdpaBackwardArguments& arguments
           .norms = kNothingAround,
           .grad_output = arguments.grad_output,
           .gradients = arguments.gradients,
-          .request = arguments.request};
+          .request = arguments.request,
+          .attended = arguments.attended,
+          .log_sums = arguments.log_sums,
+          .deterministic = arguments.deterministic};
 }
 
 }  // namespace
@@ -77,9 +82,15 @@ Status flash_norm_attention_backward(const FlashNormAttentionBackwardArguments& 
   using namespace detail;
   return status_of([&] {
     validate(arguments, Purpose::kRun);
-    const AttentionConfig config = attention_config(arguments, current_device_facts());
+    const DeviceFacts device = current_device_facts();
+    const AttentionConfig config = attention_config(arguments, device);
     validate(workspace, config.plan.workspace_bytes);
-    run(arguments, config, Carver(workspace), stream);
+    if (config.plan.has_long_keys) {
+      launch_long_backward(arguments, config,
+                           long_backward_steps(arguments, device, workspace.data), stream);
+    } else {
+      launch_short_backward(arguments, config, Carver(workspace), stream);
+    }
   });
 }
 

@@ -65,9 +65,9 @@ CUtensorMap encode(const void* data, DType dtype, std::array<std::int64_t, kRank
   const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(kLineBytes / size_of(dtype)),
                                       static_cast<cuuint32_t>(box_rows), 1, 1};
   const std::array<cuuint32_t, 4> element_strides{1, 1, 1, 1};
-  // The engine only moves bits, so only the size of the type matters.
+  // The engine adds only in fp32. Otherwise it moves bits, and only their number matters.
   const auto type =
-      size_of(dtype) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+      size_of(dtype) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   CUtensorMap map;
   const CUresult result = tensor_map_encoder()(
       &map, type, kRank, const_cast<void*>(data), unsigned_extents.data(), unsigned_pitches.data(),

@@ -1,10 +1,9 @@
 // normalize_backward and fold_backward: validate, plan, launch.
+#include "host/normalize_backward.h"
+
 #include "device/layout.h"
-#include "freenorm/backward.h"
 #include "host/cuda_check.h"
-#include "host/sweep_planner.h"
 #include "host/validate.h"
-#include "host/workspace.h"
 #include "norm/fold_backward.h"
 #include "norm/streaming_backward.h"
 
@@ -19,25 +18,7 @@ ColumnSums column_sums(const std::optional<Vector>& totals, const SweepConfig& c
 
 void launch(const NormalizeBackwardArguments& arguments, const SweepConfig& config,
             Carver workspace, Stream stream) {
-  auto* segment_sums = workspace.take<SegmentSums>(config.segment_sums_bytes);
-  check(launch_streaming_backward(
-            {.grad_output = arguments.grad_output,
-             .x = arguments.x,
-             .is_normalized = arguments.is_normalized,
-             .corrects_rounding = arguments.is_normalized,
-             .mean = floats_of(arguments.mean),
-             .rstd = static_cast<const float*>(arguments.rstd.data),
-             .norm = lower(arguments.norm),
-             .grad_sum = arguments.grad_sum.value_or(ConstMatrix{}),
-             .grad_input = arguments.grad_input.value_or(Matrix{}),
-             .grad_input_copy = arguments.grad_input_copy.value_or(Matrix{}),
-             .grad_norm_weight = column_sums(arguments.grad_norm_weight, config, workspace),
-             .grad_norm_bias = column_sums(arguments.grad_norm_bias, config, workspace),
-             .grad_bias = column_sums(arguments.grad_bias, config, workspace),
-             .segment_sums = segment_sums,
-             .shared_bytes = current_device_facts().shared_bytes},
-            config.shape, stream),
-        "launching the streaming backward pass");
+  launch_norm_backward(arguments, config, {}, workspace, stream);
 }
 
 void launch(const FoldBackwardArguments& arguments, const SweepConfig& config, Carver workspace,
@@ -73,6 +54,31 @@ Status run_sweep(const Arguments& arguments, Workspace workspace, Stream stream)
 }
 
 }  // namespace
+
+void launch_norm_backward(const NormalizeBackwardArguments& arguments, const SweepConfig& config,
+                          const Sequences& sequences, Carver workspace, Stream stream) {
+  auto* segment_sums = workspace.take<SegmentSums>(config.segment_sums_bytes);
+  check(launch_streaming_backward(
+            {.grad_output = arguments.grad_output,
+             .x = arguments.x,
+             .is_normalized = arguments.is_normalized,
+             .corrects_rounding = arguments.is_normalized,
+             .mean = floats_of(arguments.mean),
+             .rstd = static_cast<const float*>(arguments.rstd.data),
+             .norm = lower(arguments.norm),
+             .grad_sum = arguments.grad_sum.value_or(ConstMatrix{}),
+             .grad_input = arguments.grad_input.value_or(Matrix{}),
+             .grad_input_copy = arguments.grad_input_copy.value_or(Matrix{}),
+             .grad_norm_weight = column_sums(arguments.grad_norm_weight, config, workspace),
+             .grad_norm_bias = column_sums(arguments.grad_norm_bias, config, workspace),
+             .grad_bias = column_sums(arguments.grad_bias, config, workspace),
+             .segment_sums = segment_sums,
+             .shared_bytes = current_device_facts().shared_bytes,
+             .sequences = sequences},
+            config.shape, stream),
+        "launching the streaming backward pass");
+}
+
 }  // namespace detail
 
 Status plan_normalize_backward(const NormalizeBackwardArguments& arguments, Plan& plan) {

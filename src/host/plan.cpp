@@ -13,12 +13,12 @@ bool is_attention(Operation operation) {
   return operation == Operation::kAttention || operation == Operation::kAttentionBackward;
 }
 
-const char* fusion_of(Operation operation) {
-  switch (operation) {
+const char* fusion_of(const Plan& plan) {
+  switch (plan.operation) {
     case Operation::kAttention:
-      return "short-KV attention";
+      return plan.has_long_keys ? "long-KV attention" : "short-KV attention";
     case Operation::kAttentionBackward:
-      return "short-KV attention, backward";
+      return plan.has_long_keys ? "long-KV attention, backward" : "short-KV attention, backward";
     case Operation::kLinearNormBackward:
       return "GEMM with a norm-backward epilogue";
     default:
@@ -50,7 +50,7 @@ std::string unfused_kernels(const Plan& plan) {
 
 std::string Plan::kernel() const {
   const std::string grid = grid_of(*this);
-  const std::string whole_rows = fusion_of(operation) + (": " + grid);
+  const std::string whole_rows = fusion_of(*this) + (": " + grid);
   switch (path) {
     case Path::kOneTile:
       return whole_rows + (is_attention(operation) ? "" : ", one tile spans a row");

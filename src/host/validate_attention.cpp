@@ -76,15 +76,26 @@ class AttentionChecker : public Checker {
   }
 
   void inputs(const AttentionInputs& inputs) const {
-    const auto& [q, k, v, offsets, activation, scale] = inputs;
-    input("q", q, {{offsets ? 1 : q.batch, q.tokens, q.heads, q.head_size}});
-    if (offsets) {
-      check_offsets(*offsets);
+    const ConstHeads& q = inputs.q;
+    const ConstHeads& k = inputs.k;
+    input("q", q, {{inputs.q_offsets ? 1 : q.batch, q.tokens, q.heads, q.head_size}});
+    const std::int64_t sequences =
+        inputs.q_offsets ? count_sequences("q_offsets", *inputs.q_offsets) : q.batch;
+    if (inputs.k_offsets) {
+      require(count_sequences("k_offsets", *inputs.k_offsets) == sequences, "k_offsets has size ",
+              inputs.k_offsets->size, "; expected ", sequences + 1);
     }
-    input("k", k, {{offsets ? offsets->size - 1 : q.batch, k.tokens, q.heads, q.head_size}});
-    input("v", v, Shape::of(k));
-    require_known(activation);
-    require(std::isfinite(scale.value_or(0)), "scale is ", scale.value_or(0),
+    const bool divides = k.heads > 0 && q.heads % k.heads == 0;
+    input("k", k,
+          {{inputs.k_offsets ? 1 : sequences, k.tokens, divides ? k.heads : q.heads, q.head_size}});
+    input("v", inputs.v, Shape::of(k));
+    require_known(inputs.activation);
+    require(!inputs.softmax || inputs.activation == Activation::kNone, "activation is ",
+            static_cast<int>(inputs.activation), "; expected kNone, with softmax");
+    require(std::min(inputs.window.left, inputs.window.right) >= Window::kUnbounded, "window is (",
+            inputs.window.left, ", ", inputs.window.right,
+            "); expected sides of -1 (unbounded) or more");
+    require(std::isfinite(inputs.scale.value_or(0)), "scale is ", inputs.scale.value_or(0),
             "; expected a finite number");
   }
 
@@ -100,18 +111,21 @@ class AttentionChecker : public Checker {
   }
 
  private:
-  void check_offsets(const Offsets& offsets) const {
-    require(offsets.type <= IndexType::kInt64, "q_offsets.type is ", static_cast<int>(offsets.type),
+  [[nodiscard]] std::int64_t count_sequences(const char* name, const Offsets& offsets) const {
+    require(offsets.type <= IndexType::kInt64, name, ".type is ", static_cast<int>(offsets.type),
             "; expected kInt32 or kInt64");
-    require(offsets.size > 0, "q_offsets has size ", offsets.size, "; expected at least 1");
-    memory("q_offsets", offsets.data, offsets.type == IndexType::kInt32 ? 4 : 8, offsets.size);
+    require(offsets.size > 0, name, " has size ", offsets.size, "; expected at least 1");
+    require(offsets.size <= kMaxExtent + 1, name, " has size ", offsets.size, "; expected at most ",
+            kMaxExtent + 1);
+    memory(name, offsets.data, offsets.type == IndexType::kInt32 ? 4 : 8, offsets.size);
+    return offsets.size - 1;
   }
 
   DType dtype_;
 };
 
-void require_norm(const char* name, bool is_present, const char* norm, bool has_norm) {
-  require(!is_present || has_norm, name, " is present; expected it only with ", norm);
+void require_only_with(const char* name, bool is_present, const char* owner, bool has_owner) {
+  require(!is_present || has_owner, name, " is present; expected it only with ", owner);
 }
 
 }  // namespace
@@ -127,14 +141,20 @@ void validate(const FlashNormAttentionArguments& arguments, Purpose purpose) {
   const bool has_post_norm = arguments.norms.post_norm.has_value();
   const auto statistic = [&](const char* name, const std::optional<Vector>& values,
                              const char* norm, bool has_norm) {
-    require_norm(name, values.has_value(), norm, has_norm);
+    require_only_with(name, values.has_value(), norm, has_norm);
     check.fp32_vector(name, values, q.batch * q.tokens);
   };
-  require_norm("normalized", arguments.normalized.has_value(), "post_norm", has_post_norm);
+  require_only_with("normalized", arguments.normalized.has_value(), "post_norm", has_post_norm);
   check.result("normalized", arguments.normalized, q);
   statistic("pre_mean", arguments.pre_mean, "pre_norm", has_pre_norm);
   statistic("pre_rstd", arguments.pre_rstd, "pre_norm", has_pre_norm);
   statistic("post_rstd", arguments.post_rstd, "post_norm", has_post_norm);
+
+  const bool softmax = arguments.inputs.softmax;
+  require_only_with("attended", arguments.attended.has_value(), "softmax", softmax);
+  check.result("attended", arguments.attended, q);
+  require_only_with("log_sums", arguments.log_sums.has_value(), "softmax", softmax);
+  check.fp32_vector("log_sums", arguments.log_sums, q.batch * q.tokens * q.heads);
 }
 
 void validate(const FlashNormAttentionBackwardArguments& arguments, Purpose purpose) {
@@ -150,7 +170,7 @@ void validate(const FlashNormAttentionBackwardArguments& arguments, Purpose purp
   const std::optional<Norm>& pre_norm = arguments.norms.pre_norm;
   const bool has_post_norm = arguments.norms.post_norm.has_value();
   const auto saved = [&](const char* name, bool is_present, const char* norm, bool has_norm) {
-    require_norm(name, is_present, norm, has_norm);
+    require_only_with(name, is_present, norm, has_norm);
     require(is_present || !has_norm, name, " is absent; expected it, with ", norm);
   };
   const auto statistic = [&](const char* name, const std::optional<ConstVector>& values,
@@ -164,10 +184,14 @@ void validate(const FlashNormAttentionBackwardArguments& arguments, Purpose purp
   statistic("pre_mean", arguments.pre_mean, "pre_norm", takes_mean);
   statistic("pre_rstd", arguments.pre_rstd, "pre_norm", pre_norm.has_value());
   statistic("post_rstd", arguments.post_rstd, "post_norm", has_post_norm);
+  saved("attended", arguments.attended.has_value(), "softmax", arguments.inputs.softmax);
+  check.input("attended", arguments.attended.value_or(q), Shape::of(q));
+  saved("log_sums", arguments.log_sums.has_value(), "softmax", arguments.inputs.softmax);
+  check.fp32_vector("log_sums", arguments.log_sums, q.batch * q.tokens * q.heads);
 
   const auto parameter = [&](const char* name, const std::optional<Vector>& gradient,
                              const char* norm, bool has_norm) {
-    require_norm(name, gradient.has_value(), norm, has_norm);
+    require_only_with(name, gradient.has_value(), norm, has_norm);
     check.vector(name, gradient, q.heads * q.head_size);
   };
   parameter("grad_pre_norm_weight", arguments.grad_pre_norm_weight, "pre_norm",

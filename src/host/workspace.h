@@ -15,18 +15,22 @@ constexpr std::size_t padded(std::int64_t bytes) {
   return round_up<std::int64_t>(bytes, Workspace::kAlignment);
 }
 
-// Hands out consecutive parts.
+// Hands out consecutive parts. Those of a workspace with no data are all null.
 class Carver {
  public:
-  explicit Carver(Workspace workspace) : next_(static_cast<std::byte*>(workspace.data)) {}
+  explicit Carver(Workspace workspace) : data_(static_cast<std::byte*>(workspace.data)) {}
 
   template <class Element = void>
   Element* take(std::size_t bytes) {
-    return static_cast<Element*>(static_cast<void*>(std::exchange(next_, next_ + bytes)));
+    const std::size_t offset = std::exchange(used_, used_ + bytes);
+    return static_cast<Element*>(static_cast<void*>(data_ == nullptr ? data_ : data_ + offset));
   }
 
+  [[nodiscard]] std::size_t used() const { return used_; }
+
  private:
-  std::byte* next_;
+  std::byte* data_;
+  std::size_t used_ = 0;
 };
 
 }  // namespace freenorm::detail

@@ -35,7 +35,7 @@ class BackwardSweep {
  public:
   FREENORM_DEVICE BackwardSweep(const StreamingBackwardParams& params, const Lowered& lowered,
                                 std::byte* shared)
-      : params_(params), lowered_(lowered), shared_(shared), sweep_(params.x) {}
+      : params_(params), lowered_(lowered), shared_(shared), sweep_(params.x, params.sequences) {}
 
   FREENORM_DEVICE void run() {
     for (int stage = 0; stage < lowered_.stages; ++stage) {
@@ -82,7 +82,7 @@ class BackwardSweep {
       const SegmentSums sums = row_sums(row, gradient, normalized);
       if (lowered_.pass != Pass::kMeasure) {
         finish(gradient, normalized, formula(sums, own.rstd));
-      } else if (threadIdx.x == 0 && row < params_.x.rows) {
+      } else if (threadIdx.x == 0 && sweep_.has(row)) {
         segment_sums(row)[blockIdx.x] = sums;
       }
     }
@@ -111,7 +111,7 @@ class BackwardSweep {
     SegmentSums own{};
     if (lowered_.pass != Pass::kApply) {
       gradient.zip([&](float g, float n) { own.add(g, n); }, normalized);
-    } else if (row < params_.x.rows) {
+    } else if (sweep_.has(row)) {
 #pragma unroll 1
       for (unsigned segment = threadIdx.x; segment < gridDim.x; segment += blockDim.x) {
         own = merge(own, segment_sums(row)[segment]);
@@ -166,7 +166,7 @@ class BackwardSweep {
 
   // These request a row's operands, each as soon as the stage's old ones have been read.
   FREENORM_DEVICE void begin_stage(int row) const {
-    statistics().request(row, row < params_.x.rows);
+    statistics().request(row, sweep_.has(row));
     grad_output().request(sweep_.at(row));
     x().request(sweep_.at(row));
   }

@@ -4,6 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "device/sequences.h"
 #include "norm/column_sums.h"
 #include "norm/norm_params.h"
 #include "norm/row_gradient.h"
@@ -26,7 +27,8 @@ struct StreamingBackwardParams {
   ColumnSums grad_norm_bias = {};
   ColumnSums grad_bias = {};
   SegmentSums* segment_sums = nullptr;  // For each segment of each row, if they take two passes.
-  int shared_bytes;  // The device's most for a block. Every GPU from Ampere on has enough.
+  int shared_bytes;          // The device's most for a block. Every GPU from Ampere on has enough.
+  Sequences sequences = {};  // If packed, the rows outside them are neither read nor written.
 
   [[nodiscard]] bool needs_grad_input() const {
     return grad_input.data != nullptr || grad_input_copy.data != nullptr || grad_bias.wanted();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/launch.cuh"
+#include "device/sequences.h"
 #include "norm/column_sums.h"
 #include "norm/row_segment.cuh"
 
@@ -22,12 +23,18 @@ class Sweep {
   static constexpr int kThreadColumns = SweepShape::thread_columns(kAccess != Access::kElements);
   using Segment = RowSegment<kAccess, kThreadColumns>;
 
-  FREENORM_DEVICE explicit Sweep(const ConstMatrix& shape)
-      : rows_(static_cast<int>(shape.rows)), columns_(static_cast<int>(shape.columns)) {}
+  // With packed `sequences`, it skips the rows that lie outside them all.
+  FREENORM_DEVICE explicit Sweep(const ConstMatrix& shape, const Sequences& sequences = {})
+      : begin_(sequences.is_packed() ? sequences.offset(0) : 0),
+        end_(sequences.is_packed() ? sequences.offset(sequences.count)
+                                   : static_cast<int>(shape.rows)),
+        columns_(static_cast<int>(shape.columns)) {}
+
+  [[nodiscard]] FREENORM_DEVICE bool has(int row) const { return row < end_; }
 
   // The team's first row, and the distance to its next.
-  [[nodiscard]] static FREENORM_DEVICE int first_row() {
-    return blockIdx.y * blockDim.y + threadIdx.y;
+  [[nodiscard]] FREENORM_DEVICE int first_row() const {
+    return begin_ + blockIdx.y * blockDim.y + threadIdx.y;
   }
   [[nodiscard]] static FREENORM_DEVICE int row_step() { return gridDim.y * blockDim.y; }
 
@@ -35,15 +42,15 @@ class Sweep {
   template <class Function>
   FREENORM_DEVICE void for_each_row(Function function) const {
 #pragma unroll 1
-    for (int top = blockIdx.y * blockDim.y; top < rows_; top += row_step()) {
+    for (int top = begin_ + blockIdx.y * blockDim.y; has(top); top += row_step()) {
       function(top + static_cast<int>(threadIdx.y));
     }
   }
 
   // Zeros, for the thread's columns of a row. A row past the last has no columns.
   [[nodiscard]] FREENORM_DEVICE Segment at(int row) const {
-    return row < rows_ ? Segment(row, first_column() + own_column(), step(), columns_)
-                       : Segment(0, columns_, step(), columns_);
+    return has(row) ? Segment(row, first_column() + own_column(), step(), columns_)
+                    : Segment(0, columns_, step(), columns_);
   }
 
   // The thread's columns of a vector, plus `offset`.
@@ -90,7 +97,8 @@ class Sweep {
   static FREENORM_DEVICE int own_column() { return threadIdx.x * Segment::kWidth; }
   static FREENORM_DEVICE int step() { return blockDim.x * Segment::kWidth; }
 
-  int rows_;
+  int begin_;
+  int end_;
   int columns_;
 };
 

@@ -17,11 +17,14 @@ struct Call {
   const Tensor& k;
   const Tensor& v;
   const OptionalTensor& offsets;
+  const OptionalTensor& key_offsets;
   const OptionalTensor& pre_norm_weight;
   const OptionalTensor& pre_norm_bias;
   const OptionalTensor& post_norm_weight;
   std::int64_t activation;
+  bool is_softmax;
   double scale;
+  Window window;
   double eps;
   bool has_pre_norm;
   bool subtracts_mean;
@@ -35,7 +38,10 @@ struct Call {
             operands.heads(v),
             operands.offsets(offsets),
             static_cast<Activation>(activation),
-            static_cast<float>(scale)};
+            static_cast<float>(scale),
+            operands.offsets(key_offsets),
+            window,
+            is_softmax};
   }
 
   AttentionNorms norms(Operands& operands) const {
@@ -56,10 +62,9 @@ auto attention(const Call& call, const Integers& request, bool keeps) {
   const DeviceGuard guard(call.q.get_device_index());
   Operands operands(call.q, kPurpose, "q");
   const AttentionInputs inputs = call.inputs(operands);
-  const auto statistic = [&](bool has_norm) {
-    return operands.vector_result(
-        inputs.q.batch * inputs.q.tokens,
-        keeps && has_norm ? OptionalType(ScalarType::Float) : std::nullopt);
+  const auto statistic = [&](bool exists, std::int64_t per_token = 1) {
+    return operands.vector_result(inputs.q.batch * inputs.q.tokens * per_token,
+                                  keeps && exists ? OptionalType(ScalarType::Float) : std::nullopt);
   };
   const FlashNormAttentionArguments arguments{
       .inputs = inputs,
@@ -69,10 +74,12 @@ auto attention(const Call& call, const Integers& request, bool keeps) {
       .pre_mean = statistic(call.has_pre_norm && call.subtracts_mean),
       .pre_rstd = statistic(call.has_pre_norm),
       .post_rstd = statistic(call.has_post_norm),
-      .request = request_of(request)};
+      .request = request_of(request),
+      .attended = operands.heads_result(call.q, keeps && call.is_softmax),
+      .log_sums = statistic(call.is_softmax, inputs.q.heads)};
   if constexpr (kPurpose == Purpose::kRun) {
     kAttention.run(arguments, operands, current_stream(call.q));
-    return operands.results<5>();
+    return operands.results<7>();
   } else {
     return kAttention.describe(arguments);
   }
@@ -82,7 +89,8 @@ auto attention(const Call& call, const Integers& request, bool keeps) {
 auto attention_backward(const Call& call, const Integers& request, const Tensor& grad,
                         const OptionalTensor& normalized, const OptionalTensor& pre_mean,
                         const OptionalTensor& pre_rstd, const OptionalTensor& post_rstd,
-                        std::int64_t wanted) {
+                        const OptionalTensor& attended, const OptionalTensor& log_sums,
+                        std::int64_t wanted, bool deterministic) {
   const DeviceGuard guard(call.q.get_device_index());
   Operands operands(call.q, Purpose::kRun, "q");
   const auto wants = [&](int result) { return (wanted >> result & 1) != 0; };
@@ -104,7 +112,10 @@ auto attention_backward(const Call& call, const Integers& request, const Tensor&
                           .grad_pre_norm_weight = of_parameter(3, call.pre_norm_weight),
                           .grad_pre_norm_bias = of_parameter(4, call.pre_norm_bias),
                           .grad_post_norm_weight = of_parameter(5, call.post_norm_weight),
-                          .request = request_of(request)},
+                          .request = request_of(request),
+                          .attended = operands.heads(attended),
+                          .log_sums = operands.vector(log_sums),
+                          .deterministic = deterministic},
                          operands, current_stream(call.q));
   return operands.optional_results<6>();
 }
@@ -116,15 +127,31 @@ struct Flat;
 template <class Result, class... Rest, Result (*kFunction)(const Call&, Rest...)>
 struct Flat<kFunction> {
   static Result run(const Tensor& q, const Tensor& k, const Tensor& v,
-                    const OptionalTensor& offsets, const OptionalTensor& pre_norm_weight,
-                    const OptionalTensor& pre_norm_bias, const OptionalTensor& post_norm_weight,
-                    std::int64_t activation, double scale, double eps, bool has_pre_norm,
-                    bool subtracts_mean, bool has_post_norm, bool inner_residual,
-                    bool outer_residual, Rest... rest) {
-    return kFunction(
-        {q, k, v, offsets, pre_norm_weight, pre_norm_bias, post_norm_weight, activation, scale, eps,
-         has_pre_norm, subtracts_mean, has_post_norm, inner_residual, outer_residual},
-        rest...);
+                    const OptionalTensor& offsets, const OptionalTensor& key_offsets,
+                    const OptionalTensor& pre_norm_weight, const OptionalTensor& pre_norm_bias,
+                    const OptionalTensor& post_norm_weight, std::int64_t activation,
+                    bool is_softmax, double scale, std::int64_t left, std::int64_t right,
+                    std::int64_t /*max_keys*/, double eps, bool has_pre_norm, bool subtracts_mean,
+                    bool has_post_norm, bool inner_residual, bool outer_residual, Rest... rest) {
+    return kFunction({q,
+                      k,
+                      v,
+                      offsets,
+                      key_offsets,
+                      pre_norm_weight,
+                      pre_norm_bias,
+                      post_norm_weight,
+                      activation,
+                      is_softmax,
+                      scale,
+                      {left, right},
+                      eps,
+                      has_pre_norm,
+                      subtracts_mean,
+                      has_post_norm,
+                      inner_residual,
+                      outer_residual},
+                     rest...);
   }
 };
 

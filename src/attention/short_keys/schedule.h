@@ -7,39 +7,11 @@
 
 #include <cstdint>
 
-#include "hopper/geometry.h"
+#include "attention/tiles.h"
+#include "attention/warp_search.h"
+#include "device/sequences.h"
 
 namespace freenorm::detail {
-
-inline constexpr int kTileRows = kWarpGroupRows;
-
-struct Sequences {
-  const void* offsets;  // `count + 1` of them, or null if each sequence has all of `rows`.
-  bool has_wide_offsets;
-  int count;
-  int rows;  // In one entry of q's batch, which has at most kMaxExtent in all. Packed q has one.
-
-  [[nodiscard]] FREENORM_HOST_DEVICE bool is_packed() const { return offsets != nullptr; }
-
-  // The tokens before a sequence. Whatever the offsets hold, this stays within q.
-  [[nodiscard]] FREENORM_HOST_DEVICE int offset(int sequence) const {
-    if (!is_packed()) {
-      return sequence * rows;
-    }
-    const std::int64_t stored = has_wide_offsets
-                                    ? static_cast<const std::int64_t*>(offsets)[sequence]
-                                    : static_cast<const std::int32_t*>(offsets)[sequence];
-    return static_cast<int>(stored < 0 ? 0 : stored > rows ? rows : stored);
-  }
-
-  [[nodiscard]] FREENORM_HOST_DEVICE int batch_entry(int sequence) const {
-    return is_packed() ? 0 : sequence;
-  }
-
-  [[nodiscard]] FREENORM_HOST_DEVICE int token(int sequence, int row) const {
-    return batch_entry(sequence) * rows + row;
-  }
-};
 
 // A team's part of one sequence: a run of whole tiles, but for the sequence's last.
 struct Piece {
@@ -51,30 +23,6 @@ struct Piece {
 
   [[nodiscard]] FREENORM_HOST_DEVICE int tiles() const { return ceil_div(end - begin, kTileRows); }
 };
-
-// How many of a warp's lanes the predicate holds for. On the device, each lane tries its own.
-template <class Predicate>
-FREENORM_HOST_DEVICE int count_lanes(Predicate predicate) {
-#ifdef __CUDA_ARCH__
-  return __popc(__ballot_sync(kWholeWarp, predicate(threadIdx.x % kWarpSize)));
-#else
-  int count = 0;
-  for (int lane = 0; lane < kWarpSize; ++lane) {
-    count += predicate(lane) ? 1 : 0;
-  }
-  return count;
-#endif
-}
-
-// For a value that all of a warp's lanes have. It proves that to the compiler, which then keeps
-// what follows from it in uniform registers.
-FREENORM_HOST_DEVICE int as_uniform(int value) {
-#ifdef __CUDA_ARCH__
-  return __shfl_sync(kWholeWarp, value, 0);
-#else
-  return value;
-#endif
-}
 
 // One team's stretch of the line.
 struct Share {
@@ -105,7 +53,9 @@ struct AttentionSchedule {
     const std::int64_t even = (std::int64_t{static_cast<int>(length >> shift) / teams} + 1)
                               << shift;
     const std::int64_t each = even > kTileRows ? even : kTileRows;  // So sharers are adjacent.
-    return {team * each, (team + 1) * each, sequence_at(team * each)};
+    const std::int64_t begin = team * each;
+    return {begin, begin + each,
+            last_where(sequences.count, [&](int sequence) { return place(sequence) <= begin; })};
   }
 
   // For a whole warp: calls `function(piece)` for each that is not empty, in order.
@@ -156,21 +106,6 @@ struct AttentionSchedule {
   // Where a sequence's gap begins.
   [[nodiscard]] FREENORM_HOST_DEVICE std::int64_t place(int sequence) const {
     return sequences.offset(sequence) + std::int64_t{sequence} * gap;
-  }
-
-  // The last sequence that is not past `position`, or the first. Each round of loads cuts the range
-  // into 32.
-  [[nodiscard]] FREENORM_HOST_DEVICE int sequence_at(std::int64_t position) const {
-    int first = 0;
-    for (int left = sequences.count; left > 1;) {
-      const int step = ceil_div(left, kWarpSize);
-      const int passed = count_lanes([&](int lane) {
-        return lane > 0 && lane * step < left && place(first + lane * step) <= position;
-      });
-      first += passed * step;
-      left = left - passed * step < step ? left - passed * step : step;
-    }
-    return first;
   }
 };
 

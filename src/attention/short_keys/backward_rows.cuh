@@ -4,7 +4,7 @@
 //   grad_z = the post-norm's backward pass over grad_output
 #pragma once
 
-#include "attention/backward_storage.cuh"
+#include "attention/short_keys/backward_storage.cuh"
 #include "hopper/panel.cuh"
 #include "hopper/tma.cuh"
 
@@ -14,7 +14,7 @@ namespace freenorm::detail {
 template <class Element>
 class RowPreparer {
  public:
-  FREENORM_DEVICE RowPreparer(const AttentionParams& params, const AttentionBackwardParams& grads,
+  FREENORM_DEVICE RowPreparer(const ShortKeysParams& params, const ShortKeysGradients& grads,
                               BackwardStorage& storage, const BackwardExchange& exchange, int head,
                               int warp)
       : params_(params),
@@ -262,8 +262,8 @@ class RowPreparer {
     for_each_box([&](int box) { panel_of(to, box).write_all(panel_of(from, box).read_all()); });
   }
 
-  const AttentionParams& params_;
-  const AttentionBackwardParams& grads_;
+  const ShortKeysParams& params_;
+  const ShortKeysGradients& grads_;
   BackwardStorage& storage_;
   BackwardExchange exchange_;
   StageRing stages_;

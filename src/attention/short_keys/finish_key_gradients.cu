@@ -4,7 +4,7 @@
 // finish, if there is one, and its turn of the empty sequences.
 #include <algorithm>
 
-#include "attention/backward_params.h"
+#include "attention/short_keys/params.h"
 #include "device/chunk.cuh"
 #include "device/launch.cuh"
 
@@ -44,7 +44,7 @@ class KeyChunk {
     if (key_ < view.tokens) {
       Element* place = static_cast<Element*>(view.data) + sequence * view.batch_stride +
                        key_ * view.token_stride + blockIdx.x % heads_ * view.head_stride + column_;
-      *reinterpret_cast<uint4*>(place) = Chunk<Element>::rounding(values).bits;
+      write_chunk(place, values);
     }
   }
 

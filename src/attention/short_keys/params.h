@@ -1,11 +1,19 @@
-// What the backward kernels need to know, beyond what the forward pass did.
+// What the short-KV kernels need to know of a call.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include "attention/attention_params.h"
+#include "attention/short_keys/schedule.h"
+#include "attention/short_keys/shape.h"
 
 namespace freenorm::detail {
+
+struct ShortKeysParams : AttentionParams {
+  AttentionSchedule schedule;
+};
+
+AttentionKernel short_keys_forward_kernel(DType dtype);
 
 // The gradient of K or of V.
 struct KeyGradient {
@@ -22,7 +30,7 @@ struct KeyGradient {
   }
 };
 
-struct AttentionBackwardParams {
+struct ShortKeysGradients {
   CUtensorMap grad_output;  // In boxes, like the next.
   CUtensorMap normalized;
   Heads grad_q;  // With null data if it is not wanted.
@@ -39,7 +47,7 @@ struct AttentionBackwardParams {
   [[nodiscard]] FREENORM_HOST_DEVICE bool needs_grad_q() const { return grad_q.data != nullptr; }
 };
 
-AttentionKernel attention_backward_kernel(DType dtype);
+AttentionKernel short_keys_backward_kernel(DType dtype);
 
 // After that kernel: adds up the parts of each sequence that teams shared, in the order of the
 // teams, and zeroes the gradients of sequences that are empty.

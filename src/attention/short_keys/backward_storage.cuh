@@ -1,8 +1,8 @@
 // The backward kernel's shared memory, and the barriers through which its warpgroups pass it on.
 #pragma once
 
-#include "attention/backward_params.h"
 #include "attention/head_norms.cuh"
+#include "attention/short_keys/params.h"
 #include "hopper/dealt_ring.cuh"
 #include "hopper/stage_ring.cuh"
 #include "norm/column_totals.cuh"
@@ -52,7 +52,7 @@ struct BackwardStorage {
   GradientSums half_sums[kKeyBoxes][kTileRows];
   Share share;
   BackwardExchange::Box mailbox;
-  HeadNormStorage norms;
+  HeadNormStorage<kHeadSize> norms;
   ColumnTotals<kBoxEdge> grad_pre_gain[kKeyWarps];
   ColumnTotals<kBoxEdge> grad_pre_bias[kKeyWarps];
   ColumnTotals<kBoxEdge> grad_post_gain[kWarpsPerGroup][kHeadBoxes];

@@ -3,7 +3,8 @@
 //   grad_q = the pre-norm's backward pass over grad_n, plus grad_output
 #pragma once
 
-#include "attention/backward_storage.cuh"
+#include "attention/key_block.cuh"
+#include "attention/short_keys/backward_storage.cuh"
 #include "hopper/panel.cuh"
 
 namespace freenorm::detail {
@@ -11,15 +12,13 @@ namespace freenorm::detail {
 // One warp's 16 rows, in its warpgroup's 64 columns.
 template <class Element>
 class RowFinisher {
-  using Square = Accumulator<kBoxEdge>;
-
  public:
   struct Queries {
     PackedFragment<kBoxEdge> q;
     PerRow<RowScaling> scalings;
   };
 
-  FREENORM_DEVICE RowFinisher(const AttentionParams& params, const AttentionBackwardParams& grads,
+  FREENORM_DEVICE RowFinisher(const ShortKeysParams& params, const ShortKeysGradients& grads,
                               BackwardStorage& storage, const BackwardExchange& exchange, int warp)
       : params_(params),
         grads_(grads),
@@ -135,8 +134,8 @@ class RowFinisher {
     });
   }
 
-  const AttentionParams& params_;
-  const AttentionBackwardParams& grads_;
+  const ShortKeysParams& params_;
+  const ShortKeysGradients& grads_;
   BackwardStorage& storage_;
   BackwardExchange exchange_;
   BlockOptions options_;

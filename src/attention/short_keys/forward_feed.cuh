@@ -5,13 +5,11 @@
 // to load. K and V share a ring that holds two sequences.
 #pragma once
 
-#include "attention/attention_params.h"
-#include "hopper/dealt_ring.cuh"
-#include "hopper/tma.cuh"
+#include "attention/query_ring.cuh"
+#include "attention/short_keys/params.h"
 
 namespace freenorm::detail {
 
-inline constexpr int kQueryStages = kAttentionGroups + 1;
 inline constexpr int kKeyStages = 4;
 
 struct alignas(16) Ticket {
@@ -26,18 +24,19 @@ struct alignas(16) Ticket {
   }
 };
 
+using Queries = QueryRing<kHeadSize, kAttentionGroups, kAttentionGroups + 1, Ticket>;
+
 struct ForwardStages {
-  std::byte queries[kQueryStages][kTileBytes];
+  Queries::Tiles queries;
   std::byte keys[kKeyStages][kKeysBytes];
 };
 
 struct ForwardSignals {
-  Ticket tickets[kQueryStages];  // Each is guarded as its stage is.
-  DealtRing<kQueryStages, kAttentionGroups> queries;
+  Queries queries;
   DealtRing<kKeyStages, 2 * kAttentionGroups> keys;
 
   FREENORM_DEVICE void initialize() {
-    queries.initialize(kWarpsPerGroup);
+    queries.initialize();
     keys.initialize(kAttentionWarps);
   }
 };
@@ -46,70 +45,43 @@ struct ForwardSignals {
 // next tile while it holds keys whose stages that tile's may need.
 class ForwardProducer {
  public:
-  FREENORM_DEVICE ForwardProducer(const AttentionParams& params, ForwardStages& stages,
+  FREENORM_DEVICE ForwardProducer(const ShortKeysParams& params, ForwardStages& stages,
                                   ForwardSignals& signals, int head)
       : params_(params), stages_(stages), signals_(signals), head_(head) {}
 
   FREENORM_DEVICE void load_queries(const Share& share) {
     std::uint32_t key_turn = 0;
     params_.schedule.for_each_piece(share, [&](Piece piece) {
+      const int entry = params_.schedule.sequences.batch_entry(piece.sequence);
 #pragma unroll 1
       for (int row = piece.begin; row < piece.end; row += kTileRows) {
-        load_tile({piece.sequence, row, piece.end - row, key_turn});
+        signals_.queries.load(turn_++, params_.q, {entry, head_, row, 0}, stages_.queries,
+                              {piece.sequence, row, piece.end - row, key_turn});
       }
       key_turn += 2;
     });
-#pragma unroll 1
-    for (int group = 0; group < kAttentionGroups; ++group, ++turn_) {
-      signals_.queries.produce(turn_, 0, [&](Barrier&) { ticket() = {}; });
-    }
+    signals_.queries.close(turn_);
   }
 
   FREENORM_DEVICE void load_keys(const Share& share) {
     params_.schedule.for_each_piece(share, [&](Piece piece) {
-      load_matrix(params_.k, piece, 1, kKeyBoxes);
-      load_matrix(params_.v, piece, kHeadBoxes, 1);
+      load_matrix<Major::K>(params_.k, piece);
+      load_matrix<Major::MN>(params_.v, piece);
     });
   }
 
  private:
-  [[nodiscard]] FREENORM_DEVICE Ticket& ticket() const {
-    return signals_.tickets[signals_.queries.stage_of(turn_)];
-  }
-
-  // The pitches, in boxes, are such that those of one depth of the product are adjacent.
-  FREENORM_DEVICE void load_matrix(const CUtensorMap& map, Piece piece, int key_pitch,
-                                   int column_pitch) {
+  template <Major kMajor>
+  FREENORM_DEVICE void load_matrix(const CUtensorMap& map, Piece piece) {
     std::byte* stage = stages_.keys[signals_.keys.stage_of(turn_)];
     signals_.keys.produce(turn_, kKeysBytes, [&](Barrier& full) {
-#pragma unroll
-      for (int key = 0; key < kKeyBoxes; ++key) {
-#pragma unroll
-        for (int column = 0; column < kHeadBoxes; ++column) {
-          load_head_box(map, {piece.sequence, head_, key * kBoxEdge, column * kBoxEdge},
-                        stage + (key * key_pitch + column * column_pitch) * kBoxBytes, full);
-        }
-      }
+      load_key_block<kHeadSize, kMajor>(map, {piece.sequence, head_, 0, 0}, stage, full);
       signals_.keys.release_for((kAttentionGroups - piece.tiles()) * kWarpsPerGroup, turn_);
     });
     ++turn_;
   }
 
-  FREENORM_DEVICE void load_tile(Ticket tile) {
-    const int entry = params_.schedule.sequences.batch_entry(tile.sequence);
-    std::byte* stage = stages_.queries[signals_.queries.stage_of(turn_)];
-    signals_.queries.produce(turn_, kTileBytes, [&](Barrier& full) {
-#pragma unroll
-      for (int box = 0; box < kHeadBoxes; ++box) {
-        load_head_box(params_.q, {entry, head_, tile.row, box * kBoxEdge}, stage + box * kBoxBytes,
-                      full);
-      }
-      ticket() = tile;
-    });
-    ++turn_;
-  }
-
-  const AttentionParams& params_;
+  const ShortKeysParams& params_;
   ForwardStages& stages_;
   ForwardSignals& signals_;
   int head_;

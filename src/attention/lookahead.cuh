@@ -4,14 +4,17 @@
 // serves its pre-norm and this one's post-norm.
 #pragma once
 
-#include "attention/forward_feed.cuh"
+#include "attention/attention_params.h"
+#include "attention/query_ring.cuh"
 #include "hopper/panel.cuh"
 #include "norm/fragment_norm.cuh"
 #include "norm/row_exchange.cuh"
 
 namespace freenorm::detail {
 
-using ForwardExchange = RowExchange<kAttentionRows, kHeadSize, 4, kForwardMessages>;
+template <class Queries>
+using ForwardExchange =
+    RowExchange<Queries::kGroups * kTileRows, Queries::kSize, 4, kForwardMessages>;
 
 // What the four lanes of a quad find, in their order.
 struct alignas(16) QuadScalings {
@@ -22,48 +25,59 @@ struct alignas(16) QuadScalings {
 using WarpScalings = QuadScalings[kWarpSize / kQuadSize];
 
 // A warp's rows of a tile.
+template <class Queries>
 struct QueryTile {
-  Ticket ticket;
-  PackedFragment<kHeadSize> q;
+  typename Queries::Ticket ticket;
+  PackedFragment<Queries::kSize> q;
   PerRow<RowScaling> scalings;
 };
 
-// Each member is for a whole warp, which calls the first five in order for every tile. With no
+// Each member is for a whole warp, which goes from `sum` to `advance` for every tile. With no
 // norm, it may skip `exchange`. After the last tile, they work on whatever the stage holds.
-template <class Element>
+template <class Element, class Queries>
 class Lookahead {
+  static constexpr int kSize = Queries::kSize;
+
  public:
-  FREENORM_DEVICE Lookahead(const AttentionParams& params, ForwardStages& stages,
-                            ForwardSignals& signals, WarpScalings& scalings,
-                            const ForwardExchange& exchange, int warp)
+  FREENORM_DEVICE Lookahead(const AttentionParams& params, typename Queries::Tiles& tiles,
+                            Queries& queries, WarpScalings& scalings,
+                            const ForwardExchange<Queries>& exchange, int warp)
       : params_(params),
-        stages_(stages),
-        signals_(signals),
+        tiles_(tiles),
+        queries_(queries),
         scalings_(scalings),
         exchange_(exchange),
         options_(params.options),
         first_row_(warp % kWarpsPerGroup * kWarpRows),
         turn_(warp / kWarpsPerGroup) {}
 
+  // Goes from `sum` to `read` for the first tile, which has no other before it.
+  FREENORM_DEVICE QueryTile<Queries> start() {
+    exchange(measure(sum()), 0);
+    const QueryTile<Queries> tile = read();
+    hand_to_copy_engine();
+    return tile;
+  }
+
   // Waits for the tile. This and the next are apart so that each product can hide one.
   [[nodiscard]] FREENORM_DEVICE PerRow<Sums> sum() const {
-    signals_.queries.wait_until_full(turn_);
-    return options_.has_pre_norm ? lane_sums_of<kHeadSize>([&](int group) { return strip(group); })
+    queries_.stages.wait_until_full(turn_);
+    return options_.has_pre_norm ? lane_sums_of<kSize>([&](int group) { return strip(group); })
                                  : PerRow<Sums>{};
   }
 
   // The moments of the lane's own row, within this head.
   [[nodiscard]] FREENORM_DEVICE Moments measure(PerRow<Sums> sums) const {
     return options_.has_pre_norm
-               ? own_moments<kHeadSize>(
+               ? own_moments<kSize>(
                      sums, [&](int group) { return strip(group); }, options_.subtracts_mean)
-               : Moments{kHeadSize};
+               : Moments{kSize};
   }
 
   // Takes those, and the same row's sum of squares for the post-norm, whose rstd it returns.
   FREENORM_DEVICE PerRow<float> exchange(Moments next, float squares) {
     const bool has_post_norm = quad_lane() >= kHalves;
-    const Moments token = over_heads(has_post_norm ? Moments{kHeadSize, 0, squares} : next);
+    const Moments token = over_heads(has_post_norm ? Moments{kSize, 0, squares} : next);
     const float eps = has_post_norm ? params_.post_norm.eps : params_.pre_norm.eps;
     __syncwarp();  // Every lane has read the latest scalings.
     reinterpret_cast<RowScaling*>(scalings_)[lane_index()] = {token.mean, rstd(token, eps)};
@@ -72,15 +86,15 @@ class Lookahead {
     return {rows.half[0].rstd, rows.half[1].rstd};
   }
 
-  [[nodiscard]] FREENORM_DEVICE QueryTile read() const {
-    return {signals_.tickets[signals_.queries.stage_of(turn_)],
-            rows().template read_all<kHeadSize>(), latest_scalings()};
+  [[nodiscard]] FREENORM_DEVICE QueryTile<Queries> read() const {
+    return {queries_.tickets[queries_.stages.stage_of(turn_)], rows().template read_all<kSize>(),
+            latest_scalings()};
   }
 
   // The reads must have finished.
   FREENORM_DEVICE void advance() {
-    signals_.queries.release(turn_);
-    turn_ += kAttentionGroups;
+    queries_.stages.release(turn_);
+    turn_ += Queries::kGroups;
   }
 
   // The pre-norm's, from the last exchange.
@@ -90,8 +104,7 @@ class Lookahead {
 
  private:
   [[nodiscard]] FREENORM_DEVICE PanelRow<Element> rows() const {
-    return PanelRow<Element>(stages_.queries[signals_.queries.stage_of(turn_)] +
-                             first_row_ * kLineBytes);
+    return PanelRow<Element>(tiles_[queries_.stages.stage_of(turn_)] + first_row_ * kLineBytes);
   }
 
   [[nodiscard]] FREENORM_DEVICE Strip strip(int first_group) const {
@@ -112,10 +125,10 @@ class Lookahead {
   }
 
   const AttentionParams& params_;
-  ForwardStages& stages_;
-  ForwardSignals& signals_;
+  typename Queries::Tiles& tiles_;
+  Queries& queries_;
   WarpScalings& scalings_;
-  ForwardExchange exchange_;
+  ForwardExchange<Queries> exchange_;
   BlockOptions options_;
   int first_row_;
   std::uint32_t turn_;

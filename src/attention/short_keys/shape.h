@@ -1,20 +1,17 @@
 // The sizes that the short-KV attention kernels are made for.
 #pragma once
 
-#include "hopper/geometry.h"
+#include "attention/tiles.h"
 
 namespace freenorm::detail {
 
 inline constexpr int kHeadSize = 128;
-inline constexpr int kMaxKeys = 128;
+inline constexpr int kMaxKeys = kBlockKeys;
 inline constexpr int kMaxHeads = 16;
 
-// A row of one head is cut into this many boxes, and so are the keys.
-inline constexpr int kHeadBoxes = kHeadSize / kBoxEdge;
-inline constexpr int kKeyBoxes = kMaxKeys / kBoxEdge;
-
-inline constexpr int kTileBytes = kHeadBoxes * kBoxBytes;
-inline constexpr int kKeysBytes = kKeyBoxes * kTileBytes;  // Of K or of V.
+inline constexpr int kHeadBoxes = HeadShape<kHeadSize>::kBoxes;
+inline constexpr int kTileBytes = HeadShape<kHeadSize>::kTileBytes;
+inline constexpr int kKeysBytes = HeadShape<kHeadSize>::kBlockBytes;
 
 // For the sums over sequences that teams share. See KeyGradient.
 inline constexpr int kKeyPartsPerCta = 2;
@@ -24,9 +21,5 @@ inline constexpr int kKeyPartElements = kMaxKeys * kHeadSize;
 inline constexpr int kAttentionGroups = 3;
 inline constexpr int kAttentionWarps = kAttentionGroups * kWarpsPerGroup;
 inline constexpr int kAttentionRows = kAttentionGroups * kWarpGroupRows;
-
-// In one round of the exchange, the forward kernel sends a message for each of a row's two norms.
-inline constexpr int kForwardMessages = 2;
-inline constexpr int kAttentionMailboxRows = kForwardMessages * kAttentionRows;
 
 }  // namespace freenorm::detail

@@ -10,22 +10,20 @@
 //   grad_n      = grad_scores.T @ K + grad_z        Here each takes 64 columns, and all the keys.
 #pragma once
 
-#include "attention/backward_finish.cuh"
 #include "attention/score_activation.h"
+#include "attention/short_keys/backward_finish.cuh"
 #include "attention/token_writer.cuh"
-#include "hopper/wgmma.cuh"
 
 namespace freenorm::detail {
 
 // One warp's 16 keys, and then its 16 rows.
 template <class Element>
 class KeyOwner {
-  using Square = Accumulator<kBoxEdge>;
-  using PackedSquare = PackedFragment<kBoxEdge>;
+  using Keys = KeyBlock<Element, kHeadSize>;
   static_assert(kKeyBoxes == kHeadBoxes && kTileRows == kBoxEdge);
 
  public:
-  FREENORM_DEVICE KeyOwner(const AttentionParams& params, const AttentionBackwardParams& grads,
+  FREENORM_DEVICE KeyOwner(const ShortKeysParams& params, const ShortKeysGradients& grads,
                            BackwardStorage& storage, const BackwardExchange& exchange, int head,
                            int warp)
       : params_(params),
@@ -87,23 +85,19 @@ class KeyOwner {
     Square scores = {};
     Square grad_weights = {};
     in_turns([&] {
-      start_with_rows(scores, storage_.k, stage().n);
-      start_with_rows(grad_weights, storage_.v, stage().grad_z);
+      Keys::start_with_tile(scores, storage_.k, group_, stage().n);
+      Keys::start_with_tile(grad_weights, storage_.v, group_, stage().grad_z);
     });
     with_score_activation(params_.activation, params_.scale, [&](auto activation) {
       wait_for_multiplies(scores);  // Only here, so that the products hide the jump.
       wait_for_multiplies(grad_weights);
-      scores.for_each([&](float2& pair, int group, int half) {
-        float2& gradient = grad_weights.pairs[group][half];
-        gradient = {gradient.x * activation.slope(pair.x), gradient.y * activation.slope(pair.y)};
-        pair = {activation(pair.x), activation(pair.y)};
-      });
+      activate(scores, grad_weights, activation);
     });
     panel_.write_all(pack<Element>(grad_weights));
     const PackedSquare weights = pack<Element>(scores);
     const PackedSquare grad_z = finisher_.panel_of(stage().grad_z).read_all();
     if (grads_.grad_v.wanted()) {
-      start_adding(grad_v_, weights, stage().grad_z);
+      Keys::start_adding(grad_v_, weights, stage().grad_z, !ticket_.starts_piece);
     }
     hand_to_copy_engine();  // And to the tensor cores.
     Square grad_n = unpack<Element>(grad_z);
@@ -112,7 +106,8 @@ class KeyOwner {
     meet();  // Guards reading the scores' gradient, and overwriting the half sums.
 
     if (grads_.needs_grad_n) {
-      start_grad_n(grad_n);
+      Keys::start_grad_n(grad_n, storage_.grad_scores[0], storage_.k, group_,
+                         options_.inner_residual);
       start_grad_k();
       wait_for_multiplies<1>(grad_n);
       storage_.keys.release(pieces_ - 1, ends_piece());
@@ -129,7 +124,9 @@ class KeyOwner {
 
   FREENORM_DEVICE void start_grad_k() {
     const BoxDescriptor grad_scores(storage_.grad_scores[group_ * kWarpsPerGroup]);
-    grads_.grad_k.wanted() ? start_adding(grad_k_, grad_scores, stage().n) : start_nothing();
+    grads_.grad_k.wanted()
+        ? Keys::start_adding(grad_k_, grad_scores, stage().n, !ticket_.starts_piece)
+        : start_nothing();
   }
 
   FREENORM_DEVICE void finish_products() {
@@ -143,35 +140,10 @@ class KeyOwner {
     stages_.release(index_);
   }
 
-  FREENORM_DEVICE void start_with_rows(Square& product, const std::byte* keys,
-                                       const std::byte* rows) const {
-    const BoxDescriptor a(keys + group_ * kBoxBytes);
-    const BoxDescriptor b(rows);
-    start_boxes<Element, kHeadBoxes, Major::K>(
-        product, [&](int box) { return a + box * kKeyBoxes * kBoxBytes; },
-        [&](int box) { return b + box * kBoxBytes; }, false);
-  }
-
-  template <class A>
-  FREENORM_DEVICE void start_adding(Accumulator<kHeadSize>& total, const A& a,
-                                    const std::byte* rows) const {
-    start_boxes<Element, 1, Major::MN>(
-        total, [&](int) { return a; }, [&](int) { return BoxDescriptor(rows); },
-        !ticket_.starts_piece);
-  }
-
-  FREENORM_DEVICE void start_grad_n(Square& grad_n) const {
-    const BoxDescriptor a(storage_.grad_scores[0]);
-    const BoxDescriptor b(storage_.k + group_ * kKeyBoxes * kBoxBytes);
-    start_boxes<Element, kKeyBoxes, Major::MN, Major::MN>(
-        grad_n, [&](int box) { return a + box * kBoxBytes; },
-        [&](int box) { return b + box * kBoxBytes; }, options_.inner_residual);
-  }
-
   FREENORM_DEVICE void store_grad_q(const PackedSquare& grad_q) const {
     const int entry = params_.schedule.sequences.batch_entry(ticket_.sequence);
     RowWriter<Element>(grads_.grad_q, {entry, head_, ticket_.row + first_row(), group_ * kBoxEdge},
-                       grads_.needs_grad_q() ? ticket_.rows - first_row() : 0, panel_)
+                       grads_.needs_grad_q() ? ticket_.row + ticket_.rows : 0, panel_)
         .store(grad_q);
   }
 
@@ -180,9 +152,8 @@ class KeyOwner {
       return;
     }
     if (ticket_.starts_sequence && ticket_.ends_sequence) {
-      const int first_key = warp_ * kWarpRows;
-      RowWriter<Element>(gradient.view, {ticket_.sequence, head_, first_key, 0},
-                         static_cast<int>(gradient.view.tokens) - first_key, panel_)
+      RowWriter<Element>(gradient.view, {ticket_.sequence, head_, warp_ * kWarpRows, 0},
+                         static_cast<int>(gradient.view.tokens), panel_)
           .store(total);
       return;
     }
@@ -194,8 +165,8 @@ class KeyOwner {
     });
   }
 
-  const AttentionParams& params_;
-  const AttentionBackwardParams& grads_;
+  const ShortKeysParams& params_;
+  const ShortKeysGradients& grads_;
   BackwardStorage& storage_;
   RowFinisher<Element> finisher_;
   StageRing stages_;

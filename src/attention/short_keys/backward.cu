@@ -3,8 +3,8 @@
 // A CTA has one head and all its keys, so a row's gradient is complete when its tile is.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "attention/backward_keys.cuh"
-#include "attention/backward_rows.cuh"
+#include "attention/short_keys/backward_keys.cuh"
+#include "attention/short_keys/backward_rows.cuh"
 #include "attention/team_cta.cuh"
 
 namespace freenorm::detail {
@@ -17,19 +17,22 @@ static_assert(kKeyBoxes * kKeyRegisters + kRowRegisters <=
               kAttentionGroups * registers_at_launch(kThreads));
 
 template <class Element>
-__global__ __launch_bounds__(kThreads, 1) void attention_backward(
-    const __grid_constant__ AttentionParams params,
-    const __grid_constant__ AttentionBackwardParams grads) {
+__global__ __launch_bounds__(kThreads, 1) void short_attention_backward(
+    const __grid_constant__ ShortKeysParams params,
+    const __grid_constant__ ShortKeysGradients grads) {
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<BackwardStorage*>(shared_memory);
-  const TeamCta<BackwardExchange> cta(params, storage.mailbox);
+  const TeamCta<BackwardExchange, kHeadSize, kAttentionWarps> cta(params, params.heads,
+                                                                  storage.mailbox);
   const bool owns_keys = cta.warp < kKeyWarps;
-  cta.join(storage.norms, storage.share, [&] { storage.initialize(); });
+  cta.join(
+      storage.norms, [&] { storage.initialize(); },
+      [&] { storage.share = params.schedule.share(cta.team.team); });
   if (owns_keys) {
     cutlass::arch::warpgroup_reg_alloc<kKeyRegisters>();
-    if (grads.needs_grad_q()) {  // While the first tile is on its way.
-      cta.zero_padding(grads.grad_q, threadIdx.x, kKeyWarps * kWarpSize);
-    }
+    // While the first tile is on its way.
+    cta.zero_padding(grads.grad_q, params.schedule.sequences, params.schedule.teams, threadIdx.x,
+                     kKeyWarps * kWarpSize);
     KeyOwner<Element>(params, grads, storage, cta.exchange, cta.head(), cta.warp).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kRowRegisters>();
@@ -40,9 +43,9 @@ __global__ __launch_bounds__(kThreads, 1) void attention_backward(
 
 }  // namespace
 
-AttentionKernel attention_backward_kernel(DType dtype) {
-  auto* function =
-      dtype == DType::kBFloat16 ? attention_backward<BFloat16> : attention_backward<Float16>;
+AttentionKernel short_keys_backward_kernel(DType dtype) {
+  auto* function = dtype == DType::kBFloat16 ? short_attention_backward<BFloat16>
+                                             : short_attention_backward<Float16>;
   return {reinterpret_cast<const void*>(function), kThreads, sizeof(BackwardStorage)};
 }
 

@@ -1,0 +1,123 @@
+// A block of K or V in shared memory, and the products that both passes take with it.
+#pragma once
+
+#include "attention/tiles.h"
+#include "hopper/tma.cuh"
+#include "hopper/wgmma.cuh"
+
+namespace freenorm::detail {
+
+// A warpgroup's 64 keys by a tile's rows, or those rows by one box of columns.
+using Square = Accumulator<kBoxEdge>;
+using PackedSquare = PackedFragment<kBoxEdge>;
+
+// The members that start a product are for a whole warpgroup.
+template <class Element, int kSize>
+struct KeyBlock : HeadShape<kSize> {
+  using HeadShape<kSize>::kBoxes;
+
+  // Forward: `scores = n @ K.T`, with K loaded K-major.
+  static FREENORM_DEVICE void start_scores(Accumulator<kBlockKeys>& scores,
+                                           const PackedFragment<kSize>& n, const std::byte* k) {
+    start_from_registers<Major::K>(scores, n, k, false);
+  }
+
+  // Forward: `rows (+)= weights @ V`, with V loaded MN-major.
+  static FREENORM_DEVICE void start_values(Accumulator<kSize>& rows,
+                                           const PackedFragment<kBlockKeys>& weights,
+                                           const std::byte* v, bool accumulate) {
+    start_from_registers<Major::MN>(rows, weights, v, accumulate);
+  }
+
+  // The backward passes load both K-major. This is `product = block @ tile.T`, for the keys of one
+  // warpgroup.
+  static FREENORM_DEVICE void start_with_tile(Square& product, const std::byte* block, int group,
+                                              const std::byte* tile) {
+    const BoxDescriptor a(block + group * kBoxBytes);
+    const BoxDescriptor b(tile);
+    start_boxes<Element, kBoxes, Major::K>(
+        product, [&](int box) { return a + box * kKeyBoxes * kBoxBytes; },
+        [&](int box) { return b + box * kBoxBytes; }, false);
+  }
+
+  // `total (+)= a @ tile`, where `a` is a square in registers or in shared memory.
+  template <class A>
+  static FREENORM_DEVICE void start_adding(Accumulator<kSize>& total, const A& a,
+                                           const std::byte* tile, bool accumulate) {
+    start_boxes<Element, 1, Major::MN>(
+        total, [&](int) { return a; }, [&](int) { return BoxDescriptor(tile); }, accumulate);
+  }
+
+  // One box of `grad_n (+)= grad_scores.T @ K`. The scores' gradient has a line for each key.
+  static FREENORM_DEVICE void start_grad_n(Square& grad_n, const std::byte* grad_scores,
+                                           const std::byte* k, int column_box, bool accumulate) {
+    const BoxDescriptor a(grad_scores);
+    const BoxDescriptor b(k + column_box * kKeyBoxes * kBoxBytes);
+    start_boxes<Element, kKeyBoxes, Major::MN, Major::MN>(
+        grad_n, [&](int box) { return a + box * kBoxBytes; },
+        [&](int box) { return b + box * kBoxBytes; }, accumulate);
+  }
+
+ private:
+  template <Major kMajor, int kColumns, int kDepth>
+  static FREENORM_DEVICE void start_from_registers(Accumulator<kColumns>& product,
+                                                   const PackedFragment<kDepth>& a,
+                                                   const std::byte* block, bool accumulate) {
+    const BoxDescriptor b(block);
+    start_boxes<Element, kDepth / kBoxEdge, kMajor>(
+        product, [&](int box) { return a.template part<kBoxEdge>(box); },
+        [&](int box) { return b + box * kColumns * kLineBytes; }, accumulate);
+  }
+};
+
+// Calls `function(corner, its place in shared memory)` for each box of the block at `first`. Those
+// of one depth of the product are adjacent.
+template <int kSize, Major kMajor, class Function>
+FREENORM_DEVICE void for_each_key_box(HeadCorner first, Function function) {
+  constexpr int kBoxes = HeadShape<kSize>::kBoxes;
+#pragma unroll
+  for (int key = 0; key < kKeyBoxes; ++key) {
+#pragma unroll
+    for (int column = 0; column < kBoxes; ++column) {
+      function(HeadCorner{first.entry, first.head, first.row + key * kBoxEdge, column * kBoxEdge},
+               (kMajor == Major::K ? column * kKeyBoxes + key : key * kBoxes + column) * kBoxBytes);
+    }
+  }
+}
+
+// These two are for one lane.
+template <int kSize, Major kMajor>
+FREENORM_DEVICE void load_key_block(const CUtensorMap& map, HeadCorner first, std::byte* block,
+                                    Barrier& landed) {
+  for_each_key_box<kSize, kMajor>(first, [&](HeadCorner corner, int place) {
+    load_head_box(map, corner, block + place, landed);
+  });
+}
+
+template <int kSize>
+FREENORM_DEVICE void load_tile(const CUtensorMap& map, HeadCorner first, std::byte* tile,
+                               Barrier& landed) {
+#pragma unroll
+  for (int box = 0; box < HeadShape<kSize>::kBoxes; ++box) {
+    load_head_box(map, {first.entry, first.head, first.row, box * kBoxEdge}, tile + box * kBoxBytes,
+                  landed);
+  }
+}
+
+// Turns scores into weights.
+template <int kKeys, class Function>
+FREENORM_DEVICE void activate(Accumulator<kKeys>& scores, Function activation) {
+  scores.for_each([&](float2& pair, int, int) { pair = {activation(pair.x), activation(pair.y)}; });
+}
+
+// The same, and turns the weights' gradient into the scores'.
+template <class Function>
+FREENORM_DEVICE void activate(Square& scores, Square& gradient, Function activation) {
+  scores.for_each([&](float2& pair, int group, int half) {
+    float2& g = gradient.pairs[group][half];
+    g = {g.x * activation.slope(pair.x), g.y * activation.slope(pair.y)};
+    pair = {activation(pair.x), activation(pair.y)};
+  });
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,272 @@
+// The backward pass of the attention alone, for any keys. Streaming kernels do the norms around it.
+//
+// A CTA has a block of keys, and takes a step for each tile of queries that sees it. The products
+// are those of the short-KV kernel, but here the gradient of n is only a part, which is added to
+// sums in global memory. That product needs both warpgroups' scores, so it comes a step late: they
+// need not meet, and one computes while the tensor cores serve the other.
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "attention/long_keys/backward_feed.cuh"
+#include "attention/long_keys/kinds.cuh"
+#include "attention/long_keys/mask.cuh"
+#include "attention/long_keys/softmax.cuh"
+#include "attention/score_activation.h"
+#include "attention/token_writer.cuh"
+
+namespace freenorm::detail {
+namespace {
+
+// One warp's 16 keys, and in the gradient of n its 16 rows.
+template <class Element, int kSize, bool kSoftmax>
+class BlockOwner {
+  using Keys = KeyBlock<Element, kSize>;
+  using Boxes = GradientBoxes<kSize>;
+
+ public:
+  FREENORM_DEVICE BlockOwner(const LongKeysParams& params, const LongKeysGradients& grads,
+                             BackwardBuffers<kSize>& buffers, int warp)
+      : params_(params),
+        grads_(grads),
+        buffers_(buffers),
+        warp_(warp),
+        group_(warp / kWarpsPerGroup) {}
+
+  FREENORM_DEVICE void run() {
+    buffers_.jobs.for_each([&](const BlockJob& job) FREENORM_INLINE_LAMBDA {
+      grad_k_ = {};
+      grad_v_ = {};
+      pin(grad_k_);
+      pin(grad_v_);
+      if (job.tiles.size() > 0) {
+        differentiate(job);
+      }
+      sum_ring().wait_until_empty(sums_);  // Guards the panel.
+      store(grads_.grad_v, job, grad_v_);
+      store(grads_.grad_k, job, grad_k_);
+    });
+  }
+
+ private:
+  // What is left to do of the step before.
+  struct Debt {
+    bool is_due = false;
+    bool has_box = false;
+    int first_row = 0;
+  };
+
+  [[nodiscard]] FREENORM_DEVICE int first_row() const { return warp_ % kWarpsPerGroup * kWarpRows; }
+  [[nodiscard]] FREENORM_DEVICE DealtRing<1, 1>& sum_ring() const {
+    return buffers_.sum_rings[group_];
+  }
+  [[nodiscard]] FREENORM_DEVICE std::byte* sum_panel(int box) const {
+    return buffers_.grad_n[group_][box] + first_row() * kLineBytes;
+  }
+
+  FREENORM_DEVICE void differentiate(const BlockJob& job) {
+    buffers_.block_ring.wait_until_full(blocks_);
+    Debt debt;
+    job.for_each_step(params_.group, [&](const Step& step) FREENORM_INLINE_LAMBDA {
+      take_step(job, step, debt);
+      debt = {grads_.needs_grad_n, grads_.needs_grad_n && Boxes::has_one(group_, step),
+              job.queries.length + step.position};
+      ++steps_;
+    });
+    Square grad_n = {};
+    start_paying(grad_n, debt);
+    wait_for_multiplies(grad_n);
+    buffers_.block_ring.release(blocks_++);
+    finish_paying(grad_n, debt);
+  }
+
+  FREENORM_DEVICE void take_step(const BlockJob& job, const Step& step, const Debt& debt) {
+    buffers_.tile_ring.wait_until_full(steps_);
+    const std::uint32_t stage = buffers_.tile_ring.stage_of(steps_);
+    const auto& tile = buffers_.tiles[stage];
+    Square scores = {};
+    Square gradient = {};
+#ifdef TURNS
+    if (group_ == 1) cutlass::arch::NamedBarrier::sync(kJobWarps * kWarpSize, steps_ % 2);
+#endif
+    Keys::start_with_tile(scores, buffers_.k, group_, tile.n);
+    Keys::start_with_tile(gradient, buffers_.v, group_, tile.grad_z);
+#ifdef TURNS
+    if (group_ == 0) cutlass::arch::NamedBarrier::arrive(kJobWarps * kWarpSize, steps_ % 2);
+#endif
+    weigh(scores, gradient, buffers_.terms[stage]);
+    mask(scores, gradient, job, step);
+    const PackedSquare weights = pack<Element>(scores);
+    const PackedSquare grad_scores = pack<Element>(gradient);
+
+    Square grad_n = {};
+    start_paying(grad_n, debt);
+    if (grads_.needs_grad_n) {
+      buffers_.score_ring.wait_until_empty(steps_);
+      Panel<Element>(buffers_.grad_scores[buffers_.score_ring.stage_of(steps_)][warp_])
+          .write_all(grad_scores);
+    }
+    start_adding(grads_.grad_v, grad_v_, weights, tile.grad_z);
+    wait_for_multiplies<1>(grad_n);
+    finish_paying(grad_n, debt);
+    if (grads_.needs_grad_n) {
+      buffers_.score_ring.publish(steps_);
+    }
+    start_adding(grads_.grad_k, grad_k_, grad_scores, tile.n);
+    wait_for_multiplies(grad_v_);
+    wait_for_multiplies(grad_k_);
+    buffers_.tile_ring.release(steps_);
+  }
+
+  // Waits for the scores and the weights' gradient. Turns them into weights and the scores'.
+  FREENORM_DEVICE void weigh(Square& scores, Square& gradient, const TileTerms& terms) const {
+    if constexpr (kSoftmax) {
+      const float scale = params_.scale;
+      wait_for_multiplies<1>(scores);
+      for_each_strip(scores, [&](Strip& strip, int group) {
+        terms.log_sums.apply(strip, group, [&](float score, float term, int) {
+          return exp2f(fmaf(score, scale * kLog2E, term));
+        });
+      });
+      wait_for_multiplies(gradient);
+      for_each_strip(gradient, [&](Strip& strip, int group) {
+        terms.scaled_dots.apply(strip, group,
+                                [&](float g, float term, int) { return fmaf(g, scale, term); });
+        strip = strip * scores.strip(group);
+      });
+    } else {
+      with_score_activation(params_.activation, params_.scale, [&](auto activation) {
+        wait_for_multiplies(scores);  // Only here, so that the products hide the jump.
+        wait_for_multiplies(gradient);
+        activate(scores, gradient, activation);
+      });
+    }
+  }
+
+  // Only softmax gives any weight to the zeros before a sequence's keys.
+  FREENORM_DEVICE void mask(Square& weights, Square& gradient, const BlockJob& job,
+                            const Step& step) const {
+    const Band band = params_.band.transposed();
+    const int first = job.position + warp_ * kWarpRows;
+    if (band.cuts({first, first + kWarpRows}, {step.position, step.position + kTileRows}) ||
+        (kSoftmax && first < -job.keys.length)) {
+      const LaneMask mask([&](int row) {
+        return first + row < -job.keys.length ? Range{}
+                                              : band.columns_seen(first + row, step.position);
+      });
+      mask.hide(weights, 0);
+      mask.hide(gradient, 0);
+    }
+  }
+
+  static FREENORM_DEVICE void start_adding(const Heads& result, Accumulator<kSize>& total,
+                                           const PackedSquare& a, const std::byte* tile) {
+    result.data != nullptr ? Keys::start_adding(total, a, tile, true) : start_nothing();
+  }
+
+  FREENORM_DEVICE void start_paying(Square& grad_n, const Debt& debt) const {
+    pin(grad_n);
+    if (debt.has_box) {
+      buffers_.score_ring.wait_until_full(steps_ - 1);
+      Keys::start_grad_n(grad_n, buffers_.grad_scores[buffers_.score_ring.stage_of(steps_ - 1)][0],
+                         buffers_.k, Boxes::of(group_), false);
+    } else {
+      start_nothing();
+    }
+  }
+
+  // Also hands the scores' gradient to the tensor cores.
+  FREENORM_DEVICE void finish_paying(Square& grad_n, const Debt& debt) {
+    buffers_.score_ring.release(steps_ - 1, debt.is_due);
+    if (debt.has_box) {
+      if (debt.first_row < 0) {  // Those rows are another sequence's, and a key may be NaN.
+        LaneMask([&](int row) {
+          return Range{0, debt.first_row + first_row() + row < 0 ? 0 : kBoxEdge};
+        }).hide(grad_n, 0);
+      }
+      sum_ring().wait_until_empty(sums_);
+      constexpr int kGroups = Panel<float>::kGroups;
+      for_each_strip(grad_n, [&](Strip& strip, int group) {
+        Panel<float>(sum_panel(group / kGroups)).write(strip, group % kGroups);
+      });
+    }
+    hand_to_copy_engine();
+    if (debt.has_box) {
+      sum_ring().publish(sums_++);
+    }
+  }
+
+  FREENORM_DEVICE void store(const Heads& result, const BlockJob& job,
+                             const Accumulator<kSize>& total) const {
+    if (result.data != nullptr) {
+      RowWriter<Element>(result, job.corner(warp_ * kWarpRows), job.keys.length,
+                         Panel<Element>(sum_panel(0)))
+          .store(total);
+    }
+  }
+
+  const LongKeysParams& params_;
+  const LongKeysGradients& grads_;
+  BackwardBuffers<kSize>& buffers_;
+  int warp_;
+  int group_;
+  std::uint32_t blocks_ = 0;  // These three count the turns at the rings.
+  std::uint32_t steps_ = 0;
+  std::uint32_t sums_ = 0;
+  Accumulator<kSize> grad_k_;
+  Accumulator<kSize> grad_v_;
+};
+
+// For the computing warps, while their first block is on its way.
+template <int kSize>
+FREENORM_DEVICE void zero_all_padding(const Heads& result, const Sequences& sequences) {
+  constexpr int kThreads = kJobWarps * kWarpSize;
+#pragma unroll 1
+  for (int head = 0; head < result.heads && sequences.is_packed(); ++head) {
+    zero_padding<kSize>(result, sequences, head, blockIdx.x * kThreads + threadIdx.x,
+                        gridDim.x * kThreads);
+  }
+}
+
+template <class Element, int kSize, bool kSoftmax>
+__global__ __launch_bounds__(kJobThreads, 1) void long_attention_backward(
+    const __grid_constant__ LongKeysParams params,
+    const __grid_constant__ LongKeysGradients grads) {
+  extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
+  auto& buffers = *reinterpret_cast<BackwardBuffers<kSize>*>(shared_memory);
+  const int warp = uniform_warp_index();
+  __builtin_assume(warp >= 0);
+  if (threadIdx.x == 0) {
+    buffers.initialize();
+    cutlass::arch::fence_barrier_init();
+  }
+  cudaGridDependencySynchronize();
+  __syncthreads();  // Guards the barriers.
+  if (warp < kJobWarps) {
+    cutlass::arch::warpgroup_reg_alloc<kComputingRegisters>();
+    zero_all_padding<kSize>(grads.grad_q, params.queries);
+    zero_all_padding<kSize>(grads.grad_k, params.keys);
+    zero_all_padding<kSize>(grads.grad_v, params.keys);
+    BlockOwner<Element, kSize, kSoftmax>(params, grads, buffers, warp).run();
+  } else {
+    cutlass::arch::warpgroup_reg_dealloc<kFeedingRegisters>();
+    BackwardFeed<kSize, kSoftmax> feed(params, grads, buffers);
+    if (warp < kJobWarps + kJobGroups) {
+      feed.add_sums(warp - kJobWarps);
+    } else if (warp == kJobWarps + kJobGroups) {
+      feed.load_tiles();
+    } else {
+      feed.load_keys();
+    }
+  }
+}
+
+}  // namespace
+
+AttentionKernel long_keys_backward_kernel(LongKeysKind kind) {
+  return with_kind(kind, [&]<class Element, int kSize, bool kSoftmax>() {
+    return AttentionKernel{
+        reinterpret_cast<const void*>(long_attention_backward<Element, kSize, kSoftmax>),
+        kJobThreads, sizeof(BackwardBuffers<kSize>)};
+  });
+}
+
+}  // namespace freenorm::detail

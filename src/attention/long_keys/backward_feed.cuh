@@ -1,0 +1,169 @@
+// The backward kernel's last warpgroup. One warp claims jobs and loads their tiles, one loads their
+// keys, and two add the gradient of n to its sums in global memory.
+#pragma once
+
+#include <climits>
+
+#include "attention/key_block.cuh"
+#include "attention/long_keys/backward_storage.cuh"
+
+namespace freenorm::detail {
+
+// For a fixed order of additions: each job follows the one in the slot before its own, step by
+// step. That one was claimed earlier, so it cannot be waiting for an SM.
+class Progress {
+ public:
+  static constexpr int kDone = INT_MAX;
+
+  FREENORM_DEVICE Progress(const LongKeysGradients& grads, int slot, int group)
+      : steps_(grads.progress == nullptr ? nullptr : grads.progress + slot * kJobGroups + group) {}
+
+  [[nodiscard]] FREENORM_DEVICE bool is_kept() const { return steps_ != nullptr; }
+
+  // These two are for a whole warp.
+  FREENORM_DEVICE void follow(const Step& step) const {
+    const GlobalCounter earlier(steps_[-kJobGroups]);
+    spin_until("the earlier keys' sums", [&] {
+      return __all_sync(kWholeWarp, earlier.load(cuda::memory_order_acquire) > step.number);
+    });
+  }
+
+  FREENORM_DEVICE void report(int steps) const {
+    if (is_kept()) {
+      in_one_lane([&] { GlobalCounter(*steps_).store(steps, cuda::memory_order_release); });
+    }
+  }
+
+ private:
+  int* steps_;  // All that have lower numbers than this are done.
+};
+
+// Each public member takes a whole warp.
+template <int kSize, bool kSoftmax>
+class BackwardFeed {
+ public:
+  FREENORM_DEVICE BackwardFeed(const LongKeysParams& params, const LongKeysGradients& grads,
+                               BackwardBuffers<kSize>& buffers)
+      : params_(params), grads_(grads), buffers_(buffers) {}
+
+  // It claims a job only when the last is nearly over, so jobs start in the order of their slots.
+  FREENORM_DEVICE void load_tiles() {
+    JobQueue queue(params_, {1, 0, 0});
+    std::uint32_t jobs = 0;
+    while (queue.claim()) {
+      const Slot slot = params_.jobs.at(queue.index());
+      if (slot.has_job()) {
+        const BlockJob job = job_in(slot, queue.index());
+        buffers_.jobs.post(jobs++, job);
+        job.for_each_step(params_.group, [&](const Step& step) { load_tile(job.queries, step); });
+      } else {  // With offsets that fall, a job might follow it.
+        for (int group = 0; group < kJobGroups; ++group) {
+          Progress(grads_, queue.index(), group).report(Progress::kDone);
+        }
+      }
+    }
+    buffers_.jobs.post(jobs, {});
+  }
+
+  FREENORM_DEVICE void load_keys() {
+    buffers_.jobs.for_each([&](const BlockJob& job) {
+      if (job.tiles.size() == 0) {
+        return;
+      }
+      in_one_lane([&] {
+        for_each_key_box<kSize, Major::K>(job.corner(), [&](HeadCorner corner, int) {
+          prefetch_head_box_to_l2(params_.k, corner);
+          prefetch_head_box_to_l2(params_.v, corner);
+        });
+      });
+      buffers_.block_ring.produce(turn_++, 2 * HeadShape<kSize>::kBlockBytes, [&](Barrier& full) {
+        load_key_block<kSize, Major::K>(params_.k, job.corner(), buffers_.k, full);
+        load_key_block<kSize, Major::K>(params_.v, job.corner(), buffers_.v, full);
+      });
+    });
+  }
+
+  FREENORM_DEVICE void add_sums(int group) {
+    buffers_.jobs.for_each([&](const BlockJob& job) {
+      const Progress progress(grads_, job.slot, group);
+      job.for_each_step(params_.group, [&](const Step& step) {
+        if (!grads_.needs_grad_n || !GradientBoxes<kSize>::has_one(group, step)) {
+          return;
+        }
+        if (progress.is_kept() && job.rank > 0) {
+          progress.follow(step);
+        }
+        add_box_of(group, job.queries, step);
+        if (progress.is_kept()) {
+          wait_until_stored();
+          progress.report(step.number + 1);
+        }
+      });
+      progress.report(Progress::kDone);
+    });
+  }
+
+ private:
+  // A sequence's first keys come first: under a causal mask, they take the longest.
+  [[nodiscard]] FREENORM_DEVICE BlockJob job_in(const Slot& slot, int index) const {
+    const int block = slot.span.tiles() - 1 - slot.rank;
+    const Span queries = Span::of(params_.queries, slot.sequence);
+    const Range tiles =
+        params_.band.transposed().tiles_seen(slot.span.positions(block), queries.length, kTileRows);
+    return {queries, slot.span, slot.head, first_position(block, kBlockKeys),
+            tiles,   index,     slot.rank};
+  }
+
+  FREENORM_DEVICE void load_tile(const Span& queries, const Step& step) {
+    const HeadCorner corner{queries.entry, step.head, queries.length + step.position, 0};
+    const std::uint32_t stage = buffers_.tile_ring.stage_of(turn_);
+    if constexpr (kSoftmax) {
+      fill(buffers_.terms[stage], step.head * params_.tokens + queries.token, corner.row);
+    }
+    buffers_.tile_ring.produce(turn_++, sizeof buffers_.tiles[stage], [&](Barrier& full) {
+      detail::load_tile<kSize>(params_.q, corner, buffers_.tiles[stage].n, full);
+      detail::load_tile<kSize>(grads_.grad_z, corner, buffers_.tiles[stage].grad_z, full);
+    });
+  }
+
+  // A row before the sequence gets weights of zero.
+  FREENORM_DEVICE void fill(TileTerms& terms, int first_term, int first_row) const {
+    constexpr int kLaneRows = kTileRows / kWarpSize;
+    float log_sums[kLaneRows];
+    float dots[kLaneRows];
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      const int row = first_row + i * kWarpSize + lane_index();
+      log_sums[i] = row >= 0 ? grads_.log_sums[first_term + row] : INFINITY;
+      dots[i] = row >= 0 && grads_.dots != nullptr ? grads_.dots[first_term + row] : 0;
+    }
+    buffers_.tile_ring.wait_until_empty(turn_);
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      terms.log_sums.set(i * kWarpSize + lane_index(), -log_sums[i]);
+      terms.scaled_dots.set(i * kWarpSize + lane_index(), -dots[i] * params_.scale);
+    }
+    __syncwarp();
+  }
+
+  FREENORM_DEVICE void add_box_of(int group, const Span& queries, const Step& step) {
+    const int row = kSpareRows + queries.token + queries.length + step.position;
+    const int column = step.head * kSize + GradientBoxes<kSize>::of(group) * kBoxEdge;
+    buffers_.sum_rings[group].wait_until_full(turn_);
+    issue_stores([&] {
+#pragma unroll
+      for (int box = 0; box < kSumBoxes; ++box) {
+        add_box(grads_.grad_n, {row, column + box * kSumColumns}, buffers_.grad_n[group][box]);
+      }
+    });
+    wait_for_stores();
+    buffers_.sum_rings[group].release(turn_++);
+  }
+
+  const LongKeysParams& params_;
+  const LongKeysGradients& grads_;
+  BackwardBuffers<kSize>& buffers_;
+  std::uint32_t turn_ = 0;  // At the warp's own ring.
+};
+
+}  // namespace freenorm::detail

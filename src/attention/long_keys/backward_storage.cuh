@@ -1,0 +1,108 @@
+// The backward kernel's jobs and shared memory, and the rings through which its warps pass that on.
+#pragma once
+
+#include "attention/long_keys/job_queue.cuh"
+#include "hopper/column_vector.cuh"
+
+namespace freenorm::detail {
+
+// One tile of queries in one head. Steps that are equal in two jobs have equal numbers.
+struct Step {
+  int number;
+  int head;
+  int position;  // Of its first row.
+};
+
+// A block of keys in one head of k, and the tiles of queries that see any of it.
+struct alignas(16) BlockJob {
+  Span queries;
+  Span keys;
+  int head;
+  int position;  // Of its first key.
+  Range tiles;
+  int slot;
+  int rank;  // As in Slot.
+
+  [[nodiscard]] FREENORM_DEVICE bool exists() const { return keys.length > 0; }
+  [[nodiscard]] FREENORM_DEVICE HeadCorner corner(int first_key = 0) const {
+    return {keys.entry, head, keys.length + position + first_key, 0};
+  }
+
+  // Calls `function(step)`, by rising number.
+  template <class Function>
+  FREENORM_DEVICE void for_each_step(int group, Function function) const {
+    int position = first_position(tiles.begin, kTileRows);
+    int member = 0;
+#pragma unroll 1
+    for (int number = tiles.begin * group; number < tiles.end * group; ++number) {
+      function(Step{number, head * group + member, position});
+      if (++member == group) {
+        member = 0;
+        position -= kTileRows;
+      }
+    }
+  }
+};
+
+// The boxes of the gradient of n go to the two warpgroups in turn.
+template <int kSize>
+struct GradientBoxes {
+  static constexpr bool kIsOneEach = HeadShape<kSize>::kBoxes == kJobGroups;
+
+  static FREENORM_DEVICE bool has_one(int group, const Step& step) {
+    return kIsOneEach || (step.number & 1) == group;
+  }
+  static FREENORM_DEVICE int of(int group) { return kIsOneEach ? group : 0; }
+};
+
+// A box of fp32 sums is two of the copy engine's.
+inline constexpr int kSumColumns = kLineBytes / sizeof(float);
+inline constexpr int kSumBoxes = kBoxEdge / kSumColumns;
+
+// What softmax needs of each query of a tile, both negated.
+struct TileTerms {
+  ColumnVector<kTileRows> log_sums;
+  ColumnVector<kTileRows> scaled_dots;
+};
+
+template <int kSize>
+struct BackwardBuffers {
+  // The warpgroups may be up to a step apart, and a third tile is on its way.
+  static constexpr int kTileStages = kSize > kBoxEdge ? 3 : 4;
+  static constexpr int kScoreStages = 2;
+
+  struct Tile {
+    std::byte n[HeadShape<kSize>::kTileBytes];
+    std::byte grad_z[HeadShape<kSize>::kTileBytes];
+  };
+
+  alignas(kSwizzleBytes) std::byte k[HeadShape<kSize>::kBlockBytes];
+  std::byte v[HeadShape<kSize>::kBlockBytes];
+  Tile tiles[kTileStages];
+  std::byte grad_scores[kScoreStages][kJobWarps][kPanelBytes];  // With a line for each key.
+  // Each warp also stores its keys' gradients through its first panel here.
+  std::byte grad_n[kJobGroups][kSumBoxes][kBoxBytes];
+  TileTerms terms[kTileStages];  // These belong to the tiles' stages.
+
+  JobRing<BlockJob> jobs;  // From the warp that loads the tiles to all the others.
+  // The computing warps consume these two. Only jobs with steps have a turn at the first.
+  DealtRing<1, 1> block_ring;
+  DealtRing<kTileStages, 1> tile_ring;
+  // They both produce and consume this.
+  DealtRing<kScoreStages, kScoreStages> score_ring;
+  // From each warpgroup to its adder.
+  DealtRing<1, 1> sum_rings[kJobGroups];
+
+  FREENORM_DEVICE void initialize() {
+    jobs.stages.initialize(kJobWarps + 1 + kJobGroups);
+    block_ring.initialize(kJobWarps);
+    tile_ring.initialize(kJobWarps);
+    score_ring.initialize(kJobWarps, kJobWarps);
+    for (auto& ring : sum_rings) {
+      ring.initialize(1, kWarpsPerGroup);
+    }
+  }
+};
+static_assert(sizeof(BackwardBuffers<2 * kBoxEdge>) <= kMaxSharedBytes);
+
+}  // namespace freenorm::detail

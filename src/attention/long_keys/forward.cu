@@ -1,0 +1,242 @@
+// FlashNormAttention's forward pass for any keys: n stays in registers as K and V go by.
+//
+// A CTA has one head of a job's queries, and each of two warpgroups a tile of them. As in
+// FlashAttention-3, a block's scores are weighed while the tensor cores apply the weights of the
+// block before.
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "attention/long_keys/forward_feed.cuh"
+#include "attention/long_keys/kinds.cuh"
+#include "attention/long_keys/mask.cuh"
+#include "attention/long_keys/softmax.cuh"
+#include "attention/score_activation.h"
+#include "attention/team_cta.cuh"
+#include "attention/tile_norms.cuh"
+
+namespace freenorm::detail {
+namespace {
+
+template <int kSize>
+struct ForwardStorage {
+  using Exchange = ForwardExchange<typename ForwardFeed<kSize>::Queries>;
+
+  ForwardFeed<kSize> feed;
+  // A warp keeps its q here for the outer residual, and then stores through its first panel.
+  std::byte kept_tiles[kJobGroups][HeadShape<kSize>::kTileBytes];
+  WarpScalings scalings[kJobWarps];
+  typename Exchange::Box mailbox;
+  HeadNormStorage<kSize> norms;
+};
+static_assert(sizeof(ForwardStorage<2 * kBoxEdge>) <= kMaxSharedBytes);
+
+// One warp's 16 rows of its warpgroup's tiles.
+template <class Element, int kSize, bool kSoftmax>
+class ForwardConsumer {
+  using Storage = ForwardStorage<kSize>;
+  using Queries = typename ForwardFeed<kSize>::Queries;
+  using Keys = KeyBlock<Element, kSize>;
+  using Rows = Accumulator<kSize>;
+  using PackedRows = PackedFragment<kSize>;
+  using Scores = Accumulator<kBlockKeys>;
+
+ public:
+  FREENORM_DEVICE ForwardConsumer(const LongKeysParams& params, const LongKeysResults& results,
+                                  Storage& storage, const typename Storage::Exchange& exchange,
+                                  int warp)
+      : params_(params),
+        results_(results),
+        feed_(storage.feed),
+        first_row_(warp % kWarpsPerGroup * kWarpRows),
+        group_(warp / kWarpsPerGroup),
+        panels_(storage.kept_tiles[warp / kWarpsPerGroup] + first_row_ * kLineBytes),
+        next_(params, feed_.tiles, feed_.queries, storage.scalings[warp], exchange, warp),
+        norms_(params, results, storage.norms, Panel<Element>(panels_)) {}
+
+  FREENORM_DEVICE void run() {
+    QueryTile tile = next_.start();
+#ifdef TURNS
+    if (group_ == 1) pass_turn();
+#endif
+    while ((ticket_ = as_uniform_struct(tile.ticket)).blocks > 0) {
+      next_.advance();
+      PanelRow<Element>(panels_).write_all(tile.q);
+      const PackedRows output = attend(norms_.pre_norm(tile));
+      tile = next_.read();  // See the short-KV kernel for why this comes first.
+      norms_.store_output(place(), output);
+    }
+  }
+
+ private:
+  FREENORM_DEVICE void take_turn() const {
+#ifdef TURNS
+    cutlass::arch::NamedBarrier::sync(kJobWarps * kWarpSize, group_);
+#endif
+  }
+  FREENORM_DEVICE void pass_turn() const {
+#ifdef TURNS
+    cutlass::arch::NamedBarrier::arrive(kJobWarps * kWarpSize, 1 - group_);
+#endif
+  }
+
+  [[nodiscard]] FREENORM_DEVICE RowPlace place() const {
+    const Span& queries = ticket_.queries;
+    return {{queries.entry, ticket_.head, queries.length + ticket_.position + first_row_, 0},
+            queries.length,
+            queries.token};
+  }
+
+  FREENORM_DEVICE PackedRows attend(const PackedRows& n) {
+    OnlineSoftmax softmax;
+    Scores scores;
+    wait_for_block(turn_);
+    take_turn();
+    Keys::start_scores(scores, n, block(turn_));
+    pass_turn();
+    // Without softmax, the tensor cores add the inner residual or ignore it.
+    Rows rows = kSoftmax ? Rows{} : unpack<Element>(n);
+    pin(rows);
+    bool accumulates = kSoftmax || params_.options.inner_residual;
+    finish<0>(scores, turn_);
+    weigh(scores, ticket_.key_position, softmax);
+    wait_for_block(turn_ + 1);
+    PackedFragment<kBlockKeys> weights = pack<Element>(scores);
+
+    const auto start_values = [&] {
+      if constexpr (kSoftmax) {
+        softmax.rescale(rows);
+      }
+      Keys::start_values(rows, weights, block(turn_ + 1), std::exchange(accumulates, true));
+    };
+#pragma unroll 1
+    for (int later = 1; later < ticket_.blocks; ++later, turn_ += 2) {
+      wait_for_block(turn_ + 2);
+      take_turn();
+      Keys::start_scores(scores, n, block(turn_ + 2));
+      start_values();
+      pass_turn();
+      finish<1>(scores, turn_ + 2);
+      weigh(scores, ticket_.key_position - later * kBlockKeys, softmax);
+      pin(scores);
+      wait_for_block(turn_ + 3);  // Here, its loop keeps ptxas from moving the next wait up.
+      finish<0>(rows, turn_ + 1);
+      weights = pack<Element>(scores);
+    }
+    start_values();
+    const Moments next_moments = next_.measure(next_.sum());
+    finish<0>(rows, turn_ + 1);
+    turn_ += 2;
+
+    const PackedRows q = PanelRow<Element>(panels_).template read_all<kSize>();
+    if constexpr (kSoftmax) {
+      complete(rows, softmax, n);
+    }
+    return norms_.finish(rows, q, next_, next_moments, place());
+  }
+
+  // Turns the scores of the keys from `position` on into their weights.
+  FREENORM_DEVICE void weigh(Scores& scores, int position, OnlineSoftmax& softmax) const {
+    const int first = ticket_.position + first_row_;
+    const bool is_cut =
+        params_.band.cuts({first, first + kWarpRows}, {position, position + kBlockKeys});
+    const auto seen = [&](int row) {
+      const Range columns = params_.band.columns_seen(first + row, position);
+      return Range{max(columns.begin, -ticket_.keys - position), columns.end};
+    };
+    if constexpr (kSoftmax) {
+      const bool rises = params_.scale > 0;
+      if (!rises) {
+        scale_rows(scores, PerRow<float>{params_.scale, params_.scale});
+      }
+      if (is_cut || position < -ticket_.keys) {
+        LaneMask(seen).hide(scores, -INFINITY);
+      }
+      softmax.weigh(scores, rises ? params_.scale * kLog2E : kLog2E);
+    } else {
+      if (is_cut) {  // Each activation is zero at zero, so keys of zeros need no mask.
+        LaneMask(seen).hide(scores, 0);
+      }
+      with_score_activation(params_.activation, params_.scale,
+                            [&](auto activation) { activate(scores, activation); });
+    }
+  }
+
+  // From softmax's running sums to the post-norm's input.
+  FREENORM_DEVICE void complete(Rows& rows, const OnlineSoftmax& softmax,
+                                const PackedRows& n) const {
+    const float log_sum = softmax.finish(rows);
+    if (results_.log_sums != nullptr) {
+      norms_.record(results_.log_sums + ticket_.head * params_.tokens, place(), log_sum);
+    }
+    norms_.save(results_.attended, place(), rows);
+    if (params_.options.inner_residual) {
+      rows.for_each([&](float2& pair, int group, int half) {
+        pair += unpack<Element>(n.pairs[group][half]);
+      });
+    }
+  }
+
+  FREENORM_DEVICE void wait_for_block(std::uint32_t turn) const {
+    feed_.keys.wait_until_full(turn);
+  }
+
+  [[nodiscard]] FREENORM_DEVICE const std::byte* block(std::uint32_t turn) const {
+    return feed_.blocks[feed_.keys.stage_of(turn)];
+  }
+
+  template <int kPending, int kColumns>
+  FREENORM_DEVICE void finish(Accumulator<kColumns>& product, std::uint32_t turn) const {
+    wait_for_multiplies<kPending>(product);
+    feed_.keys.release(turn);
+  }
+
+  const LongKeysParams& params_;
+  const LongKeysResults& results_;
+  ForwardFeed<kSize>& feed_;
+  int first_row_;
+  int group_;
+  std::byte* panels_;
+  Lookahead<Element, Queries> next_;
+  TileNorms<Element, Queries> norms_;
+  QueryTicket ticket_;
+  std::uint32_t turn_ = 0;  // Of the K whose V is next.
+};
+
+template <class Element, int kSize, bool kSoftmax>
+__global__ __launch_bounds__(kJobThreads, 1) void long_attention_forward(
+    const __grid_constant__ LongKeysParams params,
+    const __grid_constant__ LongKeysResults results) {
+  using Storage = ForwardStorage<kSize>;
+  extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
+  auto& storage = *reinterpret_cast<Storage*>(shared_memory);
+  const TeamCta<typename Storage::Exchange, kSize, kJobWarps> cta(params, params.team_size,
+                                                                  storage.mailbox);
+  cta.join(storage.norms, [&] { storage.feed.initialize(); }, [] {});
+  if (cta.warp < kJobWarps) {
+    cutlass::arch::warpgroup_reg_alloc<kComputingRegisters>();
+    ForwardConsumer<Element, kSize, kSoftmax>(params, results, storage, cta.exchange, cta.warp)
+        .run();
+  } else {
+    cutlass::arch::warpgroup_reg_dealloc<kFeedingRegisters>();
+    if (cta.warp == kJobWarps) {
+      storage.feed.load_queries(params, cta.team);
+    } else if (cta.warp == kJobWarps + 1) {
+      storage.feed.load_keys(params);
+    } else {
+      cta.zero_padding(results.output, params.queries, gridDim.x / params.team_size,
+                       kJobThreads - 1 - threadIdx.x, 2 * kWarpSize);
+    }
+  }
+  cta.leave();
+}
+
+}  // namespace
+
+AttentionKernel long_keys_forward_kernel(LongKeysKind kind) {
+  return with_kind(kind, [&]<class Element, int kSize, bool kSoftmax>() {
+    return AttentionKernel{
+        reinterpret_cast<const void*>(long_attention_forward<Element, kSize, kSoftmax>),
+        kJobThreads, sizeof(ForwardStorage<kSize>)};
+  });
+}
+
+}  // namespace freenorm::detail

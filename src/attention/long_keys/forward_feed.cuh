@@ -1,0 +1,105 @@
+// Brings the forward kernel's warpgroups their tiles of q, and the blocks of K and V that they see.
+#pragma once
+
+#include "attention/long_keys/job_queue.cuh"
+#include "attention/query_ring.cuh"
+
+namespace freenorm::detail {
+
+// The keys of a job.
+struct KeyJob {
+  int entry;
+  int head;
+  int first_row;  // Of the last block, which comes first.
+  int blocks;
+
+  [[nodiscard]] FREENORM_DEVICE bool exists() const { return blocks > 0; }
+};
+
+// A warpgroup's tile.
+struct alignas(16) QueryTicket {
+  Span queries;
+  int head;
+  int position;      // Of its first row.
+  int key_position;  // Where the first of its blocks begins.
+  int keys;          // In the sequence.
+  int blocks;        // At least one, but zero after the last tile.
+};
+
+template <int kSize>
+struct ForwardFeed {
+  using Queries = QueryRing<kSize, kJobGroups, kJobGroups, QueryTicket>;
+  static constexpr int kKeyStages = 128 * 1024 / HeadShape<kSize>::kBlockBytes;
+
+  alignas(kSwizzleBytes) typename Queries::Tiles tiles;
+  std::byte blocks[kKeyStages][HeadShape<kSize>::kBlockBytes];
+  Queries queries;
+  DealtRing<kKeyStages, 1> keys;  // K and V alternate.
+  JobRing<KeyJob> key_jobs;
+
+  FREENORM_DEVICE void initialize() {
+    queries.initialize();
+    keys.initialize(kJobWarps);
+    key_jobs.stages.initialize(1);
+  }
+
+  // Each of these two takes a whole warp.
+  FREENORM_DEVICE void load_queries(const LongKeysParams& params, Peers team) {
+    // Claiming a job early hides the latency, but a team that holds two may finish late.
+    constexpr int kMostBlocksToClaimEarly = 4;
+    JobQueue queue(params, team);
+    std::uint32_t turn = 0;
+    while (queue.claim()) {
+      const Slot slot = params.jobs.at(queue.index());
+      if (slot.has_job() && load_job(params, slot, team.rank, turn++) > kMostBlocksToClaimEarly) {
+        queries.stages.wait_until_empty(turn * kJobGroups);
+      }
+    }
+    key_jobs.post(turn, {});
+    queries.close(turn * kJobGroups);
+  }
+
+  FREENORM_DEVICE void load_keys(const LongKeysParams& params) {
+    std::uint32_t turn = 0;
+    key_jobs.for_each([&](const KeyJob& job) {
+#pragma unroll 1
+      for (int block = 0; block < job.blocks; ++block) {
+        const HeadCorner corner{job.entry, job.head, job.first_row - block * kBlockKeys, 0};
+        load_block<Major::K>(params.k, corner, turn++);
+        load_block<Major::MN>(params.v, corner, turn++);
+      }
+    });
+  }
+
+ private:
+  // Returns its number of blocks. A sequence's last queries come first: under a causal mask, they
+  // take the longest.
+  FREENORM_DEVICE int load_job(const LongKeysParams& params, const Slot& slot, int rank_in_team,
+                               std::uint32_t turn) {
+    const int head = slot.head + rank_in_team;
+    const Span all = Span::of(params.keys, slot.sequence);
+    Range seen = params.band.tiles_seen(slot.span.positions(slot.rank), all.length, kBlockKeys);
+    if (seen.size() == 0) {  // A block of zeros spares the consumers a case.
+      seen = {all.tiles(), all.tiles() + 1};
+    }
+    const int key_position = first_position(seen.begin, kBlockKeys);
+    key_jobs.post(turn, {all.entry, head / params.group, all.length + key_position, seen.size()});
+#pragma unroll 1
+    for (int group = 0; group < kJobGroups; ++group) {
+      const int position = first_position(slot.rank, kJobRows) + group * kTileRows;
+      queries.load(turn * kJobGroups + group, params.q,
+                   {slot.span.entry, head, slot.span.length + position, 0}, tiles,
+                   {slot.span, head, position, key_position, all.length, seen.size()});
+    }
+    return seen.size();
+  }
+
+  template <Major kMajor>
+  FREENORM_DEVICE void load_block(const CUtensorMap& map, HeadCorner corner, std::uint32_t turn) {
+    keys.produce(turn, HeadShape<kSize>::kBlockBytes, [&](Barrier& full) {
+      load_key_block<kSize, kMajor>(map, corner, blocks[keys.stage_of(turn)], full);
+    });
+  }
+};
+
+}  // namespace freenorm::detail

@@ -1,0 +1,98 @@
+// A thread has one chunk, and the threads along x have one head of one token.
+#include "attention/long_keys/head_passes.h"
+#include "device/chunk.cuh"
+#include "device/launch.cuh"
+
+namespace freenorm::detail {
+namespace {
+
+constexpr int kThreads = 256;
+
+struct OwnChunk {
+  unsigned head;
+  unsigned token;  // Of the whole batch.
+  unsigned entry;
+  unsigned row;
+  bool exists;
+
+  FREENORM_DEVICE explicit OwnChunk(const ConstHeads& shape) {
+    const unsigned index = blockIdx.x * blockDim.y + threadIdx.y;
+    head = index % static_cast<unsigned>(shape.heads);
+    token = index / static_cast<unsigned>(shape.heads);
+    entry = token / static_cast<unsigned>(shape.tokens);
+    row = token % static_cast<unsigned>(shape.tokens);
+    exists = entry < shape.batch;
+  }
+
+  template <class Element, class Void>
+  [[nodiscard]] FREENORM_DEVICE Element* in(const BasicHeads<Void>& view) const {
+    return static_cast<Element*>(view.data) + entry * view.batch_stride + row * view.token_stride +
+           head * view.head_stride + threadIdx.x * kChunkElements;
+  }
+
+  // A chunk that is not `wanted` reads as zeros.
+  FREENORM_DEVICE void read(const ConstHeads& view, bool wanted, WideChunk& values) const {
+    const void* first = view.dtype == DType::kFloat32
+                            ? static_cast<const void*>(in<const float>(view))
+                            : in<const std::uint16_t>(view);
+    read_chunk({wanted ? first : nullptr, view.dtype}, 0, values);
+  }
+};
+
+__global__ __launch_bounds__(kThreads) void add_heads(const Heads sum, const ConstHeads a,
+                                                      const ConstHeads b,
+                                                      const Sequences sequences) {
+  const OwnChunk chunk(a);
+  if (!chunk.exists) {
+    return;
+  }
+  const auto token = static_cast<int>(chunk.token);
+  const bool counts = sequences.offset(0) <= token && token < sequences.offset(sequences.count);
+  WideChunk values;
+  WideChunk addends;
+  chunk.read(a, counts, values);
+  chunk.read(b, counts && b.data != nullptr, addends);
+  for_each_element([&](int i) { values[i] += addends[i]; });
+  with_element(sum.dtype,
+               [&]<class Element>(Element) { write_chunk(chunk.in<Element>(sum), values); });
+}
+
+__global__ __launch_bounds__(kThreads) void dot_heads(float* dots, const ConstHeads a,
+                                                      const ConstHeads b) {
+  const OwnChunk chunk(a);
+  WideChunk left;
+  WideChunk right;
+  chunk.read(a, chunk.exists, left);
+  chunk.read(b, chunk.exists, right);
+  float dot = 0;
+  for_each_element([&](int i) { dot = fmaf(left[i], right[i], dot); });
+  for (unsigned distance = blockDim.x / 2; distance > 0; distance /= 2) {
+    dot += __shfl_xor_sync(kWholeWarp, dot, distance);
+  }
+  if (chunk.exists && threadIdx.x == 0) {
+    dots[chunk.head * a.batch * a.tokens + chunk.token] = dot;
+  }
+}
+
+template <class... Parameters>
+cudaError_t launch_over(const ConstHeads& shape, void (*kernel)(Parameters...), cudaStream_t stream,
+                        const Parameters&... arguments) {
+  const dim3 threads(shape.head_size / kChunkElements, kThreads * kChunkElements / shape.head_size);
+  const auto blocks = static_cast<unsigned>(
+      ceil_div<std::int64_t>(shape.batch * shape.tokens * shape.heads, threads.y));
+  return blocks > 0 ? launch_plain(kernel, {blocks, threads}, stream, arguments...) : cudaSuccess;
+}
+
+}  // namespace
+
+cudaError_t launch_add_heads(const Heads& sum, const ConstHeads& a, const ConstHeads& b,
+                             const Sequences& sequences, cudaStream_t stream) {
+  return launch_over(a, add_heads, stream, sum, a, b, sequences);
+}
+
+cudaError_t launch_dot_heads(float* dots, const ConstHeads& a, const ConstHeads& b,
+                             cudaStream_t stream) {
+  return launch_over(a, dot_heads, stream, dots, a, b);
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,86 @@
+// Numbers the jobs of a long-KV kernel, from the offsets alone.
+//
+// A job is kJobRows queries going forward, and as many keys going backward. A sequence's first slot
+// follows from its own offset, so nothing is scanned. In exchange, it may have one slot too many.
+// Jobs that read the same head of the same sequence are adjacent, and so meet in L2.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/long_keys/band.h"
+#include "attention/warp_search.h"
+#include "device/sequences.h"
+
+namespace freenorm::detail {
+
+// One sequence in one tensor.
+//
+// The kernels see a packed tensor as a batch with an entry at every token. So in any layout a
+// sequence starts at row 0 of its entry, and the copy engine gives zeros for the rows before it.
+struct Span {
+  int entry;
+  int token;
+  int length;
+
+  static FREENORM_HOST_DEVICE Span of(const Sequences& sequences, int sequence) {
+    const int token = sequences.offset(sequence);
+    const int length = sequences.offset(sequence + 1) - token;
+    return {sequences.is_packed() ? token : sequence, token, length > 0 ? length : 0};
+  }
+
+  [[nodiscard]] FREENORM_HOST_DEVICE int tiles() const { return ceil_div(length, kJobRows); }
+
+  // The positions in one of those.
+  [[nodiscard]] FREENORM_HOST_DEVICE Range positions(int tile) const {
+    const int first = first_position(tile, kJobRows);
+    return {first > -length ? first : -length, first + kJobRows};
+  }
+};
+
+struct Slot {
+  int sequence;
+  int head;
+  int rank;   // Among the jobs of that head of that sequence.
+  Span span;  // Of that sequence.
+
+  [[nodiscard]] FREENORM_HOST_DEVICE bool has_job() const { return is_below(rank, span.tiles()); }
+};
+
+struct JobList {
+  Sequences sequences;
+  int heads;  // That have jobs of their own.
+
+  // No offsets give more slots than this.
+  [[nodiscard]] std::int64_t capacity() const {
+    const std::int64_t count = sequences.count;
+    return heads * (sequences.is_packed() ? sequences.rows / kJobRows + count
+                                          : count * ceil_div(sequences.rows, kJobRows));
+  }
+
+  [[nodiscard]] FREENORM_HOST_DEVICE int size() const {
+    return sequences.count > 0 ? first_slot(sequences.count) * heads : 0;
+  }
+
+  // For a whole warp. The index is below `size`.
+  [[nodiscard]] FREENORM_HOST_DEVICE Slot at(int index) const {
+    const int slot = index / heads;
+    const int sequence =
+        sequences.is_packed()
+            ? last_where(sequences.count, [&](int each) { return first_slot(each) <= slot; })
+            : slot / first_slot(1);
+    const int slots = first_slot(sequence + 1) - first_slot(sequence);
+    const int place = index - first_slot(sequence) * heads;
+    if (slots <= 0 || !is_below(place, slots * heads)) {  // Padding, or offsets that fall.
+      return {};
+    }
+    return {sequence, place / slots, place % slots, Span::of(sequences, sequence)};
+  }
+
+ private:
+  [[nodiscard]] FREENORM_HOST_DEVICE int first_slot(int sequence) const {
+    return sequences.is_packed() ? sequences.offset(sequence) / kJobRows + sequence
+                                 : sequence * ceil_div(sequences.rows, kJobRows);
+  }
+};
+
+}  // namespace freenorm::detail

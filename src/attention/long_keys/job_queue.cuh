@@ -1,0 +1,85 @@
+// Gives each team the next job that no other has. Masks and jagged keys make jobs too unequal to
+// divide beforehand.
+#pragma once
+
+#include <cuda/atomic>
+
+#include "attention/long_keys/params.h"
+#include "hopper/dealt_ring.cuh"
+#include "norm/row_exchange.cuh"
+
+namespace freenorm::detail {
+
+using GlobalCounter = cuda::atomic_ref<int, cuda::thread_scope_device>;
+
+// Its memory has the count of claims. With teams, a word for each team and for each slot follows,
+// in which the team's first CTA tells the others what comes next.
+class JobQueue {
+ public:
+  FREENORM_DEVICE JobQueue(const LongKeysParams& params, Peers team)
+      : params_(params), team_(team), size_(params.jobs.size()), relay_(team.team) {}
+
+  // For a whole warp. Returns whether there was a slot left.
+  FREENORM_DEVICE bool claim() {
+    int ordinal = 0;
+    if (team_.rank > 0) {
+      spin_until("the team's next job", [&] {
+        ordinal = relay().load(cuda::memory_order_relaxed);
+        return __all_sync(kWholeWarp, ordinal != 0);
+      });
+    } else if (lane_index() == 0) {
+      ordinal = GlobalCounter(*params_.queue).fetch_add(1, cuda::memory_order_relaxed) + 1;
+      if (team_.count > 1) {
+        relay().store(ordinal, cuda::memory_order_relaxed);
+      }
+    }
+    index_ = as_uniform(ordinal) - 1;
+    relay_ = static_cast<int>(gridDim.x) / team_.count + index_;
+    return index_ < size_;
+  }
+
+  // The slot that was last claimed.
+  [[nodiscard]] FREENORM_DEVICE int index() const { return index_; }
+
+ private:
+  [[nodiscard]] FREENORM_DEVICE GlobalCounter relay() const {
+    return GlobalCounter(params_.queue[1 + relay_]);
+  }
+
+  const LongKeysParams& params_;
+  Peers team_;
+  int size_;
+  int relay_;
+  int index_ = 0;
+};
+
+// Passes a CTA's jobs from the warp that claims them to others. A blank one ends the series.
+template <class Job>
+struct JobRing {
+  static constexpr int kStages = 2;
+
+  Job jobs[kStages];
+  DealtRing<kStages, 1> stages;
+
+  // Each of these is for a whole warp.
+  FREENORM_DEVICE void post(std::uint32_t turn, const Job& job) {
+    stages.produce(turn, 0, [&](Barrier&) { jobs[stages.stage_of(turn)] = job; });
+  }
+
+  // Calls `function(job)` for each.
+  template <class Function>
+  FREENORM_DEVICE void for_each(Function function) {
+#pragma unroll 1
+    for (std::uint32_t turn = 0;; ++turn) {
+      stages.wait_until_full(turn);
+      const Job job = as_uniform_struct(jobs[stages.stage_of(turn)]);
+      stages.release(turn);
+      if (!job.exists()) {
+        return;
+      }
+      function(job);
+    }
+  }
+};
+
+}  // namespace freenorm::detail

@@ -1,0 +1,28 @@
+// The sizes that the long-KV attention kernels are made for.
+#pragma once
+
+#include "attention/tiles.h"
+
+namespace freenorm::detail {
+
+// Two warpgroups compute. Forward, each has a tile of queries; backward, half of a block of keys.
+inline constexpr int kJobGroups = 2;
+inline constexpr int kJobWarps = kJobGroups * kWarpsPerGroup;
+inline constexpr int kJobRows = kJobGroups * kWarpGroupRows;
+static_assert(kJobRows == kBlockKeys);
+
+// The third warpgroup feeds them.
+inline constexpr int kJobThreads = (kJobGroups + 1) * kWarpGroupSize;
+inline constexpr int kComputingRegisters = 232;
+inline constexpr int kFeedingRegisters = 40;
+static_assert(kJobGroups * kComputingRegisters + kFeedingRegisters <=
+              (kJobGroups + 1) * registers_at_launch(kJobThreads));
+
+// Of any sequence. A position plus the side of a window then fits in 32 bits.
+inline constexpr int kMaxLength = (1 << 30) - (1 << 20);
+
+// The sums for the gradient of n start with this many spare rows. A tile may begin before its
+// sequence, and a store cannot begin before its tensor.
+inline constexpr int kSpareRows = kTileRows;
+
+}  // namespace freenorm::detail

@@ -1,0 +1,41 @@
+// Deals tiles of q to a forward kernel's warpgroups in turn, each with a ticket that says what it
+// is.
+#pragma once
+
+#include "attention/key_block.cuh"
+#include "hopper/dealt_ring.cuh"
+
+namespace freenorm::detail {
+
+// The tiles lie apart from this, since they need more alignment.
+template <int kSize_, int kGroups_, int kStages, class Ticket_>
+struct QueryRing {
+  static constexpr int kSize = kSize_;
+  static constexpr int kGroups = kGroups_;
+  using Ticket = Ticket_;
+  using Tiles = std::byte[kStages][HeadShape<kSize>::kTileBytes];
+
+  Ticket tickets[kStages];  // Each is guarded as its stage is.
+  DealtRing<kStages, kGroups> stages;
+
+  FREENORM_DEVICE void initialize() { stages.initialize(kWarpsPerGroup); }
+
+  // These two are for a whole warp, the producer.
+  FREENORM_DEVICE void load(std::uint32_t turn, const CUtensorMap& q, HeadCorner corner,
+                            Tiles& tiles, const Ticket& ticket) {
+    stages.produce(turn, HeadShape<kSize>::kTileBytes, [&](Barrier& full) {
+      load_tile<kSize>(q, corner, tiles[stages.stage_of(turn)], full);
+      tickets[stages.stage_of(turn)] = ticket;
+    });
+  }
+
+  // Gives each warpgroup a blank ticket.
+  FREENORM_DEVICE void close(std::uint32_t turn) {
+#pragma unroll 1
+    for (int group = 0; group < kGroups; ++group, ++turn) {
+      stages.produce(turn, 0, [&](Barrier&) { tickets[stages.stage_of(turn)] = {}; });
+    }
+  }
+};
+
+}  // namespace freenorm::detail

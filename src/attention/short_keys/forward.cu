@@ -1,0 +1,162 @@
+// FlashNormAttention's forward pass for short keys: K and V stay in shared memory as q goes by.
+//
+// A CTA has one head. Three identical warpgroups each take a tile from start to finish, so that two
+// compute while the third waits for the tensor cores or for the other heads.
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "attention/score_activation.h"
+#include "attention/short_keys/forward_feed.cuh"
+#include "attention/team_cta.cuh"
+#include "attention/tile_norms.cuh"
+
+namespace freenorm::detail {
+namespace {
+
+// The last warpgroup has the two producers, and two warps that zero any padding rows.
+constexpr int kThreads = (kAttentionGroups + 1) * kWarpGroupSize;
+constexpr int kConsumerRegisters = 160;
+constexpr int kProducerRegisters = 32;
+static_assert(kAttentionGroups * kConsumerRegisters + kProducerRegisters <=
+              (kAttentionGroups + 1) * registers_at_launch(kThreads));
+
+struct ForwardStorage {
+  alignas(kSwizzleBytes) ForwardStages stages;
+  std::byte panels[kAttentionWarps][kPanelBytes];
+  WarpScalings scalings[kAttentionWarps];
+  ForwardExchange<Queries>::Box mailbox;
+  Share share;
+  HeadNormStorage<kHeadSize> norms;
+  ForwardSignals signals;
+};
+static_assert(sizeof(ForwardStorage) <= kMaxSharedBytes);
+
+// One warp's 16 rows of its warpgroup's tiles.
+template <class Element>
+class ForwardConsumer {
+  using Rows = Accumulator<kHeadSize>;
+  using PackedRows = PackedFragment<kHeadSize>;
+  using Keys = KeyBlock<Element, kHeadSize>;
+  static_assert(kMaxKeys == kHeadSize, "Scores and outputs have the same shape.");
+
+ public:
+  FREENORM_DEVICE ForwardConsumer(const ShortKeysParams& params,
+                                  const AttentionForwardParams& results, ForwardStorage& storage,
+                                  const ForwardExchange<Queries>& exchange, int head, int warp)
+      : params_(params),
+        storage_(storage),
+        panel_(storage.panels[warp]),
+        next_(params, storage.stages.queries, storage.signals.queries, storage.scalings[warp],
+              exchange, warp),
+        norms_(params, results, storage.norms, panel_),
+        options_(params.options),
+        head_(head),
+        warp_(warp) {}
+
+  FREENORM_DEVICE void run() {
+    QueryTile tile = next_.start();
+    while (tile.ticket.rows > 0) {
+      next_.advance();
+      ticket_ = tile.ticket;
+      const PackedRows output = attend(tile);
+      // In this order, the reads need not queue behind the stores. Nor does `advance` need a fence:
+      // even a warp with no rows to store waits here for reads that come after these.
+      tile = next_.read();
+      norms_.store_output(place(), output);
+      has_new_keys_ = ticket_.releases_keys();
+    }
+  }
+
+ private:
+  [[nodiscard]] FREENORM_DEVICE RowPlace place() const {
+    const Sequences& sequences = params_.schedule.sequences;
+    const int row = ticket_.row + warp_ % kWarpsPerGroup * kWarpRows;
+    return {{sequences.batch_entry(ticket_.sequence), head_, row, 0},
+            ticket_.row + ticket_.rows,
+            sequences.token(ticket_.sequence, 0)};
+  }
+
+  FREENORM_DEVICE PackedRows attend(const QueryTile<Queries>& tile) {
+    const PackedRows n = norms_.pre_norm(tile);
+    // There are registers for only half of q to wait in.
+    panel_.write_all(tile.q.part<kBoxEdge>(1));
+    Rows scores;
+    Keys::start_scores(scores, n, keys_of(ticket_.key_turn));
+    const PerRow<Sums> next_sums = next_.sum();
+    with_score_activation(params_.activation, params_.scale, [&](auto activation) {
+      finish(scores, ticket_.key_turn);  // Only here, so that the product hides the jump.
+      activate(scores, activation);
+    });
+    const PackedRows weights = pack<Element>(scores);
+
+    Rows rows = unpack<Element>(n);  // The tensor cores add the inner residual, or ignore it.
+    Keys::start_values(rows, weights, keys_of(ticket_.key_turn + 1), options_.inner_residual);
+    const Moments next_moments = next_.measure(next_sums);
+    finish(rows, ticket_.key_turn + 1);
+    PackedRows q = tile.q;
+    q.set_part(1, panel_.read_all());
+    return norms_.finish(rows, q, next_, next_moments, place());
+  }
+
+  [[nodiscard]] FREENORM_DEVICE const std::byte* keys_of(std::uint32_t key_turn) const {
+    if (has_new_keys_) {
+      storage_.signals.keys.wait_until_full(key_turn);
+    }
+    return storage_.stages.keys[storage_.signals.keys.stage_of(key_turn)];
+  }
+
+  FREENORM_DEVICE void finish(Rows& rows, std::uint32_t key_turn) const {
+    wait_for_multiplies(rows);
+    storage_.signals.keys.release(key_turn, ticket_.releases_keys());
+  }
+
+  const ShortKeysParams& params_;
+  ForwardStorage& storage_;
+  Panel<Element> panel_;
+  Lookahead<Element, Queries> next_;
+  TileNorms<Element, Queries> norms_;
+  BlockOptions options_;
+  int head_;
+  int warp_;
+  Ticket ticket_;
+  bool has_new_keys_ = true;
+};
+
+template <class Element>
+__global__ __launch_bounds__(kThreads, 1) void short_attention_forward(
+    const __grid_constant__ ShortKeysParams params,
+    const __grid_constant__ AttentionForwardParams results) {
+  extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
+  auto& storage = *reinterpret_cast<ForwardStorage*>(shared_memory);
+  const TeamCta<ForwardExchange<Queries>, kHeadSize, kAttentionWarps> cta(params, params.heads,
+                                                                          storage.mailbox);
+  // The share waits in shared memory, since the warps that go through it have few registers.
+  cta.join(
+      storage.norms, [&] { storage.signals.initialize(); },
+      [&] { storage.share = params.schedule.share(cta.team.team); });
+  if (cta.warp < kAttentionWarps) {
+    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    ForwardConsumer<Element>(params, results, storage, cta.exchange, cta.head(), cta.warp).run();
+  } else {
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    ForwardProducer producer(params, storage.stages, storage.signals, cta.head());
+    if (cta.warp == kAttentionWarps) {
+      producer.load_queries(storage.share);
+    } else if (cta.warp == kAttentionWarps + 1) {
+      producer.load_keys(storage.share);
+    } else {
+      cta.zero_padding(results.output, params.schedule.sequences, params.schedule.teams,
+                       kThreads - 1 - threadIdx.x, 2 * kWarpSize);
+    }
+  }
+  cta.leave();
+}
+
+}  // namespace
+
+AttentionKernel short_keys_forward_kernel(DType dtype) {
+  auto* function = dtype == DType::kBFloat16 ? short_attention_forward<BFloat16>
+                                             : short_attention_forward<Float16>;
+  return {reinterpret_cast<const void*>(function), kThreads, sizeof(ForwardStorage)};
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,22 @@
+// The pieces in which all attention kernels move one head: tiles of queries, and blocks of keys.
+#pragma once
+
+#include "hopper/geometry.h"
+
+namespace freenorm::detail {
+
+inline constexpr int kTileRows = kWarpGroupRows;
+inline constexpr int kBlockKeys = 128;
+inline constexpr int kKeyBoxes = kBlockKeys / kBoxEdge;
+
+template <int kSize>
+struct HeadShape {
+  static constexpr int kBoxes = kSize / kBoxEdge;  // Across a row.
+  static constexpr int kTileBytes = kBoxes * kBoxBytes;
+  static constexpr int kBlockBytes = kKeyBoxes * kTileBytes;  // Of K or of V.
+};
+
+// In one round of the exchange, a forward kernel sends a message for each of a row's two norms.
+inline constexpr int kForwardMessages = 2;
+
+}  // namespace freenorm::detail
