@@ -11,6 +11,8 @@ include(GoogleTest)
 
 add_executable(host_tests
   attention/exact_attention_backward_test.cpp
+  attention/long_keys/band_test.cpp
+  attention/long_keys/job_list_test.cpp
   attention/score_activation_test.cpp
   attention/short_keys/schedule_test.cpp
   attention/short_keys/shared_sequence_test.cpp
@@ -21,6 +23,8 @@ add_executable(host_tests
   host/attention_backward_planner_test.cpp
   host/attention_planner_test.cpp
   host/linear_norm_planner_test.cpp
+  host/long_attention_planner_test.cpp
+  host/long_attention_steps_test.cpp
   host/norm_linear_arguments_test.cpp
   host/norm_linear_planner_test.cpp
   host/sweep_planner_test.cpp
@@ -44,6 +48,8 @@ if(FREENORM_HAS_CUDA)
     fold_backward_test.cpp
     interface_test.cpp
     linear_norm_backward_test.cpp
+    long_attention_backward_test.cpp
+    long_attention_test.cpp
     norm_linear_test.cpp
     normalize_backward_test.cpp)
   target_link_libraries(gpu_tests PRIVATE freenorm::freenorm CUDA::cudart_static GTest::gtest_main)

@@ -10,22 +10,12 @@
 namespace freenorm {
 namespace {
 
-constexpr Entry<GdpaBackwardArguments> kGdpa{plan_gdpa_backward, gdpa_backward};
-constexpr Entry<FlashNormAttentionBackwardArguments> kBlock{plan_flash_norm_attention_backward,
-                                                            flash_norm_attention_backward};
-
-// A bit of `bits` stands for each gradient.
-WantedGradients only(int bits) {
-  const auto has = [&](int bit) { return (bits >> bit & 1) != 0; };
-  return {has(0), has(1), has(2), has(3), has(4), has(5)};
-}
-
 // The first and the last team also have a short sequence.
 AttentionSetting one_long_sequence() {
   return {.heads = 2, .keys = 24, .tokens = 1100, .offsets = {0, 7, 1090, 1100}, .teams = 8};
 }
 
-class AttentionBackwardOnGpu : public OnEachAttentionPath<kGdpa, kBlock> {
+class AttentionBackwardOnGpu : public OnEachAttentionPath<kGdpaBackward, kBlockBackward> {
  protected:
   AttentionBackwardCall call_of(const AttentionSetting& setting,
                                 const WantedGradients& wanted = {}) {
@@ -69,7 +59,7 @@ TEST_P(AttentionBackwardOnGpu, SumsOneLongSequenceOverManyTeams) {
   setting.dtype = DType::kFloat16;
   AttentionBackwardCall call = call_of(setting);
   Plan plan;
-  ASSERT_EQ(kBlock.plan(call.arguments(), plan).message, "");
+  ASSERT_EQ(kBlockBackward.plan(call.arguments(), plan).message, "");
   ASSERT_GE(plan.ctas, 4 * setting.heads);
   ASSERT_NO_FATAL_FAILURE(run(call));
   call.check_results();
@@ -158,7 +148,7 @@ class AttentionBlockBackwardOnGpu : public OnHopper {
  protected:
   void check(const AttentionSetting& setting, const WantedGradients& wanted = {}) {
     AttentionBackwardCall call(setting, wanted, random_);
-    ASSERT_NO_FATAL_FAILURE(kBlock.run_guarded(call.arguments()));
+    ASSERT_NO_FATAL_FAILURE(kBlockBackward.run_guarded(call.arguments()));
     call.check_results();
   }
 };
@@ -166,7 +156,7 @@ class AttentionBlockBackwardOnGpu : public OnHopper {
 TEST_F(AttentionBlockBackwardOnGpu, TakesWhatTheForwardPassSaved) {
   AttentionBackwardCall call(small_setting(), {}, random_);
   ASSERT_NO_FATAL_FAILURE(call.run_forward());
-  ASSERT_NO_FATAL_FAILURE(kBlock.run_guarded(call.arguments()));
+  ASSERT_NO_FATAL_FAILURE(kBlockBackward.run_guarded(call.arguments()));
   call.check_results();
 }
 
@@ -237,10 +227,11 @@ TEST_F(AttentionBlockBackwardOnGpu, LosesNothingToALargeMean) {
 TEST_F(AttentionBlockBackwardOnGpu, RefusesAWorkspaceThatIsTooSmall) {
   const AttentionBackwardCall call(small_setting(), {}, random_);
   Plan plan;
-  ASSERT_EQ(kBlock.plan(call.arguments(), plan).message, "");
+  ASSERT_EQ(kBlockBackward.plan(call.arguments(), plan).message, "");
   const DeviceMemory memory = poisoned(plan.workspace_bytes);
-  EXPECT_EQ(kBlock.run(call.arguments(), {memory.get(), plan.workspace_bytes - 1}, nullptr).code,
-            StatusCode::kInvalidArgument);
+  EXPECT_EQ(
+      kBlockBackward.run(call.arguments(), {memory.get(), plan.workspace_bytes - 1}, nullptr).code,
+      StatusCode::kInvalidArgument);
 }
 
 }  // namespace

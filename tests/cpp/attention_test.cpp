@@ -10,10 +10,6 @@
 namespace freenorm {
 namespace {
 
-constexpr Entry<GdpaArguments> kGdpa{plan_gdpa, gdpa};
-constexpr Entry<FlashNormAttentionArguments> kBlock{plan_flash_norm_attention,
-                                                    flash_norm_attention};
-
 class AttentionOnGpu : public OnEachAttentionPath<kGdpa, kBlock> {
  protected:
   void check(const AttentionSetting& setting) {

@@ -10,6 +10,10 @@
 
 namespace freenorm {
 
+inline constexpr Entry<GdpaBackwardArguments> kGdpaBackward{plan_gdpa_backward, gdpa_backward};
+inline constexpr Entry<FlashNormAttentionBackwardArguments> kBlockBackward{
+    plan_flash_norm_attention_backward, flash_norm_attention_backward};
+
 // The gradient of a parameter also needs its norm.
 struct WantedGradients {
   bool q = true;
@@ -20,6 +24,12 @@ struct WantedGradients {
   bool post_gain = true;
   DType parameter_dtype = DType::kFloat32;
 };
+
+// A bit of `bits` stands for each gradient.
+inline WantedGradients only(int bits) {
+  const auto has = [&](int bit) { return (bits >> bit & 1) != 0; };
+  return {has(0), has(1), has(2), has(3), has(4), has(5)};
+}
 
 // What it has saved for the pass is exact but for one rounding, unless `run_forward` is called.
 class AttentionBackwardCall {
@@ -40,23 +50,20 @@ class AttentionBackwardCall {
   }
 
   void run_forward() {
-    const Entry<FlashNormAttentionArguments> entry{plan_flash_norm_attention, flash_norm_attention};
-    entry.run_guarded(forward_.arguments());
+    kBlock.run_guarded(forward_.arguments());
     saved_ = forward_.exact_tokens();
   }
 
   void poison_results() {
-    const auto nan = [](int, int) { return NAN; };
-    for (GuardedHeads* gradient : {&grad_q_, &grad_k_, &grad_v_}) {
-      gradient->fill(nan);
-    }
-    for (GuardedMatrix* gradient : {&grad_pre_gain_, &grad_pre_bias_, &grad_post_gain_}) {
-      gradient->fill(nan);
+    for (GuardedMatrix* result : results()) {
+      result->fill([](int, int) { return NAN; });
     }
   }
 
   [[nodiscard]] FlashNormAttentionBackwardArguments arguments() const {
     const FlashNormAttentionArguments forward = forward_.arguments();
+    PlanRequest request = forward.request;
+    request.path = setting().has_long_keys ? Path::kOneTile : request.path;  // It has no other.
     return {.inputs = forward.inputs,
             .norms = forward.norms,
             .grad_output = grad_output_.view(),
@@ -69,12 +76,16 @@ class AttentionBackwardCall {
             .grad_pre_norm_weight = when(wanted_.pre_gain, grad_pre_gain_.vector()),
             .grad_pre_norm_bias = when(wanted_.pre_bias, grad_pre_bias_.vector()),
             .grad_post_norm_weight = when(wanted_.post_gain, grad_post_gain_.vector()),
-            .request = forward.request};
+            .request = request,
+            .attended = when(setting().softmax, forward.attended.value_or(forward.output)),
+            .log_sums = forward.log_sums,
+            .deterministic = setting().deterministic};
   }
 
   [[nodiscard]] GdpaBackwardArguments gdpa_arguments() const {
     const FlashNormAttentionBackwardArguments block = arguments();
-    return {block.inputs, block.grad_output, block.gradients, block.request};
+    return {block.inputs,   block.grad_output, block.gradients,    block.request,
+            block.attended, block.log_sums,    block.deterministic};
   }
 
   // Padding and empty sequences have no slack around their zeros.
@@ -84,7 +95,7 @@ class AttentionBackwardCall {
     std::vector<ExactKeyGradients> grad_keys;
     for (int sequence = 0; sequence < setting().sequences(); ++sequence) {
       const ExactKeys keys = forward_.keys(sequence);
-      ExactKeyGradients& sums = grad_keys.emplace_back(setting().keys, setting().columns());
+      ExactKeyGradients& sums = grad_keys.emplace_back(keys.k.size(), setting().key_columns());
       for (int at = setting().start_of(sequence); at < setting().start_of(sequence + 1); ++at) {
         grad_q[at] =
             exact.add_token(forward_.q(at), keys, saved_[at], grad_output_.token(at), sums);
@@ -99,8 +110,12 @@ class AttentionBackwardCall {
                                  std::vector<NoisyRow> ExactKeyGradients::* which) {
       if (is_wanted) {
         actual.expect(name, [&](int row, int column) {
-          const int sequence = row / setting().keys;
-          const Noisy sum = (grad_keys[sequence].*which)[row % setting().keys][column];
+          const std::optional<int> sequence = setting().sequence_of_key(row);
+          if (!sequence) {
+            return Expected{0};
+          }
+          const Noisy sum =
+              (grad_keys[*sequence].*which)[row - setting().first_key_of(*sequence)][column];
           return sequence == setting().nan_sequence ? kAnything : sum.expected();
         });
       }
@@ -120,14 +135,23 @@ class AttentionBackwardCall {
     expect_sums("grad_post_norm_weight", wanted_.post_gain, grad_post_gain_, exact.grad_post_gain);
   }
 
-  // Of all the results, as `check_results` last found them.
-  [[nodiscard]] std::vector<std::vector<std::byte>> result_bytes() const {
-    return {grad_q_.bytes(),        grad_k_.bytes(),        grad_v_.bytes(),
-            grad_pre_gain_.bytes(), grad_pre_bias_.bytes(), grad_post_gain_.bytes()};
+  // Of all the results.
+  [[nodiscard]] std::vector<std::vector<std::byte>> result_bytes() {
+    std::vector<std::vector<std::byte>> bytes;
+    for (GuardedMatrix* result : results()) {
+      result->download();
+      bytes.push_back(result->bytes());
+    }
+    return bytes;
   }
 
- private:
   [[nodiscard]] const AttentionSetting& setting() const { return forward_.setting(); }
+
+ private:
+  std::vector<GuardedMatrix*> results() {
+    return {&grad_q_.storage(), &grad_k_.storage(), &grad_v_.storage(),
+            &grad_pre_gain_,    &grad_pre_bias_,    &grad_post_gain_};
+  }
 
   [[nodiscard]] GuardedMatrix per_column() const {
     return setting().extents().per_column(wanted_.parameter_dtype);
@@ -138,8 +162,8 @@ class AttentionBackwardCall {
     forward_.save(saved_);
     for (ExactToken& token : saved_) {
       token.post_rstd.slack = kFp32Error * token.post_rstd.value;
-      for (Expected& each : token.normalized) {
-        each.slack = 0;
+      for (std::size_t i = 0; i < token.normalized.size(); ++i) {
+        token.normalized[i].slack = token.attended[i].slack = 0;
       }
     }
     // It has a mean and follows the normalized output, or what the norms subtract would be too

@@ -12,7 +12,7 @@ namespace freenorm {
 struct AttentionSetting {
   Path path = Path::kOneTile;
   int heads = 3;
-  int keys = 72;
+  int keys = 72;                  // In an entry of k's batch.
   int batch = 3;                  // Without offsets.
   int tokens = 150;               // In an entry of q's batch.
   std::vector<int> offsets = {};  // None for dense sequences.
@@ -34,14 +34,31 @@ struct AttentionSetting {
   bool has_pre_bias = true;
   bool has_post_gain = true;
   bool saves_for_backward = true;
+  float pre_eps = Norm{}.eps;
+  float post_eps = Norm{}.eps;
+  bool centers_pre_gain = false;  // On zero.
+  bool centers_post_gain = false;
+
+  // The rest is for the long-KV kernels.
+  bool has_long_keys = false;
+  std::vector<int> key_offsets = {};
+  int head_size = kAttentionHeadSize;
+  int group = 1;                // The heads of q that share one of k.
+  bool shares_queries = false;  // Like `shares_keys`.
+  Window window = {};
+  bool softmax = false;  // In place of the activation.
+  bool deterministic = true;
 
   [[nodiscard]] bool is_packed() const { return !offsets.empty(); }
+  [[nodiscard]] bool has_packed_keys() const { return !key_offsets.empty(); }
   [[nodiscard]] int sequences() const {
     return is_packed() ? static_cast<int>(offsets.size()) - 1 : batch;
   }
   [[nodiscard]] int entries() const { return is_packed() ? 1 : batch; }
   [[nodiscard]] int all_tokens() const { return entries() * tokens; }
-  [[nodiscard]] int columns() const { return heads * kAttentionHeadSize; }
+  [[nodiscard]] int columns() const { return heads * head_size; }
+  [[nodiscard]] int key_entries() const { return has_packed_keys() ? 1 : sequences(); }
+  [[nodiscard]] int key_columns() const { return columns() / group; }
 
   [[nodiscard]] int start_of(int sequence) const {
     return is_packed() ? offsets[sequence] : sequence * tokens;
@@ -49,17 +66,33 @@ struct AttentionSetting {
   [[nodiscard]] bool is_padding(int token) const {
     return token < start_of(0) || token >= start_of(sequences());
   }
+  [[nodiscard]] int first_key_of(int sequence) const {
+    return has_packed_keys() ? key_offsets[sequence] : sequence * keys;
+  }
+  // Nothing for padding.
+  [[nodiscard]] std::optional<int> sequence_of_key(int key) const {
+    for (int sequence = 0; sequence < sequences(); ++sequence) {
+      if (first_key_of(sequence) <= key && key < first_key_of(sequence + 1)) {
+        return sequence;
+      }
+    }
+    return std::nullopt;
+  }
   [[nodiscard]] bool is_in_nan_sequence(int token) const {
     return nan_sequence && start_of(*nan_sequence) <= token && token < start_of(*nan_sequence + 1);
   }
 
   [[nodiscard]] GuardedHeads like_q(HeadOrder order) const {
-    return {entries(), tokens, heads, dtype, order};
+    return {entries(), tokens, heads, head_size, dtype, order};
   }
   [[nodiscard]] GuardedHeads like_k(HeadOrder order) const {
-    return {sequences(), keys, heads, dtype, order};
+    return {key_entries(), keys, heads / group, head_size, dtype, order};
   }
   [[nodiscard]] Extents extents() const { return {all_tokens(), columns()}; }
+
+  [[nodiscard]] bool is_alone() const {
+    return !pre_norm && !has_post_norm && !inner_residual && !outer_residual;
+  }
 
   // As gdpa.
   [[nodiscard]] AttentionSetting alone() const {

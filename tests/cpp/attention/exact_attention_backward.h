@@ -62,7 +62,9 @@ class ExactBackward {
       through_post_norm(grad_z, saved);
     }
     NoisyRow gradient = block_.inner_residual ? grad_z : NoisyRow(q.size());
-    add_attention(gradient, grad_keys, grad_z, saved.n, keys);
+    for (int head = 0; head < block_.heads(); ++head) {
+      add_attention(gradient, grad_keys, grad_z, saved, keys, head);
+    }
     if (block_.pre_norm) {
       through_pre_norm(gradient, q, saved, *block_.pre_norm);
     }
@@ -135,25 +137,29 @@ class ExactBackward {
   }
 
   void add_attention(NoisyRow& grad_n, ExactKeyGradients& grad_keys, const NoisyRow& grad_z,
-                     const Row& n, const ExactKeys& keys) const {
+                     const ExactToken& saved, const ExactKeys& keys, int head) const {
+    const int of_q = block_.query_column(head);
+    const int of_k = block_.key_column(head);
     NoisyRow operand;
-    for (const double value : n) {
-      operand.push_back(block_.pre_norm ? rounded({value}) : Noisy{value});
+    Noisy mean_grad_weight;  // Softmax's, as the kernel finds it from the stored attention.
+    for (int i = of_q; i < of_q + block_.head_size; ++i) {
+      operand.push_back(block_.pre_norm ? rounded({saved.n[i]}) : Noisy{saved.n[i]});
+      mean_grad_weight += grad_z[i] * rounded(Noisy::of(saved.attended[i]));
     }
-    for (std::size_t key = 0; key < keys.k.size(); ++key) {
-      for (std::size_t first = 0; first < n.size(); first += kAttentionHeadSize) {
-        const Expected score = block_.scaled_score(n, keys.k[key], first);
-        const Noisy weight = Noisy::of(block_.weight(score));
-        Noisy grad_weight;
-        for (std::size_t i = first; i < first + kAttentionHeadSize; ++i) {
-          grad_weight += grad_z[i] * keys.v[key][i];
-        }
-        const Noisy grad_score = rounded(grad_weight * slope(score));
-        for (std::size_t i = first; i < first + kAttentionHeadSize; ++i) {
-          grad_keys.v[key][i] += weight * grad_z[i];
-          grad_keys.k[key][i] += grad_score * operand[i];
-          grad_n[i] += grad_score * keys.k[key][i];
-        }
+    for (const int key : saved.seen_keys) {
+      const Expected score = block_.scaled_score(saved.n, keys.k[key], head);
+      const Noisy weight = Noisy::of(block_.weight(score, saved.log_sums[head]));
+      Noisy grad_weight;
+      for (int i = 0; i < block_.head_size; ++i) {
+        grad_weight += grad_z[of_q + i] * keys.v[key][of_k + i];
+      }
+      const Noisy grad_score =
+          rounded(block_.softmax ? (grad_weight - mean_grad_weight) * weight * block_.scale
+                                 : grad_weight * slope(score));
+      for (int i = 0; i < block_.head_size; ++i) {
+        grad_keys.v[key][of_k + i] += weight * grad_z[of_q + i];
+        grad_keys.k[key][of_k + i] += grad_score * operand[i];
+        grad_n[of_q + i] += grad_score * keys.k[key][of_k + i];
       }
     }
   }

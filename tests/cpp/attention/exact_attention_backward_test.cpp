@@ -20,7 +20,7 @@ class ExactAttentionBackward : public testing::Test {
     ExactBackward backward(block_);
     ExactKeyGradients grad_keys(kKeys, kColumns);
     for (int token = 0; token < kTokens; ++token) {
-      const ExactToken saved = block_.forward(q_[token], keys_);
+      const ExactToken saved = forward(token);
       expect_slope("q", q_[token],
                    backward.add_token(q_[token], keys_, saved, grad_output_[token], grad_keys));
     }
@@ -57,10 +57,14 @@ class ExactAttentionBackward : public testing::Test {
     EXPECT_NEAR(slope, difference, 1e-6 * (1 + std::abs(difference))) << name;
   }
 
+  [[nodiscard]] ExactToken forward(int token) const {
+    return block_.forward(q_[token], keys_, kTokens - 1 - token);
+  }
+
   [[nodiscard]] double loss() const {
     double sum = 0;
     for (int token = 0; token < kTokens; ++token) {
-      const ExactToken result = block_.forward(q_[token], keys_);
+      const ExactToken result = forward(token);
       for (int i = 0; i < kColumns; ++i) {
         sum += result.output[i].value * grad_output_[token][i];
       }
@@ -114,6 +118,23 @@ TEST_F(ExactAttentionBackward, MatchesFiniteDifferencesWithAnyOfTheNormsAndResid
     block_.inner_residual = (parts & 2) != 0;
     block_.outer_residual = (parts & 4) != 0;
     block_.post_gain = block_.has_post_norm ? row(1, 0.3) : Row(kColumns, 1);
+    expect_finite_differences();
+  }
+}
+
+// No head reads the second half of a key's row, whose gradient is then zero.
+TEST_F(ExactAttentionBackward, MatchesFiniteDifferencesWithGroupedHeadsInAWindow) {
+  block_.activation = Activation::kNone;
+  block_.head_size = 64;
+  block_.group = 2;
+  block_.pre_eps = 0.5;
+  block_.post_eps = 2;
+  keys_.window = {.left = 1, .right = 0};
+  ASSERT_EQ(forward(0).seen_keys, (std::vector{0, 1}));
+  ASSERT_EQ(forward(1).seen_keys, (std::vector{1, 2}));
+  for (const bool softmax : {false, true}) {
+    SCOPED_TRACE(testing::Message() << "softmax " << softmax);
+    block_.softmax = softmax;
     expect_finite_differences();
   }
 }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "../gpu_checks.h"
-#include "exact_attention.h"
+#include "../norm/exact_norm.h"
 #include "freenorm/attention.h"
 
 namespace freenorm {
@@ -15,12 +15,13 @@ enum class HeadOrder : bool { kWithinToken, kBeforeTokens };
 // A token is counted through the whole batch, and a column through all heads.
 class GuardedHeads {
  public:
-  GuardedHeads(int batch, int tokens, int heads, DType dtype, HeadOrder order)
+  GuardedHeads(int batch, int tokens, int heads, int head_size, DType dtype, HeadOrder order)
       : batch_(batch),
         tokens_(tokens),
         heads_(heads),
+        head_size_(head_size),
         planes_(order == HeadOrder::kBeforeTokens ? heads : 1),
-        width_(heads / planes_ * kAttentionHeadSize),
+        width_(heads / planes_ * head_size),
         matrix_(batch * planes_ * tokens, width_, kMargin, dtype) {}
 
   template <class ValueAt>
@@ -41,13 +42,13 @@ class GuardedHeads {
             .batch = batch_,
             .tokens = tokens_,
             .heads = heads_,
-            .head_size = kAttentionHeadSize,
-            .head_stride = planes_ > 1 ? plane : kAttentionHeadSize,
+            .head_size = head_size_,
+            .head_stride = planes_ > 1 ? plane : head_size_,
             .token_stride = stored.row_stride,
             .batch_stride = planes_ * plane};
   }
 
-  [[nodiscard]] const std::vector<std::byte>& bytes() const { return matrix_.bytes(); }
+  [[nodiscard]] GuardedMatrix& storage() { return matrix_; }
 
   [[nodiscard]] Row token(int index) const {
     Row values;
@@ -58,10 +59,10 @@ class GuardedHeads {
     return values;
   }
 
-  [[nodiscard]] std::vector<Row> entry(int index) const {
-    std::vector<Row> rows(tokens_);
-    for (int row = 0; row < tokens_; ++row) {
-      rows[row] = token(index * tokens_ + row);
+  [[nodiscard]] std::vector<Row> tokens(int begin, int end) const {
+    std::vector<Row> rows(end - begin);
+    for (int index = begin; index < end; ++index) {
+      rows[index - begin] = token(index);
     }
     return rows;
   }
@@ -81,6 +82,7 @@ class GuardedHeads {
   int batch_;
   int tokens_;
   int heads_;
+  int head_size_;
   int planes_;  // Runs of `tokens_` rows in an entry of the batch.
   int width_;
   GuardedMatrix matrix_;

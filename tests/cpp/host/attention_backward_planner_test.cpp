@@ -1,6 +1,7 @@
 // Attention's backward pass has the teams of its forward pass, and a workspace that only they size.
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <random>
 #include <string>
 
@@ -71,17 +72,9 @@ TEST(AttentionBackwardPlanner, HasAlignedPartsForTheWantedGradientsOnly) {
   for (const Path path : {Path::kCluster, Path::kGlobal}) {
     for (int wanted = 0; wanted < 64; ++wanted) {
       Call call = large_call(3, {.path = path});
-      const auto keep = [&](int bit, auto& gradient) -> std::size_t {
-        if ((wanted >> bit & 1) == 0) {
-          gradient.reset();
-        }
-        return gradient ? 1 : 0;
-      };
-      keep(0, call.gradients.q);
-      const std::size_t of_keys = keep(1, call.gradients.k) + keep(2, call.gradients.v);
-      const std::size_t of_parameters = keep(3, call.grad_pre_norm_weight) +
-                                        keep(4, call.grad_pre_norm_bias) +
-                                        keep(5, call.grad_post_norm_weight);
+      keep_gradients(call, wanted);
+      const std::size_t of_keys = std::popcount(wanted & 0b000110U);
+      const std::size_t of_parameters = std::popcount(wanted & 0b111000U);
       const AttentionConfig config = attention_config(call, kH200);
       ASSERT_EQ(config.plan.path, path);
       ASSERT_EQ(config.mailbox_bytes > 0, path == Path::kGlobal);

@@ -73,6 +73,23 @@ TEST(ValidateAttentionBackward, NeedsWhatEachNormSaved) {
   expect_named(attention_backward_arguments({}), mistakes);
 }
 
+TEST(ValidateAttentionBackward, NeedsWhatSoftmaxSavedAndOnlyWithIt) {
+  const Mistakes<Call> mistakes{
+      {"attended is absent; expected it, with softmax", [](Call& c) { c.attended.reset(); }},
+      {"log_sums is absent; expected it, with softmax", [](Call& c) { c.log_sums.reset(); }},
+      {"attended has shape [3, 49, 2, 128]", [](Call& c) { c.attended = heads(49); }},
+      {"log_sums has size 150; expected 300", [](Call& c) { c.log_sums = c.pre_rstd; }},
+      {"attended is present; expected it only with softmax",
+       [](Call& c) { c.inputs.softmax = false; }}};
+  expect_named(attention_backward_arguments({.softmax = true}), mistakes);
+}
+
+TEST(ValidateAttentionBackward, NeedsGradientsLikeGroupedAndPackedKeys) {
+  expect_named(attention_backward_arguments({.group = 2, .has_packed_keys = true}),
+               {{"gradients.k has shape [3, 20, 2, 128]; expected [1, 20, 1, 128]",
+                 [](Call& c) { c.gradients.k = heads(20); }}});
+}
+
 TEST(ValidateAttentionBackward, TakesRmsNormWithOrWithoutAMean) {
   Call call = attention_backward_arguments({});
   call.norms.pre_norm = Norm{NormKind::kRms};

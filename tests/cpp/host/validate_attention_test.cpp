@@ -63,6 +63,62 @@ TEST(ValidateAttention, NamesWhatIsWrongWithPackedSequences) {
   expect_named(attention_arguments(kPacked), mistakes);
 }
 
+TEST(ValidateAttention, NamesWhatIsWrongWithPackedKeys) {
+  const auto offsets = [](const void* data, IndexType type, std::int64_t size) {
+    return [=](Call& c) { c.inputs.k_offsets = Offsets{data, type, size}; };
+  };
+  using enum IndexType;
+  const Mistakes<Call> mistakes{
+      {"k_offsets has size 5; expected 4", offsets(memory.data(), kInt32, 5)},
+      {"k_offsets has size 0; expected at least 1", offsets(memory.data(), kInt32, 0)},
+      {"k_offsets.type is 2", offsets(memory.data(), IndexType{2}, 4)},
+      {"k_offsets has null data", offsets(nullptr, kInt32, 4)},
+      {"k_offsets starts at", offsets(&memory[4], kInt64, 4)},
+      {"k has shape [3, 20, 2, 128]; expected [1, 20, 2, 128]",
+       [](Call& c) { c.inputs.k.batch = 3; }}};
+  for (const bool is_packed : {false, true}) {
+    expect_named(attention_arguments({.is_packed = is_packed, .has_packed_keys = true}), mistakes);
+  }
+}
+
+TEST(ValidateAttention, NeedsHeadsOfKThatDivideThoseOfQ) {
+  const Mistakes<Call> mistakes{
+      {"k has shape [3, 20, 4, 128]", [](Call& c) { c.inputs.k.heads = 4; }},
+      {"k has shape [3, 20, 0, 128]", [](Call& c) { c.inputs.k.heads = 0; }},
+      {"k has shape [3, 20, 12, 128]", [](Call& c) { c.inputs.k.heads = 12; }},
+      {"v has shape [3, 20, 6, 128]; expected [3, 20, 2, 128]",
+       [](Call& c) { c.inputs.v.heads = 6; }}};
+  expect_named(attention_arguments({.heads = 6, .group = 3}), mistakes);
+}
+
+TEST(ValidateAttention, TakesAWindowOfAnySidesFromMinusOne) {
+  Call call = attention_arguments({});
+  call.inputs.window = {0, INT64_MAX};
+  expect_named(call, {{"window is (-2, 0); expected sides of -1 (unbounded) or more",
+                       [](Call& c) { c.inputs.window = {-2, 0}; }},
+                      {"window is (-1, -7)", [](Call& c) { c.inputs.window = {.right = -7}; }}});
+}
+
+TEST(ValidateAttention, NamesWhatIsWrongWithSoftmax) {
+  const Mistakes<Call> mistakes{
+      {"activation is", [](Call& c) { c.inputs.activation = Activation::kGeluTanh; }},
+      {"attended has shape [0, 0, 0, 0]; expected [3, 50, 2, 128]",
+       [](Call& c) { c.attended = Heads{}; }},
+      {"log_sums has size 150; expected 300", [](Call& c) { c.log_sums = c.pre_rstd; }},
+      {"log_sums is bf16; expected fp32", [](Call& c) { c.log_sums = vector(300); }},
+      {"attended is present; expected it only with softmax",
+       [](Call& c) { c.inputs.softmax = false; }},
+      {"log_sums is present; expected it only with softmax", [](Call& c) {
+         c.inputs.softmax = false;
+         c.attended.reset();
+       }}};
+  Call call = attention_arguments({.softmax = true});
+  expect_named(call, mistakes);
+  call.attended.reset();
+  call.log_sums.reset();
+  EXPECT_EQ(complaint_about(call), "");
+}
+
 TEST(ValidateAttention, NamesTheNormAtFault) {
   const auto pre = [](const Norm& norm) { return [=](Call& c) { c.norms.pre_norm = norm; }; };
   const auto post = [](const Norm& norm) { return [=](Call& c) { c.norms.post_norm = norm; }; };
@@ -119,7 +175,7 @@ TEST(ValidateAttention, SavesNothingOfAnAbsentNorm) {
 TEST(ValidateAttention, TakesAnyLayoutWhoseResultsDoNotOverlap) {
   Call call = attention_arguments({});
   call.inputs.q.token_stride = 768;
-  call.inputs.k.batch_stride = 0;
+  call.inputs.q.batch_stride = call.inputs.k.batch_stride = 0;
   call.inputs.v.head_stride = 0;
   call.output.token_stride = 128;
   call.output.head_stride = 6400;
@@ -140,7 +196,8 @@ TEST(ValidateAttention, LeavesTheKernelsLimitsToThePlanner) {
 }
 
 TEST(ValidateAttention, NeedsNoDataToPlan) {
-  for (const AttentionExtents& extents : {AttentionExtents{}, kPacked}) {
+  for (const AttentionExtents& extents :
+       {AttentionExtents{}, kPacked, AttentionExtents{.has_packed_keys = true, .softmax = true}}) {
     Call call = attention_arguments(extents);
     forget_data(call);
     EXPECT_EQ(complaint_about(call, Purpose::kPlan), "");

@@ -47,11 +47,11 @@ inline Row standardized(Row row, double mean, double rstd) {
   return row;
 }
 
-inline ExactNorm exact_norm(const Row& x, NormKind kind) {
+inline ExactNorm exact_norm(const Row& x, NormKind kind, double eps = Norm{}.eps) {
   const double mean = center_of(x, kind);
   const Row centered = standardized(x, mean, 1);
   const double variance = dot(centered, centered) / static_cast<double>(x.size());
-  const double rstd = 1 / std::sqrt(variance + Norm{}.eps);
+  const double rstd = 1 / std::sqrt(variance + eps);
   return {mean, rstd, standardized(x, mean, rstd)};
 }
 

@@ -1,0 +1,124 @@
+// A band tells of rows and tiles just what a test of each pair finds.
+#include "attention/long_keys/band.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "../imagined_sequences.h"
+
+namespace freenorm::detail {
+namespace {
+
+constexpr int kRounds = 3000;
+
+bool sees(const Band& band, std::int64_t row, std::int64_t column) {
+  return row - band.left <= column && column <= row + band.right;
+}
+
+bool contains(Range range, int value) { return range.begin <= value && value < range.end; }
+
+int count_pairs(const Band& band, Range rows, Range columns) {
+  int count = 0;
+  for (int row = rows.begin; row < rows.end; ++row) {
+    for (int column = columns.begin; column < columns.end; ++column) {
+      count += sees(band, row, column) ? 1 : 0;
+    }
+  }
+  return count;
+}
+
+class BandTest : public ImaginedSequences {
+ protected:
+  int draw_side() { return draw(3) == 0 ? Band::kUnbounded : draw(7); }
+  Band draw_band() { return {draw_side(), draw_side()}; }
+
+  // Of one position or more.
+  Range draw_range() {
+    const int end = -draw(7);
+    return {end - 1 - draw(5), end};
+  }
+};
+
+TEST_F(BandTest, SeesExactlyTheTilesThatHaveAPair) {
+  for (int round = 0; round < kRounds; ++round) {
+    const Band band = draw_band();
+    const Range rows = draw_range();
+    const int columns = draw(8);
+    const int width = 1 << round % 8;
+    const Range tiles = band.tiles_seen(rows, columns, width);
+    int seen = 0;
+    for (int tile = 0; tile * width < columns; ++tile) {
+      const int first = first_position(tile, width);
+      const bool has_pair = count_pairs(band, rows, {std::max(first, -columns), first + width}) > 0;
+      ASSERT_EQ(contains(tiles, tile), has_pair) << "round " << round << ", tile " << tile;
+      seen += has_pair ? 1 : 0;
+    }
+    ASSERT_EQ(tiles.size(), seen) << "round " << round;
+  }
+}
+
+TEST_F(BandTest, CutsExactlyTheTilesThatLackAPair) {
+  for (int round = 0; round < kRounds; ++round) {
+    const Band band = draw_band();
+    const Range rows = draw_range();
+    const Range columns = draw_range();
+    ASSERT_EQ(band.cuts(rows, columns),
+              count_pairs(band, rows, columns) < rows.size() * columns.size())
+        << "round " << round;
+  }
+}
+
+TEST_F(BandTest, CountsTheColumnsThatARowSeesFromAnyOrigin) {
+  for (int round = 0; round < kRounds; ++round) {
+    const Band band = draw_band();
+    const int row = draw_range().begin;
+    const int origin = draw_range().begin;
+    for (int column = origin; column < 0; ++column) {
+      ASSERT_EQ(contains(band.columns_seen(row, origin), column - origin), sees(band, row, column))
+          << "round " << round;
+    }
+  }
+}
+
+TEST_F(BandTest, HasTheSamePairsWhenTransposed) {
+  for (int round = 0; round < kRounds; ++round) {
+    const Band band = draw_band();
+    const Range queries = draw_range();
+    const Range keys = draw_range();
+    ASSERT_EQ(count_pairs(band.transposed(), keys, queries), count_pairs(band, queries, keys));
+  }
+}
+
+TEST_F(BandTest, CutsOnlyTheDiagonalIfCausal) {
+  const Band causal{Band::kUnbounded, 0};
+  const auto tile = [](int index) {
+    return Range{first_position(index, kJobRows), first_position(index - 1, kJobRows)};
+  };
+  EXPECT_EQ(causal.tiles_seen(tile(2), 1000, kJobRows).begin, 2);
+  EXPECT_TRUE(causal.cuts(tile(2), tile(2)));
+  EXPECT_FALSE(causal.cuts(tile(2), tile(3)));
+}
+
+// A job may begin before its sequence.
+TEST_F(BandTest, SpansTheLongestSequencesWithoutOverflow) {
+  const Band all{Band::kUnbounded, Band::kUnbounded};
+  const Range ends[]{{-kMaxLength - kJobRows, -kMaxLength}, {-kJobRows, 0}};
+  for (const Range rows : ends) {
+    const Range tiles = all.tiles_seen(rows, kMaxLength, kTileRows);
+    EXPECT_EQ(tiles.begin, 0);
+    EXPECT_EQ(tiles.end, ceil_div(kMaxLength, kTileRows));
+    for (const Range columns : ends) {
+      EXPECT_FALSE(all.cuts(rows, columns));
+      for (const int row : {rows.begin, rows.end - 1}) {
+        const Range seen = all.columns_seen(row, columns.begin);
+        EXPECT_LE(seen.begin, 0);
+        EXPECT_GE(seen.end, kJobRows);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace freenorm::detail

@@ -1,0 +1,223 @@
+// The planner turns to the long-KV kernels where it must, and gives them CTAs and room enough.
+#include <gtest/gtest.h>
+
+#include <random>
+#include <string>
+
+#include "../log_uniform.h"
+#include "attention_arguments.h"
+#include "attention_verdicts.h"
+#include "host/attention_planner.h"
+#include "imagined_devices.h"
+
+namespace freenorm::detail {
+namespace {
+
+// With work for every SM.
+constexpr AttentionExtents large(std::int64_t heads) {
+  return {.sequences = 64, .tokens = 2048, .heads = heads, .keys = 2048};
+}
+
+// Calls `check(arguments)` for each pass.
+template <class Check>
+void for_each_pass(const AttentionExtents& extents, Check check) {
+  check(attention_arguments(extents));
+  check(attention_backward_arguments(extents));
+}
+
+Plan forward_plan(int heads, const PlanRequest& request, const DeviceFacts& device = kH200) {
+  FlashNormAttentionArguments call = attention_arguments(large(heads));
+  call.request = request;
+  return plan_of(call, device);
+}
+
+AttentionExtents draw_extents(int round, std::mt19937& random) {
+  const int heads = 1 + round % 8;
+  return {.sequences = log_uniform(10, random),
+          .tokens = log_uniform(14, random),
+          .heads = heads,
+          .keys = kBlockKeys + log_uniform(14, random),
+          .head_size = round % 5 < 2 ? 64 : 128,
+          .is_packed = round % 3 == 0,
+          .group = round % 7 == 0 ? heads : 1,
+          .has_packed_keys = round % 9 < 4,
+          .softmax = round % 11 < 5};
+}
+
+TEST(LongAttentionPlanner, TakesEachCallThatTheShortKernelsCannot) {
+  using Extents = AttentionExtents;
+  for (const Extents& extents :
+       {Extents{.keys = 0}, Extents{.keys = 129}, Extents{.heads = 17}, Extents{.head_size = 64},
+        Extents{.group = 2}, Extents{.has_packed_keys = true}, Extents{.softmax = true}}) {
+    for_each_pass(extents, [&](const auto& call) {
+      const Plan plan = plan_of(call);
+      EXPECT_TRUE(plan.has_long_keys);
+      EXPECT_EQ(plan.tile_rows, kJobRows);
+      EXPECT_EQ(plan.tile_columns, extents.head_size);
+      EXPECT_TRUE(plan.kernel().starts_with("long-KV attention")) << plan.kernel();
+    });
+  }
+  for_each_pass({}, [](auto call) {
+    for (const Window window : {kCausal, Window{.left = 5}}) {
+      call.inputs.window = window;
+      EXPECT_TRUE(plan_of(call).has_long_keys);
+    }
+  });
+}
+
+TEST(LongAttentionPlanner, TakesAShortCallOnlyOnRequest) {
+  for_each_pass({.heads = 16, .keys = 128, .is_packed = true}, [](auto call) {
+    EXPECT_FALSE(plan_of(call).has_long_keys);
+    EXPECT_TRUE(plan_of(call).kernel().starts_with("short-KV attention"));
+    call.request.tile_rows = kJobRows;
+    EXPECT_TRUE(plan_of(call).has_long_keys);
+  });
+}
+
+TEST(LongAttentionPlanner, LaysOutTeamsThatFitTheDeviceWithAMailboxAndARelayEach) {
+  std::mt19937 random(0);
+  for (const DeviceFacts& device : {kH200, kPartition, kNoClusters, kNoCooperation}) {
+    for (int round = 0; round < 400; ++round) {
+      const AttentionExtents extents = draw_extents(round, random);
+      const AttentionConfig config = attention_config(attention_arguments(extents), device);
+      const auto heads = static_cast<int>(extents.heads);
+      const int teams = config.plan.ctas / heads;
+      ASSERT_GT(teams, 0);
+      ASSERT_EQ(config.plan.ctas % heads, 0);
+      ASSERT_LE(config.plan.ctas, device.sm_count);
+      ASSERT_EQ(config.transport == Transport::kNone, heads == 1);
+      if (config.transport == Transport::kCluster) {
+        ASSERT_EQ(config.plan.cluster_size, heads);
+        ASSERT_LE(teams, device.resident_clusters[heads]);
+      } else if (config.transport == Transport::kGlobal) {
+        ASSERT_TRUE(device.launches_cooperatively);
+        ASSERT_GE(config.mailbox_bytes,
+                  config.plan.ctas * sizeof(Mailbox<kForwardMessages * kJobRows>));
+      }
+      ASSERT_EQ(config.jobs.heads, 1);
+      const std::int64_t relays = heads > 1 ? teams + config.jobs.capacity() : 0;
+      ASSERT_GE(config.queue_bytes, (1 + relays) * sizeof(int));
+      ASSERT_EQ(config.mailbox_bytes % Workspace::kAlignment, 0);
+      ASSERT_EQ(config.plan.workspace_bytes, config.mailbox_bytes + config.queue_bytes);
+    }
+  }
+}
+
+TEST(LongAttentionPlanner, GivesEachHeadItsOwnJobsWithoutANorm) {
+  FlashNormAttentionArguments call = attention_arguments(large(40));
+  call.norms = {std::nullopt, std::nullopt};
+  for (const DeviceFacts& device : {kH200, kNoCooperation}) {
+    const AttentionConfig config = attention_config(call, device);
+    EXPECT_EQ(config.plan.path, Path::kOneTile);
+    EXPECT_EQ(config.plan.ctas, device.sm_count);
+    EXPECT_EQ(config.jobs.heads, 40);
+  }
+}
+
+TEST(LongAttentionPlanner, ExchangesAsItIsAskedToOrAsTheDeviceCan) {
+  for (const Path path : {Path::kCluster, Path::kGlobal}) {
+    EXPECT_EQ(forward_plan(4, {.path = path}).path, path);
+  }
+  EXPECT_EQ(forward_plan(4, {}, kNoClusters).path, Path::kGlobal);
+  EXPECT_EQ(forward_plan(4, {}, kNoCooperation).path, Path::kCluster);
+}
+
+TEST(LongAttentionPlanner, ExchangesThroughGlobalMemoryAmongMoreHeadsThanAClusterHolds) {
+  for (const int heads : {17, 64, 132}) {
+    const Plan plan = forward_plan(heads, {});
+    EXPECT_EQ(plan.path, Path::kGlobal);
+    EXPECT_EQ(plan.ctas, kH200.sm_count / heads * heads);
+  }
+  expect_unsupported("no attention kernel for 133 heads on 132 SMs",
+                     attention_arguments(large(133)));
+  expect_unsupported("no attention kernel for 17 heads on 16 SMs", attention_arguments(large(17)),
+                     kPartition);
+}
+
+TEST(LongAttentionPlanner, GoesBackwardAfterAnyTransportWithAJobForEachHeadOfK) {
+  AttentionExtents extents = large(40);
+  extents.group = 8;
+  FlashNormAttentionBackwardArguments call = attention_backward_arguments(extents);
+  for (const PlanRequest& request : {PlanRequest{}, PlanRequest{.path = Path::kGlobal},
+                                     PlanRequest{.path = Path::kCluster, .cluster_size = 4}}) {
+    call.request = request;
+    const AttentionConfig config = attention_config(call, kNoCooperation);
+    EXPECT_EQ(config.plan.operation, Operation::kAttentionBackward);
+    EXPECT_EQ(config.plan.path, Path::kOneTile);
+    EXPECT_EQ(config.plan.ctas, kNoCooperation.sm_count);
+    EXPECT_EQ(config.jobs.size(), extents.sequences * 5 * extents.keys / kJobRows);
+  }
+}
+
+TEST(LongAttentionPlanner, KeepsToARequestedShareOfTheSms) {
+  for_each_pass(large(4), [](auto call) {
+    for (const int sm_count : {8, 9, 78}) {
+      call.request.sm_count = sm_count;
+      EXPECT_GT(plan_of(call).ctas, sm_count - 4);
+      EXPECT_LE(plan_of(call).ctas, sm_count);
+    }
+  });
+}
+
+TEST(LongAttentionPlanner, RefusesARequestThatNoKernelMatches) {
+  for_each_pass(large(4), [](auto call) {
+    for (const PlanRequest& request :
+         {PlanRequest{.path = Path::kUnfused}, PlanRequest{.path = Path::kLazy},
+          PlanRequest{.tile_rows = kTileRows}, PlanRequest{.tile_columns = 64}}) {
+      call.request = request;
+      expect_unsupported("no attention kernel for 4 heads", call);
+    }
+  });
+}
+
+TEST(LongAttentionPlanner, SaysWhichLimitACallIsPast) {
+  const auto expect_refusal = [](const std::string& start, const AttentionExtents& extents) {
+    for_each_pass(extents, [&](const auto& call) { expect_unsupported(start, call); });
+  };
+  const std::string too_long = " has 1072693249 tokens in a row; the long-KV kernel takes at most";
+  expect_refusal("q" + too_long, {.sequences = 1, .tokens = kMaxLength + 1, .keys = 200});
+  expect_refusal("k" + too_long, {.sequences = 1, .keys = kMaxLength + 1});
+  expect_refusal("q has too many tokens", {.tokens = 1 << 28, .heads = 4, .keys = 200});
+  expect_refusal("k has too many tokens", {.heads = 4, .keys = 1 << 28});
+  for_each_pass({.sequences = 1, .tokens = kMaxLength, .heads = 1, .keys = kMaxLength},
+                [](const auto& call) { EXPECT_TRUE(plan_of(call).has_long_keys); });
+  for_each_pass({.softmax = true}, [](auto call) {
+    expect_unsupported("the attention kernel needs a Hopper GPU", call, kA100);
+    call.attended = Heads{&memory[2]};
+    expect_unsupported("attended is misaligned", call);
+  });
+}
+
+// Backward, a token has n and grad_z in 16 bits, and grad_n in 32.
+TEST(LongAttentionPlanner, NeedsAWorkspaceThatIsLinearInTheLengths) {
+  constexpr std::int64_t kFixedBytes = 4 << 20;
+  for (const std::int64_t length : {1 << 10, 1 << 15, 1 << 20, 1 << 25}) {
+    const AttentionExtents extents{
+        .sequences = 1, .tokens = length, .heads = 4, .keys = length, .softmax = true};
+    EXPECT_LE(plan_of(attention_arguments(extents)).workspace_bytes, kFixedBytes + length);
+    EXPECT_LE(plan_of(attention_backward_arguments(extents)).workspace_bytes,
+              kFixedBytes + length * 4 * (128 * 8 + 5));
+  }
+}
+
+TEST(LongAttentionPlanner, PlansTheSameWithoutData) {
+  std::mt19937 random(0);
+  for (int round = 0; round < 200; ++round) {
+    for_each_pass(draw_extents(round, random), [](auto call) {
+      const Plan with_data = plan_of(call);
+      forget_data(call);
+      EXPECT_EQ(plan_of(call).kernel(), with_data.kernel());
+      EXPECT_EQ(plan_of(call).workspace_bytes, with_data.workspace_bytes);
+    });
+  }
+}
+
+TEST(LongAttentionPlanner, GoesForwardOnlyIfThereIsSomethingToWrite) {
+  EXPECT_EQ(plan_of(attention_arguments({.sequences = 0, .keys = 200})).ctas, 0);
+  EXPECT_EQ(plan_of(attention_arguments({.tokens = 0, .keys = 200})).ctas, 0);
+  EXPECT_GT(plan_of(attention_arguments({.keys = 0})).ctas, 0);
+  EXPECT_GT(plan_of(attention_arguments({.sequences = 0, .keys = 200, .is_packed = true})).ctas, 0);
+}
+
+}  // namespace
+}  // namespace freenorm::detail
