@@ -7,6 +7,7 @@ from freenorm._linear_norm import linear_norm
 from freenorm._linear_norm_backward import linear_norm_backward
 from freenorm._linear_norm_linear import linear_norm_linear
 from freenorm._norm_linear import norm_linear
+from freenorm._norm_mlp import norm_mlp
 from freenorm._norms import layer_norm, rms_norm
 from freenorm._plan import Plan
 
@@ -24,5 +25,6 @@ __all__ = [
     "linear_norm_backward",
     "linear_norm_linear",
     "norm_linear",
+    "norm_mlp",
     "rms_norm",
 ]

@@ -11,6 +11,7 @@ from freenorm._linear_norm import linear_norm, plan_linear_norm
 from freenorm._linear_norm_backward import linear_norm_backward, plan_linear_norm_backward
 from freenorm._linear_norm_linear import linear_norm_linear, plan_linear_norm_linear
 from freenorm._norm_linear import norm_linear, plan_norm_linear
+from freenorm._norm_mlp import norm_mlp, plan_norm_mlp
 from freenorm._norms import layer_norm, plan_norm, rms_norm
 from freenorm._plan import Plan
 
@@ -18,6 +19,7 @@ _PLANNERS: dict[Callable[..., object], Callable[..., Plan]] = {
     linear_norm: plan_linear_norm,
     norm_linear: plan_norm_linear,
     linear_norm_linear: plan_linear_norm_linear,
+    norm_mlp: plan_norm_mlp,
     linear_norm_backward: plan_linear_norm_backward,
     rms_norm: plan_norm,
     layer_norm: plan_norm,
