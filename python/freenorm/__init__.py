@@ -1,6 +1,9 @@
 """LayerNorm and RMSNorm that run inside the GEMM beside them."""
 
+from freenorm import nn
 from freenorm._attention import flash_norm_attention, gdpa
+from freenorm._compile import registration as _registration
+from freenorm._compile.report import FusionReport, record_fusions
 from freenorm._explain import explain
 from freenorm._fold import FoldedLinear, fold
 from freenorm._linear_norm import linear_norm
@@ -15,6 +18,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "FoldedLinear",
+    "FusionReport",
     "Plan",
     "explain",
     "flash_norm_attention",
@@ -24,7 +28,11 @@ __all__ = [
     "linear_norm",
     "linear_norm_backward",
     "linear_norm_linear",
+    "nn",
     "norm_linear",
     "norm_mlp",
+    "record_fusions",
     "rms_norm",
 ]
+
+_registration.register_backend()

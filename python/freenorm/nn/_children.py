@@ -1,0 +1,71 @@
+"""Checks that a module's parameters tell all that calling it would do, since it is not called."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from freenorm import _checks
+
+Device = Any  # Whatever `torch.empty` takes.
+
+
+def require_plain(name: str, module: Any, kinds: Sequence[type[nn.Module]], expected: str) -> None:
+    kind = type(module)
+    if kind not in kinds:
+        if not isinstance(module, tuple(kinds)):
+            raise TypeError(f"{name} is a {kind.__name__}; expected {expected}")
+        is_inherited = any(kind.forward is each.forward for each in kinds)
+        if not is_inherited or kind.__call__ is not nn.Module.__call__:
+            raise TypeError(
+                f"{name} is a {kind.__name__}, whose own forward would be skipped;"
+                f" expected {expected}"
+            )
+    if "forward" in module.__dict__:
+        raise ValueError(f"{name} has a replaced forward, which would be skipped; expected none")
+    if (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    ):
+        raise ValueError(
+            f"{name} has hooks, which would be skipped; expected them on the freenorm module"
+        )
+
+
+def linear(name: str, module: Any) -> nn.Linear:
+    require_plain(name, module, (nn.Linear,), "an nn.Linear")
+    checked: nn.Linear = module
+    return checked
+
+
+def size(name: str, value: Any) -> int:
+    if not _checks.is_integer(value):
+        raise TypeError(f"{name} is {value!r}; expected an integer")
+    if value < 0:
+        raise ValueError(f"{name} is {value}; expected a size that is not negative")
+    return int(value)
+
+
+def require_width(name: str, found: int, source: str, expected: int) -> None:
+    if found != expected:
+        raise ValueError(f"{name} is {found}; expected {expected} to match {source}")
+
+
+class Fused(nn.Module):
+    """A module whose parameters all belong to its children."""
+
+    def reset_parameters(self) -> None:
+        for child in self.children():
+            each: Any
+            for each in child if isinstance(child, nn.ModuleList) else [child]:
+                each.reset_parameters()
+
+    def _adopt(self, **children: nn.Module | None) -> None:
+        """Replaces children that were made on the meta device, and takes on their mode."""
+        for name, child in children.items():
+            setattr(self, name, child)
+        kinds = (nn.Linear, nn.LayerNorm, nn.RMSNorm)
+        modes = [each.training for each in self.modules() if isinstance(each, kinds)]
+        self.training = any(modes) or not modes

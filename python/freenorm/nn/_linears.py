@@ -1,0 +1,200 @@
+"""A norm before, after or between linear layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from freenorm import _checks
+from freenorm._activations import ActivationName
+from freenorm._checks import NormKind
+from freenorm._linear_norm import linear_norm
+from freenorm._linear_norm_linear import linear_norm_linear
+from freenorm._norm_linear import norm_linear
+from freenorm.nn import _children, _norms
+from freenorm.nn._children import Device, Fused, require_width, size
+from freenorm.nn._norms import Norm
+from freenorm.nn._parts import Parts
+
+
+class NormLinear(Fused):
+    """`activation(linear(norm(x)))`. With several `out_features`, the result is a tuple.
+
+    The children are `norm` and `linear`, which for several is an `nn.ModuleList`. As in PyTorch's
+    transformer layers, `bias` applies to the linear layers and to LayerNorm alike.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int | Sequence[int],
+        bias: bool = True,
+        *,
+        norm: NormKind,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        zero_centered: bool = False,
+        activation: ActivationName | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _checks.activation(activation)
+        self.activation = activation
+        parts = Parts(bias, eps, elementwise_affine, zero_centered, device, dtype)
+        self.norm = parts.norm(norm, size("in_features", in_features))
+        self.linear: nn.Linear | nn.ModuleList
+        if not isinstance(out_features, Sequence):
+            self.linear = parts.linear(in_features, size("out_features", out_features))
+        elif out_features:
+            widths = [size("out_features", width) for width in out_features]
+            self.linear = nn.ModuleList(parts.linear(in_features, width) for width in widths)
+        else:
+            raise ValueError("out_features is an empty sequence; expected at least one")
+
+    @classmethod
+    def from_modules(
+        cls,
+        norm: Norm,
+        linear: nn.Linear | Sequence[nn.Linear] | nn.ModuleList,
+        *others: nn.Linear,
+        activation: ActivationName | None = None,
+    ) -> "NormLinear":
+        """Holds these modules. Several linear layers may come as a sequence, or one by one."""
+        width = _norms.width_of("norm", norm)
+        linears: Any = [linear, *others] if others else linear
+        is_several = isinstance(linears, Sequence | nn.ModuleList)
+        if is_several and len(linears) == 0:
+            raise ValueError("linear is an empty sequence; expected at least one")
+        for index, each in enumerate(linears if is_several else [linears]):
+            name = f"linear[{index}]" if is_several else "linear"
+            found = _children.linear(name, each).in_features
+            require_width(f"{name}.in_features", found, "norm", width)
+        fused = cls(1, 1, norm="rms", activation=activation, device="meta")
+        fused._adopt(norm=norm, linear=nn.ModuleList(linears) if is_several else linears)
+        return fused
+
+    def forward(self, x: Tensor) -> Any:
+        """See `freenorm.norm_linear`."""
+        linear = self.linear
+        parameters: tuple[Any, Any]
+        if isinstance(linear, nn.ModuleList):
+            linears = [_children.linear("linear", each) for each in linear]
+            parameters = [each.weight for each in linears], [each.bias for each in linears]
+        else:
+            parameters = _children.linear("linear", linear).weight, linear.bias
+        norm = _norms.arguments_of(self.norm, x)
+        return norm_linear(x, *parameters, **norm, activation=self.activation)
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}"
+
+
+class LinearNorm(Fused):
+    """`norm(linear(x) + residual) + post_residual`, with the children `linear` and `norm`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        norm: NormKind,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        zero_centered: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        parts = Parts(bias, eps, elementwise_affine, zero_centered, device, dtype)
+        self.linear = parts.linear(
+            size("in_features", in_features), size("out_features", out_features)
+        )
+        self.norm = parts.norm(norm, out_features)
+
+    @classmethod
+    def from_modules(cls, linear: nn.Linear, norm: Norm) -> "LinearNorm":
+        """Holds these modules."""
+        found = _children.linear("linear", linear).out_features
+        require_width("linear.out_features", found, "norm", _norms.width_of("norm", norm))
+        fused = cls(1, 1, norm="rms", device="meta")
+        fused._adopt(linear=linear, norm=norm)
+        return fused
+
+    def forward(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        *,
+        return_sum: bool = False,
+        post_residual: Tensor | None = None,
+    ) -> Any:
+        """See `freenorm.linear_norm`."""
+        linear = _children.linear("linear", self.linear)
+        options = _norms.arguments_of(self.norm, x)
+        options |= {"residual": residual, "return_sum": return_sum, "post_residual": post_residual}
+        return linear_norm(x, linear.weight, linear.bias, **options)
+
+
+class LinearNormLinear(Fused):
+    """`activation(linear2(norm(linear1(x) + residual)))`, with children of those three names."""
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        norm: NormKind,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        zero_centered: bool = False,
+        activation: ActivationName | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _checks.activation(activation)
+        self.activation = activation
+        parts = Parts(bias, eps, elementwise_affine, zero_centered, device, dtype)
+        hidden = size("hidden_features", hidden_features)
+        self.linear1 = parts.linear(size("in_features", in_features), hidden)
+        self.norm = parts.norm(norm, hidden)
+        self.linear2 = parts.linear(hidden, size("out_features", out_features))
+
+    @classmethod
+    def from_modules(
+        cls,
+        linear1: nn.Linear,
+        norm: Norm,
+        linear2: nn.Linear,
+        *,
+        activation: ActivationName | None = None,
+    ) -> "LinearNormLinear":
+        """Holds these modules."""
+        before = _children.linear("linear1", linear1).out_features
+        width = _norms.width_of("norm", norm)
+        after = _children.linear("linear2", linear2).in_features
+        require_width("linear1.out_features", before, "norm", width)
+        require_width("linear2.in_features", after, "norm", width)
+        fused = cls(1, 1, 1, norm="rms", activation=activation, device="meta")
+        fused._adopt(linear1=linear1, norm=norm, linear2=linear2)
+        return fused
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, *, return_sum: bool = False
+    ) -> Any:
+        """See `freenorm.linear_norm_linear`."""
+        first = _children.linear("linear1", self.linear1)
+        second = _children.linear("linear2", self.linear2)
+        options = _norms.arguments_of(self.norm, x)
+        options |= {"residual": residual, "return_sum": return_sum, "activation": self.activation}
+        return linear_norm_linear(
+            x, first.weight, second.weight, first.bias, second.bias, **options
+        )
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}"
