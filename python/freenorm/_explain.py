@@ -14,6 +14,7 @@ from freenorm._norm_linear import norm_linear, plan_norm_linear
 from freenorm._norm_mlp import norm_mlp, plan_norm_mlp
 from freenorm._norms import layer_norm, plan_norm, rms_norm
 from freenorm._plan import Plan
+from freenorm._sharding import is_dtensor
 
 _PLANNERS: dict[Callable[..., object], Callable[..., Plan]] = {
     linear_norm: plan_linear_norm,
@@ -28,10 +29,20 @@ _PLANNERS: dict[Callable[..., object], Callable[..., Plan]] = {
 }
 
 
+def _on_this_rank(call: dict[str, Any]) -> dict[str, Any]:
+    if not is_dtensor(call.get("x", call.get("q"))):
+        return call
+    from freenorm import _dtensor
+
+    split = _dtensor.Split(call)
+    return {name: split.local(name, value) for name, value in call.items()}
+
+
 def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Plan:
     """Returns the plan for `function(*args, **kwargs)`, without running it.
 
-    An invalid call raises the error that running it would.
+    An invalid call raises the error that running it would. For DTensors, it is this rank's plan,
+    and every rank must ask.
     """
     if not callable(function) or function not in _PLANNERS:
         expected = ", ".join(f"freenorm.{known.__name__}" for known in _PLANNERS)
@@ -39,4 +50,4 @@ def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Pl
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
     with torch.no_grad():
-        return _PLANNERS[function](**call.arguments)
+        return _PLANNERS[function](**_on_this_rank(call.arguments))

@@ -7,6 +7,7 @@ from torch import Tensor
 from freenorm import _autograd, _checks, _library, _operators, _plan, _reference
 from freenorm._calls import LinearNormCall
 from freenorm._checks import NormKind
+from freenorm._sharding import takes_dtensors
 
 
 def _lower(
@@ -82,6 +83,7 @@ def linear_norm(
 ) -> tuple[Tensor, Tensor]: ...
 
 
+@takes_dtensors
 def linear_norm(
     x: Tensor,
     weight: Tensor,

@@ -8,6 +8,7 @@ from freenorm import _autograd, _checks, _library, _operators, _plan
 from freenorm._activations import ActivationName
 from freenorm._calls import LinearNormLinearCall
 from freenorm._checks import NormKind
+from freenorm._sharding import takes_dtensors
 
 
 def _lower(
@@ -92,6 +93,7 @@ def linear_norm_linear(
 ) -> tuple[Tensor, Tensor]: ...
 
 
+@takes_dtensors
 def linear_norm_linear(
     x: Tensor,
     weight1: Tensor,

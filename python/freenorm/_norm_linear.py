@@ -10,6 +10,7 @@ from freenorm._activations import ActivationName
 from freenorm._calls import NormLinearCall
 from freenorm._checks import NormKind
 from freenorm._fold import FoldedLinear
+from freenorm._sharding import takes_dtensors
 
 
 def _lower_plain(
@@ -122,6 +123,7 @@ def norm_linear(
 ) -> tuple[Tensor, ...]: ...
 
 
+@takes_dtensors
 def norm_linear(
     x: Tensor,
     weight: Tensor | FoldedLinear | Sequence[Tensor] | Sequence[FoldedLinear],

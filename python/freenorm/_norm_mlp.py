@@ -9,6 +9,7 @@ from freenorm import _checks, _plan
 from freenorm._activations import ACTIVATIONS, ActivationName
 from freenorm._checks import NormKind
 from freenorm._norm_linear import norm_linear, plan_norm_linear
+from freenorm._sharding import takes_dtensors
 
 
 def _lower(
@@ -54,6 +55,7 @@ def _project_down(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return F.linear(hidden, weight) + bias
 
 
+@takes_dtensors
 def norm_mlp(
     x: Tensor,
     up_weight: Tensor,

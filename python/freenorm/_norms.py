@@ -6,6 +6,7 @@ from torch import Tensor
 
 from freenorm import _autograd, _checks, _library, _plan, _reference
 from freenorm._calls import NormCall
+from freenorm._sharding import takes_dtensors
 
 
 def _lower(
@@ -67,6 +68,7 @@ def rms_norm(
 ) -> tuple[Tensor, Tensor]: ...
 
 
+@takes_dtensors
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -110,6 +112,7 @@ def layer_norm(
 ) -> tuple[Tensor, Tensor]: ...
 
 
+@takes_dtensors
 def layer_norm(
     x: Tensor,
     weight: Tensor | None = None,

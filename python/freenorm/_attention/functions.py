@@ -7,8 +7,10 @@ from torch import Tensor
 from freenorm._activations import ActivationName
 from freenorm._attention import checks, nested, paths
 from freenorm._checks import NormKind
+from freenorm._sharding import takes_dtensors
 
 
+@takes_dtensors
 def gdpa(
     q: Tensor,
     k: Tensor,
@@ -49,6 +51,7 @@ def gdpa(
     return nested.pack_like(q, paths.run(call))
 
 
+@takes_dtensors
 def flash_norm_attention(
     q: Tensor,
     k: Tensor,
