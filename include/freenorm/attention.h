@@ -88,7 +88,7 @@ struct GdpaArguments {
   Heads output = {};  // Like q.
   PlanRequest request = {};
   // For softmax's backward pass: log2 of the sum of each query's exponentials, in fp32. It has all
-  // tokens of q for the first head, then for the next.
+  // tokens of q for the first head, then for the next. With no key to see, it is -infinity.
   std::optional<Vector> log_sums = {};
 };
 
@@ -115,7 +115,7 @@ struct FlashNormAttentionArguments {
   std::optional<Vector> pre_rstd = {};
   std::optional<Vector> post_rstd = {};
   PlanRequest request = {};
-  // These are for a backward pass too, and need softmax.
+  // These are like those above, and need softmax.
   std::optional<Heads> attended = {};   // gdpa(n, k, v)
   std::optional<Vector> log_sums = {};  // As in GdpaArguments.
 };

@@ -1,9 +1,9 @@
 // The backward passes of the operations in attention.h, which has their limits and conventions.
 //
 // Only the gradients that are present are computed. Each is summed in fp32, and rounded once. It is
-// zero in the tokens that belong to no sequence, and in the keys that no query sees.
+// zero in the tokens that belong to no sequence, and in the keys of a sequence with no query.
 //
-// The order of every sum is fixed. Without `deterministic`, the long-KV kernel adds the parts of
+// If `deterministic`, every sum has a fixed order. Otherwise the long-KV kernel adds the parts of
 // grad_q as they come, which is faster.
 #pragma once
 

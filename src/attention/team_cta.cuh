@@ -63,11 +63,8 @@ struct TeamCta {
   // For `threads` of each CTA of all `teams`.
   FREENORM_DEVICE void zero_padding(const Heads& result, const Sequences& sequences, int teams,
                                     int thread, int threads) const {
-#pragma unroll 1
-    for (int own = head(); own < params.heads; own += team.count) {
-      detail::zero_padding<kSize>(result, sequences, own, team.team * threads + thread,
-                                  teams * threads);
-    }
+    detail::zero_padding<kSize>(
+        result, sequences, {head(), team.count, team.team * threads + thread, teams * threads});
   }
 
   // No CTA may exit while another can still read its mailbox.

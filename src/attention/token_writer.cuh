@@ -82,17 +82,28 @@ class RowWriter {
   std::uint64_t step_;
 };
 
-// Zeroes one head of the rows that lie outside every packed sequence. The calling threads have
-// distinct indices below `threads`, which is whole warps.
+// What falls to one thread of the padding: some of the heads, and a part of each.
+struct PaddingShare {
+  int first_head;
+  int head_step;
+  int thread;
+  int threads;  // That have the same heads: whole warps.
+};
+
+// Zeroes the rows that lie outside every packed sequence.
 template <int kSize>
-FREENORM_DEVICE void zero_padding(const Heads& result, const Sequences& sequences, int head,
-                                  int thread, int threads) {
+FREENORM_DEVICE void zero_padding(const Heads& result, const Sequences& sequences,
+                                  PaddingShare share) {
   constexpr int kRowChunks = kSize * 2 / sizeof(uint4);
   const auto zero = [&](int begin, int end) {
-    auto* first = static_cast<std::uint16_t*>(result.data) + head * result.head_stride;
 #pragma unroll 1
-    for (int row = begin + thread / kRowChunks; row < end; row += threads / kRowChunks) {
-      reinterpret_cast<uint4*>(first + row * result.token_stride)[thread % kRowChunks] = {};
+    for (int row = begin + share.thread / kRowChunks; row < end;
+         row += share.threads / kRowChunks) {
+      auto* first = static_cast<std::uint16_t*>(result.data) + row * result.token_stride;
+#pragma unroll 1
+      for (int head = share.first_head; head < result.heads; head += share.head_step) {
+        reinterpret_cast<uint4*>(first + head * result.head_stride)[share.thread % kRowChunks] = {};
+      }
     }
   };
   if (sequences.is_packed() && result.data != nullptr) {

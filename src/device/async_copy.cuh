@@ -8,12 +8,21 @@
 
 namespace freenorm::detail {
 
-// Unless it `copies`, it writes zeros and reads nothing.
+// Unless it `copies`, it writes zeros and reads nothing. Where a second copy takes the other half
+// of the same 32-byte sector, going `kThroughL1` spares L2 from sending it twice.
+template <bool kThroughL1>
 FREENORM_DEVICE void copy_or_clear(uint4& destination, const uint4* source, bool copies) {
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(&destination));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
-               "r"(copies ? 16 : 0)
-               : "memory");
+  const int bytes = copies ? 16 : 0;
+  if constexpr (kThroughL1) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+                 "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+                 "r"(bytes)
+                 : "memory");
+  }
 }
 
 FREENORM_DEVICE void copy_or_clear(float& destination, const float* source, bool copies) {

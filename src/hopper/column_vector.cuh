@@ -39,14 +39,27 @@ class ColumnVector {
     });
   }
 
-  // Sets each element of the strip that starts at `first_group` to `combine(element, value, half)`.
+  // The lane's columns of one strip.
+  struct Entry {
+    float4 values;
+
+    // Sets each element to `combine(element, value, half)`.
+    template <class Combine>
+    FREENORM_DEVICE void apply(Strip& strip, Combine combine) const {
+      strip.for_each([&](float2& pair, int group, int half) {
+        pair = {combine(pair.x, group == 0 ? values.x : values.z, half),
+                combine(pair.y, group == 0 ? values.y : values.w, half)};
+      });
+    }
+  };
+
+  [[nodiscard]] FREENORM_DEVICE Entry read(int first_group) const {
+    return {entries_[first_group / Strip::kGroups * kQuadSize + quad_lane()]};
+  }
+
   template <class Combine>
   FREENORM_DEVICE void apply(Strip& strip, int first_group, Combine combine) const {
-    const float4 entry = entries_[first_group / Strip::kGroups * kQuadSize + quad_lane()];
-    strip.for_each([&](float2& pair, int group, int half) {
-      pair = {combine(pair.x, group == 0 ? entry.x : entry.z, half),
-              combine(pair.y, group == 0 ? entry.y : entry.w, half)};
-    });
+    read(first_group).apply(strip, combine);
   }
 
   FREENORM_DEVICE void add_to(Strip& strip, int first_group) const {

@@ -24,6 +24,9 @@ inline constexpr int kBoxBytes = kBoxEdge * kLineBytes;
 // An accumulator travels in panels: one line for each of a warp's rows.
 inline constexpr int kPanelBytes = kWarpRows * kLineBytes;
 
+// See Panel::write_interleaved.
+inline constexpr int kInterleavedRows = kSwizzleLines / 2;
+
 inline constexpr int kMaxClusterSize = 16;  // Not every device has room for one this large.
 inline constexpr int kMaxSharedBytes = 227 * 1024;
 

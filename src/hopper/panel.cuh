@@ -75,6 +75,16 @@ class Panel {
     }
   }
 
+  // In fp32, rows 0 to 3 of each half take its even lines, and the others the odd. On adjacent
+  // lines, the rows of half a warp would share banks.
+  FREENORM_DEVICE void write_interleaved(Strip strip, int first_group) const {
+    static_assert(!kIsPacked);
+    const int line = quad_index() % kInterleavedRows * 2 + quad_index() / kInterleavedRows;
+    strip.for_each([&](float2 pair, int group, int half) {
+      fp32_pair(first_group + group, half, line) = pair;
+    });
+  }
+
   FREENORM_DEVICE void write(PackedStrip strip, int first_group) const {
     static_assert(kIsPacked);
     const auto& bits = strip.pairs;
@@ -116,9 +126,9 @@ class Panel {
         at(lane_index() % kWarpRows, lane_index() / kWarpRows * kGroupColumns, even_group));
   }
 
-  [[nodiscard]] FREENORM_DEVICE float2& fp32_pair(int group, int half) const {
-    return *reinterpret_cast<float2*>(at(quad_index(), fragment_column(0), group) +
-                                      half * kSwizzleBytes);
+  [[nodiscard]] FREENORM_DEVICE float2& fp32_pair(int group, int half,
+                                                  int line = quad_index()) const {
+    return *reinterpret_cast<float2*>(at(line, fragment_column(0), group) + half * kSwizzleBytes);
   }
 
   std::byte* data_;

@@ -60,14 +60,18 @@ FREENORM_DEVICE void prefetch_head_box_to_l2(const CUtensorMap& map, HeadCorner 
                                          corner.entry);
 }
 
+FREENORM_DEVICE void prefetch_interleaved_box_to_l2(const CUtensorMap& map, Corner corner) {
+  cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, corner.column, 0, corner.row, 0);
+}
+
 // Only within issue_stores.
 FREENORM_DEVICE void store_box(const CUtensorMap& map, Corner corner, const void* source) {
   cute::SM90_TMA_STORE_2D::copy(&map, source, corner.column, corner.row);
 }
 
-// Likewise. It adds in the dtype of the map, atomically for each element.
+// Likewise, for an interleaved map. It adds each element atomically.
 FREENORM_DEVICE void add_box(const CUtensorMap& map, Corner corner, const void* source) {
-  cute::SM90_TMA_REDUCE_ADD_2D::copy(&map, source, corner.column, corner.row);
+  cute::SM90_TMA_REDUCE_ADD_4D::copy(&map, source, corner.column, 0, corner.row, 0);
 }
 
 // For a whole warp: orders its reads and writes of shared memory before later copies. It takes

@@ -105,7 +105,8 @@ const char* reason_for(const PlanRequest& request, const AttentionNorms& norms, 
              : "the kernel takes this shape";
 }
 
-// For any kernel but the long-KV backward. Only heads that exchange need a team in the other one.
+// For any kernel but the long-KV backward. In the long-KV forward, only heads that exchange are
+// teams.
 AttentionConfig choose_teams(const AttentionInputs& inputs, const AttentionNorms& norms,
                              const PlanRequest& request, PassCosts costs, bool is_long,
                              const DeviceFacts& device) {

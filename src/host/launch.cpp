@@ -54,16 +54,17 @@ cudaLaunchConfig_t launch_config(int ctas, int threads, int shared_bytes, Stream
           .numAttrs = static_cast<unsigned>(attributes.size())};
 }
 
-// The innermost dimension comes first, and has no pitch. The rows are the next.
+// The innermost dimension comes first, and has no pitch. A box has one line of it.
 template <std::size_t kRank>
 CUtensorMap encode(const void* data, DType dtype, std::array<std::int64_t, kRank> extents,
-                   std::array<std::int64_t, kRank - 1> pitches, int box_rows, Promotion promotion) {
+                   std::array<std::int64_t, kRank - 1> pitches,
+                   std::array<int, kRank - 1> box_extents, Promotion promotion) {
   std::array<cuuint64_t, kRank> unsigned_extents{};
   std::array<cuuint64_t, kRank - 1> unsigned_pitches{};
   std::ranges::copy(extents, unsigned_extents.begin());
   std::ranges::copy(pitches, unsigned_pitches.begin());
-  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(kLineBytes / size_of(dtype)),
-                                      static_cast<cuuint32_t>(box_rows), 1, 1};
+  std::array<cuuint32_t, kRank> box{static_cast<cuuint32_t>(kLineBytes / size_of(dtype))};
+  std::ranges::copy(box_extents, box.begin() + 1);
   const std::array<cuuint32_t, 4> element_strides{1, 1, 1, 1};
   // The engine adds only in fp32. Otherwise it moves bits, and only their number matters.
   const auto type =
@@ -85,13 +86,21 @@ CUtensorMap encode(const void* data, DType dtype, std::array<std::int64_t, kRank
 
 CUtensorMap tensor_map(const ConstMatrix& matrix, int box_rows, Promotion promotion) {
   return encode<2>(matrix.data, matrix.dtype, {matrix.columns, matrix.rows}, {pitch(matrix)},
-                   box_rows, promotion);
+                   {box_rows}, promotion);
 }
 
 CUtensorMap tensor_map(const ConstHeads& heads, int box_rows) {
   return encode<4>(heads.data, heads.dtype,
                    {heads.head_size, heads.tokens, heads.heads, heads.batch}, pitches(heads),
-                   box_rows, Promotion::kTwoLines);
+                   {box_rows, 1, 1}, Promotion::kTwoLines);
+}
+
+CUtensorMap interleaved_map(const ConstMatrix& matrix) {
+  constexpr int kPeriods = kBoxEdge / kSwizzleLines;
+  const std::int64_t row = pitch(matrix);
+  return encode<4>(matrix.data, matrix.dtype, {matrix.columns, 2, matrix.rows, kPeriods},
+                   {kInterleavedRows * row, row, kSwizzleLines * row},
+                   {2, kInterleavedRows, kPeriods}, Promotion::kTwoLines);
 }
 
 Launcher::Launcher(const void* function, int threads, int shared_bytes)

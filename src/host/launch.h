@@ -21,6 +21,9 @@ CUtensorMap tensor_map(const ConstMatrix& matrix, int box_rows,
 
 CUtensorMap tensor_map(const ConstHeads& heads, int box_rows);
 
+// For boxes of 64 rows that Panel::write_interleaved has filled. None may pass the last row.
+CUtensorMap interleaved_map(const ConstMatrix& matrix);
+
 template <class View>
 CUtensorMap optional_map(const std::optional<View>& view, int box_rows) {
   return view ? tensor_map(*view, box_rows) : CUtensorMap{};

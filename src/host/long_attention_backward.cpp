@@ -24,7 +24,7 @@ void launch_attention(const AttentionLauncher& launcher,
   };
   LongKeysGradients grads{
       .grad_z = head_map(by_sequence(attention.grad_z, params.queries)),
-      .grad_n = params.tokens > 0 ? optional_map(attention.grad_n, kBoxEdge) : CUtensorMap{},
+      .grad_n = attention.grad_n ? interleaved_map(*attention.grad_n) : CUtensorMap{},
       // A norm's backward pass skips the padding.
       .grad_q = steps.to_grad_q ? Heads{} : arguments.gradients.q.value_or(Heads{}),
       .grad_k = of_keys(arguments.gradients.k),

@@ -90,7 +90,7 @@ class StepPlanner {
       const std::int64_t columns = q_.heads * q_.head_size;
       attention.grad_n = {workspace_.take(kSpareRows * columns * sizeof(float)), DType::kFloat32,
                           kSpareRows + q_.batch * q_.tokens, columns};
-      grad_n_ = temporary(DType::kFloat32);
+      grad_n_ = temporary(DType::kFloat32);  // Right after the spare rows.
       steps_.zeroed.bytes = call_.norms.inner_residual ? steps_.zeroed.bytes : workspace_.used();
     }
     if (call_.inputs.softmax && (needs_grad_n || call_.gradients.k)) {

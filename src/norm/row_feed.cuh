@@ -66,8 +66,9 @@ class RowFeed {
   FREENORM_DEVICE void request_as(const Segment& place) const {
     const Element* first = place.template first_in<const Element>(operand_);
     for_each_piece<Element>([&](uint4& slot, int chunk, int piece) {
-      copy_or_clear(slot, reinterpret_cast<const uint4*>(first + place.offset_of(chunk)) + piece,
-                    place.has(chunk));
+      copy_or_clear<sizeof(Element) == sizeof(float)>(
+          slot, reinterpret_cast<const uint4*>(first + place.offset_of(chunk)) + piece,
+          place.has(chunk));
     });
   }
 

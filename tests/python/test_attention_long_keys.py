@@ -204,6 +204,17 @@ def test_softmax_with_scores_whose_exponentials_leave_fp32(path, first, last, ma
 
 
 @with_the_operator
+@pytest.mark.parametrize("value", [100, 12288, 30720, -60000])
+def test_softmax_of_equal_scores_is_the_mean_however_large(path, dtype, value):
+    options = {"dtype": dtype, "block": {}, "activation": "softmax"}
+    call = make_call(path.device, dense=(1, 70), keys=256, **options)
+    call["q"].zero_()[:, ::3, :, 0] = abs(value)
+    call["k"].zero_()[..., 0] = value
+    mean = call["v"].double().mean(1, keepdim=True).expand_as(call["q"])
+    assert (path.run(call)[0] - mean).norm() < torch.finfo(dtype).eps * mean.norm()
+
+
+@with_the_operator
 def test_softmax_that_is_nearly_one_hot(path, dtype):
     options = {"dtype": dtype, "block": {}, "activation": "softmax", "scale": 4}
     check(path, make_call(path.device, dense=(2, 200), keys=385, size=64, **options))

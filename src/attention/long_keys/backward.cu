@@ -9,7 +9,6 @@
 #include "attention/long_keys/backward_feed.cuh"
 #include "attention/long_keys/kinds.cuh"
 #include "attention/long_keys/mask.cuh"
-#include "attention/long_keys/softmax.cuh"
 #include "attention/score_activation.h"
 #include "attention/token_writer.cuh"
 
@@ -37,7 +36,7 @@ class BlockOwner {
       grad_v_ = {};
       pin(grad_k_);
       pin(grad_v_);
-      if (job.tiles.size() > 0) {
+      if (job.steps > 0) {
         differentiate(job);
       }
       sum_ring().wait_until_empty(sums_);  // Guards the panel.
@@ -65,17 +64,13 @@ class BlockOwner {
   FREENORM_DEVICE void differentiate(const BlockJob& job) {
     buffers_.block_ring.wait_until_full(blocks_);
     Debt debt;
-    job.for_each_step(params_.group, [&](const Step& step) FREENORM_INLINE_LAMBDA {
+    job.for_each_step(params_.shared_heads, [&](const Step& step) FREENORM_INLINE_LAMBDA {
       take_step(job, step, debt);
       debt = {grads_.needs_grad_n, grads_.needs_grad_n && Boxes::has_one(group_, step),
               job.queries.length + step.position};
       ++steps_;
     });
-    Square grad_n = {};
-    start_paying(grad_n, debt);
-    wait_for_multiplies(grad_n);
-    buffers_.block_ring.release(blocks_++);
-    finish_paying(grad_n, debt);
+    pay(debt, [] {}, [&] { buffers_.block_ring.release(blocks_++); });
   }
 
   FREENORM_DEVICE void take_step(const BlockJob& job, const Step& step, const Debt& debt) {
@@ -84,55 +79,60 @@ class BlockOwner {
     const auto& tile = buffers_.tiles[stage];
     Square scores = {};
     Square gradient = {};
-#ifdef TURNS
-    if (group_ == 1) cutlass::arch::NamedBarrier::sync(kJobWarps * kWarpSize, steps_ % 2);
-#endif
-    Keys::start_with_tile(scores, buffers_.k, group_, tile.n);
-    Keys::start_with_tile(gradient, buffers_.v, group_, tile.grad_z);
-#ifdef TURNS
-    if (group_ == 0) cutlass::arch::NamedBarrier::arrive(kJobWarps * kWarpSize, steps_ % 2);
-#endif
-    weigh(scores, gradient, buffers_.terms[stage]);
+    weigh(scores, gradient, buffers_.terms[stage], [&] {
+      Keys::start_with_tile(scores, buffers_.k, group_, tile.n);
+      Keys::start_with_tile(gradient, buffers_.v, group_, tile.grad_z);
+    });
     mask(scores, gradient, job, step);
     const PackedSquare weights = pack<Element>(scores);
     const PackedSquare grad_scores = pack<Element>(gradient);
-
-    Square grad_n = {};
-    start_paying(grad_n, debt);
     if (grads_.needs_grad_n) {
       buffers_.score_ring.wait_until_empty(steps_);
       Panel<Element>(buffers_.grad_scores[buffers_.score_ring.stage_of(steps_)][warp_])
           .write_all(grad_scores);
     }
-    start_adding(grads_.grad_v, grad_v_, weights, tile.grad_z);
-    wait_for_multiplies<1>(grad_n);
-    finish_paying(grad_n, debt);
+    pay<2>(
+        debt,
+        [&] {
+          start_adding(grads_.grad_v, grad_v_, weights, tile.grad_z);
+          start_adding(grads_.grad_k, grad_k_, grad_scores, tile.n);
+        },
+        [] {});
     if (grads_.needs_grad_n) {
       buffers_.score_ring.publish(steps_);
     }
-    start_adding(grads_.grad_k, grad_k_, grad_scores, tile.n);
     wait_for_multiplies(grad_v_);
-    wait_for_multiplies(grad_k_);
+    pin(grad_k_);
     buffers_.tile_ring.release(steps_);
   }
 
-  // Waits for the scores and the weights' gradient. Turns them into weights and the scores'.
-  FREENORM_DEVICE void weigh(Square& scores, Square& gradient, const TileTerms& terms) const {
+  // Has `start` begin the scores and the weights' gradient. Turns them into the weights and the
+  // scores' gradient.
+  template <class Start>
+  FREENORM_DEVICE void weigh(Square& scores, Square& gradient, const TileTerms& terms,
+                             Start start) const {
     if constexpr (kSoftmax) {
+      // Behind the products, a read of shared memory takes hundreds of cycles.
+      ColumnVector<kTileRows>::Entry entries[Square::kGroups / Strip::kGroups];
+      for_each_strip(scores,
+                     [&](Strip&, int group) { entries[group / 2] = terms.log_sums.read(group); });
+      start();
       const float scale = params_.scale;
       wait_for_multiplies<1>(scores);
       for_each_strip(scores, [&](Strip& strip, int group) {
-        terms.log_sums.apply(strip, group, [&](float score, float term, int) {
+        entries[group / 2].apply(strip, [&](float score, float term, int) {
           return exp2f(fmaf(score, scale * kLog2E, term));
         });
+        entries[group / 2] = terms.scaled_dots.read(group);
       });
       wait_for_multiplies(gradient);
       for_each_strip(gradient, [&](Strip& strip, int group) {
-        terms.scaled_dots.apply(strip, group,
-                                [&](float g, float term, int) { return fmaf(g, scale, term); });
+        entries[group / 2].apply(strip,
+                                 [&](float g, float term, int) { return fmaf(g, scale, term); });
         strip = strip * scores.strip(group);
       });
     } else {
+      start();
       with_score_activation(params_.activation, params_.scale, [&](auto activation) {
         wait_for_multiplies(scores);  // Only here, so that the products hide the jump.
         wait_for_multiplies(gradient);
@@ -162,36 +162,37 @@ class BlockOwner {
     result.data != nullptr ? Keys::start_adding(total, a, tile, true) : start_nothing();
   }
 
-  FREENORM_DEVICE void start_paying(Square& grad_n, const Debt& debt) const {
-    pin(grad_n);
-    if (debt.has_box) {
-      buffers_.score_ring.wait_until_full(steps_ - 1);
-      Keys::start_grad_n(grad_n, buffers_.grad_scores[buffers_.score_ring.stage_of(steps_ - 1)][0],
-                         buffers_.k, Boxes::of(group_), false);
-    } else {
-      start_nothing();
+  // The product is followed by the `kOthers` that `start_others` begins, and `on_finish` is called
+  // when it is over. This also hands the scores' gradient to the tensor cores.
+  template <int kOthers = 0, class Start, class Finish>
+  FREENORM_DEVICE void pay(const Debt& debt, Start start_others, Finish on_finish) {
+    if (!debt.has_box) {
+      start_others();
+      on_finish();
+      buffers_.score_ring.release(steps_ - 1, debt.is_due);
+      hand_to_copy_engine();
+      return;
     }
-  }
-
-  // Also hands the scores' gradient to the tensor cores.
-  FREENORM_DEVICE void finish_paying(Square& grad_n, const Debt& debt) {
-    buffers_.score_ring.release(steps_ - 1, debt.is_due);
-    if (debt.has_box) {
-      if (debt.first_row < 0) {  // Those rows are another sequence's, and a key may be NaN.
-        LaneMask([&](int row) {
-          return Range{0, debt.first_row + first_row() + row < 0 ? 0 : kBoxEdge};
-        }).hide(grad_n, 0);
-      }
-      sum_ring().wait_until_empty(sums_);
-      constexpr int kGroups = Panel<float>::kGroups;
-      for_each_strip(grad_n, [&](Strip& strip, int group) {
-        Panel<float>(sum_panel(group / kGroups)).write(strip, group % kGroups);
-      });
+    Square grad_n = {};
+    buffers_.score_ring.wait_until_full(steps_ - 1);
+    Keys::start_grad_n(grad_n, buffers_.grad_scores[buffers_.score_ring.stage_of(steps_ - 1)][0],
+                       buffers_.k, Boxes::of(group_), false);
+    start_others();
+    sum_ring().wait_until_empty(sums_);
+    wait_for_multiplies<kOthers>(grad_n);
+    on_finish();
+    buffers_.score_ring.release(steps_ - 1);
+    if (debt.first_row < 0) {  // Those rows are another sequence's, and a key may be NaN.
+      LaneMask([&](int row) {
+        return Range{0, debt.first_row + first_row() + row < 0 ? 0 : kBoxEdge};
+      }).hide(grad_n, 0);
     }
+    constexpr int kGroups = Panel<float>::kGroups;
+    for_each_strip(grad_n, [&](Strip& strip, int group) {
+      Panel<float>(sum_panel(group / kGroups)).write_interleaved(strip, group % kGroups);
+    });
     hand_to_copy_engine();
-    if (debt.has_box) {
-      sum_ring().publish(sums_++);
-    }
+    sum_ring().publish(sums_++);
   }
 
   FREENORM_DEVICE void store(const Heads& result, const BlockJob& job,
@@ -215,17 +216,6 @@ class BlockOwner {
   Accumulator<kSize> grad_v_;
 };
 
-// For the computing warps, while their first block is on its way.
-template <int kSize>
-FREENORM_DEVICE void zero_all_padding(const Heads& result, const Sequences& sequences) {
-  constexpr int kThreads = kJobWarps * kWarpSize;
-#pragma unroll 1
-  for (int head = 0; head < result.heads && sequences.is_packed(); ++head) {
-    zero_padding<kSize>(result, sequences, head, blockIdx.x * kThreads + threadIdx.x,
-                        gridDim.x * kThreads);
-  }
-}
-
 template <class Element, int kSize, bool kSoftmax>
 __global__ __launch_bounds__(kJobThreads, 1) void long_attention_backward(
     const __grid_constant__ LongKeysParams params,
@@ -242,9 +232,13 @@ __global__ __launch_bounds__(kJobThreads, 1) void long_attention_backward(
   __syncthreads();  // Guards the barriers.
   if (warp < kJobWarps) {
     cutlass::arch::warpgroup_reg_alloc<kComputingRegisters>();
-    zero_all_padding<kSize>(grads.grad_q, params.queries);
-    zero_all_padding<kSize>(grads.grad_k, params.keys);
-    zero_all_padding<kSize>(grads.grad_v, params.keys);
+    // While the first block is on its way.
+    constexpr int kThreads = kJobWarps * kWarpSize;
+    const PaddingShare share{0, 1, static_cast<int>(blockIdx.x * kThreads + threadIdx.x),
+                             static_cast<int>(gridDim.x * kThreads)};
+    zero_padding<kSize>(grads.grad_q, params.queries, share);
+    zero_padding<kSize>(grads.grad_k, params.keys, share);
+    zero_padding<kSize>(grads.grad_v, params.keys, share);
     BlockOwner<Element, kSize, kSoftmax>(params, grads, buffers, warp).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kFeedingRegisters>();

@@ -16,16 +16,19 @@ class Progress {
   static constexpr int kDone = INT_MAX;
 
   FREENORM_DEVICE Progress(const LongKeysGradients& grads, int slot, int group)
-      : steps_(grads.progress == nullptr ? nullptr : grads.progress + slot * kJobGroups + group) {}
+      : steps_(grads.progress == nullptr
+                   ? nullptr
+                   : grads.progress + std::int64_t{slot} * kJobGroups + group) {}
 
   [[nodiscard]] FREENORM_DEVICE bool is_kept() const { return steps_ != nullptr; }
 
   // These two are for a whole warp.
   FREENORM_DEVICE void follow(const Step& step) const {
     const GlobalCounter earlier(steps_[-kJobGroups]);
-    spin_until("the earlier keys' sums", [&] {
+    spin_until("the sums of the job before", [&] {
       return __all_sync(kWholeWarp, earlier.load(cuda::memory_order_acquire) > step.number);
     });
+    cuda::ptx::fence_proxy_async();
   }
 
   FREENORM_DEVICE void report(int steps) const {
@@ -46,7 +49,7 @@ class BackwardFeed {
                                BackwardBuffers<kSize>& buffers)
       : params_(params), grads_(grads), buffers_(buffers) {}
 
-  // It claims a job only when the last is nearly over, so jobs start in the order of their slots.
+  // It claims a job only a few steps ahead, so jobs start about in the order of their slots.
   FREENORM_DEVICE void load_tiles() {
     JobQueue queue(params_, {1, 0, 0});
     std::uint32_t jobs = 0;
@@ -55,7 +58,7 @@ class BackwardFeed {
       if (slot.has_job()) {
         const BlockJob job = job_in(slot, queue.index());
         buffers_.jobs.post(jobs++, job);
-        job.for_each_step(params_.group, [&](const Step& step) { load_tile(job.queries, step); });
+        job.for_each_step(params_.shared_heads, [&](const Step& step) { load_step(job, step); });
       } else {  // With offsets that fall, a job might follow it.
         for (int group = 0; group < kJobGroups; ++group) {
           Progress(grads_, queue.index(), group).report(Progress::kDone);
@@ -67,7 +70,7 @@ class BackwardFeed {
 
   FREENORM_DEVICE void load_keys() {
     buffers_.jobs.for_each([&](const BlockJob& job) {
-      if (job.tiles.size() == 0) {
+      if (job.steps == 0) {
         return;
       }
       in_one_lane([&] {
@@ -86,7 +89,9 @@ class BackwardFeed {
   FREENORM_DEVICE void add_sums(int group) {
     buffers_.jobs.for_each([&](const BlockJob& job) {
       const Progress progress(grads_, job.slot, group);
-      job.for_each_step(params_.group, [&](const Step& step) {
+      // No job before this one has these steps either, as none starts at an earlier tile.
+      progress.report(job.first.number);
+      job.for_each_step(params_.shared_heads, [&](const Step& step) {
         if (!grads_.needs_grad_n || !GradientBoxes<kSize>::has_one(group, step)) {
           return;
         }
@@ -104,25 +109,49 @@ class BackwardFeed {
   }
 
  private:
-  // A sequence's first keys come first: under a causal mask, they take the longest.
+  // Jobs go from a sequence's first keys to its last, and all start at its last queries, so they
+  // meet in L2. In a fixed order, each would then wait for all before it. So there both directions
+  // are reversed, and under a causal mask a job starts behind the one that it follows.
   [[nodiscard]] FREENORM_DEVICE BlockJob job_in(const Slot& slot, int index) const {
-    const int block = slot.span.tiles() - 1 - slot.rank;
+    const bool reverses = grads_.progress != nullptr;
+    const int block = reverses ? slot.rank : slot.span.jobs() - 1 - slot.rank;
     const Span queries = Span::of(params_.queries, slot.sequence);
     const Range tiles =
         params_.band.transposed().tiles_seen(slot.span.positions(block), queries.length, kTileRows);
-    return {queries, slot.span, slot.head, first_position(block, kBlockKeys),
-            tiles,   index,     slot.rank};
+    const int skipped = reverses ? ceil_div(queries.length, kTileRows) - tiles.end : tiles.begin;
+    return {.queries = queries,
+            .keys = slot.span,
+            .head = slot.head,
+            .position = first_position(block, kBlockKeys),
+            .first = {skipped * params_.shared_heads, slot.head * params_.shared_heads,
+                      first_position(reverses ? tiles.end - 1 : tiles.begin, kTileRows)},
+            .steps = tiles.size() * params_.shared_heads,
+            .stride = reverses ? kTileRows : -kTileRows,
+            .slot = index,
+            .rank = slot.rank};
   }
 
-  FREENORM_DEVICE void load_tile(const Span& queries, const Step& step) {
+  static FREENORM_DEVICE Corner sums_at(const Span& queries, const Step& step, int column) {
+    return {kSpareRows + queries.token + queries.length + step.position,
+            step.head * kSize + column};
+  }
+
+  FREENORM_DEVICE void load_step(const BlockJob& job, const Step& step) {
+    const Span& queries = job.queries;
     const HeadCorner corner{queries.entry, step.head, queries.length + step.position, 0};
     const std::uint32_t stage = buffers_.tile_ring.stage_of(turn_);
     if constexpr (kSoftmax) {
       fill(buffers_.terms[stage], step.head * params_.tokens + queries.token, corner.row);
     }
     buffers_.tile_ring.produce(turn_++, sizeof buffers_.tiles[stage], [&](Barrier& full) {
-      detail::load_tile<kSize>(params_.q, corner, buffers_.tiles[stage].n, full);
-      detail::load_tile<kSize>(grads_.grad_z, corner, buffers_.tiles[stage].grad_z, full);
+      load_tile<kSize>(params_.q, corner, buffers_.tiles[stage].n, full);
+      load_tile<kSize>(grads_.grad_z, corner, buffers_.tiles[stage].grad_z, full);
+      if (grads_.needs_grad_n && job.rank == 0) {  // Adding to a line in DRAM holds up the adder.
+#pragma unroll
+        for (int column = 0; column < kSize; column += kSumColumns) {
+          prefetch_interleaved_box_to_l2(grads_.grad_n, sums_at(queries, step, column));
+        }
+      }
     });
   }
 
@@ -147,13 +176,13 @@ class BackwardFeed {
   }
 
   FREENORM_DEVICE void add_box_of(int group, const Span& queries, const Step& step) {
-    const int row = kSpareRows + queries.token + queries.length + step.position;
-    const int column = step.head * kSize + GradientBoxes<kSize>::of(group) * kBoxEdge;
+    const int column = GradientBoxes<kSize>::of(group) * kBoxEdge;
     buffers_.sum_rings[group].wait_until_full(turn_);
     issue_stores([&] {
 #pragma unroll
       for (int box = 0; box < kSumBoxes; ++box) {
-        add_box(grads_.grad_n, {row, column + box * kSumColumns}, buffers_.grad_n[group][box]);
+        add_box(grads_.grad_n, sums_at(queries, step, column + box * kSumColumns),
+                buffers_.grad_n[group][box]);
       }
     });
     wait_for_stores();

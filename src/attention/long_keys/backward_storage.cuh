@@ -6,7 +6,7 @@
 
 namespace freenorm::detail {
 
-// One tile of queries in one head. Steps that are equal in two jobs have equal numbers.
+// One tile of queries in one head. It has the same number in every job, and a job's numbers rise.
 struct Step {
   int number;
   int head;
@@ -19,7 +19,9 @@ struct alignas(16) BlockJob {
   Span keys;
   int head;
   int position;  // Of its first key.
-  Range tiles;
+  Step first;
+  int steps;
+  int stride;  // From one tile's position to the next's.
   int slot;
   int rank;  // As in Slot.
 
@@ -28,17 +30,15 @@ struct alignas(16) BlockJob {
     return {keys.entry, head, keys.length + position + first_key, 0};
   }
 
-  // Calls `function(step)`, by rising number.
+  // Calls `function(step)`: for each tile, the heads of q that share this one.
   template <class Function>
-  FREENORM_DEVICE void for_each_step(int group, Function function) const {
-    int position = first_position(tiles.begin, kTileRows);
-    int member = 0;
+  FREENORM_DEVICE void for_each_step(int shared_heads, Function function) const {
 #pragma unroll 1
-    for (int number = tiles.begin * group; number < tiles.end * group; ++number) {
-      function(Step{number, head * group + member, position});
-      if (++member == group) {
-        member = 0;
-        position -= kTileRows;
+    for (Step step = first; step.number < first.number + steps; ++step.number) {
+      function(step);
+      if (++step.head == first.head + shared_heads) {
+        step.head = first.head;
+        step.position += stride;
       }
     }
   }

@@ -54,9 +54,9 @@ class ForwardConsumer {
 
   FREENORM_DEVICE void run() {
     QueryTile tile = next_.start();
-#ifdef TURNS
-    if (group_ == 1) pass_turn();
-#endif
+    if (group_ == 1) {
+      pass_baton();
+    }
     while ((ticket_ = as_uniform_struct(tile.ticket)).blocks > 0) {
       next_.advance();
       PanelRow<Element>(panels_).write_all(tile.q);
@@ -64,18 +64,19 @@ class ForwardConsumer {
       tile = next_.read();  // See the short-KV kernel for why this comes first.
       norms_.store_output(place(), output);
     }
+    if (group_ == 0) {
+      take_baton();
+    }
   }
 
  private:
-  FREENORM_DEVICE void take_turn() const {
-#ifdef TURNS
+  // A warpgroup starts its products only with the baton, so that one weighs while the tensor cores
+  // serve the other. Each waits at a barrier of its own, at which the other arrives.
+  FREENORM_DEVICE void take_baton() const {
     cutlass::arch::NamedBarrier::sync(kJobWarps * kWarpSize, group_);
-#endif
   }
-  FREENORM_DEVICE void pass_turn() const {
-#ifdef TURNS
+  FREENORM_DEVICE void pass_baton() const {
     cutlass::arch::NamedBarrier::arrive(kJobWarps * kWarpSize, 1 - group_);
-#endif
   }
 
   [[nodiscard]] FREENORM_DEVICE RowPlace place() const {
@@ -86,16 +87,16 @@ class ForwardConsumer {
   }
 
   FREENORM_DEVICE PackedRows attend(const PackedRows& n) {
-    OnlineSoftmax softmax;
-    Scores scores;
+    OnlineSoftmax softmax(params_.scale > 0 ? params_.scale * kLog2E : kLog2E);
+    Scores scores = {};
     wait_for_block(turn_);
-    take_turn();
+    take_baton();
     Keys::start_scores(scores, n, block(turn_));
-    pass_turn();
-    // Without softmax, the tensor cores add the inner residual or ignore it.
-    Rows rows = kSoftmax ? Rows{} : unpack<Element>(n);
+    pass_baton();
+    // The tensor cores add the inner residual, or ignore it. Softmax adds it when it has divided.
+    Rows rows = unpack<Element>(n);
     pin(rows);
-    bool accumulates = kSoftmax || params_.options.inner_residual;
+    bool accumulates = !kSoftmax && params_.options.inner_residual;
     finish<0>(scores, turn_);
     weigh(scores, ticket_.key_position, softmax);
     wait_for_block(turn_ + 1);
@@ -110,10 +111,10 @@ class ForwardConsumer {
 #pragma unroll 1
     for (int later = 1; later < ticket_.blocks; ++later, turn_ += 2) {
       wait_for_block(turn_ + 2);
-      take_turn();
+      take_baton();
       Keys::start_scores(scores, n, block(turn_ + 2));
       start_values();
-      pass_turn();
+      pass_baton();
       finish<1>(scores, turn_ + 2);
       weigh(scores, ticket_.key_position - later * kBlockKeys, softmax);
       pin(scores);
@@ -143,14 +144,13 @@ class ForwardConsumer {
       return Range{max(columns.begin, -ticket_.keys - position), columns.end};
     };
     if constexpr (kSoftmax) {
-      const bool rises = params_.scale > 0;
-      if (!rises) {
+      if (params_.scale <= 0) {  // Only a positive one can wait until the peak is known.
         scale_rows(scores, PerRow<float>{params_.scale, params_.scale});
       }
       if (is_cut || position < -ticket_.keys) {
         LaneMask(seen).hide(scores, -INFINITY);
       }
-      softmax.weigh(scores, rises ? params_.scale * kLog2E : kLog2E);
+      softmax.weigh(scores);
     } else {
       if (is_cut) {  // Each activation is zero at zero, so keys of zeros need no mask.
         LaneMask(seen).hide(scores, 0);

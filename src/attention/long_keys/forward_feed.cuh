@@ -45,7 +45,7 @@ struct ForwardFeed {
 
   // Each of these two takes a whole warp.
   FREENORM_DEVICE void load_queries(const LongKeysParams& params, Peers team) {
-    // Claiming a job early hides the latency, but a team that holds two may finish late.
+    // Claiming two jobs ahead hides the latency, but with long ones a team might finish late.
     constexpr int kMostBlocksToClaimEarly = 4;
     JobQueue queue(params, team);
     std::uint32_t turn = 0;
@@ -80,10 +80,11 @@ struct ForwardFeed {
     const Span all = Span::of(params.keys, slot.sequence);
     Range seen = params.band.tiles_seen(slot.span.positions(slot.rank), all.length, kBlockKeys);
     if (seen.size() == 0) {  // A block of zeros spares the consumers a case.
-      seen = {all.tiles(), all.tiles() + 1};
+      seen = {all.jobs(), all.jobs() + 1};
     }
     const int key_position = first_position(seen.begin, kBlockKeys);
-    key_jobs.post(turn, {all.entry, head / params.group, all.length + key_position, seen.size()});
+    key_jobs.post(turn,
+                  {all.entry, head / params.shared_heads, all.length + key_position, seen.size()});
 #pragma unroll 1
     for (int group = 0; group < kJobGroups; ++group) {
       const int position = first_position(slot.rank, kJobRows) + group * kTileRows;

@@ -57,13 +57,19 @@ __global__ __launch_bounds__(kThreads) void add_heads(const Heads sum, const Con
                [&]<class Element>(Element) { write_chunk(chunk.in<Element>(sum), values); });
 }
 
+template <class Element>
 __global__ __launch_bounds__(kThreads) void dot_heads(float* dots, const ConstHeads a,
                                                       const ConstHeads b) {
   const OwnChunk chunk(a);
+  const auto load = [&](const ConstHeads& view) {
+    return Chunk<Element>{
+        chunk.exists ? *reinterpret_cast<const uint4*>(chunk.in<const Element>(view)) : uint4{}};
+  };
+  const Chunk<Element> loaded[] = {load(a), load(b)};  // Both start before either is used.
   WideChunk left;
   WideChunk right;
-  chunk.read(a, chunk.exists, left);
-  chunk.read(b, chunk.exists, right);
+  loaded[0].unpack_to(left);
+  loaded[1].unpack_to(right);
   float dot = 0;
   for_each_element([&](int i) { dot = fmaf(left[i], right[i], dot); });
   for (unsigned distance = blockDim.x / 2; distance > 0; distance /= 2) {
@@ -92,7 +98,8 @@ cudaError_t launch_add_heads(const Heads& sum, const ConstHeads& a, const ConstH
 
 cudaError_t launch_dot_heads(float* dots, const ConstHeads& a, const ConstHeads& b,
                              cudaStream_t stream) {
-  return launch_over(a, dot_heads, stream, dots, a, b);
+  return launch_over(a, a.dtype == DType::kBFloat16 ? dot_heads<BFloat16> : dot_heads<Float16>,
+                     stream, dots, a, b);
 }
 
 }  // namespace freenorm::detail

@@ -28,11 +28,11 @@ struct Span {
     return {sequences.is_packed() ? token : sequence, token, length > 0 ? length : 0};
   }
 
-  [[nodiscard]] FREENORM_HOST_DEVICE int tiles() const { return ceil_div(length, kJobRows); }
+  [[nodiscard]] FREENORM_HOST_DEVICE int jobs() const { return ceil_div(length, kJobRows); }
 
-  // The positions in one of those.
-  [[nodiscard]] FREENORM_HOST_DEVICE Range positions(int tile) const {
-    const int first = first_position(tile, kJobRows);
+  // The positions in one of those, counted from the last.
+  [[nodiscard]] FREENORM_HOST_DEVICE Range positions(int job) const {
+    const int first = first_position(job, kJobRows);
     return {first > -length ? first : -length, first + kJobRows};
   }
 };
@@ -43,7 +43,7 @@ struct Slot {
   int rank;   // Among the jobs of that head of that sequence.
   Span span;  // Of that sequence.
 
-  [[nodiscard]] FREENORM_HOST_DEVICE bool has_job() const { return is_below(rank, span.tiles()); }
+  [[nodiscard]] FREENORM_HOST_DEVICE bool has_job() const { return is_below(rank, span.jobs()); }
 };
 
 struct JobList {

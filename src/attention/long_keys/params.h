@@ -13,8 +13,8 @@ struct LongKeysParams : AttentionParams {
   int* queue;  // Zeroed. See JobQueue.
   Band band;   // Its rows are the queries.
   int team_size;
-  int group;   // How many heads of q share one of k.
-  int tokens;  // Of q, in all.
+  int shared_heads;  // How many heads of q share one of k.
+  int tokens;        // Of q, in all.
 };
 
 struct LongKeysResults : AttentionForwardParams {

@@ -7,57 +7,100 @@
 
 namespace freenorm::detail {
 
-inline constexpr float kLog2E = 1.44269504F;
-
-// For a warp's 16 rows. Weights are relative to the greatest score so far. Exponents are to base 2.
+// For a warp's 16 rows. Each member is for the whole warp.
+//
+// A row's weights are relative to a peak, which follows its greatest score only when that is well
+// above it. So, as in FlashAttention-4, most blocks need no rescaling. What one row needs changes
+// no bit of another.
 class OnlineSoftmax {
  public:
-  // `rate` takes a score to an exponent, and is positive.
+  // `rate` takes a score to an exponent of 2, and is positive.
+  FREENORM_DEVICE explicit OnlineSoftmax(float rate) : rate_(rate) {}
+
   template <int kKeys>
-  FREENORM_DEVICE void weigh(Accumulator<kKeys>& scores, float rate) {
-    float2 chains[kHalves] = {scores.pairs[0][0], scores.pairs[0][1]};
-    scores.for_each([&](float2 pair, int, int half) {
-      chains[half] = {fmaxf(chains[half].x, pair.x), fmaxf(chains[half].y, pair.y)};
-    });
-#pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      float top = fmaxf(chains[half].x, chains[half].y);
-      top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, 2));
-      const float peak = fmaxf(peaks_.half[half], top * rate);
-      decays_.half[half] = exp2f(peaks_.half[half] - peak);
-      peaks_.half[half] = peak;
+  FREENORM_DEVICE void weigh(Accumulator<kKeys>& scores) {
+    const PerRow<float> tops = greatest(scores);
+    has_moved_ = __any_sync(kWholeWarp, passes(tops, 0) || passes(tops, 1));
+    if (has_moved_) {
+      move_peaks(tops);
+    }
+    if (__builtin_expect(has_pivots_, 0)) {
+      for_each_strip(scores,
+                     [&](Strip& strip, int) { strip = centered(strip, {pivot(0), pivot(1)}); });
     }
     scores.for_each([&](float2& pair, int, int half) {
-      const float shift = -peaks_.half[half];
-      pair = {exp2f(fmaf(pair.x, rate, shift)), exp2f(fmaf(pair.y, rate, shift))};
+      const float shift = shifts_.half[half];
+      pair = {exp2f(fmaf(pair.x, rate_, shift)), exp2f(fmaf(pair.y, rate_, shift))};
     });
     const PerRow<float> sums =
         lane_sums(scores, [](float sum, float weight) { return sum + weight; });
-#pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      sums_.half[half] = fmaf(sums_.half[half], decays_.half[half], sums.half[half]);
-    }
+    sums_ = {sums_.half[0] + sums.half[0], sums_.half[1] + sums.half[1]};
   }
 
   // Brings a sum over the earlier blocks to the scale of the latest.
   template <int kSize>
   FREENORM_DEVICE void rescale(Accumulator<kSize>& rows) const {
-    scale_rows(rows, decays_);
+    if (has_moved_) {
+      scale_rows(rows, decays_);
+    }
   }
 
-  // Divides by the sum of the weights. Returns the logarithm of that for the lane's own row.
+  // Divides by the sum of the weights. Returns log2 of the sum of the own row's exponentials.
   template <int kSize>
   FREENORM_DEVICE float finish(Accumulator<kSize>& rows) const {
     const float sum = own_row_sum(sums_);
     scale_rows(rows, sum > 0 ? __fdividef(1, sum) : 0);
-    return peaks_.own() + __log2f(sum);
+    return fmaf(peaks_.own(), rate_, __log2f(sum));
   }
 
  private:
+  // Both are exponents. The slack is small, so that a score that dominates its row is mostly the
+  // peak, whose weight rounds exactly.
+  static constexpr float kSlack = 4;
+  static constexpr float kLargePeak = 1024;
+
+  template <int kKeys>
+  static FREENORM_DEVICE PerRow<float> greatest(Accumulator<kKeys>& scores) {
+    float2 chains[kHalves] = {scores.pairs[0][0], scores.pairs[0][1]};
+    scores.for_each([&](float2 pair, int, int half) {
+      chains[half] = {fmaxf(chains[half].x, pair.x), fmaxf(chains[half].y, pair.y)};
+    });
+    const auto over_quad = [](float2 chain) {
+      float top = fmaxf(chain.x, chain.y);
+      top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, 1));
+      return fmaxf(top, __shfl_xor_sync(kWholeWarp, top, 2));
+    };
+    return {over_quad(chains[0]), over_quad(chains[1])};
+  }
+
+  [[nodiscard]] FREENORM_DEVICE bool passes(PerRow<float> tops, int half) const {
+    return (tops.half[half] - peaks_.half[half]) * rate_ > kSlack;
+  }
+
+  // A large peak is subtracted first, since the rounding of its exponent would show.
+  [[nodiscard]] FREENORM_DEVICE float pivot(int half) const {
+    return fabsf(peaks_.half[half] * rate_) > kLargePeak ? peaks_.half[half] : 0;
+  }
+
+  FREENORM_DEVICE void move_peaks(PerRow<float> tops) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const float peak = passes(tops, half) ? tops.half[half] : peaks_.half[half];
+      decays_.half[half] = exp2f((peaks_.half[half] - peak) * rate_);
+      sums_.half[half] *= decays_.half[half];
+      peaks_.half[half] = peak;
+      shifts_.half[half] = (pivot(half) - peak) * rate_;
+    }
+    has_pivots_ = __any_sync(kWholeWarp, pivot(0) != 0 || pivot(1) != 0);
+  }
+
+  float rate_;
   PerRow<float> peaks_{-FLT_MAX, -FLT_MAX};  // Finite, so that a hidden score gives no NaN.
+  PerRow<float> shifts_{};
   PerRow<float> decays_{};
-  PerRow<float> sums_{};  // The lane's share.
+  PerRow<float> sums_{};    // The lane's share.
+  bool has_moved_ = false;  // In the latest block.
+  bool has_pivots_ = false;
 };
 
 }  // namespace freenorm::detail

@@ -110,7 +110,7 @@ TEST(Span, LaysItsTilesFromTheEndOfItsSequence) {
   for (const int length : {0, 1, 127, 128, 129, 1025}) {
     const Span span{0, 0, length};
     int reached = 0;
-    for (int tile = 0; tile < span.tiles(); ++tile) {
+    for (int tile = 0; tile < span.jobs(); ++tile) {
       const Range positions = span.positions(tile);
       ASSERT_EQ(positions.end, reached);
       ASSERT_EQ(positions.size(), std::min(kJobRows, length + reached));
