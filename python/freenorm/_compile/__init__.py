@@ -1,0 +1,7 @@
+"""The backend of `torch.compile`. It rewrites Dynamo's graph, and hands that to Inductor.
+
+Dynamo's graph comes before autograd, so the operations that replace its nodes bring their own
+backward passes. It also comes before autocast and functionalization, which `hazards` allows for.
+
+Only `registration` and `report` are imported with the package: the rest loads Dynamo and SymPy.
+"""

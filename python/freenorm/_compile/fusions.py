@@ -1,0 +1,160 @@
+"""Lists the calls of our functions that could replace a norm, best first.
+
+A linear layer before the norm is preferred to one after it. Its GEMM takes in the residual sum as
+well, which would otherwise be a kernel of its own, and its backward pass need not normalize again.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from freenorm._compile import nodes, sizes
+from freenorm._compile.activations import activation_after
+from freenorm._compile.linears import Linear, Linears
+from freenorm._compile.nodes import value
+from freenorm._compile.norms import Norm
+from freenorm._linear_norm import linear_norm
+from freenorm._linear_norm_linear import linear_norm_linear
+from freenorm._norm_linear import norm_linear
+from freenorm._norm_mlp import norm_mlp
+
+_WIDTH_MULTIPLE = 8  # TMA needs rows of 16 bytes.
+
+
+@dataclass
+class Fusion:
+    """A call, with nodes for its tensors, and the nodes that its results stand for."""
+
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+    outputs: list[Node]
+    linears: list[Linear]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.linears[0].dtype
+
+    @property
+    def inputs(self) -> set[Node]:
+        return {leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, Node)}
+
+    def replaced(self) -> set[Node]:
+        """Every node from the inputs to the outputs, but for those that only give a size."""
+        inputs, found, waiting = self.inputs, set(), list(self.outputs)
+        while waiting:
+            node = waiting.pop()
+            if node in found or node in inputs or not nodes.is_tensor(node):
+                continue
+            found.add(node)
+            waiting += nodes.value_inputs(node)
+        return found
+
+
+class Sum(NamedTuple):
+    """A norm's input that is `linear + residual`, or just `linear`."""
+
+    linear: Linear
+    residual: Node | None
+
+
+def sums_before(norm: Norm, linears: Linears) -> list[Sum]:
+    total = norm.x
+    if linear := linears.making(total):
+        return [Sum(linear, None)]
+    while (source := nodes.unchanged_input(total)) and len(source.users) == 1:
+        total = source
+    shape = value(total).shape
+    return [
+        Sum(linear, residual)
+        for term, residual in nodes.either_order(total, "add")
+        if nodes.has_shape(term, shape) and nodes.has_shape(residual, shape)
+        if term is not residual and (linear := linears.making(term))
+    ]
+
+
+def _with_sum(fusion: Fusion, norm: Norm, found: Sum) -> Fusion:
+    """Adds the residual, and returns the norm's input too if anything else needs that."""
+    fusion.arguments |= {"x": found.linear.x, "residual": found.residual, **norm.arguments()}
+    if not fusion.replaced().issuperset(norm.x.users):
+        fusion.arguments["return_sum"] = True
+        fusion.outputs.append(norm.x)
+    return fusion
+
+
+def _parameters(linear: Linear, prefix: str = "", suffix: str = "") -> dict[str, Any]:
+    return {f"{prefix}weight{suffix}": linear.weight, f"{prefix}bias{suffix}": linear.bias}
+
+
+def _is_aligned(linear: Linear) -> bool:
+    """A plan covers only the first of two GEMMs. Inductor can pad a second that ours refuses."""
+    width = sizes.traced(value(linear.output).shape[-1])
+    return width is not None and width % _WIDTH_MULTIPLE == 0
+
+
+def with_linear_before(norm: Norm, linears: Linears, reserved: set[Linear]) -> Iterator[Fusion]:
+    """The `reserved` layers precede norms, and are left for those."""
+    readers = linears.reading(norm.output)
+    for found in sums_before(norm, linears):
+        first = found.linear
+        if len(readers) == 1 and (second := readers[0]) not in reserved and _is_aligned(second):
+            name, output = activation_after(second.output)
+            both = _parameters(first, suffix="1") | _parameters(second, suffix="2")
+            both["activation"] = name
+            fusion = Fusion(linear_norm_linear, both, [output], [first, second])
+            yield _with_sum(fusion, norm, found)
+        user = nodes.sole_user(norm.output)
+        term = nodes.other_operand(user, "add", norm.output)
+        if user and nodes.has_shape(term, value(norm.output).shape) and term is not norm.x:
+            added = _parameters(first) | {"post_residual": term}
+            yield _with_sum(Fusion(linear_norm, added, [user], [first]), norm, found)
+        fusion = Fusion(linear_norm, _parameters(first), [norm.output], [first])
+        yield _with_sum(fusion, norm, found)
+
+
+def _hidden_layers(readers: list[Linear]) -> Iterator[tuple[dict[str, Any], Node]]:
+    """The first half of an MLP, as arguments of `norm_mlp`, and its result."""
+    if len(readers) == 1:
+        name, output = activation_after(readers[0].output)
+        yield _parameters(readers[0], "up_") | {"activation": name}, output
+    for gate, up in (readers, readers[::-1]) if len(readers) == 2 else ():
+        name, output = activation_after(gate.output)
+        product = nodes.sole_user(output)
+        if product and nodes.other_operand(product, "mul", output) is up.output:
+            yield (
+                _parameters(gate, "gate_") | _parameters(up, "up_") | {"activation": name},
+                product,
+            )
+
+
+def _mlps(norm: Norm, readers: list[Linear], linears: Linears) -> Iterator[Fusion]:
+    for first_half, hidden in _hidden_layers(readers):
+        downs = linears.reading(hidden)
+        if len(downs) != 1 or first_half["activation"] is None:
+            continue
+        (down,) = downs
+        call = {"x": norm.x} | first_half | _parameters(down, "down_") | norm.arguments()
+        user = nodes.sole_user(down.output)
+        if user and nodes.other_operand(user, "add", down.output) is norm.x:
+            yield Fusion(norm_mlp, call | {"add_input": True}, [user], [*readers, down])
+        yield Fusion(norm_mlp, call | {"add_input": False}, [down.output], [*readers, down])
+
+
+def with_linears_after(norm: Norm, linears: Linears) -> Iterator[Fusion]:
+    readers = linears.reading(norm.output)
+    if not readers:
+        return
+    yield from _mlps(norm, readers, linears)
+    name, outputs = None, [linear.output for linear in readers]
+    if len(readers) == 1:
+        name, outputs[0] = activation_after(outputs[0])
+    call = {
+        "x": norm.x,
+        "weight": [linear.weight for linear in readers],
+        "bias": [linear.bias for linear in readers],
+        "activation": name,
+    }
+    yield Fusion(norm_linear, call | norm.arguments(), outputs, readers)

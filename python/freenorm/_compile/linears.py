@@ -1,0 +1,119 @@
+"""Finds linear layers: products with a matrix, with any bias and the views around them."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from freenorm._compile import nodes
+from freenorm._compile.nodes import arguments, value
+
+
+class Weight(NamedTuple):
+    """`[out, in]`, or if `transposed` the `[in, out]` of GPT-2."""
+
+    node: Node
+    transposed: bool
+
+
+@dataclass(eq=False)
+class Linear:
+    x: Node
+    weight: Weight
+    bias: Node | None
+    output: Node  # With the leading dimensions of x.
+    entry: Node  # The user of x that belongs to this layer.
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Under autocast, not that of its operands."""
+        dtype: torch.dtype = value(self.output).dtype
+        return dtype
+
+
+def _weight(node: Any, transposed: bool) -> Weight:
+    source = nodes.first_input(node)
+    if source is not None and nodes.operation(node) in ("t", "T", "mT"):
+        return _weight(source, not transposed)
+    return Weight(node, transposed)
+
+
+def _product(node: Node) -> tuple[Any, Weight, Any] | None:
+    """The input, the weight and the bias."""
+    if found := arguments(node, "linear", "input", "weight", "bias"):
+        return found[0], _weight(found[1], False), found[2]
+    if found := arguments(node, "addmm", "input", "mat1", "mat2"):
+        return found[1], _weight(found[2], True), found[0]
+    if found := arguments(node, "matmul", "input", "other"):
+        return found[0], _weight(found[1], True), None
+    return None
+
+
+def _chain(node: Node, step: Callable[[Node], Node | None]) -> list[Node]:
+    chain = [node]
+    while following := step(chain[-1]):
+        chain.append(following)
+    return chain
+
+
+def _outputs(
+    product: Node, bias: Node | None, boundaries: Collection[Node]
+) -> tuple[list[Node], Node | None]:
+    """The nodes that hold the layer's result, and its bias, which may be added separately."""
+
+    def view_after(node: Node) -> Node | None:
+        user = nodes.sole_user(node)
+        return user if node not in boundaries and nodes.same_rows_input(user) is node else None
+
+    outputs = _chain(product, view_after)
+    user = nodes.sole_user(outputs[-1])
+    term = nodes.other_operand(user, "add", outputs[-1])
+    is_bias = nodes.has_shape(term, value(product).shape[-1:])
+    if user and bias is None and is_bias and value(user).dtype == value(product).dtype:
+        return _chain(user, view_after), term
+    return outputs, bias
+
+
+def _linear(product: Node, boundaries: Collection[Node]) -> Linear | None:
+    found = _product(product)
+    if found is None:
+        return None
+    operand, weight, bias = found
+    if not nodes.is_tensor(operand) or not nodes.is_tensor(weight.node):
+        return None
+    if value(weight.node).dim() != 2:
+        return None
+    if bias is not None and not nodes.has_shape(bias, value(product).shape[-1:]):
+        return None
+
+    def view_before(node: Node) -> Node | None:
+        is_ours = len(node.users) == 1 and node not in boundaries
+        return nodes.same_rows_input(node) if is_ours else None
+
+    inputs = _chain(operand, view_before)
+    outputs, bias = _outputs(product, bias, boundaries)
+    for x, entry in reversed(list(zip(inputs, [product, *inputs], strict=False))):
+        for output in reversed(outputs):
+            if nodes.are_equal(value(x).shape[:-1], value(output).shape[:-1]):
+                return Linear(x, weight, bias, output, entry)
+    return None
+
+
+class Linears:
+    """All those of a graph. None reaches past any of the `boundaries`."""
+
+    def __init__(self, graph: Graph, boundaries: Collection[Node]) -> None:
+        found = [linear for node in graph.nodes if (linear := _linear(node, boundaries))]
+        self._by_output = {linear.output: linear for linear in found}
+        self._by_entry = {(linear.x, linear.entry): linear for linear in found}
+
+    def making(self, node: Node) -> Linear | None:
+        return self._by_output.get(node)
+
+    def reading(self, node: Node) -> list[Linear]:
+        """The layers whose input it is. Empty unless they are all of its users."""
+        keys = [(node, user) for user in node.users]
+        is_theirs = all(key in self._by_entry for key in keys)
+        return [self._by_entry[key] for key in keys] if is_theirs else []

@@ -1,0 +1,41 @@
+"""Asks the planner about a fusion, from the sizes of the call that is being compiled."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from freenorm._compile import sizes
+from freenorm._compile.fusions import Fusion
+from freenorm._compile.linears import Weight
+from freenorm._compile.nodes import value
+from freenorm._explain import explain
+from freenorm._plan import Plan, pytorch_plan
+from freenorm._reference import without_autocast
+
+
+def _stand_in(argument: Any, dtype: torch.dtype, is_factor: bool) -> Any:
+    """A real tensor of one element, expanded. A matmul's factors are already cast to `dtype`."""
+    if isinstance(argument, list):
+        return [_stand_in(each, dtype, is_factor) for each in argument]
+    if isinstance(argument, Weight):
+        weight = _stand_in(argument.node, dtype, is_factor=True)
+        return weight.T if argument.transposed else weight
+    if not isinstance(argument, Node):
+        return sizes.traced(argument)
+    fake = value(argument)
+    element = torch.empty((), dtype=dtype if is_factor else fake.dtype, device=fake.device)
+    return element.expand(sizes.traced_sizes(fake.shape))
+
+
+def plan(fusion: Fusion) -> Plan:
+    """A call that our function would refuse is not fused either."""
+    call = {
+        name: _stand_in(argument, fusion.dtype, is_factor=name == "x")
+        for name, argument in fusion.arguments.items()
+    }
+    try:
+        with without_autocast(call["x"].device):
+            return explain(fusion.function, **call)
+    except (TypeError, ValueError) as error:
+        return pytorch_plan(str(error))

@@ -1,0 +1,50 @@
+"""Handles symbolic sizes without adding guards."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from freenorm._compile.nodes import operation, value
+
+_SIZE_QUERIES = ("size", "shape", "getitem")
+
+
+def traced(number: Any) -> Any:
+    """A number's value in the call that is being compiled, or None if it depends on data."""
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
+
+
+def traced_sizes(sizes: Sequence[Any]) -> list[Any]:
+    return [traced(size) for size in sizes]
+
+
+def _replace_uses(node: Node, replacement: Any) -> None:
+    for user in list(node.users):
+        user.args, user.kwargs = map_arg(
+            (user.args, user.kwargs), lambda each: replacement if each is node else each
+        )
+
+
+def resolve_numbers(graph: Graph) -> None:
+    """Takes each symbolic number from its first source, or as a constant once it has become one.
+
+    A tensor that was only asked for its size then has no user to keep it alive.
+    """
+    sources: dict[Any, Node] = {}
+    for node in graph.nodes:
+        number = value(node)
+        if not isinstance(number, torch.SymInt | torch.SymFloat):
+            continue
+        expression = number.node.expr
+        if expression.is_number:
+            kind = int if isinstance(number, torch.SymInt) else float
+            _replace_uses(node, kind(expression))
+        elif sources.setdefault(expression, node) is not node:
+            _replace_uses(node, sources[expression])
+    for node in reversed(graph.nodes):
+        is_size = isinstance(value(node), int | torch.SymInt | torch.Size)
+        if is_size and not node.users and operation(node) in _SIZE_QUERIES:
+            graph.erase_node(node)

@@ -1,0 +1,116 @@
+"""The backend's registration, its report, its questions to the planner, and Inductor after it."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import freenorm
+from compile_support import (
+    WIDTH,
+    Block,
+    check,
+    functions,
+    pretend_planner,
+    replace_inductor,
+    rows,
+)
+from runtime_support import assert_passes_in_a_fresh_process
+
+pytest_plugins = ["compile_fixtures"]
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+def test_importing_the_package_registers_the_backend_and_loads_no_dynamo():
+    assert_passes_in_a_fresh_process(
+        "import sys, torch, freenorm\n"
+        "assert 'torch._dynamo' not in sys.modules and 'sympy' not in sys.modules\n"
+        "torch.compile(torch.neg, backend='freenorm')"
+    )
+
+
+def test_the_entry_point_needs_no_import(tmp_path, monkeypatch):
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    (target,) = re.findall(r'torch_dynamo_backends\]\nfreenorm = "(.*)"', project)
+    metadata = tmp_path / "freenorm-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: freenorm\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(f"[torch_dynamo_backends]\nfreenorm = {target}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert_passes_in_a_fresh_process("import torch; torch.compile(torch.neg, backend='freenorm')")
+
+
+def both_sides(m, x):
+    return m.b(m.norm(m.a(x)))
+
+
+def test_without_kernels_nothing_is_fused_and_the_report_says_why(monkeypatch):
+    replace_inductor(monkeypatch, "eager")
+    report = check(Block(lambda m, x: m.rms(m.b(m.norm(x)).cos())), rows())
+    assert str(report).splitlines() == [
+        "fused 0 of 2 norms",
+        "  norm: left: as norm_linear, the tensors are not on an NVIDIA GPU",
+        "  rms: left: no linear layer makes its input, and its result does not go only to linear"
+        " layers",
+    ]
+
+
+def test_a_report_holds_only_what_was_compiled_inside_its_block(graphs):
+    with freenorm.record_fusions() as outer:
+        inner = check(Block(both_sides), rows())
+    check(Block(lambda m, x: m.rms(x)), rows())
+    assert (
+        str(outer) == str(inner) == "fused 1 of 1 norms\n  norm: linear_norm_linear: it is faster"
+    )
+
+
+@pytest.mark.parametrize(
+    ("accepted", "function"),
+    [("linear_norm", "linear_norm_linear"), ("norm_linear", "norm_linear"), (None, None)],
+)
+def test_only_what_the_planner_accepts_is_fused(accepted, function, monkeypatch):
+    def accepts(operator, x):
+        assert x.shape == (3, 5, WIDTH)
+        assert x.untyped_storage().nbytes() == x.element_size()
+        return operator == accepted
+
+    replace_inductor(monkeypatch, "eager")
+    with pretend_planner(monkeypatch, accepts):
+        report = check(Block(both_sides), rows(3, 5), dynamic=True)
+    assert functions(report) == [function]
+    assert all("it is slower" in decision.reason for decision in report.left)
+
+
+def test_modes_and_options_reach_inductor(monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        torch._TorchCompileInductorWrapper,
+        "__call__",
+        lambda self, module, inputs: seen.append(self.config) or module,
+    )
+    for settings in ({"mode": "reduce-overhead"}, {"options": {"max-autotune": True}}):
+        check(Block(both_sides), rows(), **settings)
+    assert seen[0]["triton.cudagraphs"]
+    assert seen[1]["max_autotune"]
+    with pytest.raises(RuntimeError, match="no_such_option"):
+        check(Block(both_sides), rows(), options={"no_such_option": 1})
+
+
+# Spares the C++ compiler its probes of the CPU, and ATen's vector headers.
+SCALAR_CODE = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+
+
+def transformer_like(m, x):
+    x = x + m.b(F.gelu(m.a(m.rms(x))))
+    return m.c(m.norm(x)) + x
+
+
+def test_inductor_compiles_the_rewritten_graph(planner):
+    model = Block(transformer_like)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        report = check(model, rows(), dynamic=True, options=SCALAR_CODE)
+    assert functions(report) == ["norm_linear", "linear_norm_linear"]
+    ran = {event.name for event in profile.events()}
+    assert {"freenorm::_norm_linear", "freenorm::_linear_norm_backward"} <= ran
