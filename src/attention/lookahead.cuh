@@ -13,8 +13,8 @@
 namespace freenorm::detail {
 
 template <class Queries>
-using ForwardExchange =
-    RowExchange<Queries::kGroups * kTileRows, Queries::kSize, 4, kForwardMessages>;
+using ForwardExchange = RowExchange<Queries::kGroups * kTileRows, Queries::kSize,
+                                    Queries::kPeersAtOnce, kForwardMessages>;
 
 // What the four lanes of a quad find, in their order.
 struct alignas(16) QuadScalings {

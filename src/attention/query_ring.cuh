@@ -12,6 +12,8 @@ template <int kSize_, int kGroups_, int kStages, class Ticket_>
 struct QueryRing {
   static constexpr int kSize = kSize_;
   static constexpr int kGroups = kGroups_;
+  // Whose statistics a lane awaits together. With three warpgroups, registers are short.
+  static constexpr int kPeersAtOnce = kGroups > 2 ? 4 : 8;
   using Ticket = Ticket_;
   using Tiles = std::byte[kStages][HeadShape<kSize>::kTileBytes];
 

@@ -4,7 +4,7 @@
 #include <cooperative_groups.h>
 
 #include "attention/head_norms.cuh"
-#include "attention/token_writer.cuh"
+#include "attention/padding.cuh"
 #include "norm/row_exchange.cuh"
 
 namespace freenorm::detail {

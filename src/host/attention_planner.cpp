@@ -41,7 +41,7 @@ void require_readable(const char* name, const std::optional<View>& view) {
 void require_kernel(const AttentionInputs& inputs, const DeviceFacts& device) {
   const ConstHeads& q = inputs.q;
   require_supported(device.is_hopper(), "the attention kernel needs a Hopper GPU");
-  require_supported(q.head_size == kBoxEdge || q.head_size == 2 * kBoxEdge, "the head size is ",
+  require_supported(q.head_size == kSmallHead || q.head_size == kLargeHead, "the head size is ",
                     q.head_size, "; the attention kernel needs 64 or 128");
   require_supported(q.heads > 0, "there are 0 heads; the attention kernel needs at least 1");
   require_readable("q", std::optional(q));

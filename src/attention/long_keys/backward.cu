@@ -2,24 +2,23 @@
 //
 // A CTA has a block of keys, and takes a step for each tile of queries that sees it. The products
 // are those of the short-KV kernel, but here the gradient of n is only a part, which is added to
-// sums in global memory. That product needs both warpgroups' scores, so it comes a step late: they
-// need not meet, and one computes while the tensor cores serve the other.
+// sums in global memory.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "attention/long_keys/backward_feed.cuh"
+#include "attention/long_keys/backward_parts.cuh"
 #include "attention/long_keys/kinds.cuh"
-#include "attention/long_keys/mask.cuh"
+#include "attention/padding.cuh"
 #include "attention/score_activation.h"
 #include "attention/token_writer.cuh"
 
 namespace freenorm::detail {
 namespace {
 
-// One warp's 16 keys, and in the gradient of n its 16 rows.
+// One warp's 16 keys.
 template <class Element, int kSize, bool kSoftmax>
 class BlockOwner {
   using Keys = KeyBlock<Element, kSize>;
-  using Boxes = GradientBoxes<kSize>;
 
  public:
   FREENORM_DEVICE BlockOwner(const LongKeysParams& params, const LongKeysGradients& grads,
@@ -27,6 +26,7 @@ class BlockOwner {
       : params_(params),
         grads_(grads),
         buffers_(buffers),
+        parts_(buffers, grads.needs_grad_n, warp),
         warp_(warp),
         group_(warp / kWarpsPerGroup) {}
 
@@ -39,41 +39,23 @@ class BlockOwner {
       if (job.steps > 0) {
         differentiate(job);
       }
-      sum_ring().wait_until_empty(sums_);  // Guards the panel.
-      store(grads_.grad_v, job, grad_v_);
-      store(grads_.grad_k, job, grad_k_);
+      const Panel<Element> panel = parts_.borrow_panel();
+      store(grads_.grad_v, job, grad_v_, panel);
+      store(grads_.grad_k, job, grad_k_, panel);
     });
   }
 
  private:
-  // What is left to do of the step before.
-  struct Debt {
-    bool is_due = false;
-    bool has_box = false;
-    int first_row = 0;
-  };
-
-  [[nodiscard]] FREENORM_DEVICE int first_row() const { return warp_ % kWarpsPerGroup * kWarpRows; }
-  [[nodiscard]] FREENORM_DEVICE DealtRing<1, 1>& sum_ring() const {
-    return buffers_.sum_rings[group_];
-  }
-  [[nodiscard]] FREENORM_DEVICE std::byte* sum_panel(int box) const {
-    return buffers_.grad_n[group_][box] + first_row() * kLineBytes;
-  }
-
   FREENORM_DEVICE void differentiate(const BlockJob& job) {
     buffers_.block_ring.wait_until_full(blocks_);
-    Debt debt;
     job.for_each_step(params_.shared_heads, [&](const Step& step) FREENORM_INLINE_LAMBDA {
-      take_step(job, step, debt);
-      debt = {grads_.needs_grad_n, grads_.needs_grad_n && Boxes::has_one(group_, step),
-              job.queries.length + step.position};
+      take_step(job, step);
       ++steps_;
     });
-    pay(debt, [] {}, [&] { buffers_.block_ring.release(blocks_++); });
+    parts_.finish_job(steps_ - 1, [&] { buffers_.block_ring.release(blocks_++); });
   }
 
-  FREENORM_DEVICE void take_step(const BlockJob& job, const Step& step, const Debt& debt) {
+  FREENORM_DEVICE void take_step(const BlockJob& job, const Step& step) {
     buffers_.tile_ring.wait_until_full(steps_);
     const std::uint32_t stage = buffers_.tile_ring.stage_of(steps_);
     const auto& tile = buffers_.tiles[stage];
@@ -86,21 +68,10 @@ class BlockOwner {
     mask(scores, gradient, job, step);
     const PackedSquare weights = pack<Element>(scores);
     const PackedSquare grad_scores = pack<Element>(gradient);
-    if (grads_.needs_grad_n) {
-      buffers_.score_ring.wait_until_empty(steps_);
-      Panel<Element>(buffers_.grad_scores[buffers_.score_ring.stage_of(steps_)][warp_])
-          .write_all(grad_scores);
-    }
-    pay<2>(
-        debt,
-        [&] {
-          start_adding(grads_.grad_v, grad_v_, weights, tile.grad_z);
-          start_adding(grads_.grad_k, grad_k_, grad_scores, tile.n);
-        },
-        [] {});
-    if (grads_.needs_grad_n) {
-      buffers_.score_ring.publish(steps_);
-    }
+    parts_.template take_step<2>(job, step, steps_, grad_scores, [&] {
+      start_adding(grads_.grad_v, grad_v_, weights, tile.grad_z);
+      start_adding(grads_.grad_k, grad_k_, grad_scores, tile.n);
+    });
     wait_for_multiplies(grad_v_);
     pin(grad_k_);
     buffers_.tile_ring.release(steps_);
@@ -162,44 +133,10 @@ class BlockOwner {
     result.data != nullptr ? Keys::start_adding(total, a, tile, true) : start_nothing();
   }
 
-  // The product is followed by the `kOthers` that `start_others` begins, and `on_finish` is called
-  // when it is over. This also hands the scores' gradient to the tensor cores.
-  template <int kOthers = 0, class Start, class Finish>
-  FREENORM_DEVICE void pay(const Debt& debt, Start start_others, Finish on_finish) {
-    if (!debt.has_box) {
-      start_others();
-      on_finish();
-      buffers_.score_ring.release(steps_ - 1, debt.is_due);
-      hand_to_copy_engine();
-      return;
-    }
-    Square grad_n = {};
-    buffers_.score_ring.wait_until_full(steps_ - 1);
-    Keys::start_grad_n(grad_n, buffers_.grad_scores[buffers_.score_ring.stage_of(steps_ - 1)][0],
-                       buffers_.k, Boxes::of(group_), false);
-    start_others();
-    sum_ring().wait_until_empty(sums_);
-    wait_for_multiplies<kOthers>(grad_n);
-    on_finish();
-    buffers_.score_ring.release(steps_ - 1);
-    if (debt.first_row < 0) {  // Those rows are another sequence's, and a key may be NaN.
-      LaneMask([&](int row) {
-        return Range{0, debt.first_row + first_row() + row < 0 ? 0 : kBoxEdge};
-      }).hide(grad_n, 0);
-    }
-    constexpr int kGroups = Panel<float>::kGroups;
-    for_each_strip(grad_n, [&](Strip& strip, int group) {
-      Panel<float>(sum_panel(group / kGroups)).write_interleaved(strip, group % kGroups);
-    });
-    hand_to_copy_engine();
-    sum_ring().publish(sums_++);
-  }
-
   FREENORM_DEVICE void store(const Heads& result, const BlockJob& job,
-                             const Accumulator<kSize>& total) const {
+                             const Accumulator<kSize>& total, Panel<Element> panel) const {
     if (result.data != nullptr) {
-      RowWriter<Element>(result, job.corner(warp_ * kWarpRows), job.keys.length,
-                         Panel<Element>(sum_panel(0)))
+      RowWriter<Element>(result, job.corner(warp_ * kWarpRows), job.keys.length, panel)
           .store(total);
     }
   }
@@ -207,11 +144,11 @@ class BlockOwner {
   const LongKeysParams& params_;
   const LongKeysGradients& grads_;
   BackwardBuffers<kSize>& buffers_;
+  GradientParts<Element, kSize> parts_;
   int warp_;
   int group_;
-  std::uint32_t blocks_ = 0;  // These three count the turns at the rings.
+  std::uint32_t blocks_ = 0;  // These two count the turns at the rings.
   std::uint32_t steps_ = 0;
-  std::uint32_t sums_ = 0;
   Accumulator<kSize> grad_k_;
   Accumulator<kSize> grad_v_;
 };

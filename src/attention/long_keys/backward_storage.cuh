@@ -68,7 +68,7 @@ struct TileTerms {
 template <int kSize>
 struct BackwardBuffers {
   // The warpgroups may be up to a step apart, and a third tile is on its way.
-  static constexpr int kTileStages = kSize > kBoxEdge ? 3 : 4;
+  static constexpr int kTileStages = kSize == kLargeHead ? 3 : 4;
   static constexpr int kScoreStages = 2;
 
   struct Tile {
@@ -103,6 +103,6 @@ struct BackwardBuffers {
     }
   }
 };
-static_assert(sizeof(BackwardBuffers<2 * kBoxEdge>) <= kMaxSharedBytes);
+static_assert(sizeof(BackwardBuffers<kLargeHead>) <= kMaxSharedBytes);
 
 }  // namespace freenorm::detail

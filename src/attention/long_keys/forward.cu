@@ -27,7 +27,7 @@ struct ForwardStorage {
   typename Exchange::Box mailbox;
   HeadNormStorage<kSize> norms;
 };
-static_assert(sizeof(ForwardStorage<2 * kBoxEdge>) <= kMaxSharedBytes);
+static_assert(sizeof(ForwardStorage<kLargeHead>) <= kMaxSharedBytes);
 
 // One warp's 16 rows of its warpgroup's tiles.
 template <class Element, int kSize, bool kSoftmax>

@@ -14,8 +14,8 @@ AttentionKernel with_kind(LongKeysKind kind, Kernel kernel) {
                         : kernel.template operator()<Element, kSize, false>();
   };
   const auto of_element = [&]<class Element>() {
-    return kind.head_size == kBoxEdge ? of_shape.template operator()<Element, kBoxEdge>()
-                                      : of_shape.template operator()<Element, 2 * kBoxEdge>();
+    return kind.head_size == kSmallHead ? of_shape.template operator()<Element, kSmallHead>()
+                                        : of_shape.template operator()<Element, kLargeHead>();
   };
   return kind.dtype == DType::kBFloat16 ? of_element.template operator()<BFloat16>()
                                         : of_element.template operator()<Float16>();

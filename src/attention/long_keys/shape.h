@@ -5,6 +5,9 @@
 
 namespace freenorm::detail {
 
+inline constexpr int kSmallHead = kBoxEdge;
+inline constexpr int kLargeHead = 2 * kBoxEdge;
+
 // Two warpgroups compute. Forward, each has a tile of queries; backward, half of a block of keys.
 inline constexpr int kJobGroups = 2;
 inline constexpr int kJobWarps = kJobGroups * kWarpsPerGroup;

@@ -1,0 +1,114 @@
+// How the backward kernel's computing warps find a block's part of the gradient of n, and pass it
+// to their adder.
+//
+// The product needs both warpgroups' scores, so it comes a step late. Then they need not meet, and
+// one computes while the tensor cores serve the other.
+#pragma once
+
+#include "attention/key_block.cuh"
+#include "attention/long_keys/backward_storage.cuh"
+#include "attention/long_keys/mask.cuh"
+#include "hopper/panel.cuh"
+
+namespace freenorm::detail {
+
+// Each member is for a whole warp, which has 16 keys, and in the product 16 rows.
+template <class Element, int kSize>
+class GradientParts {
+  using Boxes = GradientBoxes<kSize>;
+
+ public:
+  FREENORM_DEVICE GradientParts(BackwardBuffers<kSize>& buffers, bool are_wanted, int warp)
+      : buffers_(buffers), are_wanted_(are_wanted), warp_(warp), group_(warp / kWarpsPerGroup) {}
+
+  // Shares a step's gradient of the scores, and passes on the part of the step before. That work
+  // runs under the `kOthers` batches that `start_others` begins, which may outlast it.
+  template <int kOthers, class Start>
+  FREENORM_DEVICE void take_step(const BlockJob& job, const Step& step, std::uint32_t turn,
+                                 const PackedSquare& grad_scores, Start start_others) {
+    if (are_wanted_) {
+      buffers_.score_ring.wait_until_empty(turn);
+      Panel<Element>(scores_of(turn)[warp_]).write_all(grad_scores);
+    }
+    complete<kOthers>(turn - 1, start_others, [] {});  // Its fence also covers that write.
+    if (are_wanted_) {
+      buffers_.score_ring.publish(turn);
+    }
+    last_ = {are_wanted_, are_wanted_ && Boxes::has_one(group_, step),
+             job.queries.length + step.position};
+  }
+
+  // After a job's last step, which had this turn. Calls `release_keys` as soon as it can.
+  template <class Release>
+  FREENORM_DEVICE void finish_job(std::uint32_t turn, Release release_keys) {
+    complete<0>(turn, [] {}, release_keys);
+    last_ = {};
+  }
+
+  // One that the warp may use until its next step.
+  [[nodiscard]] FREENORM_DEVICE Panel<Element> borrow_panel() const {
+    ring().wait_until_empty(parts_);
+    return Panel<Element>(panel(0));
+  }
+
+ private:
+  struct LastStep {
+    bool has_scores = false;
+    bool has_box = false;  // For this warpgroup.
+    int first_row = 0;
+  };
+
+  [[nodiscard]] FREENORM_DEVICE int first_row() const { return warp_ % kWarpsPerGroup * kWarpRows; }
+  [[nodiscard]] FREENORM_DEVICE auto& ring() const { return buffers_.sum_rings[group_]; }
+  [[nodiscard]] FREENORM_DEVICE auto& scores_of(std::uint32_t turn) const {
+    return buffers_.grad_scores[buffers_.score_ring.stage_of(turn)];
+  }
+  [[nodiscard]] FREENORM_DEVICE std::byte* panel(int box) const {
+    return buffers_.grad_n[group_][box] + first_row() * kLineBytes;
+  }
+
+  // The branches stay apart up to the end, or the accumulator would need initial values.
+  template <int kOthers, class Start, class Done>
+  FREENORM_DEVICE void complete(std::uint32_t turn, Start start_others, Done when_multiplied) {
+    if (!last_.has_box) {
+      start_others();
+      when_multiplied();
+      buffers_.score_ring.release(turn, last_.has_scores);
+      hand_to_copy_engine();  // Here, to the tensor cores.
+      return;
+    }
+    Square part = {};
+    buffers_.score_ring.wait_until_full(turn);
+    KeyBlock<Element, kSize>::start_grad_n(part, scores_of(turn)[0], buffers_.k, Boxes::of(group_),
+                                           false);
+    start_others();
+    ring().wait_until_empty(parts_);
+    wait_for_multiplies<kOthers>(part);
+    when_multiplied();
+    buffers_.score_ring.release(turn);
+    pass_on(part);
+  }
+
+  FREENORM_DEVICE void pass_on(Square& part) {
+    if (last_.first_row < 0) {  // Those rows are another sequence's, and a key may be NaN.
+      LaneMask([&](int row) {
+        return Range{0, last_.first_row + first_row() + row < 0 ? 0 : kBoxEdge};
+      }).hide(part, 0);
+    }
+    constexpr int kGroups = Panel<float>::kGroups;
+    for_each_strip(part, [&](Strip& strip, int group) {
+      Panel<float>(panel(group / kGroups)).write_interleaved(strip, group % kGroups);
+    });
+    hand_to_copy_engine();
+    ring().publish(parts_++);
+  }
+
+  BackwardBuffers<kSize>& buffers_;
+  bool are_wanted_;
+  int warp_;
+  int group_;
+  LastStep last_;
+  std::uint32_t parts_ = 0;  // That it has passed on.
+};
+
+}  // namespace freenorm::detail

@@ -1,0 +1,40 @@
+// Zeroes the rows of a result that lie outside every packed sequence.
+#pragma once
+
+#include <cstdint>
+
+#include "device/sequences.h"
+#include "freenorm/attention.h"
+
+namespace freenorm::detail {
+
+// What falls to one thread of the padding: some of the heads, and a part of each.
+struct PaddingShare {
+  int first_head;
+  int head_step;
+  int thread;
+  int threads;  // That have the same heads: whole warps.
+};
+
+template <int kSize>
+FREENORM_DEVICE void zero_padding(const Heads& result, const Sequences& sequences,
+                                  PaddingShare share) {
+  constexpr int kRowChunks = kSize * 2 / sizeof(uint4);
+  const auto zero = [&](int begin, int end) {
+#pragma unroll 1
+    for (int row = begin + share.thread / kRowChunks; row < end;
+         row += share.threads / kRowChunks) {
+      auto* first = static_cast<std::uint16_t*>(result.data) + row * result.token_stride;
+#pragma unroll 1
+      for (int head = share.first_head; head < result.heads; head += share.head_step) {
+        reinterpret_cast<uint4*>(first + head * result.head_stride)[share.thread % kRowChunks] = {};
+      }
+    }
+  };
+  if (sequences.is_packed() && result.data != nullptr) {
+    zero(0, sequences.offset(0));
+    zero(sequences.offset(sequences.count), sequences.rows);
+  }
+}
+
+}  // namespace freenorm::detail
