@@ -17,6 +17,7 @@ NormKind = Literal["rms", "layer"]
 
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 MAX_FLOAT32 = torch.finfo(torch.float32).max
+_NUMBERS = (float, torch.SymFloat, Real)  # The last covers the first, but is slow to check.
 
 
 def subtracts_mean(norm: object) -> bool:
@@ -40,7 +41,7 @@ def is_integer(value: object) -> bool:
 
 
 def _number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real | torch.SymFloat):
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} is {value!r}; expected a number")
     return float(value)
 

@@ -3,6 +3,7 @@
 A result that was not asked for is None. Each statistic is a vector, with one value for each row.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
@@ -40,6 +41,7 @@ class Operator:
         torch.library.register_fake(self.name, reference)
         packet = getattr(torch.ops.freenorm, f"_{name}")
         self._overload = packet.default
+        self.tensor_arguments = re.findall(r"Tensor\S* (\w+)", arguments)
         torch.library.register_vmap(self.name, self._one_at_a_time)
         if flops:
             register_flop_formula(packet)(flops)
@@ -55,6 +57,10 @@ class Operator:
             if str(error).startswith("CUDA out of memory"):
                 raise torch.OutOfMemoryError(str(error)) from None
             raise
+
+    def below_autograd(self, *arguments: object) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self(*arguments)
 
     def _one_at_a_time(self, info: Any, dims: tuple[Any, ...], *arguments: object) -> Any:
         """The rule for vmap. PyTorch's own fallback takes neither lists nor optional results."""

@@ -30,7 +30,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
 
 
 def as_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else tensor.unsqueeze(0).flatten(0, -2)
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.unsqueeze(0)
 
 
 def rounded(tensor: Tensor, dtype: torch.dtype | None) -> Tensor | None:

@@ -1,11 +1,13 @@
 """Connects an operator with its backward pass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from freenorm._operators import Operator
@@ -27,7 +29,7 @@ def any_wanted(*tensors: Tensor | None) -> bool:
 class Node(ABC):
     """An operator's arguments are the fields of its call, and then say what it keeps."""
 
-    operator: ClassVar[Operator]
+    operator: Operator
     call_type: ClassVar[type[Any]]
 
     @staticmethod
@@ -41,13 +43,14 @@ class Node(ABC):
 
     @abstractmethod
     def backward(self, saved: Tensors, grads: Tensors) -> Gradients:
-        """The gradients, by field. Autograd rounds each to its tensor's dtype."""
+        """The gradients, by field, with a list for a list. Autograd rounds each to its dtype."""
 
 
 class _Replay(Node):
     """For a call that kept too little, as one does that was exported without gradients."""
 
     def __init__(self, node: Node, keeps: tuple[Any, ...]) -> None:
+        self.operator = node.operator
         self._node = node
         self._keeps = keeps
 
@@ -63,37 +66,79 @@ class _Replay(Node):
     def backward(self, saved: Tensors, grads: Tensors) -> Gradients:
         pairs = zip(saved, self._constants, strict=True)
         call = tree_unflatten([other if it is None else it for it, other in pairs], self._structure)
-        results = self._node.operator(*call, *self._keeps)
+        results = self.operator(*call, *self._keeps)
         return self._node.backward(self._node.save(call, results), grads)
+
+
+def _flat(values: Iterable[Any]) -> list[Any]:
+    flat: list[Any] = []
+    for value in values:
+        flat += value if isinstance(value, list) else (value,)
+    return flat
+
+
+class _Function(torch.autograd.Function):
+    """`torch.library.register_autograd` makes one like it, but at several times the host's cost."""
+
+    @staticmethod
+    def forward(ctx: Any, arguments: tuple[Node, Any, Sequence[Any]], *_: Tensor | None) -> Any:
+        """Autograd does not look inside the call, so it is followed by its tensors."""
+        node, call, keeps = arguments
+        results = node.operator.below_autograd(*call, *keeps)
+        ctx.save_for_backward(*node.save(call, results))
+        ctx.set_materialize_grads(False)
+        ctx.node, ctx.device = node, call[0].device
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        with without_autocast(ctx.device):
+            gradients = ctx.node.backward(ctx.saved_tensors, grads)
+        return None, *_flat(map(gradients.get, ctx.node.operator.tensor_arguments))
+
+
+def _is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def _is_watched() -> bool:
+    """Whether a tracer or a transform has to see the operator before autograd does."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
 
 
 def differentiable(node_type: type[Node]) -> Callable[[Any], Any]:
     """Registers the node, and returns the function that runs a call."""
-    operator, fields = node_type.operator, node_type.call_type._fields
+    operator, field_count = node_type.operator, len(node_type.call_type._fields)
+    function: Any = type(f"Freenorm{node_type.__name__}", (_Function,), {})
 
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor | Tensors) -> None:
-        call = node_type.call_type(*inputs[: len(fields)])
-        keeps = node_type.keeps(call)
-        has_enough = all(
-            kept for kept, needed in zip(inputs[len(fields) :], keeps, strict=False) if needed
-        )
-        ctx.node = node_type() if has_enough else _Replay(node_type(), keeps)
-        results = (output,) if isinstance(output, Tensor) else output
-        ctx.save_for_backward(*ctx.node.save(call, results))
-        ctx.set_materialize_grads(False)
-        ctx.device = call[0].device
+    def record(call: Any, keeps: Sequence[Any] | None = None) -> Any:
+        """Unless told what the call `keeps`, it keeps what its backward pass needs."""
+        # The node has no forward-mode derivative, and `torch.func` cannot see into it.
+        if _is_forward_mode() or torch._C._are_functorch_transforms_active():
+            return operator.reference(*call, *keeps or ())
+        tensors = _flat(call[: len(operator.tensor_arguments)]) if torch.is_grad_enabled() else ()
+        if not any_wanted(*tensors):
+            return operator.below_autograd(*call, *keeps or ())
+        node, needs = node_type(), node_type.keeps(call)
+        if keeps is None:
+            keeps = needs
+        elif any(needed and not kept for needed, kept in zip_longest(needs, keeps)):
+            node = _Replay(node, needs)
+        return function.apply((node, call, keeps), *tensors)
 
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        # An operator that returns a list gets a list of gradients.
-        flat = grads[0] if isinstance(grads[0], list | tuple) else grads
-        with without_autocast(ctx.device):
-            gradients = ctx.node.backward(ctx.saved_tensors, flat)
-        extra = len(ctx.needs_input_grad) - len(fields)
-        return *(gradients.get(field) for field in fields), *[None] * extra
+    def kernel(*arguments: Any) -> Any:
+        return record(node_type.call_type(*arguments[:field_count]), arguments[field_count:])
 
-    torch.library.register_autograd(operator.name, backward, setup_context=setup_context)
+    torch.library.impl(operator.name, "Autograd", kernel)
 
     def run(call: Any) -> Any:
-        return operator(*call, *(node_type.keeps(call) if torch.is_grad_enabled() else ()))
+        # Only the first tracer of torch.compile can tell forward mode, so it decides here.
+        if _is_watched() and not _is_forward_mode():
+            return operator(*call, *(node_type.keeps(call) if torch.is_grad_enabled() else ()))
+        return record(call)  # Saves a round trip through the dispatcher.
 
     return run

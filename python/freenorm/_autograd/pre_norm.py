@@ -34,8 +34,6 @@ class NormLinear(Node):
         self._count = len(call.weights)
         self._dtype, self._x_dtype = call.weights[0].dtype, wanted(call.x)
         self._has_biases = len(call.biases) > 0
-        # Autograd takes an empty list of numbers for one of tensors, and wants a gradient to match.
-        self._grad_request: list[Tensor | None] | None = None if call.request else []
         absent = [None] * self._count
         has_scales = call.folded and self._dtype == torch.float16
         self._rest = NormThenLinears(
@@ -68,7 +66,6 @@ class NormLinear(Node):
             "biases": found.biases if self._has_biases else [],
             "norm_weight": found.norm_weight,
             "norm_bias": found.norm_bias,
-            "request": self._grad_request,
         }
 
     def _normalize(self, x: Any, *affine: Tensor | None) -> tuple[Tensor, Rows]:

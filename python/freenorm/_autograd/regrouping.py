@@ -25,8 +25,10 @@ from freenorm._reference import add, as_rows, wide_dtype
 RowSource = Callable[[Tensor | None, Tensor | None], tuple[Tensor, Rows]]
 
 
-def _is_known_true(condition: bool) -> bool:
+def _is_known_true(condition: bool | torch.SymBool) -> bool:
     """Puts no guard on a symbolic size."""
+    if isinstance(condition, bool):
+        return condition
     # Imported late: it loads SymPy, which takes longer than all of `import freenorm`.
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 

@@ -1,0 +1,92 @@
+"""Forward-mode derivatives, torch.func and torch.jit.trace, on calls that the kernels take."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import attention_loop
+import attention_support
+import support
+from gradient_support import OperatorCalls, assert_equal
+from operations import FUNCTIONS, OPERATIONS
+
+
+class Subject(NamedTuple):
+    """Two functions of one input, and a value for it."""
+
+    ours: object
+    exact: object
+    x: torch.Tensor
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        attention_support.pretend_hopper(monkeypatch)
+    return request.param
+
+
+@pytest.fixture(params=[*FUNCTIONS, "attention"])
+def subject(request, device, norm):
+    if request.param == "attention":
+        call = attention_support.make_call(device, dense=(2, 9), keys=20, pre_norm=norm)
+        name, run, unfused = "q", attention_support.run, attention_loop.unfused
+    else:
+        settings = {"norm": norm, "options": support.VECTORS, "activation": "gelu"}
+        call = OPERATIONS[request.param].make(device, 16, **settings)
+        name, run, unfused = "x", support.run, support.unfused
+    wide = support.map_tensors(torch.Tensor.double, call)
+    return Subject(
+        lambda x: run(call | {name: x})[0], lambda x: unfused(wide | {name: x})[0], call[name]
+    )
+
+
+def tangent(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+def jvp(function, x):
+    return torch.func.jvp(function, (x,), (x.cos(),))[1]
+
+
+def grad(function, x):
+    return torch.func.grad(lambda each: function(each).softmax(-1)[..., ::2].sum())(x)
+
+
+def grad_of_each_sample(function, x):
+    return torch.vmap(lambda each: grad(function, each))(torch.stack([x, -x]))
+
+
+def assert_near(found, truth):
+    assert (found - truth).norm() < 0.03 * truth.norm()
+
+
+@pytest.mark.parametrize("transform", [tangent, jvp, grad, grad_of_each_sample])
+def test_a_derivative_that_the_kernels_lack_is_right(subject, transform):
+    assert_near(transform(subject.ours, subject.x), transform(subject.exact, subject.x.double()))
+
+
+@pytest.mark.parametrize("norm", ["rms"])  # PyTorch fails to trace F.layer_norm under jvp.
+@pytest.mark.parametrize("transform", [tangent, jvp, grad])
+def test_it_is_right_when_compiled(subject, transform):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: transform(subject.ours, x), backend="aot_eager")
+    assert_near(compiled(subject.x), transform(subject.exact, subject.x.double()))
+
+
+def test_vmap_alone_keeps_the_kernels(subject):
+    batch = torch.stack([subject.x, -subject.x]).requires_grad_()
+    with OperatorCalls() as calls:
+        torch.vmap(subject.ours)(batch)
+    assert calls.arguments
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore")
+def test_a_jit_trace_follows_its_input(subject):
+    x = subject.x.clone().requires_grad_()
+    traced = torch.jit.trace(subject.ours, x, check_trace=False)
+    assert_equal(traced(-x), subject.ours(-x))
