@@ -55,21 +55,36 @@ def _gpu_timer(candidate: Candidate, sets: Sequence[Inputs]) -> Timer:
     return timer
 
 
-def _cpu_timer(candidate: Candidate, sets: Sequence[Inputs]) -> Timer:
+def _is_on_gpu(sets: Sequence[Inputs]) -> bool:
+    return next(iter(sets[0].values())).is_cuda
+
+
+def wall_timer(candidate: Candidate, sets: Sequence[Inputs], waits: bool = True) -> Timer:
+    """The host's time, and if it `waits`, that of any GPU work that is still queued."""
+    wait = torch.cuda.synchronize if _is_on_gpu(sets) else lambda: None
+    for _ in range(WARM_UP_CALLS):
+        candidate(sets[0])
+
     def timer(repeats: int) -> float:
+        wait()
         start = time.perf_counter()
         for inputs in list(sets) * repeats:
             candidate(inputs)
+        if waits:
+            wait()
         return (time.perf_counter() - start) * 1e6 / (repeats * len(sets))
 
     return timer
 
 
 def compare(
-    candidates: Mapping[str, Candidate], sets: Sequence[Inputs], rounds: int = ROUNDS
+    candidates: Mapping[str, Candidate],
+    sets: Sequence[Inputs],
+    rounds: int = ROUNDS,
+    make_timer: Callable[[Candidate, Sequence[Inputs]], Timer] | None = None,
 ) -> dict[str, float]:
     """Median microseconds per call. Short bursts in shuffled order give all the same clocks."""
-    make_timer = _gpu_timer if next(iter(sets[0].values())).is_cuda else _cpu_timer
+    make_timer = make_timer or (_gpu_timer if _is_on_gpu(sets) else wall_timer)
     timers = {name: make_timer(candidate, sets) for name, candidate in candidates.items()}
     repeats = {
         name: max(1, round(BURST_MICROSECONDS / (timer(1) * len(sets))))

@@ -1,0 +1,75 @@
+"""The models whose training steps are timed, each compiled with and without freenorm."""
+
+import copy
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from freenorm._cli.timing import Inputs
+from freenorm._cli.unfused_gdpa import packed_gdpa
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+
+from recommendation import SIZES, generate
+from recommendation_model import Attention, Batch, Recommender
+
+OURS = "freenorm"
+
+
+class Case(NamedTuple):
+    """The models are equal at first, and share no parameters."""
+
+    models: Mapping[str, nn.Module]  # By the table's column.
+    inputs: Inputs
+    loss: Callable[[nn.Module, Inputs], Tensor]
+
+
+class _TritonAttention(Attention):
+    """The example's attention on a tuned kernel, which pads nothing and stores no scores."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, cu_seqlens_q: Tensor) -> Tensor:
+        normed = self.pre_norm(q.flatten(1)).view_as(q)
+        attended = packed_gdpa(normed, k, v, cu_seqlens_q)
+        output: Tensor = self.post_norm((attended + normed).flatten(1)).view_as(q) + q
+        return output
+
+
+def recommender(size_name: str) -> Case:
+    sizes = SIZES[size_name]
+    plain = Recommender(sizes)
+    tuned, fused = copy.deepcopy(plain), copy.deepcopy(plain)
+    fused.fuse()
+    for module in tuned.modules():
+        if isinstance(module, Attention):
+            module.__class__ = _TritonAttention  # It keeps its norms.
+
+    def loss(model: nn.Module, inputs: Inputs) -> Tensor:
+        return F.binary_cross_entropy_with_logits(model(Batch(**inputs)), inputs["clicked"].float())
+
+    models = {"compiled": plain, "triton": tuned, OURS: fused}
+    return Case(models, generate(sizes, seed=0)._asdict(), loss)
+
+
+def transformer(name: str, batch: int, length: int = 0, **settings: Any) -> Case:
+    """A `transformers` base model, with no task's head. Without a `length`, it takes images."""
+    import transformers  # The recommender runs without it.
+
+    model_class = getattr(transformers, f"{name}Model")
+    model = model_class(model_class.config_class(**settings))
+    config = model.config
+    if length:
+        x = torch.randint(config.vocab_size, (batch, length))
+    else:
+        x = torch.randn(batch, config.num_channels, config.image_size, config.image_size)
+
+    def loss(model: nn.Module, inputs: Inputs) -> Tensor:
+        return F.mse_loss(model(inputs["x"])[0], inputs["target"])
+
+    tokens = length or (config.image_size // config.patch_size) ** 2 + 1
+    inputs = {"x": x, "target": torch.randn(batch, tokens, config.hidden_size)}
+    return Case({"compiled": model, OURS: copy.deepcopy(model)}, inputs, loss)

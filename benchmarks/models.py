@@ -1,0 +1,125 @@
+"""Times whole training steps in bf16, compiled with and without freenorm. Needs a Hopper GPU.
+
+All models but the recommender need `transformers`. Nothing is downloaded.
+"""
+
+import argparse
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from model_cases import OURS, Case, recommender, transformer
+from torch import Tensor, nn
+
+import freenorm
+from freenorm._cli import memory, timing
+from freenorm._cli.info import why_no_gpu
+from freenorm._cli.tables import Row, Table
+
+STEPS_IN_A_BURST = 4  # The host runs ahead of the GPU in all but the first, as in a training loop.
+ROUNDS = 7
+
+_NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+_NO_GPT2_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+_LLAMA_1B = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+# The first three transformers have their classes' default sizes, and at least 32768 tokens.
+CASES: dict[str, Callable[..., Case]] = {
+    "recommender": partial(recommender, size_name="article"),
+    "bert": partial(transformer, "Bert", batch=64, length=512, **_NO_DROPOUT),
+    "vit": partial(transformer, "ViT", batch=168, **_NO_DROPOUT),
+    "gpt2": partial(
+        transformer, "GPT2", batch=32, length=1024, use_cache=False, **_NO_GPT2_DROPOUT
+    ),
+    "llama": partial(
+        transformer,
+        "Llama",
+        batch=8,
+        length=2048,
+        use_cache=False,
+        num_hidden_layers=4,
+        **_LLAMA_1B,
+    ),
+}
+TABLE = Table(
+    dict.fromkeys(("compiled", "triton", OURS), "10.2f")
+    | dict.fromkeys(("their_peak", "our_peak", "fused"), "11.0f"),
+    ("speedup",),
+    """
+Times are in milliseconds, for the forward pass, the backward pass and a fused AdamW.
+compiled    torch.compile
+triton      the same, with a tuned Triton kernel for the recommender's attention
+their_peak  the least MiB that a baseline's step needs beyond its parameters and optimizer
+fused       the norms that the backend fused; the recommender's modules come fused
+speedup     the fastest baseline, over freenorm""",
+)
+
+
+def training_step(case: Case, name: str) -> Callable[[timing.Inputs], Tensor]:
+    model = case.models[name]
+    backend = OURS if name == OURS else "inductor"
+    compiled = torch.compile(model, backend=backend, dynamic=False)
+    assert isinstance(compiled, nn.Module)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+
+    def step(inputs: timing.Inputs) -> Tensor:
+        loss = case.loss(compiled, inputs)
+        torch.autograd.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def measure(case: Case, device: str = "cuda") -> Row:
+    for model in case.models.values():
+        model.to(device, torch.bfloat16)
+    inputs = {
+        name: tensor.to(device, torch.bfloat16 if tensor.is_floating_point() else None)
+        for name, tensor in case.inputs.items()
+    }
+    steps = {name: training_step(case, name) for name in case.models}
+    with freenorm.record_fusions() as report:
+        losses = {name: step(inputs).item() for name, step in steps.items()}
+    # A wrong model might well be a fast one.
+    torch.testing.assert_close(losses, dict.fromkeys(losses, losses["compiled"]), rtol=0.05, atol=0)
+
+    gc.collect()
+    peaks = {name: memory.peak_bytes(partial(step, inputs)) / 2**20 for name, step in steps.items()}
+    times = timing.compare(steps, [inputs] * STEPS_IN_A_BURST, ROUNDS, timing.wall_timer)
+    baselines = [name for name in steps if name != OURS]
+    return {name: time / 1e3 for name, time in times.items()} | {
+        "their_peak": min(peaks[name] for name in baselines),
+        "our_peak": peaks[OURS],
+        "fused": len(report.fused),
+        "speedup": min(times[name] for name in baselines) / times[OURS],
+    }
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(CASES)}")
+    names = parser.parse_args(arguments).models or list(CASES)
+    if unknown := [name for name in names if name not in CASES]:
+        parser.error(f"MODEL is {unknown[0]!r}; expected one of {', '.join(CASES)}")
+    if not torch.cuda.is_available():
+        sys.exit(f"models: needs a GPU, and {why_no_gpu()}")
+    print(f"{torch.cuda.get_device_name()}\n{'':12}{TABLE.header()}")
+    for name in names:
+        print(f"{name:12}", end="", flush=True)  # Shows the progress while Inductor compiles.
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        print(TABLE.line(measure(CASES[name]())))
+    print(TABLE.legend)
+
+
+if __name__ == "__main__":
+    main()

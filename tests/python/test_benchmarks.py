@@ -1,0 +1,62 @@
+"""The programs in benchmarks/, at a tiny size. No test judges a time."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+
+from compile_support import pretend_planner, replace_inductor
+from freenorm._cli import memory, timing
+
+TINY = {"batch": 2, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+TEXT = TINY | {"length": 8, "vocab_size": 40, "bos_token_id": 0, "eos_token_id": 0}
+# What makes each model small, and how many norms the backend then fuses.
+MODELS = {
+    "recommender": ({"size_name": "small"}, 0),
+    "bert": (TEXT | {"intermediate_size": 48}, 2),
+    "vit": (TINY | {"intermediate_size": 48, "image_size": 8, "patch_size": 4}, 3),
+    "gpt2": (TEXT, 3),
+    "llama": (TEXT | {"intermediate_size": 48, "num_key_value_heads": 1}, 3),
+}
+
+
+@pytest.fixture
+def program(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.setattr(timing, "BURST_MICROSECONDS", 1)
+    return importlib.import_module
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_is_compared_with_its_best_baseline(program, monkeypatch, name):
+    pytest.importorskip("transformers")
+    models, (settings, fused) = program("models"), MODELS[name]
+    peaks = iter([3 << 20, 2 << 20, 1 << 20])
+    monkeypatch.setattr(memory, "peak_bytes", lambda step: next(peaks))
+    monkeypatch.setattr(models, "ROUNDS", 1)
+    monkeypatch.setattr(models, "STEPS_IN_A_BURST", 1)
+    torch.compiler.reset()
+    replace_inductor(monkeypatch, "eager")
+    with pretend_planner(monkeypatch):
+        row = models.measure(models.CASES[name](**settings), "cpu")
+    best = min(row["compiled"], row.get("triton", row["compiled"]))
+    assert row["speedup"] == pytest.approx(best / row["freenorm"])
+    assert (row["their_peak"], row["our_peak"]) == ((2, 1) if "triton" in row else (3, 2))
+    assert row["fused"] == fused
+
+
+def test_an_unknown_model_is_refused(program, capsys):
+    with pytest.raises(SystemExit):
+        program("models").main(["resnet"])
+    assert "'resnet'; expected one of recommender, bert" in capsys.readouterr().err
+
+
+def test_each_module_is_timed_beside_calls_that_give_its_result(program, device):
+    host_cost = program("host_cost")
+    x = torch.randn(2, 4, host_cost.WIDTH, device=device)
+    for case in host_cost.cases():
+        for trains in (False, True):
+            row = host_cost.measure(case, trains, x)
+            assert row["vs_pytorch"] == row["pytorch"] / row["freenorm"]
+        torch.testing.assert_close(case.freenorm(x), case.pytorch(x), rtol=1e-3, atol=1e-3)
