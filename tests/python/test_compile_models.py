@@ -1,11 +1,13 @@
 """The backend on the classes of `transformers`, unchanged."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
 import freenorm
-from compile_support import autocast, check, counts, perturb_vectors
+from compile_support import assert_close_in_norm, autocast, check, counts, perturb_vectors
 
 pytest_plugins = ["compile_fixtures"]
 transformers = pytest.importorskip("transformers")
@@ -117,3 +119,28 @@ def test_a_pretrained_model_keeps_its_logits(graphs):
         logits = torch.compile(model, backend="freenorm")(tokens).logits
         torch.testing.assert_close(logits, model(tokens).logits, rtol=1e-4, atol=1e-3)
     assert len(report.fused) == len(report.decisions) == 13
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_the_models_own_gradient_checkpointing(is_reentrant, traced_graphs):
+    model = build("bert")
+    model.model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    twin, x = copy.deepcopy(model), example("bert")
+    with freenorm.record_fusions() as report:
+        for each in (torch.compile(model, backend="freenorm"), twin):
+            each(x).sin().sum().backward()  # The reentrant kind refuses `autograd.grad`.
+    assert_close_in_norm(*([p.grad for p in each.parameters()] for each in (model, twin)), 1e-4)
+    assert len(report.fused) >= 4
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen3"])
+def test_generating_with_a_cache_and_padding_gives_the_same_logits(name, graphs):
+    model, x = build(name, use_cache=True).model.eval(), example(name)
+    mask = (torch.arange(7) >= torch.tensor([[0], [2], [5]])).long()
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+    options |= {"attention_mask": mask, "return_dict_in_generate": True, "output_logits": True}
+    expected = model.generate(x, **options).logits
+    model.forward = torch.compile(model.forward, backend="freenorm")
+    with freenorm.record_fusions() as report:
+        torch.testing.assert_close(model.generate(x, **options).logits, expected)
+    assert len(report.fused) >= 10  # The prompt's graph, and that of a step.
