@@ -34,6 +34,10 @@ class Case(NamedTuple):
     freenorm: Forward
 
 
+def _as_heads(x: Tensor) -> Tensor:
+    return torch.unflatten(x, -1, (HEADS, HEAD_SIZE))
+
+
 def cases() -> Iterator[Case]:
     layer, rms = nn.LayerNorm(WIDTH), nn.RMSNorm(WIDTH, eps=1e-5)
     a, b, c = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
@@ -51,7 +55,7 @@ def cases() -> Iterator[Case]:
         return output
 
     def attention(x: Tensor) -> Tensor:
-        normed, keys = layer(x), x.unflatten(-1, (HEADS, HEAD_SIZE))
+        normed, keys = layer(x), _as_heads(x)
         output: Tensor = rms(dense_gdpa(normed.view_as(keys), keys, keys).flatten(2) + normed) + x
         return output
 
@@ -64,9 +68,7 @@ def cases() -> Iterator[Case]:
     yield case(fused.LinearNormLinear.from_modules(a, layer, b), nn.Sequential(a, layer, b))
     yield case(fused.NormMLP.from_modules(rms, b, c, activation="silu", gate=a), gated_mlp)
     block = fused.FlashNormAttention.from_modules(layer, rms)
-    yield case(block, attention)._replace(
-        freenorm=lambda x: block(*[x.unflatten(-1, (HEADS, HEAD_SIZE))] * 3).flatten(2)
-    )
+    yield case(block, attention)._replace(freenorm=lambda x: block(*[_as_heads(x)] * 3).flatten(2))
 
 
 def _infer(forward: Forward, inputs: timing.Inputs) -> object:

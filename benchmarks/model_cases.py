@@ -55,7 +55,7 @@ def recommender(size_name: str) -> Case:
     return Case(models, generate(sizes, seed=0)._asdict(), loss)
 
 
-def transformer(name: str, batch: int, length: int = 0, **settings: Any) -> Case:
+def transformer(name: str, batch: int, length: int | None, **settings: Any) -> Case:
     """A `transformers` base model, with no task's head. Without a `length`, it takes images."""
     import transformers  # The recommender runs without it.
 

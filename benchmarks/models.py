@@ -34,7 +34,7 @@ _LLAMA_1B = {
 CASES: dict[str, Callable[..., Case]] = {
     "recommender": partial(recommender, size_name="article"),
     "bert": partial(transformer, "Bert", batch=64, length=512, **_NO_DROPOUT),
-    "vit": partial(transformer, "ViT", batch=168, **_NO_DROPOUT),
+    "vit": partial(transformer, "ViT", batch=168, length=None, **_NO_DROPOUT),
     "gpt2": partial(
         transformer, "GPT2", batch=32, length=1024, use_cache=False, **_NO_GPT2_DROPOUT
     ),

@@ -61,7 +61,7 @@ def _is_on_gpu(sets: Sequence[Inputs]) -> bool:
 
 def wall_timer(candidate: Candidate, sets: Sequence[Inputs], waits: bool = True) -> Timer:
     """The host's time, and if it `waits`, that of any GPU work that is still queued."""
-    wait = torch.cuda.synchronize if _is_on_gpu(sets) else lambda: None
+    wait = torch.cuda.synchronize if _is_on_gpu(sets) else torch.cpu.synchronize
     for _ in range(WARM_UP_CALLS):
         candidate(sets[0])
 
