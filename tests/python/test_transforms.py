@@ -12,6 +12,8 @@ import support
 from gradient_support import OperatorCalls, assert_equal
 from operations import FUNCTIONS, OPERATIONS
 
+SUBJECTS = [*FUNCTIONS, "attention"]
+
 
 class Subject(NamedTuple):
     """Two functions of one input, and a value for it."""
@@ -28,7 +30,7 @@ def device(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=[*FUNCTIONS, "attention"])
+@pytest.fixture(params=SUBJECTS)
 def subject(request, device, norm):
     if request.param == "attention":
         call = attention_support.make_call(device, dense=(2, 9), keys=20, pre_norm=norm)
@@ -84,9 +86,21 @@ def test_vmap_alone_keeps_the_kernels(subject):
     assert calls.arguments
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no torch.jit.trace")
+
+
+@needs_jit
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("subject", ["norm_linear"], indirect=True)
 def test_a_jit_trace_follows_its_input(subject):
     x = subject.x.clone().requires_grad_()
     traced = torch.jit.trace(subject.ours, x, check_trace=False)
     assert_equal(traced(-x), subject.ours(-x))
+
+
+@needs_jit
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("subject", [n for n in SUBJECTS if n != "norm_linear"], indirect=True)
+def test_a_jit_trace_refuses_an_operator_with_optional_results(subject):
+    with pytest.raises(RuntimeError, match=r"unsupported output type: Tensor\?.*freenorm::"):
+        torch.jit.trace(subject.ours, subject.x.clone().requires_grad_(), check_trace=False)
