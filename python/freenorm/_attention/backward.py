@@ -11,7 +11,7 @@ from freenorm._attention import operator, reference
 from freenorm._attention.call import DIFFERENTIABLE, AttentionCall, as_bits, split
 from freenorm._autograd.node import Gradients, Node, Tensors, any_wanted, differentiable
 
-_TENSOR_COUNT = AttentionCall._fields.index("activation")
+_TENSOR_COUNT = len(operator.attention.tensor_arguments)
 
 
 def _wanted(call: AttentionCall) -> list[str]:

@@ -27,7 +27,7 @@ def any_wanted(*tensors: Tensor | None) -> bool:
 
 
 class Node(ABC):
-    """An operator's arguments are the fields of its call, and then say what it keeps."""
+    """An operator's arguments are its call's fields, tensors first, and then say what it keeps."""
 
     operator: Operator
     call_type: ClassVar[type[Any]]
