@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from attention_support import pretend_hopper
 from freenorm import _library
 from operations import OPERATIONS
 from support import PATHS
@@ -48,6 +49,14 @@ def path(request):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
+def hopper(request, monkeypatch):
+    """A device whose calls reach the operators: a Hopper GPU, or a CPU that stands in for one."""
+    if request.param == "cpu":
+        pretend_hopper(monkeypatch)
     return request.param
 
 

@@ -16,7 +16,6 @@ from attention_support import (
     make_call,
     nested,
     on_paths,
-    pretend_hopper,
     run,
     without,
 )
@@ -149,13 +148,6 @@ def test_nested_tensors_of_other_kinds_are_refused():
     ]:
         assert_refused(valid | change, error, f"^{pattern}")
     assert_matches([run(valid)[0].values()], call)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
-def hopper(request, monkeypatch):
-    if request.param == "cpu":
-        pretend_hopper(monkeypatch)
-    return request.param
 
 
 def operators_run(call):

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from compile_support import pretend_planner, replace_inductor
 from freenorm._cli import memory, timing
+
+pytest_plugins = ["compile_fixtures"]
 
 TINY = {"batch": 2, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT = TINY | {"length": 8, "vocab_size": 40, "bos_token_id": 0, "eos_token_id": 0}
@@ -29,17 +30,14 @@ def program(monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_is_compared_with_its_best_baseline(program, monkeypatch, name):
+def test_a_model_is_compared_with_its_best_baseline(program, monkeypatch, name, graphs):
     pytest.importorskip("transformers")
     models, (settings, fused) = program("models"), MODELS[name]
     peaks = iter([3 << 20, 2 << 20, 1 << 20])
     monkeypatch.setattr(memory, "peak_bytes", lambda step: next(peaks))
     monkeypatch.setattr(models, "ROUNDS", 1)
     monkeypatch.setattr(models, "STEPS_IN_A_BURST", 1)
-    torch.compiler.reset()
-    replace_inductor(monkeypatch, "eager")
-    with pretend_planner(monkeypatch):
-        row = models.measure(models.CASES[name](**settings), "cpu")
+    row = models.measure(models.CASES[name](**settings), "cpu")
     best = min(row["compiled"], row.get("triton", row["compiled"]))
     assert row["speedup"] == pytest.approx(best / row["freenorm"])
     assert (row["their_peak"], row["our_peak"]) == ((2, 1) if "triton" in row else (3, 2))

@@ -8,6 +8,8 @@ import torch
 
 from compile_support import replace_inductor
 
+pytest_plugins = ["compile_fixtures"]
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
@@ -18,8 +20,7 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs_by_itself_and_gives_finite_tensors(code, monkeypatch):
-    torch.compiler.reset()
+def test_an_example_runs_by_itself_and_gives_finite_tensors(code, monkeypatch, fresh_dynamo):
     replace_inductor(monkeypatch, "aot_eager")
     names = {}
     exec(code, names)

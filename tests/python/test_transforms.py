@@ -23,21 +23,14 @@ class Subject(NamedTuple):
     x: torch.Tensor
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
-def device(request, monkeypatch):
-    if request.param == "cpu":
-        attention_support.pretend_hopper(monkeypatch)
-    return request.param
-
-
 @pytest.fixture(params=SUBJECTS)
-def subject(request, device, norm):
+def subject(request, hopper, norm):
     if request.param == "attention":
-        call = attention_support.make_call(device, dense=(2, 9), keys=20, pre_norm=norm)
+        call = attention_support.make_call(hopper, dense=(2, 9), keys=20, pre_norm=norm)
         name, run, unfused = "q", attention_support.run, attention_loop.unfused
     else:
         settings = {"norm": norm, "options": support.VECTORS, "activation": "gelu"}
-        call = OPERATIONS[request.param].make(device, 16, **settings)
+        call = OPERATIONS[request.param].make(hopper, 16, **settings)
         name, run, unfused = "x", support.run, support.unfused
     wide = support.map_tensors(torch.Tensor.double, call)
     return Subject(
