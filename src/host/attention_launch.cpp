@@ -82,7 +82,7 @@ void clear(Workspace memory, Stream stream) {
 void AttentionLauncher::launch_attention(const AttentionConfig& config, void* params,
                                          void* pass_params, Stream stream) const {
   std::array<void*, 2> arguments{params, pass_params};
-  launch(config.plan.ctas, config.plan.cluster_size, residency_for(config.transport),
+  launch(config.plan.ctas, config.plan.cluster_size, launch_mode_for(config.transport),
          arguments.data(), stream);
 }
 

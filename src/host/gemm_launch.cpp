@@ -46,7 +46,7 @@ void GemmLauncher::launch_gemm(const GemmLaunch& gemm, Stream stream) const {
                                kernel_.sums_linears ? kBlockDepth : columns);
   params.pacing = pacing_for(tile, gemm.steps, params.blocks, gemm.extra);
   std::array<void*, 2> arguments{&params, gemm.epilogue_params};
-  launch(schedule.ctas(), schedule.cluster_size, gemm.residency, arguments.data(), stream);
+  launch(schedule.ctas(), schedule.cluster_size, gemm.mode, arguments.data(), stream);
 }
 
 }  // namespace freenorm::detail

@@ -16,7 +16,7 @@ struct GemmLaunch {
   int steps;
   Extra extra;
   bool follows_fold = false;  // Which leaves DRAM idle for a few microseconds.
-  Residency residency = Residency::kPerCluster;
+  LaunchMode mode = LaunchMode::kEarly;
   bool pairs_linears = false;
 };
 

@@ -5,9 +5,7 @@
 
 #include <algorithm>
 #include <array>
-#include <span>
 
-#include "device/launch_attributes.h"
 #include "device/layout.h"
 #include "hopper/geometry.h"
 #include "host/cuda_check.h"
@@ -28,16 +26,6 @@ PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
   return encoder;
-}
-
-cudaLaunchConfig_t launch_config(int ctas, int threads, int shared_bytes, Stream stream,
-                                 std::span<cudaLaunchAttribute> attributes) {
-  return {.gridDim = static_cast<unsigned>(ctas),
-          .blockDim = static_cast<unsigned>(threads),
-          .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes),
-          .stream = stream,
-          .attrs = attributes.data(),
-          .numAttrs = static_cast<unsigned>(attributes.size())};
 }
 
 // The innermost dimension comes first, and has no pitch. A box has one line of it.
@@ -99,25 +87,25 @@ Launcher::Launcher(const void* function, int threads, int shared_bytes)
         "allowing large clusters");
 }
 
+Grid Launcher::grid(int ctas, int cluster_size, LaunchMode mode) const {
+  return {static_cast<unsigned>(ctas), static_cast<unsigned>(threads_), shared_bytes_, cluster_size,
+          mode};
+}
+
 int Launcher::resident_clusters(int cluster_size) const {
-  std::array attributes{in_clusters_of(cluster_size)};
-  const cudaLaunchConfig_t config =
-      launch_config(cluster_size, threads_, shared_bytes_, nullptr, attributes);
+  LaunchConfig config(grid(cluster_size, cluster_size, LaunchMode::kInOrder), nullptr);
   int clusters = 0;
-  if (cudaOccupancyMaxActiveClusters(&clusters, function_, &config) != cudaSuccess) {
+  if (cudaOccupancyMaxActiveClusters(&clusters, function_, config.get()) != cudaSuccess) {
     cudaGetLastError();
     return 0;
   }
   return clusters;
 }
 
-void Launcher::launch(int ctas, int cluster_size, Residency residency, void** arguments,
+void Launcher::launch(int ctas, int cluster_size, LaunchMode mode, void** arguments,
                       Stream stream) const {
-  std::array attributes{in_clusters_of(cluster_size),
-                        residency == Residency::kWholeGrid ? all_resident() : starting_early()};
-  const cudaLaunchConfig_t config =
-      launch_config(ctas, threads_, shared_bytes_, stream, attributes);
-  check(cudaLaunchKernelExC(&config, function_, arguments), "launching a kernel");
+  LaunchConfig config(grid(ctas, cluster_size, mode), stream);
+  check(cudaLaunchKernelExC(config.get(), function_, arguments), "launching a kernel");
 }
 
 }  // namespace freenorm::detail

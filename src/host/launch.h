@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "device/launch_config.h"
 #include "freenorm/attention.h"
 #include "norm/mailbox.h"
 
@@ -29,13 +30,8 @@ CUtensorMap optional_map(const std::optional<View>& view, int box_rows) {
   return view ? tensor_map(*view, box_rows) : CUtensorMap{};
 }
 
-enum class Residency : std::uint8_t {
-  kPerCluster,  // Clusters are independent. The launch may overlap the previous kernel's end.
-  kWholeGrid,   // All CTAs run at once, or the launch is refused.
-};
-
-constexpr Residency residency_for(Transport transport) {
-  return transport == Transport::kGlobal ? Residency::kWholeGrid : Residency::kPerCluster;
+constexpr LaunchMode launch_mode_for(Transport transport) {
+  return transport == Transport::kGlobal ? LaunchMode::kAllAtOnce : LaunchMode::kEarly;
 }
 
 class Launcher {
@@ -46,10 +42,11 @@ class Launcher {
   // Zero if the device cannot run clusters of this size.
   [[nodiscard]] int resident_clusters(int cluster_size) const;
 
-  void launch(int ctas, int cluster_size, Residency residency, void** arguments,
-              Stream stream) const;
+  void launch(int ctas, int cluster_size, LaunchMode mode, void** arguments, Stream stream) const;
 
  private:
+  [[nodiscard]] Grid grid(int ctas, int cluster_size, LaunchMode mode) const;
+
   const void* function_;
   int threads_;
   int shared_bytes_;

@@ -61,7 +61,7 @@ void run_fused(const LinearNormArguments& arguments, const FusedConfig& config, 
                         .epilogue_params = &epilogue,
                         .steps = epilogue.steps(config.tile),
                         .extra = has_stream ? Extra::kResidual : Extra::kNothing,
-                        .residency = residency_for(config.transport)},
+                        .mode = launch_mode_for(config.transport)},
                        stream);
 }
 

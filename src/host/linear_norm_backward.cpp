@@ -54,7 +54,7 @@ void run_fused(const LinearNormBackwardArguments& arguments, const Problem& prob
                         .epilogue_params = &epilogue,
                         .steps = epilogue.steps(config.tile),
                         .extra = finishes_in_hold ? Extra::kMeasuring : Extra::kReloading,
-                        .residency = residency_for(config.transport)},
+                        .mode = launch_mode_for(config.transport)},
                        stream);
 }
 

@@ -92,8 +92,8 @@ class NormLinearCall {
     params.activation = activation_;
     params.weight_transposed = problem_.weights_transposed;
     std::array<void*, 1> arguments{&params};
-    launcher.launch(params.linears.column_tiles() * shape.splits, shape.splits,
-                    Residency::kPerCluster, arguments.data(), stream_);
+    launcher.launch(params.linears.column_tiles() * shape.splits, shape.splits, LaunchMode::kEarly,
+                    arguments.data(), stream_);
   }
 
   void run(const TwoStepConfig& config) {

@@ -224,7 +224,7 @@ cudaError_t launch_pass(const StreamingBackwardParams& params, const SweepShape&
       .needs_grad_input = params.needs_grad_input(),
       .requests_early = stages == 1 || shape.teams == 1 || block_bytes < kFullBytes};
   Grid grid = grid_of(shape, lowered.stages * stage_bytes);
-  grid.cluster_size = shape.in_clusters ? shape.segments : 1;
+  grid.cluster_size = shape.in_clusters ? shape.segments : 0;
   const Access access = access_for(shape.in_chunks, params.grad_output, params.x, params.grad_sum,
                                    params.grad_input, params.grad_input_copy);
   return with_access(access, [&](auto constant) {

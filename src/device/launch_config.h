@@ -1,0 +1,62 @@
+// How a kernel is launched.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+#include <cstdint>
+
+namespace freenorm::detail {
+
+enum class LaunchMode : std::uint8_t {
+  kInOrder,
+  kEarly,      // Before the previous kernel ends, so it must call cudaGridDependencySynchronize.
+  kAllAtOnce,  // Every block is resident, or the launch is refused.
+};
+
+// Clusters and an early start are new in Hopper.
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  int shared_bytes = 0;
+  int cluster_size = 0;  // Along x, or zero for no clusters.
+  LaunchMode mode = LaunchMode::kInOrder;
+};
+
+// Owns the attributes that the runtime's struct points to.
+class LaunchConfig {
+ public:
+  LaunchConfig(const Grid& grid, cudaStream_t stream)
+      : config_{.gridDim = grid.blocks,
+                .blockDim = grid.threads,
+                .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
+                .stream = stream,
+                .attrs = nullptr,
+                .numAttrs = 0} {
+    if (grid.cluster_size > 0) {
+      add(cudaLaunchAttributeClusterDimension,
+          {.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1}});
+    }
+    if (grid.mode == LaunchMode::kEarly) {
+      add(cudaLaunchAttributeProgrammaticStreamSerialization,
+          {.programmaticStreamSerializationAllowed = 1});
+    } else if (grid.mode == LaunchMode::kAllAtOnce) {
+      add(cudaLaunchAttributeCooperative, {.cooperative = 1});
+    }
+  }
+
+  [[nodiscard]] const cudaLaunchConfig_t* get() {
+    config_.attrs = attributes_.data();
+    return &config_;
+  }
+
+ private:
+  void add(cudaLaunchAttributeID id, cudaLaunchAttributeValue value) {
+    attributes_.at(config_.numAttrs++) = {.id = id, .pad = {}, .val = value};
+  }
+
+  std::array<cudaLaunchAttribute, 2> attributes_ = {};
+  cudaLaunchConfig_t config_;
+};
+
+}  // namespace freenorm::detail
