@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from baselines import assert_roughly_accurate, assert_rounds_to, exact, unfused
 from gradient_support import correlated_upstream, results_and_gradients, tensors_of
@@ -202,6 +203,23 @@ def test_offsets_past_32_bits_in_both_passes():
                 last_rows = call | {"x": x[-256:].contiguous()}
                 assert_step_matches(results, last_rows, [grad[-256:]], ["x"])
     del buffer, far, x, grad, last_rows
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.hopper
+def test_operands_past_32_bits_reach_cublas_whole():
+    """Slabs bound only the product, so x or the weight can pass 2^31 elements in one GEMM."""
+    many, buffer = 2**19 + 128, torch.empty(2**32, device="cuda", dtype=torch.bfloat16).normal_()
+    shapes = [(many, 4096, 64), (many, 4097, 63), (16, 4096, many), (16, 4097, many + 1)]
+    shapes += [(300, 2**23 + 8, 8), (130, 2**24, 8), (8, 2**24, 130)]  # Rows of 16 and 32 MiB.
+    for m, k, n in shapes:
+        x, weight = buffer[: m * k].view(m, k), buffer[-n * k :].view(n, k)
+        output = output_on(Path("unfused"), {"x": x, "weight": weight, "norm": "rms"})
+        parts = weight.split(2**27 // k)
+        product = torch.cat([x[-4:].double() @ part.double().T for part in parts], 1)
+        expected = F.rms_norm(product, (n,))
+        torch.testing.assert_close(output[-4:].double(), expected, rtol=2**-6, atol=2**-6)
+    del buffer, x, weight, parts
     torch.cuda.empty_cache()
 
 
