@@ -111,17 +111,19 @@ class Lookahead {
     return unpack<Element>(rows().read_packed(first_group));
   }
 
-  // Heads are equally wide, so any one's mean is near enough to the token's to sum around, which is
-  // cheaper than merging in pairs.
+  // Heads are equally wide, so each can count as one value that has a variance of its own. Any
+  // one's mean is near enough to the token's to sum around, which is cheaper than merging in pairs.
   FREENORM_DEVICE Moments over_heads(Moments own) {
-    exchange_.send(own);
+    constexpr float kPerColumn = 1.0F / kSize;
+    const float variance = own.m2 * kPerColumn;
+    exchange_.send(Moments{1, own.mean, variance});
     const Sums sums =
-        exchange_.receive(Sums{0, own.m2}, [&](Sums total, float width, Payload head) {
-          const float gap = head.first - own.mean;
-          return Sums{fmaf(width, gap, total.values),
-                      fmaf(width * gap, gap, total.squares + head.second)};
+        exchange_.receive(Sums{0, variance}, {own.mean, 0}, [&](Sums total, float, Payload head) {
+          total.squares += head.second;
+          total.add(head.first - own.mean);
+          return total;
         });
-    return moments_around(own.mean, params_.columns, sums.values, sums.squares);
+    return moments_around(own.mean, params_.columns * kPerColumn, sums.values, sums.squares);
   }
 
   const AttentionParams& params_;

@@ -51,15 +51,23 @@ FREENORM_HOST_DEVICE Message seal(Payload payload, std::uint32_t round) {
   return (bits & ~(Message{1} << kTagBit)) | Message{tag_of(round)} << kTagBit;
 }
 
-FREENORM_HOST_DEVICE constexpr bool is_from(Message message, std::uint32_t round) {
-  return ((static_cast<std::uint32_t>(message >> kTagBit) ^ tag_of(round)) & 1) == 0;
-}
-
-FREENORM_HOST_DEVICE Payload unseal(Message message) {
-  message &= ~(Message{1} << kTagBit);
+// Removes the tag of `round`. The other tag stays, and marks the payload as stale.
+FREENORM_HOST_DEVICE Payload unseal(Message message, std::uint32_t round) {
+  message ^= Message{tag_of(round)} << kTagBit;
   Payload payload{};
   std::memcpy(&payload, &message, sizeof payload);
   return payload;
+}
+
+template <int kCount>
+FREENORM_HOST_DEVICE bool any_is_stale(const Payload (&unsealed)[kCount]) {
+  std::uint32_t tags = 0;
+  for (const Payload& payload : unsealed) {
+    std::uint32_t bits = 0;
+    std::memcpy(&bits, &payload.second, sizeof bits);
+    tags |= bits;
+  }
+  return (tags & 1) != 0;
 }
 
 // A CTA writes only its own mailbox, and reads those of all the CTAs that share its rows.

@@ -93,15 +93,15 @@ class RowExchange {
   // The whole row's statistics. The order of the merge is fixed, so the bits are too.
   template <class Part>
   FREENORM_DEVICE Part receive(Part part) {
-    return receive(part, [](Part total, float columns, Payload payload) {
+    return receive(part, {}, [](Part total, float columns, Payload payload) {
       return merge(total, columns, payload);
     });
   }
 
-  // The same with `add(total, columns, payload)` for each peer, and for some with no columns and a
-  // payload of zeros. With no peers, the total is `alone`.
+  // The same with `add(total, columns, payload)` for each peer, and for some with no columns whose
+  // payload is `filler`. With no peers, the total is `alone`.
   template <class Total, class Add>
-  FREENORM_DEVICE Total receive(Total alone, Add add) {
+  FREENORM_DEVICE Total receive(Total alone, Payload filler, Add add) {
     if (!has_peers()) {
       return alone;
     }
@@ -111,8 +111,8 @@ class RowExchange {
 #pragma unroll 1
     do {
       total = kReaders == 1 && peers_.count - first <= kBatch / 2
-                  ? add_batch<kBatch / 2>(total, add, first, lane)
-                  : add_batch<kBatch>(total, add, first + reader_of(lane), lane);
+                  ? add_batch<kBatch / 2>(total, filler, add, first, lane)
+                  : add_batch<kBatch>(total, filler, add, first + reader_of(lane), lane);
       first += kBatch * kReaders;
     } while (first < peers_.count);
     ++round_;
@@ -142,27 +142,26 @@ class RowExchange {
   }
 
   template <int kLoads, class Total, class Add>
-  [[nodiscard]] FREENORM_DEVICE Total add_batch(Total total, Add add, int first_peer,
-                                                int lane) const {
-    Message messages[kLoads];
+  [[nodiscard]] FREENORM_DEVICE Total add_batch(Total total, Payload filler, Add add,
+                                                int first_peer, int lane) const {
+    Payload payloads[kLoads];
     spin_until("a peer's row statistics", [&] {
-      bool all_came = true;
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
         const int peer = first_peer + i * kReaders;
-        messages[i] = peer < peers_.count
-                          ? slot(peer, slot_of(round_), lane).load(cuda::memory_order_relaxed)
-                          : seal({}, round_);
-        all_came &= is_from(messages[i], round_);
+        const Message message =
+            peer < peers_.count ? slot(peer, slot_of(round_), lane).load(cuda::memory_order_relaxed)
+                                : seal(filler, round_);
+        payloads[i] = unseal(message, round_);
       }
-      return __all_sync(kWholeWarp, all_came);
+      return !__any_sync(kWholeWarp, any_is_stale(payloads));
     });
     const auto columns_left = static_cast<float>(params_.columns - first_peer * kPeerColumns);
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const float columns =
           fminf(fmaxf(columns_left - i * kReaders * kPeerColumns, 0), kPeerColumns);
-      total = add(total, columns, unseal(messages[i]));
+      total = add(total, columns, payloads[i]);
     }
     return total;
   }

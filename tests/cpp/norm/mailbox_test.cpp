@@ -12,6 +12,18 @@
 namespace freenorm::detail {
 namespace {
 
+bool is_from(Message message, std::uint32_t round) {
+  return !any_is_stale({unseal(message, round)});
+}
+
+TEST(Message, OneStaleMessageSpoilsABatch) {
+  const Payload fresh = unseal(seal({1, 2}, 2), 2);
+  const Payload stale = unseal(seal({1, 2}, 0), 2);
+  EXPECT_FALSE(any_is_stale({fresh, fresh, fresh}));
+  EXPECT_TRUE(any_is_stale({fresh, stale, fresh}));
+  EXPECT_TRUE(any_is_stale({stale, stale}));
+}
+
 TEST(Message, ZeroedMemoryIsNotAMessage) {
   EXPECT_FALSE(is_from(0, 0));
   EXPECT_FALSE(is_from(0, 1));
@@ -29,11 +41,11 @@ TEST(Message, NoPayloadPassesForAnotherRound) {
 
 TEST(Message, LosesOnlyTheLastBitOfTheSecondValue) {
   for (const std::uint32_t round : {0U, 2U}) {
-    const Payload payload = unseal(seal({0.1F, 0.3F}, round));
+    const Payload payload = unseal(seal({0.1F, 0.3F}, round), round);
     EXPECT_EQ(payload.first, 0.1F);
     EXPECT_FLOAT_EQ(payload.second, 0.3F);
-    EXPECT_TRUE(std::isinf(unseal(seal({0, INFINITY}, round)).second));
-    EXPECT_TRUE(std::isnan(unseal(seal({0, NAN}, round)).second));
+    EXPECT_TRUE(std::isinf(unseal(seal({0, INFINITY}, round), round).second));
+    EXPECT_TRUE(std::isnan(unseal(seal({0, NAN}, round), round).second));
   }
 }
 
@@ -59,7 +71,7 @@ TEST(Mailbox, NoInterleavingLosesOrConfusesARound) {
     }
     const Message message = peers.at(peer.reading).mailbox.slots[slot_of(peer.round)][0];
     if (is_from(message, peer.round)) {
-      ASSERT_EQ(unseal(message).first, round);
+      ASSERT_EQ(unseal(message, peer.round).first, round);
       if (++peer.reading == kPeers) {
         ++peer.round;
         peer.reading = kToSend;
