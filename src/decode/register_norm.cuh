@@ -17,8 +17,28 @@ struct RowParts {
   Moments of_group[DecodeShape::kGroups - 1][DecodeShape::kMaxRows];  // But the first.
   Part of_cta[DecodeShape::kMaxRows];
   // The first warpgroup's warps of every CTA arrive; consumers wait. Used once, and guards
-  // `of_cta`.
+  // `of_cta`. Barrier's own operations have only a CTA's scope.
   Barrier published;
+
+  // For a whole warp. Its writes are then visible to those that wait, in the first `ctas` ranks.
+  FREENORM_DEVICE void publish(int ctas) {
+    using namespace cuda::ptx;
+    __syncwarp();
+    release_to_cluster();
+    if (lane_index() < ctas) {
+      mbarrier_arrive(sem_relaxed, scope_cluster, space_cluster, in_rank(word(), lane_index()));
+    }
+  }
+
+  FREENORM_DEVICE void wait_until_published() {
+    using namespace cuda::ptx;
+    spin_until("the slices' statistics",
+               [&] { return mbarrier_try_wait_parity(sem_relaxed, scope_cluster, word(), 0); });
+    acquire_from_cluster();
+  }
+
+ private:
+  FREENORM_DEVICE std::uint64_t* word() { return reinterpret_cast<std::uint64_t*>(&published); }
 };
 
 // Each member is for every consumer warp.
@@ -77,15 +97,12 @@ class RegisterNorm {
       }
       parts_.of_cta[own_row()] = {total};
     }
-    release_to_cluster();
-    __syncwarp();
-    parts_.published.arrive(lane_index(), slice_.group == 0 && lane_index() < params_.shape.splits);
+    parts_.publish(slice_.group == 0 ? params_.shape.splits : 0);
   }
 
   // After `measure`. All the cluster's warps merge in one order, and so agree.
   FREENORM_DEVICE void merge_slices() {
-    wait("the slices' statistics", parts_.published, 0);
-    acquire_from_cluster();
+    parts_.wait_until_published();
     const int splits = has_rows_ ? params_.shape.splits : 0;
     Moments row;
 #pragma unroll 2

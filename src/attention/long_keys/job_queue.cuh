@@ -73,6 +73,7 @@ struct JobRing {
     for (std::uint32_t turn = 0;; ++turn) {
       stages.wait_until_full(turn);
       const Job job = as_uniform_struct(jobs[stages.stage_of(turn)]);
+      __syncwarp();  // One lane releases for all, and a shuffle orders no reads.
       stages.release(turn);
       if (!job.exists()) {
         return;
