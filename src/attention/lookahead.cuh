@@ -6,6 +6,7 @@
 
 #include "attention/attention_params.h"
 #include "attention/query_ring.cuh"
+#include "attention/widen.cuh"
 #include "hopper/panel.cuh"
 #include "norm/fragment_norm.cuh"
 #include "norm/row_exchange.cuh"
@@ -108,7 +109,7 @@ class Lookahead {
   }
 
   [[nodiscard]] FREENORM_DEVICE Strip strip(int first_group) const {
-    return unpack<Element>(rows().read_packed(first_group));
+    return widen<Element>(rows().read_packed(first_group));
   }
 
   // Heads are equally wide, so each can count as one value that has a variance of its own. Any

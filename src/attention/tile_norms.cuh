@@ -5,6 +5,7 @@
 #include "attention/head_norms.cuh"
 #include "attention/lookahead.cuh"
 #include "attention/token_writer.cuh"
+#include "attention/widen.cuh"
 
 namespace freenorm::detail {
 
@@ -37,7 +38,7 @@ class TileNorms {
       __syncwarp();  // Or both branches would pay for the copy.
       return tile.q;
     }
-    Rows rows = unpack<Element>(tile.q);
+    Rows rows = widen<Element>(tile.q);
     with_normalizer(tile.scalings, [&](auto normalize) { normalize(rows); });
     if (options_.has_pre_affine) {
       for_each_strip(rows,

@@ -5,6 +5,7 @@
 
 #include "attention/key_block.cuh"
 #include "attention/short_keys/backward_storage.cuh"
+#include "attention/widen.cuh"
 #include "hopper/panel.cuh"
 
 namespace freenorm::detail {
@@ -96,7 +97,7 @@ class RowFinisher {
   [[nodiscard]] FREENORM_DEVICE int box() const { return warp_ / kWarpsPerGroup; }
 
   static FREENORM_DEVICE Strip centered_at(const Queries& queries, int first_group) {
-    return centered(unpack<Element>(queries.q.strip(first_group)),
+    return centered(widen<Element>(queries.q.strip(first_group)),
                     {queries.scalings.half[0].mean, queries.scalings.half[1].mean});
   }
 

@@ -13,6 +13,7 @@
 #include "attention/score_activation.h"
 #include "attention/short_keys/backward_finish.cuh"
 #include "attention/token_writer.cuh"
+#include "attention/widen.cuh"
 
 namespace freenorm::detail {
 
@@ -100,7 +101,7 @@ class KeyOwner {
       Keys::start_adding(grad_v_, weights, stage().grad_z, !ticket_.starts_piece);
     }
     hand_to_copy_engine();  // And to the tensor cores.
-    Square grad_n = unpack<Element>(grad_z);
+    Square grad_n = widen<Element>(grad_z);
     const auto queries =
         finisher_.read_queries(index_);  // The next products leave shared memory no time.
     meet();  // Guards reading the scores' gradient, and overwriting the half sums.

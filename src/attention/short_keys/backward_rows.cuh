@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/short_keys/backward_storage.cuh"
+#include "attention/widen.cuh"
 #include "hopper/panel.cuh"
 #include "hopper/tma.cuh"
 
@@ -214,8 +215,8 @@ class RowPreparer {
     PerRow<float> products{};
     PerRow<float> squares{};
     for_each_gradient([&](PackedStrip packed_gradient, PackedStrip packed, int box, int group) {
-      const Strip gradient = unpack<Element>(packed_gradient);
-      const Strip normalized = unpack<Element>(packed);
+      const Strip gradient = widen<Element>(packed_gradient);
+      const Strip normalized = widen<Element>(packed);
       storage_.grad_post_gain[warp_][box].add(gradient * normalized, group);
       add_products(products, times_gain(gradient, box, group), normalized);
       add_products(squares, normalized, normalized);
@@ -230,10 +231,10 @@ class RowPreparer {
     const PerRow<InputGradient> formula = share_in_quad(own);
     with_flag(params_.options.has_post_gain, [&](auto has_gain) {
       for_each_gradient([&](PackedStrip packed, PackedStrip normalized, int box, int group) {
-        const Strip gradient = unpack<Element>(packed);
+        const Strip gradient = widen<Element>(packed);
         panel_of(stage_->grad_z, box)
             .write(apply(formula, has_gain ? times_gain(gradient, box, group) : gradient,
-                         unpack<Element>(normalized)),
+                         widen<Element>(normalized)),
                    group);
       });
     });
@@ -246,7 +247,7 @@ class RowPreparer {
           const auto q = panel_of(stage_->q, box).read_all();
 #pragma unroll
           for (int group = 0; group < q.kGroups; group += Strip::kGroups) {
-            Strip strip = unpack<Element>(q.strip(group));
+            Strip strip = widen<Element>(q.strip(group));
             normalize(strip);
             if constexpr (has_affine) {
               storage_.norms.apply_pre_affine(strip, box * q.kGroups + group);

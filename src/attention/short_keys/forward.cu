@@ -8,6 +8,7 @@
 #include "attention/short_keys/forward_feed.cuh"
 #include "attention/team_cta.cuh"
 #include "attention/tile_norms.cuh"
+#include "attention/widen.cuh"
 
 namespace freenorm::detail {
 namespace {
@@ -88,7 +89,7 @@ class ForwardConsumer {
     });
     const PackedRows weights = pack<Element>(scores);
 
-    Rows rows = unpack<Element>(n);  // The tensor cores add the inner residual, or ignore it.
+    Rows rows = widen<Element>(n);  // The tensor cores add the inner residual, or ignore it.
     Keys::start_values(rows, weights, keys_of(ticket_.key_turn + 1), options_.inner_residual);
     const Moments next_moments = next_.measure(next_sums);
     finish(rows, ticket_.key_turn + 1);
