@@ -2,7 +2,7 @@
 // that is too long for that is taken in segments, and read a second time.
 #include "device/launch.cuh"
 #include "device/layout.h"
-#include "norm/moments.h"
+#include "norm/pivoted_sums.h"
 #include "norm/row_segment.cuh"
 #include "norm/streaming_norm.h"
 #include "norm/team.cuh"
@@ -14,27 +14,40 @@ constexpr int kBlockOfSmallTeams = 128;  // A team of several warps is a block b
 
 constexpr int chunks_per_thread(int width) { return width == 1 ? 8 : 4; }
 
-// LayerNorm measures twice. The first mean is off by a few ulp, which in a nearly constant row
-// would pass for signal, so it serves only as the pivot for the second.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+constexpr int kMostBlocksPerSm = 1;  // Two would spill.
+#else
+constexpr int kMostBlocksPerSm = 2;
+#endif
+
+// To keep DRAM busy, an SM needs the loads of two of the largest teams in flight. Their registers
+// leave no room for a loop over segments, or for branches on the dtypes of chunks.
+constexpr int blocks_per_sm(Access access, bool is_one_segment) {
+  return is_one_segment && access != Access::kChunks ? kMostBlocksPerSm : 1;
+}
+
+// A row with a large mean is measured again around that, which is off by a few ulp and so serves
+// only as a pivot. Any other gets a pivot of zero, and the same bits whatever its neighbours are.
 template <class Segment>
 FREENORM_DEVICE Moments team_moments(Team& team, Segment& segment, int columns,
                                      bool subtracts_mean) {
   const auto count = static_cast<float>(columns);
   const auto sums_around = [&](float pivot) {
-    Floats<2> sums{};
-    segment.for_each([&](float value) {
-      const float distance = value - pivot;
-      sums = {sums[0] + distance, fmaf(distance, distance, sums[1])};
-    });
-    return team.sums(sums, [] { __syncthreads(); });
+    Sums own;
+    segment.for_each([&](float value) { own.add(value - pivot); });
+    return team.sums(Floats<2>{own.values, own.squares}, [] { __syncthreads(); });
   };
-  const float pivot = subtracts_mean ? divide_by_count(sums_around(0)[0], count) : 0;
-  const auto [sum, squares] = sums_around(pivot);
-  return moments_around(pivot, count, subtracts_mean ? sum : 0, squares);
+  Floats<2> sums = sums_around(0);
+  const float pivot = subtracts_mean ? pivot_for({sums[0], sums[1]}, count) : 0;
+  if (__any_sync(kWholeWarp, pivot != 0)) {  // A team's threads all have the same bits.
+    sums = sums_around(pivot);
+  }
+  return moments_around(pivot, count, subtracts_mean ? sums[0] : 0, sums[1]);
 }
 
-template <Access kAccess>
-__global__ __launch_bounds__(kMaxTeam) void streaming_norm_kernel(
+template <Access kAccess, bool kIsOneSegment>
+__global__
+__launch_bounds__(kMaxTeam, blocks_per_sm(kAccess, kIsOneSegment)) void streaming_norm_kernel(
     const __grid_constant__ StreamingNormParams params) {
   constexpr int kWidth = width_of(kAccess);
   using Segment = RowSegment<kAccess, kWidth * chunks_per_thread(kWidth)>;
@@ -56,7 +69,7 @@ __global__ __launch_bounds__(kMaxTeam) void streaming_norm_kernel(
   int start = 0;
   Segment segment = load(start);
   Moments moments = team_moments(team, segment, min(columns, span), params.norm.subtracts_mean);
-  while (columns - start > span) {
+  while (!kIsOneSegment && columns - start > span) {
     start += span;
     segment = load(start);
     moments = merge(moments, team_moments(team, segment, min(columns - start, span),
@@ -84,7 +97,7 @@ __global__ __launch_bounds__(kMaxTeam) void streaming_norm_kernel(
     segment.read(params.norm.bias, Add{});
     segment.read(params.post_residual, Add{});
     segment.write(params.output);
-    if (start == 0) {
+    if (kIsOneSegment || start == 0) {
       return;
     }
     start -= span;
@@ -115,9 +128,11 @@ cudaError_t launch_streaming_norm(const StreamingNormParams& params, cudaStream_
   const unsigned team = team_for(params.x.rows, params.x.columns / width, chunks_per_thread(width));
   const unsigned teams = team <= kWarpSize ? kBlockOfSmallTeams / team : 1;
   const auto blocks = static_cast<unsigned>(ceil_div<std::int64_t>(params.x.rows, teams));
+  const bool is_one_segment = params.x.columns <= team * width * chunks_per_thread(width);
   return with_access(access, [&](auto constant) {
-    return launch_plain(streaming_norm_kernel<constant.value>, {blocks, {team, teams}}, stream,
-                        params);
+    return launch_plain(is_one_segment ? streaming_norm_kernel<constant.value, true>
+                                       : streaming_norm_kernel<constant.value, false>,
+                        {blocks, {team, teams}}, stream, params);
   });
 }
 
