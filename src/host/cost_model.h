@@ -7,7 +7,6 @@
 namespace freenorm::detail {
 
 double fused_microseconds(const Problem& problem, const FusedConfig& config);
-double unfused_microseconds(const Problem& problem, const DeviceFacts& device);
 
 double lazy_microseconds(const NormLinearProblem& problem, const GemmConfig& config);
 double decode_microseconds(const NormLinearProblem& problem, const DecodeShape& shape,
@@ -18,8 +17,8 @@ double norm_microseconds(const NormLinearProblem& problem);
 double plain_microseconds(std::int64_t m, const NormLinearProblem& problem,
                           const GemmConfig& config);
 
-// Both steps with cuBLASLt, less a margin: our kernels must not lose to it, so they have to win by
-// more than the estimates tend to err. Infinite if it cannot take the call.
+// Both steps with cuBLASLt, less a Margin. Infinite if it cannot take the call.
+double microseconds_to_beat_cublas(const Problem& problem, const DeviceFacts& device);
 double microseconds_to_beat_cublas(const NormLinearProblem& problem, const DeviceFacts& device);
 
 }  // namespace freenorm::detail

@@ -1,6 +1,6 @@
 // What the cost models are built from.
 //
-// Their terms follow the kernels' structure. Their constants are a least-squares fit of log time,
+// Their terms follow the kernels' structure. Their constants are least-squares fits of log time,
 // over the candidates at random shapes on an H200. benchmarks/planner.py shows how well they
 // choose. All times are in microseconds.
 #pragma once
@@ -25,6 +25,17 @@ struct Straddling {
 
   [[nodiscard]] double factor(std::int64_t columns) const {
     return columns % 64 == 0 ? 1 : columns % 16 == 0 ? on_sector : off_sector;
+  }
+};
+
+// Our kernels must not lose to cuBLASLt, so they have to win by more than the estimates tend to
+// err. Those err most where rows straddle cache lines. Each is a share of the time to beat.
+struct Margin {
+  double on_lines;
+  double straddling;
+
+  [[nodiscard]] double at(std::int64_t k, std::int64_t n) const {
+    return k % 64 == 0 && n % 64 == 0 ? on_lines : straddling;
   }
 };
 

@@ -24,11 +24,13 @@ constexpr double kPairFactor = 1.04;
 constexpr double kEndTile = 0.632;
 constexpr double kRejoinCluster = 0.0193;  // After every tile.
 constexpr double kPollEightPeers = 0.47;
-// These four are for a tile of 128 x 256, and scale with the area.
+// These six are for a tile of 128 x 256, and scale with the area.
 constexpr double kMultiplyBlock = 0.588;
 constexpr double kHold = 1.15;
 constexpr double kStreamByte = 0.303;  // For each of Problem::stream_bytes.
 constexpr double kStore = 0.431;
+constexpr double kBackwardStore = 0.69;
+constexpr double kBackwardGain = 0.645;
 constexpr double kL2BytesPerMicrosecond = 10.6e6;
 constexpr double kDramBytesPerMicrosecond = 3.61e6;
 constexpr Straddling kStraddling{1.21, 1.81};
@@ -59,10 +61,12 @@ double time(const Problem& problem, const FusedConfig& config) {
   const double polls = transport == Transport::kNone ? 0 : ceil_div(schedule.column_tiles, 8);
 
   const double multiply = blocks * block_time(problem, config);
+  const double gain = problem.has_gain ? kBackwardGain : 0;
   const double hold = kEndTile + (schedule.cluster_size > 1 ? kRejoinCluster : 0) +
-                      area(tile) * (kHold + kStreamByte * problem.stream_bytes * straddling);
+                      area(tile) * (kHold + gain + kStreamByte * problem.stream_bytes * straddling);
+  const double store = problem.is_backward ? kBackwardStore : kStore;
   const double steps =
-      polls * kPollEightPeers + area(tile) * kStore * straddling * (1 + problem.addend_bytes);
+      polls * kPollEightPeers + area(tile) * store * straddling * (1 + problem.addend_bytes);
   const double tiles =
       multiply + hold + (waves - 1) * (overlapped(multiply, blocks * kIssueBlock + steps) + hold);
   const double bytes =
@@ -78,12 +82,14 @@ double time(const Problem& problem, const FusedConfig& config) {
 
 namespace unfused {
 
-constexpr double kLaunches = 4.9;
-constexpr double kSplitDepth = 0.0523;  // Times the root of K.
-constexpr double kColumn = 0.000143;    // The norm's latency grows with a row's length.
+constexpr double kLaunches = 4.65;
+constexpr double kBackwardLaunches = 6.29;
+constexpr double kSplitDepth = 0.0427;  // Times the root of K.
+constexpr double kColumn = 2.95e-05;    // The norm's latency grows with a row's length.
 constexpr double kFlopsPerMicrosecondPerSm = 5.93e6;
 constexpr double kGemmBytesPerMicrosecond = 4.47e6;
-constexpr double kNormBytesPerMicrosecond = 3.76e6;
+constexpr double kNormBytesPerMicrosecond = 3.58e6;
+constexpr double kBackwardBytesPerMicrosecond = 3.61e6;
 constexpr Straddling kStraddling{1.05, 1.11};
 
 double time(const Problem& problem, int sm_count) {
@@ -93,8 +99,10 @@ double time(const Problem& problem, int sm_count) {
                  (operand_bytes(problem) + 4 * outputs(problem)) / kGemmBytesPerMicrosecond);
   const double norm_bytes =
       outputs(problem) * (4 + 2 + problem.stream_bytes + problem.addend_bytes);
-  return kLaunches + kSplitDepth * std::sqrt(real(problem.k)) + gemm + kColumn * real(problem.n) +
-         norm_bytes / kNormBytesPerMicrosecond;
+  const double norm = problem.is_backward
+                          ? kBackwardLaunches + norm_bytes / kBackwardBytesPerMicrosecond
+                          : kLaunches + norm_bytes / kNormBytesPerMicrosecond;
+  return kSplitDepth * std::sqrt(real(problem.k)) + gemm + kColumn * real(problem.n) + norm;
 }
 
 }  // namespace unfused
@@ -105,8 +113,11 @@ double fused_microseconds(const Problem& problem, const FusedConfig& config) {
   return fused::time(problem, config);
 }
 
-double unfused_microseconds(const Problem& problem, const DeviceFacts& device) {
-  return unfused::time(problem, device.sm_count);
+double microseconds_to_beat_cublas(const Problem& problem, const DeviceFacts& device) {
+  constexpr Margin kMargin{0.8, 0.78};
+  constexpr Margin kLargeMargin{0.91, 0.78};  // The estimates are best with many wide tiles.
+  const Margin margin = problem.m >= 4096 && problem.n >= 256 ? kLargeMargin : kMargin;
+  return margin.at(problem.k, problem.n) * unfused::time(problem, device.sm_count);
 }
 
 }  // namespace freenorm::detail

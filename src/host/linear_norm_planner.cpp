@@ -20,12 +20,6 @@ Path path_of(Transport transport) {
   return Path::kGlobal;
 }
 
-// Fusing must not lose, so it has to win by more than the estimates tend to err. They err most
-// where rows straddle cache lines.
-double margin_for_error(const Problem& problem) {
-  return problem.k % kBoxEdge == 0 && problem.n % kBoxEdge == 0 ? 0.91 : 0.86;
-}
-
 Operation operation_of(const Problem& problem) {
   return problem.is_backward ? Operation::kLinearNormBackward : Operation::kForward;
 }
@@ -103,8 +97,8 @@ Choice choose(const Problem& problem, const DeviceFacts& whole_device, const Pla
   for (const FusedConfig& config : candidates) {
     contest.enter(config, plan_of(problem, config), fused_microseconds(problem, config));
   }
-  const Verdict verdict = judge(request, contest.microseconds(),
-                                margin_for_error(problem) * unfused_microseconds(problem, device));
+  const Verdict verdict =
+      judge(request, contest.microseconds(), microseconds_to_beat_cublas(problem, device));
   const auto& winner = contest.winner();
   if (!verdict.fuses || !winner) {
     return unfused(problem, verdict.reason);

@@ -1,4 +1,5 @@
 // The cost model of norm_linear. See cost_terms.h.
+#include <algorithm>
 #include <limits>
 
 #include "host/cost_model.h"
@@ -13,7 +14,7 @@ double weight_bytes(const NormLinearProblem& problem) {
 
 namespace lazy {
 
-constexpr double kLaunch = 2.07;
+constexpr double kLaunch = 2.63;
 constexpr double kFoldLaunch = 2.79;
 constexpr double kFoldBytesPerMicrosecond = 2.73e6;
 constexpr double kLoadLine = 0.000474;
@@ -87,13 +88,16 @@ namespace decode {
 
 constexpr double kLaunch = 0.908;
 constexpr double kStart = 1.67;
-constexpr double kExchangeSplit = 0.125;
-constexpr double kExchange = 0.888;
+constexpr double kExchangeSplit = 0.0419;
+constexpr double kExchange = 0.732;
 // A warpgroup's time for a block, which is longer with more rows, wider tiles, or a first pass.
 constexpr double kBlock = 0.199;
 constexpr double kAllRows = 0.147;
 constexpr double kBox = 0.21;
-constexpr double kMeasureBlock = 0.287;
+constexpr double kMeasureBlock = 0.29;
+// A first pass also costs more with wider tiles. These two are for the widest.
+constexpr double kMeasureWide = 1.47;
+constexpr double kMeasureWideBlock = 0.356;
 constexpr double kSumAllRows = 2.71;  // For the widest tile.
 constexpr double kSumSplit = 0.165;
 constexpr double kSmBytesPerMicrosecond = 78.8e3;
@@ -103,15 +107,14 @@ double time(const NormLinearProblem& problem, const DecodeShape& shape, const De
   const int tiles = LinearTable(problem.widths, shape.columns).column_tiles();
   const double turns = ceil_div(shape.slice_blocks(), DecodeShape::kGroups);
   const double rows = real(shape.x_box_rows()) / DecodeShape::kMaxRows;
-  const double measure = problem.only_scales ? 0
-                                             : kExchange + kExchangeSplit * (shape.splits - 1) +
-                                                   turns * (kMeasureBlock + kAllRows * rows);
+  const double width = real(shape.columns) / DecodeShape::kMaxColumns;
+  const double measure = kExchange + kExchangeSplit * (shape.splits - 1) + kMeasureWide * width +
+                         turns * (kMeasureBlock + kAllRows * rows + kMeasureWideBlock * width);
   const double multiply =
       turns * (kBlock + kAllRows * rows + kBox * ceil_div(shape.columns, kBoxEdge));
   const double load = shape.slice_blocks() * shape.weight_box_bytes() / kSmBytesPerMicrosecond;
-  const double sum = kSumAllRows * rows * shape.columns / DecodeShape::kMaxColumns +
-                     kSumSplit * (shape.splits - 1);
-  const double cta = kStart + overlapped(measure + multiply, load);
+  const double sum = kSumAllRows * rows * width + kSumSplit * (shape.splits - 1);
+  const double cta = kStart + overlapped((problem.only_scales ? 0 : measure) + multiply, load);
   const double waves = ceil_div(tiles, device.resident_clusters[shape.splits]);
   return kLaunch + sum +
          overlapped(waves * cta + (waves - 1) * sum,
@@ -122,10 +125,10 @@ double time(const NormLinearProblem& problem, const DecodeShape& shape, const De
 
 namespace two_step {
 
-constexpr double kLaunch = 2.26;  // Of each kernel.
-constexpr double kNormColumn = 5.94e-05;
-constexpr double kNormBytesPerMicrosecond = 2.96e6;
-constexpr double kSplitDepth = 0.0424;  // Times the root of K.
+constexpr double kLaunch = 2.18;  // Of each kernel.
+constexpr double kNormColumn = 8.16e-05;
+constexpr double kNormBytesPerMicrosecond = 4.06e6;
+constexpr double kSplitDepth = 0.0442;  // Times the root of K.
 constexpr double kFlopsPerMicrosecondPerSm = 4.65e6;
 constexpr double kGemmBytesPerMicrosecond = 4.24e6;
 constexpr Straddling kStraddling{1.04, 1.23};
@@ -160,7 +163,9 @@ double lazy_microseconds(const NormLinearProblem& problem, const GemmConfig& con
 
 double decode_microseconds(const NormLinearProblem& problem, const DecodeShape& shape,
                            const DeviceFacts& device) {
-  return decode::time(problem, shape, device) + two_step::gate_time(problem);
+  constexpr double kDoubt = 1.08;  // The estimates of a first pass err more than a Margin covers.
+  return (problem.only_scales ? 1 : kDoubt) * decode::time(problem, shape, device) +
+         two_step::gate_time(problem);
 }
 
 double norm_microseconds(const NormLinearProblem& problem) {
@@ -172,15 +177,19 @@ double norm_microseconds(const NormLinearProblem& problem) {
 }
 
 double microseconds_to_beat_cublas(const NormLinearProblem& problem, const DeviceFacts& device) {
-  constexpr double kMarginForError = 0.95;
+  constexpr Margin kMargin{0.93, 0.8};
+  // With no norm, only two GEMMs differ. And for cuBLASLt, a gate needs room for a whole product.
+  constexpr double kSlimMargin = 0.95;
   if (!problem.suits_cublas) {
     return std::numeric_limits<double>::infinity();
   }
   double total = norm_microseconds(problem) + two_step::gate_time(problem);
+  double margin = 1;
   for (const std::int64_t n : problem.widths) {
     total += two_step::cublas_time(problem, n, device.sm_count);
+    margin = std::min(margin, kMargin.at(problem.k, n));
   }
-  return kMarginForError * total;
+  return (problem.skips_norm || problem.is_gated ? kSlimMargin : margin) * total;
 }
 
 double plain_microseconds(std::int64_t m, const NormLinearProblem& problem,

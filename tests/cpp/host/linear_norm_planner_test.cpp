@@ -81,7 +81,12 @@ TEST(Planner, FitsTheTileToTheShape) {
   EXPECT_EQ(plan(262144, 64, 64).tile_columns, 64);
   EXPECT_EQ(plan(32768, 1152, 1152).tile_columns, 192);
   EXPECT_EQ(plan(16384, 4096, 4096).tile_columns, 256);
-  EXPECT_EQ(plan(64, 256, 1024).tile_rows, 64);
+  EXPECT_EQ(plan(64, 256, 1024, {.path = Path::kFused}).tile_rows, 64);
+}
+
+TEST(Planner, FusesTheDownProjectionsOfLargeModels) {
+  EXPECT_TRUE(plan(16384, 11008, 4096).fused());
+  EXPECT_TRUE(plan(8192, 14336, 4096).fused());
 }
 
 TEST(Planner, LeavesAFewDeepTilesToCublas) { EXPECT_FALSE(plan(16, 65536, 256).fused()); }
