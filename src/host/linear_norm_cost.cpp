@@ -114,9 +114,9 @@ double fused_microseconds(const Problem& problem, const FusedConfig& config) {
 }
 
 double microseconds_to_beat_cublas(const Problem& problem, const DeviceFacts& device) {
-  constexpr Margin kMargin{0.8, 0.78};
-  constexpr Margin kLargeMargin{0.91, 0.78};  // The estimates are best with many wide tiles.
-  const Margin margin = problem.m >= 4096 && problem.n >= 256 ? kLargeMargin : kMargin;
+  // The estimates are best with many wide tiles.
+  const bool is_large = problem.m >= 4096 && problem.n >= 256;
+  const Margin margin{.on_lines = is_large ? 0.91 : 0.8, .straddling = 0.78};
   return margin.at(problem.k, problem.n) * unfused::time(problem, device.sm_count);
 }
 

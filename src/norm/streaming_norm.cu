@@ -97,7 +97,7 @@ __launch_bounds__(kMaxTeam, blocks_per_sm(kAccess, kIsOneSegment)) void streamin
     segment.read(params.norm.bias, Add{});
     segment.read(params.post_residual, Add{});
     segment.write(params.output);
-    if (kIsOneSegment || start == 0) {
+    if (start == 0) {
       return;
     }
     start -= span;
