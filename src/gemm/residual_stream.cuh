@@ -25,8 +25,10 @@ class ResidualStream {
 
   // For the consumers.
   FREENORM_DEVICE void prepare() const {
-    if (threadIdx.x < kTile.stages()) {
-      storage_.sum_written[threadIdx.x].init(kTile.consumer_warps());
+    if (threadIdx.x == 0) {
+      for (Barrier& barrier : storage_.sum_written) {
+        barrier.init(kTile.consumer_warps());
+      }
     }
   }
 
