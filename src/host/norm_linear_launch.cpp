@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -46,24 +47,6 @@ class NormLinearCall {
                          [](const Linear& linear) { return linear.weight.rows > 0; });
   }
 
-  // Makes this a call of two plain linears, and returns the pass that gates them.
-  UnfusedEpilogueParams split_gate() {
-    Linear& gate = linears_[0];
-    Linear& up = linears_[1];
-    const Matrix output = gate.output;
-    const Matrix factor = with_aligned_rows(workspace_.take(factor_bytes(problem_)), dtype(),
-                                            output.rows, output.columns);
-    gate.output = std::exchange(gate.preactivation, {}).value_or(output);
-    up.output = std::exchange(up.preactivation, {}).value_or(factor);
-    is_gated_ = false;
-    return {.product = gate.output,
-            .scale = {},
-            .offset = {},
-            .activation = std::exchange(activation_, Activation::kNone),
-            .output = output,
-            .factor = up.output};
-  }
-
   void run(const GemmConfig& config) {
     if (problem_.needs_fold) {
       fold_linears();
@@ -71,29 +54,12 @@ class NormLinearCall {
     run_gemm(config, x_, 0, Normalizes::kYes);
   }
 
-  void run(const DecodeShape& shape) const {
-    const Launcher launcher(decode_kernel_for(dtype(), shape.columns), DecodeShape::kThreads,
-                            shape.shared_bytes());
-    DecodeParams params{};
-    for (std::size_t i = 0; i < linears_.size(); ++i) {
-      params.weights[i] =
-          tensor_map(as_stored(linears_[i].weight),
-                     problem_.weights_transposed ? kBoxEdge : shape.columns, Promotion::kOneLine);
-      params.outputs[i] = linears_[i].output;
-      params.preactivations[i] = linears_[i].preactivation.value_or(Matrix{});
-      params.terms[i] = terms_of(linears_[i]);
-    }
-    params.linears = LinearTable(problem_.widths, shape.columns);
-    params.x = tensor_map(x_, shape.x_box_rows());
-    params.norm = norm_;
-    params.shape = shape;
-    params.depth = static_cast<int>(x_.columns);
-    params.measures_first = !problem_.only_scales;
-    params.activation = activation_;
-    params.weight_transposed = problem_.weights_transposed;
-    std::array<void*, 1> arguments{&params};
-    launcher.launch(params.linears.column_tiles() * shape.splits, shape.splits, LaunchMode::kEarly,
-                    arguments.data(), stream_);
+  void run(const DecodeShape& shape) {
+    void* factor = workspace_.take(factor_bytes(problem_, x_.rows));
+    with_gate_apart(0, x_.rows, factor,
+                    [&](std::span<const Linear> linears, Activation activation) {
+                      run_decode(shape, linears, activation);
+                    });
   }
 
   void run(const TwoStepConfig& config) {
@@ -104,6 +70,7 @@ class NormLinearCall {
     }
     void* normalized_data = workspace_.take(config.normalized_bytes);
     void* product = workspace_.take(config.product_bytes);
+    void* factor = workspace_.take(config.factor_bytes);
     const Workspace scratch = workspace_.take_workspace(config.scratch_bytes);
     for (std::int64_t first = 0; first < x_.rows; first += config.slab_rows) {
       const std::int64_t rows = std::min(config.slab_rows, x_.rows - first);
@@ -116,9 +83,12 @@ class NormLinearCall {
       } else if (config.gemm) {
         run_gemm(*config.gemm, normalized, first, Normalizes::kNo);
       } else {
-        for (const Linear& linear : linears_) {
-          run_cublas(normalized, slab_of(linear, first, rows), residual, product, scratch);
-        }
+        with_gate_apart(first, rows, factor,
+                        [&](std::span<const Linear> linears, Activation activation) {
+                          for (const Linear& linear : linears) {
+                            run_cublas(normalized, linear, activation, residual, product, scratch);
+                          }
+                        });
       }
     }
   }
@@ -148,6 +118,34 @@ class NormLinearCall {
     check(launch_streaming_norm({.x = slab, .norm = norm_, .output = normalized}, stream_),
           "launching the streaming norm");
     return normalized;
+  }
+
+  // For kernels that cannot gate: calls `run_linears(linears, activation)` for a slab of the rows.
+  // A gate becomes two plain linears, and then a pass over their products.
+  template <class RunLinears>
+  void with_gate_apart(std::int64_t first_row, std::int64_t rows, void* factor_data,
+                       RunLinears run_linears) const {
+    std::vector<Linear> linears;
+    std::ranges::transform(linears_, std::back_inserter(linears),
+                           [&](const Linear& linear) { return slab_of(linear, first_row, rows); });
+    if (!is_gated_) {
+      run_linears(linears, activation_);
+      return;
+    }
+    Linear& gate = linears[0];
+    Linear& up = linears[1];
+    const Matrix output = gate.output;
+    gate.output = std::exchange(gate.preactivation, {}).value_or(output);
+    up.output = std::exchange(up.preactivation, {})
+                    .value_or(with_aligned_rows(factor_data, dtype(), rows, output.columns));
+    run_linears(linears, Activation::kNone);
+    const UnfusedEpilogueParams pass{.product = gate.output,
+                                     .scale = {},
+                                     .offset = {},
+                                     .activation = activation_,
+                                     .output = output,
+                                     .factor = up.output};
+    check(launch_unfused_epilogue(pass, stream_), "launching the gate");
   }
 
   // Replaces the linears by folded ones in the workspace.
@@ -227,19 +225,45 @@ class NormLinearCall {
                          stream_);
   }
 
-  void run_cublas(const ConstMatrix& normalized, const Linear& linear,
+  void run_decode(const DecodeShape& shape, std::span<const Linear> linears,
+                  Activation activation) const {
+    const Launcher launcher(decode_kernel_for(dtype(), shape.columns), DecodeShape::kThreads,
+                            shape.shared_bytes());
+    DecodeParams params{};
+    for (std::size_t i = 0; i < linears.size(); ++i) {
+      params.weights[i] =
+          tensor_map(as_stored(linears[i].weight),
+                     problem_.weights_transposed ? kBoxEdge : shape.columns, Promotion::kOneLine);
+      params.outputs[i] = linears[i].output;
+      params.preactivations[i] = linears[i].preactivation.value_or(Matrix{});
+      params.terms[i] = terms_of(linears[i]);
+    }
+    params.linears = LinearTable(problem_.widths, shape.columns);
+    params.x = tensor_map(x_, shape.x_box_rows());
+    params.norm = norm_;
+    params.shape = shape;
+    params.depth = static_cast<int>(x_.columns);
+    params.measures_first = !problem_.only_scales;
+    params.activation = activation;
+    params.weight_transposed = problem_.weights_transposed;
+    std::array<void*, 1> arguments{&params};
+    launcher.launch(params.linears.column_tiles() * shape.splits, shape.splits, LaunchMode::kEarly,
+                    arguments.data(), stream_);
+  }
+
+  void run_cublas(const ConstMatrix& normalized, const Linear& linear, Activation activation,
                   const std::optional<ConstMatrix>& residual, void* product_data,
                   Workspace scratch) const {
     const Matrix& output = linear.output;
     const Matrix rounded = linear.preactivation.value_or(output);
-    UnfusedEpilogueParams rest{rounded, {}, {}, activation_, output};
+    UnfusedEpilogueParams rest{rounded, {}, {}, activation, output};
     if (problem_.second_pass == SecondPass::kFromFp32) {
       const Matrix product =
           with_aligned_rows(product_data, DType::kFloat32, output.rows, output.columns);
       multiply(normalized, linear.weight, {}, product, scratch, stream_);
       const ColumnTerms terms = terms_of(linear);
-      rest = {product,     terms.scale, terms.offset,
-              activation_, output,      linear.preactivation.value_or(Matrix{})};
+      rest = {product,    terms.scale, terms.offset,
+              activation, output,      linear.preactivation.value_or(Matrix{})};
       rest.residual = residual.value_or(ConstMatrix{});
     } else {
       multiply(normalized, linear.weight, linear.bias, rounded, scratch, stream_, residual);
@@ -265,12 +289,7 @@ class NormLinearCall {
 void launch_norm_linear(const NormLinearArguments& arguments, const NormLinearProblem& problem,
                         const NormLinearChoice& choice, Workspace workspace, Stream stream) {
   NormLinearCall call(arguments, problem, workspace, stream);
-  const auto gate =
-      problem.is_gated && !choice.has_own_gemm() ? std::optional(call.split_gate()) : std::nullopt;
   std::visit([&](const auto& config) { call.run(config); }, choice.config);
-  if (gate) {
-    check(launch_unfused_epilogue(*gate, stream), "launching the gate");
-  }
 }
 
 }  // namespace freenorm::detail

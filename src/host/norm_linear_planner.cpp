@@ -36,17 +36,25 @@ std::int64_t normalized_row_bytes(const NormLinearProblem& problem) {
   return problem.skips_norm ? 0 : round_up<std::int64_t>(problem.k, 8) * 2;
 }
 
+std::int64_t factor_row_bytes(const NormLinearProblem& problem) {
+  return problem.is_gated && !problem.keeps_preactivations
+             ? round_up<std::int64_t>(problem.widths.front(), 8) * 2
+             : 0;
+}
+
 TwoStep with_cublas(const NormLinearProblem& problem, const DeviceFacts& device) {
   const auto widest = round_up<std::int64_t>(std::ranges::max(problem.widths), 8);
   const std::int64_t normalized_row = normalized_row_bytes(problem);
   const std::int64_t product_row = problem.second_pass == SecondPass::kFromFp32 ? widest * 4 : 0;
-  const std::int64_t rows = slab_rows(problem.m, normalized_row + product_row);
+  const std::int64_t rows =
+      slab_rows(problem.m, normalized_row + product_row + factor_row_bytes(problem));
   const TwoStepConfig config{.slab_rows = rows,
                              .normalized_bytes = padded(rows * normalized_row),
                              .product_bytes = padded(rows * product_row),
+                             .factor_bytes = factor_bytes(problem, rows),
                              .scratch_bytes = cublas_scratch_bytes(rows * widest)};
-  return {{{.workspace_bytes = factor_bytes(problem) + config.normalized_bytes +
-                               config.product_bytes + config.scratch_bytes},
+  return {{{.workspace_bytes = config.normalized_bytes + config.product_bytes +
+                               config.factor_bytes + config.scratch_bytes},
            config},
           microseconds_to_beat_cublas(problem, device)};
 }
@@ -104,10 +112,8 @@ NormLinearChoice linears_alone(const NormLinearProblem& problem, const DeviceFac
 std::size_t folded_weight_bytes(std::int64_t n, std::int64_t k) { return padded(n * k * 2); }
 std::size_t folded_terms_bytes(std::int64_t n) { return padded(n * kFoldedTerms * 4); }
 
-std::size_t factor_bytes(const NormLinearProblem& problem) {
-  return problem.is_gated && !problem.keeps_preactivations
-             ? padded(problem.m * round_up<std::int64_t>(problem.widths.front(), 8) * 2)
-             : 0;
+std::size_t factor_bytes(const NormLinearProblem& problem, std::int64_t rows) {
+  return padded(rows * factor_row_bytes(problem));
 }
 
 std::vector<GemmConfig> lazy_candidates(std::int64_t m, const NormLinearProblem& problem,
@@ -192,7 +198,7 @@ NormLinearChoice choose(const NormLinearProblem& problem, const DeviceFacts& who
                    .tile_columns = shape.columns,
                    .cluster_size = shape.splits,
                    .ctas = tiles * shape.splits,
-                   .workspace_bytes = factor_bytes(problem)},
+                   .workspace_bytes = factor_bytes(problem, problem.m)},
                   decode_microseconds(problem, shape, device));
   }
 

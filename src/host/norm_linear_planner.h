@@ -11,29 +11,24 @@
 namespace freenorm::detail {
 
 // The streaming norm, a slab of rows at a time, and then a GEMM. The workspace holds the normalized
-// slab, then the fp32 product if there is one, then cuBLASLt's scratch.
+// slab, then the fp32 product and a gate's factor if there are any, then cuBLASLt's scratch.
 struct TwoStepConfig {
   std::int64_t slab_rows = 0;
   std::optional<GemmConfig> gemm = {};  // Without it, the GEMM is cuBLASLt's.
   std::size_t normalized_bytes = 0;
   std::size_t product_bytes = 0;
+  std::size_t factor_bytes = 0;
   std::size_t scratch_bytes = 0;
 };
 
 struct NormLinearChoice {
   Plan plan;
   std::variant<TwoStepConfig, GemmConfig, DecodeShape> config;
-
-  // Otherwise a gate is a pass of its own, and the workspace starts with factor_bytes.
-  [[nodiscard]] bool has_own_gemm() const {
-    const auto* two_step = std::get_if<TwoStepConfig>(&config);
-    return two_step != nullptr ? two_step->gemm.has_value()
-                               : std::holds_alternative<GemmConfig>(config);
-  }
 };
 
-// For the product of a gate's second linear, unless the caller keeps that.
-std::size_t factor_bytes(const NormLinearProblem& problem);
+// Where a gate is a pass of its own: for `rows` of its second product, unless the caller keeps
+// that.
+std::size_t factor_bytes(const NormLinearProblem& problem, std::int64_t rows);
 
 // The workspace of a fold holds, for each linear in turn, its folded weight and its terms.
 std::size_t folded_weight_bytes(std::int64_t n, std::int64_t k);

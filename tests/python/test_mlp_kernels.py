@@ -99,6 +99,14 @@ def test_each_path_of_hidden_with_few_rows(path, gated, norm):
         HIDDEN.check(path, HIDDEN.make(path.device, m, k, 600, norm=norm, gated=gated, **variant))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("keeps", [False, True])
+def test_an_unfused_gate_takes_the_rows_in_slabs(keeps):
+    """The normalized rows alone are more than one slab's 256 MiB, and the last slab is shorter."""
+    settings = {"norm": "rms", "gated": True, "activation": "silu", "keeps": keeps}
+    HIDDEN.check(Path("unfused"), HIDDEN.make("cuda", 300_001, 512, 72, **settings))
+
+
 @pytest.mark.parametrize("path", PRE_NORM_PATHS)
 @pytest.mark.parametrize("absent", ["up_bias", "gate_bias"])
 def test_one_projection_may_lack_its_bias(path, absent):

@@ -37,11 +37,14 @@ std::vector<NormLinearProblem> random_problems() {
 
 bool is_gate_tile(TileShape tile) { return std::ranges::count(kGateTileShapes, tile) == 1; }
 
+bool gates_in_the_gemm(const Plan& plan) { return plan.ctas > 0 && plan.path != Path::kDecode; }
+
 // What the launch takes from the workspace.
 std::size_t bytes_taken(const NormLinearProblem& problem, const NormLinearChoice& choice) {
-  std::size_t bytes = choice.has_own_gemm() ? 0 : factor_bytes(problem);
+  std::size_t bytes = choice.plan.path == Path::kDecode ? factor_bytes(problem, problem.m) : 0;
   if (const auto* config = std::get_if<TwoStepConfig>(&choice.config)) {
-    bytes += config->normalized_bytes + config->product_bytes + config->scratch_bytes;
+    bytes += config->normalized_bytes + config->product_bytes + config->factor_bytes +
+             config->scratch_bytes;
   } else if (choice.plan.path == Path::kLazy && problem.needs_fold) {
     const std::int64_t n = problem.widths.front();
     bytes += 2 * (folded_weight_bytes(n, problem.k) + folded_terms_bytes(n));
@@ -76,19 +79,23 @@ TEST(GatePlanner, EveryPathGetsTheWorkspaceThatItTakes) {
       const NormLinearChoice choice = choose(problem, kH200, request);
       const Plan& plan = choice.plan;
       ASSERT_EQ(plan.workspace_bytes, bytes_taken(problem, choice)) << plan.kernel();
-      ASSERT_EQ(choice.has_own_gemm(), plan.ctas > 0 && plan.path != Path::kDecode);
-      ASSERT_TRUE(!choice.has_own_gemm() || is_gate_tile({plan.tile_rows, plan.tile_columns}));
+      ASSERT_TRUE(!gates_in_the_gemm(plan) || is_gate_tile({plan.tile_rows, plan.tile_columns}));
     }
   }
 }
 
 TEST(GatePlanner, TheFactorNeedsAlignedRowsUnlessTheCallerKeepsIt) {
   NormLinearProblem problem = gated(1 << 20, 64, 4097);
-  EXPECT_EQ(factor_bytes(problem), (std::size_t{1} << 20) * 4104 * 2);
-  EXPECT_EQ(factor_bytes(gated(1, 8, 8)), Workspace::kAlignment);
+  EXPECT_EQ(factor_bytes(problem, 1024), 1024 * 4104 * 2);
+  EXPECT_EQ(factor_bytes(gated(1, 8, 8), 1), Workspace::kAlignment);
   problem.keeps_preactivations = true;
-  EXPECT_EQ(factor_bytes(problem), 0);
-  EXPECT_EQ(factor_bytes({.m = 5, .k = 8, .widths = {8, 8}}), 0);
+  EXPECT_EQ(factor_bytes(problem, 1024), 0);
+  EXPECT_EQ(factor_bytes({.m = 5, .k = 8, .widths = {8, 8}}, 5), 0);
+}
+
+TEST(GatePlanner, TheFactorTakesOnlyASlabOfTheRows) {
+  const Plan plan = choose(gated(1 << 20, 64, 16384), kA100, {}).plan;
+  EXPECT_LE(plan.workspace_bytes, std::size_t{288} << 20);
 }
 
 TEST(GatePlanner, OtherGpusAndAwkwardWeightsGetCublas) {
@@ -96,7 +103,7 @@ TEST(GatePlanner, OtherGpusAndAwkwardWeightsGetCublas) {
     const NormLinearChoice on_ampere = choose(problem, kA100, {});
     problem.obstacle = "an awkward weight";
     for (const NormLinearChoice& choice : {on_ampere, choose(problem, kH200, {})}) {
-      ASSERT_FALSE(choice.has_own_gemm());
+      ASSERT_FALSE(gates_in_the_gemm(choice.plan));
       ASSERT_FALSE(choice.plan.fused());
       ASSERT_EQ(choice.plan.workspace_bytes, bytes_taken(problem, choice));
     }

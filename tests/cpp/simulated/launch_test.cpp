@@ -133,17 +133,12 @@ TEST_P(OnSimulatedGpu, WorkspaceAndLaunchesGrowAtMostLinearlyWithTheRows) {
       const Trial usual = run(operation, seed, {kUsualRows, width, width});
       const Trial tenfold = run(operation, seed, {10 * kUsualRows, width, width});
       EXPECT_EQ(tenfold.status.code, usual.status.code);
-      const bool same_path = tenfold.plan.path == usual.plan.path;
-      if (same_path && usual.plan.ctas > 0 && tenfold.plan.ctas == 0) {
-        // A near tie went to cuBLASLt, which has more steps, and keeps a gate's second product.
-        const auto product_bytes = static_cast<std::size_t>(10 * kUsualRows * width * 2);
-        EXPECT_LE(tenfold.plan.workspace_bytes, kSlabAndScratchBytes + product_bytes);
-        EXPECT_LE(tenfold.launches, 20 * usual.launches);
-        continue;
-      }
+      // A near tie may go to cuBLASLt, which takes more launches for each slab.
+      const bool turns_to_cublas = usual.plan.ctas > 0 && tenfold.plan.ctas == 0;
+      const bool same_path = tenfold.plan.path == usual.plan.path && !turns_to_cublas;
       EXPECT_LE(tenfold.plan.workspace_bytes,
                 same_path ? 10 * usual.plan.workspace_bytes : kSlabAndScratchBytes);
-      EXPECT_LE(tenfold.launches, 10 * usual.launches);
+      EXPECT_LE(tenfold.launches, (turns_to_cublas ? 20 : 10) * usual.launches);
     }
   };
   std::ranges::for_each(kMatrixOperations, expect_linear);
