@@ -14,8 +14,8 @@ constexpr int feed_stage_bytes(const ConstMatrix& operand) {
              : kMaxTeam * SweepShape::thread_columns(true) * size_of(operand.dtype);
 }
 
-// The caller commits the requests, and waits for them. Rows that are not aligned are not fed, but
-// read when they are needed.
+// The caller commits the requests, and waits for them. Rows that are not aligned cannot be copied,
+// so they wait in the cache instead.
 template <Access kAccess>
 class RowFeed {
   using Segment = typename Sweep<kAccess>::Segment;
@@ -28,7 +28,9 @@ class RowFeed {
 
   // Chunks past the row land as zeros.
   FREENORM_DEVICE void request(const Segment& place) const {
-    if constexpr (kAccess != Access::kElements) {
+    if constexpr (kAccess == Access::kElements) {
+      prefetch(place);
+    } else {
       dtype() == DType::kFloat32 ? request_as<float>(place) : request_as<BFloat16>(place);
     }
   }
@@ -70,6 +72,16 @@ class RowFeed {
           slot, reinterpret_cast<const uint4*>(first + place.offset_of(chunk)) + piece,
           place.has(chunk));
     });
+  }
+
+  // Neighbours ask for different elements of theirs, so one request each covers every sector.
+  FREENORM_DEVICE void prefetch(const Segment& place) const {
+    const int element = threadIdx.x % Segment::kChunks;
+    if (place.has(element)) {
+      with_element(dtype(), [&]<class Element>(Element) {
+        prefetch_to_l1(place.template first_in<const Element>(operand_) + place.offset_of(element));
+      });
+    }
   }
 
   const ConstMatrix& operand_;
