@@ -39,6 +39,11 @@ struct Margin {
   }
 };
 
+// They also err where many CTAs share one narrow weight. This share caps a Margin.
+inline double narrow_margin(std::int64_t m, std::int64_t n) {
+  return m >= 1024 && n < 256 ? 0.72 : 1;
+}
+
 inline double real(std::int64_t number) { return static_cast<double>(number); }
 
 // Relative to the largest tile.

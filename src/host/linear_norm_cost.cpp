@@ -1,4 +1,6 @@
 // The cost model of linear_norm. See cost_terms.h.
+#include <algorithm>
+
 #include "host/cost_model.h"
 #include "host/cost_terms.h"
 
@@ -21,6 +23,7 @@ constexpr double kLoadLine = 0.000409;
 constexpr double kMulticastFactor = 0.431;
 constexpr double kWaitForClusterPeer = 0.00418;  // In every block.
 constexpr double kPairFactor = 1.04;
+constexpr double kLoneGroupFactor = 1.3;  // No other warpgroup's MMAs fill its gaps.
 constexpr double kEndTile = 0.632;
 constexpr double kRejoinCluster = 0.0193;  // After every tile.
 constexpr double kPollEightPeers = 0.47;
@@ -35,20 +38,32 @@ constexpr double kL2BytesPerMicrosecond = 10.6e6;
 constexpr double kDramBytesPerMicrosecond = 3.61e6;
 constexpr Straddling kStraddling{1.21, 1.81};
 
+// What a CTA's lines of one operand cost in each block, counted in lines that do not straddle.
+struct Lines {
+  double into_sm;
+  double out_of_l2;
+};
+
+Lines lines_of(int count, std::int64_t row_length, int sharers) {
+  const double lines = count * kStraddling.factor(row_length);
+  return {sharers > 1 ? count * kMulticastFactor : lines, lines / sharers};
+}
+
 double block_time(const Problem& problem, const GemmConfig& config) {
   const auto& [tile, schedule] = config;
-  const int along_axis = schedule.cluster_axis == ClusterAxis::kColumns ? tile.rows : tile.columns;
-  const double straddling = kStraddling.factor(problem.k);
-  const double shared_lines = schedule.cluster_size > 1 ? along_axis : 0;
-  const double own_lines = tile.rows + tile.columns - shared_lines;
+  const int stack = schedule.stack_height();
+  const Lines x = lines_of(tile.rows, problem.k, schedule.cluster_size / stack);
+  const Lines weight =
+      lines_of(tile.columns, problem.weight_transposed ? problem.n : problem.k, stack);
   // L2 has been seen to keep up with the largest tile, unless that is ragged or straddles.
-  const bool keeps_up = area(tile) == 1 && straddling == 1 && problem.n % tile.columns == 0;
+  const bool keeps_up =
+      area(tile) == 1 && kStraddling.factor(problem.k) == 1 && problem.n % tile.columns == 0;
   const double l2_bytes =
-      keeps_up ? 0
-               : (own_lines + shared_lines / schedule.cluster_size) * kLineBytes * schedule.ctas();
-  return overlapped(kMultiplyBlock * area(tile), kIssueBlock,
-                    kLoadLine * (own_lines * straddling + shared_lines * kMulticastFactor),
-                    l2_bytes * straddling / kL2BytesPerMicrosecond) +
+      keeps_up ? 0 : (x.out_of_l2 + weight.out_of_l2) * kLineBytes * schedule.ctas();
+  const double multiply =
+      kMultiplyBlock * area(tile) * (tile.consumer_groups() == 1 ? kLoneGroupFactor : 1);
+  return overlapped(multiply, kIssueBlock, kLoadLine * (x.into_sm + weight.into_sm),
+                    l2_bytes / kL2BytesPerMicrosecond) +
          kWaitForClusterPeer * (schedule.cluster_size - 1);
 }
 
@@ -89,7 +104,6 @@ constexpr double kColumn = 2.95e-05;    // The norm's latency grows with a row's
 constexpr double kFlopsPerMicrosecondPerSm = 5.93e6;
 constexpr double kGemmBytesPerMicrosecond = 4.47e6;
 constexpr double kNormBytesPerMicrosecond = 3.58e6;
-constexpr double kBackwardBytesPerMicrosecond = 3.61e6;
 constexpr Straddling kStraddling{1.05, 1.11};
 
 double time(const Problem& problem, int sm_count) {
@@ -99,9 +113,8 @@ double time(const Problem& problem, int sm_count) {
                  (operand_bytes(problem) + 4 * outputs(problem)) / kGemmBytesPerMicrosecond);
   const double norm_bytes =
       outputs(problem) * (4 + 2 + problem.stream_bytes + problem.addend_bytes);
-  const double norm = problem.is_backward
-                          ? kBackwardLaunches + norm_bytes / kBackwardBytesPerMicrosecond
-                          : kLaunches + norm_bytes / kNormBytesPerMicrosecond;
+  const double norm =
+      (problem.is_backward ? kBackwardLaunches : kLaunches) + norm_bytes / kNormBytesPerMicrosecond;
   return kSplitDepth * std::sqrt(real(problem.k)) + gemm + kColumn * real(problem.n) + norm;
 }
 
@@ -114,10 +127,9 @@ double fused_microseconds(const Problem& problem, const FusedConfig& config) {
 }
 
 double microseconds_to_beat_cublas(const Problem& problem, const DeviceFacts& device) {
-  // The estimates are best with many wide tiles.
-  const bool is_large = problem.m >= 4096 && problem.n >= 256;
-  const Margin margin{.on_lines = is_large ? 0.91 : 0.8, .straddling = 0.78};
-  return margin.at(problem.k, problem.n) * unfused::time(problem, device.sm_count);
+  constexpr Margin kMargin{.on_lines = 0.91, .straddling = 0.8};
+  return std::min(kMargin.at(problem.k, problem.n), narrow_margin(problem.m, problem.n)) *
+         unfused::time(problem, device.sm_count);
 }
 
 }  // namespace freenorm::detail

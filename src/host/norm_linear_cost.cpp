@@ -8,6 +8,8 @@
 namespace freenorm::detail {
 namespace {
 
+constexpr Straddling kLoadStraddling{1.05, 1.56};  // In both kernels.
+
 double weight_bytes(const NormLinearProblem& problem) {
   return 2 * real(problem.n()) * real(problem.k);
 }
@@ -34,7 +36,6 @@ constexpr double kL2Bytes = 146e6;
 constexpr double kDramBytesPerMicrosecond = 4.32e6;
 constexpr double kDramEnergyBytesPerMicrosecond =
     27.7e6;  // Traffic takes power from the tensor cores.
-constexpr Straddling kLoadStraddling{1.05, 1.56};
 
 // The share of a second read that comes from DRAM, once `bytes` have passed through L2.
 double miss_rate(double bytes) { return bytes * bytes / (bytes * bytes + kL2Bytes * kL2Bytes); }
@@ -112,7 +113,8 @@ double time(const NormLinearProblem& problem, const DecodeShape& shape, const De
                          turns * (kMeasureBlock + kAllRows * rows + kMeasureWideBlock * width);
   const double multiply =
       turns * (kBlock + kAllRows * rows + kBox * ceil_div(shape.columns, kBoxEdge));
-  const double load = shape.slice_blocks() * shape.weight_box_bytes() / kSmBytesPerMicrosecond;
+  const double load = shape.slice_blocks() * shape.weight_box_bytes() *
+                      kLoadStraddling.factor(problem.k) / kSmBytesPerMicrosecond;
   const double sum = kSumAllRows * rows * width + kSumSplit * (shape.splits - 1);
   const double cta = kStart + overlapped((problem.only_scales ? 0 : measure) + multiply, load);
   const double waves = ceil_div(tiles, device.resident_clusters[shape.splits]);
@@ -184,7 +186,7 @@ double microseconds_to_beat_cublas(const NormLinearProblem& problem, const Devic
     return std::numeric_limits<double>::infinity();
   }
   double total = norm_microseconds(problem) + two_step::gate_time(problem);
-  double margin = 1;
+  double margin = narrow_margin(problem.m, problem.n());
   for (const std::int64_t n : problem.widths) {
     total += two_step::cublas_time(problem, n, device.sm_count);
     margin = std::min(margin, kMargin.at(problem.k, n));

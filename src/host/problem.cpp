@@ -152,7 +152,8 @@ Problem problem_of(const LinearNormArguments& arguments) {
       .stream_bytes = element_bytes(arguments.residual) + element_bytes(arguments.sum) +
                       element_bytes(arguments.sum_copy),
       .addend_bytes = element_bytes(arguments.post_residual) + element_bytes(arguments.normalized),
-      .obstacle = obstacle_to_fusion(arguments)};
+      .obstacle = obstacle_to_fusion(arguments),
+      .weight_transposed = !is_row_major(arguments.weight)};
 }
 
 Problem problem_of(const LinearNormBackwardArguments& arguments) {
@@ -167,7 +168,8 @@ Problem problem_of(const LinearNormBackwardArguments& arguments) {
                           size_of(arguments.grad_input.dtype) - 2,
           .obstacle = k > kMaxExtent ? kTooManyWeights : obstacle_to_fusion(arguments),
           .is_backward = true,
-          .has_gain = arguments.norm.weight.has_value()};
+          .has_gain = arguments.norm.weight.has_value(),
+          .weight_transposed = is_row_major(arguments.linears.front().weight)};
 }
 
 NormLinearProblem problem_of(const NormLinearArguments& arguments) {

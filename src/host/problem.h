@@ -23,7 +23,8 @@ struct Problem {
   int addend_bytes = 0;
   const char* obstacle = nullptr;  // Why no fused kernel can take the call, if none can.
   bool is_backward = false;
-  bool has_gain = false;  // Counts only in the backward pass.
+  bool has_gain = false;           // Counts only in the backward pass.
+  bool weight_transposed = false;  // Its rows in memory run along N.
 
   [[nodiscard]] bool empty() const { return m == 0 || n == 0; }
 

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "../log_uniform.h"
+#include "host/cost_model.h"
 #include "host/errors.h"
 #include "imagined_devices.h"
 #include "norm/row_gradient.h"
@@ -89,7 +90,27 @@ TEST(Planner, FusesTheDownProjectionsOfLargeModels) {
   EXPECT_TRUE(plan(8192, 14336, 4096).fused());
 }
 
+TEST(Planner, FusesATinyCall) { EXPECT_TRUE(plan(128, 256, 128).fused()); }
+
+TEST(Planner, WantsAClearGainWhereManyCtasShareANarrowWeight) {
+  EXPECT_FALSE(plan(9926, 1408, 64).fused());
+  EXPECT_TRUE(plan(262144, 64, 64).fused());
+}
+
 TEST(Planner, LeavesAFewDeepTilesToCublas) { EXPECT_FALSE(plan(16, 65536, 256).fused()); }
+
+TEST(Planner, CostsAWeightByTheRowsThatItHasInMemory) {
+  const auto transposed_over_plain = [](std::int64_t k, std::int64_t n) {
+    Problem problem{4096, k, n};
+    const FusedConfig config = fused_candidates(problem, kH200).front();
+    const double plain = fused_microseconds(problem, config);
+    problem.weight_transposed = true;
+    return fused_microseconds(problem, config) / plain;
+  };
+  EXPECT_EQ(transposed_over_plain(1024, 256), 1);
+  EXPECT_GT(transposed_over_plain(1024, 248), 1);
+  EXPECT_LT(transposed_over_plain(1016, 256), 1);
+}
 
 TEST(Planner, SaysWhyItCannotFuse) {
   EXPECT_STREQ(plan(4096, 512, 512, {}, kA100).reason, "the fused kernels need a Hopper GPU");
