@@ -7,6 +7,9 @@ import sys
 import torch
 
 DELAY_CYCLES = 20_000_000
+# Autograd's thread frees a graph after waking the caller, and aborts if Python is exiting by then.
+# See https://github.com/pytorch/pytorch/issues/38228.
+LET_AUTOGRAD_SETTLE = "\nimport time\ntime.sleep(0.2)"
 
 
 def assert_repeats_beside_a_busy_stream(function):
@@ -29,7 +32,7 @@ def assert_repeats_beside_a_busy_stream(function):
 
 def assert_passes_in_a_fresh_process(script, timeout=120):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", script]
+    command = [sys.executable, "-c", script + LET_AUTOGRAD_SETTLE]
     process = subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=timeout
     )
