@@ -26,11 +26,12 @@ def _path(explain: Callable[[], freenorm.Plan], if_fused: str) -> str:
 
 
 def _paths_on(device: torch.device) -> dict[str, str]:
-    x = torch.empty(128, 256, dtype=torch.bfloat16, device=device)
-    q = x.view(1, 128, 2, 128)
+    x = torch.empty(8192, 256, dtype=torch.bfloat16, device=device)  # Where fusion clearly gains.
+    weight = x[:256]
+    q = x[:128].view(1, 128, 2, 128)
     return {
         "linear layers": _path(
-            partial(freenorm.explain, freenorm.linear_norm, x, x, norm="rms"),
+            partial(freenorm.explain, freenorm.linear_norm, x, weight, norm="rms"),
             "fused kernels; cuBLASLt and the streaming norm for shapes that do not fuse",
         ),
         "attention": _path(
