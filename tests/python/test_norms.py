@@ -28,7 +28,9 @@ def check(call):
 
 
 @pytest.mark.parametrize("rows", [0, 3, 301])
-@pytest.mark.parametrize("columns", [0, 1, 7, 8, 72, 257, 1000, 1024, 2056, 4105, 16384, 40000])
+@pytest.mark.parametrize(
+    "columns", [0, 1, 7, 8, 72, 257, 1000, 1024, 2056, 4105, 8201, 16384, 40000]
+)
 def test_widths(device, norm, rows, columns):
     check(make_norm_call(device, rows, columns, norm=norm))
 
