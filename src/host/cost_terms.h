@@ -44,6 +44,11 @@ inline double narrow_margin(std::int64_t m, std::int64_t n) {
   return m >= 1024 && n < 256 ? 0.72 : 1;
 }
 
+// The share of a second read that comes from DRAM, once `bytes` have passed through L2.
+inline double miss_rate(double bytes, double bytes_at_half) {
+  return bytes * bytes / (bytes * bytes + bytes_at_half * bytes_at_half);
+}
+
 inline double real(std::int64_t number) { return static_cast<double>(number); }
 
 // Relative to the largest tile.

@@ -34,6 +34,7 @@ constexpr double kStreamByte = 0.303;  // For each of Problem::stream_bytes.
 constexpr double kStore = 0.431;
 constexpr double kBackwardStore = 0.69;
 constexpr double kBackwardGain = 0.645;
+constexpr double kL2Bytes = 15e6;
 constexpr double kL2BytesPerMicrosecond = 10.6e6;
 constexpr double kDramBytesPerMicrosecond = 3.61e6;
 constexpr Straddling kStraddling{1.21, 1.81};
@@ -84,8 +85,10 @@ double time(const Problem& problem, const FusedConfig& config) {
       polls * kPollEightPeers + area(tile) * store * straddling * (1 + problem.addend_bytes);
   const double tiles =
       multiply + hold + (waves - 1) * (overlapped(multiply, blocks * kIssueBlock + steps) + hold);
-  const double bytes =
-      operand_bytes(problem) + outputs(problem) * (2 + problem.stream_bytes + problem.addend_bytes);
+  const double weight_bytes = 2 * real(problem.n) * real(problem.k);  // Every wave reads them.
+  const double bytes = operand_bytes(problem) +
+                       (waves - 1) * weight_bytes * miss_rate(weight_bytes, kL2Bytes) +
+                       outputs(problem) * (2 + problem.stream_bytes + problem.addend_bytes);
   return kLaunch + kClusterLaunch * std::sqrt(schedule.cluster_size - 1) +
          (transport == Transport::kGlobal ? kCooperativeLaunch : 0) +
          (schedule.stack_height() > 1 ? kPairFactor : 1) *

@@ -37,9 +37,6 @@ constexpr double kDramBytesPerMicrosecond = 4.32e6;
 constexpr double kDramEnergyBytesPerMicrosecond =
     27.7e6;  // Traffic takes power from the tensor cores.
 
-// The share of a second read that comes from DRAM, once `bytes` have passed through L2.
-double miss_rate(double bytes) { return bytes * bytes / (bytes * bytes + kL2Bytes * kL2Bytes); }
-
 double dram_bytes(std::int64_t m, const NormLinearProblem& problem, const GemmConfig& config) {
   const TileShape tile = config.tile;
   const TileSchedule& schedule = config.schedule;
@@ -47,8 +44,9 @@ double dram_bytes(std::int64_t m, const NormLinearProblem& problem, const GemmCo
   const double row_bytes = 2 * real(problem.k);
   const double band_rows = schedule.band_height * tile.rows;
   const auto reads = [&](int times, double columns_between) {
-    return 1 + (times - 1) * miss_rate((band_rows + columns_between) * row_bytes +
-                                       2 * band_rows * columns_between);
+    const double bytes_between =
+        (band_rows + columns_between) * row_bytes + 2 * band_rows * columns_between;
+    return 1 + (times - 1) * miss_rate(bytes_between, kL2Bytes);
   };
   const double x_reads = reads(ceil_div(schedule.column_tiles, schedule.band_width),
                                schedule.band_width * tile.columns);

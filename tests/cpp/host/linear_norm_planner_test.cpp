@@ -97,6 +97,11 @@ TEST(Planner, WantsAClearGainWhereManyCtasShareANarrowWeight) {
   EXPECT_TRUE(plan(262144, 64, 64).fused());
 }
 
+TEST(Planner, LeavesToCublasAWeightThatEveryWaveWouldReadFromDram) {
+  const Problem problem{.m = 4346, .k = 2112, .n = 13056, .addend_bytes = 2, .is_backward = true};
+  EXPECT_FALSE(choose(problem, kH200, {}).plan.fused());
+}
+
 TEST(Planner, LeavesAFewDeepTilesToCublas) { EXPECT_FALSE(plan(16, 65536, 256).fused()); }
 
 TEST(Planner, CostsAWeightByTheRowsThatItHasInMemory) {
