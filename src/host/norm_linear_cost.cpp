@@ -178,7 +178,7 @@ double norm_microseconds(const NormLinearProblem& problem) {
 
 double microseconds_to_beat_cublas(const NormLinearProblem& problem, const DeviceFacts& device) {
   constexpr Margin kMargin{0.93, 0.8};
-  // With no norm, only two GEMMs differ. And for cuBLASLt, a gate needs room for a whole product.
+  // With no norm, only two GEMMs differ. And for cuBLASLt, a gate needs a slab of workspace.
   constexpr double kSlimMargin = 0.95;
   if (!problem.suits_cublas) {
     return std::numeric_limits<double>::infinity();
