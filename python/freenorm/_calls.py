@@ -145,12 +145,13 @@ class NormMLPCall(NamedTuple):
             self.request,
         )
 
+    def adds_after_gemm(self) -> bool:
+        """Under autocast the sum may be fp32, and the GEMM writes only its operands' dtype."""
+        return self.add_input and self.x.dtype != self.down_weight.dtype
+
     def second_half(self, hidden: Tensor) -> tuple[Any, ...]:
         """The arguments of the operator `linear`."""
-        residual = self.x if self.add_input else None
-        # Under autocast, x may have the other 16-bit dtype, which that operator does not take.
-        if residual is not None and residual.dtype not in (hidden.dtype, torch.float32):
-            residual = residual.float()
+        residual = self.x if self.add_input and not self.adds_after_gemm() else None
         request = _plan.without_norm(self.request)
         return hidden, self.down_weight, self.down_bias, 0, request, False, residual
 

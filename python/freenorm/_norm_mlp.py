@@ -85,8 +85,8 @@ def norm_mlp(
     The norm's arguments and the activation are as in `norm_linear`.
 
     Returns:
-        `[..., P]`, in the dtype of `x`, or under autocast in that of the region. To keep an fp32
-        residual stream there, pass `add_input=False` and add `x` to the result.
+        `[..., P]`, in the dtype of `x`. Under autocast, `down(a)` has the region's dtype, and the
+        sum is promoted as in PyTorch, so an fp32 residual stream stays in fp32.
     """
     mlp = MLP(up_weight, gate_weight, down_weight, up_bias, gate_bias, down_bias)
     call, obstacle = _lower(

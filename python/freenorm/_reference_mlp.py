@@ -48,6 +48,8 @@ def norm_mlp(first: Half, second: Half, *arguments: Any) -> list[Tensor]:
     call, keeps = split(NormMLPCall, arguments)
     inner = first(*call.first_half(), *keeps)
     output, _ = second(*call.second_half(inner[0]))
+    if call.adds_after_gemm():
+        output = (output + call.x).contiguous()
     return [output, *[each for each in inner if each is not None]]
 
 

@@ -59,7 +59,7 @@ def projected(call, name, x):
 def unfused_mlp(call):
     output = projected(call, "down", unfused_hidden(call)[0])
     if "add_input" in call:
-        return ((output + call["x"]).to(output.dtype) if call["add_input"] else output,)
+        return (output + call["x"] if call["add_input"] else output,)
     return unfused(without(call, "up_weight", "activation") | {"x": output})
 
 

@@ -12,6 +12,7 @@ from freenorm._autograd.node import Gradients, Node, Tensors, any_wanted, wanted
 from freenorm._autograd.post_norm import LastNorm, sum_dtype
 from freenorm._autograd.regrouping import NormThenLinears
 from freenorm._calls import MLPNormCall, NormMLPCall
+from freenorm._reference import rounded
 
 Call = NormMLPCall | MLPNormCall
 
@@ -137,8 +138,11 @@ class NormMLP(Node):
 
     def backward(self, saved: Tensors, grads: Tensors) -> Gradients:
         x, norm_weight, norm_bias, *weights = saved[4:]
-        grad = grads[0]
-        inner = self._second.gradients(grad, saved[:4], grads[1:], self._first.needs_sums)
+        grad = narrow = grads[0]
+        # An fp32 stream's gradient is rounded once for the GEMMs, and reaches x as it is.
+        if grad is not None and grad.dtype != self._dtype and self._second.needs_grad:
+            narrow = rounded(grad, self._dtype)
+        inner = self._second.gradients(narrow, saved[:4], grads[1:], self._first.needs_sums)
         found = self._first.gradients(
             inner.preactivations,
             weights,
@@ -149,7 +153,7 @@ class NormMLP(Node):
             grad.to(self._x_dtype) if grad is not None and self._passes_on else None,
             inner.sums,
         )
-        summed = grad if self._needs_down_bias else None
+        summed = narrow if self._needs_down_bias else None
         return _by_field(found.weights, found.biases) | {
             "x": found.input,
             "down_weight": inner.down_weight,
