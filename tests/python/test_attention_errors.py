@@ -79,8 +79,7 @@ MISTAKES = [
     (DENSE, "cu_seqlens_k", offsets(0, 4, 8), ValueError, "is given"),
     (JAGGED_KEYS, "cu_seqlens_k", lambda t: t[:2], ValueError, "has 1 sequences"),
     (DENSE, "max_seqlen_k", to(4), ValueError, "is 4"),
-    (JAGGED_KEYS, "max_seqlen_k", to(None), ValueError, "is None"),
-    (JAGGED_KEYS, "max_seqlen_k", to(5), ValueError, "is 5"),
+    (JAGGED_KEYS, "max_seqlen_k", to(-1), ValueError, "is -1"),
     (JAGGED_KEYS, "max_seqlen_k", to(6.0), TypeError, "is 6.0"),
     (JAGGED_KEYS, "max_seqlen_k", torch.tensor, TypeError, "is tensor"),
     (DENSE, "activation", to("tanh"), ValueError, "is 'tanh'.*'softmax'"),
@@ -144,7 +143,6 @@ def test_nested_tensors_of_other_kinds_are_refused():
         ({"v": call["v"]}, TypeError, "v is not nested"),
         ({"v": nested(call["v"], starts)}, ValueError, "v has offsets of its own"),
         ({"k": call["k"], "cu_seqlens_k": key_starts}, TypeError, "v is nested"),
-        ({"max_seqlen_k": None}, ValueError, "max_seqlen_k is None"),
     ]:
         assert_refused(valid | change, error, f"^{pattern}")
     assert_matches([run(valid)[0].values()], call)

@@ -26,7 +26,7 @@ class AttentionCall(NamedTuple):
     scale: float
     left: int
     right: int
-    max_keys: int  # In a sequence, if there are `key_offsets`. Only PyTorch's operators need it.
+    max_keys: int  # The caller's bound on a sequence of jagged keys, or 0. It may be too small.
     eps: float
     has_pre_norm: bool
     subtracts_mean: bool

@@ -9,7 +9,7 @@ from freenorm import _activations, _checks, _plan
 from freenorm._attention import nested
 from freenorm._attention.call import UNBOUNDED, AttentionCall
 
-_WIDEST_SIDE = 2**62  # Past any sequence, and within the operators' integers.
+_LONGEST = 2**62  # Past any sequence, and within the operators' integers.
 
 
 def _is_readable(offsets: Tensor) -> bool:
@@ -88,14 +88,12 @@ def _max_keys(value: int | None, key_offsets: Tensor | None) -> int:
             raise ValueError(f"max_seqlen_k is {value!r}; expected None, as k is dense")
         return 0
     if value is None:
-        raise ValueError("max_seqlen_k is None; expected an integer, as k is jagged")
+        return 0
     if not _checks.is_integer(value):
         raise TypeError(f"max_seqlen_k is {value!r}; expected an integer")
-    is_known = _is_readable(key_offsets) and key_offsets.shape[0] > 1
-    longest = int(key_offsets.diff().max()) if is_known else 0
-    if value < longest:
-        raise ValueError(f"max_seqlen_k is {value}; expected at least {longest}")
-    return value
+    if value < 0:
+        raise ValueError(f"max_seqlen_k is {value}; expected None or at least 0")
+    return value if isinstance(value, torch.SymInt) else min(value, _LONGEST)
 
 
 def _window(window: Any, causal: bool) -> tuple[int, int]:
@@ -107,7 +105,7 @@ def _window(window: Any, causal: bool) -> tuple[int, int]:
         left, right = window
         if left < UNBOUNDED or right < UNBOUNDED:
             raise ValueError(f"window is {window!r}; expected sides of -1 (unbounded) or more")
-        left, right = min(left, _WIDEST_SIDE), min(right, _WIDEST_SIDE)
+        left, right = min(left, _LONGEST), min(right, _LONGEST)
     return left, 0 if _checks.flag("causal", causal) else right
 
 

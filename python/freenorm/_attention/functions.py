@@ -5,8 +5,9 @@ from typing import Literal
 from torch import Tensor
 
 from freenorm._activations import ActivationName
-from freenorm._attention import checks, nested, paths
+from freenorm._attention import checks, paths
 from freenorm._checks import NormKind
+from freenorm._nested import pack_like
 from freenorm._sharding import takes_dtensors
 
 
@@ -34,8 +35,8 @@ def gdpa(
         v: Like `k`.
         cu_seqlens_q: `[B + 1]` offsets into `q`, int32 or int64, on its device.
         cu_seqlens_k: The same for `k` and `v`.
-        max_seqlen_k: For jagged keys, at least the length of their longest sequence. A nested `k`
-            that knows this length needs none.
+        max_seqlen_k: For jagged keys, an optional bound on the length of a sequence. No result
+            depends on it. It sizes a large unfused call that a CUDA graph captures.
         activation: An elementwise one, None, or `"softmax"`.
         scale: `D ** -0.5` unless given.
         causal: A query sees no later key. Its sequence and the keys are aligned at their ends.
@@ -48,7 +49,7 @@ def gdpa(
     call = checks.lower(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_k, activation, scale, causal, window
     )
-    return nested.pack_like(q, paths.run(call))
+    return pack_like(q, paths.run(call))
 
 
 @takes_dtensors
@@ -111,4 +112,4 @@ def flash_norm_attention(
         inner_residual,
         outer_residual,
     )
-    return nested.pack_like(q, paths.run(call))
+    return pack_like(q, paths.run(call))

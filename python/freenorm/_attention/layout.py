@@ -1,13 +1,13 @@
 """Lays any call out as one dense batch, for PyTorch's operators."""
 
 from functools import reduce
-from typing import cast
 
 import torch
 from torch import Tensor
 
 from freenorm._attention import jagged
 from freenorm._attention.call import UNBOUNDED, AttentionCall
+from freenorm._attention.key_padding import key_positions
 
 
 def _sum_into(count: int, index: Tensor, parts: Tensor) -> Tensor:
@@ -24,13 +24,6 @@ class Layout:
         self._chunks: jagged.Chunks | None = None
         self.is_token: Tensor | None = None  # [tokens, 1], if q is packed.
 
-        key_lengths = None
-        if call.key_offsets is not None:
-            keys = jagged.Sequences(call.key_offsets, call.k.shape[0])
-            # A caller's bound may be far too high.
-            most = cast(int, torch.sym_min(call.max_keys, keys.rows))
-            self._key_index = keys.row_index(keys.range(keys.count)[:, None], keys.range(most))
-            key_lengths = keys.lengths[:-1].clamp(max=most)
         if call.offsets is None:
             from_end = torch.arange(-call.q.shape[1], 0, device=call.q.device)[None]
         else:
@@ -38,21 +31,32 @@ class Layout:
             self._chunks = jagged.cut(queries)
             self.is_token = queries.owns_row()[:, None]
             from_end = self._chunks.position - queries.lengths[self._chunks.sequence][:, None]
-            if key_lengths is not None:
-                key_lengths = jagged.take(key_lengths, self._chunks.sequence)
-        # Broadcasts to the scores, unless every pair counts.
-        self.visible = self._visible(from_end, key_lengths)
-
-    def _visible(self, from_end: Tensor, key_lengths: Tensor | None) -> Tensor | None:
-        """`from_end` is each query's position less its sequence's length."""
-        call = self._call
-        if self._key_index is None or key_lengths is None:
-            key_from_end = torch.arange(-call.k.shape[1], 0, device=from_end.device)
-            conditions = []
+        if call.key_offsets is None:
+            key_from_end = torch.arange(-call.k.shape[1], 0, device=call.q.device)
         else:
-            key = torch.arange(self._key_index.shape[1], device=from_end.device)
-            key_from_end = key - key_lengths.view(-1, 1, 1, 1, 1)
-            conditions = [key_from_end < 0]
+            keys = jagged.Sequences(call.key_offsets, call.k.shape[0])
+            key = key_positions(keys.lengths, keys.rows, call.max_keys, self._elements_per_key())
+            self._key_index = keys.row_index(keys.range(keys.count)[:, None], key)
+            lengths = keys.lengths[:-1]
+            if self._chunks is not None:
+                lengths = keys.lengths[self._chunks.sequence]
+            key_from_end = key - lengths.view(-1, 1, 1, 1, 1)
+        # Broadcasts to the scores, unless every pair counts.
+        self.visible = self._visible(from_end, key_from_end)
+
+    def _elements_per_key(self) -> int:
+        """Of the scores, the keys and the values, for one key in each entry of the batch."""
+        q, k = self._call.q, self._call.k
+        if self._chunks is None:
+            batch, queries = self._call.batch(), q.shape[1]
+        else:
+            batch, queries = self._chunks.position.shape
+        return batch * (queries * q.shape[-2] + 2 * k.shape[-2] * k.shape[-1])
+
+    def _visible(self, from_end: Tensor, key_from_end: Tensor) -> Tensor | None:
+        """The arguments are each query's position, and each key's, less its sequence's length."""
+        call = self._call
+        conditions = [] if call.key_offsets is None else [key_from_end < 0]
         if call.left != UNBOUNDED or call.right != UNBOUNDED:
             distance = key_from_end - from_end[:, None, None, :, None]
             if call.left != UNBOUNDED:

@@ -1,20 +1,18 @@
-"""Takes jagged nested tensors apart and puts them together, never waiting for the device."""
+"""Takes the jagged nested tensors of attention apart, never waiting for the device."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-
-def _is_nested(tensor: object) -> bool:
-    return isinstance(tensor, Tensor) and tensor.is_nested
+from freenorm._nested import is_nested
 
 
 def unpack(
     name: str, tensor: Any, offsets_name: str, offsets: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """A nested tensor's rows and offsets. Anything else is returned as it came."""
-    if not _is_nested(tensor):
+    if not is_nested(tensor):
         return tensor, offsets
     if tensor.layout != torch.jagged:
         raise TypeError(f"{name} is nested with layout {tensor.layout}; expected torch.jagged")
@@ -31,21 +29,12 @@ def unpack_keys(
     k: Any, v: Any, offsets: Tensor | None, max_keys: int | None
 ) -> tuple[Tensor, Tensor, Tensor | None, int | None]:
     """The same for keys and values, which may also know the length of their longest sequence."""
-    if not _is_nested(k):
+    if not is_nested(k):
         return k, v, offsets, max_keys
     keys, key_offsets = unpack("k", k, "cu_seqlens_k", offsets)
-    if not _is_nested(v):
+    if not is_nested(v):
         raise TypeError("v is not nested; expected a nested tensor, like k")
     values, _ = unpack("v", v, "cu_seqlens_k", offsets)
     if v.shape[1] != k.shape[1]:
         raise ValueError("v has offsets of its own; expected the same offsets tensor as k's")
     return keys, values, key_offsets, k._maybe_max_seqlen if max_keys is None else max_keys
-
-
-def pack_like(q: Any, rows: Tensor) -> Tensor:
-    """Sharing the offsets gives the result the ragged size of `q`, so the two can be added."""
-    if not q.is_nested:
-        return rows
-    return torch.nested.nested_tensor_from_jagged(
-        rows, q.offsets(), min_seqlen=q._maybe_min_seqlen, max_seqlen=q._maybe_max_seqlen
-    )

@@ -1,0 +1,102 @@
+"""Chooses the length to which PyTorch's operators pad jagged keys, so that no key is dropped.
+
+The caller's `max_seqlen_k` may be wrong. The number of all keys is always enough, but costs as many
+times the work as there are sequences, so a large call reads the longest length instead. It does so
+in an operator, which lets one traced graph serve any offsets, inside a CUDA graph or outside one.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freenorm._operators import Operator
+
+_NAME = "freenorm::_key_positions"
+# A GPU works through this many scores and padded keys in less time than launching the call takes.
+_FEW_ELEMENTS = 2**22
+_LEAST_LENGTH = 2  # A tracer has to know that a size is neither 0 nor 1.
+
+
+def _is_on_host(lengths: Tensor) -> bool:
+    return lengths.is_cpu
+
+
+def _is_capturing(lengths: Tensor) -> bool:
+    if not lengths.is_cuda:
+        return False
+    with torch.cuda.device(lengths.device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _all_keys_are_cheap(rows: int, bound: int, elements_per_key: int) -> bool:
+    return (rows <= bound) | (rows * elements_per_key <= _FEW_ELEMENTS)
+
+
+def _length(lengths: Tensor, rows: int, bound: int, elements_per_key: int) -> int:
+    if _is_on_host(lengths):
+        return int(lengths.max())
+    if _all_keys_are_cheap(rows, bound, elements_per_key):
+        return rows
+    if not _is_capturing(lengths):
+        # A right bound keeps the shapes steady, and torch.compile records a CUDA graph for each.
+        return max(bound, int(lengths.max()))
+    if bound == 0:
+        return rows
+    torch._assert_async(
+        lengths.max() <= bound,
+        "max_seqlen_k is less than the longest sequence of keys; expected at least that, or None,"
+        " in a CUDA graph of freenorm's unfused attention",
+    )
+    return bound
+
+
+def _positions(lengths: Tensor, rows: int, bound: int, elements_per_key: int) -> Tensor:
+    length = _length(lengths, rows, bound, elements_per_key)
+    return torch.arange(max(length, _LEAST_LENGTH), device=lengths.device)
+
+
+def _traced_positions(lengths: Any, rows: int, bound: int, _: int) -> Any:
+    sizes = getattr(getattr(lengths, "fake_mode", None), "shape_env", None)
+    if sizes is None:  # There are no values to read, and no symbols to stand for them.
+        return lengths.new_empty(max(min(bound or rows, rows), _LEAST_LENGTH))
+    # `new_dynamic_size` would break the graph of a torch.compile that lacks `fullgraph=True`.
+    return lengths.new_empty(torch._library.fake_impl.allocate_size(sizes, _LEAST_LENGTH))
+
+
+def _positions_for_all(_info: Any, _dims: Any, *arguments: Any) -> tuple[Tensor, None]:
+    """The rule for vmap: the longest sequence of any input sets the length for all of them."""
+    return _operator(*arguments), None
+
+
+torch.library.define(
+    _NAME,
+    "(Tensor lengths, SymInt rows, SymInt bound, SymInt elements_per_key) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
+)
+Operator.names.append(_NAME)
+torch.library.impl(_NAME, "default", _positions)
+torch.library.register_fake(_NAME, _traced_positions)
+torch.library.register_vmap(_NAME, _positions_for_all)
+_operator = torch.ops.freenorm._key_positions.default
+
+
+def key_positions(lengths: Tensor, rows: int, bound: int, elements_per_key: int) -> Tensor:
+    """0, 1, 2 and so on, for at least as many keys as any sequence has.
+
+    Args:
+        lengths: The number of keys in each sequence.
+        rows: The number of all keys.
+        bound: The caller's `max_seqlen_k`, or 0 if there is none.
+        elements_per_key: What each position adds to the scores and to the padded keys and values.
+    """
+    if torch._C._are_functorch_transforms_active():
+        elements_per_key = _FEW_ELEMENTS  # vmap multiplies the cost by a number that it hides.
+    if torch.compiler.is_compiling():
+        # This is slow to import, and a tracer has imported it already.
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        if statically_known_true(_all_keys_are_cheap(rows, bound, elements_per_key)):
+            return torch.arange(rows, device=lengths.device)
+    positions: Tensor = _operator(lengths, rows, bound, elements_per_key)
+    return positions
