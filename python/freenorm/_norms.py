@@ -2,9 +2,10 @@
 
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 
-from freenorm import _autograd, _checks, _library, _plan, _reference
+from freenorm import _autograd, _checks, _library, _nested, _plan, _reference
 from freenorm._calls import NormCall
 from freenorm._sharding import takes_dtensors
 
@@ -20,6 +21,7 @@ def _lower(
     subtracts_mean: bool = False,
 ) -> tuple[NormCall, str | None]:
     """Checks a call. Returns it, and why our kernels cannot take it."""
+    x, residual = _nested.unpack_rows(x, residual)
     operands = _checks.Operands(x)
     operands.optional("weight", weight, x.shape[-1:])
     operands.optional("bias", bias, x.shape[-1:])
@@ -38,10 +40,12 @@ def _lower(
     return call, _library.obstacle(x, operands.result_dtype)
 
 
-def _run(call: NormCall, obstacle: str | None) -> Tensor | tuple[Tensor, Tensor]:
-    results: Any = _reference.norm(*call) if obstacle else _autograd.norm(call)
-    output: Tensor = results[0]
-    return (output, results[1]) if call.return_sum else output
+def _run(x: Tensor, call: NormCall, obstacle: str | None) -> Tensor | tuple[Tensor, Tensor]:
+    # torch.jit.trace cannot record an operator with optional results.
+    is_pytorchs = obstacle or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    results: Any = _reference.norm(*call) if is_pytorchs else _autograd.norm(call)
+    output = _nested.pack_like(x, results[0])
+    return (output, _nested.pack_like(x, results[1])) if call.return_sum else output
 
 
 @overload
@@ -81,9 +85,10 @@ def rms_norm(
     """Computes `h = x + residual` and `y = h / sqrt(mean(h^2) + eps) * weight`.
 
     The mean is over the last dimension. With `zero_centered`, the gain is `1 + weight`.
+    `x` may be a nested tensor, and then `residual` and the results are nested like it.
     Returns `y`, or with `return_sum` `(y, h)`, where `h` has the dtype of `residual`.
     """
-    return _run(*_lower(x, weight, eps, zero_centered, residual, return_sum))
+    return _run(x, *_lower(x, weight, eps, zero_centered, residual, return_sum))
 
 
 @overload
@@ -126,9 +131,10 @@ def layer_norm(
     """Computes `h = x + residual` and `y = (h - mean(h)) / sqrt(var(h) + eps) * weight + bias`.
 
     The statistics are over the last dimension. With `zero_centered`, the gain is `1 + weight`.
+    `x` may be a nested tensor, and then `residual` and the results are nested like it.
     Returns `y`, or with `return_sum` `(y, h)`, where `h` has the dtype of `residual`.
     """
-    return _run(*_lower(x, weight, eps, zero_centered, residual, return_sum, bias, True))
+    return _run(x, *_lower(x, weight, eps, zero_centered, residual, return_sum, bias, True))
 
 
 def plan_norm(**call: Any) -> _plan.Plan:

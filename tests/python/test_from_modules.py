@@ -101,7 +101,6 @@ def test_a_parametrized_norm_cannot_lend_its_weight():
 @pytest.mark.parametrize(
     ("norm", "error", "message"),
     [
-        (RMSNorm((4, 4)), ValueError, r"norm.normalized_shape is \[4, 4\]; expected one dimension"),
         (DoubledNorm(16), TypeError, "norm is a DoubledNorm, whose own forward would be skipped"),
         (torch.nn.BatchNorm1d(16), TypeError, "norm is a BatchNorm1d; expected an nn"),
     ],
@@ -109,6 +108,13 @@ def test_a_parametrized_norm_cannot_lend_its_weight():
 def test_a_norm_that_does_something_else_is_refused(build, norm, error, message):
     with pytest.raises(error, match=message):
         build(norm, *linears())
+
+
+@pytest.mark.parametrize("name", [*BUILDERS, "pre_norm", "post_norm"])
+def test_a_fused_module_refuses_a_norm_over_several_dimensions(name):
+    message = r"norm.normalized_shape is \[4, 4\]; expected one dimension"
+    with pytest.raises(ValueError, match=message):
+        (BUILDERS | NORM_BUILDERS)[name](RMSNorm((4, 4)), *linears())
 
 
 @with_a_linear

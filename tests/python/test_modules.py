@@ -125,7 +125,8 @@ def test_a_norm_without_parameters_still_checks_the_width(name):
 @pytest.mark.parametrize(
     ("name", "make"),
     [
-        ("normalized_shape", lambda: nn.LayerNorm((4, 4))),
+        ("normalized_shape", lambda: nn.LayerNorm(())),
+        ("normalized_shape", lambda: nn.RMSNorm((4, 4.0))),
         ("eps", lambda: nn.RMSNorm(4, -1.0)),
         ("zero_centered", lambda: nn.RMSNorm(4, elementwise_affine=False, zero_centered=True)),
         ("norm", lambda: nn.LinearNorm(4, 4, norm="batch")),

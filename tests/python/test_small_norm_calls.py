@@ -92,16 +92,21 @@ def test_a_compiled_call_is_ours(make, x):
     [
         ("x is a list", lambda x: [x]),
         ("x is nested or sparse", torch.Tensor.to_sparse),
-        ("x is nested or sparse", lambda x: torch.nested.as_nested_tensor(list(x))),
+        ("x is ragged", lambda x: torch.nested.as_nested_tensor([x[0], x[1, :, :8]])),
         (r"x has shape \[\]", torch.Tensor.sum),
         ("weight has shape", lambda x: x[..., :8].contiguous()),
-        ("weight has dtype", torch.Tensor.half),
+        ("x has dtype", torch.Tensor.long),
     ],
 )
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_an_invalid_input_gets_our_error(make, x, message, spoil):
     with pytest.raises((TypeError, ValueError), match=f"^{message}"):
         make()(spoil(x))
+
+
+def test_layer_norm_refuses_the_other_16_bit_dtype(gpu, x):
+    with pytest.raises(TypeError, match=r"^weight has dtype"):
+        nn.LayerNorm(WIDTH, device=gpu, dtype=torch.float16)(x)
 
 
 def test_an_invalid_module_or_option_gets_our_error(make, x):

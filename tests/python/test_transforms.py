@@ -15,6 +15,7 @@ from operations import FUNCTIONS, OPERATIONS
 
 SUBJECTS = [*FUNCTIONS, "attention"]
 JIT_TRACEABLE = ["norm_linear", "norm_mlp"]
+JIT_REFUSED = [name for name in SUBJECTS if name not in (*JIT_TRACEABLE, "norm")]
 
 
 class Subject(NamedTuple):
@@ -94,7 +95,7 @@ def test_a_jit_trace_follows_its_input(subject):
 
 @needs_jit
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("subject", [n for n in SUBJECTS if n not in JIT_TRACEABLE], indirect=True)
+@pytest.mark.parametrize("subject", JIT_REFUSED, indirect=True)
 def test_a_jit_trace_refuses_an_operator_with_optional_results(subject):
     with pytest.raises(RuntimeError, match=r"unsupported output type: Tensor\?.*freenorm::"):
         torch.jit.trace(subject.ours, subject.x.clone().requires_grad_(), check_trace=False)

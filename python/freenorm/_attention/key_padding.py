@@ -61,7 +61,8 @@ def _traced_positions(lengths: Any, rows: int, bound: int, _: int) -> Any:
     if sizes is None:  # There are no values to read, and no symbols to stand for them.
         return lengths.new_empty(max(min(bound or rows, rows), _LEAST_LENGTH))
     # `new_dynamic_size` would break the graph of a torch.compile that lacks `fullgraph=True`.
-    return lengths.new_empty(torch._library.fake_impl.allocate_size(sizes, _LEAST_LENGTH))
+    allocate_size: Any = torch._library.fake_impl.allocate_size
+    return lengths.new_empty(allocate_size(sizes, _LEAST_LENGTH))
 
 
 def _positions_for_all(_info: Any, _dims: Any, *arguments: Any) -> tuple[Tensor, None]:

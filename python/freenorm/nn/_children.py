@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from freenorm import _checks
+from freenorm.nn import _fast_path
 
 Device = Any  # Whatever `torch.empty` takes.
 
@@ -25,7 +26,7 @@ def require_plain(name: str, module: Any, kinds: Sequence[type[nn.Module]], expe
         raise ValueError(f"{name} has a replaced forward, which would be skipped; expected none")
     if (
         module._forward_hooks
-        or module._forward_pre_hooks
+        or (module._forward_pre_hooks and _fast_path.other_pre_hooks(module))
         or module._backward_hooks
         or module._backward_pre_hooks
     ):

@@ -1,5 +1,7 @@
 """PyTorch's norm modules on our kernels, and what the fused modules need to know of a norm."""
 
+import copy
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -8,22 +10,18 @@ from torch import Tensor, nn
 
 from freenorm import _checks
 from freenorm._checks import NormKind
-from freenorm._norms import layer_norm, rms_norm
-from freenorm.nn import _children, _small_calls
+from freenorm.nn import _children, _fast_path, _norm_forward
 from freenorm.nn._children import Device
 
 Norm = nn.LayerNorm | nn.RMSNorm
 _NormT = TypeVar("_NormT", bound=Norm)
 
-_FLOAT32_EPS, _FLOAT64_EPS = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
 
-
-def _one_dimension(name: str, shape: int | Sequence[int]) -> int:
-    if not isinstance(shape, Sequence):
-        return _children.size(name, shape)
-    if len(shape) != 1:
-        raise ValueError(f"{name} is {list(shape)}; expected one dimension")
-    return _children.size(name, shape[0])
+def _sizes(shape: int | Sequence[int]) -> list[int]:
+    sizes = shape if isinstance(shape, Sequence) else [shape]
+    if not sizes:
+        raise ValueError(f"normalized_shape is {shape!r}; expected at least one dimension")
+    return [_children.size("normalized_shape", each) for each in sizes]
 
 
 def _is_zero_centered(zero_centered: bool, elementwise_affine: bool) -> bool:
@@ -33,10 +31,7 @@ def _is_zero_centered(zero_centered: bool, elementwise_affine: bool) -> bool:
 
 
 def eps_of(norm: Norm, dtype: torch.dtype | None) -> float:
-    """For an `eps` of None, PyTorch takes the spacing of the dtype that it computes in."""
-    if norm.eps is not None:
-        return norm.eps
-    return _FLOAT64_EPS if dtype == torch.float64 else _FLOAT32_EPS
+    return _norm_forward.eps_or_default(norm.eps, dtype)
 
 
 def is_zero_centered(norm: Norm) -> bool:
@@ -51,7 +46,7 @@ def require_input(norm: Norm, name: str, x: Tensor, dimensions: int = 1) -> None
 
 
 class RMSNorm(nn.RMSNorm):
-    """`nn.RMSNorm` over one dimension. With `zero_centered`, the gain is `1 + weight`."""
+    """`nn.RMSNorm` on our kernels. With `zero_centered`, the gain is `1 + weight`."""
 
     def __init__(
         self,
@@ -64,9 +59,10 @@ class RMSNorm(nn.RMSNorm):
         zero_centered: bool = False,
     ) -> None:
         self.zero_centered = _is_zero_centered(zero_centered, elementwise_affine)
-        width = _one_dimension("normalized_shape", normalized_shape)
         eps = None if eps is None else _checks.eps(eps)
-        super().__init__(width, eps, elementwise_affine, device, dtype)
+        super().__init__(_sizes(normalized_shape), eps, elementwise_affine, device, dtype)
+        self.register_parameter("bias", None)  # `nn.TransformerEncoder` reads any norm's bias.
+        _fast_path.avoid(self)
 
     @classmethod
     def from_modules(cls, norm: nn.RMSNorm) -> "RMSNorm":
@@ -82,14 +78,19 @@ class RMSNorm(nn.RMSNorm):
         self, x: Tensor, residual: Tensor | None = None, *, return_sum: bool = False
     ) -> Any:
         """See `freenorm.rms_norm`."""
-        return _normalize(rms_norm, torch.rms_norm, self, x, (self.weight,), residual, return_sum)
+        return _forward("rms", self, x, (self.weight,), residual, return_sum)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return _for_torchscript(self, nn.RMSNorm)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ", zero_centered=True" * self.zero_centered
 
 
 class LayerNorm(nn.LayerNorm):
-    """`nn.LayerNorm` over one dimension. With `zero_centered`, the gain is `1 + weight`."""
+    """`nn.LayerNorm` on our kernels. With `zero_centered`, the gain is `1 + weight`."""
+
+    zero_centered = False
 
     def __init__(
         self,
@@ -102,9 +103,16 @@ class LayerNorm(nn.LayerNorm):
         *,
         zero_centered: bool = False,
     ) -> None:
-        self.zero_centered = _is_zero_centered(zero_centered, elementwise_affine)
-        width = _one_dimension("normalized_shape", normalized_shape)
-        super().__init__(width, _checks.eps(eps), elementwise_affine, bias, device, dtype)
+        shape = _sizes(normalized_shape)
+        super().__init__(shape, _checks.eps(eps), elementwise_affine, bias, device, dtype)
+        if _is_zero_centered(zero_centered, elementwise_affine):
+            self.zero_centered = True
+            self.reset_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "zero_centered" and value:
+            _fast_path.avoid(self)
 
     @classmethod
     def from_modules(cls, norm: nn.LayerNorm) -> "LayerNorm":
@@ -121,50 +129,59 @@ class LayerNorm(nn.LayerNorm):
         self, input: Tensor, residual: Tensor | None = None, *, return_sum: bool = False
     ) -> Any:
         """See `freenorm.layer_norm`."""
-        parameters = self.weight, self.bias
-        return _normalize(
-            layer_norm, torch.layer_norm, self, input, parameters, residual, return_sum
-        )
+        return _forward("layer", self, input, (self.weight, self.bias), residual, return_sum)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return _for_torchscript(self, nn.LayerNorm)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ", zero_centered=True" * self.zero_centered
 
 
-def _normalize(
-    ours: Any,
-    pytorchs: Any,
+def _forward(
+    kind: NormKind,
     norm: LayerNorm | RMSNorm,
     x: Tensor,
-    parameters: tuple[Tensor, ...],
+    parameters: tuple[Tensor | None, ...],
     residual: Tensor | None,
     return_sum: bool,
 ) -> Any:
-    shape, eps = norm.normalized_shape, eps_of(norm, getattr(x, "dtype", None))
-    pytorch_has_it = residual is None and return_sum is False and norm.zero_centered is False
-    if pytorch_has_it and _small_calls.suits_pytorch(x, shape, parameters, eps):
-        return pytorchs(x, shape, *parameters, eps)
-    require_input(norm, "x", x)
-    return ours(
+    return _norm_forward.normalize(
+        kind,
         x,
-        *parameters,
-        eps=eps,
+        norm.normalized_shape,
+        parameters,
+        residual,
+        eps=norm.eps,
         zero_centered=norm.zero_centered,
-        residual=residual,
         return_sum=return_sum,
     )
+
+
+def _for_torchscript(norm: LayerNorm | RMSNorm, pytorchs: type[Norm]) -> nn.Module:
+    """PyTorch's module on the same parameters, since TorchScript cannot compile ours."""
+    if norm.zero_centered:
+        raise ValueError("zero_centered is True; expected False under torch.jit.script")
+    if type(norm) not in (LayerNorm, RMSNorm):
+        return norm  # A subclass may compute something else.
+    plain: Any = copy.copy(norm)
+    plain.__class__ = pytorchs
+    plain._forward_pre_hooks = OrderedDict(_fast_path.other_pre_hooks(norm))
+    module: nn.Module = plain
+    return module
 
 
 def _sharing(kind: type[_NormT], norm: Any) -> _NormT:
     make: Any = kind
     shared: _NormT = make(
-        width_of("norm", norm),
+        norm.normalized_shape,
         norm.eps,
         norm.elementwise_affine,
         device="meta",
         zero_centered=is_zero_centered(norm),
     )
     for name in list(shared._parameters):
-        parameter = getattr(norm, name)
+        parameter = getattr(norm, name, None)
         if not isinstance(parameter, nn.Parameter | None):
             raise TypeError(f"norm.{name} is computed or a buffer; expected an nn.Parameter")
         setattr(shared, name, parameter)
@@ -179,7 +196,10 @@ def width_of(name: str, norm: Any) -> int:
     """Checks that a norm can be fused, and returns its width."""
     _children.require_plain(name, norm, _NORMS, "an nn.LayerNorm or an nn.RMSNorm")
     shape = norm.normalized_shape
-    return shape[0] if len(shape) == 1 else _one_dimension(f"{name}.normalized_shape", shape)
+    if len(shape) != 1:
+        raise ValueError(f"{name}.normalized_shape is {list(shape)}; expected one dimension")
+    width: int = shape[0]
+    return width
 
 
 def kind_of(norm: Norm) -> NormKind:

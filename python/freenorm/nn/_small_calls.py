@@ -41,7 +41,7 @@ def suits_pytorch(
     return (
         dtype in HALF_DTYPES
         and 0 < x.numel() < SMALL_ELEMENTS
-        and x.shape[-1:] == shape
+        and x.shape[-len(shape) :] == shape
         and x.is_contiguous()
         and type(eps) is float
         and 0 <= eps <= MAX_FLOAT32
