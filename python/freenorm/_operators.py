@@ -10,10 +10,10 @@ from math import prod
 from typing import Any, ClassVar
 
 import torch
-from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import register_flop_formula
 
 from freenorm import _reference, _reference_backward, _reference_mlp
+from freenorm._batching import Merger, Rows, vmap_rule
 
 Shape = Sequence[int]
 
@@ -33,8 +33,9 @@ class Operator:
         *,
         flops: Callable[..., int] | None = None,
         has_planner: bool = False,
+        batching: Merger | None = None,
     ) -> None:
-        """`flops` gets the arguments, with shapes for tensors."""
+        """`flops` gets the arguments, with shapes for tensors. Without `batching`, `vmap` loops."""
         self.name = f"freenorm::_{name}"
         self.names.append(self.name)
         self.reference = reference
@@ -46,7 +47,8 @@ class Operator:
         packet = getattr(torch.ops.freenorm, f"_{name}")
         self._overload = packet.default
         self.tensor_arguments = re.findall(r"Tensor\S* (\w+)", arguments)
-        torch.library.register_vmap(self.name, self._one_at_a_time)
+        names = [argument.name for argument in self._overload._schema.arguments]
+        torch.library.register_vmap(self.name, partial(vmap_rule, self, names, batching))
         if flops:
             register_flop_formula(packet)(flops)
         if has_planner:
@@ -65,21 +67,6 @@ class Operator:
     def below_autograd(self, *arguments: object) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return self(*arguments)
-
-    def _one_at_a_time(self, info: Any, dims: tuple[Any, ...], *arguments: object) -> Any:
-        """The rule for vmap. PyTorch's own fallback takes neither lists nor optional results."""
-
-        def select(argument: Any, dim: Any, index: int) -> Any:
-            if isinstance(dim, list):
-                return [select(*each, index) for each in zip(argument, dim, strict=True)]
-            return argument if dim is None else argument.select(dim, index)
-
-        results = [
-            self(*(select(*each, index) for each in zip(arguments, dims, strict=True)))
-            for index in range(info.batch_size)
-        ]
-        stacked = tree_map(lambda *each: None if each[0] is None else torch.stack(each), *results)
-        return stacked, tree_map(lambda result: None if result is None else 0, stacked)
 
 
 # As in PyTorch, only matrix products count.
@@ -107,6 +94,7 @@ norm = Operator(
     f" {_KEEPS_ROWS}",
     "(Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     _reference.norm,
+    batching=Rows("x", "residual"),
 )
 
 # The same, but rows that it keeps in another dtype than that of x are the sum, with its mean.
@@ -118,6 +106,7 @@ linear_norm = Operator(
     _reference.linear_norm,
     flops=lambda x, weight, *_, **__: _product_flops(x, weight),
     has_planner=True,
+    batching=Rows("x", "residual", "post_residual"),
 )
 
 # Returns each weight's output, followed by its preactivation if it `keeps` those.
@@ -129,6 +118,7 @@ norm_linear = Operator(
     _reference.norm_linear,
     flops=lambda x, weights, *_, **__: _product_flops(x, *weights),
     has_planner=True,
+    batching=Rows("x"),
 )
 
 # The same for one weight and no norm. With no activation, it can add a residual before it rounds.
@@ -140,6 +130,7 @@ linear = Operator(
     _reference.linear,
     flops=lambda x, weight, *_, **__: _product_flops(x, weight),
     has_planner=True,
+    batching=Rows("x", "residual"),
 )
 
 # Returns the output, the sum, the normalized rows, the rstd and the preactivation.
@@ -151,6 +142,7 @@ linear_norm_linear = Operator(
     "(Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     partial(_reference.in_two_halves, _reference.linear_norm, _reference.linear),
     flops=lambda x, weight1, weight2, *_, **__: _product_flops(x, weight1, weight2),
+    batching=Rows("x", "residual"),
 )
 torch.library.impl(
     linear_norm_linear.name, "cuda", partial(_reference.in_two_halves, linear_norm, linear)
@@ -167,6 +159,7 @@ hidden = Operator(
     _reference_mlp.hidden,
     flops=lambda x, up, gate, *_, **__: _product_flops(x, up, gate),
     has_planner=True,
+    batching=Rows("x"),
 )
 
 # Returns the output, and those results of `hidden` that there are: torch.jit.trace takes no None.
@@ -177,6 +170,7 @@ norm_mlp = Operator(
     "Tensor[]",
     partial(_reference_mlp.norm_mlp, _reference_mlp.hidden, _reference.linear),
     flops=_mlp_flops,
+    batching=Rows("x"),
 )
 torch.library.impl(norm_mlp.name, "cuda", partial(_reference_mlp.norm_mlp, hidden, linear))
 
@@ -188,6 +182,7 @@ mlp_norm = Operator(
     "(Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor, Tensor?, Tensor?)",
     partial(_reference_mlp.mlp_norm, _reference_mlp.hidden, _reference.linear_norm),
     flops=_mlp_flops,
+    batching=Rows("x", "residual"),
 )
 torch.library.impl(mlp_norm.name, "cuda", partial(_reference_mlp.mlp_norm, hidden, linear_norm))
 
@@ -202,6 +197,7 @@ linear_norm_backward = Operator(
     _reference_backward.linear_norm_backward,
     flops=lambda grads, weights, *_, **__: _product_flops(grads[0], *weights),
     has_planner=True,
+    batching=Rows("normalized", "grads", "grad_sum", statistics=["rstd"]),
 )
 
 # Takes the gradient of an MLP's output back to the up projection and the gate's. Returns those two

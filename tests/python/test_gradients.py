@@ -237,13 +237,14 @@ def test_vmap_over_inputs_and_over_gradients(device, name, norm):
     x = call["x"].requires_grad_()
     batch = torch.stack([x, -x])
     outputs = torch.vmap(lambda each: run(call | {"x": each})[0])(batch)
-    assert_equal(list(outputs), [run(call | {"x": each})[0] for each in batch])
+    assert_equal(outputs, run(call | {"x": batch})[0])
 
     def backward(grad):
         return torch.autograd.grad(outputs[0], x, grad, retain_graph=True)[0]
 
     grads = torch.randn_like(outputs)
-    assert_equal(list(torch.vmap(backward)(grads)), [backward(grad) for grad in grads])
+    for found, grad in zip(torch.vmap(backward)(grads), grads, strict=True):
+        assert_gradients_accurate([found], call, [grad], ["x"])
 
 
 @pytest.mark.parametrize("activation", list(ACTIVATIONS)[1:])

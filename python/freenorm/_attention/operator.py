@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from freenorm._attention import reference, reference_backward
+from freenorm._attention.batching import Sequences
 from freenorm._attention.call import Kept, as_bits, results_for, split
 from freenorm._operators import Operator, Shape
 from freenorm._reference import Results, wide_dtype
@@ -86,6 +87,7 @@ attention = Operator(
     _forward,
     flops=_forward_flops,
     has_planner=True,
+    batching=Sequences(),
 )
 
 # Returns the gradients of `DIFFERENTIABLE`, each if its bit is `wanted`. It has no derivative.
