@@ -46,11 +46,17 @@ def hidden(
 def norm_mlp(first: Half, second: Half, *arguments: Any) -> list[Tensor]:
     """The operator of that name, made of a `hidden` and a `linear`."""
     call, keeps = split(NormMLPCall, arguments)
-    inner = first(*call.first_half(), *keeps)
-    output, _ = second(*call.second_half(inner[0]))
-    if call.adds_after_gemm():
-        output = (output + call.x).contiguous()
-    return [output, *[each for each in inner if each is not None]]
+    inner = norm_mlp_head(first, call, keeps)
+    return [norm_mlp_tail(second, call, inner[0]), *inner]
+
+
+def norm_mlp_head(first: Half, call: NormMLPCall, keeps: Sequence[Any]) -> list[Tensor]:
+    return [each for each in first(*call.first_half(), *keeps) if each is not None]
+
+
+def norm_mlp_tail(second: Half, call: NormMLPCall, activated: Tensor) -> Tensor:
+    output: Tensor = second(*call.second_half(activated))[0]
+    return (output + call.x).contiguous() if call.adds_after_gemm() else output
 
 
 def mlp_norm(first: Half, second: Half, *arguments: Any) -> Results:

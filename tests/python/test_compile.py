@@ -130,7 +130,7 @@ def test_inductor_compiles_the_rewritten_graph(planner):
         report = check(model, rows(), dynamic=True, options=SCALAR_CODE)
     assert functions(report) == ["linear_norm", "mlp_norm", "norm_mlp"]
     ran = {event.name for event in profile.events()}
-    operators = ("mlp_norm", "norm_mlp", "linear_activation_backward", "linear_norm_backward")
+    operators = ("mlp_norm", "hidden", "linear_activation_backward", "linear_norm_backward")
     assert {f"freenorm::_{name}" for name in operators} <= ran
 
 

@@ -1,18 +1,22 @@
 """The nodes of an MLP, with a norm before it or after it."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from freenorm import _operators, _plan, _reference_backward
 from freenorm._activations import ACTIVATIONS
 from freenorm._autograd import steps
-from freenorm._autograd.node import Gradients, Node, Tensors, any_wanted, wanted
+from freenorm._autograd.checkpointing import Head, stand_in
+from freenorm._autograd.node import Gradients, Node, Saved, Tensors, any_wanted, wanted
 from freenorm._autograd.post_norm import LastNorm, sum_dtype
 from freenorm._autograd.regrouping import NormThenLinears
 from freenorm._calls import MLPNormCall, NormMLPCall
 from freenorm._reference import rounded
+from freenorm._reference_mlp import norm_mlp_head, norm_mlp_tail
 
 Call = NormMLPCall | MLPNormCall
 
@@ -75,16 +79,21 @@ class _ActivationThenDown:
     def gradients(
         self, grad: Tensor | None, saved: Any, inner_grads: Tensors, needs_sums: bool
     ) -> _Found:
-        """`inner_grads` are of the results of `hidden`, which have any only at the second order."""
-        weight, hidden, up, gate = saved
+        """Removes its four tensors from the front of `saved`.
+
+        `inner_grads` are of the results of `hidden`, which have any only at the second order.
+        """
+        weight, hidden, up, gate = saved[:4]
+        del saved[:4]
         count, absent = self._count, [None] * self._count
-        # This comes first, so that a compiled graph frees `hidden` before it allocates the next.
+        # This comes first, so that `hidden` can be freed before the next is allocated.
         grad_down = None
         if grad is not None and self._needs_down:
             grad_down = steps.weight_gradient(grad, hidden, self._transposed)
         if not self._goes_on:
             return _Found(grad_down, absent, absent)
         up = hidden if self._reads_sign else up
+        del hidden
         if grad is None or up is None or any(each is not None for each in inner_grads):
             return _Found(grad_down, self._in_steps(grad, weight, up, gate, inner_grads), absent)
         request = _plan.without_norm(_plan.backward_request)
@@ -121,6 +130,15 @@ class NormMLP(Node):
     def keeps(call: NormMLPCall) -> tuple[Any, ...]:
         return (_keeps_preactivations(call),)
 
+    @staticmethod
+    def head(call: NormMLPCall, keeps: Sequence[Any]) -> Head:
+        inner = norm_mlp_head(_operators.hidden, call, keeps)
+        dtype = call.down_weight.dtype
+        if call.add_input:
+            dtype = torch.promote_types(dtype, call.x.dtype)
+        output = stand_in(call.x, call.down_weight, dtype)
+        return Head([output], inner, lambda: [norm_mlp_tail(_operators.linear, call, inner[0])])
+
     def save(self, call: NormMLPCall, results: Tensors) -> Tensors:
         weights, biases = _projections(call)
         self._dtype, self._x_dtype = call.up_weight.dtype, wanted(call.x)
@@ -136,13 +154,13 @@ class NormMLP(Node):
             *[weight if self._first.needs_weights else None for weight in weights],
         )
 
-    def backward(self, saved: Tensors, grads: Tensors) -> Gradients:
+    def backward(self, saved: Saved, grads: Tensors) -> Gradients:
         x, norm_weight, norm_bias, *weights = saved[4:]
         grad = narrow = grads[0]
         # An fp32 stream's gradient is rounded once for the GEMMs, and reaches x as it is.
         if grad is not None and grad.dtype != self._dtype and self._second.needs_grad:
             narrow = rounded(grad, self._dtype)
-        inner = self._second.gradients(narrow, saved[:4], grads[1:], self._first.needs_sums)
+        inner = self._second.gradients(narrow, saved, grads[1:], self._first.needs_sums)
         found = self._first.gradients(
             inner.preactivations,
             weights,
@@ -193,10 +211,10 @@ class MLPNorm(Node):
             *[weight if call.x.requires_grad else None for weight in weights],
         )
 
-    def backward(self, saved: Tensors, grads: Tensors) -> Gradients:
+    def backward(self, saved: Saved, grads: Tensors) -> Gradients:
         x, *weights = saved[8:]
         found = self._norm.gradients(saved[4:8], grads[:5])
-        inner = self._second.gradients(found.input, saved[:4], grads[5:], any(self._needs_bias))
+        inner = self._second.gradients(found.input, saved, grads[5:], any(self._needs_bias))
         grad_x = found.input_copy if self._adds_input else None
         return self._through_projections(inner, x, weights, grad_x) | {
             "down_weight": inner.down_weight,

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from freenorm._autograd.checkpointing import Head, Tail, may_be_recomputed, savable
 from freenorm._calls import split
 from freenorm._operators import Operator
 from freenorm._reference import is_forward_mode, without_autocast
 
 Tensors = Sequence[Tensor | None]
+# Under checkpointing nothing else holds these, so a backward pass frees one by removing it.
+Saved = list[Tensor | None]
 Gradients = Mapping[str, Tensor | list[Tensor | None] | None]
 
 
@@ -37,12 +40,17 @@ class Node(ABC):
     def keeps(call: Any) -> tuple[Any, ...]:
         """Those further arguments, for a call that will be differentiated."""
 
+    @staticmethod
+    def head(call: Any, keeps: Sequence[Any]) -> Head | None:
+        """Runs all but a last GEMM whose result `save` does not need, if the call has one."""
+        return None
+
     @abstractmethod
     def save(self, call: Any, results: Tensors) -> Tensors:
         """Returns the tensors for `backward`. It may hold on to none itself."""
 
     @abstractmethod
-    def backward(self, saved: Tensors, grads: Tensors) -> Gradients:
+    def backward(self, saved: Saved, grads: Tensors) -> Gradients:
         """The gradients, by field, with a list for a list. Autograd rounds each to its dtype."""
 
 
@@ -67,7 +75,7 @@ class _Replay(Node):
         pairs = zip(saved, self._constants, strict=True)
         call = tree_unflatten([other if it is None else it for it, other in pairs], self._structure)
         results = self.operator(*call, *self._keeps)
-        return self._node.backward(self._node.save(call, results), grads)
+        return self._node.backward(list(self._node.save(call, results)), grads)
 
 
 def _flat(values: Iterable[Any]) -> list[Any]:
@@ -81,10 +89,15 @@ class _Function(torch.autograd.Function):
     """`torch.library.register_autograd` makes one like it, but at several times the host's cost."""
 
     @staticmethod
-    def forward(ctx: Any, arguments: tuple[Node, Any, Sequence[Any]], *_: Tensor | None) -> Any:
+    def forward(
+        ctx: Any, arguments: tuple[Node, Any, Sequence[Any], Head | None], *_: Tensor | None
+    ) -> Any:
         """Autograd does not look inside the call, so it is followed by its tensors."""
-        node, call, keeps = arguments
-        results = node.operator.below_autograd(*call, *keeps)
+        node, call, keeps, head = arguments
+        if head is None:
+            results = savable(node.operator.below_autograd(*call, *keeps))
+        else:
+            results = (*head.stand_ins, *savable(head.rest))
         ctx.save_for_backward(*node.save(call, results))
         ctx.set_materialize_grads(False)
         ctx.node, ctx.device = node, call[0].device
@@ -93,8 +106,13 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         with without_autocast(ctx.device):
-            gradients = ctx.node.backward(ctx.saved_tensors, grads)
+            gradients = ctx.node.backward(list(ctx.saved_tensors), grads)
         return None, *_flat(map(gradients.get, ctx.node.operator.tensor_arguments))
+
+
+def _head(node: Node, call: Any, keeps: Sequence[Any]) -> Head | None:
+    with torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
+        return node.head(call, keeps)
 
 
 def is_watched() -> bool:
@@ -110,6 +128,7 @@ def differentiable(node_type: type[Node]) -> Callable[[Any], Any]:
     """Registers the node, and returns the function that runs a call."""
     operator = node_type.operator
     function: Any = type(f"Freenorm{node_type.__name__}", (_Function,), {})
+    tail: Any = type(f"Freenorm{node_type.__name__}Tail", (Tail,), {})
 
     def record(call: Any, keeps: Sequence[Any] | None = None) -> Any:
         """Unless told what the call `keeps`, it keeps what its backward pass needs."""
@@ -118,13 +137,18 @@ def differentiable(node_type: type[Node]) -> Callable[[Any], Any]:
             return operator.reference(*call, *keeps or ())
         tensors = _flat(call[: len(operator.tensor_arguments)]) if torch.is_grad_enabled() else ()
         if not any_wanted(*tensors):
-            return operator.below_autograd(*call, *keeps or ())
+            return savable(operator.below_autograd(*call, *keeps or ()))
         node, needs = node_type(), node_type.keeps(call)
         if keeps is None:
             keeps = needs
         elif any(needed and not kept for needed, kept in zip_longest(needs, keeps)):
             node = _Replay(node, needs)
-        return function.apply((node, call, keeps), *tensors)
+        head = _head(node, call, keeps) if may_be_recomputed() else None
+        results = function.apply((node, call, keeps, head), *tensors)
+        if head is None:
+            return results
+        count = len(head.stand_ins)
+        return *tail.apply(head.tail, *results[:count]), *results[count:]
 
     def kernel(*arguments: Any) -> Any:
         return record(*split(node_type.call_type, arguments))

@@ -1,5 +1,6 @@
 """The nodes in which linear layers follow the norm."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from freenorm import _operators, _reference
 from freenorm._activations import ACTIVATIONS
+from freenorm._autograd.checkpointing import Head, stand_in
 from freenorm._autograd.node import Gradients, Node, Tensors, any_wanted, wanted
 from freenorm._autograd.regrouping import NormThenLinears
 from freenorm._autograd.steps import FirstLinear, Rows, column_sums
@@ -29,6 +31,13 @@ class NormLinear(Node):
     def keeps(call: NormLinearCall) -> tuple[Any, ...]:
         tensors = (call.x, call.norm_weight, call.norm_bias, *call.weights, *call.biases)
         return (True,) if ACTIVATIONS[call.activation].needs_input and any_wanted(*tensors) else ()
+
+    @staticmethod
+    def head(call: NormLinearCall, keeps: Sequence[Any]) -> Head | None:
+        if call.activation or any(keeps):
+            return None
+        outputs = [stand_in(call.x, weight, weight.dtype) for weight in call.weights]
+        return Head(outputs, [], partial(_operators.norm_linear, *call))
 
     def save(self, call: NormLinearCall, results: Tensors) -> Tensors:
         self._count = len(call.weights)
@@ -90,6 +99,20 @@ class LinearNormLinear(Node):
         )
         has_any = rows or any_wanted(call.bias2, call.norm_bias)
         return rows, has_any and ACTIVATIONS[call.activation].needs_input
+
+    @staticmethod
+    def head(call: LinearNormLinearCall, keeps: Sequence[Any]) -> Head | None:
+        if call.activation or any(keeps[1:]):
+            return None
+        postponed: list[Any] = []
+
+        def postpone(*arguments: Any) -> tuple[None, None]:
+            postponed.extend(arguments)
+            return None, None
+
+        _, *rest = _reference.in_two_halves(_operators.linear_norm, postpone, *call, *keeps)
+        output = stand_in(call.x, call.weight2, call.weight2.dtype)
+        return Head([output], rest, lambda: _operators.linear(*postponed)[:1])
 
     def save(self, call: LinearNormLinearCall, results: Tensors) -> Tensors:
         output, _, normalized, rstd, preactivation = results
