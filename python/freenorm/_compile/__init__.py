@@ -3,5 +3,6 @@
 Dynamo's graph comes before autograd, so the operations that replace its nodes bring their own
 backward passes. It also comes before autocast and functionalization, which `hazards` allows for.
 
-Only `registration` and `report` are imported with the package: the rest loads Dynamo and SymPy.
+Only `registration`, `caches` and `report` are imported with the package: the rest loads Dynamo and
+SymPy.
 """

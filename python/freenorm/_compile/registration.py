@@ -3,6 +3,7 @@
 from types import ModuleType
 from typing import Any
 
+from freenorm._compile.caches import key_caches_on_source
 from freenorm._operators import Operator
 from freenorm._when_imported import when_imported
 
@@ -37,3 +38,4 @@ def register_backend() -> None:
     """Every operator must have been defined."""
     when_imported("torch._dynamo.backends.registry", _add_to)
     when_imported("torch._inductor.lowering", _add_fallbacks)
+    key_caches_on_source()
