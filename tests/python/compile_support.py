@@ -72,6 +72,11 @@ def written_out_gelu(x):
     return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3))))
 
 
+def residual_block(m, x):
+    total = x + m.a(x)
+    return total + F.gelu(m.b(m.norm(total)))
+
+
 def two_mlps(m, x):
     """Its norms become `linear_norm`, a plain `mlp_norm` and a gated `norm_mlp`."""
     x = x + m.a(x)
@@ -122,6 +127,7 @@ def check(model, *inputs, context=nullcontext, tolerance=1e-4, **settings):
     compiled = torch.compile(model, backend="freenorm", **{"fullgraph": True} | settings)
     with freenorm.record_fusions() as report:
         results = step(model, inputs, function=compiled, context=context)
+    assert "the rewrite failed" not in str(report)
     eager = step(model, inputs, context=context)
     assert map_tensors(lambda y: y.dtype, results) == map_tensors(lambda y: y.dtype, eager)
     if any(parameter.dtype != torch.float32 for parameter in model.parameters()):

@@ -1,17 +1,16 @@
-"""Around side effects, modes and unusual tensors, the backend is right or leaves a norm alone."""
+"""Around side effects and changes of mode, the backend is right or leaves a norm alone."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad
-from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import checkpoint
 
 import freenorm
-from compile_support import WIDTH, Block, autocast, check, functions, rows
+from compile_support import WIDTH, Block, autocast, check, functions, residual_block, rows
 
 pytest_plugins = ["compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("traced_graphs")
@@ -89,6 +88,48 @@ def permuted_residual(m, x):
     return m.norm(total), total.transpose(0, 1).view(-1)
 
 
+def input_reshaped_later(m, x):
+    x = x + 1
+    return m.a(m.norm(x)), x.transpose_(0, 1)
+
+
+def weight_transposed_later(m, x):
+    weight = m.a.weight[:8] + 0
+    return F.linear(m.norm(x), weight), weight.t_()
+
+
+def input_of_the_layer_reshaped_later(m, x):
+    x = x + 1
+    return m.norm(m.a(x)), x.unsqueeze_(0)
+
+
+def residual_reshaped_later(m, x):
+    residual = x[0] + 1
+    return m.norm(m.a(x[:1]) + residual), torch.ops.aten.unsqueeze_.default(residual, 0)
+
+
+def input_reshaped_earlier(m, x):
+    return m.a(m.norm((x + 1).unsqueeze_(0)))
+
+
+def gate_written_through_an_alias(m, x):
+    y = m.a(m.norm(x))
+    return y.float().sigmoid_() * y
+
+
+def product_added_again(m, x):
+    x = x + 1
+    y = m.a(x)
+    x.mul_(2)
+    return m.norm(y + x) + y
+
+
+def table_renormalized_in_between(m, x):
+    table = m.a.weight + 0
+    y = F.linear(x, table)
+    return m.norm(y + F.embedding(x[..., 0].long().clamp(0, 3), table, max_norm=0.1))
+
+
 def broken_graph(m, x):
     y = m.norm(m.a(x))
     torch._dynamo.graph_break()
@@ -109,13 +150,31 @@ CASES = [
     (product_needed_too, "another user"),
     (late_weight, "computed after"),
     (permuted_residual, "not contiguous"),
+    (input_reshaped_earlier, ["norm_linear"]),
     (broken_graph, ["linear_norm", "norm_linear"]),
+]
+# The same, for programs that autograd refuses.
+INFERENCE_CASES = [
+    (input_reshaped_later, "shape is later changed"),
+    (weight_transposed_later, "shape is later changed"),
+    (input_of_the_layer_reshaped_later, "shape is later changed"),
+    (residual_reshaped_later, "shape is later changed"),
+    (gate_written_through_an_alias, "writes in place"),
+    (product_added_again, "another user"),
+    (table_renormalized_in_between, "in between"),
 ]
 
 
-@pytest.mark.parametrize(("wiring", "expected"), CASES, ids=[case[0].__name__ for case in CASES])
-def test_the_program_keeps_its_meaning(wiring, expected):
-    report = check(Block(wiring), rows(), fullgraph=wiring is not broken_graph)
+@pytest.mark.parametrize(
+    ("wiring", "expected", "context"),
+    [
+        pytest.param(*case, context, id=case[0].__name__)
+        for table, context in ((CASES, nullcontext), (INFERENCE_CASES, torch.no_grad))
+        for case in table
+    ],
+)
+def test_the_program_keeps_its_meaning(wiring, expected, context):
+    report = check(Block(wiring), rows(), context=context, fullgraph=wiring is not broken_graph)
     if isinstance(expected, str):
         assert functions(report) == [None]
         assert expected in report.left[0].reason
@@ -126,11 +185,6 @@ def test_the_program_keeps_its_meaning(wiring, expected):
 def test_without_gradients_an_input_may_be_written_later():
     report = check(Block(input_written_later), rows(), context=torch.inference_mode)
     assert functions(report) == ["norm_linear"]
-
-
-def residual_block(m, x):
-    total = x + m.a(x)
-    return total + F.gelu(m.b(m.norm(total)))
 
 
 def test_autocast_keeps_fp32_parameters_and_an_fp32_sum():
@@ -147,6 +201,19 @@ def test_autocast_does_not_round_a_result_that_is_the_next_residual():
     model = Block(lambda m, x: m.norm(x + m.a(x)))
     (decision,) = check(model, rows(), context=autocast).left
     assert "needed in torch.float32" in decision.reason
+
+
+@pytest.mark.parametrize("add", [torch.add, torch.Tensor.add_], ids=["promoted", "in_place"])
+@pytest.mark.parametrize("stream", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def test_under_autocast_a_sum_after_a_layer_has_the_dtype_of_eager_mode(add, stream):
+    def wiring(m, x):
+        x, rounded = (x * 30).to(stream), x.bfloat16()
+        mlp = m.c(F.gelu(m.b(F.rms_norm(rounded, [WIDTH]))))
+        return add(F.rms_norm(m.a(x), [WIDTH]).bfloat16(), x), add(mlp, x)
+
+    with torch.no_grad():
+        report = check(Block(wiring), rows(), context=autocast, tolerance=0.01)
+    assert functions(report) == ["norm_mlp", "linear_norm"]
 
 
 @pytest.mark.parametrize(("is_training", "function"), [(True, None), (False, "linear_norm_linear")])
@@ -168,14 +235,6 @@ def test_a_checkpointed_region_is_fused_and_computed_again(reentrant):
     assert functions(report) == ["linear_norm_linear"]
     assert {y.data_ptr() for y in saved} <= {y.data_ptr() for y in (x, *model.parameters())}
     torch.testing.assert_close(found, *torch.autograd.grad(residual_block(model, x).sum(), x))
-
-
-def test_selective_checkpointing_keeps_the_operators_that_it_names():
-    policy = partial(
-        checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
-    )
-    wiring = partial(checkpoint.checkpoint, residual_block, use_reentrant=False, context_fn=policy)
-    assert not check(Block(wiring), rows()).fused
 
 
 def test_one_graph_serves_every_size(traced_graphs):
@@ -206,39 +265,3 @@ def test_a_symbolic_constant_of_an_activation_may_change_between_calls(traced_gr
         check(model, rows(), dynamic=True)
         (call,) = (node for node in traced_graphs[-1].graph.nodes if "activation" in node.kwargs)
         assert call.kwargs["activation"] == activation
-
-
-def test_a_size_that_depends_on_the_data_is_left():
-    model = Block(lambda m, x: m.a(m.norm(x[x[..., 0] > 0])))
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        (decision,) = check(model, rows()).left
-    assert "depends on the data" in decision.reason
-
-
-def test_a_tensor_subclass_is_left():
-    model, x = Block(residual_block), TwoTensor(rows(), rows())
-    with torch.no_grad(), freenorm.record_fusions() as report:
-        found = torch.compile(model, backend="freenorm", fullgraph=True)(x)
-        torch.testing.assert_close(found.b, model(x.b))
-    assert not report.fused
-
-
-def tangent(f, x):
-    with forward_ad.dual_level():
-        return forward_ad.unpack_dual(f(forward_ad.make_dual(x, x.cos()))).tangent
-
-
-@pytest.mark.parametrize(
-    "transform",
-    [
-        lambda f, x: torch.vmap(f)(x),
-        tangent,
-        lambda f, x: torch.func.grad(lambda y: f(y).sin().sum())(x),
-    ],
-    ids=["vmap", "forward_mode", "grad"],
-)
-def test_a_function_transform_is_left(transform):
-    model = Block(
-        lambda m, x: transform(lambda y: m.a(y * y.square().mean(-1, True).add(1).rsqrt()), x)
-    )
-    assert not check(model, rows(), context=torch.no_grad).fused

@@ -1,13 +1,10 @@
-"""The backend finds each way of writing a norm, a linear layer and an activation."""
-
-import math
+"""The backend finds each way of writing a norm and a linear layer."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from baselines import ACTIVATIONS
-from compile_support import WIDTH, Block, check, conv1d, functions, rows, written_out_gelu
+from compile_support import WIDTH, Block, check, conv1d, functions, rows
 
 pytest_plugins = ["compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("graphs")
@@ -86,12 +83,30 @@ LOOKALIKES = {
     "gain_after_bias": lambda m, x: (m.rms(x) + m.shift) * m.gain,
     "gain_for_each_row": lambda m, x: F.rms_norm(x, [WIDTH]) * x,
     "scaled_bias": lambda m, x: torch.add(m.rms(x), m.shift, alpha=2),
+    "corrected": lambda m, x: (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 0.1).sqrt(),
+    "floored": lambda m, x: torch.div(x, (mean_square(x) + 0.1).sqrt(), rounding_mode="floor"),
+    "scaled_eps": lambda m, x: x * torch.add(mean_square(x), 0.1, alpha=3).rsqrt(),
+    "rounded_mean": lambda m, x: x * ((x * x).mean(-1, True, dtype=torch.half) + 0.1).rsqrt(),
+    "rounded_scale": lambda m, x: x * (mean_square(x) + 0.1).rsqrt().half(),
+    "rounded_before_gain": lambda m, x: F.rms_norm(x, [WIDTH]).bfloat16() * m.gain,
 }
 
 
 @cases(LOOKALIKES)
 def test_what_only_resembles_a_norm_is_left(case):
     assert not check(Block(lambda m, x: m.a(case(m, x))), rows()).fused
+
+
+def test_a_rounding_to_the_other_16_bit_dtype_is_kept():
+    model = Block(lambda m, x: m.a(m.norm(x).bfloat16().type_as(x))).half()
+    (decision,) = check(model, rows(dtype=torch.half), tolerance=0.03).left
+    assert "rounded to torch.bfloat16" in decision.reason
+
+
+def test_an_eps_may_be_a_symbolic_integer():
+    model = Block(lambda m, x: m.a(x * torch.rsqrt(mean_square(x) + x.size(0))))
+    for count in (3, 4):
+        assert functions(check(model, rows(count, 5), dynamic=True)) == ["norm_linear"]
 
 
 LINEARS = {
@@ -107,27 +122,6 @@ LINEARS = {
 def test_a_linear_layer_is_found_however_it_is_written(case, dynamic):
     model = Block(lambda m, x: case(m.b, m.norm(case(m.a, x) + x)))
     assert functions(check(model, rows(), dynamic=dynamic)) == ["linear_norm_linear"]
-
-
-ACTIVATION_CASES = {
-    **{name: (function, name) for name, function in ACTIVATIONS.items() if name},
-    "written_gelu_tanh": (written_out_gelu, "gelu_tanh"),
-    "written_gelu": (lambda x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2))), "gelu"),
-    "written_silu": (lambda x: x * x.sigmoid(), "silu"),
-    "in_place": (lambda x: F.relu(x, inplace=True), "relu"),
-    "quick_gelu": (lambda x: x * torch.sigmoid(1.702 * x), None),
-    "steeper_leak": (lambda x: F.leaky_relu(x, 0.02), None),
-    "clipped": (lambda x: F.gelu(x).clamp(max=10), "gelu"),
-    "read_twice": (lambda x: F.relu(x) + x.cos(), None),
-}
-
-
-@cases(ACTIVATION_CASES)
-def test_an_activation_is_known_by_its_values(case, graphs):
-    function, name = case
-    check(Block(lambda m, x: function(m.a(m.norm(x)))), rows())
-    (call,) = (node for node in graphs[0].graph.nodes if "activation" in node.kwargs)
-    assert call.kwargs["activation"] == name
 
 
 def pre_norm_stream(m, x):

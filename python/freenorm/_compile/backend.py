@@ -1,13 +1,36 @@
 """The function that `torch.compile` calls with each graph."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 
 from freenorm._compile import report
-from freenorm._compile.rewrite import fuse_norms
+from freenorm._compile.report import NormDecision
+from freenorm._compile.rewrite import fuse_norms, graph_modules
+
+_log = logging.getLogger("freenorm")
+
+
+def _compile_fused(
+    module: GraphModule, compile_rest: Callable[[], Callable[..., Any]]
+) -> tuple[Callable[..., Any] | None, list[NormDecision]]:
+    """If nothing fuses, or anything fails, it gives None and the module keeps its own graphs."""
+    originals = {each: each.graph for each in graph_modules(module)}
+    try:
+        decisions = fuse_norms(module)
+        return compile_rest() if any(each.function for each in decisions) else None, decisions
+    except RestartAnalysis:
+        raise
+    except Exception as error:
+        _log.warning("freenorm leaves a graph unfused, as its rewrite failed", exc_info=True)
+        for each, graph in originals.items():
+            each.graph = graph
+        summary = f"{type(error).__name__}: {error}".splitlines()[0]
+        return None, [NormDecision("graph", None, f"the rewrite failed with {summary}")]
 
 
 def compile_graph(
@@ -21,8 +44,9 @@ def compile_graph(
     # What backend="inductor" stands for, so modes and options mean the same and fail alike.
     inductor: Any = torch._TorchCompileInductorWrapper
     compile_rest = inductor(mode, options, None, **settings)
-    decisions = fuse_norms(module)
-    compiled: Callable[..., Any] = compile_rest(module, inputs)
+    compiled, decisions = _compile_fused(module, lambda: compile_rest(module, inputs))
+    if compiled is None:
+        compiled = compile_rest(module, inputs)
     # Not earlier: compiling may raise to make Dynamo trace the same code again.
     report.publish(decisions)
     return compiled

@@ -11,11 +11,12 @@ from collections.abc import Iterable, Iterator
 from torch.fx import Graph, Node
 
 from freenorm._compile import fusions, planner
+from freenorm._compile.effects import Effects
 from freenorm._compile.fusions import Fusion
-from freenorm._compile.hazards import Hazards
+from freenorm._compile.hazards import RESHAPED, Hazards
 from freenorm._compile.linears import Linear, Linears
 from freenorm._compile.mlps import Mlps
-from freenorm._compile.norms import Norm, find_norms
+from freenorm._compile.norms import Norm, find_norms, unfit_norms
 from freenorm._compile.report import NormDecision
 from freenorm._plan import Plan, pytorch_plan
 
@@ -24,28 +25,43 @@ _ALONE = "no linear layer makes its input, and its result does not go only to li
 _REPORTED = ("linear_norm", "norm_linear")
 
 
-def _name(norm: Norm) -> str:
+def _name(core: Node) -> str:
     """The path of the module that holds it, as in a `state_dict`, or else its node's name."""
-    stack = list(norm.core.meta.get("nn_module_stack", {}).values())
+    stack = list(core.meta.get("nn_module_stack", {}).values())
     path = re.sub(r"^[LG]\['\w+'\]|\._modules", "", stack[-1][0]) if stack else ""
-    return re.sub(r"\['?(\w+)'?\]", r".\1", path).lstrip(".") or norm.core.name
+    return re.sub(r"\['?(\w+)'?\]", r".\1", path).lstrip(".") or core.name
 
 
-def _decision(norm: Norm, plans: dict[str, Plan]) -> NormDecision:
+def _decision(norm: Norm, plans: dict[str, Plan], effects: Effects) -> NormDecision:
     for function, plan in plans.items():
         if plan.fused:
-            return NormDecision(_name(norm), function, plan.reason)
+            return NormDecision(_name(norm.core), function, plan.reason)
     reasons = [f"as {name}, {plans[name].reason}" for name in _REPORTED if name in plans]
-    return NormDecision(_name(norm), None, "; ".join(reasons) or _ALONE)
+    if not reasons:
+        # A linear layer is not even found if the shapes around it no longer agree.
+        terms = [norm.x, *norm.x.all_input_nodes, *norm.output.users]
+        near = [each for node in terms for each in (node, *node.all_input_nodes)]
+        reasons = [RESHAPED if effects.reshapes(near, since=norm.core) else _ALONE]
+    return NormDecision(_name(norm.core), None, "; ".join(reasons))
+
+
+def _unfit(graph: Graph) -> list[NormDecision]:
+    return [NormDecision(_name(node), None, reason) for node, reason in unfit_norms(graph)]
+
+
+def leave(graph: Graph, reason: str) -> list[NormDecision]:
+    """The decisions for a graph in which nothing may be fused."""
+    found = [NormDecision(_name(norm.core), None, reason) for norm in find_norms(graph)]
+    return found + _unfit(graph)
 
 
 class _Choices:
     """No two fusions replace the same node."""
 
-    def __init__(self, graph: Graph, norms: list[Norm], linears: Linears) -> None:
+    def __init__(self, effects: Effects, norms: list[Norm], linears: Linears) -> None:
         self._linears = linears
         self._mlps = Mlps(linears)
-        self._hazards = Hazards(graph, linears)
+        self._hazards = Hazards(effects, linears)
         self._taken: set[Node] = set()
         self.fusions: list[Fusion] = []
         # The layers of the MLPs that the norms after them can take.
@@ -87,10 +103,12 @@ class _Choices:
 def choose(graph: Graph) -> tuple[list[Fusion], list[NormDecision]]:
     norms = find_norms(graph)
     linears = Linears(graph, {node for norm in norms for node in (norm.x, norm.output)})
-    choices = _Choices(graph, norms, linears)
+    effects = Effects(graph)
+    choices = _Choices(effects, norms, linears)
     tried = [choices.take_first(choices.preferred(norm)) for norm in norms]
     # Only now, so that no `norm_linear` takes a layer that a later norm has a better use for.
     for norm, plans in zip(norms, tried, strict=True):
         if not any(plan.fused for plan in plans.values()):
             plans |= choices.take_first(fusions.with_linears_after(norm, linears))
-    return choices.fusions, list(map(_decision, norms, tried))
+    decisions = [_decision(*each, effects) for each in zip(norms, tried, strict=True)]
+    return choices.fusions, decisions + _unfit(graph)

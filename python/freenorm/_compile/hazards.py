@@ -4,37 +4,18 @@ Dynamo's graph is a program with side effects: it writes to tensors in place, an
 and gradients on and off. A fusion runs as a whole in the place of its first output.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import torch
-from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
+from torch.fx import Node
 
 from freenorm._compile import nodes, sizes
+from freenorm._compile.effects import Effects, storages, was_written
 from freenorm._compile.fusions import Fusion
 from freenorm._compile.linears import Linears
 from freenorm._compile.nodes import value
 
-
-def _is_opaque(node: Node) -> bool:
-    """Whether it might do more than compute its result. A change of mode has no result."""
-    if node.op in ("placeholder", "get_attr", "output"):
-        return False
-    if isinstance(node.target, torch._ops.OpOverload):
-        return bool(node.target._schema.is_mutable)
-    return not nodes.operation(node) or value(node) is None
-
-
-def _written_by(node: Node) -> list[Node]:
-    """The tensors that it may write to."""
-    written = node.all_input_nodes if _is_opaque(node) else []
-    targets = [node.args[:1] if nodes.is_in_place(node) else (), node.kwargs.get("out"), written]
-    return [leaf for leaf in tree_leaves(targets) if nodes.is_tensor(leaf)]
-
-
-def _storages(tensors: Iterable[Node]) -> set[torch.UntypedStorage]:
-    """A tensor and its views give the same object."""
-    return {value(node).untyped_storage() for node in tensors if nodes.is_tensor(node)}
+RESHAPED = "a tensor's shape is later changed in place, so the traced shape cannot be trusted"
 
 
 def _is_contiguous(node: Node) -> bool:
@@ -43,10 +24,9 @@ def _is_contiguous(node: Node) -> bool:
 
 
 class Hazards:
-    def __init__(self, graph: Graph, linears: Linears) -> None:
+    def __init__(self, effects: Effects, linears: Linears) -> None:
+        self._effects = effects
         self._linears = linears
-        self._writes = {node: written for node in graph.nodes if (written := _written_by(node))}
-        self._effects = {node for node in graph.nodes if node in self._writes or _is_opaque(node)}
 
     def of(self, fusion: Fusion) -> str | None:
         """The first that applies."""
@@ -54,6 +34,9 @@ class Hazards:
         return next((hazard for check in checks for hazard in check(fusion)), None)
 
     def _of_tensors(self, fusion: Fusion) -> Iterator[str]:
+        replaced = fusion.replaced()
+        if self._effects.reshapes(fusion.inputs | replaced, since=min(replaced)):
+            yield RESHAPED
         for node in (*fusion.inputs, *fusion.outputs):
             if not nodes.is_tensor(node):
                 yield "an operand is sparse, or of a tensor subclass"
@@ -68,6 +51,9 @@ class Hazards:
         x, residual = fusion.arguments["x"], fusion.arguments.get("residual")
         if x is not fusion.linears[0].x and value(x).dtype != fusion.dtype:
             yield f"the norm's input is {value(x).dtype}, and the GEMM would read {fusion.dtype}"
+        added = fusion.arguments.get("post_residual")
+        if added is not None and value(added).dtype != fusion.dtype:
+            yield f"the sum after the norm is in {value(added).dtype}, which the GEMM cannot write"
         dtypes = [fusion.dtype] * len(fusion.outputs)
         if residual is not None and fusion.arguments.get("return_sum"):
             dtypes[1] = value(residual).dtype
@@ -76,27 +62,34 @@ class Hazards:
             rounded_to = {linear.dtype for linear in self._linears.reading(output)}
             if value(output).dtype != dtype and rounded_to != {dtype}:
                 yield f"a result is needed in {value(output).dtype}, and ours would be {dtype}"
+        for node in sorted(fusion.replaced()):
+            if nodes.rounds_otherwise(node, fusion.dtype):
+                yield f"a value is rounded to {value(node).dtype}, and ours would not be"
 
     def _of_order(self, fusion: Fusion) -> Iterator[str]:
         replaced = fusion.replaced()
-        if any(not replaced.issuperset(node.users) for node in replaced - set(fusion.outputs)):
+        is_shared = any(
+            not replaced.issuperset(node.users) for node in replaced - {*fusion.outputs}
+        )
+        # An operand that is one of the call's own values hides the nodes before it.
+        if is_shared or any(replaced.isdisjoint(node.users) for node in fusion.inputs):
             yield "a value that the kernel does not store has another user"
         if any(node > min(fusion.outputs) for node in fusion.inputs):
             yield "an operand is computed after the first result"
         first, last = min(replaced), max(replaced)
-        if any(first < node < last for node in self._effects - replaced):
+        if any(first < node < last for node in self._effects.nodes - replaced):
             yield "a write in place, a change of mode or an opaque call comes in between"
 
     def _of_writes(self, fusion: Fusion) -> Iterator[str]:
         replaced = fusion.replaced()
-        first, inputs = min(replaced), _storages(fusion.inputs)
+        first, inputs = min(replaced), storages(fusion.inputs)
         saves = any(value(output).requires_grad for output in fusion.outputs)
-        for writer, written in self._writes.items():
+        for writer, written in self._effects.writes.items():
             if writer in replaced:
-                visible = inputs | _storages([node for node in fusion.outputs if node < writer])
-                if _storages(written) & visible or any(len(node.users) > 1 for node in written):
+                # The matchers take a node for its first value, even where it is read after this.
+                stale = [node for node in replaced if node < writer < max(node.users, default=node)]
+                outputs = [node for node in fusion.outputs if node < writer]
+                if storages(written) & (inputs | storages(stale + outputs)):
                     yield "it writes in place to a tensor that has another user"
-            elif saves and writer > first and _storages(written) & inputs:
-                # An opaque call is given many tensors. Their versions tell if it wrote to them.
-                if any(value(node)._version > 0 for node in written):
-                    yield "an operand that the backward pass needs is later written in place"
+            elif saves and writer > first and storages(filter(was_written, written)) & inputs:
+                yield "an operand that the backward pass needs is later written in place"

@@ -57,9 +57,14 @@ def is_in_place(node: Node) -> bool:
     name = _spelling(node)
     if name in _IN_PLACE_OPERATORS or name == "setitem" or name.endswith("_"):
         return name not in ("and_", "or_", "not_", "is_")
+    return bool(named_argument(node, "inplace"))
+
+
+def named_argument(node: Node, name: str) -> Any:
+    """One that is passed by keyword, or by position to a function written in Python."""
     code = getattr(node.target, "__code__", None)
     names = code.co_varnames[: code.co_argcount] if code else ()
-    return bool((dict(zip(names, node.args, strict=False)) | node.kwargs).get("inplace"))
+    return (dict(zip(names, node.args, strict=False)) | node.kwargs).get(name)
 
 
 def arguments(node: object, name: str, *parameters: str) -> list[Any] | None:
@@ -113,6 +118,11 @@ def cast_input(node: object) -> Node | None:
         return None
     is_known = value(source).dtype in _CAST_DTYPES and value(node).dtype in _CAST_DTYPES
     return source if is_known else None
+
+
+def rounds_otherwise(node: Node, dtype: torch.dtype) -> bool:
+    """Whether a kernel that rounds from fp32 to `dtype` would leave out this tensor's rounding."""
+    return value(node).dtype not in (dtype, torch.float32)
 
 
 def unchanged_input(node: object) -> Node | None:

@@ -1,6 +1,6 @@
 """Finds LayerNorms and RMSNorms over the last dimension, built in or written out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from freenorm._reference import wide_dtype
 class Norm:
     kind: NormKind
     x: Node
-    eps: float | torch.SymFloat  # With dynamic shapes, Dynamo makes a module's floats symbolic.
+    eps: float | torch.SymFloat | torch.SymInt  # Dynamo may make a module's numbers symbolic.
     core: Node  # The one that scales the rows.
     weight: Node | None = None
     bias: Node | None = None
@@ -71,6 +71,16 @@ def _built_in(node: Node) -> Norm | None:
     if weight is not None:
         _set_gain(norm, weight)
     return norm
+
+
+def unfit_norms(graph: Graph) -> Iterator[tuple[Node, str]]:
+    """The calls of PyTorch's norms that `find_norms` passes over, each with the reason."""
+    for node in graph.nodes:
+        if nodes.operation(node) in ("layer_norm", "rms_norm") and _built_in(node) is None:
+            if nodes.is_tensor(node):
+                yield node, "it is not over the last dimension alone"
+            else:
+                yield node, "its input is of a tensor subclass, or under a torch.func transform"
 
 
 def _is_over_rows(x: object, dim: Any, keepdim: object) -> bool:

@@ -1,14 +1,15 @@
 """Puts our functions in the place of the nodes that they were chosen for."""
 
+import copy
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from freenorm._compile import nodes, sizes
-from freenorm._compile.choices import choose
+from freenorm._compile.choices import choose, leave
 from freenorm._compile.fusions import Fusion
 from freenorm._compile.linears import Weight
 from freenorm._compile.report import NormDecision
@@ -19,7 +20,7 @@ _PROVENANCE = ("nn_module_stack", "source_fn_stack", "stack_trace", "custom")
 def _operand(graph: Graph, argument: Any) -> Any:
     if isinstance(argument, list):
         return [_operand(graph, each) for each in argument]
-    if isinstance(argument, torch.SymFloat):
+    if isinstance(argument, torch.SymFloat | torch.SymInt):
         return float(argument)  # Guards on eps, which our operators take only as a constant.
     if not isinstance(argument, Weight):
         return argument
@@ -53,23 +54,48 @@ def _apply(graph: Graph, chosen: list[Fusion]) -> None:
         graph.erase_node(node)
 
 
-def _checkpointed(module: GraphModule) -> Iterable[GraphModule]:
-    """A selective policy names the operators to save, and would have ours computed again."""
-    for node in module.graph.nodes:
-        if node.target is torch.ops.higher_order.tag_activation_checkpoint:
-            body = getattr(module, node.args[0].target)
-            if "_checkpoint_context_fn" not in body.meta:
-                yield body
+def _draft(graph: Graph) -> Graph:
+    """A copy that keeps what Dynamo has attached to the nodes, such as the inputs' sources."""
+    draft = copy.deepcopy(graph)
+    for node, original in zip(draft.nodes, graph.nodes, strict=True):
+        vars(node).update(vars(original) | vars(node))
+        node.meta = original.meta  # Dynamo later frees the real tensors that its own nodes hold.
+    return draft
+
+
+def graph_modules(module: torch.nn.Module) -> list[GraphModule]:
+    """The module and those inside it, as far as they have graphs."""
+    return [each for each in module.modules() if isinstance(each, GraphModule)]
+
+
+def _leave(module: torch.nn.Module, reason: str) -> list[NormDecision]:
+    return [decision for each in graph_modules(module) for decision in leave(each.graph, reason)]
+
+
+def _fuse_bodies(module: GraphModule) -> Iterator[NormDecision]:
+    """Of the graphs that higher-order operators run, only checkpointed ones are rewritten."""
+    checkpoint = torch.ops.higher_order.tag_activation_checkpoint
+    calls = module.graph.find_nodes(op="call_function", target=checkpoint)
+    checkpointed = {node.args[0].target for node in calls}
+    for name, body in module.named_children():
+        if name not in checkpointed or not isinstance(body, GraphModule):
+            yield from _leave(body, "it is inside control flow or an autograd.Function")
+        elif "_checkpoint_context_fn" in body.meta:
+            yield from _leave(body, "selective checkpointing would not know our operators")
+        else:
+            yield from fuse_norms(body)
 
 
 def fuse_norms(module: GraphModule) -> list[NormDecision]:
-    """Rewrites the graph in place, and those of its checkpointed regions."""
-    graph = module.graph
-    # Our operators have no forward-mode derivatives.
-    if any(getattr(node.target, "__name__", "") == "_enter_dual_level" for node in graph.nodes):
-        return []
-    sizes.resolve_numbers(graph)
-    chosen, decisions = choose(graph)
-    _apply(graph, chosen)
-    module.recompile()
-    return decisions + [each for body in _checkpointed(module) for each in fuse_norms(body)]
+    """Gives the module and its checkpointed regions new graphs. The old ones stay as they were."""
+    names = (getattr(node.target, "__name__", "") for node in module.graph.nodes)
+    if "_enter_dual_level" in names:
+        return _leave(module, "our operators have no forward-mode derivatives")
+    draft = _draft(module.graph)
+    sizes.resolve_numbers(draft)
+    chosen, decisions = choose(draft)
+    if chosen:
+        _apply(draft, chosen)
+        draft.lint()
+        module.graph = draft
+    return [*decisions, *_fuse_bodies(module)]

@@ -38,12 +38,15 @@ def resolve_numbers(graph: Graph) -> None:
         number = value(node)
         if not isinstance(number, torch.SymInt | torch.SymFloat):
             continue
+        if traced(number) is None:  # It depends on data, and its users may be there to check it.
+            continue
         expression = number.node.expr
-        if expression.is_number:
-            kind = int if isinstance(number, torch.SymInt) else float
+        kind = int if isinstance(number, torch.SymInt) else float
+        # FX prints a negative constant with no brackets, which would change `(-2) ** x`.
+        if expression.is_number and expression >= 0:
             _replace_uses(node, kind(expression))
-        elif sources.setdefault(expression, node) is not node:
-            _replace_uses(node, sources[expression])
+        elif sources.setdefault((kind, expression), node) is not node:
+            _replace_uses(node, sources[kind, expression])
     for node in reversed(graph.nodes):
         is_size = isinstance(value(node), int | torch.SymInt | torch.Size)
         if is_size and not node.users and operation(node) in _SIZE_QUERIES:
