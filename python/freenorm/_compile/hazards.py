@@ -53,7 +53,8 @@ class Hazards:
             yield f"the norm's input is {value(x).dtype}, and the GEMM would read {fusion.dtype}"
         added = fusion.arguments.get("post_residual")
         if added is not None and value(added).dtype != fusion.dtype:
-            yield f"the sum after the norm is in {value(added).dtype}, which the GEMM cannot write"
+            # The dtype of our sum would depend on autocast, which the graph does not show here.
+            yield f"the residual after the norm is {value(added).dtype}, unlike the GEMM"
         dtypes = [fusion.dtype] * len(fusion.outputs)
         if residual is not None and fusion.arguments.get("return_sum"):
             dtypes[1] = value(residual).dtype
