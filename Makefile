@@ -3,10 +3,12 @@
 #
 #   PYTHON   the interpreter whose packages are reused
 #   PRESET   one from CMakePresets.json
+#   JOBS     how many tests run at once
 #   CMAKE_ARGS, PYTEST_ARGS, BENCH_ARGS, SANITIZE_ARGS   passed on
 
 PYTHON ?= python3
 PRESET ?= dev
+JOBS ?= 2
 
 BUILD := build/$(PRESET)
 RUN := PATH="$(CURDIR)/.venv/bin:$$PATH"
@@ -25,8 +27,8 @@ bench: build
 
 test: TESTS := ON
 test: .venv/has-test build
-	$(RUN) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	.venv/bin/python -m pytest $(PYTEST_ARGS)
+	$(RUN) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses $(JOBS) $(PYTEST_ARGS)
 
 sanitize: .venv/has-test build
 	.venv/bin/python scripts/sanitize.py $(SANITIZE_ARGS)
