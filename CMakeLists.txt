@@ -46,6 +46,7 @@ if(FREENORM_HAS_CUDA)
     src/attention/short_keys/backward.cu
     src/attention/short_keys/finish_key_gradients.cu
     src/attention/short_keys/forward.cu
+    src/attention/wide_stream/passes.cu
     src/decode/decode.cu
     src/gemm/epilogues/activation_backward_bf16.cu
     src/gemm/epilogues/activation_backward_fp16.cu
@@ -85,6 +86,8 @@ if(FREENORM_HAS_CUDA)
     src/host/norm_linear_launch.cpp
     src/host/normalize.cpp
     src/host/normalize_backward.cpp
+    src/host/product.cpp
+    src/host/wide_attention.cpp
     src/norm/column_sums.cu
     src/norm/fold_backward.cu
     src/norm/streaming_backward.cu

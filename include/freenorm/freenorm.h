@@ -9,5 +9,6 @@
 #include "freenorm/norm.h"
 #include "freenorm/norm_linear.h"
 #include "freenorm/plan.h"
+#include "freenorm/product.h"
 #include "freenorm/status.h"
 #include "freenorm/views.h"

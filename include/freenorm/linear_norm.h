@@ -12,9 +12,9 @@ namespace freenorm {
 
 // sum = x @ weight.T + bias + residual;  output = norm(sum) + post_residual
 //
-// x, weight and output share a dtype, bf16 or fp16. The others may have any dtype. The weight has
-// a stride of 1 in either dimension, and every other matrix a column stride of 1. Outputs overlap
-// nothing.
+// x, weight and output share a dtype, bf16 or fp16, but with a post_residual the output may be
+// fp32. The others may have any dtype. The weight has a stride of 1 in either dimension, and every
+// other matrix a column stride of 1. Outputs overlap nothing.
 struct LinearNormArguments {
   ConstMatrix x = {};                    // [M, K]
   ConstMatrix weight = {};               // [N, K]

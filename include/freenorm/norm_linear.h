@@ -16,7 +16,7 @@ namespace freenorm {
 inline constexpr int kFoldedTerms = 3;
 
 // The weight has a stride of 1 in either dimension, and the output a column stride of 1. The two
-// share a dtype, bf16 or fp16.
+// share a dtype, bf16 or fp16, but with a residual the output may be fp32.
 struct Linear {
   ConstMatrix weight = {};               // [N, K]
   std::optional<ConstVector> bias = {};  // [N]

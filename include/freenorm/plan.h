@@ -21,7 +21,7 @@ enum class Path : std::uint8_t {
 // What a plan is for.
 enum class Operation : std::uint8_t {
   kForward,  // linear_norm, or norm_linear.
-  kLinear,   // norm_linear with `skips_norm`.
+  kLinear,   // norm_linear with `skips_norm`, or product.
   kLinearNormBackward,
   kNormalizeBackward,
   kFoldBackward,

@@ -44,6 +44,7 @@ class LinearNormCall(NamedTuple):
     eps: float
     zero_centered: bool
     return_sum: bool
+    dtype: torch.dtype  # The output's: that of `x`, or with a `post_residual` fp32.
     request: Sequence[int]
 
 
@@ -91,6 +92,7 @@ class LinearNormLinearCall(NamedTuple):
             self.eps,
             self.zero_centered,
             self.return_sum,
+            self.x.dtype,
             self.request,
         )
 
@@ -145,15 +147,11 @@ class NormMLPCall(NamedTuple):
             self.request,
         )
 
-    def adds_after_gemm(self) -> bool:
-        """Under autocast the sum may be fp32, and the GEMM writes only its operands' dtype."""
-        return self.add_input and self.x.dtype != self.down_weight.dtype
-
     def second_half(self, hidden: Tensor) -> tuple[Any, ...]:
         """The arguments of the operator `linear`."""
-        residual = self.x if self.add_input and not self.adds_after_gemm() else None
+        summed = (self.x, torch.promote_types(self.x.dtype, hidden.dtype)) if self.add_input else ()
         request = _plan.without_norm(self.request)
-        return hidden, self.down_weight, self.down_bias, 0, request, False, residual
+        return hidden, self.down_weight, self.down_bias, 0, request, False, *summed
 
 
 class MLPNormCall(NamedTuple):
@@ -200,5 +198,6 @@ class MLPNormCall(NamedTuple):
             self.eps,
             self.zero_centered,
             self.return_sum,
+            self.x.dtype,
             self.request,
         )

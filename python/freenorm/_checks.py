@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
 
-from freenorm import _activations
+from freenorm import _activations, _autocast
 from freenorm._calls import MLP
 from freenorm._library import HALF_DTYPES
 from freenorm._linears import Linear
@@ -94,7 +94,10 @@ class Operands:
         self._device = x.device
         kind = "cuda" if x.is_cuda else self._device.type  # The latter is slow to ask for.
         # As in PyTorch, autocast leaves fp64 alone.
-        if x.dtype != torch.float64 and has_autocast(kind) and torch.is_autocast_enabled(kind):
+        self._is_autocast = (
+            x.dtype != torch.float64 and has_autocast(kind) and torch.is_autocast_enabled(kind)
+        )
+        if self._is_autocast:
             self.result_dtype = torch.get_autocast_dtype(kind)
             self._matmul_dtypes: Sequence[torch.dtype] = (*HALF_DTYPES, torch.float32)
         else:
@@ -104,7 +107,14 @@ class Operands:
 
     def cast(self, tensor: Tensor) -> Tensor:
         """An operand of a matmul, in the dtype that it is multiplied in."""
-        return tensor if tensor.dtype == self.result_dtype else tensor.to(self.result_dtype)
+        dtype = self.result_dtype
+        return tensor if tensor.dtype == dtype else _autocast.cast(tensor, dtype)
+
+    def sum_dtype(self, stream: Tensor | None) -> torch.dtype:
+        """That of a result to which `stream` is added. Autocast promotes it, as in PyTorch."""
+        if stream is None or not self._is_autocast:
+            return self.result_dtype
+        return torch.promote_types(self.result_dtype, stream.dtype)
 
     def factor(self, name: str, tensor: Tensor) -> None:
         """An operand of a matmul, of any shape."""

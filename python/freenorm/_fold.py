@@ -74,12 +74,8 @@ def fold(
         operands.linear(linear, k)
     operands.optional("norm_weight", norm_weight, (k,))
     operands.optional("norm_bias", norm_bias, (k,))
-    affine = (
-        norm_weight,
-        norm_bias,
-        _checks.subtracts_mean(norm),
-        _checks.flag("zero_centered", zero_centered),
-    )
+    _checks.subtracts_mean(norm)
+    affine = (norm_weight, norm_bias, _checks.flag("zero_centered", zero_centered))
     with torch.no_grad():
         folded = tuple(
             FoldedLinear(

@@ -44,6 +44,7 @@ def _lower(
         _checks.eps(eps),
         _checks.flag("zero_centered", zero_centered),
         _checks.flag("return_sum", return_sum),
+        operands.sum_dtype(post_residual),
         _plan.request,
     )
     return call, _library.obstacle(x, operands.result_dtype)
@@ -114,7 +115,8 @@ def linear_norm(
         post_residual: `[..., N]`.
 
     Returns:
-        `y`, or `(y, h)`. `y` has the dtype of `x`, or under autocast that of the region.
+        `y`, or `(y, h)`. `y` has the dtype of `x`. Under autocast it has that of the region,
+        promoted with that of `post_residual`, so an fp32 residual stream stays in fp32.
     """
     call, obstacle = _lower(
         x,

@@ -18,6 +18,7 @@ def _lower(
     norm_weight: Tensor | None,
     grad_sum: Tensor | None,
     zero_centered: bool,
+    eps: float | None,
 ) -> tuple[tuple[Any, ...], str | None]:
     """Checks a call. Returns the operator's arguments, and why our kernels cannot take them."""
     operands = _checks.Operands(grad_output, "grad_output")
@@ -38,6 +39,7 @@ def _lower(
         _checks.flag("zero_centered", zero_centered),
         operands.result_dtype if grad_sum is None else grad_sum.dtype,
         _plan.backward_request,
+        None if eps is None else _checks.eps(eps),
     )
     return arguments, _library.obstacle(grad_output, operands.result_dtype)
 
@@ -52,6 +54,7 @@ def linear_norm_backward(
     norm_weight: Tensor | None = None,
     grad_sum: Tensor | None = None,
     zero_centered: bool = False,
+    eps: float | None = None,
 ) -> Tensor:
     """For `z = (normalized * norm_weight) @ weight.T`, the gradient of the norm's input.
 
@@ -66,6 +69,7 @@ def linear_norm_backward(
         norm_weight: `[N]`, the norm's gain.
         grad_sum: `[..., N]`, added to the result: the residual stream's gradient.
         zero_centered: The gain is `1 + norm_weight`, added in fp32.
+        eps: The norm's. With it, the result is corrected for the rounding of `normalized`.
 
     Returns:
         `[..., N]`, in the dtype of `grad_sum` if there is one. Otherwise it has that of
@@ -74,7 +78,7 @@ def linear_norm_backward(
     operator = _operators.linear_norm_backward
     with torch.no_grad():
         arguments, obstacle = _lower(
-            grad_output, weight, normalized, rstd, norm, norm_weight, grad_sum, zero_centered
+            grad_output, weight, normalized, rstd, norm, norm_weight, grad_sum, zero_centered, eps
         )
         result: Tensor = operator.reference(*arguments) if obstacle else operator(*arguments)
     return result

@@ -101,7 +101,7 @@ norm = Operator(
 linear_norm = Operator(
     "linear_norm",
     f"Tensor x, Tensor weight, Tensor? bias, {_AFFINE}, Tensor? residual, Tensor? post_residual,"
-    f" {_NORM_OPTIONS}, bool return_sum, int[] request, {_KEEPS_ROWS}",
+    f" {_NORM_OPTIONS}, bool return_sum, ScalarType dtype, int[] request, {_KEEPS_ROWS}",
     "(Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     _reference.linear_norm,
     flops=lambda x, weight, *_, **__: _product_flops(x, weight),
@@ -122,10 +122,11 @@ norm_linear = Operator(
 )
 
 # The same for one weight and no norm. With no activation, it can add a residual before it rounds.
+# That sum's `dtype` may be fp32.
 linear = Operator(
     "linear",
     "Tensor x, Tensor weight, Tensor? bias, int activation, int[] request, bool keeps=False,"
-    " Tensor? residual=None",
+    " Tensor? residual=None, ScalarType? dtype=None",
     "(Tensor, Tensor?)",
     _reference.linear,
     flops=lambda x, weight, *_, **__: _product_flops(x, weight),
@@ -227,6 +228,16 @@ fold_backward = Operator(
     " ScalarType? weight_dtype, ScalarType? gain_dtype, ScalarType? shift_dtype",
     "(Tensor?, Tensor?, Tensor?)",
     _reference_backward.fold_backward,
+)
+
+# Returns `left @ right`, in their dtype or in fp32. See include/freenorm/product.h.
+product = Operator(
+    "product",
+    "Tensor left, Tensor right, ScalarType dtype",
+    "Tensor[]",
+    _reference_backward.product,
+    flops=lambda left, right, *_, **__: _product_flops(left, right),
+    batching=Rows("left"),
 )
 
 torch.library.define("freenorm::_cuda_version", "() -> int")

@@ -115,6 +115,7 @@ def linear_norm(
     eps: float,
     zero_centered: bool,
     return_sum: bool,
+    dtype: torch.dtype,
     request: Sequence[int],
     keeps: bool = False,
     rows_dtype: torch.dtype | None = None,
@@ -123,7 +124,7 @@ def linear_norm(
     with without_autocast(x.device):
         total = add(F.linear(x.to(wide), weight.to(wide)), bias, residual)
         output = affine_norm(total, norm_weight, norm_bias, subtracts_mean, eps, zero_centered)
-        output = add(output, post_residual).to(x.dtype).contiguous()
+        output = add(output, post_residual).to(dtype).contiguous()
         keeps_sum = rows_dtype not in (None, x.dtype)
         rows, mean, rstd = _kept(
             total, subtracts_mean, eps, keeps, None if keeps_sum else rows_dtype
@@ -207,11 +208,12 @@ def linear(
     request: Sequence[int],
     keeps: bool = False,
     residual: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Results:
     wide = wide_dtype(x.dtype)
     with without_autocast(x.device):
         total = add(F.linear(x.to(wide), weight.to(wide)), bias, residual)
-        return _activated(total, activation, weight.dtype, keeps)
+        return _activated(total, activation, dtype or weight.dtype, keeps)
 
 
 def in_two_halves(
@@ -233,28 +235,20 @@ def fold(
     bias: Tensor | None,
     norm_weight: Tensor | None,
     norm_bias: Tensor | None,
-    subtracts_mean: bool,
     zero_centered: bool,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """The folded weight and its terms, as src/norm/fold.h defines them."""
     wide = wide_dtype(dtype)
     weight = weight.to(wide)
-    # Not a matmul, which might run in TF32.
-    offset = add(
-        weight.new_zeros(len(weight)),
-        None if norm_bias is None else (weight * norm_bias).sum(1),
-        bias,
-    )
-    if norm_weight is not None:
-        weight = weight * gain(norm_weight, zero_centered, wide)
-    scale = torch.ones_like(offset)
-    if weight.numel() > 0:
-        binade = torch.ldexp(scale, (weight.abs().amax(1).frexp().exponent - 1).clamp(min=-100))
-        if subtracts_mean:
-            ulp = binade * torch.finfo(dtype).eps
-            weight = weight - ((weight.mean(1) / ulp).round() * ulp)[:, None]
-        if dtype == torch.float16:
-            scale = binade * 2**-13
-    folded = (weight / scale[:, None]).to(dtype).contiguous()
+    exact = weight if norm_weight is None else weight * gain(norm_weight, zero_centered, wide)
+    scale = weight.new_ones(len(weight))
+    if dtype == torch.float16 and weight.numel() > 0:
+        scale = torch.ldexp(scale, exact.abs().amax(1).frexp().exponent.clamp(min=-99) - 14)
+    exact = exact / scale[:, None]
+    folded = exact.to(dtype).contiguous()
+    offset = add(torch.zeros_like(scale), bias)
+    if norm_bias is not None:
+        rounding = torch.where(exact.abs() >= torch.finfo(dtype).tiny, folded / exact, 1)
+        offset = offset + (weight * norm_bias * rounding).sum(1)  # A matmul might run in TF32.
     return folded, torch.stack([folded.sum(1, dtype=wide), scale, offset])

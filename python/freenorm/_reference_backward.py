@@ -169,3 +169,9 @@ def fold_backward(
         rounded((weight * grad_folded).sum(0), gain_dtype),
         rounded((weight * per_row).sum(0), shift_dtype),
     )
+
+
+def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    wide = wide_dtype(dtype)
+    with without_autocast(left.device):
+        return [(left.to(wide) @ right.to(wide)).to(dtype)]

@@ -56,7 +56,7 @@ def norm_mlp_head(first: Half, call: NormMLPCall, keeps: Sequence[Any]) -> list[
 
 def norm_mlp_tail(second: Half, call: NormMLPCall, activated: Tensor) -> Tensor:
     output: Tensor = second(*call.second_half(activated))[0]
-    return (output + call.x).contiguous() if call.adds_after_gemm() else output
+    return output
 
 
 def mlp_norm(first: Half, second: Half, *arguments: Any) -> Results:

@@ -14,6 +14,7 @@ namespace freenorm::detail {
 namespace {
 
 struct Control {
+  ColumnVector<DecodeShape::kMaxColumns> sum;
   ColumnVector<DecodeShape::kMaxColumns> scale;
   ColumnVector<DecodeShape::kMaxColumns> offset;
   RingBarriers<DecodeShape::kMaxStages> x_barriers[DecodeShape::kGroups];
@@ -134,6 +135,9 @@ class DecodeCta {
     const ColumnTerms& terms = params_.terms[tile_.linear];
     control_.scale.load(terms.scale, first_column(), terms.scale.size > 0 ? 0 : 1);
     control_.offset.load(terms.offset, first_column());
+    if (params_.splits_norm) {
+      control_.sum.load(terms.sum, first_column());
+    }
   }
 
   FREENORM_DEVICE void consume() const {
@@ -159,7 +163,7 @@ class DecodeCta {
     sum.add_within_cta();
     meet_cluster();  // Guards the CTAs' parts, and the column terms.
     sum.for_each_total(rank_, [&](PartialStrip total, int first_group) {
-      norm.complete(total.product, total.squares);
+      norm.complete(total.product, first_group, total.squares, control_.sum);
       finish(total.product, first_group, output, preactivation);
     });
   }

@@ -19,13 +19,14 @@ struct DecodeParams {
   DecodeShape shape;
   int depth;            // K.
   bool measures_first;  // If not, the rstd is applied to the product.
+  bool splits_norm;     // For a folded LayerNorm: see SplitNorm.
   bool weight_transposed;
   Activation activation;
 
   NormParams norm;
   Matrix outputs[kMaxLinears];
   Matrix preactivations[kMaxLinears];  // Of null data when not wanted.
-  ColumnTerms terms[kMaxLinears];      // The sums go unused, as x is centred before the product.
+  ColumnTerms terms[kMaxLinears];
 };
 
 const void* decode_kernel_for(DType dtype, int columns);

@@ -8,6 +8,7 @@
 #include "hopper/panel.cuh"
 #include "norm/box_moments.cuh"
 #include "norm/fragment_norm.cuh"
+#include "norm/split_norm.h"
 
 namespace freenorm::detail {
 
@@ -112,8 +113,14 @@ class RegisterNorm {
     }
     const auto other = [](float value) { return __shfl_xor_sync(kWholeWarp, value, kHalves); };
     row = merge(row, {other(row.count), other(row.mean), other(row.m2)});
-    mean_ = share_in_quad(row.mean);
-    rstd_ = share_in_quad(rstd(row, params_.norm.eps));
+    RowScaling own{row.mean, rstd(row, params_.norm.eps)};
+    if (params_.splits_norm) {
+      const SplitNorm parts = split_norm(row, params_.norm.eps);
+      own = parts.coarse;
+      rest_ = share_in_quad(parts.rest);
+    }
+    mean_ = share_in_quad(own.mean);
+    rstd_ = share_in_quad(own.rstd);
   }
 
   // If the rows have not been measured first, applies only the gain. Leaves `operand` as it is if
@@ -153,9 +160,14 @@ class RegisterNorm {
     return share_in_quad(own_row_sum(squares_));
   }
 
-  // Does what `apply` left undone, given the `squares` of whole rows.
-  FREENORM_DEVICE void complete(Strip& product, PerRow<float> squares) const {
-    if (!params_.measures_first) {
+  // Does what `apply` left undone, given the `squares` of whole rows and the weights' `sums`.
+  FREENORM_DEVICE void complete(Strip& product, int first_group, PerRow<float> squares,
+                                const ColumnVector<DecodeShape::kMaxColumns>& sums) const {
+    if (params_.splits_norm) {
+      sums.apply(product, first_group, [&](float value, float sum, int half) {
+        return fmaf(-rest_.half[half].mean, sum, value) * rest_.half[half].rstd;
+      });
+    } else if (!params_.measures_first) {
       product.for_each([&](float2& pair, int, int half) {
         const float factor =
             rstd({static_cast<float>(params_.depth), 0, squares.half[half]}, params_.norm.eps);
@@ -186,6 +198,7 @@ class RegisterNorm {
   PerRow<float> squares_{};
   PerRow<float> mean_{};
   PerRow<float> rstd_{};
+  PerRow<RowScaling> rest_{};
 };
 
 }  // namespace freenorm::detail

@@ -114,6 +114,19 @@ constexpr std::array<std::int64_t, 3> pitches(const ConstHeads& view) {
           of(view.batch, view.batch_stride)};
 }
 
+constexpr bool is_matrix(const ConstHeads& view) {
+  return (view.heads == 1 || view.head_stride == view.head_size) &&
+         (view.batch <= 1 || view.tokens <= 1 ||
+          view.batch_stride == view.tokens * view.token_stride);
+}
+
+// With a row for each token.
+template <class Void>
+constexpr BasicMatrix<Void> as_matrix(const BasicHeads<Void>& view) {
+  return {view.data, view.dtype, view.batch * view.tokens, view.heads * view.head_size,
+          view.tokens > 1 ? view.token_stride : view.batch_stride};
+}
+
 inline bool suits_tensor_map(const ConstHeads& view) {
   return is_aligned(view.data, kRowAlignment) &&
          std::ranges::all_of(pitches(view), [](std::int64_t each) {

@@ -17,15 +17,22 @@ constexpr int kThreadElements = 8;
 template <Access kAccess>
 __global__ __launch_bounds__(kBlock) void unfused_epilogue_kernel(
     const __grid_constant__ UnfusedEpilogueParams params, unsigned blocks_across) {
-  const std::int64_t row = std::int64_t{blockIdx.x / blocks_across} * blockDim.y + threadIdx.y;
-  const int first_column = blockIdx.x % blocks_across * blockDim.x * kThreadElements;
+  const unsigned block = gridDim.x - 1 - blockIdx.x;  // The product's last rows are still in L2.
+  const std::int64_t row = std::int64_t{block / blocks_across} * blockDim.y + threadIdx.y;
+  const int first_column = block % blocks_across * blockDim.x * kThreadElements;
   constexpr int kWidth = width_of(kAccess);
   RowSegment<kAccess, kThreadElements> segment(
       row, first_column + threadIdx.x * kWidth, blockDim.x * kWidth,
       row < params.output.rows ? static_cast<int>(params.output.columns) : 0);
   segment.read(params.product, Replace{});
-  segment.read(params.scale, Multiply{});
-  segment.read(params.offset, Add{});
+  if (params.rest != nullptr && row < params.output.rows) {
+    const RowScaling rest = params.rest[row];
+    segment.read(params.terms.sum,
+                 [&](float value, float sum) { return fmaf(-rest.mean, sum, value) * rest.rstd; });
+  }
+  segment.read(params.terms.scale,
+               [&](float value, float scale) { return value * (params.scale_offset + scale); });
+  segment.read(params.terms.offset, Add{});
   segment.write(params.preactivation);
   with_activation(params.activation, [&](auto activate) {
     segment.for_each([&](float& value) { value = activate(value); });
@@ -39,8 +46,9 @@ __global__ __launch_bounds__(kBlock) void unfused_epilogue_kernel(
 
 cudaError_t launch_unfused_epilogue(const UnfusedEpilogueParams& params, cudaStream_t stream) {
   const Matrix& output = params.output;
-  const bool in_chunks = allows_chunks(output.columns, output, params.product, params.preactivation,
-                                       params.scale, params.offset, params.factor, params.residual);
+  const bool in_chunks =
+      allows_chunks(output.columns, output, params.product, params.preactivation, params.terms.sum,
+                    params.terms.scale, params.terms.offset, params.factor, params.residual);
   const auto threads =
       static_cast<unsigned>(ceil_div<std::int64_t>(output.columns, kThreadElements));
   const unsigned across = std::min(std::bit_ceil(threads), kBlock);

@@ -5,18 +5,23 @@
 
 #include "freenorm/activation.h"
 #include "freenorm/views.h"
+#include "norm/column_terms.h"
+#include "norm/moments.h"
 
 namespace freenorm::detail {
 
-// preactivation = product * scale + offset;  output = activation(preactivation) * factor + residual
+// preactivation = product * (scale_offset + scale) + offset
+// output = activation(preactivation) * factor + residual
 //
 // Every operand may have any dtype, and the output may be the product. One that is absent has
 // null data.
 struct UnfusedEpilogueParams {
   ConstMatrix product;
-  ConstVector scale;
-  ConstVector offset;
-  Activation activation;
+  ColumnTerms terms = {};
+  float scale_offset = 0;
+  // Of each row's SplitNorm. It is applied to the product first, with the terms' sum.
+  const RowScaling* rest = nullptr;
+  Activation activation = Activation::kNone;
   Matrix output;
   Matrix preactivation = {};
   ConstMatrix factor = {};

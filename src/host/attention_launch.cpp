@@ -13,25 +13,17 @@ namespace {
 AttentionParams block_params(const AttentionInputs& inputs, const AttentionNorms& norms,
                              Transport transport, void* mailboxes) {
   const auto columns = static_cast<int>(inputs.q.heads * inputs.q.head_size);
-  const Norm pre_norm = norms.pre_norm.value_or(Norm{});
-  const Norm post_norm = norms.post_norm.value_or(Norm{});
   return {.q = head_map(inputs.q),
           .k = head_map(inputs.k),
           .v = head_map(inputs.v),
           .exchange = {transport, columns, mailboxes},
-          .pre_norm = lower(pre_norm),
-          .post_norm = lower(post_norm),
+          .pre_norm = lower(norms.pre_norm.value_or(Norm{})),
+          .post_norm = lower(norms.post_norm.value_or(Norm{})),
           .heads = static_cast<int>(inputs.q.heads),
           .columns = static_cast<float>(columns),
           .scale = inputs.scale.value_or(1 / std::sqrt(static_cast<float>(inputs.q.head_size))),
           .activation = inputs.activation,
-          .options = {.has_pre_norm = norms.pre_norm.has_value(),
-                      .subtracts_mean = pre_norm.kind == NormKind::kLayer,
-                      .has_pre_affine = pre_norm.weight || pre_norm.bias,
-                      .has_post_norm = norms.post_norm.has_value(),
-                      .has_post_gain = post_norm.weight.has_value(),
-                      .inner_residual = norms.inner_residual,
-                      .outer_residual = norms.outer_residual}};
+          .options = options_of(norms)};
 }
 
 int band_side(std::int64_t side) {
@@ -41,6 +33,17 @@ int band_side(std::int64_t side) {
 }
 
 }  // namespace
+
+BlockOptions options_of(const AttentionNorms& norms) {
+  const Norm pre_norm = norms.pre_norm.value_or(Norm{});
+  return {.has_pre_norm = norms.pre_norm.has_value(),
+          .subtracts_mean = pre_norm.kind == NormKind::kLayer,
+          .has_pre_affine = pre_norm.weight || pre_norm.bias,
+          .has_post_norm = norms.post_norm.has_value(),
+          .has_post_gain = norms.post_norm && norms.post_norm->weight,
+          .inner_residual = norms.inner_residual,
+          .outer_residual = norms.outer_residual};
+}
 
 CUtensorMap head_map(const std::optional<ConstHeads>& view) {
   return view && view->batch > 0 && view->tokens > 0 ? tensor_map(*view, kBoxEdge) : CUtensorMap{};

@@ -12,6 +12,8 @@ namespace freenorm::detail {
 
 inline constexpr AttentionNorms kNothingAround{std::nullopt, std::nullopt, false, false};
 
+BlockOptions options_of(const AttentionNorms& norms);
+
 // A tensor that is absent or empty gets a blank map, which no kernel uses.
 CUtensorMap head_map(const std::optional<ConstHeads>& view);
 

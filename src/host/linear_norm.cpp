@@ -3,6 +3,7 @@
 
 #include "device/layout.h"
 #include "gemm/epilogues/post_norm_params.h"
+#include "gemm/unfused_epilogue.h"
 #include "host/cublaslt.h"
 #include "host/cuda_check.h"
 #include "host/gemm_launch.h"
@@ -65,6 +66,27 @@ void run_fused(const LinearNormArguments& arguments, const FusedConfig& config, 
                        stream);
 }
 
+// The normalized rows are rounded once, as PyTorch's product is. The stream never is.
+void run_fused_then_add(const LinearNormArguments& arguments, const Problem& problem,
+                        const FusedConfig& config, Workspace workspace, Stream stream) {
+  Carver parts(workspace);
+  LinearNormArguments bare = arguments;
+  bare.output = std::exchange(bare.normalized, {})
+                    .value_or(with_aligned_rows(parts.take(normalized_bytes(problem)),
+                                                arguments.x.dtype, problem.m, problem.n));
+  bare.norm = {.kind = arguments.norm.kind, .eps = arguments.norm.eps};
+  const ConstMatrix post_residual = std::exchange(bare.post_residual, {}).value_or(ConstMatrix{});
+  run_fused(bare, config, parts.take_workspace(workspace.bytes - parts.used()), stream);
+  const NormParams norm = lower(arguments.norm);
+  check(launch_unfused_epilogue({.product = bare.output,
+                                 .terms = {.scale = norm.weight, .offset = norm.bias},
+                                 .scale_offset = norm.gain_offset,
+                                 .output = arguments.output,
+                                 .residual = post_residual},
+                                stream),
+        "launching the sum with post_residual");
+}
+
 void run_unfused(const LinearNormArguments& arguments, const Problem& problem, Workspace workspace,
                  Stream stream) {
   const UnfusedConfig config = unfused_config(problem);
@@ -95,7 +117,9 @@ void run_unfused(const LinearNormArguments& arguments, const Problem& problem, W
 
 void launch(const LinearNormArguments& arguments, const Problem& problem, const Choice& choice,
             Workspace workspace, Stream stream) {
-  if (choice.fused) {
+  if (choice.fused && problem.has_wide_output) {
+    run_fused_then_add(arguments, problem, *choice.fused, workspace, stream);
+  } else if (choice.fused) {
     run_fused(arguments, *choice.fused, workspace, stream);
   } else {
     run_unfused(arguments, problem, workspace, stream);

@@ -96,6 +96,13 @@ double time(const Problem& problem, const FusedConfig& config) {
          steps;
 }
 
+// Of the pass that follows for an fp32 output. It is well known, so no margin applies to it.
+double pass_time(const Problem& problem) {
+  constexpr double kBytes = 2 + 4 + 4;
+  constexpr double kBytesPerMicrosecond = 4.2e6;
+  return problem.has_wide_output ? kLaunch + outputs(problem) * kBytes / kBytesPerMicrosecond : 0;
+}
+
 }  // namespace fused
 
 namespace unfused {
@@ -126,13 +133,15 @@ double time(const Problem& problem, int sm_count) {
 }  // namespace
 
 double fused_microseconds(const Problem& problem, const FusedConfig& config) {
-  return fused::time(problem, config);
+  Problem gemm = problem;
+  gemm.addend_bytes = problem.has_wide_output ? 0 : problem.addend_bytes;
+  return fused::time(gemm, config);
 }
 
 double microseconds_to_beat_cublas(const Problem& problem, const DeviceFacts& device) {
   constexpr Margin kMargin{.on_lines = 0.91, .straddling = 0.8};
   return std::min(kMargin.at(problem.k, problem.n), narrow_margin(problem.m, problem.n)) *
-         unfused::time(problem, device.sm_count);
+         (unfused::time(problem, device.sm_count) - fused::pass_time(problem));
 }
 
 }  // namespace freenorm::detail

@@ -39,6 +39,7 @@ Plan plan_of(const Problem& problem, const FusedConfig& config) {
   if (config.transport == Transport::kGlobal) {
     plan.workspace_bytes = static_cast<std::size_t>(plan.ctas) * mailbox_bytes(config.tile.rows);
   }
+  plan.workspace_bytes += normalized_bytes(problem);
   return plan;
 }
 
@@ -81,6 +82,11 @@ UnfusedConfig unfused_config(const Problem& problem) {
   const SweepShape most_segments = SweepShape::of(rows, problem.n, false, 1);
   return {rows, padded(rows * columns * 4), cublas_scratch_bytes(rows * columns),
           problem.is_backward ? segment_sums_bytes(rows, most_segments) : 0};
+}
+
+std::size_t normalized_bytes(const Problem& problem) {
+  const bool has_use = problem.has_wide_output && !problem.keeps_normalized;
+  return has_use ? padded(problem.m * problem.n * 2) : 0;
 }
 
 Choice choose(const Problem& problem, const DeviceFacts& whole_device, const PlanRequest& request) {

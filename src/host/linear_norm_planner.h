@@ -35,6 +35,9 @@ std::vector<FusedConfig> fused_candidates(const Problem& problem, const DeviceFa
 
 UnfusedConfig unfused_config(const Problem& problem);
 
+// What a fused kernel's workspace starts with, for the rows behind an fp32 output.
+std::size_t normalized_bytes(const Problem& problem);
+
 // Throws if nothing satisfies the request.
 Choice choose(const Problem& problem, const DeviceFacts& device, const PlanRequest& request);
 

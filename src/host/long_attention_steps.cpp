@@ -8,19 +8,6 @@
 namespace freenorm::detail {
 namespace {
 
-bool is_matrix(const ConstHeads& view) {
-  return (view.heads == 1 || view.head_stride == view.head_size) &&
-         (view.batch <= 1 || view.tokens <= 1 ||
-          view.batch_stride == view.tokens * view.token_stride);
-}
-
-// With a row for each token.
-template <class Void>
-BasicMatrix<Void> as_matrix(const BasicHeads<Void>& view) {
-  return {view.data, view.dtype, view.batch * view.tokens, view.heads * view.head_size,
-          view.tokens > 1 ? view.token_stride : view.batch_stride};
-}
-
 class StepPlanner {
  public:
   StepPlanner(const FlashNormAttentionBackwardArguments& arguments, const DeviceFacts& device,

@@ -69,6 +69,7 @@ class NormLinearCall {
       }
     }
     void* normalized_data = workspace_.take(config.normalized_bytes);
+    rest_ = problem_.splits_norm ? workspace_.take<RowScaling>(config.rest_bytes) : nullptr;
     void* product = workspace_.take(config.product_bytes);
     void* factor = workspace_.take(config.factor_bytes);
     const Workspace scratch = workspace_.take_workspace(config.scratch_bytes);
@@ -115,7 +116,8 @@ class NormLinearCall {
       return slab;
     }
     const Matrix normalized = with_aligned_rows(data, dtype(), slab.rows, slab.columns);
-    check(launch_streaming_norm({.x = slab, .norm = norm_, .output = normalized}, stream_),
+    check(launch_streaming_norm({.x = slab, .norm = norm_, .output = normalized, .rest = rest_},
+                                stream_),
           "launching the streaming norm");
     return normalized;
   }
@@ -139,12 +141,8 @@ class NormLinearCall {
     up.output = std::exchange(up.preactivation, {})
                     .value_or(with_aligned_rows(factor_data, dtype(), rows, output.columns));
     run_linears(linears, Activation::kNone);
-    const UnfusedEpilogueParams pass{.product = gate.output,
-                                     .scale = {},
-                                     .offset = {},
-                                     .activation = activation_,
-                                     .output = output,
-                                     .factor = up.output};
+    const UnfusedEpilogueParams pass{
+        .product = gate.output, .activation = activation_, .output = output, .factor = up.output};
     check(launch_unfused_epilogue(pass, stream_), "launching the gate");
   }
 
@@ -175,10 +173,9 @@ class NormLinearCall {
     const GemmLauncher launcher(dtype() == DType::kBFloat16 ? pre_norm_kernel_bf16(config.tile)
                                                             : pre_norm_kernel_fp16(config.tile));
     PreNormParams epilogue{};
-    std::vector<ConstMatrix> weights;
     for (std::size_t i = 0; i < linears_.size(); ++i) {
       const Linear linear = slab_of(linears_[i], first_row, x.rows);
-      weights.push_back(linear.weight);
+      epilogue.weights[i] = linear.weight;
       if (i == 0 || !is_gated_) {
         epilogue.outputs[i] = tensor_map(linear.output, kWarpRows);
       }
@@ -189,6 +186,8 @@ class NormLinearCall {
     }
     epilogue.depth = static_cast<int>(x.columns);
     epilogue.eps = norm_.eps;
+    epilogue.cancellation_limit = cancellation_limit(x.columns, dtype());
+    epilogue.x = x;
     epilogue.activation.is_active = activation_ != Activation::kNone || is_gated_ ? 1 : 0;
     epilogue.activation.stores_preactivations = problem_.keeps_preactivations;
     epilogue.activation.function = activation_;
@@ -196,7 +195,7 @@ class NormLinearCall {
     epilogue.normalizes = normalizes == Normalizes::kYes;
     epilogue.subtracts_mean = epilogue.normalizes && norm_.subtracts_mean;
     launcher.launch_gemm({.x = {&x, 1},
-                          .weights = weights,
+                          .weights = {epilogue.weights, linears_.size()},
                           .schedule = config.schedule,
                           .epilogue_params = &epilogue,
                           .steps = epilogue.steps(config.tile),
@@ -244,6 +243,7 @@ class NormLinearCall {
     params.shape = shape;
     params.depth = static_cast<int>(x_.columns);
     params.measures_first = !problem_.only_scales;
+    params.splits_norm = problem_.splits_norm;
     params.activation = activation;
     params.weight_transposed = problem_.weights_transposed;
     std::array<void*, 1> arguments{&params};
@@ -256,20 +256,21 @@ class NormLinearCall {
                   Workspace scratch) const {
     const Matrix& output = linear.output;
     const Matrix rounded = linear.preactivation.value_or(output);
-    UnfusedEpilogueParams rest{rounded, {}, {}, activation, output};
+    UnfusedEpilogueParams pass{.product = rounded, .activation = activation, .output = output};
     if (problem_.second_pass == SecondPass::kFromFp32) {
       const Matrix product =
           with_aligned_rows(product_data, DType::kFloat32, output.rows, output.columns);
       multiply(normalized, linear.weight, {}, product, scratch, stream_);
-      const ColumnTerms terms = terms_of(linear);
-      rest = {product,    terms.scale, terms.offset,
-              activation, output,      linear.preactivation.value_or(Matrix{})};
-      rest.residual = residual.value_or(ConstMatrix{});
+      pass.product = product;
+      pass.terms = terms_of(linear);
+      pass.rest = rest_;
+      pass.preactivation = linear.preactivation.value_or(Matrix{});
+      pass.residual = residual.value_or(ConstMatrix{});
     } else {
       multiply(normalized, linear.weight, linear.bias, rounded, scratch, stream_, residual);
     }
     if (problem_.second_pass != SecondPass::kNone) {
-      check(launch_unfused_epilogue(rest, stream_), "launching the bias and the activation");
+      check(launch_unfused_epilogue(pass, stream_), "launching the bias and the activation");
     }
   }
 
@@ -281,6 +282,7 @@ class NormLinearCall {
   std::optional<ConstMatrix> residual_;
   const NormLinearProblem& problem_;
   Carver workspace_;
+  RowScaling* rest_ = nullptr;  // Of the slab's SplitNorms, if it has any.
   Stream stream_;
 };
 

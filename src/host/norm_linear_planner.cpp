@@ -7,6 +7,7 @@
 #include "host/cost_model.h"
 #include "host/errors.h"
 #include "host/workspace.h"
+#include "norm/moments.h"
 
 namespace freenorm::detail {
 namespace {
@@ -36,6 +37,10 @@ std::int64_t normalized_row_bytes(const NormLinearProblem& problem) {
   return problem.skips_norm ? 0 : round_up<std::int64_t>(problem.k, 8) * 2;
 }
 
+std::size_t rest_bytes(const NormLinearProblem& problem, std::int64_t rows) {
+  return problem.splits_norm ? padded(rows * std::int64_t{sizeof(RowScaling)}) : 0;
+}
+
 std::int64_t factor_row_bytes(const NormLinearProblem& problem) {
   return problem.is_gated && !problem.keeps_preactivations
              ? round_up<std::int64_t>(problem.widths.front(), 8) * 2
@@ -50,22 +55,22 @@ TwoStep with_cublas(const NormLinearProblem& problem, const DeviceFacts& device)
       slab_rows(problem.m, normalized_row + product_row + factor_row_bytes(problem));
   const TwoStepConfig config{.slab_rows = rows,
                              .normalized_bytes = padded(rows * normalized_row),
+                             .rest_bytes = rest_bytes(problem, rows),
                              .product_bytes = padded(rows * product_row),
                              .factor_bytes = factor_bytes(problem, rows),
                              .scratch_bytes = cublas_scratch_bytes(rows * widest)};
-  return {{{.workspace_bytes = config.normalized_bytes + config.product_bytes +
-                               config.factor_bytes + config.scratch_bytes},
-           config},
+  return {{{.workspace_bytes = config.workspace_bytes()}, config},
           microseconds_to_beat_cublas(problem, device)};
 }
 
 // Our own GEMM takes several linears, any bias and the activation in one launch. A request for the
-// unfused path gets it only by naming a tile, and otherwise gets what other GPUs do.
+// unfused path gets it only by naming a tile, and otherwise gets what other GPUs do. Only the
+// pass after cuBLASLt can finish a SplitNorm.
 TwoStep best_two_step(const NormLinearProblem& problem, const DeviceFacts& device,
                       const PlanRequest& request) {
   const TwoStep cublas = with_cublas(problem, device);
   const bool is_requested = request.path == Path::kUnfused && request.tile_rows > 0;
-  if (!device.is_hopper() || problem.obstacle != nullptr ||
+  if (!device.is_hopper() || problem.obstacle != nullptr || problem.splits_norm ||
       (request.path == Path::kUnfused && !is_requested)) {
     return cublas;
   }
@@ -85,7 +90,7 @@ TwoStep best_two_step(const NormLinearProblem& problem, const DeviceFacts& devic
   }
   const TwoStepConfig config{rows, winner->config, padded(rows * normalized_row_bytes(problem))};
   Plan plan = winner->plan;
-  plan.workspace_bytes = config.normalized_bytes;
+  plan.workspace_bytes = config.workspace_bytes();
   return {{plan, config}, contest.microseconds()};
 }
 

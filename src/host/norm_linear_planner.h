@@ -11,14 +11,20 @@
 namespace freenorm::detail {
 
 // The streaming norm, a slab of rows at a time, and then a GEMM. The workspace holds the normalized
-// slab, then the fp32 product and a gate's factor if there are any, then cuBLASLt's scratch.
+// slab, then the rest of its norm, the fp32 product and a gate's factor if there are any, then
+// cuBLASLt's scratch.
 struct TwoStepConfig {
   std::int64_t slab_rows = 0;
   std::optional<GemmConfig> gemm = {};  // Without it, the GEMM is cuBLASLt's.
   std::size_t normalized_bytes = 0;
+  std::size_t rest_bytes = 0;
   std::size_t product_bytes = 0;
   std::size_t factor_bytes = 0;
   std::size_t scratch_bytes = 0;
+
+  [[nodiscard]] std::size_t workspace_bytes() const {
+    return normalized_bytes + rest_bytes + product_bytes + factor_bytes + scratch_bytes;
+  }
 };
 
 struct NormLinearChoice {

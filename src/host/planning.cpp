@@ -91,11 +91,9 @@ std::int64_t slab_rows(std::int64_t rows, std::int64_t bytes_per_row) {
   return ceil_div(rows, ceil_div(rows, std::max<std::int64_t>(kSlabBytes / bytes_per_row, 1)));
 }
 
-std::size_t cublas_scratch_bytes(std::int64_t outputs) {
-  // Room to split K up to 16 ways; cuBLASLt asks for no more than 32 MiB.
-  constexpr std::int64_t kBytesPerOutput = 16 * sizeof(float);
-  return padded(
-      std::clamp(std::min(outputs, kMebibyte) * kBytesPerOutput, kMebibyte, 32 * kMebibyte));
+std::size_t cublas_scratch_bytes(std::int64_t outputs, std::int64_t splits) {
+  const std::int64_t bytes = std::min(outputs, kMostCublasScratchBytes) * splits * 4;
+  return padded(std::clamp(bytes, kMebibyte, kMostCublasScratchBytes));
 }
 
 }  // namespace freenorm::detail

@@ -91,6 +91,9 @@ Verdict judge(const PlanRequest& request, double fused_microseconds, double to_b
 // Unfused paths take the rows in slabs, to bound their temporaries. There are some rows.
 std::int64_t slab_rows(std::int64_t rows, std::int64_t bytes_per_row);
 
-std::size_t cublas_scratch_bytes(std::int64_t outputs);
+inline constexpr std::int64_t kMostCublasScratchBytes = 32 << 20;  // It asks for no more.
+
+// With room to split K that many ways.
+std::size_t cublas_scratch_bytes(std::int64_t outputs, std::int64_t splits = 16);
 
 }  // namespace freenorm::detail

@@ -50,6 +50,9 @@ const char* obstacle_in(const Linear& linear, const Linear& first) {
   if (is_row_major(linear.weight) != is_row_major(first.weight)) {
     return kMixedLayouts;
   }
+  if (first.output.dtype == DType::kFloat32) {
+    return "our GEMMs write only bf16 and fp16";
+  }
   const bool is_aligned = suits_tensor_map(linear.output) && is_mappable(linear.preactivation) &&
                           suits_chunks(linear.bias) && suits_chunks(linear.terms);
   return is_aligned ? nullptr : kMisaligned;
@@ -57,7 +60,7 @@ const char* obstacle_in(const Linear& linear, const Linear& first) {
 
 // The empty output of a gate's second linear passes, as does the temporary that stands for it.
 bool cublas_can_write(const Linear& linear, const std::optional<ConstMatrix>& residual) {
-  const DType dtype = linear.weight.dtype;
+  const DType dtype = residual ? linear.output.dtype : linear.weight.dtype;
   const Matrix product = linear.preactivation.value_or(linear.output);
   const bool can_add_bias = !linear.bias || (linear.bias->dtype == dtype &&
                                              is_aligned(*linear.bias) && has_aligned_rows(product));
@@ -92,8 +95,11 @@ const char* obstacle_to_fusion(const LinearNormArguments& arguments) {
   if (!stream_is(dtype) && !stream_is(DType::kFloat32)) {
     return "the fused kernels need the residual and the sum both in x's dtype or both in fp32";
   }
-  if (!has_dtype(arguments.post_residual, dtype)) {
+  if (arguments.output.dtype == dtype && !has_dtype(arguments.post_residual, dtype)) {
     return "the fused kernels need post_residual in x's dtype";
+  }
+  if (arguments.output.dtype != dtype && !stream_is(dtype)) {
+    return "the fused kernels would round the norm of an fp32 sum";
   }
   if (!has_dtype(arguments.normalized, dtype)) {
     return "the fused kernels need normalized in x's dtype";
@@ -145,15 +151,17 @@ const char* obstacle_to_fusion(const LinearNormBackwardArguments& arguments) {
 }  // namespace
 
 Problem problem_of(const LinearNormArguments& arguments) {
-  return {
-      .m = arguments.x.rows,
-      .k = arguments.x.columns,
-      .n = arguments.weight.rows,
-      .stream_bytes = element_bytes(arguments.residual) + element_bytes(arguments.sum) +
-                      element_bytes(arguments.sum_copy),
-      .addend_bytes = element_bytes(arguments.post_residual) + element_bytes(arguments.normalized),
-      .obstacle = obstacle_to_fusion(arguments),
-      .weight_transposed = !is_row_major(arguments.weight)};
+  return {.m = arguments.x.rows,
+          .k = arguments.x.columns,
+          .n = arguments.weight.rows,
+          .stream_bytes = element_bytes(arguments.residual) + element_bytes(arguments.sum) +
+                          element_bytes(arguments.sum_copy),
+          .addend_bytes = element_bytes(arguments.post_residual) +
+                          element_bytes(arguments.normalized) + size_of(arguments.output.dtype) - 2,
+          .obstacle = obstacle_to_fusion(arguments),
+          .weight_transposed = !is_row_major(arguments.weight),
+          .has_wide_output = arguments.output.dtype == DType::kFloat32,
+          .keeps_normalized = arguments.normalized.has_value()};
 }
 
 Problem problem_of(const LinearNormBackwardArguments& arguments) {
@@ -184,6 +192,8 @@ NormLinearProblem problem_of(const NormLinearArguments& arguments) {
       .subtracts_mean = subtracts_mean,
       .only_scales = !subtracts_mean && !norm.bias && first.weight.dtype == DType::kBFloat16,
       .needs_fold = needs_fold,
+      .splits_norm = subtracts_mean && first.terms && arguments.x.columns > 0 &&
+                     arguments.x.dtype != DType::kFloat32,
       .has_terms = subtracts_mean || norm.bias || first.terms ||
                    (needs_fold && first.weight.dtype == DType::kFloat16),
       .second_pass = arguments.activation == Activation::kNone || arguments.is_gated

@@ -25,6 +25,9 @@ struct Problem {
   bool is_backward = false;
   bool has_gain = false;           // Counts only in the backward pass.
   bool weight_transposed = false;  // Its rows in memory run along N.
+  // No fused kernel writes an fp32 output. It writes the normalized rows, and a pass does the rest.
+  bool has_wide_output = false;
+  bool keeps_normalized = false;  // If not, those rows need room in the workspace.
 
   [[nodiscard]] bool empty() const { return m == 0 || n == 0; }
 
@@ -48,7 +51,8 @@ struct NormLinearProblem {
   bool subtracts_mean = false;
   // The norm only scales rows and columns, and the dtype has the range to do so in either order.
   bool only_scales = false;
-  bool needs_fold = false;  // On the lazy path.
+  bool needs_fold = false;   // On the lazy path.
+  bool splits_norm = false;  // On the others: see SplitNorm.
   // There, with or without a fold: whether the epilogue does more than scale rows.
   bool has_terms = false;
   SecondPass second_pass = SecondPass::kNone;

@@ -11,6 +11,12 @@ void require_in_all_or_none(const char* name, bool is_present, bool is_in_first)
           "; expected them in every linear or in none");
 }
 
+void require_output_dtype(const Matrix& output, const char* model, DType dtype, bool may_be_fp32) {
+  if (!may_be_fp32 || output.dtype != DType::kFloat32) {
+    require_dtype("output", output.dtype, model, dtype);
+  }
+}
+
 void validate_gate(std::span<const Linear> linears) {
   require(linears.size() == 2, "linears has ", linears.size(),
           " entries; expected 2, as is_gated is set");
@@ -49,7 +55,7 @@ void validate(const LinearNormArguments& arguments, Purpose purpose) {
   check.fp32_vector("mean", arguments.mean, m);
   check.fp32_vector("rstd", arguments.rstd, m);
   require_dtype("weight", weight.dtype, "x", x.dtype);
-  require_dtype("output", arguments.output.dtype, "x", x.dtype);
+  require_output_dtype(arguments.output, "x", x.dtype, arguments.post_residual.has_value());
 }
 
 void validate(const NormLinearArguments& arguments, Purpose purpose) {
@@ -76,7 +82,8 @@ void validate(const NormLinearArguments& arguments, Purpose purpose) {
     require_dtype("weight", linear.weight.dtype, "the first", first.weight.dtype);
     if (!arguments.is_gated || &linear == &first) {
       check.matrix("output", linear.output, x.rows, n);
-      require_dtype("output", linear.output.dtype, "the weight", linear.weight.dtype);
+      require_output_dtype(linear.output, "the weight", linear.weight.dtype,
+                           arguments.residual.has_value());
     }
     require_in_all_or_none("terms", linear.terms.has_value(), first.terms.has_value());
     if (linear.terms) {
@@ -131,6 +138,19 @@ void validate(const NormalizeArguments& arguments) {
   check.matrix("normalized", arguments.normalized, rows, columns);
   check.fp32_vector("mean", arguments.mean, rows);
   check.fp32_vector("rstd", arguments.rstd, rows);
+}
+
+void validate(const ProductArguments& arguments, Purpose purpose) {
+  const Checker check(purpose);
+  const auto& [left, right, output] = arguments;
+  check.weight("left", left, left.columns);
+  require_half("left", left.dtype);
+  require(right.rows == left.columns, "right has shape [", right.rows, ", ", right.columns,
+          "]; expected [", left.columns, ", ", right.columns, "] to match left");
+  check.weight("right", right, right.columns);
+  require_dtype("right", right.dtype, "left", left.dtype);
+  check.matrix("output", output, left.rows, right.columns);
+  require_output_dtype(output, "left", left.dtype, true);
 }
 
 void validate(Workspace workspace, std::size_t needed_bytes) {

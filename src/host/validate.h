@@ -8,6 +8,7 @@
 #include "freenorm/linear_norm.h"
 #include "freenorm/norm.h"
 #include "freenorm/norm_linear.h"
+#include "freenorm/product.h"
 
 namespace freenorm::detail {
 
@@ -19,6 +20,7 @@ void validate(const LinearNormArguments& arguments, Purpose purpose);
 void validate(const NormLinearArguments& arguments, Purpose purpose);
 void validate(const FoldArguments& arguments);
 void validate(const NormalizeArguments& arguments);
+void validate(const ProductArguments& arguments, Purpose purpose);
 void validate(const LinearNormBackwardArguments& arguments, Purpose purpose);
 void validate(const NormalizeBackwardArguments& arguments, Purpose purpose);
 void validate(const FoldBackwardArguments& arguments, Purpose purpose);

@@ -1,4 +1,4 @@
-// A block folds the whole depth of a few outputs: it measures them if it must, then writes them.
+// A block folds the whole depth of a few outputs: for fp16 it finds their peaks, then writes them.
 #include <algorithm>
 
 #include "device/chunk.cuh"
@@ -20,24 +20,15 @@ struct FoldParams {
   NormParams norm;
 };
 
-// Of one output's weights, before they are rounded.
-struct Measures {
+// Of one output's folded weights.
+struct Totals {
+  float sum;
   float offset;  // The product with the norm's bias.
-  float sum;     // This and the peak are with the gain.
-  float peak;
 };
 
-FREENORM_DEVICE float combined(float a, float b) { return a + b; }
+FREENORM_DEVICE float combined(float peak, float other) { return fmaxf(peak, other); }
 
-FREENORM_DEVICE Measures combined(Measures a, Measures b) {
-  return {a.offset + b.offset, a.sum + b.sum, fmaxf(a.peak, b.peak)};
-}
-
-FREENORM_DEVICE float across(float own, int bit) { return __shfl_xor_sync(kWholeWarp, own, bit); }
-
-FREENORM_DEVICE Measures across(Measures own, int bit) {
-  return {across(own.offset, bit), across(own.sum, bit), across(own.peak, bit)};
-}
+FREENORM_DEVICE Totals combined(Totals a, Totals b) { return {a.sum + b.sum, a.offset + b.offset}; }
 
 // A chunk runs along the depth of one output or, if the weight is transposed, across eight outputs.
 template <bool kTransposed>
@@ -52,9 +43,8 @@ template <class Element, bool kTransposed>
 class Folder : Geometry<kTransposed> {
   using Geometry<kTransposed>::kThreadOutputs, Geometry<kTransposed>::kThreadDepth,
       Geometry<kTransposed>::kLanesAcross, Geometry<kTransposed>::kBlockOutputs;
-  using PerOutput = float[kThreadOutputs];
   static constexpr bool kScales = std::is_same_v<Element, Float16>;
-  static constexpr int kFractionBits = kScales ? 10 : 7;
+  static constexpr float kLeastNormal = kScales ? 0x1p-14F : 0x1p-126F;
 
  public:
   FREENORM_DEVICE Folder(const FoldJob& job, const NormParams& norm)
@@ -71,65 +61,61 @@ class Folder : Geometry<kTransposed> {
     cudaGridDependencySynchronize();
     cudaTriggerProgrammaticLaunchCompletion();
 
-    if (kScales || norm_.subtracts_mean || norm_.bias.size > 0) {
-      measure();
+    if constexpr (kScales) {
+      find_peaks();
     }
-    PerOutput sums = {};
-    for_each_chunk([&](WideChunk& weights, int depth) {
-      apply_gain(weights, depth);
-      for_each(weights, [&](float& weight, int, int output) {
-        weight = (weight - centres_[output]) * (kScales ? power_of_two(exponent(output)) : 1);
-      });
-      const auto rounded = Chunk<Element>::rounding(weights);
-      *at<Chunk<Element>>(job_.folded, depth) = rounded;
-      rounded.unpack_to(weights);
-      for_each(weights, [&](float weight, int, int output) { sums[output] += weight; });
-    });
-    reduce(sums);
-    write_terms(sums);
+    Totals totals[kThreadOutputs] = {};
+    for_each_chunk([&](WideChunk& weights, int depth) { fold(weights, depth, totals); });
+    reduce(totals);
+    write_terms(totals);
   }
 
  private:
-  FREENORM_DEVICE void measure() {
+  FREENORM_DEVICE void find_peaks() {
     for_each_chunk([&](WideChunk& weights, int depth) {
-      WideChunk shifts;
-      read_along_depth(norm_.bias, depth, shifts);
-      for_each(weights, [&](float weight, int i, int output) {
-        rows_[output].offset += weight * shifts[i];
-      });
       apply_gain(weights, depth);
       for_each(weights, [&](float weight, int, int output) {
-        rows_[output].sum += weight;
-        rows_[output].peak = fmaxf(rows_[output].peak, fabsf(weight));
+        peaks_[output] = fmaxf(peaks_[output], fabsf(weight));
       });
     });
-    reduce(rows_);
-#pragma unroll
-    for (int i = 0; i < kThreadOutputs; ++i) {
-      const int ulp = peak_exponent(i) - kFractionBits;
-      const float mean = rows_[i].sum / static_cast<float>(job_.weight.columns);
-      centres_[i] = norm_.subtracts_mean ? rintf(mean * power_of_two(-ulp)) * power_of_two(ulp) : 0;
+    reduce(peaks_);
+  }
+
+  FREENORM_DEVICE void fold(WideChunk& weights, int depth, Totals (&totals)[kThreadOutputs]) const {
+    WideChunk offsets;
+    read_along_depth(norm_.bias, depth, offsets);
+    for_each_element([&](int i) { offsets[i] *= weights[i]; });
+    apply_gain(weights, depth);
+    for_each(weights,
+             [&](float& weight, int, int output) { weight *= power_of_two(exponent(output)); });
+    const auto chunk = Chunk<Element>::rounding(weights);
+    *at<Chunk<Element>>(job_.folded, depth) = chunk;
+    WideChunk rounded;
+    chunk.unpack_to(rounded);
+    for_each(rounded, [&](float weight, int, int output) { totals[output].sum += weight; });
+    if (norm_.bias.size > 0) {
+      for_each(weights, [&](float exact, int i, int output) {
+        const float error =
+            fabsf(exact) >= kLeastNormal ? __fdividef(rounded[i] - exact, exact) : 0;
+        totals[output].offset += fmaf(offsets[i], error, offsets[i]);
+      });
     }
   }
 
-  [[nodiscard]] FREENORM_DEVICE int peak_exponent(int output) const {
-    return std::clamp(static_cast<int>(__float_as_uint(rows_[output].peak) >> 23) - 127, -100, 127);
-  }
-
-  // Brings the peak below 2^14. Centring can at most double it.
+  // Brings the peak below 2^14.
   [[nodiscard]] FREENORM_DEVICE int exponent(int output) const {
-    return kScales ? 13 - peak_exponent(output) : 0;
+    return kScales ? 14 - std::clamp(exponent_above(peaks_[output]), -99, 128) : 0;
   }
 
-  FREENORM_DEVICE void write_terms(const PerOutput& sums) const {
+  FREENORM_DEVICE void write_terms(const Totals (&totals)[kThreadOutputs]) const {
     if (threadIdx.x < kLanesAcross && output_ < job_.weight.rows) {
 #pragma unroll
       for (int i = 0; i < kThreadOutputs; ++i) {
         float* column = static_cast<float*>(job_.terms.data) + output_ + i;
-        column[kSumRow * job_.terms.row_stride] = sums[i];
+        column[kSumRow * job_.terms.row_stride] = totals[i].sum;
         column[kScaleRow * job_.terms.row_stride] = power_of_two(-exponent(i));
         column[kOffsetRow * job_.terms.row_stride] =
-            rows_[i].offset + element_or(job_.bias, output_ + i, 0);
+            totals[i].offset + element_or(job_.bias, output_ + i, 0);
       }
     }
   }
@@ -201,7 +187,8 @@ class Folder : Geometry<kTransposed> {
 #pragma unroll
     for (int i = 0; i < kThreadOutputs; ++i) {
       for (int bit = kLanesAcross; bit < kWarpSize; bit *= 2) {
-        values[i] = combined(values[i], across(values[i], bit));
+        const auto across = [&](float own) { return __shfl_xor_sync(kWholeWarp, own, bit); };
+        values[i] = combined(values[i], map_floats(values[i], across));
       }
       if (threadIdx.x % kWarpSize == place) {
         by_warp[threadIdx.x / kWarpSize][place][i] = values[i];
@@ -221,8 +208,7 @@ class Folder : Geometry<kTransposed> {
   const FoldJob& job_;
   const NormParams& norm_;
   int output_;  // The thread's first.
-  PerOutput centres_ = {};
-  Measures rows_[kThreadOutputs] = {};
+  float peaks_[kThreadOutputs] = {};
 };
 
 template <class Element, bool kTransposed>

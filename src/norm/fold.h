@@ -10,13 +10,12 @@
 
 namespace freenorm::detail {
 
-// folded = (weight * gain - centre) / scale, rounded once; terms = {sum, scale, offset}
+// folded = weight * gain / scale, rounded once; terms = {sum, scale, offset}
 //
-// For LayerNorm, `centre` is about the mean of a row of `weight * gain`. It changes no result,
-// since a normalized row sums to zero, but it keeps a large mean of x from growing in the
-// accumulators. It is a multiple of the ulp of the row's peak, or weights that were exact would all
-// round the same way. `sum` is that of the rounded row. For fp16, `scale` is the power of two that
-// suits the row to its range.
+// `sum` is that of the rounded row. For fp16, `scale` is the power of two that suits the row to its
+// range. `offset` is `weight @ norm_bias + bias`, where each term has the relative error of its
+// folded weight. A rounding then scales `gain * value + norm_bias` as a whole, as it does in
+// PyTorch, even where the two nearly cancel.
 struct FoldJob {
   ConstMatrix weight;  // With aligned rows or columns, and both extents multiples of 8.
   ConstVector bias;    // Of size zero when absent.

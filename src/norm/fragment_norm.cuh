@@ -94,11 +94,6 @@ FREENORM_DEVICE void scale_rows(Accumulator<kColumns>& tile, float own_scale) {
   scale_rows(tile, share_in_quad(own_scale));
 }
 
-struct alignas(8) RowScaling {
-  float mean;
-  float rstd;
-};
-
 // For a whole warp: calls `use(normalize)`, where that normalizes a fragment in place. One
 // multiply-add does for most rows. A large mean is subtracted first.
 template <class Use>

@@ -53,4 +53,14 @@ FREENORM_HOST_DEVICE float rstd(Moments row, float eps) {
 #endif
 }
 
+// Normalizes a value as `(value - mean) * rstd`.
+struct alignas(8) RowScaling {
+  float mean;
+  float rstd;
+};
+
+// Zero for a constant row, and otherwise one. Where LayerNorm is applied to a product, as
+// `(product - mean * sum) * rstd`, such a row must give zero and not that difference's rounding.
+FREENORM_HOST_DEVICE float varies(Moments row) { return row.m2 == 0 ? 0 : 1; }
+
 }  // namespace freenorm::detail

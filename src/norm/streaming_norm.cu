@@ -4,6 +4,7 @@
 #include "device/layout.h"
 #include "norm/pivoted_sums.h"
 #include "norm/row_segment.cuh"
+#include "norm/split_norm.h"
 #include "norm/streaming_norm.h"
 #include "norm/team.cuh"
 
@@ -21,7 +22,7 @@ constexpr int kMostBlocksPerSm = 2;
 #endif
 
 // To keep DRAM busy, an SM needs the loads of two of the largest teams in flight. Their registers
-// leave no room for a loop over segments, or for branches on the dtypes of chunks.
+// leave no room for a loop over segments, for a SplitNorm, or for branches on the dtypes of chunks.
 constexpr int blocks_per_sm(Access access, bool is_one_segment) {
   return is_one_segment && access != Access::kChunks ? kMostBlocksPerSm : 1;
 }
@@ -75,13 +76,21 @@ __launch_bounds__(kMaxTeam, blocks_per_sm(kAccess, kIsOneSegment)) void streamin
     moments = merge(moments, team_moments(team, segment, min(columns - start, span),
                                           params.norm.subtracts_mean));
   }
-  const float row_rstd = rstd(moments, params.norm.eps);
-  if (threadIdx.x == 0 && row < params.x.rows) {
+  RowScaling scaling{moments.mean, rstd(moments, params.norm.eps)};
+  const bool writes_statistics = threadIdx.x == 0 && row < params.x.rows;
+  if (writes_statistics) {
     if (params.mean != nullptr) {
-      params.mean[row] = moments.mean;
+      params.mean[row] = scaling.mean;
     }
     if (params.rstd != nullptr) {
-      params.rstd[row] = row_rstd;
+      params.rstd[row] = scaling.rstd;
+    }
+  }
+  if (!kIsOneSegment && params.rest != nullptr) {
+    const SplitNorm parts = split_norm(moments, params.norm.eps);
+    scaling = parts.coarse;
+    if (writes_statistics) {
+      params.rest[row] = parts.rest;
     }
   }
 
@@ -89,7 +98,7 @@ __launch_bounds__(kMaxTeam, blocks_per_sm(kAccess, kIsOneSegment)) void streamin
   while (true) {
     segment.write(params.sum);
     segment.write(params.sum_copy);
-    segment.for_each([&](float& value) { value = (value - moments.mean) * row_rstd; });
+    segment.for_each([&](float& value) { value = (value - scaling.mean) * scaling.rstd; });
     segment.write(params.normalized);
     segment.read(params.norm.weight, [&](float value, float weight) {
       return value * (params.norm.gain_offset + weight);
@@ -128,7 +137,8 @@ cudaError_t launch_streaming_norm(const StreamingNormParams& params, cudaStream_
   const unsigned team = team_for(params.x.rows, params.x.columns / width, chunks_per_thread(width));
   const unsigned teams = team <= kWarpSize ? kBlockOfSmallTeams / team : 1;
   const auto blocks = static_cast<unsigned>(ceil_div<std::int64_t>(params.x.rows, teams));
-  const bool is_one_segment = params.x.columns <= team * width * chunks_per_thread(width);
+  const bool is_one_segment =
+      params.rest == nullptr && params.x.columns <= team * width * chunks_per_thread(width);
   return with_access(access, [&](auto constant) {
     return launch_plain(is_one_segment ? streaming_norm_kernel<constant.value, true>
                                        : streaming_norm_kernel<constant.value, false>,

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "freenorm/views.h"
+#include "norm/moments.h"
 #include "norm/norm_params.h"
 
 namespace freenorm::detail {
@@ -23,6 +24,8 @@ struct StreamingNormParams {
   Matrix sum_copy = {};
   float* mean = nullptr;
   float* rstd = nullptr;
+  // If present, only the coarse part of each row's SplitNorm is applied, and this gets the rest.
+  RowScaling* rest = nullptr;
 };
 
 cudaError_t launch_streaming_norm(const StreamingNormParams& params, cudaStream_t stream);

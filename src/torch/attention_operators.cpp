@@ -1,6 +1,7 @@
 // The CUDA kernels of the attention operators. See operators.cpp.
 #include <torch/csrc/stable/library.h>
 
+#include "host/wide_attention.h"
 #include "torch/call.h"
 
 namespace freenorm::detail {
@@ -10,6 +11,10 @@ constexpr CoreOperation<FlashNormAttentionArguments> kAttention{plan_flash_norm_
                                                                 flash_norm_attention};
 constexpr CoreOperation<FlashNormAttentionBackwardArguments> kAttentionBackward{
     plan_flash_norm_attention_backward, flash_norm_attention_backward};
+constexpr CoreOperation<FlashNormAttentionArguments> kWideAttention{plan_wide_attention,
+                                                                    wide_attention};
+constexpr CoreOperation<FlashNormAttentionBackwardArguments> kWideAttentionBackward{
+    plan_wide_attention_backward, wide_attention_backward};
 
 // The arguments with which both operators begin.
 struct Call {
@@ -32,8 +37,10 @@ struct Call {
   bool inner_residual;
   bool outer_residual;
 
+  [[nodiscard]] bool is_wide() const { return q.scalar_type() == ScalarType::Float; }
+
   AttentionInputs inputs(Operands& operands) const {
-    return {operands.heads(q),
+    return {operands.heads(q, is_wide()),
             operands.heads(k),
             operands.heads(v),
             operands.offsets(offsets),
@@ -62,26 +69,31 @@ auto attention(const Call& call, const Integers& request, bool keeps) {
   const DeviceGuard guard(call.q.get_device_index());
   Operands operands(call.q, kPurpose, "q");
   const AttentionInputs inputs = call.inputs(operands);
-  const auto statistic = [&](bool exists, std::int64_t per_token = 1) {
+  const auto statistic = [&](bool is_kept, std::int64_t per_token = 1) {
     return operands.vector_result(inputs.q.batch * inputs.q.tokens * per_token,
-                                  keeps && exists ? OptionalType(ScalarType::Float) : std::nullopt);
+                                  is_kept ? OptionalType(ScalarType::Float) : std::nullopt);
   };
+  const auto& operation = call.is_wide() ? kWideAttention : kAttention;
+  const bool keeps_norms = keeps && !call.is_wide();
+  const Tensor& like_output = call.inner_residual || call.outer_residual ? call.q : call.k;
   const FlashNormAttentionArguments arguments{
       .inputs = inputs,
       .norms = call.norms(operands),
-      .output = operands.heads_result(call.q),
-      .normalized = operands.heads_result(call.q, keeps && call.has_post_norm),
-      .pre_mean = statistic(call.has_pre_norm && call.subtracts_mean),
-      .pre_rstd = statistic(call.has_pre_norm),
-      .post_rstd = statistic(call.has_post_norm),
+      .output = operands.heads_result(call.q, like_output.scalar_type()),
+      .normalized =
+          operands.heads_result(call.q, dtype_if(keeps_norms && call.has_post_norm, call.k)),
+      .pre_mean = statistic(keeps_norms && call.has_pre_norm && call.subtracts_mean),
+      .pre_rstd = statistic(keeps_norms && call.has_pre_norm),
+      .post_rstd = statistic(keeps_norms && call.has_post_norm),
       .request = request_of(request),
-      .attended = operands.heads_result(call.q, keeps && call.is_softmax),
-      .log_sums = statistic(call.is_softmax, inputs.q.heads)};
+      .attended = operands.heads_result(
+          call.q, dtype_if(keeps && (call.is_softmax || call.is_wide()), call.k)),
+      .log_sums = statistic(keeps && call.is_softmax, inputs.q.heads)};
   if constexpr (kPurpose == Purpose::kRun) {
-    kAttention.run(arguments, operands, current_stream(call.q));
+    operation.run(arguments, operands, current_stream(call.q));
     return operands.results<7>();
   } else {
-    return kAttention.describe(arguments);
+    return operation.describe(arguments);
   }
 }
 
@@ -99,24 +111,26 @@ auto attention_backward(const Call& call, const Integers& request, const Tensor&
                ? operands.vector_result(parameter->numel(), parameter->scalar_type())
                : operands.vector_result(0, std::nullopt);
   };
-  kAttentionBackward.run({.inputs = call.inputs(operands),
-                          .norms = call.norms(operands),
-                          .grad_output = operands.heads(grad),
-                          .normalized = operands.heads(normalized),
-                          .pre_mean = operands.vector(pre_mean),
-                          .pre_rstd = operands.vector(pre_rstd),
-                          .post_rstd = operands.vector(post_rstd),
-                          .gradients = {operands.heads_result(call.q, wants(0)),
-                                        operands.heads_result(call.k, wants(1)),
-                                        operands.heads_result(call.v, wants(2))},
-                          .grad_pre_norm_weight = of_parameter(3, call.pre_norm_weight),
-                          .grad_pre_norm_bias = of_parameter(4, call.pre_norm_bias),
-                          .grad_post_norm_weight = of_parameter(5, call.post_norm_weight),
-                          .request = request_of(request),
-                          .attended = operands.heads(attended),
-                          .log_sums = operands.vector(log_sums),
-                          .deterministic = deterministic},
-                         operands, current_stream(call.q));
+  const auto of_input = [&](int result, const Tensor& input) {
+    return operands.heads_result(input, dtype_if(wants(result), input));
+  };
+  const auto& operation = call.is_wide() ? kWideAttentionBackward : kAttentionBackward;
+  operation.run({.inputs = call.inputs(operands),
+                 .norms = call.norms(operands),
+                 .grad_output = operands.heads(grad, call.is_wide()),
+                 .normalized = operands.heads(normalized),
+                 .pre_mean = operands.vector(pre_mean),
+                 .pre_rstd = operands.vector(pre_rstd),
+                 .post_rstd = operands.vector(post_rstd),
+                 .gradients = {of_input(0, call.q), of_input(1, call.k), of_input(2, call.v)},
+                 .grad_pre_norm_weight = of_parameter(3, call.pre_norm_weight),
+                 .grad_pre_norm_bias = of_parameter(4, call.pre_norm_bias),
+                 .grad_post_norm_weight = of_parameter(5, call.post_norm_weight),
+                 .request = request_of(request),
+                 .attended = operands.heads(attended, call.is_wide()),
+                 .log_sums = operands.vector(log_sums),
+                 .deterministic = deterministic},
+                operands, current_stream(call.q));
   return operands.optional_results<6>();
 }
 

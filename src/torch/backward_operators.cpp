@@ -13,6 +13,7 @@ constexpr CoreOperation<NormalizeBackwardArguments> kNormalizeBackward{plan_norm
 constexpr CoreOperation<LinearActivationBackwardArguments> kLinearActivationBackward{
     plan_linear_activation_backward, linear_activation_backward};
 constexpr CoreOperation<FoldBackwardArguments> kFoldBackward{plan_fold_backward, fold_backward};
+constexpr CoreOperation<ProductArguments> kProduct{plan_product, product};
 
 template <Purpose kPurpose>
 auto linear_norm_backward_operator(const Tensors& grads, const Tensors& weights,
@@ -121,6 +122,15 @@ auto fold_backward_operator(const Tensor& weight, const OptionalTensor& grad_fol
   return operands.optional_results<3>();
 }
 
+Tensors product_operator(const Tensor& left, const Tensor& right, ScalarType dtype) {
+  const DeviceGuard guard(left.get_device_index());
+  Operands operands(left, Purpose::kRun, "left");
+  kProduct.run(
+      {operands.weight(left), operands.weight(right), operands.result(right.size(1), dtype)},
+      operands, current_stream(left));
+  return operands.present_results();
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(freenorm, CUDA, library) {
@@ -133,6 +143,7 @@ STABLE_TORCH_LIBRARY_IMPL(freenorm, CUDA, library) {
                TORCH_BOX(&linear_activation_backward_operator<Purpose::kPlan>));
   library.impl("_norm_backward", TORCH_BOX(&norm_backward_operator));
   library.impl("_fold_backward", TORCH_BOX(&fold_backward_operator));
+  library.impl("_product", TORCH_BOX(&product_operator));
 }
 
 }  // namespace freenorm::detail

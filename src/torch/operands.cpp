@@ -150,7 +150,7 @@ std::optional<ConstVector> Operands::vector(const OptionalTensor& tensor) {
   return tensor ? std::optional(vector(*tensor)) : std::nullopt;
 }
 
-ConstHeads Operands::heads(const Tensor& tensor) {
+ConstHeads Operands::heads(const Tensor& tensor, bool must_be_matrix) {
   require_same_device(tensor);
   ConstHeads packed = packed_heads_like(tensor);
   ConstHeads view = packed;
@@ -159,15 +159,15 @@ ConstHeads Operands::heads(const Tensor& tensor) {
   view.head_stride = strides.end()[-2];
   view.token_stride = strides.end()[-3];
   view.batch_stride = strides.front();
-  if (strides.back() == 1 && suits_tensor_map(view)) {
+  if (strides.back() == 1 && suits_tensor_map(view) && (!must_be_matrix || is_matrix(view))) {
     return view;
   }
   packed.data = packed_data(tensor);
   return packed;
 }
 
-std::optional<ConstHeads> Operands::heads(const OptionalTensor& tensor) {
-  return tensor ? std::optional(heads(*tensor)) : std::nullopt;
+std::optional<ConstHeads> Operands::heads(const OptionalTensor& tensor, bool must_be_matrix) {
+  return tensor ? std::optional(heads(*tensor, must_be_matrix)) : std::nullopt;
 }
 
 std::optional<Offsets> Operands::offsets(const OptionalTensor& tensor) {
@@ -211,18 +211,19 @@ std::optional<Vector> Operands::vector_result(std::int64_t size, OptionalType dt
   return Vector{add_result({size}, *dtype), dtype_of(*dtype), size};
 }
 
-Heads Operands::heads_result(const Tensor& like) {
+Heads Operands::heads_result(const Tensor& like, ScalarType dtype) {
   Heads view = packed_heads_like(like);
-  view.data = add_result(like.sizes().vec(), like.scalar_type());
+  view.data = add_result(like.sizes().vec(), dtype);
+  view.dtype = dtype_of(dtype);
   return view;
 }
 
-std::optional<Heads> Operands::heads_result(const Tensor& like, bool is_wanted) {
-  if (!is_wanted) {
+std::optional<Heads> Operands::heads_result(const Tensor& like, OptionalType dtype) {
+  if (!dtype) {
     results_.emplace_back();
     return std::nullopt;
   }
-  return heads_result(like);
+  return heads_result(like, *dtype);
 }
 
 std::optional<Vector> Operands::statistic(bool is_wanted) {

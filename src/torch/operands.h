@@ -18,6 +18,10 @@ using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using OptionalType = std::optional<ScalarType>;
 
+inline OptionalType dtype_if(bool is_wanted, const Tensor& like) {
+  return is_wanted ? OptionalType(like.scalar_type()) : std::nullopt;
+}
+
 // Python sees a ValueError or a RuntimeError.
 void raise_unless_ok(const Status& status);
 
@@ -34,16 +38,17 @@ class Operands {
   ConstVector vector(const Tensor& tensor);
   std::optional<ConstMatrix> matrix(const OptionalTensor& tensor);
   std::optional<ConstVector> vector(const OptionalTensor& tensor);
-  ConstHeads heads(const Tensor& tensor);  // With three dimensions, it is a batch of 1.
-  std::optional<ConstHeads> heads(const OptionalTensor& tensor);
+  // With three dimensions, it is a batch of 1.
+  ConstHeads heads(const Tensor& tensor, bool must_be_matrix = false);
+  std::optional<ConstHeads> heads(const OptionalTensor& tensor, bool must_be_matrix = false);
   std::optional<Offsets> offsets(const OptionalTensor& tensor);
 
   // These make new tensors: with the leading dimensions of x, and with one dimension.
   Matrix result(std::int64_t columns, ScalarType dtype);
   std::optional<Matrix> result(std::int64_t columns, OptionalType dtype);
   std::optional<Vector> vector_result(std::int64_t size, OptionalType dtype);
-  Heads heads_result(const Tensor& like);
-  std::optional<Heads> heads_result(const Tensor& like, bool is_wanted);
+  Heads heads_result(const Tensor& like, ScalarType dtype);
+  std::optional<Heads> heads_result(const Tensor& like, OptionalType dtype);
 
   // One fp32 value for each row of x.
   std::optional<Vector> statistic(bool is_wanted);

@@ -13,16 +13,13 @@ namespace {
 constexpr CoreOperation<LinearNormArguments> kLinearNorm{plan_linear_norm, linear_norm};
 constexpr CoreOperation<NormLinearArguments> kNormLinear{plan_norm_linear, norm_linear};
 
-OptionalType dtype_if(bool is_wanted, const Tensor& like) {
-  return is_wanted ? OptionalType(like.scalar_type()) : std::nullopt;
-}
-
 template <Purpose kPurpose>
 auto linear_norm_operator(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                           const OptionalTensor& norm_weight, const OptionalTensor& norm_bias,
                           const OptionalTensor& residual, const OptionalTensor& post_residual,
                           bool subtracts_mean, double eps, bool zero_centered, bool return_sum,
-                          const Integers& request, bool keeps, OptionalType rows_dtype) {
+                          ScalarType dtype, const Integers& request, bool keeps,
+                          OptionalType rows_dtype) {
   const DeviceGuard guard(x.get_device_index());
   Operands operands(x, kPurpose);
   const std::int64_t n = weight.size(0);
@@ -33,7 +30,7 @@ auto linear_norm_operator(const Tensor& x, const Tensor& weight, const OptionalT
       .norm = norm_of(operands, norm_weight, norm_bias, subtracts_mean, eps, zero_centered),
       .residual = operands.matrix(residual),
       .post_residual = operands.matrix(post_residual),
-      .output = operands.result(n, x.scalar_type()),
+      .output = operands.result(n, dtype),
       .sum = operands.result(n, dtype_if(return_sum, residual.value_or(x))),
       .request = request_of(request)};
   const bool keeps_sum = rows_dtype && *rows_dtype != x.scalar_type();
@@ -48,9 +45,10 @@ auto linear_norm_operator(const Tensor& x, const Tensor& weight, const OptionalT
   }
 }
 
-Linear linear_of(Operands& operands, const Tensor& weight, bool keeps_preactivation) {
+Linear linear_of(Operands& operands, const Tensor& weight, bool keeps_preactivation,
+                 OptionalType dtype = {}) {
   return {.weight = operands.weight(weight),
-          .output = operands.result(weight.size(0), weight.scalar_type()),
+          .output = operands.result(weight.size(0), dtype.value_or(weight.scalar_type())),
           .preactivation = operands.result(weight.size(0), dtype_if(keeps_preactivation, weight))};
 }
 
@@ -89,10 +87,10 @@ auto norm_linear_operator(const Tensor& x, const Tensors& weights, const Tensors
 template <Purpose kPurpose>
 auto linear_operator(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                      std::int64_t activation, const Integers& request, bool keeps_preactivation,
-                     const OptionalTensor& residual) {
+                     const OptionalTensor& residual, OptionalType dtype) {
   const DeviceGuard guard(x.get_device_index());
   Operands operands(x, kPurpose);
-  Linear linear = linear_of(operands, weight, keeps_preactivation);
+  Linear linear = linear_of(operands, weight, keeps_preactivation, dtype);
   linear.bias = operands.vector(bias);
   const NormLinearArguments arguments{.x = operands.matrix(x),
                                       .linears = {&linear, 1},

@@ -32,6 +32,7 @@ add_executable(host_tests
   host/mlp_arguments_test.cpp
   host/norm_linear_arguments_test.cpp
   host/norm_linear_planner_test.cpp
+  host/split_depth_test.cpp
   host/sweep_planner_test.cpp
   host/validate_attention_backward_test.cpp
   host/validate_attention_test.cpp
@@ -42,6 +43,7 @@ add_executable(host_tests
   norm/moments_test.cpp
   norm/pivoted_sums_test.cpp
   norm/row_gradient_test.cpp
+  norm/split_norm_test.cpp
   norm/sweep_shape_test.cpp)
 target_link_libraries(host_tests PRIVATE freenorm_planner GTest::gtest_main)
 gtest_discover_tests(host_tests)
@@ -63,10 +65,10 @@ if(FREENORM_HAS_CUDA)
 
   # The library's calls of these go to simulated/simulation.cpp, so these tests need no GPU.
   set(simulated
-    cublasLtCreate cublasLtMatmul cublasLtMatmulAlgoGetHeuristic
+    cublasLtCreate cublasLtMatmul cublasLtMatmulAlgoCheck cublasLtMatmulAlgoGetHeuristic
     cudaDeviceGetAttribute cudaFuncSetAttribute cudaGetDevice cudaGetDriverEntryPointByVersion
-    cudaLaunchKernelExC cudaMemsetAsync cudaOccupancyMaxActiveClusters cudaStreamIsCapturing
-    cudaThreadExchangeStreamCaptureMode)
+    cudaLaunchKernelExC cudaMemset2DAsync cudaMemsetAsync cudaOccupancyMaxActiveClusters
+    cudaStreamIsCapturing cudaThreadExchangeStreamCaptureMode)
   list(TRANSFORM simulated PREPEND LINKER:--wrap=)
   add_executable(simulated_tests
     simulated/launch_test.cpp

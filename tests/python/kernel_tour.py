@@ -15,7 +15,7 @@ from gradient_support import TENSORS, results_and_gradients
 from mlp_support import BACKWARD, DOWN, request_of
 from operations import OPERATIONS
 from paths import Path
-from support import EVERYTHING, VECTORS, run
+from support import EVERYTHING, VECTORS, run, without
 
 # With so few SMs, each CTA takes several tiles, and so reuses its rings and mailboxes.
 ONE_TILE = Path("one_tile", (128, 256), 1, sm_count=2)
@@ -38,6 +38,7 @@ LINEAR_STEPS = {
     "post_residual": ("linear_norm", GLOBAL, UNFUSED, {}),
     "lazy": ("norm_linear", LAZY, CLUSTER, {"n": (N, 64)}),
     "transposed_fold": ("norm_linear", LAZY, GLOBAL, {"options": (*VECTORS, "transposed")}),
+    "large_mean": ("norm_linear", LAZY, UNFUSED, {"dtype": torch.float16, "mean": 1000}),
     "decode": ("norm_linear", DECODE, UNFUSED, {"m": 50, "k": 1024}),
     "decode_without_a_fold": (
         "norm_linear",
@@ -63,6 +64,7 @@ ATTENTION_STEPS = {
     "short_gdpa": (Path("fused", SHORT_KV, sm_count=4), True, {"block": {}}),
     "short_cluster": (Path("cluster", SHORT_KV, sm_count=4), True, {"affine": AFFINE}),
     "short_global": (Path("global", SHORT_KV, sm_count=4), True, {"keys": 100, "pre_norm": "rms"}),
+    "fp32_stream": (Path("fused", SHORT_KV, sm_count=4), True, {"affine": AFFINE, "is_wide": True}),
     "long_cluster": (
         Path("cluster", LONG_KV, sm_count=4),
         True,
@@ -89,7 +91,9 @@ def _resized(path, scale):
 
 def _linear_step(device, scale, name, forward, backward, changes):
     defaults = {"m": scale * M, "k": K, "n": N, "norm": "layer", "activation": "silu"}
-    call = OPERATIONS[name].make(device, **defaults | {"options": EVERYTHING} | changes)
+    settings = defaults | {"options": EVERYTHING} | without(changes, "mean")
+    call = OPERATIONS[name].make(device, **settings)
+    call["x"] += changes.get("mean", 0)
     with _resized(forward, scale).forced(), _resized(backward, scale).forced(backward=True):
         _train(run, call, TENSORS)
 
@@ -100,8 +104,11 @@ def _operator_step(device, scale, subject, path, settings):
 
 
 def _attention_step(device, scale, path, is_ordered, settings):
-    call = attention_support.make_call(device, (scale * 330, 1, scale * 70), **settings)
-    with _resized(path, scale).forced(), deterministic(is_ordered):
+    lengths, is_wide = (scale * 330, 1, scale * 70), "is_wide" in settings
+    call = attention_support.make_call(device, lengths, **without(settings, "is_wide"))
+    call["q"] = call["q"].float() if is_wide else call["q"]
+    region = torch.autocast(device, torch.bfloat16, enabled=is_wide)
+    with _resized(path, scale).forced(), deterministic(is_ordered), region:
         _train(attention_support.run, call, attention_support.TENSORS)
 
 

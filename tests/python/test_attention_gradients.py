@@ -212,9 +212,9 @@ def test_autocast_gives_fp32_leaves_fp32_gradients(path, call, dtype):
     call |= {name: call[name].float() for name in AFFINE}
     upstream = upstream_for(call)
     with torch.autocast(path.device, dtype):
-        backward = forward(path.run, call | {name: call[name].float() for name in "qkv"}, TENSORS)
-    expected = map_tensors(torch.Tensor.float, path.gradients(call, upstream))
-    assert_equal(backward([upstream]), expected)
+        backward = forward(path.run, call | {name: call[name].float() for name in "kv"}, TENSORS)
+    grad_q, *others = path.gradients(call, upstream)
+    assert_equal(backward([upstream]), [grad_q, *map_tensors(torch.Tensor.float, others)])
 
 
 @through_the_node

@@ -118,12 +118,7 @@ def test_fp32_norm_parameters_are_not_rounded(path, name):
     ones = torch.ones(256, device=path.device)
     call = norm_alone(name, path, alt(256), "layer")
     call |= {"norm_weight": ones + 2**-9, "norm_bias": -ones}
-    output, (truth,) = output_on(path, call), exact(call)
-    if path.name == "fused" and name in ("norm_linear", "norm_mlp"):
-        # The fold rounds the gain's product with the weight.
-        assert (output - truth).abs().max() <= 2**-8
-    else:
-        assert_rounds_to(output, truth)
+    assert_rounds_to(output_on(path, call), exact(call)[0])
 
 
 @each_path

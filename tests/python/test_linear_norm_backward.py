@@ -179,3 +179,19 @@ def test_explain_names_the_epilogue_or_the_obstacle():
     plan = explain(make_backward_call("cuda", n=257, norm="rms"))
     assert (plan.fused, plan.kernel) == (False, "cuBLASLt, then the streaming backward pass")
     assert "multiples of 8" in plan.reason
+
+
+def test_given_eps_it_is_accurate_where_one_value_dominates_a_row(path, norm, dtype):
+    call = make_backward_call(path.device, 200, 136, 1024, norm=norm, dtype=dtype)
+    x = torch.randn(200, 1024, device=path.device).to(dtype).float()
+    x[:, 5] = 3008
+    centered = x - x.mean(-1, keepdim=True) * (norm == "layer")
+    rstd = (centered.square().mean(-1) + 1e-5).rsqrt()
+    call |= {"normalized": (centered * rstd[:, None]).to(dtype), "rstd": rstd, "eps": 1e-5}
+    layer = {"x": x.to(dtype), "weight": call["weight"], "norm": norm, "activation": None}
+    upstream = [call["grad_output"]]
+    (usual,) = gradients(unfused, layer, upstream, ["x"])
+    (truth,) = gradients(unfused, map_tensors(torch.Tensor.double, layer), upstream, ["x"])
+    (found,) = path.run(call)
+    assert (found - truth).norm() <= 1.5 * (usual - truth).norm()
+    assert (found - truth)[:, 5].norm() <= 2 * (usual - truth).norm(dim=0).max()

@@ -93,7 +93,7 @@ def test_the_down_weight_comes_first_and_no_pass_sums_the_wide_gradients(make, o
     backward, upstream = forward(run, call), correlated_upstream(call)
     with OperatorCalls() as calls:
         backward(upstream)
-    assert calls.order.index("mm") < calls.order.index("linear_activation_backward")
+    assert calls.order.index("product") < calls.order.index("linear_activation_backward")
     assert "sum" not in calls.order
     has_use = "bias" in options or ("norm_bias" in options and "add_input" in call)
     assert calls.arguments["linear_activation_backward"][5] == has_use

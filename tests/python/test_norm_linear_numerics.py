@@ -119,11 +119,8 @@ def test_an_fp32_gain_and_bias_that_nearly_cancel(path, norm):
     ones = torch.ones(256, device=path.device)
     call = through_identity(path, alt(256), norm)
     call |= {"norm_weight": ones + 2.0**-9, "norm_bias": -ones}
-    (output,), (truth,) = path.run(call), exact(call)
-    if path.name == "lazy":  # The fold rounds the gain's product with the weight.
-        assert (output - truth).abs().max() <= 2.0**-8
-    else:
-        assert_rounds_to(output, truth)
+    for each in (call, folded(call)):
+        assert_rounds_to(path.run(each)[0], exact(call)[0])
 
 
 @pytest.mark.parametrize("zero_centered", [False, True])

@@ -50,7 +50,8 @@ class Attention(Node):
 
     @staticmethod
     def keeps(call: AttentionCall) -> tuple[Any, ...]:
-        return (True,) if _wanted(call) and (call.has_norm() or call.is_softmax) else ()
+        has_use = call.has_norm() or call.is_softmax or call.is_wide()
+        return (True,) if has_use and _wanted(call) else ()
 
     def save(self, call: AttentionCall, results: Tensors) -> Tensors:
         self._options = call[_TENSOR_COUNT:]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from freenorm import _calls
@@ -42,6 +43,13 @@ class AttentionCall(NamedTuple):
     def has_norm(self) -> bool:
         return self.has_pre_norm or self.has_post_norm
 
+    def is_wide(self) -> bool:
+        """Under autocast, q may be an fp32 stream. Only the attention itself is then rounded."""
+        return self.q.dtype != self.k.dtype
+
+    def result_dtype(self) -> torch.dtype:
+        return self.q.dtype if self.inner_residual or self.outer_residual else self.k.dtype
+
 
 # The tensors that have gradients, in the order of the results of `attention_backward`.
 DIFFERENTIABLE = ("q", "k", "v", "pre_norm_weight", "pre_norm_bias", "post_norm_weight")
@@ -62,12 +70,15 @@ def split(arguments: Sequence[Any]) -> tuple[AttentionCall, Sequence[Any]]:
 
 
 class Kept(NamedTuple):
-    """What a backward pass needs of each norm and of softmax. Unspecified in no sequence's rows."""
+    """What a backward pass needs of each norm and of softmax. Unspecified in no sequence's rows.
+
+    A wide call keeps nothing of its norms, and always keeps `attended`.
+    """
 
     normalized: Tensor | None = None  # The post-norm's output before its gain, like q.
     pre_mean: Tensor | None = None  # Each statistic is a vector, with one value for each token.
     pre_rstd: Tensor | None = None
     post_rstd: Tensor | None = None
-    attended: Tensor | None = None  # The attention before any residual, like q.
+    attended: Tensor | None = None  # The attention before any residual, in the dtype of k.
     # log2 of the sum of each query's exponentials: all tokens of one head, then those of the next.
     log_sums: Tensor | None = None

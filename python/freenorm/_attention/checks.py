@@ -156,8 +156,11 @@ def lower(
     _checks.choice("activation", activation, (*_activations.NAMES, "softmax"))
     is_softmax = activation == "softmax"
     left, right = _window(window, causal)
+    has_residual = _checks.flag("inner_residual", inner_residual)
+    has_residual |= _checks.flag("outer_residual", outer_residual)
+    stays_wide = q.dtype != operands.result_dtype and (has_residual or pre_norm is not None)
     return AttentionCall(
-        operands.cast(q),
+        q.float() if stays_wide else operands.cast(q),
         operands.cast(k),
         operands.cast(v),
         offsets,
@@ -175,7 +178,7 @@ def lower(
         pre_norm is not None,
         pre_norm == "layer",
         post_norm is not None,
-        _checks.flag("inner_residual", inner_residual),
-        _checks.flag("outer_residual", outer_residual),
+        inner_residual,
+        outer_residual,
         _plan.request,
     )

@@ -90,7 +90,8 @@ def flash_norm_attention(
 
     Returns:
         A tensor like `q`, with batch `B`. A row that lies in no sequence is zero. Under autocast it
-        has the dtype of the region.
+        has the dtype of the region, which a residual promotes with that of `q`. So an fp32
+        residual stream stays in fp32.
     """
     call = checks.lower(
         q,

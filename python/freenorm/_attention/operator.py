@@ -39,12 +39,14 @@ def _forward_shapes(*arguments: Any) -> Results:
     def kept(is_needed: bool, shape: Shape, dtype: torch.dtype) -> Tensor | None:
         return q.new_empty(shape, dtype=dtype) if any(keeps) and is_needed else None
 
-    return q.new_empty(q.shape), *Kept(
-        normalized=kept(call.has_post_norm, q.shape, q.dtype),
-        pre_mean=kept(call.has_pre_norm and call.subtracts_mean, [tokens], wide),
-        pre_rstd=kept(call.has_pre_norm, [tokens], wide),
-        post_rstd=kept(call.has_post_norm, [tokens], wide),
-        attended=kept(call.is_softmax, q.shape, q.dtype),
+    pre_norm = call.has_pre_norm and not call.is_wide()
+    post_norm = call.has_post_norm and not call.is_wide()
+    return q.new_empty(q.shape, dtype=call.result_dtype()), *Kept(
+        normalized=kept(post_norm, q.shape, q.dtype),
+        pre_mean=kept(pre_norm and call.subtracts_mean, [tokens], wide),
+        pre_rstd=kept(pre_norm, [tokens], wide),
+        post_rstd=kept(post_norm, [tokens], wide),
+        attended=kept(call.is_softmax or call.is_wide(), q.shape, call.k.dtype),
         log_sums=kept(call.is_softmax, [q.shape[-2] * tokens], wide),
     )
 

@@ -9,6 +9,7 @@ from freenorm._attention import backward, checks, operator, reference
 from freenorm._attention.call import AttentionCall
 
 HEAD_SIZES = (64, 128)
+WIDEST_STREAM = 8192  # One block of a sweep holds a whole token.
 
 
 def _kernel_obstacle(call: AttentionCall, sm_limit: int) -> str | None:
@@ -18,6 +19,9 @@ def _kernel_obstacle(call: AttentionCall, sm_limit: int) -> str | None:
     sm_count = _library.hopper_sm_count(call.q)
     if sm_count is None:
         return "the attention kernels need a Hopper GPU"
+    if call.is_wide():
+        is_held = heads * size <= WIDEST_STREAM
+        return None if is_held else f"an fp32 stream may be at most {WIDEST_STREAM} wide"
     if call.has_norm() and min(sm_count, sm_limit or sm_count) < heads:
         return "a norm needs an SM for each head"
     return None
@@ -29,7 +33,7 @@ def obstacle(call: AttentionCall) -> str | None:
     path = _plan.PATHS[path_index]
     if path == "unfused":
         return "the unfused path was requested"
-    found = _library.obstacle(call.q, call.q.dtype) or _kernel_obstacle(call, sm_limit)
+    found = _library.obstacle(call.q, call.k.dtype) or _kernel_obstacle(call, sm_limit)
     if found and path != "fastest":
         raise RuntimeError(f"the requested path, {path}, cannot take this call: {found}")
     return found

@@ -83,7 +83,8 @@ def _block(call: AttentionCall, layout: Layout) -> _Steps:
             output = _norm(total, is_token, call.post_norm_weight, None, False, call.eps)
         if call.outer_residual:
             output = output + q
-        output = select(None if is_token is None else is_token[..., None], output.to(call.q.dtype))
+        output = output.to(call.result_dtype())
+        output = select(None if is_token is None else is_token[..., None], output)
         return _Steps(scores, attended, total, output.contiguous())
 
 
@@ -97,12 +98,13 @@ def _kept(call: AttentionCall, layout: Layout, steps: _Steps) -> Kept:
         return norm(tokens.flatten(-2), None, None, None, *options)[2:]
 
     rows = pre_mean = pre_rstd = post_rstd = attended = log_sums = None
-    if call.has_pre_norm:
+    if call.has_pre_norm and not call.is_wide():
         _, pre_mean, pre_rstd = of_norm(call.q, call.subtracts_mean, None)
-    if call.has_post_norm:
+    if call.has_post_norm and not call.is_wide():
         rows, _, post_rstd = of_norm(steps.total, False, call.q.dtype)
+    if call.is_softmax or call.is_wide():
+        attended = rounded(steps.attended, call.k.dtype)
     if call.is_softmax:
-        attended = rounded(steps.attended, call.q.dtype)
         by_query = select(layout.visible, steps.scores, -torch.inf).logsumexp(-1, keepdim=True)
         log_sums = layout.like_q(by_query).movedim(-2, 0).flatten() / math.log(2)
     normalized = None if rows is None else rows.view_as(steps.output)

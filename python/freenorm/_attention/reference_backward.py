@@ -9,7 +9,7 @@ from torch import Tensor
 from freenorm._activations import ACTIVATIONS
 from freenorm._attention.call import AttentionCall, Kept, results_for
 from freenorm._attention.layout import Layout
-from freenorm._attention.reference import product, select
+from freenorm._attention.reference import attention_and_kept, product, select
 from freenorm._reference import Results, add, affine, as_rows, rounded, wide_dtype, without_autocast
 from freenorm._reference_backward import norm_backward
 
@@ -61,6 +61,8 @@ def _through_norm(
 
 def attention_backward(call: AttentionCall, grad: Tensor, kept: Kept, wanted: int) -> Results:
     wide, layout = wide_dtype(call.q.dtype), Layout(call)
+    if call.is_wide():  # It kept nothing of its norms.
+        kept = Kept(*attention_and_kept(call._replace(k=call.k.to(wide)), keeps=True)[1:])
 
     # Padding may hold anything. As zeros, it adds nothing to any gradient.
     def rows_of(tokens: Tensor) -> Tensor:

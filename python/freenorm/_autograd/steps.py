@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from freenorm import _operators, _plan, _reference_backward
+from freenorm._autograd.product import product
 from freenorm._reference import add, as_rows, wide_dtype
 
 
@@ -28,18 +29,19 @@ def column_sums(grad: Tensor, known: Tensor | None = None) -> Tensor:
 def wide_product(left: Tensor, right: Tensor) -> Tensor:
     """The product of two matrices, not rounded to 16 bits."""
     wide = wide_dtype(left.dtype)
-    if left.is_cuda and left.dtype != wide and left.numel() > 0 and not torch.is_grad_enabled():
-        return torch.mm(left, right, out_dtype=wide)  # On the tensor cores, but with no derivative.
-    return left.to(wide) @ right.to(wide)
+    if left.dtype == wide:
+        return left @ right
+    found: Tensor = run(_operators.product, left, right, wide)[0]
+    return found
 
 
 def input_gradient(grad: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
     """`onto` is a gradient that the input has from elsewhere, which the GEMM adds."""
     if torch.is_grad_enabled():
-        return add(grad @ weight, onto)
+        return add(product(as_rows(grad), weight).view(*grad.shape[:-1], weight.shape[1]), onto)
     request = _plan.without_norm(_plan.backward_request)
-    product: Tensor = _operators.linear(grad, weight.T, None, 0, request, False, onto)[0]
-    return product
+    found: Tensor = _operators.linear(grad, weight.T, None, 0, request, False, onto)[0]
+    return found
 
 
 def is_transposed(weight: Tensor) -> bool:
@@ -49,7 +51,7 @@ def is_transposed(weight: Tensor) -> bool:
 def weight_gradient(grad: Tensor, x: Tensor, transposed: bool) -> Tensor:
     """In the weight's own layout, so that accumulating it needs no copy."""
     grad, x = as_rows(grad), as_rows(x)
-    return (x.T @ grad).T if transposed else grad.T @ x
+    return product(x.T, grad).T if transposed else product(grad.T, x)
 
 
 class Rows(NamedTuple):

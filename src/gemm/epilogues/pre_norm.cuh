@@ -1,14 +1,16 @@
 // Lazy Pre-Norm: multiplies x as it is, measures its rows meanwhile, and normalizes the product.
 //
-// A CTA that has several tiles in a row measures only during the first.
+// A CTA that has several tiles in a row measures only during the first. Where LayerNorm's mean
+// cancels so much of the product that fp32 falls short, the warp multiplies those rows again.
 #pragma once
 
 #include "gemm/activated_output.cuh"
+#include "gemm/centred_product.cuh"
 #include "gemm/epilogues/pre_norm_params.h"
 #include "gemm/kernel.cuh"
 #include "gemm/term_stream.cuh"
 #include "norm/box_moments.cuh"
-#include "norm/fragment_norm.cuh"
+#include "norm/cancellation.cuh"
 
 namespace freenorm::detail {
 
@@ -42,7 +44,7 @@ class PreNorm : public EpilogueDefaults {
   [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return has_terms(); }
 
   FREENORM_DEVICE void help(TilePlace place, int) {
-    if (kMayPairLinears && params_.activation.is_gated) {
+    if (is_gated()) {
       terms_.template load<2>(params_.terms, place.column);
     } else {
       terms_.load(&params_.terms[place.linear], place.column);
@@ -63,20 +65,20 @@ class PreNorm : public EpilogueDefaults {
 
   FREENORM_DEVICE void conclude() {
     const Moments row = moments_.moments(params_.depth);
-    // A constant row must give just the offset, and not the rounding error of `mean * sum`.
-    const float own_rstd = rstd(row, params_.eps) * (params_.subtracts_mean && row.m2 == 0 ? 0 : 1);
+    const float own_rstd = rstd(row, params_.eps) * (params_.subtracts_mean ? varies(row) : 1);
     rstd_ = share_in_quad(params_.normalizes ? own_rstd : 1);
-    mean_ = share_in_quad(row.mean);
+    mean_ = share_in_quad(row.mean * varies(row));
   }
 
   FREENORM_DEVICE void hold(Tile& tile, TilePlace place) {
+    const Corner corner{place.row + warp_ * kWarpRows, place.column};
     Packed values;
     if (has_terms()) {
-      terms_.use([&](const Terms& terms) { values = finished_with(terms, tile); });
+      terms_.use([&](const Terms& terms) { values = finished(terms, tile, corner, place.linear); });
     } else {
-      values = finished_without_offsets(tile);
+      values = scaled(tile, rstd_);
     }
-    held_.hold(values, {place.row + warp_ * kWarpRows, place.column});
+    held_.hold(values, corner);
     held_linear_ = place.linear;
     measures_ = params_.normalizes && place.ends_row;
   }
@@ -96,35 +98,93 @@ class PreNorm : public EpilogueDefaults {
     return params_.subtracts_mean | params_.has_scales | params_.has_offsets;
   }
 
-  FREENORM_DEVICE Packed finished_without_offsets(Tile& tile) const {
-    Packed values;
-    tile.for_each([&](float2 pair, int group, int half) {
-      const float factor = rstd_.half[half];
+  [[nodiscard]] FREENORM_DEVICE bool is_gated() const {
+    return kMayPairLinears && params_.activation.is_gated;
+  }
+
+  FREENORM_DEVICE Packed finished(const Terms& terms, Tile& tile, Corner corner, int linear) {
+    if (params_.subtracts_mean) {
+      const Cancellation cancellation = subtract_means(terms.sum, tile);
+      if (__builtin_expect(cancellation.is_suspect(), 0)) {
+        Packed values = with_terms(tile, rstd_, terms.scale, terms.offset);
+        const PerRow<bool> is_lost = cancellation.lost_rows();
+        if (__any_sync(kWholeWarp, is_lost.half[0] | is_lost.half[1])) {
+          multiply_again(terms, corner, linear, is_lost, values);
+          tile = {};
+        }
+        return values;
+      }
+    }
+    return with_terms(tile, rstd_, terms.scale, terms.offset);
+  }
+
+  // The first columns of each weight stand for the rest.
+  FREENORM_DEVICE Cancellation subtract_means(const ColumnVector<kTile.columns>& sums,
+                                              Tile& tile) const {
+    constexpr int kWeightGroups = Tile::kGroups / (kMayPairLinears ? 2 : 1);
+    Cancellation cancellation(params_.cancellation_limit, mean_, rstd_);
+    for_each_strip(tile, [&](Strip& strip, int group) {
+      const auto entry = sums.read(group);
+      entry.apply(strip, [&](float product, float sum, int half) {
+        return fmaf(-mean_.half[half], sum, product);
+      });
+      if (group % kWeightGroups == 0) {
+        cancellation.add({entry.values.x, entry.values.y}, {strip.pairs[0][0], strip.pairs[0][1]});
+      }
+    });
+    return cancellation;
+  }
+
+  // Every other row keeps its bits, and so does not depend on its neighbours.
+  FREENORM_DEVICE void multiply_again(const Terms& terms, Corner corner, int linear,
+                                      PerRow<bool> is_lost, Packed& values) const {
+    constexpr int kWidth = kTile.consumer_groups() > 2 ? kBoxEdge / 2 : kBoxEdge;  // For registers.
+    constexpr int kParts = kTile.columns / kWidth;
+    const CentredProduct<Element, kWidth> multiply(
+        params_.x, {{{mean_.half[0], rstd_.half[0]}, {mean_.half[1], rstd_.half[1]}}});
+#pragma unroll 1
+    for (int index = 0; index < kParts; ++index) {
+      const bool is_factor = is_gated() && index >= kParts / 2;
+      const int column = corner.column + (is_factor ? index - kParts / 2 : index) * kWidth;
+      auto product = multiply(params_.weights[is_factor ? 1 : linear], {corner.row, column});
+      const auto again = with_terms(product, {1, 1}, terms.scale.template part<kWidth>(index),
+                                    terms.offset.template part<kWidth>(index));
+      values.for_each([&](std::uint32_t& pair, int group, int half) {
+        if (is_lost.half[half] && group / again.kGroups == index) {
+          pair = again.pairs[group % again.kGroups][half];
+        }
+      });
+    }
+  }
+
+  template <int kColumns>
+  FREENORM_DEVICE PackedFragment<kColumns> with_terms(Accumulator<kColumns>& product,
+                                                      PerRow<float> rstd,
+                                                      const ColumnVector<kColumns>& scales,
+                                                      const ColumnVector<kColumns>& offsets) const {
+    if (std::is_same_v<Element, Float16> && params_.has_scales) {
+      for_each_strip(product, [&](Strip& strip, int group) { scales.scale(strip, group); });
+    }
+    if (!params_.has_offsets) {
+      return scaled(product, rstd);
+    }
+    for_each_strip(product, [&](Strip& strip, int group) {
+      offsets.apply(strip, group, [&](float value, float offset, int half) {
+        return fmaf(value, rstd.half[half], offset);
+      });
+    });
+    return pack<Element>(product);
+  }
+
+  template <int kColumns>
+  static FREENORM_DEVICE PackedFragment<kColumns> scaled(Accumulator<kColumns>& product,
+                                                         PerRow<float> rstd) {
+    PackedFragment<kColumns> values;
+    product.for_each([&](float2 pair, int group, int half) {
+      const float factor = rstd.half[half];
       values.pairs[group][half] = pack<Element>(float2{pair.x * factor, pair.y * factor});
     });
     return values;
-  }
-
-  FREENORM_DEVICE Packed finished_with(const Terms& terms, Tile& tile) const {
-    if (params_.subtracts_mean) {
-      for_each_strip(tile, [&](Strip& strip, int group) {
-        terms.sum.apply(strip, group, [&](float product, float sum, int half) {
-          return fmaf(-mean_.half[half], sum, product);
-        });
-      });
-    }
-    if (std::is_same_v<Element, Float16> && params_.has_scales) {
-      for_each_strip(tile, [&](Strip& strip, int group) { terms.scale.scale(strip, group); });
-    }
-    if (params_.has_offsets) {
-      for_each_strip(tile, [&](Strip& strip, int group) {
-        terms.offset.apply(strip, group, [&](float product, float offset, int half) {
-          return fmaf(product, rstd_.half[half], offset);
-        });
-      });
-      return pack<Element>(tile);
-    }
-    return finished_without_offsets(tile);
   }
 
   const Params& params_;

@@ -6,6 +6,7 @@
 
 #include "../backward_after.h"
 #include "../when.h"
+#include "host/wide_attention.h"
 
 namespace freenorm::detail {
 namespace {
@@ -52,14 +53,15 @@ Outcome RandomCaller::run(Status (*plan)(const Arguments&, Plan&),
 Outcome RandomCaller::linear_norm(Extents extents) {
   const auto [m, k, n] = extents;
   const DType stream = half_or_fp32();
+  const auto post_residual = maybe(matrix(m, n, half_or_fp32()));
   return run(plan_linear_norm, freenorm::linear_norm,
              {.x = matrix(m, k, dtype_),
               .weight = weight(n, k),
               .bias = maybe(vector(n, half_or_fp32())),
               .norm = norm(n),
               .residual = maybe(matrix(m, n, stream)),
-              .post_residual = maybe(matrix(m, n, dtype_)),
-              .output = matrix(m, n, dtype_),
+              .post_residual = post_residual,
+              .output = matrix(m, n, post_residual ? half_or_fp32() : dtype_),
               .sum = maybe(matrix(m, n, stream)),
               .normalized = maybe(matrix(m, n, dtype_)),
               .rstd = maybe(vector(m, kFloat))});
@@ -69,16 +71,18 @@ Outcome RandomCaller::norm_linear(Extents extents) {
   const auto [m, k, n] = extents;
   const bool is_gated = one_in(3);
   const bool keeps = one_in(2);
+  const bool is_folded = one_in(4);
   std::vector<Linear> linears(is_gated ? 2 : 1 + random_() % 3);
   for (Linear& linear : linears) {
     linear = {.weight = weight(n, k),
-              .bias = maybe(vector(n, half_or_fp32())),
+              .bias = is_folded ? std::nullopt : maybe(vector(n, half_or_fp32())),
               .output = is_gated && &linear != &linears.front() ? Matrix{} : matrix(m, n, dtype_),
+              .terms = when(is_folded, matrix(kFoldedTerms, n, kFloat)),
               .preactivation = when(keeps, matrix(m, n, dtype_))};
   }
   return run(plan_norm_linear, freenorm::norm_linear,
              {.x = matrix(m, k, half_or_fp32()),
-              .norm = norm(k),
+              .norm = is_folded ? Norm{.kind = norm(k).kind} : norm(k),
               .linears = linears,
               .activation = keeps || one_in(2) ? Activation::kSilu : Activation::kNone,
               .is_gated = is_gated});
@@ -86,14 +90,20 @@ Outcome RandomCaller::norm_linear(Extents extents) {
 
 Outcome RandomCaller::linear(Extents extents) {
   const auto [m, k, n] = extents;
+  const auto residual = maybe(matrix(m, n, half_or_fp32()));
   const Linear down{.weight = weight(n, k),
                     .bias = maybe(vector(n, half_or_fp32())),
-                    .output = matrix(m, n, dtype_)};
-  return run(plan_norm_linear, freenorm::norm_linear,
-             {.x = matrix(m, k, dtype_),
-              .linears = {&down, 1},
-              .skips_norm = true,
-              .residual = maybe(matrix(m, n, half_or_fp32()))});
+                    .output = matrix(m, n, residual ? half_or_fp32() : dtype_)};
+  return run(
+      plan_norm_linear, freenorm::norm_linear,
+      {.x = matrix(m, k, dtype_), .linears = {&down, 1}, .skips_norm = true, .residual = residual});
+}
+
+Outcome RandomCaller::product(Extents extents) {
+  const auto [m, k, n] = extents;
+  return run(plan_product, freenorm::product,
+             {one_in(2) ? matrix(m, k, dtype_) : matrix(k, m, dtype_).transposed(), weight(k, n),
+              matrix(m, n, half_or_fp32())});
 }
 
 Outcome RandomCaller::linear_norm_backward(Extents extents) {
@@ -204,6 +214,18 @@ FlashNormAttentionArguments RandomCaller::attention_arguments(Extents extents) {
 
 Outcome RandomCaller::attention(Extents extents) {
   return run(plan_flash_norm_attention, flash_norm_attention, attention_arguments(extents));
+}
+
+Outcome RandomCaller::wide_attention(Extents extents) {
+  FlashNormAttentionArguments forward = attention_arguments(extents);
+  forward.attended = heads_like(forward.inputs.q);
+  forward.inputs.q.dtype = forward.output.dtype = kFloat;  // No tensor map reads these.
+  if (one_in(2)) {
+    return run(plan_wide_attention, detail::wide_attention, forward);
+  }
+  FlashNormAttentionBackwardArguments backward = backward_after(forward);
+  backward.gradients = {maybe(forward.output), heads_like(forward.inputs.k)};
+  return run(plan_wide_attention_backward, wide_attention_backward, backward);
 }
 
 Outcome RandomCaller::attention_backward(Extents extents) {

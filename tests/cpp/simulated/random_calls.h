@@ -28,6 +28,7 @@ class RandomCaller {
   Outcome linear_norm(Extents extents);
   Outcome norm_linear(Extents extents);
   Outcome linear(Extents extents);
+  Outcome product(Extents extents);
   Outcome linear_norm_backward(Extents extents);
   Outcome linear_activation_backward(Extents extents);
   Outcome normalize(Extents extents);
@@ -37,6 +38,7 @@ class RandomCaller {
   // With `m` queries and `n` keys in all.
   Outcome attention(Extents extents);
   Outcome attention_backward(Extents extents);
+  Outcome wide_attention(Extents extents);  // In either direction.
 
  private:
   bool one_in(unsigned count) { return random_() % count == 0; }
@@ -70,10 +72,11 @@ struct SimulatedOperation {
   Outcome (RandomCaller::*call)(Extents);
 };
 
-inline constexpr std::array<SimulatedOperation, 8> kMatrixOperations{{
+inline constexpr std::array<SimulatedOperation, 9> kMatrixOperations{{
     {"linear_norm", &RandomCaller::linear_norm},
     {"norm_linear", &RandomCaller::norm_linear},
     {"linear", &RandomCaller::linear},
+    {"product", &RandomCaller::product},
     {"linear_norm_backward", &RandomCaller::linear_norm_backward},
     {"linear_activation_backward", &RandomCaller::linear_activation_backward},
     {"normalize", &RandomCaller::normalize},
@@ -81,9 +84,10 @@ inline constexpr std::array<SimulatedOperation, 8> kMatrixOperations{{
     {"fold_backward", &RandomCaller::fold_backward},
 }};
 
-inline constexpr std::array<SimulatedOperation, 2> kAttentionOperations{{
+inline constexpr std::array<SimulatedOperation, 3> kAttentionOperations{{
     {"attention", &RandomCaller::attention},
     {"attention_backward", &RandomCaller::attention_backward},
+    {"wide_attention", &RandomCaller::wide_attention},
 }};
 
 }  // namespace freenorm::detail

@@ -105,6 +105,21 @@ void check_matrix(const void* data, Layout layout) {
       << "the memory of a GEMM's operand";
 }
 
+void check_split(cublasLtMatmulDesc_t operation, Layout b, const cublasLtMatmulAlgo_t* algorithm) {
+  std::int32_t transposes = 0;
+  std::uint32_t splits = 0;
+  std::size_t written = 0;
+  cublasLtMatmulDescGetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSB, &transposes,
+                                 sizeof transposes, &written);
+  cublasLtMatmulAlgoConfigGetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits,
+                                       sizeof splits, &written);
+  const auto depth = attribute_of<std::uint64_t>(
+      b, transposes == CUBLAS_OP_N ? CUBLASLT_MATRIX_LAYOUT_ROWS : CUBLASLT_MATRIX_LAYOUT_COLS);
+  ASSERT_GT(splits, 0);
+  EXPECT_FALSE(depth / 64 % splits == 0 && 0 < depth % 64 && depth % 64 < splits)
+      << "cuBLASLt 13.0 would drop the last terms of " << depth;
+}
+
 }  // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the linker's names.
@@ -163,6 +178,11 @@ cudaError_t __wrap_cudaMemsetAsync(void* data, int /*value*/, std::size_t bytes,
   return cudaSuccess;
 }
 
+cudaError_t __wrap_cudaMemset2DAsync(void* data, std::size_t pitch, int value, std::size_t width,
+                                     std::size_t height, cudaStream_t stream) {
+  return __wrap_cudaMemsetAsync(data, value, (height - 1) * pitch + width, stream);
+}
+
 cudaError_t __wrap_cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
   *status = cudaStreamCaptureStatusNone;
   return cudaSuccess;
@@ -185,20 +205,31 @@ cublasStatus_t __wrap_cublasLtCreate(cublasLtHandle_t* /*handle*/) { return CUBL
 cublasStatus_t __wrap_cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t, Layout,
                                                      Layout, Layout, Layout,
                                                      cublasLtMatmulPreference_t, int /*wanted*/,
-                                                     cublasLtMatmulHeuristicResult_t*, int* found) {
+                                                     cublasLtMatmulHeuristicResult_t* best,
+                                                     int* found) {
   *found = 1;
+  const std::int32_t splits = 16;
+  return cublasLtMatmulAlgoConfigSetAttribute(&best->algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits,
+                                              sizeof splits);
+}
+
+cublasStatus_t __wrap_cublasLtMatmulAlgoCheck(cublasLtHandle_t, cublasLtMatmulDesc_t, Layout,
+                                              Layout, Layout, Layout, const cublasLtMatmulAlgo_t*,
+                                              cublasLtMatmulHeuristicResult_t*) {
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t __wrap_cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t, const void* /*alpha*/,
-                                     const void* a, Layout a_layout, const void* b, Layout b_layout,
-                                     const void* /*beta*/, const void* c, Layout c_layout, void* d,
-                                     Layout d_layout, const cublasLtMatmulAlgo_t*, void* scratch,
+cublasStatus_t __wrap_cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation,
+                                     const void* /*alpha*/, const void* a, Layout a_layout,
+                                     const void* b, Layout b_layout, const void* /*beta*/,
+                                     const void* c, Layout c_layout, void* d, Layout d_layout,
+                                     const cublasLtMatmulAlgo_t* algorithm, void* scratch,
                                      std::size_t scratch_bytes, cudaStream_t) {
   check_matrix(a, a_layout);
   check_matrix(b, b_layout);
   check_matrix(c, c_layout);
   check_matrix(d, d_layout);
+  check_split(operation, b_layout, algorithm);
   EXPECT_TRUE(is_aligned(scratch, 256) && gpu().owns(scratch, scratch_bytes));
   ++gpu().launches;
   return CUBLAS_STATUS_SUCCESS;

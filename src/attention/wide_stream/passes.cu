@@ -1,0 +1,218 @@
+// A sweep, in which a team holds a token. Its operands wait in shared memory, and are read from
+// there as often as they are needed.
+#include <array>
+
+#include "attention/wide_stream/passes.h"
+#include "norm/row_feed.cuh"
+#include "norm/row_gradient.h"
+#include "norm/team.cuh"
+
+namespace freenorm::detail {
+namespace {
+
+constexpr int kStages = 2;
+
+// In the order in which the passes begin to read them.
+enum Operand : std::uint8_t { kQ, kAttended, kGradOutput, kGradQueries };
+
+// Where an operand lies in a stage. q and the output's gradient have room for fp32.
+constexpr int offset_of(int operand) {
+  const int wide_before = (operand > kQ ? 1 : 0) + (operand > kGradOutput ? 1 : 0);
+  return (operand + wide_before) * kSweepScratchBytes / 2;
+}
+
+template <WidePass kPass>
+class WideSweep {
+  using Rows = Sweep<Access::kChunks>;
+  using Segment = Rows::Segment;
+  static constexpr int kOperands = static_cast<int>(kPass) + 1;
+
+ public:
+  static constexpr int kStageBytes = offset_of(kOperands);
+
+  FREENORM_DEVICE WideSweep(const WidePassParams& params, std::byte* shared)
+      : params_(params),
+        options_(params.options),
+        shared_(shared),
+        sweep_(params.q, params.sequences),
+        count_(static_cast<float>(params.q.columns)) {}
+
+  FREENORM_DEVICE void run() {
+    for (int stage = 0; stage < kStages; ++stage) {
+      refill_stage(sweep_.first_row() + stage * sweep_.row_step());
+    }
+    clear_padding();
+    sweep_.for_each_row([&](int row) {
+      wait_for_copies<kStages - 1>();
+      result_of(row).write(params_.result);
+      refill_stage(row + kStages * sweep_.row_step());
+    });
+    wait_for_copies<0>();  // Frees the stages, to serve as scratch.
+    if constexpr (kPass >= WidePass::kGradAttended) {
+      sweep_.leave_part(params_.gain_sums, gain_sums_, shared_);
+      sweep_.leave_part(params_.bias_sums, bias_sums_, shared_);
+    }
+  }
+
+ private:
+  FREENORM_DEVICE Segment result_of(int row) {
+    Segment normalized = sweep_.at(row);
+    feed(kQ).read(normalized, Replace{});
+    const float pre_rstd = options_.has_pre_norm ? normalize(normalized, row, params_.pre_norm) : 1;
+    Segment values = normalized;
+    apply_gain(values, params_.pre_norm);
+    values.read(params_.pre_norm.bias, Add{});
+    if constexpr (kPass == WidePass::kQueries) {
+      return values;
+    }
+    if constexpr (kPass == WidePass::kGradAttended) {
+      values.write(params_.queries);
+    }
+
+    add_inner_residual(kAttended, values);
+    const float post_rstd = options_.has_post_norm ? normalize(values, row, params_.post_norm) : 1;
+    if constexpr (kPass == WidePass::kOutput) {
+      apply_gain(values, params_.post_norm);
+      return with_outer_residual(kQ, values);
+    }
+
+    Segment gradient = sweep_.at(row);
+    feed(kGradOutput).read(gradient, Replace{});
+    if (options_.has_post_norm) {
+      take_back<kPass == WidePass::kGradAttended>(gradient, values, post_rstd, params_.post_norm);
+    }
+    if constexpr (kPass == WidePass::kGradAttended) {
+      return gradient;
+    }
+
+    add_inner_residual(kGradQueries, gradient);
+    if (options_.has_pre_norm) {
+      bias_sums_.zip([](float& sum, float g) { sum += g; }, gradient);
+      take_back<true>(gradient, normalized, pre_rstd, params_.pre_norm);
+    }
+    return with_outer_residual(kGradOutput, gradient);
+  }
+
+  // Returns the rstd. That of a row past the last is zero, so that it adds nothing to any sum.
+  FREENORM_DEVICE float normalize(Segment& values, int row, const NormParams& norm) {
+    const auto sums_around = [&](float pivot) {
+      Sums own;
+      values.for_each([&](float value) { own.add(value - pivot); });
+      return team_.sums(Floats<2>{own.values, own.squares}, Rows::meet_team);
+    };
+    const float pivot = norm.subtracts_mean ? divide_by_count(sums_around(0)[0], count_) : 0;
+    const auto sums = sums_around(pivot);
+    const Moments moments =
+        moments_around(pivot, count_, norm.subtracts_mean ? sums[0] : 0, sums[1]);
+    const float row_rstd = sweep_.has(row) ? rstd(moments, norm.eps) : 0;
+    values.for_each([&](float& value) { value = (value - moments.mean) * row_rstd; });
+    return row_rstd;
+  }
+
+  // Turns the gradient of a norm's output into that of its input.
+  template <bool kSumsGain>
+  FREENORM_DEVICE void take_back(Segment& gradient, const Segment& normalized, float row_rstd,
+                                 const NormParams& norm) {
+    if constexpr (kSumsGain) {
+      gain_sums_.zip([](float& sum, float g, float n) { sum = fmaf(g, n, sum); }, gradient,
+                     normalized);
+    }
+    apply_gain(gradient, norm);
+    GradientSums own;
+    gradient.zip([&](float g, float n) { own = {own.values + g, fmaf(g, n, own.products)}; },
+                 normalized);
+    const auto sums = team_.sums(Floats<2>{own.values, own.products}, Rows::meet_team);
+    const InputGradient apply =
+        input_gradient({norm.subtracts_mean ? sums[0] : 0, sums[1]}, count_, row_rstd);
+    gradient.zip([&](float& g, float n) { g = apply(g, n); }, normalized);
+  }
+
+  static FREENORM_DEVICE void apply_gain(Segment& values, const NormParams& norm) {
+    values.read(norm.weight,
+                [&](float value, float weight) { return value * (norm.gain_offset + weight); });
+  }
+
+  // `values` come as the residual, and leave as the sum.
+  FREENORM_DEVICE void add_inner_residual(Operand term, Segment& values) const {
+    feed(term).read(values, [&](float residual, float value) {
+      return options_.inner_residual ? value + residual : value;
+    });
+  }
+
+  FREENORM_DEVICE Segment with_outer_residual(Operand residual, Segment values) const {
+    if (options_.outer_residual) {
+      feed(residual).read(values, Add{});
+    }
+    return values;
+  }
+
+  FREENORM_DEVICE void clear_padding() const {
+    if (params_.sequences.is_packed()) {
+      const int first_token = params_.sequences.offset(0);
+      const Rows all(params_.q);
+      all.for_each_row([&](int row) {
+        if (row < first_token || !sweep_.has(row)) {
+          all.at(row).write(params_.result);
+        }
+      });
+    }
+  }
+
+  [[nodiscard]] FREENORM_DEVICE RowFeed<Access::kChunks> feed(Operand operand) const {
+    const ConstMatrix& matrix = operand == kQ            ? params_.q
+                                : operand == kAttended   ? params_.attended
+                                : operand == kGradOutput ? params_.grad_output
+                                                         : params_.grad_queries;
+    return {matrix, shared_ + stage_ * kStageBytes + offset_of(operand)};
+  }
+
+  // Requests a row for the current stage, and moves on to the next.
+  FREENORM_DEVICE void refill_stage(int row) {
+#pragma unroll
+    for (int operand = 0; operand < kOperands; ++operand) {
+      feed(static_cast<Operand>(operand)).request(sweep_.at(row));
+    }
+    commit_copies();
+    stage_ = kStages - 1 - stage_;
+  }
+
+  const WidePassParams& params_;
+  const BlockOptions& options_;
+  std::byte* shared_;
+  Rows sweep_;
+  Team team_;
+  float count_;
+  int stage_ = 0;
+  Segment gain_sums_ = sweep_.at(0);
+  Segment bias_sums_ = sweep_.at(0);
+};
+
+template <WidePass kPass>
+__global__ __launch_bounds__(kMaxTeam, 1) void wide_pass_kernel(
+    const __grid_constant__ WidePassParams params) {
+  extern __shared__ __align__(16) std::byte shared_memory[];
+  WideSweep<kPass>(params, shared_memory).run();
+}
+
+template <WidePass kPass>
+cudaError_t launch(const WidePassParams& params, const SweepShape& shape, cudaStream_t stream) {
+  const Grid grid = grid_of(shape, kStages * WideSweep<kPass>::kStageBytes);
+  const cudaError_t error = cudaFuncSetAttribute(
+      wide_pass_kernel<kPass>, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes);
+  return error != cudaSuccess ? error : launch_plain(wide_pass_kernel<kPass>, grid, stream, params);
+}
+
+}  // namespace
+
+cudaError_t launch_wide_pass(WidePass pass, const WidePassParams& params, const SweepShape& shape,
+                             cudaStream_t stream) {
+  using enum WidePass;
+  constexpr std::array kLaunches{launch<kQueries>, launch<kOutput>, launch<kGradAttended>,
+                                 launch<kGradQ>};
+  const cudaError_t error =
+      shape.parts > 0 ? kLaunches[static_cast<int>(pass)](params, shape, stream) : cudaSuccess;
+  const std::array sums{params.gain_sums, params.bias_sums};
+  return error != cudaSuccess ? error : launch_add_parts(sums, shape, stream);
+}
+
+}  // namespace freenorm::detail
