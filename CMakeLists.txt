@@ -20,20 +20,20 @@ include(cmake/Toolchain.cmake)
 
 # Validation and planning need no CUDA, so they are built and tested everywhere.
 add_library(freenorm_planner OBJECT
-  src/host/activation_backward_planner.cpp
-  src/host/attention_planner.cpp
-  src/host/linear_norm_cost.cpp
-  src/host/linear_norm_planner.cpp
-  src/host/long_attention_steps.cpp
-  src/host/norm_linear_cost.cpp
-  src/host/norm_linear_planner.cpp
-  src/host/plan.cpp
-  src/host/planning.cpp
-  src/host/problem.cpp
-  src/host/sweep_planner.cpp
-  src/host/validate.cpp
-  src/host/validate_attention.cpp
-  src/host/validate_backward.cpp)
+  src/host/activation_backward/planner.cpp
+  src/host/attention/planner.cpp
+  src/host/linear_norm/cost.cpp
+  src/host/linear_norm/planner.cpp
+  src/host/attention/long_backward_plan.cpp
+  src/host/norm_linear/cost.cpp
+  src/host/norm_linear/planner.cpp
+  src/host/planner/describe.cpp
+  src/host/planner/planning.cpp
+  src/host/gemm/problem.cpp
+  src/host/normalize/planner.cpp
+  src/host/validate/forward.cpp
+  src/host/validate/attention.cpp
+  src/host/validate/backward.cpp)
 target_include_directories(freenorm_planner PUBLIC include src)
 
 if(FREENORM_HAS_CUDA)
@@ -71,23 +71,23 @@ if(FREENORM_HAS_CUDA)
   add_library(freenorm STATIC
     src/gemm/unfused_activation_backward.cu
     src/gemm/unfused_epilogue.cu
-    src/host/attention.cpp
-    src/host/attention_backward.cpp
-    src/host/attention_launch.cpp
-    src/host/cublaslt.cpp
-    src/host/device_facts.cpp
-    src/host/gemm_launch.cpp
-    src/host/launch.cpp
-    src/host/linear_activation_backward.cpp
-    src/host/linear_norm.cpp
-    src/host/linear_norm_backward.cpp
-    src/host/long_attention_backward.cpp
-    src/host/norm_linear.cpp
-    src/host/norm_linear_launch.cpp
-    src/host/normalize.cpp
-    src/host/normalize_backward.cpp
-    src/host/product.cpp
-    src/host/wide_attention.cpp
+    src/host/attention/forward.cpp
+    src/host/attention/backward.cpp
+    src/host/attention/launch.cpp
+    src/host/runtime/cublaslt.cpp
+    src/host/runtime/device_facts.cpp
+    src/host/gemm/launch.cpp
+    src/host/runtime/launch.cpp
+    src/host/activation_backward/backward.cpp
+    src/host/linear_norm/forward.cpp
+    src/host/linear_norm/backward.cpp
+    src/host/attention/long_backward.cpp
+    src/host/norm_linear/forward.cpp
+    src/host/norm_linear/launch.cpp
+    src/host/normalize/forward.cpp
+    src/host/normalize/backward.cpp
+    src/host/product/forward.cpp
+    src/host/attention/wide_stream.cpp
     src/norm/column_sums.cu
     src/norm/fold_backward.cu
     src/norm/streaming_backward.cu

@@ -1,7 +1,7 @@
 // The CUDA kernels of the attention operators. See operators.cpp.
 #include <torch/csrc/stable/library.h>
 
-#include "host/wide_attention.h"
+#include "host/attention/wide_stream.h"
 #include "torch/call.h"
 
 namespace freenorm::detail {

@@ -3,7 +3,7 @@
 
 #include <dlfcn.h>
 
-#include "host/errors.h"
+#include "host/runtime/errors.h"
 
 namespace freenorm::detail {
 

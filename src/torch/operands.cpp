@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "device/layout.h"
-#include "host/errors.h"
+#include "host/runtime/errors.h"
 
 namespace freenorm::detail {
 namespace {

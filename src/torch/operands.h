@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "host/validate.h"
+#include "host/validate/validate.h"
 
 namespace freenorm::detail {
 

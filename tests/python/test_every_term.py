@@ -1,6 +1,6 @@
 """cuBLASLt drops the last terms of some products whose depth it splits. Our products keep them.
 
-The inputs are zero but for those terms. See src/host/split_depth.h.
+The inputs are zero but for those terms. See src/host/runtime/split_depth.h.
 """
 
 import itertools

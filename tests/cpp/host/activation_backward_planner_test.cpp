@@ -1,6 +1,4 @@
 // The planner of linear_activation_backward, on real and imagined GPUs.
-#include "host/activation_backward_planner.h"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -8,8 +6,9 @@
 #include <vector>
 
 #include "../log_uniform.h"
-#include "host/errors.h"
-#include "host/norm_linear_planner.h"
+#include "host/activation_backward/planner.h"
+#include "host/norm_linear/planner.h"
+#include "host/runtime/errors.h"
 #include "imagined_devices.h"
 
 namespace freenorm::detail {

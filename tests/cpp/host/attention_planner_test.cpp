@@ -1,6 +1,4 @@
 // The attention planner lays out teams that can run, and says why where none can.
-#include "host/attention_planner.h"
-
 #include <gtest/gtest.h>
 
 #include <random>
@@ -10,6 +8,7 @@
 #include "attention/short_keys/shape.h"
 #include "attention_arguments.h"
 #include "attention_verdicts.h"
+#include "host/attention/planner.h"
 #include "imagined_devices.h"
 
 namespace freenorm::detail {

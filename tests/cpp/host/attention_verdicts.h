@@ -5,9 +5,9 @@
 
 #include <string>
 
-#include "host/attention_planner.h"
-#include "host/errors.h"
-#include "host/validate.h"
+#include "host/attention/planner.h"
+#include "host/runtime/errors.h"
+#include "host/validate/validate.h"
 #include "imagined_devices.h"
 #include "imagined_operands.h"
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "../log_uniform.h"
-#include "host/errors.h"
-#include "host/norm_linear_planner.h"
+#include "host/norm_linear/planner.h"
+#include "host/runtime/errors.h"
 #include "imagined_devices.h"
 
 namespace freenorm::detail {

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "host/device_facts.h"
+#include "host/runtime/device_facts.h"
 
 namespace freenorm::detail {
 

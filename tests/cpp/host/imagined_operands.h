@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "freenorm/views.h"
-#include "host/errors.h"
+#include "host/runtime/errors.h"
 
 namespace freenorm::detail {
 

@@ -1,14 +1,13 @@
 // The planner, on real and imagined GPUs.
-#include "host/linear_norm_planner.h"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <random>
 
 #include "../log_uniform.h"
-#include "host/cost_model.h"
-#include "host/errors.h"
+#include "host/linear_norm/planner.h"
+#include "host/planner/cost_model.h"
+#include "host/runtime/errors.h"
 #include "imagined_devices.h"
 #include "norm/row_gradient.h"
 #include "norm/sweep_shape.h"

@@ -7,7 +7,7 @@
 #include "../log_uniform.h"
 #include "attention_arguments.h"
 #include "attention_verdicts.h"
-#include "host/attention_planner.h"
+#include "host/attention/planner.h"
 #include "imagined_devices.h"
 
 namespace freenorm::detail {

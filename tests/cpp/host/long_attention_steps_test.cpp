@@ -1,6 +1,4 @@
 // The steps of the long-KV backward pass add up to the wanted gradients, and none is wasted.
-#include "host/long_attention_steps.h"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -10,6 +8,7 @@
 
 #include "attention_arguments.h"
 #include "attention_verdicts.h"
+#include "host/attention/long_backward_plan.h"
 #include "symbolic_memory.h"
 
 namespace freenorm::detail {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "device/linear_table.h"
-#include "host/problem.h"
-#include "host/validate.h"
+#include "host/gemm/problem.h"
+#include "host/validate/validate.h"
 #include "imagined_operands.h"
 
 namespace freenorm::detail {

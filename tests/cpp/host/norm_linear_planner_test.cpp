@@ -1,6 +1,4 @@
 // The planner of norm_linear, on real and imagined GPUs.
-#include "host/norm_linear_planner.h"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -8,7 +6,8 @@
 
 #include "../log_uniform.h"
 #include "device/linear_table.h"
-#include "host/errors.h"
+#include "host/norm_linear/planner.h"
+#include "host/runtime/errors.h"
 #include "imagined_devices.h"
 
 namespace freenorm::detail {

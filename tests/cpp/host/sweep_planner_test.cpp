@@ -1,10 +1,9 @@
 // The workspace of a sweep holds what its kernels write, and little more.
-#include "host/sweep_planner.h"
-
 #include <gtest/gtest.h>
 
 #include "../log_uniform.h"
 #include "backward_arguments.h"
+#include "host/normalize/planner.h"
 #include "imagined_devices.h"
 #include "norm/row_gradient.h"
 

@@ -3,8 +3,8 @@
 
 #include "backward_arguments.h"
 #include "device/linear_table.h"
-#include "host/problem.h"
-#include "host/validate.h"
+#include "host/gemm/problem.h"
+#include "host/validate/validate.h"
 
 namespace freenorm::detail {
 namespace {

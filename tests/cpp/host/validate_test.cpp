@@ -1,5 +1,5 @@
 // Invalid arguments are named, and awkward ones are kept from the fused kernels.
-#include "host/validate.h"
+#include "host/validate/validate.h"
 
 #include <gtest/gtest.h>
 
@@ -7,8 +7,8 @@
 #include <functional>
 #include <vector>
 
-#include "host/errors.h"
-#include "host/problem.h"
+#include "host/gemm/problem.h"
+#include "host/runtime/errors.h"
 #include "imagined_operands.h"
 
 namespace freenorm::detail {

@@ -6,7 +6,7 @@
 
 #include "../backward_after.h"
 #include "../when.h"
-#include "host/wide_attention.h"
+#include "host/attention/wide_stream.h"
 
 namespace freenorm::detail {
 namespace {

@@ -1,0 +1,127 @@
+// linear_activation_backward: validate, plan, launch.
+#include "freenorm/backward.h"
+
+#include <array>
+
+#include "device/layout.h"
+#include "gemm/epilogues/activation_backward_params.h"
+#include "gemm/unfused_activation_backward.h"
+#include "host/activation_backward/planner.h"
+#include "host/gemm/launch.h"
+#include "host/gemm/operation.h"
+#include "host/runtime/column_parts.h"
+#include "host/runtime/cublaslt.h"
+#include "host/runtime/cuda_check.h"
+
+namespace freenorm {
+namespace detail {
+namespace {
+
+// One valid call that has columns. The kernels see the activation's input, and with a gate the
+// factor that multiplies its result.
+class ActivationBackwardCall {
+ public:
+  ActivationBackwardCall(const LinearActivationBackwardArguments& arguments,
+                         const ActivationBackwardChoice& choice, Workspace workspace, Stream stream)
+      : down_(arguments.down),
+        activation_(arguments.activation),
+        input_(arguments.gate.value_or(arguments.up)),
+        factor_(arguments.gate ? arguments.up : Projection{}),
+        is_gated_(arguments.gate.has_value()),
+        choice_(choice),
+        workspace_(workspace),
+        sums_{sums_of(input_), sums_of(factor_)},
+        stream_(stream) {}
+
+  void run() {
+    if (choice_.fused) {
+      run_fused(*choice_.fused);
+    } else if (down_.grad_output.rows > 0) {
+      run_unfused();
+    }
+    check(launch_add_parts(sums_, choice_.parts, choice_.part_columns, stream_),
+          "launching the sums for the biases");
+  }
+
+ private:
+  ColumnSums sums_of(const Projection& projection) {
+    return take_column_sums(workspace_, projection.grad_bias, choice_.parts_bytes());
+  }
+
+  void run_fused(const GemmConfig& config) const {
+    const ConstMatrix weight = down_.weight.transposed();
+    const GemmLauncher launcher(weight.dtype == DType::kBFloat16
+                                    ? activation_backward_kernel_bf16(config.tile)
+                                    : activation_backward_kernel_fp16(config.tile));
+    const auto lower = [](const Projection& projection, const ColumnSums& sums) {
+      return ActivationOperand{tensor_map(projection.preactivation, kWarpRows),
+                               tensor_map(projection.grad, kWarpRows), sums.parts};
+    };
+    ActivationBackwardParams epilogue{
+        .input = lower(input_, sums_[0]),
+        .factor = is_gated_ ? lower(factor_, sums_[1]) : ActivationOperand{},
+        .part_columns = choice_.part_columns,
+        .activation = activation_,
+        .is_gated = is_gated_};
+    launcher.launch_gemm({.x = {&down_.grad_output, 1},
+                          .weights = {&weight, 1},
+                          .schedule = config.schedule,
+                          .epilogue_params = &epilogue,
+                          .steps = epilogue.steps(config.tile),
+                          .extra = Extra::kActivating},
+                         stream_);
+  }
+
+  void run_unfused() {
+    ConstMatrix product;
+    if (down_.weight.rows > 0) {
+      const Matrix& grad = is_gated_ ? factor_.grad : input_.grad;
+      require_suits_cublas("down.grad_output", down_.grad_output);
+      require_suits_cublas("up.grad", grad);
+      multiply(down_.grad_output, down_.weight.transposed(), {}, grad,
+               workspace_.take_workspace(choice_.scratch_bytes), stream_);
+      product = grad;
+    }
+    const auto lower = [&](const Projection& projection, const ColumnSums& sums) {
+      return UnfusedActivationBackwardParams::Operand{
+          projection.preactivation,
+          projection.grad,
+          {sums.parts, DType::kFloat32, choice_.parts, choice_.part_columns}};
+    };
+    check(launch_unfused_activation_backward({product, activation_, lower(input_, sums_[0]),
+                                              lower(factor_, sums_[1]), choice_.parts},
+                                             stream_),
+          "launching the activation's backward pass");
+  }
+
+  LinearGradient down_;
+  Activation activation_;
+  Projection input_;
+  Projection factor_;
+  bool is_gated_;
+  const ActivationBackwardChoice& choice_;
+  Carver workspace_;
+  std::array<ColumnSums, 2> sums_;  // Of the input, and of the factor.
+  Stream stream_;
+};
+
+void launch(const LinearActivationBackwardArguments& arguments,
+            const ActivationBackwardProblem& /*problem*/, const ActivationBackwardChoice& choice,
+            Workspace workspace, Stream stream) {
+  ActivationBackwardCall(arguments, choice, workspace, stream).run();
+}
+
+}  // namespace
+}  // namespace detail
+
+Status plan_linear_activation_backward(const LinearActivationBackwardArguments& arguments,
+                                       Plan& plan) {
+  return detail::plan_gemm_operation(arguments, plan);
+}
+
+Status linear_activation_backward(const LinearActivationBackwardArguments& arguments,
+                                  Workspace workspace, Stream stream) {
+  return detail::run_gemm_operation(arguments, workspace, stream, detail::launch);
+}
+
+}  // namespace freenorm

@@ -1,0 +1,66 @@
+// The candidates and their costs are those of a plain GEMM.
+#include "host/activation_backward/planner.h"
+
+#include <algorithm>
+
+#include "host/planner/cost_model.h"
+#include "host/runtime/workspace.h"
+
+namespace freenorm::detail {
+namespace {
+
+ActivationBackwardChoice fused(const GemmConfig& config) {
+  return {.plan = config.plan(Path::kOneTile),
+          .fused = config,
+          .parts = config.schedule.band_height * config.tile.consumer_warps(),
+          .part_columns = config.schedule.column_tiles * config.tile.columns};
+}
+
+// The streaming kernel takes one row for each part at a time.
+ActivationBackwardChoice unfused(const NormLinearProblem& gemm) {
+  constexpr std::int64_t kElementsInFlight = 1 << 21;
+  constexpr std::int64_t kMostParts = 4096;  // Any more would be slow to add.
+  if (gemm.empty()) {
+    return {};
+  }
+  const auto columns = round_up<std::int64_t>(gemm.n(), 8);
+  return {.plan = {},
+          .parts = static_cast<int>(
+              std::min({gemm.m, ceil_div(kElementsInFlight, columns), kMostParts})),
+          .part_columns = static_cast<int>(columns),
+          .scratch_bytes = cublas_scratch_bytes(gemm.m * columns)};
+}
+
+}  // namespace
+
+std::size_t ActivationBackwardChoice::parts_bytes() const {
+  return padded(std::int64_t{parts} * part_columns * 4);
+}
+
+ActivationBackwardChoice choose(const ActivationBackwardProblem& problem,
+                                const DeviceFacts& whole_device, const PlanRequest& request) {
+  const DeviceFacts device = as_requested(whole_device, request);
+  const NormLinearProblem& gemm = problem.gemm;
+  const auto completed = [&](ActivationBackwardChoice choice, const char* reason) {
+    choice.plan.workspace_bytes =
+        problem.bias_gradients * choice.parts_bytes() + choice.scratch_bytes;
+    choice.plan.reason = reason;
+    choice.plan.operation = Operation::kLinearActivationBackward;
+    return choice;
+  };
+  if (const char* reason = reason_not_to_fuse(request, device, gemm.empty(), gemm.obstacle)) {
+    return completed(unfused(gemm), reason);
+  }
+  Contest<GemmConfig> contest(request);
+  for (const GemmConfig& config : lazy_candidates(gemm.m, gemm, device)) {
+    if (can_gate(config.tile)) {
+      contest.enter(config, config.plan(Path::kOneTile), plain_microseconds(gemm.m, gemm, config));
+    }
+  }
+  const Verdict verdict =
+      judge(request, contest.microseconds(), microseconds_to_beat_cublas(gemm, device));
+  const auto& winner = contest.winner();
+  return completed(verdict.fuses && winner ? fused(winner->config) : unfused(gemm), verdict.reason);
+}
+
+}  // namespace freenorm::detail

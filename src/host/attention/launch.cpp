@@ -1,0 +1,92 @@
+// From a call's inputs and norms to the parameters of the attention kernels.
+#include "host/attention/launch.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "host/runtime/cuda_check.h"
+
+namespace freenorm::detail {
+namespace {
+
+AttentionParams block_params(const AttentionInputs& inputs, const AttentionNorms& norms,
+                             Transport transport, void* mailboxes) {
+  const auto columns = static_cast<int>(inputs.q.heads * inputs.q.head_size);
+  return {.q = head_map(inputs.q),
+          .k = head_map(inputs.k),
+          .v = head_map(inputs.v),
+          .exchange = {transport, columns, mailboxes},
+          .pre_norm = lower(norms.pre_norm.value_or(Norm{})),
+          .post_norm = lower(norms.post_norm.value_or(Norm{})),
+          .heads = static_cast<int>(inputs.q.heads),
+          .columns = static_cast<float>(columns),
+          .scale = inputs.scale.value_or(1 / std::sqrt(static_cast<float>(inputs.q.head_size))),
+          .activation = inputs.activation,
+          .options = options_of(norms)};
+}
+
+int band_side(std::int64_t side) {
+  return side == Window::kUnbounded
+             ? Band::kUnbounded
+             : static_cast<int>(std::min<std::int64_t>(side, Band::kUnbounded));
+}
+
+}  // namespace
+
+BlockOptions options_of(const AttentionNorms& norms) {
+  const Norm pre_norm = norms.pre_norm.value_or(Norm{});
+  return {.has_pre_norm = norms.pre_norm.has_value(),
+          .subtracts_mean = pre_norm.kind == NormKind::kLayer,
+          .has_pre_affine = pre_norm.weight || pre_norm.bias,
+          .has_post_norm = norms.post_norm.has_value(),
+          .has_post_gain = norms.post_norm && norms.post_norm->weight,
+          .inner_residual = norms.inner_residual,
+          .outer_residual = norms.outer_residual};
+}
+
+CUtensorMap head_map(const std::optional<ConstHeads>& view) {
+  return view && view->batch > 0 && view->tokens > 0 ? tensor_map(*view, kBoxEdge) : CUtensorMap{};
+}
+
+ShortKeysParams short_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,
+                                  const AttentionConfig& config, void* mailboxes) {
+  return {block_params(inputs, norms, config.transport, mailboxes), config.schedule};
+}
+
+LongKeysParams long_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,
+                                const AttentionConfig& config, void* mailboxes) {
+  const Sequences queries = queries_of(inputs);
+  const Sequences keys = keys_of(inputs);
+  AttentionInputs seen = inputs;
+  seen.q = by_sequence(inputs.q, queries);
+  // With no keys at all, the forward kernel loads rows before the first, which any map will give.
+  seen.k = keys.rows > 0 ? by_sequence(inputs.k, keys) : seen.q;
+  seen.v = keys.rows > 0 ? by_sequence(inputs.v, keys) : seen.q;
+  return {block_params(seen, norms, config.transport, mailboxes),
+          queries,
+          keys,
+          config.jobs,
+          nullptr,
+          {band_side(inputs.window.left), band_side(inputs.window.right)},
+          static_cast<int>(config.transport == Transport::kNone ? 1 : inputs.q.heads),
+          static_cast<int>(inputs.q.heads / inputs.k.heads),
+          static_cast<int>(inputs.q.batch * inputs.q.tokens)};
+}
+
+LongKeysKind kind_of(const AttentionInputs& inputs) {
+  return {inputs.q.dtype, static_cast<int>(inputs.q.head_size), inputs.softmax};
+}
+
+void clear(Workspace memory, Stream stream) {
+  check(cudaMemsetAsync(memory.data, 0, memory.bytes, stream), "clearing the workspace");
+}
+
+void AttentionLauncher::launch_attention(const AttentionConfig& config, void* params,
+                                         void* pass_params, Stream stream) const {
+  std::array<void*, 2> arguments{params, pass_params};
+  launch(config.plan.ctas, config.plan.cluster_size, launch_mode_for(config.transport),
+         arguments.data(), stream);
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,50 @@
+// Lowers what all the attention kernels have in common, and launches any of them.
+#pragma once
+
+#include <optional>
+
+#include "attention/long_keys/params.h"
+#include "attention/short_keys/params.h"
+#include "host/attention/planner.h"
+#include "host/runtime/launch.h"
+
+namespace freenorm::detail {
+
+inline constexpr AttentionNorms kNothingAround{std::nullopt, std::nullopt, false, false};
+
+BlockOptions options_of(const AttentionNorms& norms);
+
+// A tensor that is absent or empty gets a blank map, which no kernel uses.
+CUtensorMap head_map(const std::optional<ConstHeads>& view);
+
+// As the long-KV kernels see a tensor. See Span.
+template <class Void>
+BasicHeads<Void> by_sequence(BasicHeads<Void> view, const Sequences& sequences) {
+  if (sequences.is_packed()) {
+    view.batch = view.tokens;
+    view.batch_stride = view.token_stride;
+  }
+  return view;
+}
+
+ShortKeysParams short_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,
+                                  const AttentionConfig& config, void* mailboxes);
+
+// Leaves the queue to the caller.
+LongKeysParams long_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,
+                                const AttentionConfig& config, void* mailboxes);
+
+LongKeysKind kind_of(const AttentionInputs& inputs);
+
+void clear(Workspace memory, Stream stream);
+
+class AttentionLauncher : public Launcher {
+ public:
+  explicit AttentionLauncher(const AttentionKernel& kernel)
+      : Launcher(kernel.function, kernel.threads, kernel.shared_bytes) {}
+
+  void launch_attention(const AttentionConfig& config, void* params, void* pass_params,
+                        Stream stream) const;
+};
+
+}  // namespace freenorm::detail

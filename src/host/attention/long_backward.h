@@ -1,0 +1,13 @@
+// The backward pass of attention, where the planner has chosen the long-KV kernel.
+#pragma once
+
+#include "host/attention/long_backward_plan.h"
+#include "host/attention/planner.h"
+
+namespace freenorm::detail {
+
+void launch_long_backward(const FlashNormAttentionBackwardArguments& arguments,
+                          const AttentionConfig& config, const LongBackwardSteps& steps,
+                          Stream stream);
+
+}  // namespace freenorm::detail

@@ -1,0 +1,58 @@
+// The steps of the long-KV backward pass, and the temporaries between them. Pure, with no GPU
+// involved.
+//
+//   n      = pre_norm(q)
+//   grad_z = the post-norm's backward pass over grad_output
+//   grad_n = grad_z, or zero without the inner residual
+//   grad_n += the attention's part, which comes with grad_k and grad_v
+//   grad_q = the pre-norm's backward pass over grad_n, plus grad_output
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "freenorm/attention_backward.h"
+#include "host/normalize/planner.h"
+
+namespace freenorm::detail {
+
+// `sum = a + b`, where b may be absent, with null data.
+struct HeadSum {
+  Heads sum;
+  ConstHeads a;
+  ConstHeads b = {};
+};
+
+struct NormStep {
+  NormalizeBackwardArguments arguments;
+  SweepConfig config;
+  Workspace workspace;
+};
+
+// In the order in which they run. Those that no wanted gradient needs are absent.
+struct LongBackwardSteps {
+  std::vector<HeadSum> copies;  // Of tensors that the norms cannot take as matrices, and to grad_n.
+  std::optional<NormalizeArguments> pre_norm;
+  std::optional<NormStep> post_norm_backward;
+  std::optional<float*> dots;
+  Workspace zeroed;  // The queue, any progress, and grad_n if nothing else starts it.
+
+  struct Attention {
+    ConstHeads n;
+    ConstHeads grad_z;
+    std::optional<Matrix> grad_n;  // With its spare rows.
+    int* queue;
+    int* progress;
+  };
+  std::optional<Attention> attention;
+
+  std::optional<NormStep> pre_norm_backward;
+  std::optional<HeadSum> to_grad_q;
+  std::size_t workspace_bytes = 0;
+};
+
+// The workspace may be null, to find its size.
+LongBackwardSteps long_backward_steps(const FlashNormAttentionBackwardArguments& arguments,
+                                      const DeviceFacts& device, void* workspace);
+
+}  // namespace freenorm::detail

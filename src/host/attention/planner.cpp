@@ -1,0 +1,247 @@
+// What the attention kernels take, which of them runs, and how many teams work in what way.
+#include "host/attention/planner.h"
+
+#include <algorithm>
+
+#include "attention/short_keys/shape.h"
+#include "device/layout.h"
+#include "host/attention/long_backward_plan.h"
+#include "host/planner/planning.h"
+#include "host/runtime/errors.h"
+#include "host/runtime/workspace.h"
+
+namespace freenorm::detail {
+namespace {
+
+// Measured on an H200.
+struct PassCosts {
+  int gap;                 // What starting a sequence costs, in rows.
+  double global_slowdown;  // Of each team, if it exchanges through global memory.
+};
+
+constexpr PassCosts kForward{64, 1.05};
+constexpr PassCosts kSavingForward{64, 1.2};  // Its messages queue behind twice the stores.
+constexpr PassCosts kBackward{96, 1.05};
+constexpr PassCosts kLongForward{0, 1.02};
+
+template <class... Parts>
+void require_supported(bool condition, const Parts&... parts) {
+  if (!condition) {
+    fail(StatusCode::kUnsupported, parts...);
+  }
+}
+
+template <class View>
+void require_readable(const char* name, const std::optional<View>& view) {
+  require_supported(!view || suits_tensor_map(*view), name,
+                    " is misaligned or too spread out; the attention kernel needs an address and "
+                    "strides that are multiples of 16 bytes, and strides below 2^40");
+}
+
+void require_kernel(const AttentionInputs& inputs, const DeviceFacts& device) {
+  const ConstHeads& q = inputs.q;
+  require_supported(device.is_hopper(), "the attention kernel needs a Hopper GPU");
+  require_supported(q.head_size == kSmallHead || q.head_size == kLargeHead, "the head size is ",
+                    q.head_size, "; the attention kernel needs 64 or 128");
+  require_supported(q.heads > 0, "there are 0 heads; the attention kernel needs at least 1");
+  require_readable("q", std::optional(q));
+  require_readable("k", std::optional(inputs.k));
+  require_readable("v", std::optional(inputs.v));
+}
+
+// So that the long-KV kernels can count in 32 bits.
+void require_countable(const char* name, const ConstHeads& view, const Sequences& sequences) {
+  require_supported(view.tokens <= kMaxLength, name, " has ", view.tokens,
+                    " tokens in a row; the long-KV kernel takes at most ", kMaxLength);
+  const std::int64_t tokens = std::max<std::int64_t>(view.batch * view.tokens, view.head_size);
+  require_supported((tokens + sequences.count) * view.heads <= kMaxExtent, name,
+                    " has too many tokens and sequences; counted once for each head, the long-KV "
+                    "kernel takes at most ",
+                    kMaxExtent);
+}
+
+// Keeping K and V in place is the faster order wherever it is possible.
+bool takes_short_keys(const AttentionInputs& inputs, const PlanRequest& request) {
+  const ConstHeads& k = inputs.k;
+  const bool fits = k.head_size == kHeadSize && 1 <= k.tokens && k.tokens <= kMaxKeys &&
+                    k.heads == inputs.q.heads && k.heads <= kMaxHeads && !inputs.k_offsets &&
+                    !inputs.softmax && inputs.window.left == Window::kUnbounded &&
+                    inputs.window.right == Window::kUnbounded;
+  if (fits && request.tile_rows != kJobRows) {
+    return true;
+  }
+  require_countable("q", inputs.q, queries_of(inputs));
+  require_countable("k", k, keys_of(inputs));
+  return false;
+}
+
+Sequences sequences_of(const ConstHeads& view, const std::optional<Offsets>& offsets) {
+  static constexpr std::int64_t kUnread = 0;  // A plan's offsets may be null, and are still packed.
+  const void* stand_in = offsets ? &kUnread : nullptr;
+  return {.offsets = offsets && offsets->data != nullptr ? offsets->data : stand_in,
+          .has_wide_offsets = offsets && offsets->type == IndexType::kInt64,
+          .count = static_cast<int>(offsets ? offsets->size - 1 : view.batch),
+          .rows = static_cast<int>(view.tokens)};
+}
+
+// No more tiles, or tiles' worth of padding, can be in one head.
+std::int64_t most_tiles(const AttentionInputs& inputs, int tile_rows) {
+  const ConstHeads& q = inputs.q;
+  const std::int64_t tiles = q.batch * ceil_div<std::int64_t>(q.tokens, tile_rows);
+  return inputs.q_offsets ? std::min(tiles + inputs.q_offsets->size - 1, q.tokens) : tiles;
+}
+
+[[noreturn]] void refuse(const AttentionInputs& inputs, const DeviceFacts& device) {
+  fail(StatusCode::kUnsupported, "no attention kernel for ", inputs.q.heads, " heads on ",
+       device.sm_count, " SMs matches the request");
+}
+
+const char* reason_for(const PlanRequest& request, const AttentionNorms& norms, bool is_long) {
+  if (request.path != Path::kFastest) {
+    return "it was requested";
+  }
+  return is_long && (norms.pre_norm || norms.post_norm)
+             ? "the kernel takes this shape; the backward pass runs the norms as streaming kernels"
+             : "the kernel takes this shape";
+}
+
+// For any kernel but the long-KV backward. In the long-KV forward, only heads that exchange are
+// teams.
+AttentionConfig choose_teams(const AttentionInputs& inputs, const AttentionNorms& norms,
+                             const PlanRequest& request, PassCosts costs, bool is_long,
+                             const DeviceFacts& device) {
+  const auto heads = static_cast<int>(inputs.q.heads);
+  const bool exchanges = heads > 1 && (norms.pre_norm || norms.post_norm);
+  const int team_size = is_long && !exchanges ? 1 : heads;
+  const int tile_rows = is_long ? kJobRows : kTileRows;
+  const int mailbox_rows = kForwardMessages * (is_long ? kJobRows : kAttentionRows);
+
+  Contest<AttentionConfig> contest(request);
+  const auto enter = [&](Path path, Transport transport, int resident_teams, double slowdown) {
+    if (resident_teams == 0) {
+      return;
+    }
+    const auto teams = static_cast<int>(
+        std::min<std::int64_t>(resident_teams, most_tiles(inputs, tile_rows) * heads / team_size));
+    const std::int64_t mailboxes = transport == Transport::kGlobal ? teams * heads : 0;
+    const Plan plan{.path = path,
+                    .tile_rows = tile_rows,
+                    .tile_columns = static_cast<int>(inputs.q.head_size),
+                    .cluster_size = transport == Transport::kCluster ? heads : 1,
+                    .ctas = teams * team_size,
+                    .workspace_bytes = padded(mailboxes * mailbox_bytes(mailbox_rows)),
+                    .reason = reason_for(request, norms, is_long),
+                    .operation = Operation::kAttention,
+                    .has_long_keys = is_long};
+    contest.enter({{queries_of(inputs), teams, costs.gap}, transport, plan, plan.workspace_bytes},
+                  plan, slowdown / std::max(teams, 1));
+  };
+  if (exchanges) {
+    enter(Path::kCluster, Transport::kCluster,
+          heads <= kMaxClusterSize ? device.resident_clusters[heads] : 0, 1);
+    enter(Path::kGlobal, Transport::kGlobal,
+          device.launches_cooperatively ? device.sm_count / heads : 0, costs.global_slowdown);
+  } else {
+    enter(Path::kOneTile, Transport::kNone, std::max(device.sm_count / team_size, 1), 1);
+  }
+  const auto& winner = contest.winner();
+  if (!winner) {
+    refuse(inputs, device);
+  }
+  return winner->config;
+}
+
+// See JobQueue.
+void add_queue(AttentionConfig& config, const AttentionInputs& inputs) {
+  const bool has_teams = config.transport != Transport::kNone;
+  config.jobs = {queries_of(inputs), has_teams ? 1 : static_cast<int>(inputs.q.heads)};
+  const std::int64_t relays = has_teams ? config.schedule.teams + config.jobs.capacity() : 0;
+  config.queue_bytes = padded((1 + relays) * std::int64_t{sizeof(int)});
+  config.plan.workspace_bytes += config.queue_bytes;
+}
+
+AttentionConfig short_backward_config(const FlashNormAttentionBackwardArguments& arguments,
+                                      const DeviceFacts& device) {
+  AttentionConfig config =
+      choose_teams(arguments.inputs, arguments.norms, arguments.request, kBackward, false, device);
+  const std::int64_t bytes_per_cta_float =
+      std::int64_t{config.plan.ctas} * std::int64_t{sizeof(float)};
+  config.key_parts_bytes = padded(bytes_per_cta_float * kKeyPartsPerCta * kKeyPartElements);
+  config.parameter_parts_bytes = padded(bytes_per_cta_float * kWarpsPerGroup * kHeadSize);
+  config.plan.workspace_bytes +=
+      config.key_parts_bytes * count_present(arguments.gradients.k, arguments.gradients.v) +
+      config.parameter_parts_bytes * count_present(arguments.grad_pre_norm_weight,
+                                                   arguments.grad_pre_norm_bias,
+                                                   arguments.grad_post_norm_weight);
+  config.plan.operation = Operation::kAttentionBackward;
+  return config;
+}
+
+// It exchanges nothing, so it can follow a forward pass that was asked for any transport.
+AttentionConfig long_backward_config(const FlashNormAttentionBackwardArguments& arguments,
+                                     const DeviceFacts& device, const DeviceFacts& actual_device) {
+  const Plan plan{
+      .path = Path::kOneTile,
+      .tile_rows = kJobRows,
+      .tile_columns = static_cast<int>(arguments.inputs.q.head_size),
+      .cluster_size = 1,
+      .ctas = device.sm_count,
+      .workspace_bytes = long_backward_steps(arguments, actual_device, nullptr).workspace_bytes,
+      .reason = reason_for(arguments.request, arguments.norms, true),
+      .operation = Operation::kAttentionBackward,
+      .has_long_keys = true};
+  PlanRequest request = arguments.request;
+  request.cluster_size = 0;
+  if (request.path > Path::kGlobal || !has_requested_shape(plan, request)) {
+    refuse(arguments.inputs, device);
+  }
+  return {.plan = plan, .jobs = backward_jobs(arguments.inputs)};
+}
+
+}  // namespace
+
+Sequences queries_of(const AttentionInputs& inputs) {
+  return sequences_of(inputs.q, inputs.q_offsets);
+}
+
+Sequences keys_of(const AttentionInputs& inputs) {
+  return sequences_of(inputs.k, inputs.k_offsets);
+}
+
+JobList backward_jobs(const AttentionInputs& inputs) {
+  return {keys_of(inputs), static_cast<int>(inputs.k.heads)};
+}
+
+AttentionConfig attention_config(const FlashNormAttentionArguments& arguments,
+                                 const DeviceFacts& device) {
+  const DeviceFacts seen = as_requested(device, arguments.request);
+  require_kernel(arguments.inputs, seen);
+  require_readable("output", std::optional(arguments.output));
+  require_readable("normalized", arguments.normalized);
+  require_readable("attended", arguments.attended);
+  const bool is_long = !takes_short_keys(arguments.inputs, arguments.request);
+  const PassCosts& short_costs = arguments.normalized ? kSavingForward : kForward;
+  AttentionConfig config = choose_teams(arguments.inputs, arguments.norms, arguments.request,
+                                        is_long ? kLongForward : short_costs, is_long, seen);
+  if (is_long) {
+    add_queue(config, arguments.inputs);
+  }
+  return config;
+}
+
+AttentionConfig attention_config(const FlashNormAttentionBackwardArguments& arguments,
+                                 const DeviceFacts& device) {
+  const DeviceFacts seen = as_requested(device, arguments.request);
+  require_kernel(arguments.inputs, seen);
+  require_readable("grad_output", std::optional(arguments.grad_output));
+  require_readable("normalized", arguments.normalized);
+  require_readable("attended", arguments.attended);
+  require_readable("gradients.q", arguments.gradients.q);
+  require_readable("gradients.k", arguments.gradients.k);
+  require_readable("gradients.v", arguments.gradients.v);
+  return takes_short_keys(arguments.inputs, arguments.request)
+             ? short_backward_config(arguments, seen)
+             : long_backward_config(arguments, seen, device);
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,35 @@
+// Lays out the attention kernels. Pure, with no GPU involved.
+#pragma once
+
+#include "attention/long_keys/job_list.h"
+#include "attention/short_keys/schedule.h"
+#include "freenorm/attention_backward.h"
+#include "host/runtime/device_facts.h"
+#include "norm/mailbox.h"
+
+namespace freenorm::detail {
+
+// The workspace holds any mailboxes, and then the long-KV forward kernel's queue, or the short-KV
+// backward kernel's parts of each wanted gradient. For the rest, see LongBackwardSteps.
+struct AttentionConfig {
+  AttentionSchedule schedule = {};  // A short-KV kernel's. It has no teams if nothing is written.
+  Transport transport = Transport::kNone;
+  Plan plan = {};
+  std::size_t mailbox_bytes = 0;
+  std::size_t key_parts_bytes = 0;  // This and the next are for one gradient.
+  std::size_t parameter_parts_bytes = 0;
+  JobList jobs = {};  // A long-KV kernel's.
+  std::size_t queue_bytes = 0;
+};
+
+Sequences queries_of(const AttentionInputs& inputs);
+Sequences keys_of(const AttentionInputs& inputs);
+JobList backward_jobs(const AttentionInputs& inputs);
+
+// Throws kUnsupported if no kernel can take the call.
+AttentionConfig attention_config(const FlashNormAttentionArguments& arguments,
+                                 const DeviceFacts& device);
+AttentionConfig attention_config(const FlashNormAttentionBackwardArguments& arguments,
+                                 const DeviceFacts& device);
+
+}  // namespace freenorm::detail

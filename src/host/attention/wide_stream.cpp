@@ -1,0 +1,180 @@
+// A plain GDPA between two passes, in each direction.
+#include "host/attention/wide_stream.h"
+
+#include "attention/wide_stream/passes.h"
+#include "host/attention/launch.h"
+#include "host/runtime/column_parts.h"
+#include "host/runtime/cuda_check.h"
+#include "host/validate/checker.h"
+
+namespace freenorm::detail {
+namespace {
+
+constexpr const char* kReason = "the norms and the residuals of an fp32 stream are separate passes";
+
+void require_ok(const Status& status) {
+  if (!status.ok()) {
+    fail(status.code, status.message);
+  }
+}
+
+// What the two directions share. Its temporaries come first in the workspace, and GDPA's last.
+class WideCall {
+ public:
+  WideCall(const AttentionInputs& inputs, const AttentionNorms& norms, Workspace workspace)
+      : inputs_(inputs),
+        parts_(workspace),
+        params_{.q = as_matrix(inputs.q),
+                .sequences = queries_of(inputs),
+                .pre_norm = lower(norms.pre_norm.value_or(Norm{})),
+                .post_norm = lower(norms.post_norm.value_or(Norm{})),
+                .options = options_of(norms)},
+        shape_(SweepShape::of(params_.q.rows, params_.q.columns, true,
+                              current_device_facts().sm_count)),
+        queries_(temporary()) {
+    if (shape_.segments > 1) {
+      fail(StatusCode::kUnsupported, "a token has ", params_.q.columns,
+           " values; the passes over an", " fp32 stream take at most ",
+           kMaxTeam * SweepShape::thread_columns(true));
+    }
+    inputs_.q = queries_;
+  }
+
+ protected:
+  // Like q, in the dtype of the keys.
+  Heads temporary() {
+    const ConstHeads& q = inputs_.q;
+    void* data = parts_.take(padded(params_.q.rows * params_.q.columns * size_of(inputs_.k.dtype)));
+    return {data, inputs_.k.dtype, q.batch, q.tokens, q.heads, q.head_size};
+  }
+
+  ColumnSums column_sums(const std::optional<Vector>& totals) {
+    return take_column_sums(parts_, totals, padded(shape_.parts_bytes()));
+  }
+
+  void run_pass(WidePass pass, const Heads& result, Stream stream, const ColumnSums& gain = {},
+                const ColumnSums& bias = {}) {
+    params_.result = as_matrix(result);
+    params_.gain_sums = gain;
+    params_.bias_sums = bias;
+    check(launch_wide_pass(pass, params_, shape_, stream), "launching a pass over the stream");
+  }
+
+  AttentionInputs inputs_;  // GDPA's.
+  Carver parts_;
+  WidePassParams params_;
+  SweepShape shape_;
+  Heads queries_;
+};
+
+class Forward : WideCall {
+ public:
+  Forward(const FlashNormAttentionArguments& arguments, Workspace workspace)
+      : WideCall(arguments.inputs, arguments.norms, workspace),
+        output_(arguments.output),
+        gdpa_{inputs_, arguments.attended ? *arguments.attended : temporary(), arguments.request,
+              arguments.log_sums} {
+    params_.attended = as_matrix(gdpa_.output);
+  }
+
+  [[nodiscard]] Plan plan() const {
+    Plan plan;
+    require_ok(plan_gdpa(gdpa_, plan));
+    plan.workspace_bytes += parts_.used();
+    plan.reason = kReason;
+    return plan;
+  }
+
+  void run(std::size_t workspace_bytes, Stream stream) {
+    run_pass(WidePass::kQueries, queries_, stream);
+    require_ok(gdpa(gdpa_, parts_.take_workspace(workspace_bytes - parts_.used()), stream));
+    run_pass(WidePass::kOutput, output_, stream);
+  }
+
+ private:
+  Heads output_;
+  GdpaArguments gdpa_;
+};
+
+class Backward : WideCall {
+ public:
+  Backward(const FlashNormAttentionBackwardArguments& arguments, Workspace workspace)
+      : WideCall(arguments.inputs, arguments.norms, workspace),
+        grad_q_(arguments.gradients.q.value_or(Heads{})),
+        grad_attended_(temporary()),
+        pre_gain_(column_sums(arguments.grad_pre_norm_weight)),
+        pre_bias_(column_sums(arguments.grad_pre_norm_bias)),
+        post_gain_(column_sums(arguments.grad_post_norm_weight)),
+        gdpa_{.inputs = inputs_,
+              .grad_output = grad_attended_,
+              .gradients = {std::nullopt, arguments.gradients.k, arguments.gradients.v},
+              .request = arguments.request,
+              .attended = inputs_.softmax ? arguments.attended : std::nullopt,
+              .log_sums = arguments.log_sums,
+              .deterministic = arguments.deterministic} {
+    require(arguments.attended.has_value(), "attended is absent; expected it, as q is fp32");
+    params_.attended = as_matrix(*arguments.attended);
+    params_.grad_output = as_matrix(arguments.grad_output);
+    params_.queries = as_matrix(queries_);
+    if (arguments.gradients.q || pre_gain_.wanted() || pre_bias_.wanted()) {
+      params_.grad_queries = as_matrix(gdpa_.gradients.q.emplace(temporary()));
+    }
+  }
+
+  [[nodiscard]] Plan plan() const {
+    Plan plan;
+    require_ok(plan_gdpa_backward(gdpa_, plan));
+    plan.workspace_bytes += parts_.used();
+    plan.reason = kReason;
+    return plan;
+  }
+
+  void run(std::size_t workspace_bytes, Stream stream) {
+    run_pass(WidePass::kGradAttended, grad_attended_, stream, post_gain_);
+    require_ok(
+        gdpa_backward(gdpa_, parts_.take_workspace(workspace_bytes - parts_.used()), stream));
+    if (gdpa_.gradients.q) {
+      run_pass(WidePass::kGradQ, grad_q_, stream, pre_gain_, pre_bias_);
+    }
+  }
+
+ private:
+  Heads grad_q_;
+  Heads grad_attended_;
+  ColumnSums pre_gain_;
+  ColumnSums pre_bias_;
+  ColumnSums post_gain_;
+  GdpaBackwardArguments gdpa_;
+};
+
+template <class Call, class Arguments>
+Status run(const Arguments& arguments, Workspace workspace, Stream stream) {
+  return status_of([&] {
+    Call call(arguments, workspace);
+    validate(workspace, call.plan().workspace_bytes);
+    call.run(workspace.bytes, stream);
+  });
+}
+
+}  // namespace
+
+Status plan_wide_attention(const FlashNormAttentionArguments& arguments, Plan& plan) {
+  return status_of([&] { plan = Forward(arguments, {}).plan(); });
+}
+
+Status wide_attention(const FlashNormAttentionArguments& arguments, Workspace workspace,
+                      Stream stream) {
+  return run<Forward>(arguments, workspace, stream);
+}
+
+Status plan_wide_attention_backward(const FlashNormAttentionBackwardArguments& arguments,
+                                    Plan& plan) {
+  return status_of([&] { plan = Backward(arguments, {}).plan(); });
+}
+
+Status wide_attention_backward(const FlashNormAttentionBackwardArguments& arguments,
+                               Workspace workspace, Stream stream) {
+  return run<Backward>(arguments, workspace, stream);
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,34 @@
+// Lowers the operands of any fused GEMM, and launches it.
+#pragma once
+
+#include <span>
+
+#include "gemm/gemm_params.h"
+#include "host/runtime/launch.h"
+
+namespace freenorm::detail {
+
+struct GemmLaunch {
+  std::span<const ConstMatrix> x;  // One, or one for each weight if the kernel sums the linears.
+  std::span<const ConstMatrix> weights;  // Up to kMaxLinears, all in one layout.
+  TileSchedule schedule;
+  void* epilogue_params;
+  int steps;
+  Extra extra;
+  bool follows_fold = false;  // Which leaves DRAM idle for a few microseconds.
+  LaunchMode mode = LaunchMode::kEarly;
+  bool pairs_linears = false;
+};
+
+class GemmLauncher : public Launcher {
+ public:
+  explicit GemmLauncher(const GemmKernel& kernel)
+      : Launcher(kernel.function, kernel.tile.threads(), kernel.shared_bytes), kernel_(kernel) {}
+
+  void launch_gemm(const GemmLaunch& gemm, Stream stream) const;
+
+ private:
+  GemmKernel kernel_;
+};
+
+}  // namespace freenorm::detail

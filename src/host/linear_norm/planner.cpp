@@ -1,0 +1,117 @@
+// Lists the candidates, costs them, and takes the cheapest.
+#include "host/linear_norm/planner.h"
+
+#include "host/normalize/planner.h"
+#include "host/planner/cost_model.h"
+#include "host/runtime/workspace.h"
+
+namespace freenorm::detail {
+namespace {
+
+Path path_of(Transport transport) {
+  switch (transport) {
+    case Transport::kNone:
+      return Path::kOneTile;
+    case Transport::kCluster:
+      return Path::kCluster;
+    case Transport::kGlobal:
+      break;
+  }
+  return Path::kGlobal;
+}
+
+Operation operation_of(const Problem& problem) {
+  return problem.is_backward ? Operation::kLinearNormBackward : Operation::kForward;
+}
+
+Choice unfused(const Problem& problem, const char* reason) {
+  const UnfusedConfig config = unfused_config(problem);
+  return {
+      {.workspace_bytes = config.product_bytes + config.scratch_bytes + config.segment_sums_bytes,
+       .reason = reason,
+       .operation = operation_of(problem)},
+      {}};
+}
+
+Plan plan_of(const Problem& problem, const FusedConfig& config) {
+  Plan plan = config.plan(path_of(config.transport));
+  plan.operation = operation_of(problem);
+  if (config.transport == Transport::kGlobal) {
+    plan.workspace_bytes = static_cast<std::size_t>(plan.ctas) * mailbox_bytes(config.tile.rows);
+  }
+  plan.workspace_bytes += normalized_bytes(problem);
+  return plan;
+}
+
+}  // namespace
+
+std::vector<FusedConfig> fused_candidates(const Problem& problem, const DeviceFacts& device) {
+  std::vector<FusedConfig> candidates;
+  for (const TileShape tile : kTileShapes) {
+    const auto row_tiles = static_cast<int>(ceil_div<std::int64_t>(problem.m, tile.rows));
+    const auto column_tiles = static_cast<int>(ceil_div<std::int64_t>(problem.n, tile.columns));
+    if (is_too_thin(tile, problem.n)) {
+      continue;
+    }
+    const auto consider = [&](Transport transport, int cluster_size, ClusterAxis axis) {
+      if (const auto schedule = with_band_height(
+              {row_tiles, column_tiles, 0, column_tiles, cluster_size, axis}, device)) {
+        candidates.push_back({{tile, *schedule}, transport});
+      }
+    };
+    const bool fits_mailbox =
+        !(problem.is_backward && problem.has_gain) || fits_mailbox_and_gain(tile);
+    if (1 < column_tiles && column_tiles <= kMaxClusterSize && fits_mailbox) {
+      consider(Transport::kCluster, column_tiles, ClusterAxis::kColumns);
+    }
+    if (column_tiles == 1 || device.launches_cooperatively) {
+      const Transport transport = column_tiles == 1 ? Transport::kNone : Transport::kGlobal;
+      consider(transport, 1, ClusterAxis::kRows);
+      consider(transport, 2, ClusterAxis::kRows);
+    }
+  }
+  return candidates;
+}
+
+UnfusedConfig unfused_config(const Problem& problem) {
+  if (problem.empty()) {
+    return {};
+  }
+  const auto columns = round_up<std::int64_t>(problem.n, 8);
+  const std::int64_t rows = slab_rows(problem.m, columns * 4);
+  const SweepShape most_segments = SweepShape::of(rows, problem.n, false, 1);
+  return {rows, padded(rows * columns * 4), cublas_scratch_bytes(rows * columns),
+          problem.is_backward ? segment_sums_bytes(rows, most_segments) : 0};
+}
+
+std::size_t normalized_bytes(const Problem& problem) {
+  const bool has_use = problem.has_wide_output && !problem.keeps_normalized;
+  return has_use ? padded(problem.m * problem.n * 2) : 0;
+}
+
+Choice choose(const Problem& problem, const DeviceFacts& whole_device, const PlanRequest& request) {
+  const DeviceFacts device = as_requested(whole_device, request);
+  if (const char* reason = reason_not_to_fuse(request, device, problem.empty(), problem.obstacle)) {
+    return unfused(problem, reason);
+  }
+  const std::vector<FusedConfig> candidates = fused_candidates(problem, device);
+  if (candidates.empty()) {
+    return unfused(problem,
+                   cannot_fuse(request, "a row needs more CTAs than the GPU can run together"));
+  }
+  Contest<FusedConfig> contest(request);
+  for (const FusedConfig& config : candidates) {
+    contest.enter(config, plan_of(problem, config), fused_microseconds(problem, config));
+  }
+  const Verdict verdict =
+      judge(request, contest.microseconds(), microseconds_to_beat_cublas(problem, device));
+  const auto& winner = contest.winner();
+  if (!verdict.fuses || !winner) {
+    return unfused(problem, verdict.reason);
+  }
+  Choice choice{winner->plan, winner->config};
+  choice.plan.reason = verdict.reason;
+  return choice;
+}
+
+}  // namespace freenorm::detail

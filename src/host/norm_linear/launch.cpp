@@ -1,0 +1,297 @@
+// The kernels of each of norm_linear's paths, and their parameters.
+#include "host/norm_linear/launch.h"
+
+#include <algorithm>
+#include <array>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "decode/decode_params.h"
+#include "device/layout.h"
+#include "gemm/epilogues/pre_norm_params.h"
+#include "gemm/epilogues/residual_params.h"
+#include "gemm/unfused_epilogue.h"
+#include "host/gemm/launch.h"
+#include "host/runtime/cublaslt.h"
+#include "host/runtime/cuda_check.h"
+#include "host/runtime/workspace.h"
+#include "norm/fold.h"
+#include "norm/streaming_norm.h"
+
+namespace freenorm::detail {
+namespace {
+
+Linear slab_of(Linear linear, std::int64_t first_row, std::int64_t rows) {
+  linear.output = rows_of(linear.output, first_row, rows);
+  if (linear.preactivation) {
+    linear.preactivation = rows_of(*linear.preactivation, first_row, rows);
+  }
+  return linear;
+}
+
+// One valid call that has something to compute.
+class NormLinearCall {
+ public:
+  NormLinearCall(const NormLinearArguments& arguments, const NormLinearProblem& problem,
+                 Workspace workspace, Stream stream)
+      : x_(arguments.x),
+        norm_(lower(arguments.norm)),
+        activation_(arguments.activation),
+        is_gated_(arguments.is_gated),
+        residual_(arguments.residual),
+        problem_(problem),
+        workspace_(workspace),
+        stream_(stream) {
+    std::ranges::copy_if(arguments.linears, std::back_inserter(linears_),
+                         [](const Linear& linear) { return linear.weight.rows > 0; });
+  }
+
+  void run(const GemmConfig& config) {
+    if (problem_.needs_fold) {
+      fold_linears();
+    }
+    run_gemm(config, x_, 0, Normalizes::kYes);
+  }
+
+  void run(const DecodeShape& shape) {
+    void* factor = workspace_.take(factor_bytes(problem_, x_.rows));
+    with_gate_apart(0, x_.rows, factor,
+                    [&](std::span<const Linear> linears, Activation activation) {
+                      run_decode(shape, linears, activation);
+                    });
+  }
+
+  void run(const TwoStepConfig& config) {
+    if (!config.gemm) {
+      for (const Linear& linear : linears_) {
+        require_suits_cublas("weight", as_stored(linear.weight));
+      }
+    }
+    void* normalized_data = workspace_.take(config.normalized_bytes);
+    rest_ = problem_.splits_norm ? workspace_.take<RowScaling>(config.rest_bytes) : nullptr;
+    void* product = workspace_.take(config.product_bytes);
+    void* factor = workspace_.take(config.factor_bytes);
+    const Workspace scratch = workspace_.take_workspace(config.scratch_bytes);
+    for (std::int64_t first = 0; first < x_.rows; first += config.slab_rows) {
+      const std::int64_t rows = std::min(config.slab_rows, x_.rows - first);
+      const ConstMatrix normalized = normalize(rows_of(x_, first, rows), normalized_data);
+      const auto residual =
+          residual_ ? std::optional(rows_of(*residual_, first, rows)) : std::nullopt;
+      if (config.gemm && residual) {
+        run_residual_gemm(*config.gemm, normalized, slab_of(linears_.front(), first, rows),
+                          *residual);
+      } else if (config.gemm) {
+        run_gemm(*config.gemm, normalized, first, Normalizes::kNo);
+      } else {
+        with_gate_apart(first, rows, factor,
+                        [&](std::span<const Linear> linears, Activation activation) {
+                          for (const Linear& linear : linears) {
+                            run_cublas(normalized, linear, activation, residual, product, scratch);
+                          }
+                        });
+      }
+    }
+  }
+
+ private:
+  enum class Normalizes : bool { kNo, kYes };
+
+  [[nodiscard]] DType dtype() const { return linears_.front().weight.dtype; }
+
+  [[nodiscard]] ColumnTerms terms_of(const Linear& linear) const {
+    if (!linear.terms) {
+      return {.offset = linear.bias.value_or(ConstVector{})};
+    }
+    const auto row = [&terms = *linear.terms](TermRow index, bool has_effect) {
+      return has_effect ? ConstVector{rows_of(terms, index, 1).data, terms.dtype, terms.columns}
+                        : ConstVector{};
+    };
+    return {row(kSumRow, norm_.subtracts_mean), row(kScaleRow, dtype() == DType::kFloat16),
+            row(kOffsetRow, !problem_.needs_fold || linear.bias || norm_.bias.size > 0)};
+  }
+
+  [[nodiscard]] ConstMatrix normalize(const ConstMatrix& slab, void* data) const {
+    if (problem_.skips_norm || slab.columns == 0) {
+      return slab;
+    }
+    const Matrix normalized = with_aligned_rows(data, dtype(), slab.rows, slab.columns);
+    check(launch_streaming_norm({.x = slab, .norm = norm_, .output = normalized, .rest = rest_},
+                                stream_),
+          "launching the streaming norm");
+    return normalized;
+  }
+
+  // For kernels that cannot gate: calls `run_linears(linears, activation)` for a slab of the rows.
+  // A gate becomes two plain linears, and then a pass over their products.
+  template <class RunLinears>
+  void with_gate_apart(std::int64_t first_row, std::int64_t rows, void* factor_data,
+                       RunLinears run_linears) const {
+    std::vector<Linear> linears;
+    std::ranges::transform(linears_, std::back_inserter(linears),
+                           [&](const Linear& linear) { return slab_of(linear, first_row, rows); });
+    if (!is_gated_) {
+      run_linears(linears, activation_);
+      return;
+    }
+    Linear& gate = linears[0];
+    Linear& up = linears[1];
+    const Matrix output = gate.output;
+    gate.output = std::exchange(gate.preactivation, {}).value_or(output);
+    up.output = std::exchange(up.preactivation, {})
+                    .value_or(with_aligned_rows(factor_data, dtype(), rows, output.columns));
+    run_linears(linears, Activation::kNone);
+    const UnfusedEpilogueParams pass{
+        .product = gate.output, .activation = activation_, .output = output, .factor = up.output};
+    check(launch_unfused_epilogue(pass, stream_), "launching the gate");
+  }
+
+  // Replaces the linears by folded ones in the workspace.
+  void fold_linears() {
+    std::vector<FoldJob> jobs;
+    for (Linear& linear : linears_) {
+      const ConstMatrix stored = as_stored(linear.weight);
+      const std::int64_t n = linear.weight.rows;
+      const Matrix packed{workspace_.take(folded_weight_bytes(n, x_.columns)), dtype(), stored.rows,
+                          stored.columns};
+      const FoldJob& job = jobs.emplace_back(
+          FoldJob{linear.weight,
+                  linear.bias.value_or(ConstVector{}),
+                  is_row_major(linear.weight) ? packed : packed.transposed(),
+                  {workspace_.take(folded_terms_bytes(n)), DType::kFloat32, kFoldedTerms, n}});
+      linear.weight = job.folded;
+      if (!problem_.only_scales) {  // Otherwise the terms say no more than the bias does.
+        linear.terms = job.terms;
+      }
+    }
+    check(launch_fold(jobs, norm_, stream_), "launching the fold");
+  }
+
+  // `x` stands for the rows from `first_row` on.
+  void run_gemm(const GemmConfig& config, const ConstMatrix& x, std::int64_t first_row,
+                Normalizes normalizes) const {
+    const GemmLauncher launcher(dtype() == DType::kBFloat16 ? pre_norm_kernel_bf16(config.tile)
+                                                            : pre_norm_kernel_fp16(config.tile));
+    PreNormParams epilogue{};
+    for (std::size_t i = 0; i < linears_.size(); ++i) {
+      const Linear linear = slab_of(linears_[i], first_row, x.rows);
+      epilogue.weights[i] = linear.weight;
+      if (i == 0 || !is_gated_) {
+        epilogue.outputs[i] = tensor_map(linear.output, kWarpRows);
+      }
+      epilogue.activation.preactivations[i] = optional_map(linear.preactivation, kWarpRows);
+      epilogue.terms[i] = terms_of(linear);
+      epilogue.has_scales |= epilogue.terms[i].scale.size > 0;
+      epilogue.has_offsets |= epilogue.terms[i].offset.size > 0;
+    }
+    epilogue.depth = static_cast<int>(x.columns);
+    epilogue.eps = norm_.eps;
+    epilogue.cancellation_limit = cancellation_limit(x.columns, dtype());
+    epilogue.x = x;
+    epilogue.activation.is_active = activation_ != Activation::kNone || is_gated_ ? 1 : 0;
+    epilogue.activation.stores_preactivations = problem_.keeps_preactivations;
+    epilogue.activation.function = activation_;
+    epilogue.activation.is_gated = is_gated_;
+    epilogue.normalizes = normalizes == Normalizes::kYes;
+    epilogue.subtracts_mean = epilogue.normalizes && norm_.subtracts_mean;
+    launcher.launch_gemm({.x = {&x, 1},
+                          .weights = {epilogue.weights, linears_.size()},
+                          .schedule = config.schedule,
+                          .epilogue_params = &epilogue,
+                          .steps = epilogue.steps(config.tile),
+                          .extra = epilogue.normalizes ? Extra::kMeasuring : Extra::kNothing,
+                          .follows_fold = epilogue.normalizes && problem_.needs_fold,
+                          .pairs_linears = is_gated_},
+                         stream_);
+  }
+
+  void run_residual_gemm(const GemmConfig& config, const ConstMatrix& x, const Linear& linear,
+                         const ConstMatrix& residual) const {
+    const GemmLauncher launcher(dtype() == DType::kBFloat16 ? residual_kernel_bf16(config.tile)
+                                                            : residual_kernel_fp16(config.tile));
+    ResidualParams epilogue{};
+    epilogue.output = tensor_map(linear.output, kWarpRows);
+    epilogue.stream.residual = tensor_map(residual, config.tile.rows);
+    epilogue.stream.adds_residual = true;
+    epilogue.stream.is_fp32 = residual.dtype == DType::kFloat32;
+    epilogue.terms = terms_of(linear);
+    launcher.launch_gemm({.x = {&x, 1},
+                          .weights = {&linear.weight, 1},
+                          .schedule = config.schedule,
+                          .epilogue_params = &epilogue,
+                          .steps = ResidualParams::steps(config.tile),
+                          .extra = Extra::kResidual},
+                         stream_);
+  }
+
+  void run_decode(const DecodeShape& shape, std::span<const Linear> linears,
+                  Activation activation) const {
+    const Launcher launcher(decode_kernel_for(dtype(), shape.columns), DecodeShape::kThreads,
+                            shape.shared_bytes());
+    DecodeParams params{};
+    for (std::size_t i = 0; i < linears.size(); ++i) {
+      params.weights[i] =
+          tensor_map(as_stored(linears[i].weight),
+                     problem_.weights_transposed ? kBoxEdge : shape.columns, Promotion::kOneLine);
+      params.outputs[i] = linears[i].output;
+      params.preactivations[i] = linears[i].preactivation.value_or(Matrix{});
+      params.terms[i] = terms_of(linears[i]);
+    }
+    params.linears = LinearTable(problem_.widths, shape.columns);
+    params.x = tensor_map(x_, shape.x_box_rows());
+    params.norm = norm_;
+    params.shape = shape;
+    params.depth = static_cast<int>(x_.columns);
+    params.measures_first = !problem_.only_scales;
+    params.splits_norm = problem_.splits_norm;
+    params.activation = activation;
+    params.weight_transposed = problem_.weights_transposed;
+    std::array<void*, 1> arguments{&params};
+    launcher.launch(params.linears.column_tiles() * shape.splits, shape.splits, LaunchMode::kEarly,
+                    arguments.data(), stream_);
+  }
+
+  void run_cublas(const ConstMatrix& normalized, const Linear& linear, Activation activation,
+                  const std::optional<ConstMatrix>& residual, void* product_data,
+                  Workspace scratch) const {
+    const Matrix& output = linear.output;
+    const Matrix rounded = linear.preactivation.value_or(output);
+    UnfusedEpilogueParams pass{.product = rounded, .activation = activation, .output = output};
+    if (problem_.second_pass == SecondPass::kFromFp32) {
+      const Matrix product =
+          with_aligned_rows(product_data, DType::kFloat32, output.rows, output.columns);
+      multiply(normalized, linear.weight, {}, product, scratch, stream_);
+      pass.product = product;
+      pass.terms = terms_of(linear);
+      pass.rest = rest_;
+      pass.preactivation = linear.preactivation.value_or(Matrix{});
+      pass.residual = residual.value_or(ConstMatrix{});
+    } else {
+      multiply(normalized, linear.weight, linear.bias, rounded, scratch, stream_, residual);
+    }
+    if (problem_.second_pass != SecondPass::kNone) {
+      check(launch_unfused_epilogue(pass, stream_), "launching the bias and the activation");
+    }
+  }
+
+  ConstMatrix x_;
+  NormParams norm_;
+  std::vector<Linear> linears_;  // Those that have outputs.
+  Activation activation_;
+  bool is_gated_;
+  std::optional<ConstMatrix> residual_;
+  const NormLinearProblem& problem_;
+  Carver workspace_;
+  RowScaling* rest_ = nullptr;  // Of the slab's SplitNorms, if it has any.
+  Stream stream_;
+};
+
+}  // namespace
+
+void launch_norm_linear(const NormLinearArguments& arguments, const NormLinearProblem& problem,
+                        const NormLinearChoice& choice, Workspace workspace, Stream stream) {
+  NormLinearCall call(arguments, problem, workspace, stream);
+  std::visit([&](const auto& config) { call.run(config); }, choice.config);
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,221 @@
+// Lists the candidates, costs them, and takes the cheapest.
+#include "host/norm_linear/planner.h"
+
+#include <algorithm>
+
+#include "device/linear_table.h"
+#include "host/planner/cost_model.h"
+#include "host/runtime/errors.h"
+#include "host/runtime/workspace.h"
+#include "norm/moments.h"
+
+namespace freenorm::detail {
+namespace {
+
+// Deep rings keep the weights coming while x is measured. Otherwise they only let some SMs get
+// ahead, and leave too few at the end to keep DRAM busy. Fails if not even the shallowest fit.
+std::optional<DecodeShape> with_stages(DecodeShape shape, bool measures_first) {
+  constexpr int kFewestStages = 2;
+  constexpr int kBytesInFlight = 72 * 1024;
+  const int enough = ceil_div(kBytesInFlight, DecodeShape::kGroups * shape.weight_box_bytes());
+  for (shape.stages = measures_first ? DecodeShape::kMaxStages
+                                     : std::clamp(enough, kFewestStages, DecodeShape::kMaxStages);
+       shape.stages >= kFewestStages; --shape.stages) {
+    if (shape.shared_bytes() <= kMaxSharedBytes) {
+      return shape;
+    }
+  }
+  return std::nullopt;
+}
+
+struct TwoStep {
+  NormLinearChoice choice;
+  double to_beat;  // The time within which a fused kernel is the better choice.
+};
+
+std::int64_t normalized_row_bytes(const NormLinearProblem& problem) {
+  return problem.skips_norm ? 0 : round_up<std::int64_t>(problem.k, 8) * 2;
+}
+
+std::size_t rest_bytes(const NormLinearProblem& problem, std::int64_t rows) {
+  return problem.splits_norm ? padded(rows * std::int64_t{sizeof(RowScaling)}) : 0;
+}
+
+std::int64_t factor_row_bytes(const NormLinearProblem& problem) {
+  return problem.is_gated && !problem.keeps_preactivations
+             ? round_up<std::int64_t>(problem.widths.front(), 8) * 2
+             : 0;
+}
+
+TwoStep with_cublas(const NormLinearProblem& problem, const DeviceFacts& device) {
+  const auto widest = round_up<std::int64_t>(std::ranges::max(problem.widths), 8);
+  const std::int64_t normalized_row = normalized_row_bytes(problem);
+  const std::int64_t product_row = problem.second_pass == SecondPass::kFromFp32 ? widest * 4 : 0;
+  const std::int64_t rows =
+      slab_rows(problem.m, normalized_row + product_row + factor_row_bytes(problem));
+  const TwoStepConfig config{.slab_rows = rows,
+                             .normalized_bytes = padded(rows * normalized_row),
+                             .rest_bytes = rest_bytes(problem, rows),
+                             .product_bytes = padded(rows * product_row),
+                             .factor_bytes = factor_bytes(problem, rows),
+                             .scratch_bytes = cublas_scratch_bytes(rows * widest)};
+  return {{{.workspace_bytes = config.workspace_bytes()}, config},
+          microseconds_to_beat_cublas(problem, device)};
+}
+
+// Our own GEMM takes several linears, any bias and the activation in one launch. A request for the
+// unfused path gets it only by naming a tile, and otherwise gets what other GPUs do. Only the
+// pass after cuBLASLt can finish a SplitNorm.
+TwoStep best_two_step(const NormLinearProblem& problem, const DeviceFacts& device,
+                      const PlanRequest& request) {
+  const TwoStep cublas = with_cublas(problem, device);
+  const bool is_requested = request.path == Path::kUnfused && request.tile_rows > 0;
+  if (!device.is_hopper() || problem.obstacle != nullptr || problem.splits_norm ||
+      (request.path == Path::kUnfused && !is_requested)) {
+    return cublas;
+  }
+  const std::int64_t rows = slab_rows(problem.m, normalized_row_bytes(problem));
+  const auto slabs = static_cast<double>(ceil_div(problem.m, rows));
+  Contest<GemmConfig> contest(request);
+  for (const GemmConfig& config : lazy_candidates(rows, problem, device)) {
+    contest.enter(config, config.plan(Path::kUnfused),
+                  norm_microseconds(problem) + slabs * plain_microseconds(rows, problem, config));
+  }
+  const auto& winner = contest.winner();
+  if (is_requested && !winner) {
+    fail(StatusCode::kUnsupported, "no kernel for this shape matches the request");
+  }
+  if (!winner || (!is_requested && contest.microseconds() > cublas.to_beat)) {
+    return cublas;
+  }
+  const TwoStepConfig config{rows, winner->config, padded(rows * normalized_row_bytes(problem))};
+  Plan plan = winner->plan;
+  plan.workspace_bytes = config.workspace_bytes();
+  return {{plan, config}, contest.microseconds()};
+}
+
+NormLinearChoice unfused(NormLinearChoice choice, const char* reason) {
+  choice.plan.reason = reason;
+  choice.plan.norm_comes_first = true;
+  return choice;
+}
+
+NormLinearChoice linears_alone(const NormLinearProblem& problem, const DeviceFacts& device,
+                               const PlanRequest& request) {
+  if (request.path != Path::kUnfused) {
+    cannot_fuse(request, "there is no norm");
+  }
+  NormLinearChoice choice =
+      problem.empty() ? NormLinearChoice{} : best_two_step(problem, device, request).choice;
+  choice.plan.reason = "there is no norm";
+  choice.plan.operation = Operation::kLinear;
+  return choice;
+}
+
+}  // namespace
+
+std::size_t folded_weight_bytes(std::int64_t n, std::int64_t k) { return padded(n * k * 2); }
+std::size_t folded_terms_bytes(std::int64_t n) { return padded(n * kFoldedTerms * 4); }
+
+std::size_t factor_bytes(const NormLinearProblem& problem, std::int64_t rows) {
+  return padded(rows * factor_row_bytes(problem));
+}
+
+std::vector<GemmConfig> lazy_candidates(std::int64_t m, const NormLinearProblem& problem,
+                                        const DeviceFacts& device) {
+  std::vector<GemmConfig> candidates;
+  for (const TileShape tile : kTileShapes) {
+    if (problem.is_gated && !can_gate(tile)) {
+      continue;
+    }
+    const auto row_tiles = static_cast<int>(ceil_div<std::int64_t>(m, tile.rows));
+    const int column_tiles = problem.gemm_columns(tile.columns).column_tiles();
+    if (is_too_thin(tile, std::ranges::max(problem.widths))) {
+      continue;
+    }
+    // Of the bands that cross the output in equally many steps, only the narrowest.
+    for (int widest = std::min(column_tiles, device.sm_count); widest > 0;) {
+      const int width = ceil_div(column_tiles, ceil_div(column_tiles, widest));
+      for (int stack = 1; stack <= std::min(row_tiles, 2); ++stack) {
+        if (const auto schedule = with_band_height(
+                {row_tiles, column_tiles, 0, width, stack, ClusterAxis::kRows}, device)) {
+          candidates.push_back({tile, *schedule});
+        }
+      }
+      widest = width - 1;
+    }
+  }
+  return candidates;
+}
+
+std::vector<DecodeShape> decode_candidates(const NormLinearProblem& problem,
+                                           const DeviceFacts& device) {
+  std::vector<DecodeShape> candidates;
+  constexpr std::int64_t kMostBlocks = DecodeShape::kMaxSplits * kMaxSharedBytes / kSwizzleBytes;
+  const auto blocks = ceil_div<std::int64_t>(problem.k, kBoxEdge);
+  if (problem.m > DecodeShape::kMaxRows || blocks > kMostBlocks) {
+    return candidates;
+  }
+  const int step = problem.weights_transposed ? kBoxEdge : DecodeShape::kColumnStep;
+  for (int splits = 1; splits <= DecodeShape::kMaxSplits && splits <= blocks; ++splits) {
+    for (int columns = step;
+         columns <= DecodeShape::kMaxColumns && device.resident_clusters[splits] > 0;
+         columns += step) {
+      if (const auto shape = with_stages(
+              {static_cast<int>(problem.m), columns, static_cast<int>(blocks), splits, 0},
+              !problem.only_scales)) {
+        candidates.push_back(*shape);
+      }
+    }
+  }
+  return candidates;
+}
+
+NormLinearChoice choose(const NormLinearProblem& problem, const DeviceFacts& whole_device,
+                        const PlanRequest& request) {
+  const DeviceFacts device = as_requested(whole_device, request);
+  if (problem.skips_norm) {
+    return linears_alone(problem, device, request);
+  }
+  const char* obstacle = problem.obstacle != nullptr ? problem.obstacle : problem.x_obstacle;
+  if (const char* reason = reason_not_to_fuse(request, device, problem.empty(), obstacle)) {
+    return unfused(
+        problem.empty() ? NormLinearChoice{} : best_two_step(problem, device, request).choice,
+        reason);
+  }
+
+  std::size_t fold_bytes = 0;
+  for (const std::int64_t n : problem.widths) {
+    fold_bytes +=
+        problem.needs_fold ? folded_weight_bytes(n, problem.k) + folded_terms_bytes(n) : 0;
+  }
+  Contest<decltype(NormLinearChoice::config)> contest(request);
+  for (const GemmConfig& config : lazy_candidates(problem.m, problem, device)) {
+    Plan plan = config.plan(Path::kLazy);
+    plan.workspace_bytes = fold_bytes;
+    contest.enter(config, plan, lazy_microseconds(problem, config));
+  }
+  for (const DecodeShape& shape : decode_candidates(problem, device)) {
+    const int tiles = LinearTable(problem.widths, shape.columns).column_tiles();
+    contest.enter(shape,
+                  {.path = Path::kDecode,
+                   .tile_rows = DecodeShape::kMaxRows,
+                   .tile_columns = shape.columns,
+                   .cluster_size = shape.splits,
+                   .ctas = tiles * shape.splits,
+                   .workspace_bytes = factor_bytes(problem, problem.m)},
+                  decode_microseconds(problem, shape, device));
+  }
+
+  const TwoStep two_step = best_two_step(problem, device, request);
+  const Verdict verdict = judge(request, contest.microseconds(), two_step.to_beat);
+  const auto& winner = contest.winner();
+  if (!verdict.fuses || !winner) {
+    return unfused(two_step.choice, verdict.reason);
+  }
+  NormLinearChoice choice{winner->plan, winner->config};
+  choice.plan.reason = verdict.reason;
+  return choice;
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,100 @@
+// normalize_backward and fold_backward: validate, plan, launch.
+#include "host/normalize/backward.h"
+
+#include "device/layout.h"
+#include "host/runtime/column_parts.h"
+#include "host/runtime/cuda_check.h"
+#include "host/validate/validate.h"
+#include "norm/fold_backward.h"
+#include "norm/streaming_backward.h"
+
+namespace freenorm {
+namespace detail {
+namespace {
+
+void launch(const NormalizeBackwardArguments& arguments, const SweepConfig& config,
+            Carver workspace, Stream stream) {
+  launch_norm_backward(arguments, config, {}, workspace, stream);
+}
+
+void launch(const FoldBackwardArguments& arguments, const SweepConfig& config, Carver workspace,
+            Stream stream) {
+  check(launch_fold_backward({.norm = lower(arguments.norm),
+                              .weight = arguments.weight,
+                              .grad_folded = arguments.grad_folded.value_or(ConstMatrix{}),
+                              .grad_bias = floats_of(arguments.grad_bias),
+                              .grad_weight = arguments.grad_weight.value_or(Matrix{}),
+                              .grad_norm_weight = take_column_sums(
+                                  workspace, arguments.grad_norm_weight, config.parts_bytes),
+                              .grad_norm_bias = take_column_sums(
+                                  workspace, arguments.grad_norm_bias, config.parts_bytes)},
+                             config.shape, stream),
+        "launching the fold's backward pass");
+}
+
+template <class Arguments>
+Status plan_sweep(const Arguments& arguments, Plan& plan) {
+  return status_of([&] {
+    validate(arguments, Purpose::kPlan);
+    plan = sweep_config(arguments, current_device_facts()).plan;
+  });
+}
+
+template <class Arguments>
+Status run_sweep(const Arguments& arguments, Workspace workspace, Stream stream) {
+  return status_of([&] {
+    validate(arguments, Purpose::kRun);
+    const SweepConfig config = sweep_config(arguments, current_device_facts());
+    validate(workspace, config.plan.workspace_bytes);
+    launch(arguments, config, Carver(workspace), stream);
+  });
+}
+
+}  // namespace
+
+void launch_norm_backward(const NormalizeBackwardArguments& arguments, const SweepConfig& config,
+                          const Sequences& sequences, Carver workspace, Stream stream) {
+  auto* segment_sums = workspace.take<SegmentSums>(config.segment_sums_bytes);
+  check(launch_streaming_backward(
+            {.grad_output = arguments.grad_output,
+             .x = arguments.x,
+             .is_normalized = arguments.is_normalized,
+             .corrects_rounding = arguments.is_normalized,
+             .mean = floats_of(arguments.mean),
+             .rstd = static_cast<const float*>(arguments.rstd.data),
+             .norm = lower(arguments.norm),
+             .grad_sum = arguments.grad_sum.value_or(ConstMatrix{}),
+             .grad_input = arguments.grad_input.value_or(Matrix{}),
+             .grad_input_copy = arguments.grad_input_copy.value_or(Matrix{}),
+             .grad_norm_weight =
+                 take_column_sums(workspace, arguments.grad_norm_weight, config.parts_bytes),
+             .grad_norm_bias =
+                 take_column_sums(workspace, arguments.grad_norm_bias, config.parts_bytes),
+             .grad_bias = take_column_sums(workspace, arguments.grad_bias, config.parts_bytes),
+             .segment_sums = segment_sums,
+             .shared_bytes = current_device_facts().shared_bytes,
+             .sequences = sequences},
+            config.shape, stream),
+        "launching the streaming backward pass");
+}
+
+}  // namespace detail
+
+Status plan_normalize_backward(const NormalizeBackwardArguments& arguments, Plan& plan) {
+  return detail::plan_sweep(arguments, plan);
+}
+
+Status normalize_backward(const NormalizeBackwardArguments& arguments, Workspace workspace,
+                          Stream stream) {
+  return detail::run_sweep(arguments, workspace, stream);
+}
+
+Status plan_fold_backward(const FoldBackwardArguments& arguments, Plan& plan) {
+  return detail::plan_sweep(arguments, plan);
+}
+
+Status fold_backward(const FoldBackwardArguments& arguments, Workspace workspace, Stream stream) {
+  return detail::run_sweep(arguments, workspace, stream);
+}
+
+}  // namespace freenorm

@@ -1,0 +1,14 @@
+// The norm's backward pass, as a step of another operation.
+#pragma once
+
+#include "device/sequences.h"
+#include "host/normalize/planner.h"
+#include "host/runtime/workspace.h"
+
+namespace freenorm::detail {
+
+// The arguments are valid. With packed `sequences`, it skips the rows that lie outside them all.
+void launch_norm_backward(const NormalizeBackwardArguments& arguments, const SweepConfig& config,
+                          const Sequences& sequences, Carver workspace, Stream stream);
+
+}  // namespace freenorm::detail

@@ -1,0 +1,23 @@
+// Lays out the streaming backward kernels. Pure, with no GPU involved.
+#pragma once
+
+#include "freenorm/backward.h"
+#include "host/runtime/device_facts.h"
+#include "norm/sweep_shape.h"
+
+namespace freenorm::detail {
+
+// The workspace holds any sums of the rows' segments, then the parts of each set of column sums.
+struct SweepConfig {
+  SweepShape shape = {};
+  std::size_t segment_sums_bytes = 0;
+  std::size_t parts_bytes = 0;  // Of one set.
+  Plan plan = {};
+};
+
+std::size_t segment_sums_bytes(std::int64_t rows, const SweepShape& shape);
+
+SweepConfig sweep_config(const NormalizeBackwardArguments& arguments, const DeviceFacts& device);
+SweepConfig sweep_config(const FoldBackwardArguments& arguments, const DeviceFacts& device);
+
+}  // namespace freenorm::detail

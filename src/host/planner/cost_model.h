@@ -1,0 +1,24 @@
+// Estimates of run time, good enough to rank the ways to run one problem.
+#pragma once
+
+#include "host/linear_norm/planner.h"
+#include "host/norm_linear/planner.h"
+
+namespace freenorm::detail {
+
+double fused_microseconds(const Problem& problem, const FusedConfig& config);
+
+double lazy_microseconds(const NormLinearProblem& problem, const GemmConfig& config);
+double decode_microseconds(const NormLinearProblem& problem, const DecodeShape& shape,
+                           const DeviceFacts& device);
+
+// The two steps of an unfused norm_linear: the norm, and our GEMM on `m` of the rows.
+double norm_microseconds(const NormLinearProblem& problem);
+double plain_microseconds(std::int64_t m, const NormLinearProblem& problem,
+                          const GemmConfig& config);
+
+// Both steps with cuBLASLt, less a Margin. Infinite if it cannot take the call.
+double microseconds_to_beat_cublas(const Problem& problem, const DeviceFacts& device);
+double microseconds_to_beat_cublas(const NormLinearProblem& problem, const DeviceFacts& device);
+
+}  // namespace freenorm::detail

@@ -1,0 +1,99 @@
+// What the planners of all operations share.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <optional>
+
+#include "freenorm/plan.h"
+#include "gemm/schedule.h"
+#include "gemm/tile_shape.h"
+#include "host/runtime/device_facts.h"
+
+namespace freenorm::detail {
+
+struct GemmConfig {
+  TileShape tile;
+  TileSchedule schedule;
+
+  [[nodiscard]] Plan plan(Path path) const {
+    return {.path = path,
+            .tile_rows = tile.rows,
+            .tile_columns = tile.columns,
+            .cluster_size = schedule.cluster_size,
+            .ctas = schedule.ctas(),
+            .band_width = schedule.band_width};
+  }
+};
+
+// The device as the request wants it seen. Throws if the request is invalid.
+DeviceFacts as_requested(DeviceFacts device, const PlanRequest& request);
+
+// Gives the schedule the lowest band that takes no more waves than the highest. Fails if not even
+// one row of clusters fits on the device.
+std::optional<TileSchedule> with_band_height(TileSchedule schedule, const DeviceFacts& device);
+
+// Beside each other, the thinnest tiles would each read all of x for little work.
+constexpr bool is_too_thin(TileShape tile, std::int64_t width) {
+  return tile.consumer_groups() > 2 && width > tile.columns;
+}
+
+// Whether a plan has the tile, the cluster and the band that were asked for.
+bool has_requested_shape(const Plan& plan, const PlanRequest& request);
+
+// Keeps the fastest of the fused candidates that the request allows.
+template <class Config>
+class Contest {
+ public:
+  explicit Contest(const PlanRequest& request) : request_(request) {}
+
+  void enter(const Config& config, const Plan& plan, double microseconds) {
+    const bool any_path = request_.path == Path::kFastest || request_.path == Path::kFused;
+    if (microseconds < microseconds_ && (any_path || request_.path == plan.path) &&
+        has_requested_shape(plan, request_)) {
+      winner_ = {config, plan};
+      microseconds_ = microseconds;
+    }
+  }
+
+  struct Entry {
+    Config config;
+    Plan plan;
+  };
+
+  [[nodiscard]] const std::optional<Entry>& winner() const { return winner_; }
+  [[nodiscard]] double microseconds() const { return microseconds_; }
+
+ private:
+  PlanRequest request_;
+  std::optional<Entry> winner_;
+  double microseconds_ = std::numeric_limits<double>::infinity();
+};
+
+// Why a call goes unfused whatever the kernels would cost, or null. Throws if that denies the
+// request.
+const char* reason_not_to_fuse(const PlanRequest& request, const DeviceFacts& device, bool is_empty,
+                               const char* obstacle);
+
+// Returns `reason`, or throws if the request is for a fused kernel.
+const char* cannot_fuse(const PlanRequest& request, const char* reason);
+
+struct Verdict {
+  bool fuses;
+  const char* reason;
+};
+
+// Between the best fused kernel, whose time is infinite if there is none, and the time that it must
+// beat.
+Verdict judge(const PlanRequest& request, double fused_microseconds, double to_beat);
+
+// Unfused paths take the rows in slabs, to bound their temporaries. There are some rows.
+std::int64_t slab_rows(std::int64_t rows, std::int64_t bytes_per_row);
+
+inline constexpr std::int64_t kMostCublasScratchBytes = 32 << 20;  // It asks for no more.
+
+// With room to split K that many ways.
+std::size_t cublas_scratch_bytes(std::int64_t outputs, std::int64_t splits = 16);
+
+}  // namespace freenorm::detail

@@ -1,0 +1,58 @@
+// product: validate, plan, launch.
+#include "device/layout.h"
+#include "freenorm/product.h"
+#include "host/planner/planning.h"
+#include "host/runtime/cublaslt.h"
+#include "host/runtime/errors.h"
+#include "host/runtime/split_depth.h"
+#include "host/validate/validate.h"
+
+namespace freenorm {
+namespace detail {
+namespace {
+
+// A weight's gradient may be small and very deep, and is then worth splitting among all the SMs.
+// With less than the most scratch, cuBLASLt splits no product whose rows are misaligned.
+std::size_t scratch_bytes(const ProductArguments& arguments) {
+  const auto& [left, right, output] = arguments;
+  const std::int64_t outputs = output.rows * output.columns;
+  if (outputs == 0 || left.columns == 0) {
+    return 0;
+  }
+  const bool is_aligned = has_aligned_rows(as_stored(left)) && has_aligned_rows(as_stored(right)) &&
+                          has_aligned_rows(output);
+  return is_aligned ? cublas_scratch_bytes(outputs, left.columns / (2 * kCublasBlockDepth))
+                    : kMostCublasScratchBytes;
+}
+
+}  // namespace
+}  // namespace detail
+
+Status plan_product(const ProductArguments& arguments, Plan& plan) {
+  using namespace detail;
+  return status_of([&] {
+    validate(arguments, Purpose::kPlan);
+    plan = {.workspace_bytes = scratch_bytes(arguments),
+            .reason = "there is no norm",
+            .operation = Operation::kLinear};
+  });
+}
+
+Status product(const ProductArguments& arguments, Workspace workspace, Stream stream) {
+  using namespace detail;
+  return status_of([&] {
+    validate(arguments, Purpose::kRun);
+    const auto& [left, right, output] = arguments;
+    if (output.rows == 0 || output.columns == 0) {
+      return;
+    }
+    validate(workspace, scratch_bytes(arguments));
+    require_suits_cublas("left", as_stored(left));
+    require_suits_cublas("right", as_stored(right));
+    require_suits_cublas("output", output);
+    multiply(left, right.transposed(), {}, output, {workspace.data, scratch_bytes(arguments)},
+             stream);
+  });
+}
+
+}  // namespace freenorm

@@ -1,0 +1,111 @@
+// Tensor maps and kernel launches.
+#include "host/runtime/launch.h"
+
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+#include <array>
+
+#include "device/layout.h"
+#include "hopper/geometry.h"
+#include "host/runtime/cuda_check.h"
+
+namespace freenorm::detail {
+namespace {
+
+// Found at run time, so that the library loads where there is no driver.
+PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
+  static const auto encoder = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
+          "finding cuTensorMapEncodeTiled");
+    if (function == nullptr) {
+      fail(StatusCode::kCudaError, "the driver lacks cuTensorMapEncodeTiled");
+    }
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  return encoder;
+}
+
+// The innermost dimension comes first, and has no pitch. A box has one line of it.
+template <std::size_t kRank>
+CUtensorMap encode(const void* data, DType dtype, std::array<std::int64_t, kRank> extents,
+                   std::array<std::int64_t, kRank - 1> pitches,
+                   std::array<int, kRank - 1> box_extents, Promotion promotion) {
+  std::array<cuuint64_t, kRank> unsigned_extents{};
+  std::array<cuuint64_t, kRank - 1> unsigned_pitches{};
+  std::ranges::copy(extents, unsigned_extents.begin());
+  std::ranges::copy(pitches, unsigned_pitches.begin());
+  std::array<cuuint32_t, kRank> box{static_cast<cuuint32_t>(kLineBytes / size_of(dtype))};
+  std::ranges::copy(box_extents, box.begin() + 1);
+  const std::array<cuuint32_t, 4> element_strides{1, 1, 1, 1};
+  // The engine adds only in fp32. Otherwise it moves bits, and only their number matters.
+  const auto type =
+      size_of(dtype) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  CUtensorMap map;
+  const CUresult result = tensor_map_encoder()(
+      &map, type, kRank, const_cast<void*>(data), unsigned_extents.data(), unsigned_pitches.data(),
+      box.data(), element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      promotion == Promotion::kOneLine ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+                                       : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS) {
+    fail(StatusCode::kCudaError, "encoding a tensor map failed with driver error ", result);
+  }
+  return map;
+}
+
+}  // namespace
+
+CUtensorMap tensor_map(const ConstMatrix& matrix, int box_rows, Promotion promotion) {
+  return encode<2>(matrix.data, matrix.dtype, {matrix.columns, matrix.rows}, {pitch(matrix)},
+                   {box_rows}, promotion);
+}
+
+CUtensorMap tensor_map(const ConstHeads& heads, int box_rows) {
+  return encode<4>(heads.data, heads.dtype,
+                   {heads.head_size, heads.tokens, heads.heads, heads.batch}, pitches(heads),
+                   {box_rows, 1, 1}, Promotion::kTwoLines);
+}
+
+CUtensorMap interleaved_map(const ConstMatrix& matrix) {
+  constexpr int kPeriods = kBoxEdge / kSwizzleLines;
+  const std::int64_t row = pitch(matrix);
+  return encode<4>(matrix.data, matrix.dtype, {matrix.columns, 2, matrix.rows, kPeriods},
+                   {kInterleavedRows * row, row, kSwizzleLines * row},
+                   {2, kInterleavedRows, kPeriods}, Promotion::kTwoLines);
+}
+
+Launcher::Launcher(const void* function, int threads, int shared_bytes)
+    : function_(function), threads_(threads), shared_bytes_(shared_bytes) {
+  // The same limit for every launch, so that threads cannot lower each other's.
+  check(
+      cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
+      "reserving shared memory");
+  check(cudaFuncSetAttribute(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+        "allowing large clusters");
+}
+
+Grid Launcher::grid(int ctas, int cluster_size, LaunchMode mode) const {
+  return {static_cast<unsigned>(ctas), static_cast<unsigned>(threads_), shared_bytes_, cluster_size,
+          mode};
+}
+
+int Launcher::resident_clusters(int cluster_size) const {
+  LaunchConfig config(grid(cluster_size, cluster_size, LaunchMode::kInOrder), nullptr);
+  int clusters = 0;
+  if (cudaOccupancyMaxActiveClusters(&clusters, function_, config.get()) != cudaSuccess) {
+    cudaGetLastError();
+    return 0;
+  }
+  return clusters;
+}
+
+void Launcher::launch(int ctas, int cluster_size, LaunchMode mode, void** arguments,
+                      Stream stream) const {
+  LaunchConfig config(grid(ctas, cluster_size, mode), stream);
+  check(cudaLaunchKernelExC(config.get(), function_, arguments), "launching a kernel");
+}
+
+}  // namespace freenorm::detail
