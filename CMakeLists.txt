@@ -58,7 +58,7 @@ if(FREENORM_HAS_CUDA)
     src/gemm/epilogues/pre_norm_fp16.cu
     src/gemm/epilogues/residual_bf16.cu
     src/gemm/epilogues/residual_fp16.cu
-    src/norm/fold.cu)
+    src/streaming/fold.cu)
   set_target_properties(freenorm_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(freenorm_hopper PRIVATE include src)
   target_include_directories(freenorm_hopper SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
@@ -69,8 +69,8 @@ if(FREENORM_HAS_CUDA)
     NDEBUG $<$<BOOL:${FREENORM_BOUNDED_WAITS}>:FREENORM_BOUNDED_WAITS>)
 
   add_library(freenorm STATIC
-    src/gemm/unfused_activation_backward.cu
-    src/gemm/unfused_epilogue.cu
+    src/streaming/unfused_activation_backward.cu
+    src/streaming/unfused_epilogue.cu
     src/host/attention/forward.cpp
     src/host/attention/backward.cpp
     src/host/attention/launch.cpp
@@ -88,10 +88,10 @@ if(FREENORM_HAS_CUDA)
     src/host/normalize/backward.cpp
     src/host/product/forward.cpp
     src/host/attention/wide_stream.cpp
-    src/norm/column_sums.cu
-    src/norm/fold_backward.cu
-    src/norm/streaming_backward.cu
-    src/norm/streaming_norm.cu
+    src/streaming/column_sums.cu
+    src/streaming/fold_backward.cu
+    src/streaming/streaming_backward.cu
+    src/streaming/streaming_norm.cu
     $<TARGET_OBJECTS:freenorm_planner>
     $<TARGET_OBJECTS:freenorm_hopper>)
   add_library(freenorm::freenorm ALIAS freenorm)

@@ -238,7 +238,7 @@ def fold(
     zero_centered: bool,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """The folded weight and its terms, as src/norm/fold.h defines them."""
+    """The folded weight and its terms, as src/streaming/fold.h defines them."""
     wide = wide_dtype(dtype)
     weight = weight.to(wide)
     exact = weight if norm_weight is None else weight * gain(norm_weight, zero_centered, wide)

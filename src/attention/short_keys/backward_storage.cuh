@@ -2,10 +2,10 @@
 #pragma once
 
 #include "attention/head_norms.cuh"
+#include "attention/short_keys/column_totals.cuh"
 #include "attention/short_keys/params.h"
 #include "hopper/dealt_ring.cuh"
 #include "hopper/stage_ring.cuh"
-#include "norm/column_totals.cuh"
 #include "norm/fragment_norm.cuh"
 #include "norm/row_exchange.cuh"
 #include "norm/strip_gradient.cuh"

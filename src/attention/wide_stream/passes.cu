@@ -3,9 +3,9 @@
 #include <array>
 
 #include "attention/wide_stream/passes.h"
-#include "norm/row_feed.cuh"
 #include "norm/row_gradient.h"
-#include "norm/team.cuh"
+#include "streaming/row_feed.cuh"
+#include "streaming/team.cuh"
 
 namespace freenorm::detail {
 namespace {

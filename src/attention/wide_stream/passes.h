@@ -5,7 +5,7 @@
 
 #include "attention/attention_params.h"
 #include "device/sequences.h"
-#include "norm/column_sums.h"
+#include "streaming/column_sums.h"
 
 namespace freenorm::detail {
 

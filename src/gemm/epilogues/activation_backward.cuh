@@ -9,8 +9,8 @@
 #pragma once
 
 #include "device/activation.h"
+#include "gemm/epilogue_ops/held_panels.cuh"
 #include "gemm/epilogues/activation_backward_params.h"
-#include "gemm/held_panels.cuh"
 #include "gemm/kernel.cuh"
 
 namespace freenorm::detail {

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "device/async_copy.cuh"
+#include "gemm/epilogue_ops/output_writer.cuh"
+#include "gemm/epilogue_ops/revisited_rows.cuh"
 #include "gemm/epilogues/norm_backward_params.h"
 #include "gemm/kernel.cuh"
-#include "gemm/output_writer.cuh"
-#include "gemm/revisited_rows.cuh"
 #include "hopper/column_vector.cuh"
 #include "norm/held_gradient.cuh"
 #include "norm/row_exchange.cuh"

@@ -1,10 +1,10 @@
 // Multi-CTA Norm: normalizes each output row across the CTAs that share it.
 #pragma once
 
+#include "gemm/epilogue_ops/output_writer.cuh"
+#include "gemm/epilogue_ops/residual_stream.cuh"
 #include "gemm/epilogues/post_norm_params.h"
 #include "gemm/kernel.cuh"
-#include "gemm/output_writer.cuh"
-#include "gemm/residual_stream.cuh"
 #include "hopper/column_vector.cuh"
 #include "norm/fragment_norm.cuh"
 #include "norm/row_exchange.cuh"

@@ -1,8 +1,8 @@
 // The parameters of the post-norm epilogue, and the kernels that use it.
 #pragma once
 
+#include "gemm/epilogue_ops/residual_stream_params.h"
 #include "gemm/gemm_params.h"
-#include "gemm/residual_stream_params.h"
 #include "norm/mailbox.h"
 #include "norm/norm_params.h"
 

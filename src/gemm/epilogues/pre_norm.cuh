@@ -4,11 +4,11 @@
 // cancels so much of the product that fp32 falls short, the warp multiplies those rows again.
 #pragma once
 
-#include "gemm/activated_output.cuh"
-#include "gemm/centred_product.cuh"
+#include "gemm/epilogue_ops/activated_output.cuh"
+#include "gemm/epilogue_ops/centred_product.cuh"
+#include "gemm/epilogue_ops/term_stream.cuh"
 #include "gemm/epilogues/pre_norm_params.h"
 #include "gemm/kernel.cuh"
-#include "gemm/term_stream.cuh"
 #include "norm/box_moments.cuh"
 #include "norm/cancellation.cuh"
 

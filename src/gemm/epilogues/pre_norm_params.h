@@ -1,7 +1,7 @@
 // The parameters of the pre-norm epilogue, and the kernels that use it.
 #pragma once
 
-#include "gemm/activated_output_params.h"
+#include "gemm/epilogue_ops/activated_output_params.h"
 #include "gemm/gemm_params.h"
 #include "norm/column_terms.h"
 

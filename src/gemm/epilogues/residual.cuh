@@ -1,11 +1,11 @@
 // Adds a bias and a residual to the product, and rounds once: the end of an MLP.
 #pragma once
 
+#include "gemm/epilogue_ops/held_panels.cuh"
+#include "gemm/epilogue_ops/residual_stream.cuh"
+#include "gemm/epilogue_ops/term_stream.cuh"
 #include "gemm/epilogues/residual_params.h"
-#include "gemm/held_panels.cuh"
 #include "gemm/kernel.cuh"
-#include "gemm/residual_stream.cuh"
-#include "gemm/term_stream.cuh"
 
 namespace freenorm::detail {
 

@@ -1,8 +1,8 @@
 // The parameters of the residual epilogue, and the kernels that use it.
 #pragma once
 
+#include "gemm/epilogue_ops/residual_stream_params.h"
 #include "gemm/gemm_params.h"
-#include "gemm/residual_stream_params.h"
 #include "norm/column_terms.h"
 
 namespace freenorm::detail {

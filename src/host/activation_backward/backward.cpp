@@ -5,13 +5,13 @@
 
 #include "device/layout.h"
 #include "gemm/epilogues/activation_backward_params.h"
-#include "gemm/unfused_activation_backward.h"
 #include "host/activation_backward/planner.h"
 #include "host/gemm/launch.h"
 #include "host/gemm/operation.h"
 #include "host/runtime/column_parts.h"
 #include "host/runtime/cublaslt.h"
 #include "host/runtime/cuda_check.h"
+#include "streaming/unfused_activation_backward.h"
 
 namespace freenorm {
 namespace detail {

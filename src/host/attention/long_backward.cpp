@@ -6,7 +6,7 @@
 #include "host/attention/launch.h"
 #include "host/normalize/backward.h"
 #include "host/runtime/cuda_check.h"
-#include "norm/streaming_norm.h"
+#include "streaming/streaming_norm.h"
 
 namespace freenorm::detail {
 namespace {

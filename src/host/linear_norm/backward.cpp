@@ -11,7 +11,7 @@
 #include "host/runtime/cublaslt.h"
 #include "host/runtime/cuda_check.h"
 #include "host/runtime/workspace.h"
-#include "norm/streaming_backward.h"
+#include "streaming/streaming_backward.h"
 
 namespace freenorm {
 namespace detail {

@@ -2,14 +2,14 @@
 #include "device/layout.h"
 #include "freenorm/linear_norm.h"
 #include "gemm/epilogues/post_norm_params.h"
-#include "gemm/unfused_epilogue.h"
 #include "host/gemm/launch.h"
 #include "host/gemm/operation.h"
 #include "host/linear_norm/planner.h"
 #include "host/runtime/cublaslt.h"
 #include "host/runtime/cuda_check.h"
 #include "host/runtime/workspace.h"
-#include "norm/streaming_norm.h"
+#include "streaming/streaming_norm.h"
+#include "streaming/unfused_epilogue.h"
 
 namespace freenorm {
 namespace detail {

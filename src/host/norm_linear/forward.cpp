@@ -6,7 +6,7 @@
 #include "host/norm_linear/launch.h"
 #include "host/runtime/cuda_check.h"
 #include "host/validate/validate.h"
-#include "norm/fold.h"
+#include "streaming/fold.h"
 
 namespace freenorm {
 

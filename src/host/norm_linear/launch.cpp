@@ -11,13 +11,13 @@
 #include "device/layout.h"
 #include "gemm/epilogues/pre_norm_params.h"
 #include "gemm/epilogues/residual_params.h"
-#include "gemm/unfused_epilogue.h"
 #include "host/gemm/launch.h"
 #include "host/runtime/cublaslt.h"
 #include "host/runtime/cuda_check.h"
 #include "host/runtime/workspace.h"
-#include "norm/fold.h"
-#include "norm/streaming_norm.h"
+#include "streaming/fold.h"
+#include "streaming/streaming_norm.h"
+#include "streaming/unfused_epilogue.h"
 
 namespace freenorm::detail {
 namespace {

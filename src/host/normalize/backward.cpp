@@ -5,8 +5,8 @@
 #include "host/runtime/column_parts.h"
 #include "host/runtime/cuda_check.h"
 #include "host/validate/validate.h"
-#include "norm/fold_backward.h"
-#include "norm/streaming_backward.h"
+#include "streaming/fold_backward.h"
+#include "streaming/streaming_backward.h"
 
 namespace freenorm {
 namespace detail {

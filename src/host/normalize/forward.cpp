@@ -3,7 +3,7 @@
 #include "freenorm/norm.h"
 #include "host/runtime/cuda_check.h"
 #include "host/validate/validate.h"
-#include "norm/streaming_norm.h"
+#include "streaming/streaming_norm.h"
 
 namespace freenorm {
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "host/runtime/workspace.h"
-#include "norm/column_sums.h"
+#include "streaming/column_sums.h"
 
 namespace freenorm::detail {
 

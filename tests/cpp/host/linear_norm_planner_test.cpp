@@ -10,7 +10,7 @@
 #include "host/runtime/errors.h"
 #include "imagined_devices.h"
 #include "norm/row_gradient.h"
-#include "norm/sweep_shape.h"
+#include "streaming/sweep_shape.h"
 
 namespace freenorm::detail {
 namespace {

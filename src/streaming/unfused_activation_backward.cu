@@ -2,8 +2,8 @@
 #include "device/activation.h"
 #include "device/launch.cuh"
 #include "device/layout.h"
-#include "gemm/unfused_activation_backward.h"
-#include "norm/row_segment.cuh"
+#include "streaming/row_segment.cuh"
+#include "streaming/unfused_activation_backward.h"
 
 namespace freenorm::detail {
 namespace {

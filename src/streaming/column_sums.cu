@@ -1,7 +1,7 @@
 // A block adds the parts of 32 columns: first every 32nd row in each warp, and then the warps.
 #include "device/element.cuh"
 #include "device/launch.cuh"
-#include "norm/column_sums.h"
+#include "streaming/column_sums.h"
 
 namespace freenorm::detail {
 namespace {

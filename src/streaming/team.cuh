@@ -3,7 +3,7 @@
 
 #include <cuda/std/array>
 
-#include "norm/sweep_shape.h"
+#include "streaming/sweep_shape.h"
 
 namespace freenorm::detail {
 

@@ -4,7 +4,7 @@
 // the code of its arithmetic, and of the mainloop between its steps, only once.
 #pragma once
 
-#include "gemm/output_writer.cuh"
+#include "gemm/epilogue_ops/output_writer.cuh"
 
 namespace freenorm::detail {
 

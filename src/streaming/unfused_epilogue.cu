@@ -5,8 +5,8 @@
 #include "device/activation.h"
 #include "device/launch.cuh"
 #include "device/layout.h"
-#include "gemm/unfused_epilogue.h"
-#include "norm/row_segment.cuh"
+#include "streaming/row_segment.cuh"
+#include "streaming/unfused_epilogue.h"
 
 namespace freenorm::detail {
 namespace {

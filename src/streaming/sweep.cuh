@@ -3,8 +3,8 @@
 
 #include "device/launch.cuh"
 #include "device/sequences.h"
-#include "norm/column_sums.h"
-#include "norm/row_segment.cuh"
+#include "streaming/column_sums.h"
+#include "streaming/row_segment.cuh"
 
 namespace freenorm::detail {
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "device/activation.h"
-#include "gemm/activated_output_params.h"
-#include "gemm/held_panels.cuh"
+#include "gemm/epilogue_ops/activated_output_params.h"
+#include "gemm/epilogue_ops/held_panels.cuh"
 
 namespace freenorm::detail {
 

@@ -1,8 +1,8 @@
 // A sweep down the weight.
 #include <array>
 
-#include "norm/fold_backward.h"
-#include "norm/sweep.cuh"
+#include "streaming/fold_backward.h"
+#include "streaming/sweep.cuh"
 
 namespace freenorm::detail {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "hopper/fragment.cuh"
-#include "norm/team.cuh"
+#include "streaming/team.cuh"
 
 namespace freenorm::detail {
 

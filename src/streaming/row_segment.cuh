@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/chunk.cuh"
-#include "norm/row_access.h"
+#include "streaming/row_access.h"
 
 namespace freenorm::detail {
 

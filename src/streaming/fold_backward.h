@@ -3,8 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
-#include "norm/column_sums.h"
 #include "norm/norm_params.h"
+#include "streaming/column_sums.h"
 
 namespace freenorm::detail {
 

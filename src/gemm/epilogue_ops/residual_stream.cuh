@@ -5,8 +5,8 @@
 // helper warp does that.
 #pragma once
 
-#include "gemm/residual_stream_params.h"
-#include "gemm/slabs.cuh"
+#include "gemm/epilogue_ops/residual_stream_params.h"
+#include "gemm/epilogue_ops/slabs.cuh"
 
 namespace freenorm::detail {
 

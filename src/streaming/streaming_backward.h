@@ -5,9 +5,9 @@
 #include <cuda_runtime_api.h>
 
 #include "device/sequences.h"
-#include "norm/column_sums.h"
 #include "norm/norm_params.h"
 #include "norm/row_gradient.h"
+#include "streaming/column_sums.h"
 
 namespace freenorm::detail {
 

@@ -4,7 +4,7 @@
 
 #include <cuda/ptx>
 
-#include "norm/team.cuh"
+#include "streaming/team.cuh"
 
 namespace freenorm::detail {
 

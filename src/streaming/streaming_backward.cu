@@ -3,9 +3,9 @@
 // them.
 #include <array>
 
-#include "norm/row_feed.cuh"
-#include "norm/split_team.cuh"
-#include "norm/streaming_backward.h"
+#include "streaming/row_feed.cuh"
+#include "streaming/split_team.cuh"
+#include "streaming/streaming_backward.h"
 
 namespace freenorm::detail {
 namespace {

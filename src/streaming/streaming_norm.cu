@@ -3,10 +3,10 @@
 #include "device/launch.cuh"
 #include "device/layout.h"
 #include "norm/pivoted_sums.h"
-#include "norm/row_segment.cuh"
 #include "norm/split_norm.h"
-#include "norm/streaming_norm.h"
-#include "norm/team.cuh"
+#include "streaming/row_segment.cuh"
+#include "streaming/streaming_norm.h"
+#include "streaming/team.cuh"
 
 namespace freenorm::detail {
 namespace {

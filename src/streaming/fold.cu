@@ -6,8 +6,8 @@
 #include "device/layout.h"
 #include "device/linear_table.h"
 #include "norm/column_terms.h"
-#include "norm/fold.h"
 #include "norm/held_part.h"
+#include "streaming/fold.h"
 
 namespace freenorm::detail {
 namespace {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/async_copy.cuh"
-#include "norm/sweep.cuh"
+#include "streaming/sweep.cuh"
 
 namespace freenorm::detail {
 

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "freenorm/views.h"
-#include "norm/sweep_shape.h"
+#include "streaming/sweep_shape.h"
 
 namespace freenorm::detail {
 

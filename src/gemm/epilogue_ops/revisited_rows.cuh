@@ -14,7 +14,7 @@
 //                     must have handed its reads of the last one to the copy engine
 #pragma once
 
-#include "gemm/slabs.cuh"
+#include "gemm/epilogue_ops/slabs.cuh"
 #include "hopper/panel_loader.cuh"
 
 namespace freenorm::detail {
