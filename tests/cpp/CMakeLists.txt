@@ -44,22 +44,22 @@ add_executable(host_tests
   norm/pivoted_sums_test.cpp
   norm/row_gradient_test.cpp
   norm/split_norm_test.cpp
-  norm/sweep_shape_test.cpp)
+  streaming/sweep_shape_test.cpp)
 target_link_libraries(host_tests PRIVATE freenorm_planner GTest::gtest_main)
 gtest_discover_tests(host_tests)
 
 if(FREENORM_HAS_CUDA)
   add_executable(gpu_tests
-    attention_backward_test.cpp
-    attention_test.cpp
-    fold_backward_test.cpp
-    interface_test.cpp
-    linear_norm_backward_test.cpp
-    long_attention_backward_test.cpp
-    long_attention_test.cpp
-    mlp_test.cpp
-    norm_linear_test.cpp
-    normalize_backward_test.cpp)
+    gpu/attention_backward_test.cpp
+    gpu/attention_test.cpp
+    gpu/fold_backward_test.cpp
+    gpu/interface_test.cpp
+    gpu/linear_norm_backward_test.cpp
+    gpu/long_attention_backward_test.cpp
+    gpu/long_attention_test.cpp
+    gpu/mlp_test.cpp
+    gpu/norm_linear_test.cpp
+    gpu/normalize_backward_test.cpp)
   target_link_libraries(gpu_tests PRIVATE freenorm::freenorm CUDA::cudart_static GTest::gtest_main)
   gtest_discover_tests(gpu_tests)
 

@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "../when.h"
+#include "../support/when.h"
 #include "attention_setting.h"
 #include "device_offsets.h"
 #include "exact_attention.h"

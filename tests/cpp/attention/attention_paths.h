@@ -5,7 +5,7 @@
 
 #include <functional>
 
-#include "../gpu_checks.h"
+#include "../support/gpu_checks.h"
 
 namespace freenorm {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "../on_gpu.h"
+#include "../support/on_gpu.h"
 #include "freenorm/attention.h"
 
 namespace freenorm {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "../device/exact_activations.h"
-#include "../expected.h"
 #include "../norm/exact_norm.h"
+#include "../support/expected.h"
 #include "freenorm/attention.h"
 
 namespace freenorm {

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "../gpu_checks.h"
 #include "../norm/exact_norm.h"
+#include "../support/gpu_checks.h"
 #include "freenorm/attention.h"
 
 namespace freenorm {

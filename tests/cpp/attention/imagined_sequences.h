@@ -9,7 +9,7 @@
 #include <random>
 #include <vector>
 
-#include "../log_uniform.h"
+#include "../support/log_uniform.h"
 #include "attention/tiles.h"
 #include "device/sequences.h"
 #include "freenorm/views.h"

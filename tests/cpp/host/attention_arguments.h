@@ -1,8 +1,8 @@
 // Valid arguments of the attention block and of its backward pass, with every operand present.
 #pragma once
 
-#include "../backward_after.h"
-#include "../when.h"
+#include "../support/backward_after.h"
+#include "../support/when.h"
 #include "freenorm/attention_backward.h"
 #include "imagined_operands.h"
 

@@ -4,7 +4,7 @@
 #include <random>
 #include <string>
 
-#include "../log_uniform.h"
+#include "../support/log_uniform.h"
 #include "attention/short_keys/shape.h"
 #include "attention_arguments.h"
 #include "attention_verdicts.h"

@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 
-#include "../log_uniform.h"
+#include "../support/log_uniform.h"
 #include "host/norm_linear/planner.h"
 #include "host/runtime/errors.h"
 #include "imagined_devices.h"

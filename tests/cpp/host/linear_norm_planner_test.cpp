@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <random>
 
-#include "../log_uniform.h"
+#include "../support/log_uniform.h"
 #include "host/linear_norm/planner.h"
 #include "host/planner/cost_model.h"
 #include "host/runtime/errors.h"

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <random>
 
-#include "../log_uniform.h"
+#include "../support/log_uniform.h"
 #include "device/linear_table.h"
 #include "host/norm_linear/planner.h"
 #include "host/runtime/errors.h"

@@ -1,7 +1,7 @@
 // The workspace of a sweep holds what its kernels write, and little more.
 #include <gtest/gtest.h>
 
-#include "../log_uniform.h"
+#include "../support/log_uniform.h"
 #include "backward_arguments.h"
 #include "host/normalize/planner.h"
 #include "imagined_devices.h"

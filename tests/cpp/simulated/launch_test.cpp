@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <set>
 
-#include "../log_uniform.h"
+#include "../support/log_uniform.h"
 #include "random_calls.h"
 
 namespace freenorm::detail {

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "../backward_after.h"
-#include "../when.h"
+#include "../support/backward_after.h"
+#include "../support/when.h"
 #include "host/attention/wide_stream.h"
 
 namespace freenorm::detail {

@@ -9,7 +9,7 @@
 #include <random>
 #include <vector>
 
-#include "../../log_uniform.h"
+#include "../../support/log_uniform.h"
 #include "../imagined_sequences.h"
 #include "pieces.h"
 

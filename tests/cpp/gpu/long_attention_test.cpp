@@ -1,9 +1,9 @@
 // The long-KV forward kernel on a GPU, through the public interface.
 #include <gtest/gtest.h>
 
-#include "attention/attention_call.h"
-#include "attention/attention_paths.h"
-#include "attention/long_keys/settings.h"
+#include "../attention/attention_call.h"
+#include "../attention/attention_paths.h"
+#include "../attention/long_keys/settings.h"
 
 namespace freenorm {
 namespace {

@@ -6,9 +6,9 @@
 #include <optional>
 #include <vector>
 
+#include "../norm/exact_norm.h"
 #include "freenorm/freenorm.h"
 #include "gpu_checks.h"
-#include "norm/exact_norm.h"
 #include "when.h"
 
 namespace freenorm {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "device/exact_activations.h"
+#include "../device/exact_activations.h"
 #include "freenorm/freenorm.h"
 #include "guarded_layer.h"
 

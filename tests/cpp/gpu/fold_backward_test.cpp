@@ -3,8 +3,8 @@
 
 #include <vector>
 
+#include "../support/gpu_checks.h"
 #include "freenorm/freenorm.h"
-#include "gpu_checks.h"
 
 namespace freenorm {
 namespace {

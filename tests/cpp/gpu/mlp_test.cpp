@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "guarded_mlp.h"
+#include "../support/guarded_mlp.h"
 
 namespace freenorm {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "attention/attention_backward_call.h"
-#include "attention/attention_paths.h"
+#include "../attention/attention_backward_call.h"
+#include "../attention/attention_paths.h"
 #include "freenorm/freenorm.h"
 
 namespace freenorm {

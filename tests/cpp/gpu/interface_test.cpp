@@ -4,8 +4,8 @@
 #include <cmath>
 #include <vector>
 
+#include "../support/on_gpu.h"
 #include "freenorm/freenorm.h"
-#include "on_gpu.h"
 
 namespace freenorm {
 namespace {

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <vector>
 
+#include "../norm/exact_norm.h"
+#include "../support/gpu_checks.h"
 #include "freenorm/freenorm.h"
-#include "gpu_checks.h"
-#include "norm/exact_norm.h"
 
 namespace freenorm {
 namespace {

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "../log_uniform.h"
+#include "../support/log_uniform.h"
 #include "freenorm/views.h"
 
 namespace freenorm::detail {
