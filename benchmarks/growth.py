@@ -12,13 +12,13 @@ from functools import partial
 
 import torch
 
-from freenorm._cli import memory, timing
-from freenorm._cli.attention_workloads import AttentionWorkload
+from freenorm._bench import memory, timing
+from freenorm._bench.suites import SUITES
+from freenorm._bench.tables import Row, Table
+from freenorm._bench.workloads.attention import AttentionWorkload
+from freenorm._bench.workloads.rows import RowWorkload
+from freenorm._bench.workloads.workload import Workload
 from freenorm._cli.info import why_no_gpu
-from freenorm._cli.row_workload import RowWorkload
-from freenorm._cli.suites import SUITES
-from freenorm._cli.tables import Row, Table
-from freenorm._cli.workload import Workload
 from freenorm._plan import forced
 
 FACTOR = 10

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import freenorm
-from freenorm._cli import timing
+from freenorm._bench import timing
+from freenorm._bench.baselines.unfused_gdpa import between_norms, dense_gdpa
+from freenorm._bench.tables import Row, Table
 from freenorm._cli.info import why_no_gpu
-from freenorm._cli.tables import Row, Table
-from freenorm._cli.unfused_gdpa import between_norms, dense_gdpa
 
 HEADS, HEAD_SIZE = 4, 128
 WIDTH = HEADS * HEAD_SIZE

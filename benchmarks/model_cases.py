@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from freenorm._cli.timing import Inputs
-from freenorm._cli.unfused_gdpa import between_norms, packed_gdpa
+from freenorm._bench.baselines.unfused_gdpa import between_norms, packed_gdpa
+from freenorm._bench.timing import Inputs
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 

@@ -15,9 +15,9 @@ from model_cases import OURS, Case, recommender, transformer
 from torch import Tensor, nn
 
 import freenorm
-from freenorm._cli import memory, timing
+from freenorm._bench import memory, timing
+from freenorm._bench.tables import Row, Table
 from freenorm._cli.info import why_no_gpu
-from freenorm._cli.tables import Row, Table
 
 STEPS_IN_A_BURST = 4  # The host runs ahead of the GPU in all but the first, as in a training loop.
 ROUNDS = 7

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import torch
 
-from freenorm._cli import timing
+from freenorm._bench import timing
+from freenorm._bench.suites import OPERATIONS, Operation
+from freenorm._bench.workloads.workload import NORMS, Workload
 from freenorm._cli.info import why_no_gpu
-from freenorm._cli.suites import OPERATIONS, Operation
-from freenorm._cli.workload import NORMS, Workload
 from freenorm._plan import forced
 
 PLANNED = ("linear_norm", "norm_linear", "linear_norm_backward")

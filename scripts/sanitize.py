@@ -37,7 +37,7 @@ def find_sanitizer() -> str | None:
 def gpu_obstacle() -> str | None:
     import torch
 
-    from freenorm import _library
+    from freenorm._ops import library as _library
 
     if not torch.cuda.is_available():
         return "PyTorch finds no GPU"

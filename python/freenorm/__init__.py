@@ -4,15 +4,15 @@ from freenorm import nn
 from freenorm._attention import flash_norm_attention, gdpa
 from freenorm._compile import registration as _registration
 from freenorm._compile.report import FusionReport, record_fusions
-from freenorm._explain import explain
-from freenorm._fold import FoldedLinear, fold
-from freenorm._linear_norm import linear_norm
-from freenorm._linear_norm_backward import linear_norm_backward
-from freenorm._linear_norm_linear import linear_norm_linear
-from freenorm._mlp_norm import mlp_norm
-from freenorm._norm_linear import norm_linear
-from freenorm._norm_mlp import norm_mlp
-from freenorm._norms import layer_norm, rms_norm
+from freenorm._functional.explain import explain
+from freenorm._functional.fold import FoldedLinear, fold
+from freenorm._functional.linear_norm import linear_norm
+from freenorm._functional.linear_norm_backward import linear_norm_backward
+from freenorm._functional.linear_norm_linear import linear_norm_linear
+from freenorm._functional.mlp_norm import mlp_norm
+from freenorm._functional.norm_linear import norm_linear
+from freenorm._functional.norm_mlp import norm_mlp
+from freenorm._functional.norms import layer_norm, rms_norm
 from freenorm._plan import Plan
 
 __version__ = "0.1.0"

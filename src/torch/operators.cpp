@@ -1,4 +1,4 @@
-// The CUDA kernels of the forward operators that python/freenorm/_operators.py defines. Only the
+// The CUDA kernels of the forward operators that python/freenorm/_ops/operators.py defines. Only the
 // stable ABI is used, so one binary serves PyTorch 2.10 and later under any Python.
 //
 // Each template returns the results, or for Purpose::kPlan a description of the plan.

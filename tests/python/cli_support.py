@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from freenorm._cli.attention_workloads import AttentionWorkload
+from freenorm._bench.workloads.attention import AttentionWorkload
 
 
 def tiny(workload):

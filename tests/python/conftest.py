@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from freenorm import _library
+from freenorm._ops import library as _library
 from operations import OPERATIONS
 from paths import CPU, PATHS, PLANNED, UNFUSED, pretend_hopper
 

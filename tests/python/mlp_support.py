@@ -10,7 +10,9 @@ import pytest
 import torch
 
 from baselines import ACTIVATIONS, assert_accurate, projected, unfused_hidden
-from freenorm import _activations, _operators, _plan
+from freenorm import _plan
+from freenorm._calls import activations as _activations
+from freenorm._ops import operators as _operators
 from operations import make_norm_mlp_call
 from paths import poison_free_memory
 from support import make_call, map_tensors, without

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from baselines import assert_accurate, exact, unfused
-from freenorm import _library
+from freenorm._ops import library as _library
 from freenorm._plan import forced
 from support import explain, run
 

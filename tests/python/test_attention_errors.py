@@ -18,7 +18,7 @@ from attention_support import (
     on_paths,
     run,
 )
-from freenorm import _library
+from freenorm._ops import library as _library
 from freenorm._plan import forced
 from gradient_support import OperatorCalls
 from paths import kernels_run

@@ -23,7 +23,7 @@ from attention_support import (
     run,
     step,
 )
-from freenorm._cli.memory import peak_bytes
+from freenorm._bench.memory import peak_bytes
 from gradient_support import assert_equal, forward
 from runtime_support import assert_repeats_beside_a_busy_stream
 

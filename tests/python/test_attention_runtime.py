@@ -22,7 +22,7 @@ from attention_support import (
     step,
     upstream_for,
 )
-from freenorm._cli.memory import peak_bytes
+from freenorm._bench.memory import peak_bytes
 from gradient_support import assert_equal, forward
 from runtime_support import (
     DELAY_CYCLES,

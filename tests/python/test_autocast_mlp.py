@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import freenorm
 from baselines import ERROR_ALLOWANCE
 from compile_support import perturb_vectors
-from freenorm import _library
+from freenorm._ops import library as _library
 from mlp_support import plain_and_gated
 
 WIDTH, HIDDEN = 64, 136

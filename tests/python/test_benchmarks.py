@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from freenorm import _plan
-from freenorm._cli import memory, timing
-from freenorm._cli.gemm_workloads import NormLinear
+from freenorm._bench import memory, timing
+from freenorm._bench.workloads.gemm import NormLinear
 
 pytest_plugins = ["compile_fixtures"]
 

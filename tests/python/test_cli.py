@@ -14,10 +14,11 @@ import torch
 import freenorm
 from cli_support import tiny, trace_only
 from freenorm.__main__ import main
-from freenorm._cli import bench, memory, precompile, timing
-from freenorm._cli.attention_workloads import AttentionWorkload, FlashNormAttention
-from freenorm._cli.row_workload import RowWorkload
-from freenorm._cli.suites import SUITES
+from freenorm._bench import memory, precompile, timing
+from freenorm._bench.suites import SUITES
+from freenorm._bench.workloads.attention import AttentionWorkload, FlashNormAttention
+from freenorm._bench.workloads.rows import RowWorkload
+from freenorm._cli import bench
 from paths import pretend_hopper
 
 PACKAGE = Path(freenorm.__file__).parent

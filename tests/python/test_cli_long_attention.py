@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from cli_support import in_fp64, tiny, trace_only
+from freenorm._bench.baselines.long_attention import SOFTMAX_KERNELS
+from freenorm._bench.suites import SUITES
+from freenorm._bench.tables import LONG_ATTENTION_TIMES
+from freenorm._bench.workloads.long_attention import LongGdpa
+from freenorm._bench.workloads.workload import compiled, fresh_leaves
 from freenorm._cli import bench
-from freenorm._cli.long_baselines import SOFTMAX_KERNELS
-from freenorm._cli.long_workloads import LongGdpa
-from freenorm._cli.suites import SUITES
-from freenorm._cli.tables import LONG_ATTENTION_TIMES
-from freenorm._cli.workload import compiled, fresh_leaves
 
 LONG_SUITES = ("attention_long", "attention_long_train", "attention_long_alone")
 WORKLOADS = [workload for suite in LONG_SUITES for workload in SUITES[suite]]
@@ -106,7 +106,7 @@ def test_the_softmax_baselines_agree_with_pytorch(kernel):
     ("case", "choices"), [("jagged", range(5)), ("causal", range(4)), ("unmasked", [0])]
 )
 def test_whichever_kernel_the_tuning_picks_agrees_with_pytorch(monkeypatch, case, choices):
-    triton_long = pytest.importorskip("freenorm._cli.triton_long")
+    triton_long = pytest.importorskip("freenorm._bench.baselines.triton_long")
     for choice in choices:
         monkeypatch.setattr(triton_long, "_fastest", lambda _, among, i=choice: i % len(among))
         assert_agrees_with_pytorch(replace(SMALL[case], kernel="triton").pytorch, SMALL[case])

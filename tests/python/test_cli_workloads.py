@@ -7,10 +7,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from cli_support import in_fp64, tiny, trace_only
-from freenorm._cli import memory
-from freenorm._cli.attention_workloads import DenseAttention, Gdpa
-from freenorm._cli.long_workloads import LongAttention
-from freenorm._cli.suites import ALL_OPERATIONS, SUITES
+from freenorm._bench import memory
+from freenorm._bench.suites import ALL_OPERATIONS, SUITES
+from freenorm._bench.workloads.attention import DenseAttention, Gdpa
+from freenorm._bench.workloads.long_attention import LongAttention
 from paths import pretend_hopper
 
 # Rounding flips a few of relu's signs, and each changes the gradients by a whole term.

@@ -19,7 +19,7 @@ from compile_support import (
     rows,
     two_mlps,
 )
-from freenorm import _operators
+from freenorm._ops import operators as _operators
 from runtime_support import assert_passes_in_a_fresh_process
 
 pytest_plugins = ["compile_fixtures"]
@@ -138,7 +138,7 @@ def test_inductor_knows_every_operator_before_it_meets_one():
     """In PyTorch 2.11, it would otherwise never finish the backward pass of a deep model."""
     assert_passes_in_a_fresh_process("""
 import torch, freenorm
-from freenorm._operators import Operator
+from freenorm._ops.operators import Operator
 from paths import as_hopper
 
 x = torch.randn(4, 8, requires_grad=True)

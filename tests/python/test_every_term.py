@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from baselines import assert_accurate, exact, unfused
-from freenorm import _operators
 from freenorm._autograd.product import product
+from freenorm._ops import operators as _operators
 from gradient_support import OperatorCalls, assert_equal, forward
 from paths import Path, poison_free_memory
 from support import VECTORS, make_call, make_pre_norm_call, map_tensors, run

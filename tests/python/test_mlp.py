@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from baselines import ACTIVATIONS, unfused
-from freenorm import _library
+from freenorm._ops import library as _library
 from gradient_support import (
     OperatorCalls,
     check_both_directions,

@@ -5,7 +5,7 @@ import torch
 
 import freenorm
 from baselines import unfused
-from freenorm import _operators
+from freenorm._ops import operators as _operators
 from gradient_support import (
     OperatorCalls,
     assert_gradients_accurate,

@@ -5,7 +5,7 @@ import torch
 
 import freenorm
 from baselines import assert_accurate, exact, unfused
-from freenorm import _operators
+from freenorm._ops import operators as _operators
 from gradient_support import OperatorCalls, check_gradients, correlated_upstream, forward
 from mlp_support import plain_and_gated
 from operations import make_norm_mlp_call

@@ -5,8 +5,9 @@ import torch
 
 import freenorm
 from baselines import assert_accurate, exact, unfused
-from freenorm import _library, _operators
-from freenorm._calls import NormMLPCall
+from freenorm._calls.stages import NormMLPCall
+from freenorm._ops import library as _library
+from freenorm._ops import operators as _operators
 from gradient_support import (
     OperatorCalls,
     check_gradients,

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freenorm._batching import Arguments, Merger
+from freenorm._ops.batching import Arguments, Merger
 
 
 class _Side:

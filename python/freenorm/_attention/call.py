@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from freenorm import _calls
+from freenorm._calls import stages as _calls
 
 UNBOUNDED = -1  # A side of a window, as in FlashAttention.
 

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freenorm import _activations, _checks, _plan
+from freenorm import _plan
 from freenorm._attention import nested
 from freenorm._attention.call import UNBOUNDED, AttentionCall
+from freenorm._calls import activations as _activations
+from freenorm._calls import checks as _checks
 
 _LONGEST = 2**62  # Past any sequence, and within the operators' integers.
 

@@ -4,11 +4,11 @@ from typing import Literal
 
 from torch import Tensor
 
-from freenorm._activations import ActivationName
 from freenorm._attention import checks, paths
-from freenorm._checks import NormKind
-from freenorm._nested import pack_like
-from freenorm._sharding import takes_dtensors
+from freenorm._calls.activations import ActivationName
+from freenorm._calls.checks import NormKind
+from freenorm._calls.nested import pack_like
+from freenorm._calls.sharding import takes_dtensors
 
 
 @takes_dtensors

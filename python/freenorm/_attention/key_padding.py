@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freenorm._operators import Operator
+from freenorm._ops.operators import Operator
 
 _NAME = "freenorm::_key_positions"
 # A GPU works through this many scores and padded keys in less time than launching the call takes.

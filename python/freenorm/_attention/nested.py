@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freenorm._nested import is_nested
+from freenorm._calls.nested import is_nested
 
 
 def unpack(

@@ -9,8 +9,8 @@ from torch import Tensor
 from freenorm._attention import reference, reference_backward
 from freenorm._attention.batching import Sequences
 from freenorm._attention.call import Kept, as_bits, results_for, split
-from freenorm._operators import Operator, Shape
-from freenorm._reference import Results, wide_dtype
+from freenorm._ops.operators import Operator, Shape
+from freenorm._reference.forward import Results, wide_dtype
 
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? offsets, Tensor? key_offsets, Tensor? pre_norm_weight,"

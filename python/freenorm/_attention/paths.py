@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from freenorm import _library, _plan
+from freenorm import _plan
 from freenorm._attention import backward, checks, operator, reference
 from freenorm._attention.call import AttentionCall
+from freenorm._ops import library as _library
 
 HEAD_SIZES = (64, 128)
 WIDEST_STREAM = 8192  # One block of a sweep holds a whole token.

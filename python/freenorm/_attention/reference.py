@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from freenorm._activations import ACTIVATIONS
 from freenorm._attention.call import AttentionCall, Kept
 from freenorm._attention.layout import Layout
-from freenorm._reference import (
+from freenorm._calls.activations import ACTIVATIONS
+from freenorm._reference.forward import (
     Results,
     affine,
     affine_norm,

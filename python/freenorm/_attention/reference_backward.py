@@ -6,12 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freenorm._activations import ACTIVATIONS
 from freenorm._attention.call import AttentionCall, Kept, results_for
 from freenorm._attention.layout import Layout
 from freenorm._attention.reference import attention_and_kept, product, select
-from freenorm._reference import Results, add, affine, as_rows, rounded, wide_dtype, without_autocast
-from freenorm._reference_backward import norm_backward
+from freenorm._calls.activations import ACTIVATIONS
+from freenorm._reference.backward import norm_backward
+from freenorm._reference.forward import (
+    Results,
+    add,
+    affine,
+    as_rows,
+    rounded,
+    wide_dtype,
+    without_autocast,
+)
 
 _Triple = tuple[Tensor, Tensor, Tensor]
 

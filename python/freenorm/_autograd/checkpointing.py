@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.traceback import get_current_meta
 
-from freenorm._when_imported import when_imported
+from freenorm._ops.when_imported import when_imported
 
 _FUNCTIONALIZATION = torch._C._TorchDispatchModeKey.FUNCTIONAL
 

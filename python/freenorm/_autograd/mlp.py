@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from freenorm import _operators, _plan, _reference_backward
-from freenorm._activations import ACTIVATIONS
+from freenorm import _plan
 from freenorm._autograd import steps
 from freenorm._autograd.checkpointing import Head, stand_in
 from freenorm._autograd.node import Gradients, Node, Saved, Tensors, any_wanted, wanted
 from freenorm._autograd.post_norm import LastNorm, sum_dtype
 from freenorm._autograd.regrouping import NormThenLinears
-from freenorm._calls import MLPNormCall, NormMLPCall
-from freenorm._reference import rounded
-from freenorm._reference_mlp import norm_mlp_head, norm_mlp_tail
+from freenorm._calls.activations import ACTIVATIONS
+from freenorm._calls.stages import MLPNormCall, NormMLPCall
+from freenorm._ops import operators as _operators
+from freenorm._reference import backward as _reference_backward
+from freenorm._reference.forward import rounded
+from freenorm._reference.mlp import norm_mlp_head, norm_mlp_tail
 
 Call = NormMLPCall | MLPNormCall
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from freenorm._autograd.checkpointing import Head, Tail, may_be_recomputed, savable
-from freenorm._calls import split
-from freenorm._operators import Operator
-from freenorm._reference import is_forward_mode, without_autocast
+from freenorm._calls.stages import split
+from freenorm._ops.operators import Operator
+from freenorm._reference.forward import is_forward_mode, without_autocast
 
 Tensors = Sequence[Tensor | None]
 # Under checkpointing nothing else holds these, so a backward pass frees one by removing it.

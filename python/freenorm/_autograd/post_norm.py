@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freenorm import _operators
 from freenorm._autograd.node import Gradients, Node, Tensors, any_wanted, wanted
 from freenorm._autograd.steps import FirstLinear, NormGradients, NormStep, Rows, column_sums
-from freenorm._calls import LinearNormCall, MLPNormCall, NormCall
+from freenorm._calls.stages import LinearNormCall, MLPNormCall, NormCall
+from freenorm._ops import operators as _operators
 
 
 def sum_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:

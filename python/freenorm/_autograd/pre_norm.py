@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freenorm import _operators, _reference
-from freenorm._activations import ACTIVATIONS
 from freenorm._autograd.checkpointing import Head, stand_in
 from freenorm._autograd.node import Gradients, Node, Tensors, any_wanted, wanted
 from freenorm._autograd.regrouping import NormThenLinears
 from freenorm._autograd.steps import FirstLinear, Rows, column_sums
-from freenorm._calls import LinearNormLinearCall, NormLinearCall
+from freenorm._calls.activations import ACTIVATIONS
+from freenorm._calls.stages import LinearNormLinearCall, NormLinearCall
+from freenorm._ops import operators as _operators
+from freenorm._reference import forward as _reference
 
 
 def _halves(tensors: Tensors, count: int) -> tuple[Tensors, Tensors]:

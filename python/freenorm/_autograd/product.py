@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from freenorm import _operators
 from freenorm._autograd.node import Gradients, Node, Tensors, differentiable
+from freenorm._ops import operators as _operators
 
 
 class ProductCall(NamedTuple):

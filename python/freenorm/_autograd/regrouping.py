@@ -13,13 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from freenorm import _operators, _plan
-from freenorm._activations import ACTIVATIONS
+from freenorm import _plan
 from freenorm._autograd import steps
 from freenorm._autograd.node import Tensors, any_wanted, wanted
 from freenorm._autograd.steps import NormStep, Rows
-from freenorm._calls import LinearNormLinearCall, NormLinearCall, NormMLPCall
-from freenorm._reference import add, as_rows, wide_dtype
+from freenorm._calls.activations import ACTIVATIONS
+from freenorm._calls.stages import LinearNormLinearCall, NormLinearCall, NormMLPCall
+from freenorm._ops import operators as _operators
+from freenorm._reference.forward import add, as_rows, wide_dtype
 
 # Gives the norm's output in the weights' dtype, with these parameters, and the rows behind it.
 RowSource = Callable[[Tensor | None, Tensor | None], tuple[Tensor, Rows]]

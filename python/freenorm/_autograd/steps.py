@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from freenorm import _operators, _plan, _reference_backward
+from freenorm import _plan
 from freenorm._autograd.product import product
-from freenorm._reference import add, as_rows, wide_dtype
+from freenorm._ops import operators as _operators
+from freenorm._reference import backward as _reference_backward
+from freenorm._reference.forward import add, as_rows, wide_dtype
 
 
 def run(operator: _operators.Operator, *arguments: object) -> Any:

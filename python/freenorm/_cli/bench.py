@@ -13,13 +13,9 @@ from typing import Any
 import torch
 
 import freenorm
-from freenorm._cli import chart, memory, precompile, selection, timing
-from freenorm._cli.attention_workloads import AttentionWorkload
-from freenorm._cli.gemm_workloads import GemmWorkload
-from freenorm._cli.info import why_no_gpu
-from freenorm._cli.long_workloads import LongAttention
-from freenorm._cli.suites import ATTENTION_MEMORY, MEMORY_SUITES
-from freenorm._cli.tables import (
+from freenorm._bench import memory, precompile, timing
+from freenorm._bench.suites import ATTENTION_MEMORY, MEMORY_SUITES
+from freenorm._bench.tables import (
     ATTENTION_TIMES,
     BYTES,
     LONG_ATTENTION_TIMES,
@@ -28,7 +24,12 @@ from freenorm._cli.tables import (
     Row,
     Table,
 )
-from freenorm._cli.workload import Workload
+from freenorm._bench.workloads.attention import AttentionWorkload
+from freenorm._bench.workloads.gemm import GemmWorkload
+from freenorm._bench.workloads.long_attention import LongAttention
+from freenorm._bench.workloads.workload import Workload
+from freenorm._cli import chart, selection
+from freenorm._cli.info import why_no_gpu
 
 DEFAULT_WORKERS = min(8, (os.cpu_count() or 1) // 2)
 FEWEST_TO_PRECOMPILE = 3  # Starting a worker takes about as long as compiling two workloads.

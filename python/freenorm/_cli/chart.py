@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from freenorm._bench.suites import SUITES
+from freenorm._bench.tables import Row
 from freenorm._cli.selection import CUSTOM
-from freenorm._cli.suites import SUITES
-from freenorm._cli.tables import Row
 
 
 class Case(NamedTuple):
@@ -98,7 +98,7 @@ def representatives(cases: Sequence[Case], suites: Sequence[str]) -> list[Case]:
 
 
 def write(results: Results, path: Path, suites: Sequence[str] | None = None) -> None:
-    from freenorm._cli import bars  # Nothing else needs matplotlib to be installed.
+    from freenorm._bench import bars  # Nothing else needs matplotlib to be installed.
 
     cases = list(results.cases.values())
     present = list(dict.fromkeys(case.suite for case in cases))

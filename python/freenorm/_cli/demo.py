@@ -5,17 +5,17 @@ from collections.abc import Mapping
 
 import torch
 
-from freenorm._cli import timing
-from freenorm._cli.attention_workloads import HEAD_DIM, KEYS, DenseAttention
-from freenorm._cli.gemm_workloads import (
+from freenorm._bench import timing
+from freenorm._bench.workloads.attention import HEAD_DIM, KEYS, DenseAttention
+from freenorm._bench.workloads.gemm import (
     LinearNorm,
     LinearNormBackward,
     LinearNormLinear,
     NormLinear,
 )
+from freenorm._bench.workloads.rows import RowWorkload
+from freenorm._bench.workloads.workload import Workload, operands
 from freenorm._cli.info import why_no_gpu
-from freenorm._cli.row_workload import RowWorkload
-from freenorm._cli.workload import Workload, operands
 
 # All of them in fp64 would not fit a small GPU.
 CHECKED_ROWS = 4096  # No weight has that many.

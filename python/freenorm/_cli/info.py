@@ -8,7 +8,8 @@ from functools import partial
 import torch
 
 import freenorm
-from freenorm import _library, _operators
+from freenorm._ops import library as _library
+from freenorm._ops import operators as _operators
 
 
 def why_no_gpu() -> str:

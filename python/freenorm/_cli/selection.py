@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import torch
 
-from freenorm._cli.attention_workloads import AttentionWorkload
-from freenorm._cli.suites import ALL_OPERATIONS, SUITES
-from freenorm._cli.unfused_gdpa import MAX_BATCH
-from freenorm._cli.workload import NORMS, Workload
+from freenorm._bench.baselines.unfused_gdpa import MAX_BATCH
+from freenorm._bench.suites import ALL_OPERATIONS, SUITES
+from freenorm._bench.workloads.attention import AttentionWorkload
+from freenorm._bench.workloads.workload import NORMS, Workload
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 CUSTOM = "custom"  # The suite of the shapes that --shape gives.

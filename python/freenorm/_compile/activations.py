@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from freenorm._activations import ActivationName
+from freenorm._calls.activations import ActivationName
 from freenorm._compile import algebra, nodes, sizes
 from freenorm._compile.algebra import Formula
 

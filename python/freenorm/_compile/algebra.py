@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from sympy import QQ, field  # type: ignore[import-untyped]
 
-from freenorm._activations import ActivationName
+from freenorm._calls.activations import ActivationName
 
 Ratio = Any  # An element of SymPy's field below, which has no annotations.
 

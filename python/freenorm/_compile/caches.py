@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from freenorm._when_imported import when_imported
+from freenorm._ops.when_imported import when_imported
 
 
 def source_digest(package: Path) -> str:

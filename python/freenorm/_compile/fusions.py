@@ -14,11 +14,11 @@ from freenorm._compile.linears import Linear, Linears
 from freenorm._compile.mlps import Mlp, Mlps
 from freenorm._compile.nodes import value
 from freenorm._compile.norms import Norm
-from freenorm._linear_norm import linear_norm
-from freenorm._linear_norm_linear import linear_norm_linear
-from freenorm._mlp_norm import mlp_norm
-from freenorm._norm_linear import norm_linear
-from freenorm._norm_mlp import norm_mlp
+from freenorm._functional.linear_norm import linear_norm
+from freenorm._functional.linear_norm_linear import linear_norm_linear
+from freenorm._functional.mlp_norm import mlp_norm
+from freenorm._functional.norm_linear import norm_linear
+from freenorm._functional.norm_mlp import norm_mlp
 
 
 @dataclass

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from freenorm._activations import ActivationName
+from freenorm._calls.activations import ActivationName
 from freenorm._compile import nodes
 from freenorm._compile.activations import activation_after
 from freenorm._compile.linears import Linear, Linears

@@ -9,9 +9,9 @@ from freenorm._compile import sizes
 from freenorm._compile.fusions import Fusion
 from freenorm._compile.linears import Weight
 from freenorm._compile.nodes import value
-from freenorm._explain import explain
+from freenorm._functional.explain import explain
 from freenorm._plan import Plan, pytorch_plan
-from freenorm._reference import without_autocast
+from freenorm._reference.forward import without_autocast
 
 
 def _weight_stand_in(weight: Weight, dtype: torch.dtype) -> torch.Tensor:

@@ -4,8 +4,8 @@ from types import ModuleType
 from typing import Any
 
 from freenorm._compile.caches import key_caches_on_source
-from freenorm._operators import Operator
-from freenorm._when_imported import when_imported
+from freenorm._ops.operators import Operator
+from freenorm._ops.when_imported import when_imported
 
 _NAME = "freenorm"
 

@@ -5,10 +5,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from freenorm import _reference
-from freenorm._activations import ActivationName
 from freenorm._attention import checks, flash_norm_attention
-from freenorm._checks import NormKind
+from freenorm._calls.activations import ActivationName
+from freenorm._calls.checks import NormKind
+from freenorm._reference import forward as _reference
 from freenorm.nn import _norms
 from freenorm.nn._children import Device, Fused, require_width, size
 from freenorm.nn._norms import Norm

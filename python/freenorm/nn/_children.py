@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from freenorm import _checks
+from freenorm._calls import checks as _checks
 from freenorm.nn import _fast_path
 
 Device = Any  # Whatever `torch.empty` takes.

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from freenorm import _checks
-from freenorm._activations import ActivationName
-from freenorm._checks import NormKind
-from freenorm._linear_norm import linear_norm
-from freenorm._linear_norm_linear import linear_norm_linear
-from freenorm._norm_linear import norm_linear
+from freenorm._calls import checks as _checks
+from freenorm._calls.activations import ActivationName
+from freenorm._calls.checks import NormKind
+from freenorm._functional.linear_norm import linear_norm
+from freenorm._functional.linear_norm_linear import linear_norm_linear
+from freenorm._functional.norm_linear import norm_linear
 from freenorm.nn import _children, _norms
 from freenorm.nn._children import Device, Fused, require_width, size
 from freenorm.nn._norms import Norm

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from freenorm import _checks
-from freenorm._activations import ActivationName
-from freenorm._checks import NormKind
-from freenorm._norm_mlp import norm_mlp
+from freenorm._calls import checks as _checks
+from freenorm._calls.activations import ActivationName
+from freenorm._calls.checks import NormKind
+from freenorm._functional.norm_mlp import norm_mlp
 from freenorm.nn import _children, _norms
 from freenorm.nn._children import Device, Fused, require_width, size
 from freenorm.nn._norms import Norm

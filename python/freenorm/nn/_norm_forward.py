@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from freenorm import _checks, _nested
-from freenorm._checks import NormKind
-from freenorm._norms import layer_norm, rms_norm
-from freenorm._reference import wide_dtype
+from freenorm._calls import checks as _checks
+from freenorm._calls import nested as _nested
+from freenorm._calls.checks import NormKind
+from freenorm._functional.norms import layer_norm, rms_norm
+from freenorm._reference.forward import wide_dtype
 from freenorm.nn import _children, _small_calls
 
 _FLOAT32_EPS, _FLOAT64_EPS = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from freenorm import _checks
-from freenorm._checks import NormKind
+from freenorm._calls import checks as _checks
+from freenorm._calls.checks import NormKind
 from freenorm.nn import _children, _fast_path, _norm_forward
 from freenorm.nn._children import Device
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from freenorm import _checks
+from freenorm._calls import checks as _checks
 from freenorm.nn._children import Device
 from freenorm.nn._norms import LayerNorm, Norm, RMSNorm
 

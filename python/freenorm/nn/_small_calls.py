@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from freenorm._autograd.node import is_watched
-from freenorm._checks import MAX_FLOAT32
-from freenorm._library import HALF_DTYPES
-from freenorm._reference import is_forward_mode
+from freenorm._calls.checks import MAX_FLOAT32
+from freenorm._ops.library import HALF_DTYPES
+from freenorm._reference.forward import is_forward_mode
 
 SMALL_ELEMENTS = 1 << 24
 _PLAIN_TYPES = (nn.Parameter, Tensor)

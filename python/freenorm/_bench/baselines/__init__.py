@@ -1,0 +1,1 @@
+"""The attention kernels that freenorm is compared with."""

@@ -1,0 +1,1 @@
+"""Each workload makes its inputs, and offers freenorm and its baselines as ways to run them."""

@@ -1,0 +1,1 @@
+"""What a call is made of, and the checks of its arguments."""

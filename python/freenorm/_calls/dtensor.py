@@ -1,0 +1,104 @@
+"""Takes a call on DTensors apart into one rank's call, and puts the results together."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from freenorm._calls import linears as _linears
+
+# Each of these has a row for each of the input's. Any other tensor serves all rows.
+_ROWS = ("x", "q", "residual", "post_residual")
+_KEYS = ("k", "v")
+
+
+def _divisible_dimensions(call: Mapping[str, Any]) -> list[int]:
+    """Those of the input along which no part of the result depends on another's input."""
+    if "q" not in call:
+        return list(range(call["x"].dim() - 1))
+    q, k, v = call["q"], call.get("k"), call.get("v")
+    if q.dim() != 4 or not isinstance(k, Tensor) or not isinstance(v, Tensor):
+        return []  # Packed offsets count rows of the whole tensor.
+    has_own_keys = k.dim() == 4 and k.shape[0] == q.shape[0] and v.shape == k.shape
+    has_mask = call.get("causal", False) or call.get("window") is not None
+    return [0] * has_own_keys + [1] * (not has_mask)
+
+
+class Split:
+    """Keeps the input's sharding over tokens, and replicates it along every other mesh axis."""
+
+    def __init__(self, call: Mapping[str, Any]) -> None:
+        self._name = "q" if "q" in call else "x"
+        self._input = call[self._name]
+        divisible = _divisible_dimensions(call)
+        # For each axis of the mesh, the dimension that it divides. A strided shard is gathered.
+        self._dimensions = [
+            each.dim if type(each) is Shard and each.dim in divisible else None
+            for each in self._input.placements
+        ]
+        self._local_input = self._part(self._name, self._input)
+
+    def _placements(self, name: str) -> tuple[list[Placement], list[Placement]]:
+        """Those of an argument, and of its gradient: a sum over the ranks that share it."""
+        values: list[Placement] = []
+        gradients: list[Placement] = []
+        for dimension in self._dimensions:
+            if dimension is not None and (name in _ROWS or (name in _KEYS and dimension == 0)):
+                values.append(Shard(dimension))
+                gradients.append(Shard(dimension))
+            else:
+                values.append(Replicate())
+                gradients.append(Replicate() if dimension is None else Partial())
+        return values, gradients
+
+    def _check(self, name: str, tensor: Tensor) -> None:
+        """On whole shapes, so that either every rank raises or none does."""
+        like, mesh = self._input, self._input.device_mesh
+        if not isinstance(tensor, DTensor):
+            raise TypeError(f"{name} is a plain tensor; expected a DTensor, like {self._name}")
+        if tensor.device_mesh != mesh:
+            raise ValueError(
+                f"{name} is on {tensor.device_mesh}; expected {mesh}, like {self._name}"
+            )
+        if name in _ROWS and tensor.shape[:-1] != like.shape[:-1]:
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)};"
+                f" expected the leading sizes {list(like.shape[:-1])}, like {self._name}"
+            )
+
+    def _part(self, name: str, tensor: Any) -> Any:
+        values, gradients = self._placements(name)
+        return tensor.redistribute(placements=values).to_local(grad_placements=gradients)
+
+    def local(self, name: str, value: Any) -> Any:
+        """This rank's part of an argument."""
+        if name in ("weight", "bias") and _linears.is_several(value):
+            return [self.local(f"{name}[{index}]", each) for index, each in enumerate(value)]
+        if not isinstance(value, Tensor):
+            return value
+        if name.startswith("cu_seqlens") and not isinstance(value, DTensor):
+            return value
+        if name in _ROWS and value is self._input:
+            return self._local_input  # `mlp_norm` tells by identity that its residual is x.
+        self._check(name, value)
+        return self._part(name, value)
+
+    def joined(self, results: Any) -> Any:
+        if isinstance(results, tuple):
+            return tuple(self.joined(each) for each in results)
+        # Shards may be uneven, so the whole shape cannot be told from one of them.
+        shape = [
+            self._input.shape[dimension] if dimension in self._dimensions else size
+            for dimension, size in enumerate(results.shape)
+        ]
+        return DTensor.from_local(
+            results,
+            self._input.device_mesh,
+            self._placements(self._name)[0],
+            run_check=False,
+            shape=torch.Size(shape),
+            stride=tuple(prod(shape[first + 1 :]) for first in range(len(shape))),
+        )

@@ -1,0 +1,1 @@
+"""The public functions, apart from attention."""

@@ -1,0 +1,1 @@
+"""The private PyTorch operators, and the library that has their CUDA kernels."""

@@ -1,0 +1,52 @@
+"""Loads the compiled operators, and says when a call cannot use them."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+
+
+def _load() -> str | None:
+    path = Path(__file__).parents[1] / "libfreenorm_torch.so"
+    if not path.exists():
+        return "freenorm was built without nvcc, so it has no GPU kernels"
+    if torch.version.hip:
+        return "freenorm's GPU kernels need CUDA, and this PyTorch uses ROCm"
+    try:
+        torch.ops.load_library(str(path))  # type: ignore[no-untyped-call]
+    except OSError as error:
+        return f"freenorm's GPU kernels did not load: {error.__cause__ or error}"
+    return None
+
+
+LOAD_FAILURE = _load()
+_remembered_properties = cache(torch.cuda.get_device_properties)
+
+
+def _properties(device: torch.device) -> Any:
+    if torch.compiler.is_compiling():  # It warns of a cache, and folds this to a constant.
+        return torch.cuda.get_device_properties(device)
+    return _remembered_properties(device)
+
+
+def obstacle(x: Tensor, result_dtype: torch.dtype) -> str | None:
+    """Why a call on `x` runs as PyTorch operators, or None if our kernels take it."""
+    if not x.is_cuda:
+        return "the tensors are not on an NVIDIA GPU"
+    if result_dtype not in HALF_DTYPES:
+        return "the kernels produce only bf16 and fp16"
+    if LOAD_FAILURE:
+        return LOAD_FAILURE
+    if _properties(x.device).major < 8:
+        return "the kernels need an Ampere GPU or a later one"
+    return None
+
+
+def hopper_sm_count(x: Tensor) -> int | None:
+    """That of the GPU that holds `x`, or None if it is of another architecture."""
+    properties = _properties(x.device)
+    return properties.multi_processor_count if properties.major == 9 else None
