@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-WORKLOAD = ROOT / "tests/python/kernel_tour.py"
+WORKLOAD = ROOT / "tests/python/support/kernel_tour.py"
 TOOLS = ("memcheck", "racecheck", "synccheck")
 CANNOT_RUN = 2
 
@@ -81,7 +81,8 @@ class Run:
         self.tool, self.log = tool, arguments.logs / f"{tool}.log"
         command = [sanitizer, "--tool", tool, "--kernel-name", "kns=freenorm"]
         command += ["--error-exitcode", "1", "--print-limit", "2000", "--show-backtrace", "no"]
-        environment = dict(os.environ)
+        paths = filter(None, [str(WORKLOAD.parents[1]), os.environ.get("PYTHONPATH")])
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         if tool == "memcheck":
             # PyTorch probes the driver with calls that may fail. Its cache would hide overruns.
             command += ["--report-api-errors", "no"]

@@ -5,8 +5,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from freenorm._ops import library as _library
-from operations import OPERATIONS
-from paths import CPU, PATHS, PLANNED, UNFUSED, pretend_hopper
+from support.operations import OPERATIONS
+from support.paths import CPU, PATHS, PLANNED, UNFUSED, pretend_hopper
 
 settings.register_profile(
     "seeded",

@@ -1,0 +1,153 @@
+"""Runs the compile backend on a CPU, and compares a compiled model with the model itself."""
+
+import copy
+import math
+from collections import Counter
+from contextlib import contextmanager, nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import freenorm
+from support.calls import map_tensors
+from support.paths import pretend_hopper
+
+WIDTH = 16
+
+
+@contextmanager
+def pretend_planner(monkeypatch, accepts=lambda operator, x: True):
+    """Gives the planner's operators CPU kernels, which fuse whatever it `accepts`."""
+    pretend_hopper(monkeypatch)
+
+    def planner_of(operator):
+        def plan(x, *_):
+            is_fused = accepts(operator, x)
+            return is_fused, operator, "it is faster" if is_fused else "it is slower"
+
+        return plan
+
+    with torch.library._scoped_library("freenorm", "FRAGMENT") as library:
+        for operator in ("linear", "linear_norm", "norm_linear", "hidden"):
+            library.impl(f"_plan_{operator}", planner_of(operator), "CPU")
+        yield
+
+
+def replace_inductor(monkeypatch, backend):
+    """Its code generation takes many seconds. Returns the list of graphs that it is given."""
+    graphs = []
+
+    def compile_rest(self, module, inputs):
+        graphs.append(module)
+        return torch._dynamo.lookup_backend(backend)(module, inputs)
+
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", compile_rest)
+    return graphs
+
+
+class Block(nn.Module):
+    """Layers of one width, with parameters that matter, wired by `forward(block, *inputs)`."""
+
+    def __init__(self, forward, width=WIDTH):
+        super().__init__()
+        self.wiring = forward
+        self.a, self.b, self.c, self.d = (nn.Linear(width, width) for _ in range(4))
+        self.norm, self.rms = nn.LayerNorm(width), nn.RMSNorm(width)
+        self.gain, self.shift = (nn.Parameter(torch.empty(width)) for _ in range(2))
+        perturb_vectors(self)
+
+    def forward(self, *inputs):
+        return self.wiring(self, *inputs)
+
+
+def conv1d(layer, x):
+    """GPT-2's linear layer."""
+    flat = torch.addmm(layer.bias, x.view(-1, x.size(-1)), layer.weight)
+    return flat.view(*x.size()[:-1], WIDTH)
+
+
+def written_out_gelu(x):
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3))))
+
+
+def residual_block(m, x):
+    total = x + m.a(x)
+    return total + F.gelu(m.b(m.norm(total)))
+
+
+def two_mlps(m, x):
+    """Its norms become `linear_norm`, a plain `mlp_norm` and a gated `norm_mlp`."""
+    x = x + m.a(x)
+    x = x + m.norm(x + m.c(F.gelu(m.b(m.rms(x)))))
+    y = m.rms(x)
+    return x + m.d(F.silu(m.a(y)) * m.b(y))
+
+
+def perturb_vectors(model):
+    """Gains start at one and biases at zero, where leaving either out would go unnoticed."""
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            nn.init.uniform_(parameter, 0.25, 1.25)
+    return model
+
+
+def step(model, inputs, *, function=None, context=nullcontext):
+    """The outputs, and then the gradients of the inputs and the parameters."""
+    inputs = [x.detach().clone().requires_grad_(x.is_floating_point()) for x in inputs]
+    torch.manual_seed(1)
+    with context():
+        outputs = tree_leaves((model if function is None else function)(*inputs))
+    if not outputs[0].requires_grad:
+        return outputs
+    loss = sum((y.float() * _pattern(y)).sum() for y in outputs)
+    leaves = [x for x in (*inputs, *model.parameters()) if x.requires_grad]
+    return [*outputs, *torch.autograd.grad(loss, leaves, allow_unused=True)]
+
+
+def _pattern(y):
+    """Under a plain sum, a LayerNorm's input would have almost no gradient."""
+    generator = torch.Generator(y.device).manual_seed(2)
+    return torch.randn(y.shape, generator=generator, device=y.device)
+
+
+def assert_close_in_norm(results, expected, tolerance):
+    """A gradient that should vanish, as a key's bias has, is measured against the others."""
+    assert [y is None for y in results] == [y is None for y in expected]
+    pairs = [(y, truth) for y, truth in zip(results, expected, strict=True) if y is not None]
+    typical = torch.stack([truth.float().norm() for _, truth in pairs]).median()
+    for y, truth in pairs:
+        assert y.shape == truth.shape
+        assert (y.float() - truth.float()).norm() <= tolerance * (truth.norm() + 0.1 * typical)
+
+
+def check(model, *inputs, context=nullcontext, tolerance=1e-4, **settings):
+    """Compiles the model and compares a step of it with eager mode. Returns the report."""
+    compiled = torch.compile(model, backend="freenorm", **{"fullgraph": True} | settings)
+    with freenorm.record_fusions() as report:
+        results = step(model, inputs, function=compiled, context=context)
+    assert "the rewrite failed" not in str(report)
+    eager = step(model, inputs, context=context)
+    assert map_tensors(lambda y: y.dtype, results) == map_tensors(lambda y: y.dtype, eager)
+    if any(parameter.dtype != torch.float32 for parameter in model.parameters()):
+        wide = [x.float() if x.is_floating_point() else x for x in inputs]
+        eager = step(copy.deepcopy(model).float(), wide, context=context)
+    assert_close_in_norm(results, eager, tolerance)
+    return report
+
+
+def functions(report):
+    return [decision.function for decision in report.decisions]
+
+
+def counts(report):
+    return dict(Counter(functions(report)))
+
+
+def rows(*shape, dtype=torch.float32):
+    return (torch.randn(*(shape or (3, 5)), WIDTH) + 0.5).to(dtype)
+
+
+def autocast():
+    return torch.autocast("cpu", torch.bfloat16)

@@ -1,0 +1,140 @@
+"""Launches every family of kernels, forward and backward, on small calls.
+
+Run as a script, it is the workload of scripts/sanitize.py. Its arguments name the steps to take.
+"""
+
+import sys
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from support import attention as attention_support
+from support.attention import AFFINE, LONG_KV, SHORT_KV, deterministic
+from support.calls import EVERYTHING, VECTORS, run, without
+from support.gradients import TENSORS, results_and_gradients
+from support.mlp import BACKWARD, DOWN, request_of
+from support.operations import OPERATIONS
+from support.paths import Path
+
+# With so few SMs, each CTA takes several tiles, and so reuses its rings and mailboxes.
+ONE_TILE = Path("one_tile", (128, 256), 1, sm_count=2)
+CLUSTER = Path("cluster", (128, 128), 2, sm_count=4)
+GLOBAL = Path("global", (128, 128), 1, sm_count=4)
+LAZY = Path("lazy", (128, 256), 2, sm_count=6)
+PLAIN_GEMM = Path("unfused", (128, 128), 1, sm_count=6)
+ACTIVATION_BACKWARD = Path("fused", (128, 128), 1, sm_count=6)
+UNFUSED = Path("unfused")
+DECODE = Path("decode")
+
+M, K, N = 635, 200, 232  # Every edge is ragged, and the norms' backward passes regroup.
+GATED = {"gated": True, "options": VECTORS}
+# The operation, the forward and the backward path, and what differs from `_linear_step`'s defaults.
+LINEAR_STEPS = {
+    "one_tile": ("linear_norm_linear", ONE_TILE, ONE_TILE, {}),
+    "cluster": ("linear_norm_linear", CLUSTER, CLUSTER, {}),
+    "global": ("linear_norm_linear", GLOBAL, GLOBAL, {"norm": "rms", "dtype": torch.float16}),
+    "unfused": ("linear_norm_linear", UNFUSED, UNFUSED, {}),
+    "post_residual": ("linear_norm", GLOBAL, UNFUSED, {}),
+    "lazy": ("norm_linear", LAZY, CLUSTER, {"n": (N, 64)}),
+    "transposed_fold": ("norm_linear", LAZY, GLOBAL, {"options": (*VECTORS, "transposed")}),
+    "large_mean": ("norm_linear", LAZY, UNFUSED, {"dtype": torch.float16, "mean": 1000}),
+    "decode": ("norm_linear", DECODE, UNFUSED, {"m": 50, "k": 1024}),
+    "decode_without_a_fold": (
+        "norm_linear",
+        DECODE,
+        UNFUSED,
+        {"m": 3, "norm": "rms", "options": ()},
+    ),
+    "gate": ("norm_mlp", LAZY, UNFUSED, GATED),
+    "gate_without_a_norm": ("mlp_norm", PLAIN_GEMM, UNFUSED, GATED),
+    "unfused_gate": ("norm_mlp", UNFUSED, UNFUSED, GATED),
+    "odd_norm": ("norm", UNFUSED, UNFUSED, {"m": 40, "n": 257}),
+    "wide_norm": ("norm", UNFUSED, UNFUSED, {"m": 3, "n": 40000}),
+}
+# Autograd cannot force these kernels, so their operators are called directly.
+OPERATOR_STEPS = {
+    "residual": (DOWN, PLAIN_GEMM, {"options": ["bias"]}),
+    "activation_backward": (BACKWARD, ACTIVATION_BACKWARD, {"gated": False, "activation": "gelu"}),
+    "gate_backward": (BACKWARD, ACTIVATION_BACKWARD, {"gated": True, "activation": "silu"}),
+}
+LONG = {"keys": (300, 9, 130), "affine": AFFINE}
+# The path, whether the order of sums is fixed, and the call's settings.
+ATTENTION_STEPS = {
+    "short_gdpa": (Path("fused", SHORT_KV, sm_count=4), True, {"block": {}}),
+    "short_cluster": (Path("cluster", SHORT_KV, sm_count=4), True, {"affine": AFFINE}),
+    "short_global": (Path("global", SHORT_KV, sm_count=4), True, {"keys": 100, "pre_norm": "rms"}),
+    "fp32_stream": (Path("fused", SHORT_KV, sm_count=4), True, {"affine": AFFINE, "is_wide": True}),
+    "long_cluster": (
+        Path("cluster", LONG_KV, sm_count=4),
+        True,
+        LONG | {"activation": "softmax", "causal": True},
+    ),
+    "long_global": (Path("global", LONG_KV, sm_count=4), True, LONG | {"key_heads": 1}),
+    "long_gdpa_in_any_order": (
+        Path("fused", LONG_KV, sm_count=4),
+        False,
+        {"block": {}, "keys": 300, "size": 64},
+    ),
+}
+
+
+def _train(function, call, tensors):
+    with torch.no_grad():
+        upstream = [torch.randn_like(result) / 16 for result in function(call)]
+    results_and_gradients(function, call, upstream, tensors)
+
+
+def _resized(path, scale):
+    return path if scale == 1 else replace(path, sm_count=0)
+
+
+def _linear_step(device, scale, name, forward, backward, changes):
+    defaults = {"m": scale * M, "k": K, "n": N, "norm": "layer", "activation": "silu"}
+    settings = defaults | {"options": EVERYTHING} | without(changes, "mean")
+    call = OPERATIONS[name].make(device, **settings)
+    call["x"] += changes.get("mean", 0)
+    with _resized(forward, scale).forced(), _resized(backward, scale).forced(backward=True):
+        _train(run, call, TENSORS)
+
+
+def _operator_step(device, scale, subject, path, settings):
+    call = subject.make(device, scale * M, K, N, **settings)
+    subject.operator(*subject.arguments(call, request_of(_resized(path, scale))))
+
+
+def _attention_step(device, scale, path, is_ordered, settings):
+    lengths, is_wide = (scale * 330, 1, scale * 70), "is_wide" in settings
+    call = attention_support.make_call(device, lengths, **without(settings, "is_wide"))
+    call["q"] = call["q"].float() if is_wide else call["q"]
+    region = torch.autocast(device, torch.bfloat16, enabled=is_wide)
+    with _resized(path, scale).forced(), deterministic(is_ordered), region:
+        _train(attention_support.run, call, attention_support.TENSORS)
+
+
+def steps(device, scale=1):
+    """Functions by name. With a greater `scale` there are more rows, and they may take every SM."""
+    return {
+        name: partial(function, device, scale, *arguments)
+        for function, table in [
+            (_linear_step, LINEAR_STEPS),
+            (_operator_step, OPERATOR_STEPS),
+            (_attention_step, ATTENTION_STEPS),
+        ]
+        for name, arguments in table.items()
+    }
+
+
+def main(names, device="cuda"):
+    known = steps(device)
+    if unknown := [name for name in names if name not in known]:
+        sys.exit(f"the step is {unknown[0]!r}; expected one of {', '.join(known)}")
+    torch.manual_seed(0)
+    for name in names or known:
+        print(name, flush=True)
+        known[name]()
+        getattr(torch, device).synchronize()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

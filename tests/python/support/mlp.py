@@ -1,0 +1,120 @@
+"""Runs the three operators of an MLP on a chosen path, and compares them with fp64.
+
+Each has a maker of calls, a function that runs one, and a baseline of PyTorch operators.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from freenorm import _plan
+from freenorm._calls import activations as _activations
+from freenorm._ops import operators as _operators
+from support.baselines import ACTIVATIONS, assert_accurate, projected, unfused_hidden
+from support.calls import make_call, map_tensors, without
+from support.operations import make_norm_mlp_call
+from support.paths import poison_free_memory
+
+plain_and_gated = pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
+
+
+def request_of(path):
+    with path.forced():
+        return _plan.request
+
+
+class Subject(NamedTuple):
+    operator: _operators.Operator
+    make: Callable[..., dict]
+    arguments: Callable[[dict, tuple], tuple]  # From a call and a request.
+    unfused: Callable[[dict], tuple]
+
+    def run(self, path, call):
+        """Returns the results that are not None."""
+        arguments = self.arguments(call, request_of(path))
+        if path.device == "cuda":
+            is_ours = path.name != "fastest" and (path.name != "unfused" or any(path.tile))
+            if is_ours and arguments[0].numel() > 0:
+                assert "cuBLASLt" not in self.operator.plan(*arguments)[1]
+            poison_free_memory()
+        return [each for each in self.operator(*arguments) if each is not None]
+
+    def check(self, path, call):
+        results = self.run(path, call)
+        exact = self.unfused(map_tensors(torch.Tensor.double, call))
+        assert_accurate(results, exact, self.unfused(call))
+        return results
+
+
+def _index(call):
+    return _activations.NAMES.index(call["activation"])
+
+
+def _make_hidden(device, m, k, n, *, norm=None, keeps=True, options=(), **settings):
+    """With no `norm`, it does not normalize."""
+    call = make_norm_mlp_call(device, m, k, n, norm=norm, options=options, **settings)
+    if norm is None:
+        call = without(call, "add_input", "norm_weight", "norm_bias", "zero_centered")
+    return call | {"keeps": keeps}
+
+
+def _hidden_arguments(call, request):
+    names = ("x", "up_weight", "gate_weight", "up_bias", "gate_bias", "norm_weight", "norm_bias")
+    norm = (call["norm"] is not None, call["norm"] == "layer", 1e-5, "zero_centered" in call)
+    return *map(call.get, names), *norm, _index(call), request, call["keeps"]
+
+
+def _unfused_hidden(call):
+    return unfused_hidden(call)[: None if call["keeps"] else 1]
+
+
+def _make_down(device, m, k, n, *, options=(), **settings):
+    call = make_call(device, m, k, n, norm=None, options=(*options, "residual"), **settings)
+    return call | {f"down_{name}": call.pop(name) for name in ("weight", "bias") if name in call}
+
+
+def _down_arguments(call, request):
+    linear = call["x"], call["down_weight"], call.get("down_bias")
+    return *linear, 0, request, False, call["residual"]
+
+
+def _unfused_down(call):
+    return ((projected(call, "down", call["x"]) + call["residual"]).to(call["x"].dtype),)
+
+
+def _make_backward(
+    device, m, k, n, *, gated, activation, sums=True, dtype=torch.bfloat16, options=()
+):
+    """K is the depth of the GEMM: the width of the MLP's output."""
+    weight = (torch.randn(k, n, device=device) * max(k, 1) ** -0.5).to(dtype)
+    call = {
+        "x": (0.25 + torch.randn(m, k, device=device)).to(dtype),
+        "weight": weight.T.contiguous().T if "transposed" in options else weight,
+    }
+    for name in ("up", "gate")[: 1 + gated]:
+        call[name] = (2 * torch.randn(m, n, device=device)).to(dtype)
+    return call | {"activation": activation, "sums": sums}
+
+
+def _backward_arguments(call, request):
+    return *map(call.get, ("x", "weight", "up", "gate")), _index(call), call["sums"], request
+
+
+def _unfused_backward(call):
+    up, *gate = leaves = [
+        call[name].detach().requires_grad_() for name in ("up", "gate") if name in call
+    ]
+    activation = ACTIVATIONS[call["activation"]]
+    hidden = activation(*gate) * up if gate else activation(up)
+    grads = torch.autograd.grad(hidden, leaves, call["x"] @ call["weight"])
+    wide = torch.promote_types(up.dtype, torch.float32)
+    return *grads, *[grad.sum(0, dtype=wide) for grad in grads if call["sums"]]
+
+
+HIDDEN = Subject(_operators.hidden, _make_hidden, _hidden_arguments, _unfused_hidden)
+DOWN = Subject(_operators.linear, _make_down, _down_arguments, _unfused_down)
+BACKWARD = Subject(
+    _operators.linear_activation_backward, _make_backward, _backward_arguments, _unfused_backward
+)

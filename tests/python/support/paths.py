@@ -1,0 +1,108 @@
+"""Runs a call on a chosen path, and lets a CPU stand in for a GPU."""
+
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from freenorm._ops import library as _library
+from freenorm._plan import forced
+from support.baselines import assert_accurate, exact, unfused
+from support.calls import explain, run
+
+TILES = [(128, 256), (128, 192), (128, 128), (256, 64), (64, 256), (64, 128), (64, 64)]
+
+
+@dataclass(frozen=True)
+class Path:
+    """A forced path raises rather than fall back, so a result proves that its kernel ran."""
+
+    name: str
+    tile: tuple[int, int] = (0, 0)
+    cluster_size: int = 0
+    sm_count: int = 0
+    band_width: int = 0
+
+    @property
+    def device(self):
+        return "cpu" if self.name == "cpu" else "cuda"
+
+    def forced(self, backward=False):
+        if self.name == "cpu":
+            return nullcontext()
+        return forced(
+            self.name,
+            tile=self.tile,
+            cluster_size=self.cluster_size,
+            sm_count=self.sm_count,
+            band_width=self.band_width,
+            backward=backward,
+        )
+
+    def run(self, call):
+        if self.device == "cuda":
+            assert explain(call).kernel != "PyTorch operators"
+            poison_free_memory()
+        with self.forced(backward="grad_output" in call):
+            return run(call)
+
+    def check(self, call):
+        results = self.run(call)
+        assert_accurate(results, exact(call), unfused(call))
+        return results
+
+
+def on_hopper(path, name):
+    return pytest.param(path, id=name, marks=pytest.mark.hopper)
+
+
+CPU = pytest.param(Path("cpu"), id="cpu")
+UNFUSED = pytest.param(Path("unfused"), id="unfused", marks=pytest.mark.gpu)
+# Each of these takes any N from 136 to 1024.
+PATHS = [
+    CPU,
+    UNFUSED,
+    on_hopper(Path("fused", (128, 256)), "wide_tile"),
+    on_hopper(Path("cluster", (128, 128)), "cluster"),
+    on_hopper(Path("global", (64, 64)), "global"),
+]
+
+
+# Each of these takes any K and N that are multiples of 8, and up to 64 rows.
+PRE_NORM_PATHS = [
+    CPU,
+    UNFUSED,
+    on_hopper(Path("unfused", (128, 128)), "plain_gemm"),
+    on_hopper(Path("lazy", (128, 256)), "lazy"),
+    on_hopper(Path("decode"), "decode"),
+]
+PLANNED = pytest.param(Path("fastest"), id="planned", marks=pytest.mark.gpu)
+
+
+def poison_free_memory():
+    """Leaves NaNs in the blocks from which PyTorch will cut the next outputs and workspaces."""
+    sizes = [1 << 25, *[1 << 19] * 8, *[1 << 14] * 8, *[1 << 9] * 8]
+    blocks = [torch.full((size,), -1, dtype=torch.int8, device="cuda") for size in sizes]
+    del blocks
+
+
+def kernels_run(function):
+    """The names of the GPU kernels that `function` launches."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+
+
+def pretend_hopper(monkeypatch):
+    """Sends what the kernels would take to the operator, which has a CPU kernel too."""
+    monkeypatch.setattr(_library, "obstacle", lambda x, dtype: None)
+    monkeypatch.setattr(_library, "hopper_sm_count", lambda x: 132)
+
+
+@contextmanager
+def as_hopper():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        pretend_hopper(monkeypatch)
+        yield

@@ -1,0 +1,139 @@
+"""The programs in benchmarks/, at a tiny size. No test judges a time."""
+
+import importlib
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import torch
+
+from freenorm import _plan
+from freenorm._bench import memory, timing
+from freenorm._bench.workloads.gemm import NormLinear
+
+pytest_plugins = ["support.compile_fixtures"]
+
+TINY = {"batch": 2, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+TEXT = TINY | {"length": 8, "vocab_size": 40, "bos_token_id": 0, "eos_token_id": 0}
+# What makes each model small, and how many norms the backend then fuses.
+MODELS = {
+    "recommender": ({"size_name": "small"}, 0),
+    "bert": (TEXT | {"intermediate_size": 48}, 2),
+    "vit": (TINY | {"intermediate_size": 48, "image_size": 8, "patch_size": 4}, 3),
+    "gpt2": (TEXT, 3),
+    "llama": (TEXT | {"intermediate_size": 48, "num_key_value_heads": 1}, 3),
+}
+UNMASKED = {f"{name}_unmasked": case for name, case in MODELS.items() if name != "recommender"}
+MODELS |= UNMASKED
+
+
+@pytest.fixture
+def program(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
+    monkeypatch.setattr(timing, "BURST_MICROSECONDS", 1)
+    return importlib.import_module
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_is_compared_with_each_baseline(program, monkeypatch, name, graphs):
+    pytest.importorskip("transformers")
+    models, (settings, fused) = program("models"), MODELS[name]
+    peaks = iter([3 << 20, 2 << 20, 1 << 20])
+    monkeypatch.setattr(memory, "peak_bytes", lambda step: next(peaks))
+    monkeypatch.setattr(models, "ROUNDS", 1)
+    monkeypatch.setattr(models, "STEPS_IN_A_BURST", 1)
+    row = models.measure(models.CASES[name](**settings), "cpu")
+    assert row["speedup"] == pytest.approx(row["compiled"] / row["freenorm"])
+    assert row.get("vs_triton", 0) == pytest.approx(row.get("triton", 0) / row["freenorm"])
+    assert (row["their_peak"], row["our_peak"]) == ((2, 1) if "triton" in row else (3, 2))
+    assert row["fused"] == fused
+
+
+@pytest.mark.parametrize("name", UNMASKED)
+def test_an_unmasked_model_gives_the_default_result_with_no_mask(program, name, fresh_dynamo):
+    pytest.importorskip("transformers")
+    cases, settings, attentions = program("models").CASES, MODELS[name][0], []
+
+    def backend(module, inputs):
+        sdpa = torch.nn.functional.scaled_dot_product_attention
+        attentions.extend(node.kwargs for node in module.graph.nodes if node.target is sdpa)
+        return module
+
+    default, unmasked = cases[name.removesuffix("_unmasked")](**settings), cases[name](**settings)
+    reference, x = default.models["compiled"], default.inputs["x"]
+    for model in unmasked.models.values():
+        model.load_state_dict(reference.state_dict())
+        compiled = torch.compile(model, backend=backend, fullgraph=True)
+        torch.testing.assert_close(compiled(x)[0], reference(x)[0])
+    is_decoder = name.startswith(("gpt2", "llama"))
+    assert {(each["attn_mask"], each["is_causal"]) for each in attentions} == {(None, is_decoder)}
+
+
+def test_an_unknown_model_is_refused(program, capsys):
+    with pytest.raises(SystemExit):
+        program("models").main(["resnet"])
+    assert "'resnet'; expected one of recommender, bert" in capsys.readouterr().err
+
+
+def test_each_module_is_timed_beside_calls_that_give_its_result(program, monkeypatch, device):
+    host_cost = program("host_cost")
+    monkeypatch.setattr(host_cost, "COPIES", 2)
+    x = torch.randn(2, 4, host_cost.WIDTH, device=device)
+    for case, other in host_cost.copied_cases():
+        assert not set(case.module.parameters()) & set(other.module.parameters())
+        for trains in (False, True):
+            row = host_cost.measure([case, other], trains, x)
+            assert row["vs_pytorch"] == row["pytorch"] / row["freenorm"]
+        torch.testing.assert_close(case.freenorm(x), case.pytorch(x), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("multiples", [(8, 64), (1, 8, 64)])
+def test_the_planners_shapes_are_seeded_and_span_their_ranges(program, multiples):
+    planner = program("planner")
+    shapes, again = (
+        list(islice(planner.workloads(NormLinear, 2, multiples), 200)) for _ in range(2)
+    )
+    assert shapes == again
+    rows = [each.m for each in shapes]
+    widths = [width for each in shapes for width in (each.k, each.n)]
+    assert min(rows) == 1
+    assert 5e5 < max(rows) <= 1e6
+    assert min(widths) == 64
+    assert 15000 < max(widths) <= 16384
+    assert any(width % 2 for width in widths) == (1 in multiples)
+
+
+def test_a_choice_is_timed_if_it_differs_from_the_unfused_path(program, monkeypatch):
+    planner, workload = program("planner"), NormLinear("rms", 4, 64, 64)
+    assert planner.measure(workload, "cpu") is None
+
+    def plan(self, inputs):
+        return _plan.Plan(False, "cuBLASLt" if _plan.request else "a plain GEMM", "")
+
+    monkeypatch.setattr(NormLinear, "plan", plan)
+    result = planner.measure(workload, "cpu")
+    assert result.ratio > 0
+    results = [result._replace(ratio=ratio) for ratio in (0.125, 2)]
+    assert planner.summary(results, 5).splitlines() == [
+        "2 of 5 shapes left the unfused path. Their time over its: geometric mean 0.50,"
+        " worst 2.00, 1 above 1.03.",
+        "2.00 rms/4x64x64: a plain GEMM",
+    ]
+
+
+@pytest.mark.parametrize(("power", "is_linear"), [(1, True), (2, False)])
+def test_growth_is_measured_on_ten_times_the_rows(program, monkeypatch, power, is_linear):
+    growth = program("growth")
+
+    def time_by_rows(candidates, sets, rounds):
+        return {name: len(call(sets[0])[0]) for name, call in candidates.items()}
+
+    monkeypatch.setattr(timing, "compare", time_by_rows)
+    monkeypatch.setattr(memory, "peak_bytes", lambda call: len(call()[0]) ** power)
+    for _, workload, path in growth.cases():
+        is_matrix = hasattr(workload, "m")
+        small = {"m": 2, "k": 64, "n": 64} if is_matrix else {"batch": 1, "max_length": 1}
+        row = growth.measure(replace(workload, **small), path, "cpu")
+        assert (row["time_growth"], row["peak_growth"]) == (10, 10**power)
+        assert growth.is_linear(row) == is_linear
