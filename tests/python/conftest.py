@@ -4,9 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from freenorm._ops import library as _library
-from support.operations import OPERATIONS
-from support.paths import CPU, PATHS, PLANNED, UNFUSED, pretend_hopper
+from support.operations import LINEAR, OPERATIONS
+from support.paths import CPU, PATHS, PLANNED, UNFUSED, gpu_obstacle, pretend_hopper, set_obstacle
 
 settings.register_profile(
     "seeded",
@@ -31,7 +30,7 @@ def pytest_runtest_setup(item):
         return
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if obstacle := _library.obstacle(torch.empty(0, device="cuda"), torch.bfloat16):
+    if obstacle := gpu_obstacle():
         pytest.skip(obstacle)
     if needs_hopper and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
@@ -45,7 +44,7 @@ def _seed():
 @pytest.fixture
 def through_the_operators(monkeypatch):
     """The operators have CPU kernels, so their backward passes are tested without a GPU."""
-    monkeypatch.setattr(_library, "obstacle", lambda x, dtype: None)
+    set_obstacle(monkeypatch, None)
 
 
 @pytest.fixture(params=PATHS)
@@ -74,7 +73,7 @@ def hopper(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=OPERATIONS)
+@pytest.fixture(params=LINEAR)
 def operation(request):
     return OPERATIONS[request.param]
 

@@ -14,13 +14,11 @@ from support.attention import (
     TRANSPORTS,
     AttentionPath,
     assert_matches,
-    explain,
     make_call,
     nested,
     on_paths,
-    run,
 )
-from support.calls import without
+from support.calls import explain, run, without
 from support.gradients import OperatorCalls
 from support.paths import kernels_run
 

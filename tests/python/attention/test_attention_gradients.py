@@ -22,12 +22,11 @@ from support.attention import (
     deterministic,
     make_call,
     on_paths,
-    run,
     upstream_for,
 )
 from support.attention_loop import unfused
 from support.baselines import assert_accurate
-from support.calls import map_tensors, misaligned
+from support.calls import map_tensors, misaligned, run
 from support.gradients import (
     OperatorCalls,
     assert_equal,

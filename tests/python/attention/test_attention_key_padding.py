@@ -19,12 +19,11 @@ from support.attention import (
     nested,
     offsets_of,
     on_paths,
-    run,
     step,
     upstream_for,
 )
 from support.attention_loop import exact, unfused
-from support.calls import without
+from support.calls import run, without
 from support.gradients import exact_gradients, gradients
 from support.runtime import assert_passes_in_a_fresh_process
 

@@ -20,10 +20,10 @@ from support.attention import (
     make_call,
     offsets_of,
     on_paths,
-    run,
     step,
 )
 from support.attention_long_keys import JAGGED, check, either_kind
+from support.calls import run
 from support.gradients import assert_equal, forward
 from support.runtime import assert_repeats_beside_a_busy_stream
 

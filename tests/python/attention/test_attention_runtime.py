@@ -19,11 +19,10 @@ from support.attention import (
     nested,
     offsets_of,
     on_paths,
-    run,
     step,
     upstream_for,
 )
-from support.calls import map_tensors, without
+from support.calls import map_tensors, run, without
 from support.gradients import assert_equal, forward
 from support.runtime import (
     DELAY_CYCLES,

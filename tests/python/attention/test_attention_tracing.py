@@ -18,10 +18,9 @@ from support.attention import (
     deterministic,
     make_call,
     nested,
-    run,
     upstream_for,
 )
-from support.calls import map_tensors, without
+from support.calls import map_tensors, run, without
 from support.gradients import OperatorCalls, assert_equal, forward, gradients
 
 

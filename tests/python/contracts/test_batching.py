@@ -8,7 +8,8 @@ from support import attention as attention_support
 from support.baselines import assert_accurate, exact, unfused
 from support.calls import EVERYTHING, MATRICES, map_tensors, run
 from support.gradients import OperatorCalls, assert_equal, gradients
-from support.operations import BACKWARD_OPTIONS, FUNCTIONS, OPERATIONS, make_backward_call
+from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
+from support.operations import FUNCTIONS, OPERATIONS
 
 SAMPLES = 3
 

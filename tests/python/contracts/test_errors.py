@@ -16,7 +16,8 @@ from support.calls import (
     run,
 )
 from support.gradients import MLP_TENSORS
-from support.operations import BACKWARD_OPTIONS, OPERATIONS, make_backward_call
+from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
+from support.operations import OPERATIONS
 
 
 def mistakes_in(*names):

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from support.baselines import ACTIVATIONS, assert_accurate, unfused
 from support.calls import EVERYTHING, MATRICES, VECTORS, make_call, map_tensors, misaligned, run
 from support.gradients import (
+    LINEAR_TENSORS,
     TENSORS,
     assert_equal,
     assert_gradients_accurate,
@@ -281,7 +282,7 @@ def test_the_cpu_path_differentiates_without_the_operators(monkeypatch, name, no
             "fp32": st.sets(st.sampled_from([*VECTORS, "residual"])),
         }
     ),
-    frozen=st.sets(st.sampled_from(TENSORS)),
+    frozen=st.sets(st.sampled_from(LINEAR_TENSORS)),
 )
 def test_random_calls_match_fp64(device, name, m, widths, choices, frozen):
     torch.manual_seed(m)

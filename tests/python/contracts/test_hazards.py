@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from support.baselines import assert_roughly_accurate, assert_rounds_to, exact, unfused
 from support.calls import EVERYTHING, MATRICES, VECTORS, alt, map_tensors, run
 from support.gradients import correlated_upstream, results_and_gradients, tensors_of
-from support.operations import BACKWARD_OPTIONS, FUNCTIONS, OPERATIONS, make_backward_call
+from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
+from support.operations import FUNCTIONS, OPERATIONS
 from support.paths import CPU, PLANNED, UNFUSED, Path, on_hopper, poison_free_memory
 from support.runtime import assert_passes_in_a_fresh_process
 

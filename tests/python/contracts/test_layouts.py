@@ -8,7 +8,8 @@ from support.baselines import assert_accurate, exact, unfused
 from support.calls import EVERYTHING, MATRICES, VECTORS, make_call, make_pre_norm_call, run
 from support.gradients import check_gradients, tensors_of
 from support.layouts import LAYOUTS
-from support.operations import BACKWARD_OPTIONS, OPERATIONS, make_backward_call
+from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
+from support.operations import OPERATIONS
 from support.paths import CPU, PLANNED, PRE_NORM_PATHS, UNFUSED, Path, on_hopper
 
 TENSORS = ["x", "weight", *VECTORS, *MATRICES]

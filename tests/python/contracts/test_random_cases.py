@@ -10,16 +10,14 @@ import pytest
 import torch
 
 from support import attention as attention_support
-from support import attention_loop, baselines
-from support import calls as support
-from support import gradients as gradient_support
 from support.baselines import assert_roughly_accurate
-from support.calls import map_tensors
-from support.gradients import correlated_upstream, results_and_gradients
+from support.calls import explain, map_tensors, run
+from support.gradients import correlated_upstream, results_and_gradients, tensors_of
 from support.guard_bands import GuardBands
 from support.layouts import LAYOUTS
+from support.operations import ATTENTION, OPERATIONS
 from support.paths import Path, pretend_hopper
-from support.random_cases import ATTENTION, draw_case, layout_for, some_of
+from support.random_cases import draw_case, layout_for, some_of
 
 REFUSAL = re.compile("matches the request|the requested path|asks for a fused kernel")
 
@@ -67,12 +65,10 @@ def check(seed, device):
     print(f"pytest tests/python/contracts/test_random_cases.py -k {device} --case {seed}\n{case}")
     torch.manual_seed(seed)
     is_attention = case.name in ATTENTION
-    ours = attention_support if is_attention else support
-    unfused = (attention_loop if is_attention else baselines).unfused
+    unfused = OPERATIONS[case.name].unfused
     call = case.make(device)
     upstream = upstream_for(case, call)
-    tensors = attention_support.TENSORS if is_attention else gradient_support.TENSORS
-    names = [] if "grad_output" in call else [name for name in tensors if name in call]
+    names = [] if "grad_output" in call else tensors_of(call)
     wanted = some_of(draw, names, draw.choice([0, 0.5, 1, 1, 1]))
     print(f"gradients: {wanted}")
 
@@ -87,14 +83,16 @@ def check(seed, device):
     placed_call = {name: map_tensors(partial(placed, name), call[name]) for name in call}
     placed_upstream = [placed("upstream", grad) for grad in upstream]
 
-    def run(call):
-        results = ours.run(call)
-        if device == "cuda" and ours.explain(call).kernel != "PyTorch operators":
+    def run_between_bands(call):
+        results = run(call)
+        if device == "cuda" and explain(call).kernel != "PyTorch operators":
             assert all(map(bands.holds, results)), "a result has no guard bands"
         return results
 
     with bands.around_allocations():
-        step = partial(results_and_gradients, run, placed_call, placed_upstream, wanted)
+        step = partial(
+            results_and_gradients, run_between_bands, placed_call, placed_upstream, wanted
+        )
         results, was_forced = first_that_is_not_refused(case, step)
     bands.assert_intact()
     wide = map_tensors(torch.Tensor.double, call)
@@ -114,6 +112,6 @@ def test_a_random_call(device, seed, monkeypatch):
 
 @pytest.mark.hopper
 def test_most_requests_for_a_fused_path_are_met():
-    """Otherwise the cases above would pass without running the kernels."""
+    """Otherwise the random calls would pass without running the kernels."""
     seeds = [seed for seed in range(90) if draw_case(seed)[0].forward.name == "fused"]
     assert sum(check(seed, "cuda") for seed in seeds) > len(seeds) / 3

@@ -14,7 +14,9 @@ from support.stress import Worker, record
 def test_mixed_calls_finish_with_the_same_bits(request):
     count = request.config.getoption("launches")
     # The process has its own watchdog.
-    assert_passes_in_a_fresh_process(f"from support import stress; stress.main({count})", timeout=None)
+    assert_passes_in_a_fresh_process(
+        f"from support import stress; stress.main({count})", timeout=None
+    )
 
 
 def test_one_changed_bit_is_noticed():

@@ -5,7 +5,6 @@ import torch
 
 import freenorm
 from freenorm._calls.stages import NormMLPCall
-from freenorm._ops import library as _library
 from freenorm._ops import operators as _operators
 from support.baselines import assert_accurate, exact, unfused
 from support.calls import (
@@ -24,7 +23,9 @@ from support.gradients import (
     gradients,
     tensors_of,
 )
-from support.operations import BACKWARD_OPTIONS, FUNCTIONS, OPERATIONS, make_backward_call
+from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
+from support.operations import FUNCTIONS, OPERATIONS
+from support.paths import set_obstacle
 
 
 @pytest.fixture(
@@ -33,7 +34,7 @@ from support.operations import BACKWARD_OPTIONS, FUNCTIONS, OPERATIONS, make_bac
 def _route(request, monkeypatch):
     torch.compiler.reset()
     if request.param == "cpu_operators":
-        monkeypatch.setattr(_library, "obstacle", lambda x, dtype: None)
+        set_obstacle(monkeypatch, None)
     return request.param.removesuffix("_operators")
 
 

@@ -6,7 +6,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from support.calls import VECTORS, run
 from support.gradients import TENSORS, correlated_upstream, forward, tensors_of
-from support.operations import OPERATIONS, make_backward_call
+from support.linear_calls import make_backward_call
+from support.operations import OPERATIONS
 from support.paths import kernels_run
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")

@@ -7,7 +7,7 @@ import freenorm
 from support.baselines import assert_accurate, exact, unfused
 from support.calls import EVERYTHING, make_call, run
 from support.gradients import check_gradients
-from support.operations import BACKWARD_OPTIONS, make_backward_call
+from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
 from support.paths import TILES, Path, kernels_run
 
 pytestmark = pytest.mark.hopper

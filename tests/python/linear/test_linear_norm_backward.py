@@ -6,7 +6,7 @@ import torch
 from support.baselines import assert_accurate, exact, unfused
 from support.calls import alt, explain, map_tensors, run
 from support.gradients import assert_equal, gradients
-from support.operations import BACKWARD_OPTIONS, make_backward_call
+from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
 from support.paths import CPU, PLANNED, UNFUSED, Path, on_hopper
 
 OPTIONS = (*BACKWARD_OPTIONS, "transposed")

@@ -13,7 +13,8 @@ from support.gradients import (
     gradients,
     tensors_of,
 )
-from support.operations import OPERATIONS, make_linear_norm_linear_call
+from support.linear_calls import make_linear_norm_linear_call
+from support.operations import OPERATIONS
 from support.paths import CPU, PLANNED
 
 OPTIONS = OPERATIONS["linear_norm_linear"].options

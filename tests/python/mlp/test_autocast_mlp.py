@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import freenorm
-from freenorm._ops import library as _library
 from support.backend import perturb_vectors
 from support.baselines import ERROR_ALLOWANCE
 from support.mlp import plain_and_gated
+from support.paths import set_obstacle
 
 WIDTH, HIDDEN = 64, 136
 # With many rows, the norm's backward pass runs in the GEMM.
@@ -25,7 +25,7 @@ FEW_ROWS, MANY_ROWS = 48, 320
 )
 def _route(request, monkeypatch):
     if request.param == "cpu_operators":
-        monkeypatch.setattr(_library, "obstacle", lambda x, dtype: None)
+        set_obstacle(monkeypatch, None)
     return request.param.removesuffix("_operators")
 
 

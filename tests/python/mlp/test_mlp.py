@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from freenorm._ops import library as _library
 from support.baselines import ACTIVATIONS, unfused
 from support.calls import EVERYTHING, VECTORS, explain, map_tensors, run, without
 from support.gradients import (
@@ -17,7 +16,7 @@ from support.gradients import (
 )
 from support.mlp import plain_and_gated
 from support.operations import OPERATIONS
-from support.paths import kernels_run
+from support.paths import kernels_run, set_obstacle
 from support.runtime import DELAY_CYCLES
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")
@@ -100,7 +99,7 @@ def test_the_down_weight_comes_first_and_no_pass_sums_the_wide_gradients(make, o
 
 
 def test_where_no_kernel_applies_nothing_more_is_kept_than_by_pytorch(make, monkeypatch):
-    monkeypatch.setattr(_library, "obstacle", lambda x, dtype: "no kernel")
+    set_obstacle(monkeypatch, "no kernel")
     call = make("cpu", 600, 16, 256, norm="rms", dtype=torch.float32, options=["bias"])
     assert explain(call).kernel == "PyTorch operators"
 

@@ -16,8 +16,9 @@ from support.gradients import (
     gradients,
     tensors_of,
 )
+from support.linear_calls import make_mlp_norm_call
 from support.mlp import plain_and_gated
-from support.operations import OPERATIONS, make_mlp_norm_call
+from support.operations import OPERATIONS
 from support.paths import Path, kernels_run, on_hopper
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")

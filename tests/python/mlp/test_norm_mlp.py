@@ -8,8 +8,8 @@ from freenorm._ops import operators as _operators
 from support.baselines import assert_accurate, exact, unfused
 from support.calls import VECTORS, explain, run
 from support.gradients import OperatorCalls, check_gradients, correlated_upstream, forward
+from support.linear_calls import make_norm_mlp_call
 from support.mlp import plain_and_gated
-from support.operations import make_norm_mlp_call
 from support.paths import PRE_NORM_PATHS, kernels_run
 
 with_operators = pytest.mark.usefixtures("through_the_operators")

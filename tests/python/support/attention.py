@@ -10,9 +10,9 @@ from itertools import accumulate
 import pytest
 import torch
 
-import freenorm
 from support.attention_loop import exact, is_near_a_kink, unfused
 from support.baselines import ERROR_ALLOWANCE, assert_accurate
+from support.calls import explain, run
 from support.gradients import KINKS, OperatorCalls, exact_gradients, forward, gradients
 from support.paths import Path, as_hopper, on_hopper, poison_free_memory
 
@@ -33,14 +33,6 @@ SHORT_KV, LONG_KV = (64, 0), (128, 0)  # The tiles that force each pair of kerne
 KERNELS = {SHORT_KV: "short-KV attention", LONG_KV: "long-KV attention"}
 
 
-def function_of(call):
-    return freenorm.flash_norm_attention if "pre_norm" in call else freenorm.gdpa
-
-
-def run(call):
-    return (function_of(call)(**call),)
-
-
 def step(call, upstream):
     return *run(call), *gradients(run, call, [upstream], TENSORS)
 
@@ -53,10 +45,6 @@ def captured(function):
         function()
     with torch.cuda.graph(graph, stream=stream):
         return graph, function()
-
-
-def explain(call):
-    return freenorm.explain(function_of(call), **call)
 
 
 @contextmanager
@@ -131,7 +119,7 @@ class AttentionPath(Path):
         return output
 
     def check_training(self, call):
-        """The output, whether or not anything is kept for a backward pass, and every gradient."""
+        """The output, whether or not anything is saved for a backward pass, and every gradient."""
         outputs = *self.run(call), self.check_gradients(call)
         assert_accurate(outputs, exact(call) * 2, unfused(call) * 2)
 
@@ -143,7 +131,7 @@ class OperatorPath(AttentionPath):
     name: str = "cpu"
     uses_the_operators = True
 
-    def forced(self):
+    def forced(self, backward=False):
         return as_hopper()
 
 

@@ -4,7 +4,7 @@ A call is a dictionary of keyword arguments, whose names tell the function: see 
 """
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import freenorm
 
@@ -15,6 +15,8 @@ EVERYTHING = (*VECTORS, *MATRICES, "return_sum")
 
 def function_of(call):
     for name, function in [
+        ("pre_norm", freenorm.flash_norm_attention),
+        ("q", freenorm.gdpa),
         ("grad_output", freenorm.linear_norm_backward),
         ("weight1", freenorm.linear_norm_linear),
         ("add_input", freenorm.norm_mlp),
@@ -28,7 +30,7 @@ def function_of(call):
 
 
 def arguments_of(call):
-    if "weight" in call or "activation" in call:
+    if "weight" in call or "activation" in call or "q" in call:
         return call
     return {name.removeprefix("norm_"): call[name] for name in call if name != "norm"}
 
@@ -91,7 +93,7 @@ def without(call, *names):
 
 
 def folded(call):
-    """The same call, with its parameters folded once."""
+    """A call of `norm_linear` with its parameters folded once."""
     names = ("weight", *VECTORS, "zero_centered")
     parameters = {name: call[name] for name in names if name in call}
     return without(call, *names) | {"weight": freenorm.fold(**parameters, norm=call["norm"])}
@@ -99,6 +101,10 @@ def folded(call):
 
 def map_tensors(function, call):
     return tree_map_only(torch.Tensor, function, call)
+
+
+def every_tensor(call):
+    return [each for each in tree_leaves(call) if isinstance(each, torch.Tensor)]
 
 
 def misaligned(tensor):

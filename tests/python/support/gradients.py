@@ -5,12 +5,30 @@ import itertools
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from support.baselines import assert_accurate, exact, unfused, unfused_hidden
+from support.baselines import (
+    assert_accurate,
+    assert_roughly_accurate,
+    exact,
+    unfused,
+    unfused_hidden,
+)
 from support.calls import MATRICES, VECTORS, as_tuple, map_tensors, run
 from support.paths import poison_free_memory
 
 MLP_TENSORS = ("up_weight", "gate_weight", "down_weight", "up_bias", "gate_bias", "down_bias")
-TENSORS = ("x", "weight", "weight1", "weight2", "bias1", "bias2", *MLP_TENSORS, *VECTORS, *MATRICES)
+LINEAR_TENSORS = (
+    "x",
+    "weight",
+    "weight1",
+    "weight2",
+    "bias1",
+    "bias2",
+    *MLP_TENSORS,
+    *VECTORS,
+    *MATRICES,
+)
+# Every argument that has a gradient, in the order in which the gradients are returned.
+TENSORS = (*LINEAR_TENSORS, "q", "k", "v", "pre_norm_weight", "pre_norm_bias", "post_norm_weight")
 # Where an activation's derivative jumps.
 KINKS = {"relu": [0], "leaky_relu": [0], "hardswish": [-3, 3]}
 
@@ -73,6 +91,13 @@ def correlated_upstream(call):
 def assert_gradients_accurate(grads, call, upstream, wanted=TENSORS, baseline=unfused):
     exacts = exact_gradients(call, upstream, wanted, baseline)
     assert_accurate(grads, exacts, gradients(baseline, call, upstream, wanted))
+
+
+def assert_step_matches(found, call, upstream, wanted):
+    """Judges what `results_and_gradients` found, with the bound of `assert_roughly_accurate`."""
+    wide = map_tensors(torch.Tensor.double, call)
+    truths, usual = (results_and_gradients(unfused, it, upstream, wanted) for it in (wide, call))
+    assert_roughly_accurate(found, truths, usual, call["x"].dtype, len(call["x"]))
 
 
 class OperatorCalls(TorchDispatchMode):

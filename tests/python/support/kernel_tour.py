@@ -109,7 +109,7 @@ def _attention_step(device, scale, path, is_ordered, settings):
     call["q"] = call["q"].float() if is_wide else call["q"]
     region = torch.autocast(device, torch.bfloat16, enabled=is_wide)
     with _resized(path, scale).forced(), deterministic(is_ordered), region:
-        _train(attention_support.run, call, attention_support.TENSORS)
+        _train(run, call, attention_support.TENSORS)
 
 
 def steps(device, scale=1):

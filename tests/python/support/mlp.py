@@ -14,7 +14,7 @@ from freenorm._calls import activations as _activations
 from freenorm._ops import operators as _operators
 from support.baselines import ACTIVATIONS, assert_accurate, projected, unfused_hidden
 from support.calls import make_call, map_tensors, without
-from support.operations import make_norm_mlp_call
+from support.linear_calls import make_norm_mlp_call
 from support.paths import poison_free_memory
 
 plain_and_gated = pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])

@@ -1,123 +1,237 @@
-"""Builds calls of every operation in one way, so that one test can serve them all."""
+"""The table of operations. The tests in contracts/ check each property for every row that has it.
 
-from collections.abc import Callable
+A new function of an `x` needs a row in `OPERATIONS`, a maker in linear_calls.py, an argument by
+which `calls.function_of` and `baselines.unfused` know its calls, and any new tensor's name in
+`gradients.TENSORS`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
-from support.calls import EVERYTHING, VECTORS, make_call, make_pre_norm_call, without
+from support import attention, attention_loop, baselines
+from support.baselines import assert_accurate
+from support.calls import (
+    EVERYTHING,
+    VECTORS,
+    folded,
+    make_call,
+    make_pre_norm_call,
+    map_tensors,
+    run,
+    without,
+)
+from support.gradients import (
+    TENSORS,
+    assert_gradients_accurate,
+    assert_step_matches,
+    check_gradients,
+    correlated_upstream,
+    results_and_gradients,
+)
+from support.linear_calls import (
+    BACKWARD_OPTIONS,
+    make_backward_call,
+    make_linear_norm_linear_call,
+    make_mlp_norm_call,
+    make_norm_call,
+    make_norm_mlp_call,
+)
+from support.paths import CPU, FUSED, NORM_PATHS, PATHS, PRE_NORM_PATHS, UNFUSED, poison_free_memory
 
 OPTIONS = (*EVERYTHING, "zero_centered", "transposed")
-BACKWARD_OPTIONS = ("norm_weight", "zero_centered", "grad_sum")
 WIDTH = 136
 
 
-def make_norm_call(device, m, k, n, *, norm, options=(), **settings):
-    """There is no K."""
-    options = [name for name in options if (name, norm) != ("norm_bias", "rms")]
-    call = make_call(device, m, 1, n, norm=norm, options=options, **settings)
-    del call["weight"]
-    return call | {"x": torch.randn(m, n, device=device).to(call["x"].dtype)}
+@dataclass(frozen=True)
+class Operation:
+    """How to build a call of a norm or of a chain of linear layers, and how to judge it."""
 
-
-def make_linear_norm_linear_call(device, m, k, n, p=None, *, activation=None, **settings):
-    """The option "bias" gives both biases. P is N unless it is given."""
-    call = make_call(device, m, k, n, **settings)
-    second = make_call(device, 0, n, n if p is None else p, **settings)
-    for name in ("weight", "bias"):
-        if name in call:
-            call[f"{name}1"], call[f"{name}2"] = call.pop(name), second[name]
-    return call | {"activation": activation}
-
-
-def _mlp(device, m, k, n, p, gated, settings):
-    """The input and the linear layers. The option "bias" gives each of them one."""
-    up = make_call(device, m, k, n, **settings)
-    linears = {"up": up, "down": make_call(device, 0, n, p, **settings)}
-    if gated:
-        linears["gate"] = make_call(device, 0, k, n, **settings)
-    return {"x": up["x"]} | {
-        f"{name}_{role}": linear[role]
-        for name, linear in linears.items()
-        for role in ("weight", "bias")
-        if role in linear
-    }
-
-
-def make_norm_mlp_call(device, m, k, n, *, gated=False, activation=None, **settings):
-    norm = without(make_call(device, 0, 0, k, **settings), "weight", "bias")
-    mlp = _mlp(device, m, k, n, k, gated, settings)
-    return norm | mlp | {"activation": activation, "add_input": True}
-
-
-def make_mlp_norm_call(device, m, k, n, p=None, *, gated=True, activation=None, **settings):
-    """P is N unless it is given."""
-    p = n if p is None else p
-    norm = without(make_call(device, m, 0, p, **settings), "weight", "bias")
-    return norm | _mlp(device, m, k, n, p, gated, settings) | {"activation": activation}
-
-
-def make_backward_call(
-    device, m=128, k=256, n=256, *, norm, dtype=torch.bfloat16, options=(), fp32=()
-):
-    """The product has a mean, and correlates with `normalized`, so that both corrections count."""
-
-    def normal(*shape):
-        return torch.randn(shape, device=device)
-
-    rows = normal(m, n)
-    if norm == "layer":
-        rows -= rows.mean(-1, keepdim=True)
-    normalized = rows * (rows.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
-    weight = (normal(k, n) + 0.5 * normal(k, 1)) * max(n, 1) ** -0.5
-    tensors = {
-        "grad_output": normalized @ weight.T + normal(m, k),
-        "weight": weight.T.contiguous().T if "transposed" in options else weight,
-        "normalized": normalized,
-    }
-    if "norm_weight" in options:
-        tensors["norm_weight"] = 0.75 + 0.5 * normal(n)
-    if "grad_sum" in options:
-        tensors["grad_sum"] = 0.5 + normal(m, n)
-    call = {name: each if name in fp32 else each.to(dtype) for name, each in tensors.items()}
-    rstd = (0.5 + torch.rand(m, device=device)).to(torch.promote_types(dtype, torch.float32))
-    return call | {"rstd": rstd, "norm": norm, "zero_centered": "zero_centered" in options}
-
-
-class Operation(NamedTuple):
     maker: Callable[..., dict]
-    options: tuple[str, ...]
+    options: tuple[str, ...] = ()
+    # The forward pass's paths, which together reach each of its kernels.
+    paths: Sequence = (CPU, UNFUSED, FUSED)
+    input: str = "x"
+    linears: int = 1  # How many follow one another.
+    norm_is_first: bool = False
     has_activation: bool = False
+    has_gate: bool = False  # The maker takes `gated`.
+    has_own_output_width: bool = False  # The maker takes `p`.
+    # The arguments with which identity weights leave only one norm. None if no arguments do.
+    norm_alone: dict | None = field(default_factory=dict)
+    # Each of these turns a call into another with equal results.
+    equivalents: Sequence[Callable[[dict], dict]] = ()
     # From twice as many rows as outputs, the norm's backward pass runs in the GEMM.
     rows: int = 130
 
-    def make(self, device, m=None, k=WIDTH, n=WIDTH, *, options=(), activation=None, **settings):
-        """Leaves out what this operation does not take."""
-        if self.has_activation:
-            settings["activation"] = activation
+    norm_parameters = ("norm_weight", "norm_bias")
+
+    def make(self, device, m=None, k=WIDTH, n=WIDTH, *, options=(), eps=None, **settings):
+        """Leaves out the options and the settings that this operation does not take."""
+        takes = {
+            "activation": self.has_activation,
+            "gated": self.has_gate,
+            "p": self.has_own_output_width,
+        }
+        settings = without(settings, *(name for name in takes if not takes[name]))
         options = [name for name in options if name in self.options]
-        return self.maker(device, self.rows if m is None else m, k, n, options=options, **settings)
+        call = self.maker(device, self.rows if m is None else m, k, n, options=options, **settings)
+        return call if eps is None else call | {"eps": eps}
+
+    def make_norm_alone(self, device, row, m=128, **settings):
+        """A call whose every result row is the norm of `row`."""
+        call = self.make(device, m, len(row), len(row), gated=False, **settings)
+        call |= {name: torch.eye(len(row)).to(call["x"]) for name in call if "weight" in name}
+        call["x"][:] = row.to(device)
+        return call | self.norm_alone
+
+    def unfused(self, call):
+        return baselines.unfused(call)
+
+    def exact(self, call):
+        return self.unfused(map_tensors(torch.Tensor.double, call))
+
+    def upstream_for(self, call):
+        return correlated_upstream(call)
+
+    def step(self, path, call, upstream, wanted=TENSORS, function=run):
+        """The results, and then the `wanted` gradients."""
+        if path.device == "cuda":
+            poison_free_memory()
+        with path.forced():
+            return results_and_gradients(function, call, upstream, wanted)
+
+    def assert_results_match(self, results, call):
+        assert_accurate(results, self.exact(call), self.unfused(call))
+
+    def assert_gradients_match(self, grads, call, upstream, wanted=TENSORS):
+        assert_gradients_accurate(grads, call, upstream, wanted)
+
+    def check_step(self, path, call, wanted=TENSORS):
+        upstream = self.upstream_for(call)
+        assert_step_matches(self.step(path, call, upstream, wanted), call, upstream, wanted)
+
+    def check_traced(self, function, call):
+        """Trains through a `function` that was traced from this operation."""
+        check_gradients(function, call)
+
+
+@dataclass(frozen=True)
+class Attention(Operation):
+    """Its settings are those of `attention.make_call`, and `norm` stands for `pre_norm`."""
+
+    maker: Callable[..., dict] = attention.make_call
+    input: str = "q"
+
+    norm_parameters = ("pre_norm_weight", "pre_norm_bias")
+
+    def make(self, device, *, norm=None, **settings):
+        if self.norm_alone is None:
+            return self.maker(device, **without(settings, "affine"))
+        return self.maker(device, **settings, **{"pre_norm": norm} if norm else {})
+
+    def make_norm_alone(self, device, row, *, norm, place="pre_norm", **settings):
+        """Keys of zeros attend to nothing, so only the norm at `place` is left."""
+        norms = {"pre_norm": None, "post_norm": None, place: norm}
+        call = self.make(device, heads=len(row) // 128, keys=16, **norms, **settings)
+        call["q"][:] = row.view(-1, 128).to(device)
+        call["k"].zero_()
+        return call | self.norm_alone
+
+    def unfused(self, call):
+        return attention_loop.unfused(call)
+
+    def upstream_for(self, call):
+        return [attention.upstream_for(call)]
+
+    def step(self, path, call, upstream, wanted=TENSORS):
+        output, grads = path.step(call, *upstream, wanted)
+        return [output, *grads]
+
+    def assert_gradients_match(self, grads, call, upstream, wanted=TENSORS):
+        attention.assert_gradients_match(grads, call, *upstream, wanted)
+
+    def check_step(self, path, call):
+        path.check_training(call)
+
+    def check_traced(self, function, call):
+        upstream = self.upstream_for(call)
+        output, *grads = results_and_gradients(function, call, upstream)
+        self.assert_results_match([output], call)
+        self.assert_gradients_match(grads, call, upstream)
 
 
 def _all_but(*names):
     return tuple(name for name in OPTIONS if name not in names)
 
 
-_NORM_LINEAR = Operation(make_pre_norm_call, (*VECTORS, "zero_centered", "transposed"), True)
-_LINEAR_NORM_LINEAR = Operation(make_linear_norm_linear_call, _all_but("post_residual"), True)
-_NORM_MLP = _NORM_LINEAR._replace(maker=make_norm_mlp_call)
+def _with_long_keys(operation):
+    return replace(operation, maker=partial(operation.maker, keys=300), paths=[attention.ORDERED])
+
+
+_NORM_LINEAR = Operation(
+    make_pre_norm_call,
+    (*VECTORS, "zero_centered", "transposed"),
+    PRE_NORM_PATHS,
+    norm_is_first=True,
+    has_activation=True,
+    equivalents=[folded],
+)
+_LINEAR_NORM_LINEAR = Operation(
+    make_linear_norm_linear_call,
+    _all_but("post_residual"),
+    PATHS,
+    linears=2,
+    has_activation=True,
+    has_own_output_width=True,
+)
+_NORM_MLP = replace(
+    _NORM_LINEAR,
+    maker=make_norm_mlp_call,
+    linears=2,
+    has_gate=True,
+    norm_alone={"add_input": False},
+    equivalents=(),
+)
+_WITHOUT_KERNELS = (attention.CPU, attention.OPERATOR, attention.UNFUSED)
+_GDPA = Attention(
+    partial(attention.make_call, block={}),
+    paths=[*_WITHOUT_KERNELS, attention.FUSED],
+    norm_alone=None,
+)
+_FLASH_NORM_ATTENTION = Attention(
+    paths=[*_WITHOUT_KERNELS, *attention.TRANSPORTS], norm_alone={"outer_residual": False}
+)
 OPERATIONS = {
-    "norm": Operation(make_norm_call, _all_but("bias", "post_residual", "transposed")),
-    "linear_norm": Operation(make_call, OPTIONS),
-    "norm_linear": _NORM_LINEAR,
-    "norm_linear_regrouped": _NORM_LINEAR._replace(rows=300),
-    "linear_norm_linear": _LINEAR_NORM_LINEAR,
-    "linear_norm_linear_regrouped": _LINEAR_NORM_LINEAR._replace(rows=300),
-    "norm_mlp": _NORM_MLP,
-    "gated_norm_mlp_regrouped": _NORM_MLP._replace(
-        maker=partial(make_norm_mlp_call, gated=True), rows=300
+    "norm": Operation(
+        make_norm_call, _all_but("bias", "post_residual", "transposed"), NORM_PATHS, linears=0
     ),
-    "mlp_norm": _LINEAR_NORM_LINEAR._replace(maker=make_mlp_norm_call),
+    "linear_norm": Operation(make_call, OPTIONS, PATHS),
+    "norm_linear": _NORM_LINEAR,
+    "norm_linear_regrouped": replace(_NORM_LINEAR, rows=300),
+    "linear_norm_linear": _LINEAR_NORM_LINEAR,
+    "linear_norm_linear_regrouped": replace(_LINEAR_NORM_LINEAR, rows=300),
+    "norm_mlp": _NORM_MLP,
+    "gated_norm_mlp_regrouped": replace(
+        _NORM_MLP, maker=partial(make_norm_mlp_call, gated=True), rows=300
+    ),
+    "mlp_norm": replace(_LINEAR_NORM_LINEAR, maker=make_mlp_norm_call, has_gate=True),
+    "linear_norm_backward": Operation(
+        make_backward_call, (*BACKWARD_OPTIONS, "transposed"), PATHS, "grad_output", norm_alone=None
+    ),
+    "gdpa": _GDPA,
+    "gdpa_long_keys": _with_long_keys(_GDPA),
+    "flash_norm_attention": _FLASH_NORM_ATTENTION,
+    "flash_norm_attention_long_keys": _with_long_keys(_FLASH_NORM_ATTENTION),
 }
-FUNCTIONS = [name for name in OPERATIONS if not name.endswith("_regrouped")]
+
+LINEAR = [name for name, each in OPERATIONS.items() if each.input == "x"]
+# One name for each function of an `x`.
+FUNCTIONS = [name for name in LINEAR if not name.endswith("_regrouped")]
+TWO_LINEARS = [name for name in FUNCTIONS if OPERATIONS[name].linears == 2]
+MLPS = [name for name in FUNCTIONS if OPERATIONS[name].has_gate]
+ATTENTION = [name for name, each in OPERATIONS.items() if each.input == "q"]
+SHORT_KEYS = [name for name in ATTENTION if not name.endswith("_long_keys")]
+ATTENTION_WITH_NORMS = [name for name in ATTENTION if OPERATIONS[name].norm_alone is not None]

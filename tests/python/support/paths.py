@@ -28,6 +28,10 @@ class Path:
     def device(self):
         return "cpu" if self.name == "cpu" else "cuda"
 
+    @property
+    def uses_the_operators(self):
+        return self.device == "cuda"
+
     def forced(self, backward=False):
         if self.name == "cpu":
             return nullcontext()
@@ -51,6 +55,35 @@ class Path:
         results = self.run(call)
         assert_accurate(results, exact(call), unfused(call))
         return results
+
+
+class BothPasses(Path):
+    """Forces the forward and the backward pass together."""
+
+    @contextmanager
+    def forced(self, backward=False):
+        with super().forced(), super().forced(backward=True):
+            yield
+
+
+class CPUOperators(Path):
+    """Takes the operators' CPU kernels, and so everything but the GPU's."""
+
+    uses_the_operators = True
+
+    @contextmanager
+    def forced(self, backward=False):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            set_obstacle(monkeypatch, None)
+            yield
+
+
+class Streaming(Path):
+    """The only GPU path of a norm with no GEMM."""
+
+    def run(self, call):
+        assert explain(call).kernel == "the streaming norm"
+        return super().run(call)
 
 
 def on_hopper(path, name):
@@ -78,6 +111,14 @@ PRE_NORM_PATHS = [
     on_hopper(Path("decode"), "decode"),
 ]
 PLANNED = pytest.param(Path("fastest"), id="planned", marks=pytest.mark.gpu)
+FUSED = on_hopper(Path("fused"), "fused")
+NORM_PATHS = [CPU, pytest.param(Streaming("fastest"), id="streaming", marks=pytest.mark.gpu)]
+# Every operation on an `x` can train on each of these.
+TRAINING_PATHS = [
+    pytest.param(CPUOperators("cpu"), id="cpu_operators"),
+    pytest.param(BothPasses("unfused"), id="both_unfused", marks=pytest.mark.gpu),
+    on_hopper(BothPasses("fused"), "both_fused"),
+]
 
 
 def poison_free_memory():
@@ -95,9 +136,19 @@ def kernels_run(function):
     return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
 
 
+def gpu_obstacle():
+    """Why the kernels cannot run on this machine's GPU, or None."""
+    return _library.obstacle(torch.empty(0, device="cuda"), torch.bfloat16)
+
+
+def set_obstacle(monkeypatch, reason):
+    """Sends every call to PyTorch's operators for this `reason`, or with None to our operators."""
+    monkeypatch.setattr(_library, "obstacle", lambda x, dtype: reason)
+
+
 def pretend_hopper(monkeypatch):
     """Sends what the kernels would take to the operator, which has a CPU kernel too."""
-    monkeypatch.setattr(_library, "obstacle", lambda x, dtype: None)
+    set_obstacle(monkeypatch, None)
     monkeypatch.setattr(_library, "hopper_sm_count", lambda x: 132)
 
 

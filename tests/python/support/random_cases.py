@@ -6,17 +6,17 @@ from pprint import pformat
 
 import torch
 
-from support import attention as attention_support
 from support.attention import AFFINE, LONG_KV
 from support.attention_long_keys import EDGES
 from support.baselines import ACTIVATIONS
 from support.calls import MATRICES, VECTORS
 from support.layouts import LAYOUTS
-from support.operations import BACKWARD_OPTIONS, FUNCTIONS, OPERATIONS, OPTIONS, make_backward_call
+from support.linear_calls import BACKWARD_OPTIONS
+from support.operations import ATTENTION, FUNCTIONS, OPERATIONS, OPTIONS, SHORT_KEYS
 from support.paths import TILES, Path
 
-ATTENTION = ("gdpa", "flash_norm_attention")
-NAMES = (*FUNCTIONS, "linear_norm_backward", *ATTENTION)
+# An attention call draws the length of its keys.
+NAMES = (*FUNCTIONS, "linear_norm_backward", *SHORT_KEYS)
 # An expanded tensor has other values, and can leave a norm nothing but rounding errors.
 SAME_VALUES = [name for name in LAYOUTS if name != "expanded"]
 # In a narrower row, a norm's gradient is mostly rounding errors.
@@ -24,7 +24,7 @@ NARROWEST = 7
 
 
 @dataclass
-class Case:
+class RandomCase:
     name: str
     settings: dict
     forward: Path
@@ -34,10 +34,6 @@ class Case:
         return pformat(self, width=100)
 
     def make(self, device):
-        if self.name in ATTENTION:
-            return attention_support.make_call(device, **self.settings)
-        if self.name == "linear_norm_backward":
-            return make_backward_call(device, **self.settings)
         return OPERATIONS[self.name].make(device, **self.settings)
 
 
@@ -76,9 +72,9 @@ def _linear_settings(draw, name, is_aligned):
     }
     if not is_backward:
         settings["activation"] = draw.choice(list(ACTIVATIONS))
-    if "mlp" in name:
+    if OPERATIONS[name].has_gate:
         settings["gated"] = draw.random() < 0.5
-    if name in ("linear_norm_linear", "mlp_norm"):
+    if OPERATIONS[name].has_own_output_width:
         settings["p"] = width()
     if name == "norm_linear" and draw.random() < 0.4:
         settings["n"] = tuple(width() for _ in range(draw.randint(1, 3)))
@@ -136,7 +132,7 @@ def _fused_path(draw, name, is_backward):
     if name in ATTENTION:
         kind = draw.choice(["fused", "fused", "cluster", "global"])
         return Path(kind, draw.choice([(0, 0), (0, 0), LONG_KV]), sm_count=sm_count)
-    is_pre_norm = name in ("norm_linear", "norm_mlp") and not is_backward
+    is_pre_norm = OPERATIONS[name].norm_is_first and not is_backward
     kind = draw.choice(["fused", "lazy"] if is_pre_norm else ["fused", "cluster", "global"])
     return Path(kind, draw.choice([(0, 0), draw.choice(TILES)]), sm_count=sm_count)
 
@@ -157,4 +153,4 @@ def draw_case(seed):
 
     forward, backward = path(False), path(True)
     # The attention operators have no unfused backward pass of their own.
-    return Case(name, settings, forward, forward if name in ATTENTION else backward), draw
+    return RandomCase(name, settings, forward, forward if name in ATTENTION else backward), draw

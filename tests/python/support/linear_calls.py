@@ -1,0 +1,79 @@
+"""Builds calls of the norms, of the chains of linear layers, and of `linear_norm_backward`."""
+
+import torch
+
+from support.calls import make_call, without
+
+BACKWARD_OPTIONS = ("norm_weight", "zero_centered", "grad_sum")
+
+
+def make_norm_call(device, m, k, n, *, norm, options=(), **settings):
+    """There is no K."""
+    options = [name for name in options if (name, norm) != ("norm_bias", "rms")]
+    call = make_call(device, m, 1, n, norm=norm, options=options, **settings)
+    del call["weight"]
+    return call | {"x": torch.randn(m, n, device=device).to(call["x"].dtype)}
+
+
+def make_linear_norm_linear_call(device, m, k, n, p=None, *, activation=None, **settings):
+    """The option "bias" gives both biases. P is N unless it is given."""
+    call = make_call(device, m, k, n, **settings)
+    second = make_call(device, 0, n, n if p is None else p, **settings)
+    for name in ("weight", "bias"):
+        if name in call:
+            call[f"{name}1"], call[f"{name}2"] = call.pop(name), second[name]
+    return call | {"activation": activation}
+
+
+def _mlp(device, m, k, n, p, gated, settings):
+    """The input and the linear layers. The option "bias" gives each of them one."""
+    up = make_call(device, m, k, n, **settings)
+    linears = {"up": up, "down": make_call(device, 0, n, p, **settings)}
+    if gated:
+        linears["gate"] = make_call(device, 0, k, n, **settings)
+    return {"x": up["x"]} | {
+        f"{name}_{role}": linear[role]
+        for name, linear in linears.items()
+        for role in ("weight", "bias")
+        if role in linear
+    }
+
+
+def make_norm_mlp_call(device, m, k, n, *, gated=False, activation=None, **settings):
+    norm = without(make_call(device, 0, 0, k, **settings), "weight", "bias")
+    mlp = _mlp(device, m, k, n, k, gated, settings)
+    return norm | mlp | {"activation": activation, "add_input": True}
+
+
+def make_mlp_norm_call(device, m, k, n, p=None, *, gated=True, activation=None, **settings):
+    """P is N unless it is given."""
+    p = n if p is None else p
+    norm = without(make_call(device, m, 0, p, **settings), "weight", "bias")
+    return norm | _mlp(device, m, k, n, p, gated, settings) | {"activation": activation}
+
+
+def make_backward_call(
+    device, m=128, k=256, n=256, *, norm, dtype=torch.bfloat16, options=(), fp32=()
+):
+    """The product has a mean, and correlates with `normalized`, so that both corrections count."""
+
+    def normal(*shape):
+        return torch.randn(shape, device=device)
+
+    rows = normal(m, n)
+    if norm == "layer":
+        rows -= rows.mean(-1, keepdim=True)
+    normalized = rows * (rows.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+    weight = (normal(k, n) + 0.5 * normal(k, 1)) * max(n, 1) ** -0.5
+    tensors = {
+        "grad_output": normalized @ weight.T + normal(m, k),
+        "weight": weight.T.contiguous().T if "transposed" in options else weight,
+        "normalized": normalized,
+    }
+    if "norm_weight" in options:
+        tensors["norm_weight"] = 0.75 + 0.5 * normal(n)
+    if "grad_sum" in options:
+        tensors["grad_sum"] = 0.5 + normal(m, n)
+    call = {name: each if name in fp32 else each.to(dtype) for name, each in tensors.items()}
+    rstd = (0.5 + torch.rand(m, device=device)).to(torch.promote_types(dtype, torch.float32))
+    return call | {"rstd": rstd, "norm": norm, "zero_centered": "zero_centered" in options}
