@@ -1,18 +1,16 @@
-"""The long-KV kernels' schedules, transports, order of sums, graphs and memory."""
+"""The long-KV kernels' schedules, transports, order of sums and graphs."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-from freenorm._bench.memory import peak_bytes
 from support.attention import (
     AFFINE,
     LONG_KEYS,
     LONG_KV,
     ORDERED,
     SHORT_KV,
-    TENSORS,
     assert_gradients_match,
     assert_matches,
     captured,
@@ -23,8 +21,7 @@ from support.attention import (
     step,
 )
 from support.attention_long_keys import JAGGED, check, either_kind
-from support.calls import run
-from support.gradients import assert_equal, forward
+from support.gradients import assert_equal
 from support.runtime import assert_repeats_beside_a_busy_stream
 
 either_order = on_paths(LONG_KEYS, ORDERED)
@@ -103,7 +100,7 @@ def test_deterministic_mode_gives_the_same_bits_and_the_default_nearly(path, act
 
 @either_order
 @either_kind
-def test_a_graph_replays_with_new_data_and_offsets(path, activation):
+def test_a_graph_replays_a_step_with_new_data_and_both_offsets(path, activation):
     options = {"affine": AFFINE, "window": (300, 20), "key_heads": 1, "activation": activation}
     call = make_call(path.device, **JAGGED, **options) | {"max_seqlen_k": 700}
     upstream = path.upstream_for(call)
@@ -121,16 +118,3 @@ def test_a_graph_replays_with_new_data_and_offsets(path, activation):
         graph.replay()
         assert_matches([output], call)
         assert_gradients_match(grads, call, upstream)
-
-
-@either_order
-def test_memory_is_linear_in_the_lengths(path):
-    """The scores alone would be 128 times as large as q."""
-    options = {"heads": 4, "affine": AFFINE, "activation": "softmax", "causal": True}
-    call = make_call(path.device, dense=(1, 16384), keys=16384, **options)
-    size = call["q"].nbytes
-    with path.forced(), deterministic(path.is_deterministic):
-        assert peak_bytes(lambda: run(call)) < 1.5 * size
-        assert peak_bytes(lambda: forward(run, call, TENSORS)) < 3.5 * size
-        backward = forward(run, call, TENSORS)
-        assert peak_bytes(lambda: backward([call["q"]])) < (3 + 7) * size

@@ -12,7 +12,6 @@ from support.gradients import correlated_upstream, results_and_gradients, tensor
 from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
 from support.operations import FUNCTIONS, OPERATIONS
 from support.paths import CPU, PLANNED, UNFUSED, Path, on_hopper, poison_free_memory
-from support.runtime import assert_passes_in_a_fresh_process
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")
 
@@ -240,30 +239,3 @@ def test_a_tensor_on_another_device_is_named(device):
         for name in [name for name in call if isinstance(call[name], torch.Tensor)][1:]:
             with pytest.raises(ValueError, match=f"{name.removeprefix('norm_')} is on {elsewhere}"):
                 run(call | {name: call[name].to(elsewhere)})
-
-
-@pytest.mark.parametrize("path", [UNFUSED, FUSED])
-@each_function
-def test_a_device_that_is_not_current(path, name):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    check_step(path, make(name, "cuda:1", 600))
-    assert torch.cuda.current_device() == 0
-
-
-# Only x is trained, so that nothing of PyTorch's runs before our kernels on autograd's thread.
-FIRST_BACKWARD = """
-from contracts.test_hazards import *
-path = {path}
-call = make("{name}", path.device, 600, options=())
-upstream = correlated_upstream(call)
-with both_passes_on(path):
-    results = results_and_gradients(run, call, upstream, ["x"])
-assert_step_matches(results, call, upstream, ["x"])
-"""
-
-
-@pytest.mark.parametrize("path", [UNFUSED, FUSED])
-@pytest.mark.parametrize("name", MLPS)
-def test_a_fresh_process_whose_first_backward_node_is_an_mlp(path, name):
-    assert_passes_in_a_fresh_process(FIRST_BACKWARD.format(path=path, name=name))

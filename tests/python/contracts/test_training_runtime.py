@@ -1,21 +1,23 @@
-"""A training step on other threads and streams, and in a CUDA graph."""
+"""Each operation's training step on other threads, streams and devices, and in a CUDA graph."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
 
+from support.attention import LARGE_BATCH
 from support.calls import EVERYTHING, run
+from support.cases import each_case, on, on_a_gpu, on_our_kernels
 from support.gradients import (
     assert_equal,
-    assert_gradients_accurate,
-    correlated_upstream,
     forward,
     gradients,
+    results_and_gradients,
     tensors_of,
 )
-from support.operations import OPERATIONS
-from support.paths import CPU, PATHS, PLANNED, UNFUSED
+from support.operations import FUNCTIONS, MLPS, SHORT_KEYS
+from support.paths import CPU, PATHS, PLANNED, TRAINING_PATHS, UNFUSED
 from support.runtime import (
     DELAY_CYCLES,
     assert_passes_in_a_fresh_process,
@@ -24,54 +26,54 @@ from support.runtime import (
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")
 
-# The path of both passes, the operation, and its rows.
-CASES = [
-    *[
-        pytest.param(*path.values, name, m, marks=path.marks, id=f"{path.id}-{name}-{m}")
-        for path in (CPU, PLANNED, UNFUSED)
-        for name, m in [
-            ("norm", 6000),
-            ("linear_norm", 6000),
-            ("norm_linear", 6000),
-            ("norm_linear", 50),
-            ("norm_mlp", 50),
-            ("gated_norm_mlp_regrouped", 6000),
-            ("mlp_norm", 6000),
-        ]
-    ],
-    *[
-        pytest.param(*path.values, "linear_norm_linear", 6000, marks=path.marks, id=path.id)
-        for path in PATHS
-    ],
+MANY, FEW = 6000, 50
+ROWS = {name: [MANY] for name in FUNCTIONS} | {
+    "norm_linear": [MANY, FEW],
+    "norm_mlp": [FEW],
+    "gated_norm_mlp_regrouped": [MANY],
+}
+
+
+def linear_cases(name, m):
+    # Only in linear_norm_linear does one path fuse the norm in both passes.
+    paths = PATHS if name == "linear_norm_linear" else [CPU, PLANNED, UNFUSED]
+    settings = {"norm": "layer", "options": EVERYTHING, "activation": "gelu"}
+    small = on(name, paths[:1], m=m // 10, k=64, n=136, **settings)
+    return small + on(name, paths[1:], m=m, k=256, n=776, **settings)
+
+
+# The long-KV kernels sum in any order unless told otherwise, and so have tests of their own.
+CASES = on_our_kernels(on(SHORT_KEYS, **LARGE_BATCH)) + [
+    case for name in ROWS for m in ROWS[name] for case in linear_cases(name, m)
 ]
-everywhere = pytest.mark.parametrize(("path", "name", "m"), CASES)
-on_a_gpu = pytest.mark.parametrize(("path", "name", "m"), [case for case in CASES if case.marks])
+everywhere, on_each_gpu_path = each_case(CASES), each_case(on_a_gpu(CASES))
 
 
 @pytest.fixture
-def make(path, name, m):
+def make(case):
     """Makes a call and the gradients of its results."""
 
     def make():
-        shape = (m // 10, 64, 136) if path.name == "cpu" else (m, 256, 776)
-        call = OPERATIONS[name].make(
-            path.device, *shape, norm="layer", options=EVERYTHING, activation="gelu"
-        )
-        return call, correlated_upstream(call)
+        call = case.make()
+        return call, case.operation.upstream_for(call)
 
-    with path.forced(), path.forced(backward=True):
+    # Attention's backward pass inherits the forward pass's path.
+    backward = nullcontext() if case.name in SHORT_KEYS else case.path.forced(backward=True)
+    with case.path.forced(), backward:
         yield make
 
 
-@on_a_gpu
-def test_the_same_gradients_on_two_streams_beside_a_busy_one(make):
+@on_each_gpu_path
+def test_a_step_repeats_on_two_streams_beside_a_busy_one(case, make):
     call, upstream = make()
-    grads = assert_repeats_beside_a_busy_stream(lambda: gradients(run, call, upstream))
-    assert_gradients_accurate(grads, call, upstream)
+    found = assert_repeats_beside_a_busy_stream(lambda: results_and_gradients(run, call, upstream))
+    case.operation.assert_results_match(found[: len(upstream)], call)
+    case.operation.assert_gradients_match(found[len(upstream) :], call, upstream)
+    assert_equal(found, case.step(call, upstream))
 
 
-@on_a_gpu
-def test_a_delayed_upstream_gradient_on_a_side_stream(make):
+@on_each_gpu_path
+def test_a_delayed_upstream_gradient_on_a_side_stream(case, make):
     call, upstream = make()
     late = [torch.zeros_like(grad) for grad in upstream]
     torch.cuda.synchronize()
@@ -81,14 +83,15 @@ def test_a_delayed_upstream_gradient_on_a_side_stream(make):
         torch._foreach_copy_(late, upstream)
         grads = backward(late)
     torch.cuda.synchronize()
-    assert_gradients_accurate(grads, call, upstream)
+    case.operation.assert_gradients_match(grads, call, upstream)
 
 
 @everywhere
-def test_a_backward_pass_is_the_first_call_on_a_new_thread(make):
+def test_a_backward_pass_is_the_first_call_on_a_new_thread(case, make):
     call, upstream = make()
-    call |= {"activation": None} if "activation" in call else {}  # Its derivative would run first.
-    wanted = ["x"]
+    if case.operation.has_activation:
+        call["activation"] = None  # Its derivative would run first.
+    wanted = [case.operation.input]
     gradients(run, call, upstream, wanted)  # Leaves cached blocks, so that none is allocated.
     backward = forward(run, call, wanted)
 
@@ -97,7 +100,8 @@ def test_a_backward_pass_is_the_first_call_on_a_new_thread(make):
             return backward(upstream)
 
     with ThreadPoolExecutor(1) as pool:
-        assert_gradients_accurate(pool.submit(on_this_thread).result(), call, upstream, wanted)
+        grads = pool.submit(on_this_thread).result()
+    case.operation.assert_gradients_match(grads, call, upstream, wanted)
 
 
 def captured(step, device):
@@ -117,7 +121,7 @@ def captured(step, device):
 
 
 @everywhere
-def test_a_graph_replays_a_whole_step_with_new_data_and_weights(make, path):
+def test_a_graph_replays_a_whole_step_with_new_data_and_weights(case, make):
     call, upstream = make()
     names, rate = tensors_of(call), 2**-10
 
@@ -127,13 +131,13 @@ def test_a_graph_replays_a_whole_step_with_new_data_and_weights(make, path):
             call[name] -= rate * grad
         return grads
 
-    replay = captured(step, path.device)
+    replay = captured(step, case.path.device)
     for _ in range(3):
         new_call, new_upstream = make()
         new = [new_call[name] for name in names]
         torch._foreach_copy_([*map(call.get, names), *upstream], [*new, *new_upstream])
         grads = replay()
-        assert_gradients_accurate(grads, new_call, new_upstream)
+        case.operation.assert_gradients_match(grads, new_call, new_upstream)
         updated = [tensor - rate * grad for tensor, grad in zip(new, grads, strict=True)]
         assert_equal([call[name] for name in names], updated)
 
@@ -155,3 +159,26 @@ assert_gradients_accurate(grads, call, upstream)
 @pytest.mark.parametrize("path", [CPU, PATHS[2]])
 def test_a_fresh_process_whose_first_backward_kernel_is_the_fused_one(path):
     assert_passes_in_a_fresh_process(FIRST_BACKWARD.format(path=path))
+
+
+# Only x is trained, so that nothing of PyTorch's runs before our kernels on autograd's thread.
+FIRST_BACKWARD_OF_AN_MLP = """
+from support.operations import OPERATIONS
+from support.paths import BothPasses
+operation, path = OPERATIONS["{case.name}"], {case.path}
+operation.check_step(path, operation.make(path.device, **{case.settings}), ["x"])
+"""
+GATED = {"m": 600, "norm": "layer", "activation": "silu", "gated": True}
+
+
+@each_case(on_a_gpu(on(MLPS, TRAINING_PATHS, **GATED)))
+def test_a_fresh_process_whose_first_backward_node_is_an_mlp(case):
+    assert_passes_in_a_fresh_process(FIRST_BACKWARD_OF_AN_MLP.format(case=case))
+
+
+@each_case(on_a_gpu(on(FUNCTIONS, TRAINING_PATHS)))
+def test_a_step_on_a_device_that_is_not_current(case):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    case.check_step(case.operation.make("cuda:1", **GATED, options=EVERYTHING))
+    assert torch.cuda.current_device() == 0

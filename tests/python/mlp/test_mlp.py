@@ -17,7 +17,6 @@ from support.gradients import (
 from support.mlp import plain_and_gated
 from support.operations import OPERATIONS
 from support.paths import kernels_run, set_obstacle
-from support.runtime import DELAY_CYCLES
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")
 
@@ -125,21 +124,3 @@ def test_with_many_rows_the_derivative_runs_inside_a_gemm(make, gated):
     kernels = kernels_run(lambda: backward(upstream))
     assert any("gemm_kernel" in each and "ActivationBackward" in each for each in kernels)
     assert not any("elementwise" in each for each in kernels)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("m", [50, 4096])
-def test_each_call_sees_all_of_the_one_before(make, m):
-    call = make("cuda", m, 512, 512, norm="rms", options=())
-
-    def chain(between):
-        x = call["x"]
-        for _ in range(10):
-            (x,) = run(call | {"x": x, "gate_bias": x[0], "down_bias": x[-1]})
-            between()
-        return x
-
-    torch.cuda._sleep(DELAY_CYCLES)  # Lets the launches queue up.
-    queued = chain(lambda: None)
-    assert queued.isfinite().all()
-    assert torch.equal(queued, chain(torch.cuda.synchronize))

@@ -19,6 +19,7 @@ from support.paths import Path, as_hopper, on_hopper, poison_free_memory
 AFFINE = ("pre_norm_weight", "pre_norm_bias", "post_norm_weight")
 TENSORS = ("q", "k", "v", *AFFINE)
 LENGTHS = (70, 0, 1, 130)
+LARGE_BATCH = {"lengths": (1, 127, 12000, 129, 0, 7743), "heads": 3, "affine": AFFINE}
 MANY_QUERIES = 1000  # The keys' gradients of a longer sequence would hide those of the others.
 BLOCK = {"pre_norm": "layer", "post_norm": "rms", "inner_residual": True, "outer_residual": True}
 BAD_OFFSETS = [  # For 160 rows.
