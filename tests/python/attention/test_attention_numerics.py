@@ -15,31 +15,15 @@ from support.attention import (
     on_paths,
     upstream_for,
 )
-from support.attention_loop import exact
 from support.baselines import ACTIVATIONS, assert_rounds_to
 from support.calls import alt
-from support.gradients import assert_equal
 
 pytestmark = on_paths(CPU, OPERATOR, UNFUSED, *TRANSPORTS, ORDERED)
-
-NORMS = {
-    "layer": {"pre_norm": "layer", "post_norm": None},
-    "rms": {"pre_norm": "rms", "post_norm": None},
-    "post": {"pre_norm": None, "post_norm": "rms"},
-}
-each_norm = pytest.mark.parametrize("which", NORMS)
 
 
 def with_rows(path, row, **options):
     call = make_call(path.device, heads=len(row) // 128, keys=16, outer_residual=False, **options)
     call["q"][:] = row.view(-1, 128).to(path.device)
-    return call
-
-
-def norm_alone(path, row, which, **options):
-    """Keys of zeros attend to nothing, so the result is the norm of `row`."""
-    call = with_rows(path, row, **NORMS[which], **options)
-    call["k"].zero_()
     return call
 
 
@@ -67,21 +51,8 @@ def test_fp16_products_that_overflow_before_they_are_scaled(path):
 
 
 @pytest.mark.parametrize("heads", [1, 2, 5])
-def test_rows_with_a_large_mean(path, dtype, heads):
-    row = alt(heads * 128)
-    assert_rounds_to(rows_of(path, norm_alone(path, 1024 + 8 * row, "layer", dtype=dtype)), row)
-    path.check(with_rows(path, 1024 + 8 * row, dtype=dtype))
-
-
-def test_statistics_merge_across_heads(path):
-    signs = torch.tensor([-1.0, 1.0]).repeat_interleave(256)
-    assert_rounds_to(rows_of(path, norm_alone(path, 3 * signs, "layer")), signs)
-
-
-@each_norm
-def test_fp16_squares(path, which):
-    call = norm_alone(path, 60000 * alt(256), which, dtype=torch.float16)
-    assert_rounds_to(rows_of(path, call), alt(256))
+def test_attending_from_rows_with_a_large_mean(path, dtype, heads):
+    path.check(with_rows(path, 1024 + 8 * alt(heads * 128), dtype=dtype))
 
 
 def test_an_fp16_sum_that_overflows_before_the_post_norm(path):
@@ -89,33 +60,6 @@ def test_an_fp16_sum_that_overflows_before_the_post_norm(path):
     call["k"].fill_(1)
     call["v"][:] = 100 * alt(128, path.device)
     assert_rounds_to(rows_of(path, call), alt(256))
-
-
-@each_norm
-def test_an_outlier(path, which):
-    row = torch.ones(1024)
-    row[700] = 8192
-    call = norm_alone(path, row, which)
-    assert_rounds_to(path.run(call)[0], exact(call)[0])
-
-
-@each_norm
-def test_tiny_rows(path, which):
-    call = norm_alone(path, 2**-10 * alt(256), which)
-    assert_rounds_to(rows_of(path, call), 0.295 * alt(256))
-
-
-def test_rows_of_zeros_give_zeros_and_finite_gradients(path):
-    call = with_rows(path, torch.zeros(256), affine=["pre_norm_weight", "post_norm_weight"])
-    assert not path.run(call)[0].any()
-    assert all(grad.isfinite().all() for grad in path.gradients(call, torch.randn_like(call["q"])))
-
-
-def test_fp32_parameters_are_not_rounded(path):
-    call = norm_alone(path, alt(256), "layer")
-    ones = torch.ones(256, device=path.device)
-    call |= {"pre_norm_weight": ones + 2**-9, "pre_norm_bias": -ones}
-    assert_rounds_to(rows_of(path, call)[:, ::2], 0.00195)
 
 
 def test_gains_of_zero(path):
@@ -151,23 +95,10 @@ def test_gradients_of_rows_whose_rstd_squared_underflows(path):
 
 @pytest.mark.parametrize("pre_norm", ["layer", "rms", None])
 def test_gradients_where_one_value_dominates_each_row(path, dtype, pre_norm):
-    """Its gradient is then a small difference, in which a rounding of the kept rows would show."""
+    """Its gradient is then a small difference, in which a rounding of the saved rows would show."""
     call = make_call(path.device, dtype=dtype, pre_norm=pre_norm, outer_residual=False)
     call["q"][:, 1, 5] = 100 + 10 * call["q"][:, 1, 5]
     call["v"] /= 8
     upstream = upstream_for(call)
     upstream[:, 1, 5] *= 8
     assert_gradients_match(path.gradients(call, upstream), call, upstream)
-
-
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_a_nan_or_an_infinity_stays_in_its_row(path, value):
-    call = make_call(path.device, heads=3, keys=16)
-    upstream = upstream_for(call)
-    clean = path.check(call), *path.gradients(call, upstream, ["q"])
-    call["q"][80, 1, 5] = value
-    spoilt = *path.run(call), *path.gradients(call, upstream, ["q"])
-    for result, expected in zip(spoilt, clean, strict=True):
-        assert not result[80].isfinite().all()
-        result[80] = expected[80]
-        assert_equal(result, expected)

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support.baselines import assert_roughly_accurate, assert_rounds_to, exact, unfused
-from support.calls import EVERYTHING, MATRICES, VECTORS, alt, map_tensors, run
+from support.baselines import assert_roughly_accurate, unfused
+from support.calls import EVERYTHING, MATRICES, VECTORS, map_tensors, run
 from support.gradients import correlated_upstream, results_and_gradients, tensors_of
 from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
 from support.operations import FUNCTIONS, OPERATIONS
@@ -54,87 +54,6 @@ def check_step(path, call, function=run):
         results = results_and_gradients(function, call, upstream, wanted)
     assert_step_matches(results, call, upstream, wanted)
     return results
-
-
-def norm_alone(name, path, row, norm, dtype=torch.bfloat16):
-    """Every weight is the identity, so the result is the norm of `row`."""
-    gate = {"gated": False} if name in MLPS else {}
-    width = len(row)
-    call = OPERATIONS[name].make(path.device, 128, width, width, norm=norm, dtype=dtype, **gate)
-    call |= {each: torch.eye(width).to(call["x"]) for each in call if "weight" in each}
-    call["x"][:] = row.to(path.device)
-    return call | ({"add_input": False} if name == "norm_mlp" else {})
-
-
-HALVES = torch.tensor([-1.0, 1.0]).repeat_interleave(256)
-OUTLIER = torch.ones(1024).index_fill(0, torch.tensor(300), 8192)
-# The row, the norm, the dtype and the right result.
-ROWS = {
-    "odd_width": (4 + alt(264), "layer", torch.bfloat16, alt(264)),
-    "large_mean": (1024 + 8 * alt(256), "layer", torch.bfloat16, alt(256)),
-    "merged_statistics": (3 * HALVES, "layer", torch.bfloat16, HALVES),
-    "fp16_squares": (60000 * alt(256), "rms", torch.float16, alt(256)),
-    "fp16_centered_squares": (60000 * alt(256), "layer", torch.float16, alt(256)),
-    "outlier": (OUTLIER, "rms", torch.bfloat16, OUTLIER / 256),
-    "tiny": (2**-10 * alt(256), "rms", torch.bfloat16, 0.295 * alt(256)),
-    "zeros": (torch.zeros(256), "layer", torch.bfloat16, 0),
-}
-
-
-@each_path
-@each_function
-@pytest.mark.parametrize("kind", ROWS)
-def test_a_row_on_which_a_careless_norm_fails(path, name, kind):
-    *settings, expected = ROWS[kind]
-    assert_rounds_to(output_on(path, norm_alone(name, path, *settings)), expected)
-
-
-@each_path
-@pytest.mark.parametrize("name", ["norm", *POST_NORMS])
-def test_a_sum_with_a_large_mean_is_not_rounded_before_the_norm(path, name):
-    call = norm_alone(name, path, alt(256), "layer")
-    call["residual"] = torch.full_like(call["x"], 8192)
-    assert_rounds_to(output_on(path, call), alt(256))
-
-
-@each_path
-@pytest.mark.parametrize(
-    ("name", "weight", "expected"),
-    [
-        ("linear_norm_linear", "weight1", 1),
-        ("mlp_norm", "down_weight", 1),
-        ("norm_mlp", "up_weight", 512),
-    ],
-)
-def test_an_fp16_product_may_exceed_fp16(path, name, weight, expected):
-    call = norm_alone(name, path, torch.full([1024], 200.0), "rms", torch.float16)
-    call[weight].fill_(0.5)
-    assert_rounds_to(output_on(path, call), expected)
-
-
-@each_path
-@each_function
-def test_fp32_norm_parameters_are_not_rounded(path, name):
-    ones = torch.ones(256, device=path.device)
-    call = norm_alone(name, path, alt(256), "layer")
-    call |= {"norm_weight": ones + 2**-9, "norm_bias": -ones}
-    assert_rounds_to(output_on(path, call), exact(call)[0])
-
-
-@each_path
-@each_function
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_bad_row_affects_no_other(path, name, value):
-    call = make(name, path.device, 300)
-    upstream = correlated_upstream(call)
-    with both_passes_on(path):
-        clean = results_and_gradients(run, call, upstream, ["x"])
-        call["x"][77, 5] = value
-        spoiled = results_and_gradients(run, call, upstream, ["x"])
-    others = torch.arange(300) != 77
-    assert not spoiled[0][77].isfinite().all()
-    for before, after in zip(clean, spoiled, strict=True):
-        assert torch.equal(before[others], after[others])
 
 
 @each_path

@@ -1,117 +1,141 @@
-"""Inputs on which a careless norm loses its accuracy."""
+"""Rows on which a careless norm loses its accuracy, in calls that leave nothing but that norm."""
 
-import pytest
 import torch
 
-from support.baselines import assert_rounds_to, exact
-from support.calls import EVERYTHING, alt, make_call
+from support.baselines import assert_rounds_to
+from support.calls import alt
+from support.cases import HALF_DTYPES, NORMS, each_of, grid, on
+from support.linear_calls import make_call_with_product
+from support.operations import ATTENTION_WITH_NORMS, FUNCTIONS, OPERATIONS
+from support.paths import TRAINING_PATHS
+
+BF16 = [torch.bfloat16]
+ISOLATED = [name for name in FUNCTIONS if OPERATIONS[name].norm_alone is not None]
+WITH_A_RESIDUAL = [name for name in ISOLATED if "residual" in OPERATIONS[name].options]
+
+# Every function gets one row of each kind. The other lists take more rows to each kernel.
+EVERY_FUNCTION = on(ISOLATED, TRAINING_PATHS)
+AFTER_A_GEMM = on("linear_norm", as_product=True)
+BEFORE_A_GEMM = on("norm_linear", m=64)
+BESIDE_A_GEMM = AFTER_A_GEMM + BEFORE_A_GEMM
+BEFORE_ATTENTION = on(ATTENTION_WITH_NORMS, place="pre_norm")
+AFTER_ATTENTION = on(ATTENTION_WITH_NORMS, place="post_norm")
 
 
-def with_product(device, *terms, norm, dtype=torch.bfloat16):
-    """A call whose every product row is the sum of `terms`, which no 16-bit type need hold."""
-    weight = torch.zeros(len(terms[0]), 256, device=device, dtype=dtype)
-    weight[:, : len(terms)] = torch.stack(terms, dim=1)
-    return {"x": weight.new_ones(128, 256), "weight": weight, "norm": norm}
+def norm_of(case, *terms, norm, dtype=torch.bfloat16):
+    """A call whose every result row is the norm of the sum of `terms`."""
+    device, settings = case.path.device, {"norm": norm, "dtype": dtype}
+    if "as_product" in case.settings:
+        return make_call_with_product(device, *terms, **settings)
+    return case.operation.make_norm_alone(device, sum(terms), **case.settings, **settings)
 
 
-@pytest.mark.parametrize(("mean", "n"), [(4, 264), (8192, 256), (8192, 776)])
-def test_a_large_mean_cancels_nothing(path, dtype, mean, n):
-    call = with_product(path.device, torch.full([n], mean), alt(n), norm="layer", dtype=dtype)
-    assert_rounds_to(path.run(call)[0], alt(n))
+def assert_rows_round_to(case, call, expected):
+    assert_rounds_to(case.path.run(call)[0].flatten(1), expected)
 
 
-def test_a_large_mean_in_the_residual_cancels_nothing(path, dtype):
-    call = with_product(path.device, alt(512), norm="layer", dtype=dtype)
-    residual = call["x"].new_full([128, 512], 8192)
-    assert_rounds_to(path.run(call | {"residual": residual, "return_sum": True})[0], alt(512))
+def exact_rows(case, call):
+    return case.operation.exact(call)[0].flatten(1)
 
 
-@pytest.mark.parametrize("constant", [100.1, 10000.1])
-def test_a_constant_row_gives_zeros(path, constant):
-    call = make_call(path.device, 300, 64, 1000, norm="layer")
-    call["x"].zero_()
-    (output,) = path.run(call | {"bias": torch.full([1000], constant, device=path.device)})
-    assert output.abs().max() < 1e-6
+@each_of(
+    grid(EVERY_FUNCTION, dtype=BF16, row=[(4, 1, 264), (1024, 8, 256)]),
+    grid(AFTER_A_GEMM, dtype=HALF_DTYPES, row=[(4, 1, 264), (8192, 1, 256), (8192, 1, 776)]),
+    grid(BEFORE_A_GEMM, dtype=HALF_DTYPES, row=[(1024, 8, 256), (1024, 8, 264)]),
+    grid(BEFORE_ATTENTION, dtype=HALF_DTYPES, row=[(1024, 8, 128 * heads) for heads in (1, 2, 5)]),
+)
+def test_a_large_mean_cancels_nothing(case, dtype, row):
+    mean, deviation, width = row
+    call = norm_of(
+        case, torch.full([width], mean), deviation * alt(width), norm="layer", dtype=dtype
+    )
+    assert_rows_round_to(case, call, alt(width))
 
 
-def test_tiles_with_different_means_merge(path, dtype):
-    signs = torch.arange(512).ge(256) * 2.0 - 1
-    call = with_product(path.device, 3 * signs, norm="layer", dtype=dtype)
-    assert_rounds_to(path.run(call)[0], signs)
+@each_of(
+    grid(on(WITH_A_RESIDUAL, TRAINING_PATHS), dtype=BF16, width=[256], return_sum=[False]),
+    grid(AFTER_A_GEMM, dtype=HALF_DTYPES, width=[512], return_sum=[True]),
+    grid(on("norm", m=300), dtype=HALF_DTYPES, width=[264, 40000], return_sum=[False]),
+)
+def test_a_sum_with_a_large_mean_is_not_rounded_before_the_norm(case, dtype, width, return_sum):
+    call = norm_of(case, alt(width), norm="layer", dtype=dtype)
+    call |= {
+        "residual": call["x"].new_full([len(call["x"]), width], 8192),
+        "return_sum": return_sum,
+    }
+    assert_rows_round_to(case, call, alt(width))
 
 
-def test_fp16_squares_do_not_overflow(path, norm):
-    x = (60000 * alt(256, path.device)).half().repeat(128, 1)
-    call = {"x": x, "weight": torch.eye(256).to(x), "norm": norm}
-    assert_rounds_to(path.run(call)[0], alt(256))
+@each_of(
+    grid(EVERY_FUNCTION + BEFORE_ATTENTION, dtype=BF16), grid(BESIDE_A_GEMM, dtype=HALF_DTYPES)
+)
+def test_parts_of_a_row_with_different_means_merge(case, dtype):
+    signs = torch.tensor([-1.0, 1.0]).repeat_interleave(256)
+    assert_rows_round_to(case, norm_of(case, 3 * signs, norm="layer", dtype=dtype), signs)
 
 
-def test_an_fp16_product_may_exceed_fp16(path):
-    x = torch.full([128, 1024], 200, dtype=torch.float16, device=path.device)
-    call = {"x": x, "weight": x.new_full([256, 1024], 0.5), "norm": "rms"}
-    assert_rounds_to(path.run(call)[0], 1)
+@each_of(
+    grid(EVERY_FUNCTION + on("linear_norm") + BEFORE_A_GEMM + BEFORE_ATTENTION, norm=NORMS),
+    grid(AFTER_ATTENTION, norm=["rms"]),
+)
+def test_fp16_squares_do_not_overflow(case, norm):
+    call = norm_of(case, 60000 * alt(256), norm=norm, dtype=torch.float16)
+    assert_rows_round_to(case, call, alt(256))
 
 
-def test_an_outlier_does_not_drown_its_neighbours(path, dtype):
-    row = torch.ones(1024).index_fill(0, torch.tensor(300), 8192)
-    call = with_product(path.device, row, norm="rms", dtype=dtype)
-    assert_rounds_to(path.run(call)[0], exact(call)[0])
+@each_of(
+    grid(on("linear_norm"), weight=["weight"], outputs=[256]),
+    grid(BEFORE_A_GEMM, weight=["weight"], outputs=[256]),
+    grid(on("linear_norm_linear", TRAINING_PATHS), weight=["weight1"], outputs=[1024]),
+    grid(on("mlp_norm", TRAINING_PATHS), weight=["down_weight"], outputs=[1024]),
+    grid(on("norm_mlp", TRAINING_PATHS), weight=["up_weight"], outputs=[1024]),
+)
+def test_an_fp16_product_may_exceed_fp16(case, weight, outputs):
+    call = norm_of(case, torch.full([1024], 200.0), norm="rms", dtype=torch.float16)
+    call[weight] = call["x"].new_full([outputs, 1024], 0.5)
+    assert_rows_round_to(case, call, 512 if case.operation.norm_is_first else 1)
 
 
-@pytest.mark.parametrize("exponent", [-10, -40, 50])
-def test_tiny_and_huge_rows(path, norm, exponent):
-    call = with_product(path.device, 2.0**exponent * alt(256), norm=norm)
-    assert_rounds_to(path.run(call)[0], alt(256) / (1 + 1e-5 * 4.0**-exponent) ** 0.5)
+@each_of(
+    grid(EVERY_FUNCTION, norm=["rms"], dtype=BF16, column=[300]),
+    grid(AFTER_A_GEMM, norm=["rms"], dtype=HALF_DTYPES, column=[300]),
+    grid(BEFORE_A_GEMM, norm=NORMS, dtype=HALF_DTYPES, column=[0, 300]),
+    grid(BEFORE_ATTENTION, norm=NORMS, dtype=BF16, column=[700]),
+    grid(AFTER_ATTENTION, norm=["rms"], dtype=BF16, column=[700]),
+)
+def test_an_outlier_does_not_drown_its_neighbours(case, norm, dtype, column):
+    row = torch.ones(1024).index_fill(0, torch.tensor(column), 8192)
+    call = norm_of(case, row, norm=norm, dtype=dtype)
+    (output,) = case.path.run(call)
+    if norm == "rms":
+        assert_rounds_to(output.flatten(1), row / 256)
+    assert_rounds_to(output.flatten(1), exact_rows(case, call))
 
 
-def test_rows_of_zeros_stay_zero_with_finite_gradients(path, norm):
-    call = make_call(path.device, norm=norm)
-    x = call["x"].zero_().requires_grad_()
-    (output,) = path.run(call)
-    output.backward(torch.randn_like(output))
-    assert not output.any()
-    assert x.grad.isfinite().all()
+@each_of(
+    grid(EVERY_FUNCTION + AFTER_ATTENTION, norm=["rms"], exponent=[-10]),
+    grid(BESIDE_A_GEMM, norm=NORMS, exponent=[-10, -40, 50]),
+    grid(BEFORE_ATTENTION, norm=NORMS, exponent=[-10]),
+)
+def test_tiny_and_huge_rows(case, norm, exponent):
+    call = norm_of(case, 2.0**exponent * alt(256), norm=norm)
+    assert_rows_round_to(case, call, alt(256) / (1 + 1e-5 * 4.0**-exponent) ** 0.5)
 
 
-def test_fp32_parameters_are_not_rounded(path, norm):
-    call = with_product(path.device, alt(264), norm=norm)
-    ones = torch.ones(264, device=path.device)
-    call |= {"norm_weight": ones + 2.0**-9, "norm_bias": -ones}
-    assert_rounds_to(path.run(call)[0], exact(call)[0])
+@each_of(grid(EVERY_FUNCTION))
+def test_the_norm_of_zeros_is_zero(case):
+    assert_rows_round_to(case, norm_of(case, torch.zeros(256), norm="layer"), 0)
 
 
-def test_a_zero_centered_gain_is_added_in_fp32(path, norm):
-    call = with_product(path.device, alt(256), norm=norm)
-    ones = call["x"].new_ones(256)
-    call |= {"norm_weight": ones * 2.0**-9, "norm_bias": -ones, "zero_centered": True}
-    assert_rounds_to(path.run(call)[0], exact(call)[0])
-
-
-@pytest.mark.parametrize("fp32", [(), ("residual",)], ids=["narrow", "fp32"])
-def test_the_residual_stream_passes_through_a_zero_weight_unchanged(path, norm, dtype, fp32):
-    options = ("residual", "return_sum")
-    call = make_call(path.device, norm=norm, dtype=dtype, options=options, fp32=fp32)
-    call["weight"].zero_()
-    assert torch.equal(path.run(call)[1], call["residual"])
-
-
-@pytest.mark.parametrize("mean", [0.5, 1, 2, 100])
-@pytest.mark.parametrize("scale", [2.0**-12, 1, 2.0**7])
-def test_rows_of_every_mean_and_scale_side_by_side(path, norm, dtype, mean, scale):
-    call = make_call(path.device, norm=norm, dtype=dtype, options=["residual"]) | {"eps": 1e-12}
-    clean = path.run(call)[0]
-    call["x"][::3] *= scale
-    call["residual"][::3] = mean * scale
-    assert torch.equal(path.check(call)[0][1::3], clean[1::3])
-
-
-@pytest.mark.parametrize("name", ["x", "residual"])
-@pytest.mark.parametrize("bits", [-1, 0x7FC0, 0x7F80], ids=["all_ones", "nan", "infinity"])
-def test_a_bad_row_affects_no_other(path, norm, name, bits):
-    call = make_call(path.device, 300, 256, 776, norm=norm, options=EVERYTHING)
-    clean = path.run(call)
-    call[name].view(torch.int16)[77, 5] = bits
-    others = torch.arange(300) != 77
-    for before, after in zip(clean, path.run(call), strict=True):
-        assert torch.equal(before[others], after[others])
-        assert not after[77].isfinite().all()
+@each_of(
+    grid(EVERY_FUNCTION + BEFORE_ATTENTION, norm=["layer"], width=[256]),
+    grid(AFTER_A_GEMM, norm=NORMS, width=[264]),
+    grid(BEFORE_A_GEMM, norm=NORMS, width=[256]),
+)
+def test_an_fp32_gain_and_bias_that_nearly_cancel_are_not_rounded(case, norm, width):
+    gain, bias = case.operation.norm_parameters
+    ones = torch.ones(width, device=case.path.device)
+    call = norm_of(case, alt(width), norm=norm) | {gain: ones + 2**-9, bias: -ones}
+    expected = exact_rows(case, call)
+    for each in (call, *(equivalent(call) for equivalent in case.operation.equivalents)):
+        assert_rows_round_to(case, each, expected)

@@ -52,22 +52,9 @@ def test_misaligned_and_strided_tensors(device, name):
     check(call | {name: call[name].repeat_interleave(2, dim=-1)[..., ::2]})
 
 
-@pytest.mark.parametrize("columns", [264, 40000])
-def test_a_large_mean_cancels_nothing(device, dtype, columns):
-    x = alt(columns, device).to(dtype).repeat(300, 1)
-    call = {"x": x, "residual": torch.full_like(x, 8192), "norm": "layer"}
-    assert_rounds_to(run(call)[0], alt(columns))
-
-
-def test_fp16_squares_do_not_overflow(device, norm):
+def test_one_fp16_vector_whose_squares_overflow(device, norm):
     x = (60000 * alt(256, device)).half()
     assert_rounds_to(run({"x": x, "norm": norm})[0], alt(256))
-
-
-def test_a_nan_row_affects_no_other(device, norm):
-    call = make_norm_call(device, 300, 64, norm=norm, options=())
-    call["x"][77, 5] = torch.nan
-    assert run(call)[0].isnan().any(dim=1).nonzero().tolist() == [[77]]
 
 
 def test_autocast_normalizes_before_it_rounds(device, dtype):

@@ -15,6 +15,13 @@ def make_norm_call(device, m, k, n, *, norm, options=(), **settings):
     return call | {"x": torch.randn(m, n, device=device).to(call["x"].dtype)}
 
 
+def make_call_with_product(device, *terms, norm, dtype=torch.bfloat16):
+    """In this `linear_norm`, each product row is the sum of `terms`. It need not fit in 16 bits."""
+    weight = torch.zeros(len(terms[0]), 256, device=device, dtype=dtype)
+    weight[:, : len(terms)] = torch.stack(terms, dim=1)
+    return {"x": weight.new_ones(128, 256), "weight": weight, "norm": norm}
+
+
 def make_linear_norm_linear_call(device, m, k, n, p=None, *, activation=None, **settings):
     """The option "bias" gives both biases. P is N unless it is given."""
     call = make_call(device, m, k, n, **settings)
