@@ -1,7 +1,5 @@
 """Packed and nested queries: empty sequences, padding, neighbours and uneven work."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -78,16 +76,6 @@ def test_runs_of_empty_sequences_among_the_gradients(path, empty):
     assert not any(grad[~has_rows].any() for grad in of_keys)
     grads = grad_q, *(grad[has_rows] for grad in of_keys), pre_gain, pre_bias, post_gain
     assert_gradients_match(grads, short, upstream)
-
-
-@on_paths(CPU, *TRANSPORTS)
-@either_function
-@pytest.mark.parametrize("sm_count", [8, 9, 78])
-def test_small_gpus(path, block, sm_count):
-    """Few teams take whole sequences, and many split them."""
-    affine = AFFINE if block else ()
-    call = make_call(path.device, UNEVEN, heads=3, keys=100, block=block, affine=affine)
-    replace(path, sm_count=sm_count).check_training(call)
 
 
 @on_paths(*TRANSPORTS)

@@ -6,44 +6,36 @@ import torch
 import freenorm
 from support.baselines import assert_accurate, exact, unfused
 from support.calls import EVERYTHING, MATRICES, VECTORS, make_call, make_pre_norm_call, run
+from support.cases import NORMS, each_case, each_of, grid, on
 from support.gradients import check_gradients, tensors_of
 from support.layouts import LAYOUTS
-from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
-from support.operations import OPERATIONS
-from support.paths import CPU, PLANNED, PRE_NORM_PATHS, UNFUSED, Path, on_hopper
+from support.linear_calls import BACKWARD_OPTIONS
+from support.operations import MLPS, OPERATIONS
+from support.paths import CPU, FUSED, PLANNED, PRE_NORM_PATHS, UNFUSED, Path, on_hopper
 
-TENSORS = ["x", "weight", *VECTORS, *MATRICES]
-GPU_PATHS = [UNFUSED, on_hopper(Path("fused"), "fused")]
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", TENSORS)
-def test_each_tensor_in_each_layout(path, name, layout):
-    call = make_call(path.device, 70, 72, 264, norm="layer", options=EVERYTHING)
-    path.check(call | {name: LAYOUTS[layout](call[name])})
-
-
-@pytest.mark.parametrize("path", PRE_NORM_PATHS)
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", ["x", "weight", *VECTORS])
-def test_each_tensor_of_norm_linear_in_each_layout(path, name, layout):
-    call = make_pre_norm_call(path.device, 56, 72, 264, norm="layer", options=VECTORS)
-    path.check(call | {name: LAYOUTS[layout](call[name])})
+BACKWARD = "linear_norm_backward"
+ROWS = ("x", *MATRICES, "grad_output", "normalized", "rstd", "grad_sum")
+GPU_PATHS = [UNFUSED, FUSED]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(
-    "name", ["grad_output", "weight", "normalized", "rstd", "norm_weight", "grad_sum"]
+@each_of(
+    grid(on("linear_norm", m=70, options=EVERYTHING), name=["x", "weight", *VECTORS, *MATRICES]),
+    grid(on("norm_linear", m=56, options=VECTORS), name=["x", "weight", *VECTORS]),
+    grid(
+        on(BACKWARD, m=70, options=BACKWARD_OPTIONS),
+        name=["grad_output", "weight", "normalized", "rstd", "norm_weight", "grad_sum"],
+    ),
 )
-def test_each_tensor_of_linear_norm_backward_in_each_layout(path, name, layout):
-    call = make_backward_call(path.device, 70, 72, 264, norm="layer", options=BACKWARD_OPTIONS)
-    path.check(call | {name: LAYOUTS[layout](call[name])})
+def test_each_tensor_in_each_layout(case, name, layout):
+    call = case.make(k=72, n=264, norm="layer")
+    case.check(call | {name: LAYOUTS[layout](call[name])})
 
 
 @pytest.mark.usefixtures("through_the_operators")
 @pytest.mark.parametrize("path", [CPU, PLANNED, UNFUSED])
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("function", ["norm_mlp", "mlp_norm"])
+@pytest.mark.parametrize("function", MLPS)
 def test_each_tensor_of_an_mlp_in_each_layout(path, function, layout):
     settings = {"norm": "layer", "options": EVERYTHING, "activation": "silu", "gated": True}
     call = OPERATIONS[function].make(path.device, 280, 72, 136, **settings)
@@ -62,16 +54,6 @@ def test_norm_linear_takes_any_leading_strides(path, norm):
         assert path.check(call | {"x": view})[0].is_contiguous()
 
 
-@pytest.mark.parametrize("path", [UNFUSED, PRE_NORM_PATHS[2], on_hopper(Path("lazy"), "lazy")])
-def test_norm_linear_on_more_than_2_to_the_31_elements(path):
-    call = make_pre_norm_call("cuda", 0, 64, 64, norm="layer", activation="silu")
-    x = call["x"].new_empty(2**25 + 128, 64).normal_()
-    (result,) = path.run(call | {"x": x})
-    for rows in (slice(256), slice(-256, None)):
-        part = call | {"x": x[rows]}
-        assert_accurate([result[rows]], exact(part), unfused(part))
-
-
 @pytest.mark.parametrize("path", PRE_NORM_PATHS[1:])
 def test_norm_linear_on_rows_that_are_far_apart(path):
     call = make_pre_norm_call("cuda", 3, 256, 1104, norm="layer")
@@ -88,20 +70,32 @@ def test_strides_of_size_one_dimensions_do_not_matter(path, norm):
     path.check(call | {name: call[name].as_strided((1, 256), (1, 1)) for name in ("x", *MATRICES)})
 
 
-def test_permuted_leading_dimensions(path, norm):
-    call = make_call(path.device, 60, norm=norm, options=EVERYTHING)
-    permuted = {name: call[name].view(6, 10, 256).transpose(0, 1) for name in ("x", *MATRICES)}
-    assert all(result.is_contiguous() for result in path.check(call | permuted))
+@each_of(
+    grid(on("linear_norm", options=EVERYTHING), norm=NORMS),
+    grid(on(BACKWARD, options=OPERATIONS[BACKWARD].options), norm=["layer"]),
+)
+def test_permuted_leading_dimensions(case, norm):
+    call = case.make(m=60, k=256, n=256, norm=norm)
+    permuted = {name: call[name].view(6, 10, -1).transpose(0, 1) for name in ROWS if name in call}
+    assert all(result.is_contiguous() for result in case.check(call | permuted))
 
 
-@pytest.mark.parametrize("path", GPU_PATHS)
-def test_more_than_2_to_the_31_elements(path):
-    call = make_call("cuda", 0, 64, 64, norm="layer")
-    x = call["x"].new_empty(2**25 + 128, 64).normal_()
-    results = path.run(call | {"x": x, "residual": x, "return_sum": True})
-    for rows in (slice(256), slice(-256, None)):
-        part = call | {"x": x[rows], "residual": x[rows], "return_sum": True}
-        assert_accurate([result[rows] for result in results], exact(part), unfused(part))
+@each_case(
+    on("linear_norm", GPU_PATHS, options=["residual", "return_sum"]),
+    on("norm_linear", [*PRE_NORM_PATHS[1:3], on_hopper(Path("lazy"), "lazy")], activation="silu"),
+    on(BACKWARD, GPU_PATHS, options=["grad_sum"]),
+)
+def test_one_pass_over_more_than_2_to_the_31_elements(case):
+    call = case.make(m=0, k=64, n=64, norm="layer")
+    names = [name for name in ROWS if name in call]
+    rows = call["weight"].new_empty(2**25 + 128, 64).normal_()
+    call |= dict.fromkeys(names, rows)
+    if "rstd" in call:
+        call["rstd"] = 0.5 + torch.rand(len(rows), device=rows.device)
+    results = case.path.run(call)
+    for end in (slice(256), slice(-256, None)):
+        part = call | {name: call[name][end] for name in names}
+        case.operation.assert_results_match([result[end] for result in results], part)
 
 
 @pytest.mark.parametrize("path", GPU_PATHS)

@@ -117,16 +117,6 @@ def test_wide_rows_on_the_whole_gpu(n, norm, backward):
 
 
 @both_directions
-@pytest.mark.parametrize("sm_count", [8, 9, 78])
-@pytest.mark.parametrize("n", [64, 768, 2048, 4096])
-def test_small_gpus(sm_count, n, norm, backward):
-    call = make(backward, 3000, 256, n, norm=norm)
-    Path("fastest", sm_count=sm_count).check(call)
-    if n <= 2048:  # A wider row takes more than 8 CTAs.
-        Path("fused", sm_count=sm_count).check(call)
-
-
-@both_directions
 @pytest.mark.parametrize(("name", "n"), [("one_tile", 256), ("cluster", 512), ("global", 2048)])
 def test_one_kernel_runs_and_only_results_are_allocated(name, n, backward):
     options = BACKWARD_OPTIONS if backward else (*EVERYTHING, "transposed")

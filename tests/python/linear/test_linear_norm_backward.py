@@ -7,7 +7,7 @@ from support.baselines import assert_accurate, exact, unfused
 from support.calls import alt, explain, map_tensors, run
 from support.gradients import assert_equal, gradients
 from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
-from support.paths import CPU, PLANNED, UNFUSED, Path, on_hopper
+from support.paths import CPU, PLANNED
 
 OPTIONS = (*BACKWARD_OPTIONS, "transposed")
 ROWS = ("grad_output", "normalized", "rstd", "grad_sum")
@@ -26,20 +26,6 @@ def test_it_is_the_gradient_that_autograd_finds(norm):
         torch.testing.assert_close(function(call)[0], grad_x + call["grad_sum"])
 
 
-@pytest.mark.parametrize("options", [(), *[(name,) for name in OPTIONS], OPTIONS], ids="+".join)
-def test_each_option_matches_fp64(path, norm, dtype, options):
-    path.check(
-        make_backward_call(path.device, 200, 136, 392, norm=norm, dtype=dtype, options=options)
-    )
-
-
-@pytest.mark.parametrize("name", ["norm_weight", "grad_sum"])
-def test_the_gain_and_grad_sum_may_be_fp32(path, norm, dtype, name):
-    path.check(
-        make_backward_call(path.device, norm=norm, dtype=dtype, options=OPTIONS, fp32=[name])
-    )
-
-
 @pytest.mark.parametrize("path", [CPU, PLANNED])
 def test_normalized_may_be_fp32(path, norm):
     path.check(make_backward_call(path.device, norm=norm, options=OPTIONS, fp32=["normalized"]))
@@ -51,7 +37,7 @@ def test_an_fp32_grad_sum_is_not_rounded(path, norm):
     assert_equal(path.run(call), [call["grad_sum"]])
 
 
-def test_autocast_rounds_only_the_matmul_operands(path, dtype):
+def test_autocast_rounds_only_grad_output_and_the_weight(path, dtype):
     fp32 = ["grad_output", "weight", "norm_weight"]
     call = make_backward_call(
         path.device, norm="layer", dtype=dtype, options=["norm_weight"], fp32=fp32
@@ -75,29 +61,6 @@ def test_a_gradient_that_is_one_value_expanded(path, norm):
     call = make_backward_call(path.device, norm=norm, options=OPTIONS)
     for name in ("grad_output", "grad_sum"):
         path.check(call | {name: call[name][0, 0].expand(128, 256)})
-
-
-def test_permuted_leading_dimensions(path):
-    call = make_backward_call(path.device, 60, norm="layer", options=OPTIONS)
-    permuted = {name: call[name].view(6, 10, -1).transpose(0, 1) for name in ROWS}
-    assert path.check(call | permuted)[0].is_contiguous()
-
-
-@pytest.mark.parametrize("path", [CPU, PLANNED])
-@pytest.mark.parametrize("width", [1, 7, 72, 257, 1000, 2056, 4104, 4105, 8200])
-@pytest.mark.parametrize("options", [(), OPTIONS], ids=["plain", "everything"])
-def test_odd_widths(path, norm, width, options):
-    path.check(make_backward_call(path.device, 33, width, 256, norm=norm, options=options))
-    # The gradient of a row of one value would be no more than rounding errors.
-    options = options or ["grad_sum"] * (width == 1)
-    path.check(make_backward_call(path.device, 33, 256, width, norm=norm, options=options))
-
-
-@pytest.mark.parametrize("path", [CPU, PLANNED])
-@pytest.mark.parametrize("shape", [(0, 256, 256), (5, 0, 256), (5, 256, 0)], ids=str)
-@pytest.mark.parametrize("options", [(), OPTIONS], ids=["plain", "everything"])
-def test_empty_dimensions(path, norm, shape, options):
-    path.check(make_backward_call(path.device, *shape, norm=norm, options=options))
 
 
 @pytest.mark.parametrize("n", [256, 264, 1024])
@@ -127,7 +90,7 @@ def test_an_fp16_product_may_leave_fp16s_range(path, norm, operands, rstd, optio
     assert not (unfused(call)[0] - truth).norm() < bound
 
 
-def test_a_zero_gain(path, norm, dtype):
+def test_a_gain_with_zeros_and_a_gain_of_zeros(path, norm, dtype):
     call = make_backward_call(path.device, norm=norm, dtype=dtype)
     gain = torch.tensor([0, -2, 2.0**-12, 3]).repeat(64).to(call["weight"])
     path.check(call | {"norm_weight": gain})
@@ -153,17 +116,6 @@ def test_inputs_are_not_modified_and_the_result_needs_no_gradient(path):
     (result,) = path.run(map_tensors(torch.Tensor.requires_grad_, call))
     assert not result.requires_grad
     assert_equal(tensors, before)
-
-
-@pytest.mark.parametrize("path", [UNFUSED, on_hopper(Path("fused"), "fused")])
-def test_more_than_2_to_the_31_elements(path):
-    call = make_backward_call("cuda", 0, 64, 64, norm="layer")
-    rows = call["normalized"].new_empty(2**25 + 128, 64).normal_()
-    call |= dict.fromkeys(ROWS, rows) | {"rstd": 0.5 + torch.rand(len(rows), device="cuda")}
-    (result,) = path.run(call)
-    for end in (slice(256), slice(-256, None)):
-        part = call | {name: call[name][end] for name in ROWS}
-        assert_accurate([result[end]], exact(part), unfused(part))
 
 
 def test_explain_says_that_a_cpu_runs_pytorch_operators():

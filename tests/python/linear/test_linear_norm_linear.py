@@ -25,16 +25,6 @@ def make(device, m=200, k=136, n=392, p=72, *, options=OPTIONS, **settings):
     return make_linear_norm_linear_call(device, m, k, n, p, options=options, **settings)
 
 
-@pytest.mark.parametrize("options", [(), *[(name,) for name in OPTIONS], OPTIONS], ids="+".join)
-def test_each_option_matches_fp64(path, norm, dtype, options):
-    path.check(make(path.device, norm=norm, dtype=dtype, options=options))
-
-
-@pytest.mark.parametrize("name", [*VECTORS, "residual"])
-def test_parameters_and_residual_may_be_fp32(path, dtype, name):
-    path.check(make(path.device, norm="layer", dtype=dtype, fp32=[name]) | {"eps": 0.5})
-
-
 @with_operators
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("m", [33, 600])
@@ -58,7 +48,7 @@ def test_each_activation_forward_and_backward(device, dtype, activation, m):
     ],
     ids=str,
 )
-def test_odd_and_empty_dimensions(device, norm, shape):
+def test_each_of_the_four_dimensions_odd_or_empty(device, norm, shape):
     check_both_directions(make(device, *shape, norm=norm))
 
 
@@ -90,7 +80,7 @@ def test_few_rows_take_the_streaming_backward_pass(device, norm, dtype, fp32):
 @with_operators
 @pytest.mark.parametrize("m", [100, 200])
 @pytest.mark.parametrize("used", [0, 1], ids=["output", "sum"])
-def test_an_unused_result(device, norm, m, used):
+def test_what_feeds_only_an_unused_result_gets_no_gradient(device, norm, m, used):
     call = make(device, m, norm=norm, activation="gelu")
     upstream = [correlated_upstream(call)[used]]
     wanted = ["x", "weight1", "bias1", "residual"] if used else tensors_of(call)
@@ -107,15 +97,6 @@ def test_an_fp32_streams_gradient_is_not_rounded(device, norm, m):
     call = make(device, m, norm=norm, fp32=["residual"])
     grad, grad_sum = correlated_upstream(call)
     assert torch.equal(gradients(run, call, [grad.zero_(), grad_sum])[-1], grad_sum)
-
-
-@with_operators
-def test_it_is_one_node_in_the_graph(device):
-    call = map_tensors(torch.Tensor.requires_grad_, make(device, norm="layer", activation="gelu"))
-    output, total = run(call)
-    assert output.grad_fn is total.grad_fn
-    parents = [node.name() for node, _ in output.grad_fn.next_functions if node]
-    assert parents == ["torch::autograd::AccumulateGrad"] * len(tensors_of(call))
 
 
 @pytest.mark.parametrize("path", [CPU, PLANNED])

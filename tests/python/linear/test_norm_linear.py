@@ -1,4 +1,4 @@
-"""The options and shapes of norm_linear, on every path."""
+"""The activations, sequences of weights and folds of norm_linear, on every path."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import freenorm
 from support.baselines import ACTIVATIONS, assert_accurate, exact, unfused
-from support.calls import VECTORS, folded, make_pre_norm_call, map_tensors, run
+from support.calls import VECTORS, folded, make_pre_norm_call, run
 from support.paths import CPU, PLANNED, PRE_NORM_PATHS
 
 OPTIONS = [*VECTORS, "zero_centered", "transposed"]
@@ -16,13 +16,6 @@ OPTIONS = [*VECTORS, "zero_centered", "transposed"]
 @pytest.fixture(params=PRE_NORM_PATHS)
 def path(request):
     return request.param
-
-
-@pytest.mark.parametrize("options", [(), *[(name,) for name in OPTIONS], OPTIONS], ids="+".join)
-def test_each_option_matches_fp64(path, norm, dtype, options):
-    call = make_pre_norm_call(path.device, 61, 200, 392, norm=norm, dtype=dtype, options=options)
-    path.check(call)
-    assert_accurate(path.run(folded(call)), exact(call), unfused(call))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -46,18 +39,6 @@ def test_activations_agree_with_pytorch_on_every_finite_value(path, dtype, activ
     torch.testing.assert_close(output[0], expected, rtol=torch.finfo(dtype).eps, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", VECTORS)
-def test_parameters_may_be_fp32(path, norm, dtype, name):
-    path.check(
-        make_pre_norm_call(path.device, norm=norm, dtype=dtype, options=VECTORS, fp32=[name])
-    )
-
-
-@pytest.mark.parametrize("eps", [0, 1e-12, 0.5])
-def test_eps_is_used(path, norm, eps):
-    path.check(make_pre_norm_call(path.device, norm=norm) | {"eps": eps})
-
-
 @pytest.mark.parametrize(
     "widths", [(256,), (512, 72, 72), (8, 0, 264, 8, 64, 320, 8, 16, 24)], ids=str
 )
@@ -79,42 +60,6 @@ def test_sequences_that_no_one_launch_takes(path, norm):
     path.check(call | {"weight": (first, second.T.contiguous().T)})
     listed = torch.nn.ParameterList(call["weight"])
     assert_accurate(run(call | {"weight": listed}), exact(call), unfused(call))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_wide_dtypes_run_as_pytorch_operators(device, norm, dtype):
-    call = make_pre_norm_call(device, norm=norm, dtype=dtype, options=OPTIONS, activation="gelu")
-    assert freenorm.explain(freenorm.norm_linear, **call).kernel == "PyTorch operators"
-    torch.testing.assert_close(run(call), unfused(call))
-    torch.testing.assert_close(run(folded(call)), unfused(call))
-
-
-@pytest.mark.parametrize("path", [CPU, PLANNED])
-@pytest.mark.parametrize("width", [1, 7, 72, 257, 1000, 2056, 3584, 4104])
-@pytest.mark.parametrize("options", [(), OPTIONS], ids=["plain", "everything"])
-def test_odd_widths(path, norm, width, options):
-    for m, activation in [(33, None), (130, "silu")]:
-        for k, n in [(width, 256), (256, width)]:
-            path.check(
-                make_pre_norm_call(
-                    path.device, m, k, n, norm=norm, options=options, activation=activation
-                )
-            )
-
-
-@pytest.mark.parametrize("path", [CPU, PLANNED])
-@pytest.mark.parametrize("shape", [(0, 256, 256), (5, 0, 256), (5, 256, 0)], ids=str)
-def test_empty_dimensions(path, norm, dtype, shape):
-    call = make_pre_norm_call(path.device, *shape, norm=norm, dtype=dtype, options=VECTORS)
-    path.check(call)
-    assert_accurate(path.run(folded(call)), exact(call), unfused(call))
-
-
-def test_inputs_are_not_modified(path, norm):
-    call = make_pre_norm_call(path.device, norm=norm, options=VECTORS)
-    before = map_tensors(torch.clone, call)
-    path.run(call)
-    assert all(torch.equal(call[name], before[name]) for name in ("x", "weight", *VECTORS))
 
 
 def test_folded_weights_never_go_stale(path, norm):

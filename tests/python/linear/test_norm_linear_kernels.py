@@ -62,13 +62,6 @@ def test_a_cluster_of_one_measures_a_deep_slice_in_a_graph():
     assert_accurate(results, exact(call), unfused(call))
 
 
-@pytest.mark.parametrize("sm_count", [8, 9, 78])
-@pytest.mark.parametrize("m", [1, 129, 385, 3000])
-def test_small_gpus(sm_count, m, norm):
-    call = make_pre_norm_call("cuda", m, 256, (768, 1280, 1800), norm=norm, options=VECTORS)
-    Path("fused", sm_count=sm_count).check(call)
-
-
 @pytest.mark.parametrize(
     ("m", "norm", "options", "once", "expected"),
     [

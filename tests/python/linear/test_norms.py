@@ -4,62 +4,46 @@ import pytest
 import torch
 
 import freenorm
-from support.baselines import assert_accurate, assert_rounds_to, exact, unfused
-from support.calls import alt, explain, misaligned
+from support.baselines import assert_rounds_to
+from support.calls import alt, misaligned
 from support.operations import OPERATIONS
-from support.paths import Path, kernels_run
+from support.paths import NORM_PATHS, kernels_run
 
 OPTIONS = ("norm_weight", "norm_bias", "residual", "return_sum", "zero_centered")
+
+
+@pytest.fixture(params=NORM_PATHS)
+def path(request):
+    return request.param
 
 
 def make_norm_call(device, rows, columns, *, options=OPTIONS, **settings):
     return OPERATIONS["norm"].make(device, rows, 1, columns, options=options, **settings)
 
 
-def run(call):
-    if not call["x"].is_cuda:
-        return Path("cpu").run(call)
-    assert explain(call).kernel == "the streaming norm"
-    return Path("fastest").run(call)
-
-
-def check(call):
-    assert_accurate(run(call), exact(call), unfused(call))
-
-
 @pytest.mark.parametrize("rows", [0, 3, 301])
 @pytest.mark.parametrize(
     "columns", [0, 1, 7, 8, 72, 257, 1000, 1024, 2056, 4105, 8201, 16384, 40000]
 )
-def test_widths(device, norm, rows, columns):
-    check(make_norm_call(device, rows, columns, norm=norm))
-
-
-@pytest.mark.parametrize("options", [(), *[(name,) for name in OPTIONS]], ids="+".join)
-def test_each_option(device, norm, dtype, options):
-    check(make_norm_call(device, 50, 520, norm=norm, dtype=dtype, options=options))
-
-
-@pytest.mark.parametrize("name", ["norm_weight", "norm_bias", "residual"])
-def test_parameters_and_residual_may_be_fp32(device, dtype, name):
-    check(make_norm_call(device, 50, 520, norm="layer", dtype=dtype, fp32=[name]))
+def test_widths(path, norm, rows, columns):
+    path.check(make_norm_call(path.device, rows, columns, norm=norm))
 
 
 @pytest.mark.parametrize("name", ["x", "norm_weight", "norm_bias", "residual"])
-def test_misaligned_and_strided_tensors(device, name):
-    call = make_norm_call(device, 50, 520, norm="layer")
-    check(call | {name: misaligned(call[name])})
-    check(call | {name: call[name].repeat_interleave(2, dim=-1)[..., ::2]})
+def test_misaligned_and_strided_tensors(path, name):
+    call = make_norm_call(path.device, 50, 520, norm="layer")
+    path.check(call | {name: misaligned(call[name])})
+    path.check(call | {name: call[name].repeat_interleave(2, dim=-1)[..., ::2]})
 
 
-def test_one_fp16_vector_whose_squares_overflow(device, norm):
-    x = (60000 * alt(256, device)).half()
-    assert_rounds_to(run({"x": x, "norm": norm})[0], alt(256))
+def test_one_fp16_vector_whose_squares_overflow(path, norm):
+    x = (60000 * alt(256, path.device)).half()
+    assert_rounds_to(path.run({"x": x, "norm": norm})[0], alt(256))
 
 
-def test_autocast_normalizes_before_it_rounds(device, dtype):
-    with torch.autocast(device, dtype):
-        (output,) = run({"x": 8192 + alt(256, device), "norm": "layer"})
+def test_autocast_normalizes_before_it_rounds(path, dtype):
+    with torch.autocast(path.device, dtype):
+        (output,) = path.run({"x": 8192 + alt(256, path.device), "norm": "layer"})
     assert output.dtype == dtype
     assert_rounds_to(output, alt(256))
 

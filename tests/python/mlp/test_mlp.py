@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.baselines import ACTIVATIONS, unfused
-from support.calls import EVERYTHING, VECTORS, explain, map_tensors, run, without
+from support.calls import EVERYTHING, VECTORS, explain, run, without
 from support.gradients import (
     OperatorCalls,
     check_both_directions,
@@ -12,7 +12,6 @@ from support.gradients import (
     correlated_upstream,
     forward,
     gradients,
-    tensors_of,
 )
 from support.mlp import plain_and_gated
 from support.operations import OPERATIONS
@@ -76,13 +75,6 @@ def test_a_preactivation_below_fp16s_range_has_finite_gradients(make, gated, act
     call["gate_weight" if gated else "up_weight"][0] = -20000
     grads = gradients(run, call | {"activation": activation}, [torch.ones_like(call["x"])])
     assert all(grad.isfinite().all() for grad in grads)
-
-
-def test_it_is_one_node_in_the_graph(make, device):
-    call = map_tensors(torch.Tensor.requires_grad_, make(device))
-    output = run(call)[0]  # In PyTorch 2.11, the node dies with its output.
-    parents = [node.name() for node, _ in output.grad_fn.next_functions if node]
-    assert parents == ["torch::autograd::AccumulateGrad"] * len(tensors_of(call))
 
 
 @pytest.mark.parametrize("options", [(), ["norm_bias"], VECTORS], ids="+".join)
