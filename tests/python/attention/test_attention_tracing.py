@@ -1,4 +1,4 @@
-"""torch.compile, torch.export, vmap and fake tensors."""
+"""Attention's lengths, layouts and masks under torch.compile and vmap, and its operators."""
 
 import pytest
 import torch
@@ -12,16 +12,16 @@ from support.attention import (
     FUSED,
     LONG_KEYS,
     OPERATOR,
-    TENSORS,
-    assert_gradients_match,
     assert_matches,
     deterministic,
     make_call,
     nested,
-    upstream_for,
 )
 from support.calls import map_tensors, run, without
 from support.gradients import OperatorCalls, assert_equal, forward, gradients
+from support.operations import OPERATIONS
+
+check_training = OPERATIONS["flash_norm_attention"].check_traced
 
 
 def on_routes(*routes):
@@ -38,16 +38,6 @@ def path(request):
 def compile_for(path, function=run):
     backend = "inductor" if path.device == "cuda" else "aot_eager"
     return torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
-
-
-def check_training(compiled, call):
-    def checked(leaves):
-        results = compiled(leaves)
-        assert_matches([results[0].detach()], call)
-        return results
-
-    upstream = upstream_for(call)
-    assert_gradients_match(gradients(checked, call, [upstream], TENSORS), call, upstream)
 
 
 @on_routes(OPERATOR, FUSED)
@@ -130,20 +120,6 @@ def test_a_nested_q_traces(path):
     assert_equal(output.values(), run(call)[0])
 
 
-@on_routes(CPU, OPERATOR)
-def test_a_program_exported_without_gradients_runs_and_trains(path):
-    call = make_call(path.device, keys=20, affine=AFFINE)
-    names = (*TENSORS, "cu_seqlens_q")
-
-    class Layer(torch.nn.Module):
-        def forward(self, tensors):
-            return run(call | dict(zip(names, tensors, strict=True)))
-
-    with torch.no_grad():
-        program = torch.export.export(Layer(), ([call[name] for name in names],)).module()
-    check_training(lambda call: program([call[name] for name in names]), call)
-
-
 @on_routes(OPERATOR, FUSED)
 @pytest.mark.parametrize("pre_norm", ["layer", "rms", None])
 @pytest.mark.parametrize(
@@ -174,8 +150,3 @@ def test_vmap(path):
     (outputs,) = torch.vmap(lambda q: run(call | {"q": q}))(stacked)
     for output, q in zip(outputs, stacked, strict=True):
         assert_matches([output], call | {"q": q})
-
-
-def test_meta_tensors_give_shapes():
-    (output,) = run(make_call("meta", (3, 4), keys=(5, 6), affine=AFFINE, causal=True))
-    assert (output.shape, output.dtype) == ((7, 2, 128), torch.bfloat16)

@@ -178,11 +178,11 @@ def test_attention_with_no_queries(path):
 def test_compiled_attention_keeps_the_stream(path):
     call = attention_call(path, affine=AFFINE, keys=20)
     backend = "inductor" if path.device == "cuda" else "aot_eager"
-    compiled = torch.compile(attention_support.run, fullgraph=True, backend=backend)
+    compiled = torch.compile(run, fullgraph=True, backend=backend)
     torch.compiler.reset()
     with path.forced(), torch.autocast(path.device, torch.bfloat16):
         found, expected = (
             results_and_gradients(function, call, [call["q"]], attention_support.TENSORS)
-            for function in (compiled, attention_support.run)
+            for function in (compiled, run)
         )
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

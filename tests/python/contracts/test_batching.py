@@ -51,7 +51,9 @@ def test_a_batch_of_rows_is_one_call(hopper, name, dim):
 
 
 @pytest.mark.parametrize("varies", ["x", "residual"])
-@pytest.mark.parametrize("name", ["norm", "linear_norm", "linear_norm_linear", "mlp_norm"])
+@pytest.mark.parametrize(
+    "name", [name for name in FUNCTIONS if "residual" in OPERATIONS[name].options]
+)
 def test_samples_may_share_rows(hopper, name, varies):
     samples = make_samples(name, hopper)
     results, count = counting(vmapped, run, samples[0], stacked(samples, [varies]))
@@ -131,11 +133,11 @@ def test_attention_is_one_call_on_all_the_sequences(hopper, layout):
     call = samples[0] | stacked(samples, names)
 
     def together(call):
-        return vmapped(attention_support.run, call, {name: call[name] for name in names})
+        return vmapped(run, call, {name: call[name] for name in names})
 
     def one_by_one(call):
         calls = [call | {name: call[name][index] for name in names} for index in range(SAMPLES)]
-        return (torch.stack([attention_support.run(each)[0] for each in calls]),)
+        return (torch.stack([run(each)[0] for each in calls]),)
 
     (output,), count = counting(together, call)
     assert count == 1

@@ -6,6 +6,7 @@ import torch
 import freenorm
 from freenorm._calls.stages import NormMLPCall
 from freenorm._ops import operators as _operators
+from support.attention import AFFINE
 from support.baselines import assert_accurate, exact, unfused
 from support.calls import (
     EVERYTHING,
@@ -21,11 +22,10 @@ from support.gradients import (
     check_gradients,
     correlated_upstream,
     gradients,
-    tensors_of,
 )
 from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
-from support.operations import FUNCTIONS, OPERATIONS
-from support.paths import set_obstacle
+from support.operations import FUNCTIONS, OPERATIONS, SHORT_KEYS
+from support.paths import pretend_hopper
 
 
 @pytest.fixture(
@@ -34,7 +34,7 @@ from support.paths import set_obstacle
 def _route(request, monkeypatch):
     torch.compiler.reset()
     if request.param == "cpu_operators":
-        set_obstacle(monkeypatch, None)
+        pretend_hopper(monkeypatch)
     return request.param.removesuffix("_operators")
 
 
@@ -130,10 +130,15 @@ def test_folded_weights_trace(device):
     assert_alike(compiled(call), run(call))
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+EXPORTED = {name: {"options": EVERYTHING, "activation": "gelu"} for name in FUNCTIONS} | {
+    "flash_norm_attention": {"keys": 20, "affine": AFFINE}
+}
+
+
+@pytest.mark.parametrize("name", EXPORTED)
 def test_a_program_exported_without_gradients_runs_and_trains(device, name):
-    call = OPERATIONS[name].make(device, norm="layer", options=EVERYTHING, activation="gelu")
-    names = tensors_of(call)
+    call = OPERATIONS[name].make(device, norm="layer", **EXPORTED[name])
+    names = [each for each in call if isinstance(call[each], torch.Tensor)]
 
     class Layer(torch.nn.Module):
         def forward(self, tensors):
@@ -146,7 +151,7 @@ def test_a_program_exported_without_gradients_runs_and_trains(device, name):
         return program([c[each] for each in names])
 
     assert_alike(exported(call), run(call))
-    check_gradients(exported, call)
+    OPERATIONS[name].check_traced(exported, call)
 
 
 OPERATORS = [
@@ -184,10 +189,19 @@ def test_each_operator_passes_opcheck(device, name):
     assert outcomes == dict.fromkeys(checks, "SUCCESS")
 
 
-def test_meta_tensors_give_shapes():
-    call = make_call("meta", 5, 16, 24, norm="rms", options=EVERYTHING, fp32=["residual"])
-    results = freenorm.linear_norm(**call)
-    assert [(*t.shape, t.dtype) for t in results] == [
-        (5, 24, torch.bfloat16),
-        (5, 24, torch.float32),
-    ]
+@pytest.mark.parametrize("name", [*FUNCTIONS, *SHORT_KEYS])
+def test_meta_tensors_give_the_shapes_and_dtypes_of_the_baseline(name):
+    settings = {
+        "m": 5,
+        "k": 16,
+        "n": 24,
+        "norm": "rms",
+        "options": EVERYTHING,
+        "fp32": ["residual"],
+    }
+    if name in SHORT_KEYS:
+        settings = {"lengths": (3, 4), "keys": (5, 6), "affine": AFFINE, "causal": True}
+    operation = OPERATIONS[name]
+    found = run(operation.make("meta", **settings))
+    expected = operation.unfused(operation.make("cpu", **settings))
+    assert [(t.shape, t.dtype) for t in found] == [(t.shape, t.dtype) for t in expected]

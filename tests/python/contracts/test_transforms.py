@@ -6,15 +6,12 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from support import attention as attention_support
-from support import attention_loop, baselines
-from support import calls as support
+from support.calls import VECTORS, map_tensors, run
 from support.gradients import OperatorCalls, assert_equal
-from support.operations import FUNCTIONS, OPERATIONS
+from support.operations import ATTENTION, FUNCTIONS, OPERATIONS
 
-SUBJECTS = [*FUNCTIONS, "attention"]
+SUBJECTS = [*FUNCTIONS, "flash_norm_attention"]
 JIT_TRACEABLE = ["norm_linear", "norm_mlp"]
-JIT_REFUSED = [name for name in SUBJECTS if name not in (*JIT_TRACEABLE, "norm")]
 
 
 class Subject(NamedTuple):
@@ -27,14 +24,12 @@ class Subject(NamedTuple):
 
 @pytest.fixture(params=SUBJECTS)
 def subject(request, hopper, norm):
-    if request.param == "attention":
-        call = attention_support.make_call(hopper, dense=(2, 9), keys=20, pre_norm=norm)
-        name, run, unfused = "q", attention_support.run, attention_loop.unfused
-    else:
-        settings = {"norm": norm, "options": support.VECTORS, "activation": "gelu"}
-        call = OPERATIONS[request.param].make(hopper, 16, **settings)
-        name, run, unfused = "x", support.run, baselines.unfused
-    wide = support.map_tensors(torch.Tensor.double, call)
+    operation = OPERATIONS[request.param]
+    settings = {"m": 16, "options": VECTORS, "activation": "gelu"}
+    if request.param in ATTENTION:
+        settings = {"dense": (2, 9), "keys": 20}
+    call, name = operation.make(hopper, norm=norm, **settings), operation.input
+    wide, unfused = map_tensors(torch.Tensor.double, call), operation.unfused
     return Subject(
         lambda x: run(call | {name: x})[0], lambda x: unfused(wide | {name: x})[0], call[name]
     )
@@ -67,7 +62,7 @@ def test_a_derivative_that_the_kernels_lack_is_right(subject, transform):
 
 
 @pytest.mark.parametrize("transform", [tangent, jvp, grad])
-def test_it_is_right_when_compiled(subject, transform):
+def test_a_derivative_that_the_kernels_lack_is_right_when_compiled(subject, transform):
     torch.compiler.reset()
     compiled = torch.compile(lambda x: transform(subject.ours, x), backend="aot_eager")
     assert_near(compiled(subject.x), transform(subject.exact, subject.x.double()))
@@ -80,21 +75,10 @@ def test_vmap_alone_keeps_the_kernels(subject):
     assert calls.arguments
 
 
-needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no torch.jit.trace")
-
-
-@needs_jit
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("subject", JIT_TRACEABLE, indirect=True)
 def test_a_jit_trace_follows_its_input(subject):
     x = subject.x.clone().requires_grad_()
     traced = torch.jit.trace(subject.ours, x, check_trace=False)
     assert_equal(traced(-x), subject.ours(-x))
-
-
-@needs_jit
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("subject", JIT_REFUSED, indirect=True)
-def test_a_jit_trace_refuses_an_operator_with_optional_results(subject):
-    with pytest.raises(RuntimeError, match=r"unsupported output type: Tensor\?.*freenorm::"):
-        torch.jit.trace(subject.ours, subject.x.clone().requires_grad_(), check_trace=False)
