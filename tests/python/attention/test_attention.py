@@ -29,7 +29,7 @@ either_function = pytest.mark.parametrize("block", [{}, BLOCK], ids=["gdpa", "bl
 
 @either_function
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_every_activation(path, dtype, block, activation):
+def test_each_activation_with_short_keys(path, dtype, block, activation):
     path.check_training(make_call(path.device, dtype=dtype, block=block, activation=activation))
 
 
@@ -37,7 +37,7 @@ def test_every_activation(path, dtype, block, activation):
 @pytest.mark.parametrize("post_norm", ["rms", None])
 @pytest.mark.parametrize("inner", [False, True])
 @pytest.mark.parametrize("outer", [False, True])
-def test_each_norm_and_residual_on_and_off(path, pre_norm, post_norm, inner, outer):
+def test_each_norm_and_residual_with_short_keys(path, pre_norm, post_norm, inner, outer):
     block = dict(zip(BLOCK, (pre_norm, post_norm, inner, outer), strict=True))
     path.check_training(make_call(path.device, heads=3, block=block))
 
@@ -60,7 +60,7 @@ def test_a_missing_residual_would_be_noticed(path, residual):
 
 @pytest.mark.parametrize("affine", [*([name] for name in AFFINE), AFFINE], ids="+".join)
 @pytest.mark.parametrize("affine_dtype", [None, torch.float32])
-def test_affine_parameters(path, dtype, affine, affine_dtype):
+def test_affine_parameters_with_short_keys(path, dtype, affine, affine_dtype):
     path.check_training(
         make_call(path.device, heads=3, dtype=dtype, affine=affine, affine_dtype=affine_dtype)
     )
@@ -77,7 +77,7 @@ def test_key_counts(path, block, keys):
 
 
 @pytest.mark.parametrize("heads", range(1, 17))
-def test_head_counts(path, heads):
+def test_every_head_count_that_a_cluster_holds(path, heads):
     path.check_training(make_call(path.device, heads=heads, keys=24, affine=AFFINE))
 
 
@@ -110,7 +110,7 @@ def test_autocast_casts_k_and_v_but_no_parameter(path, dtype):
     assert_matches(results, call | {name: call[name].to(dtype) for name in "qkv"})
 
 
-def test_random_calls(path):
+def test_random_calls_with_short_keys(path):
     @settings(max_examples=25)
     @given(
         lengths=st.lists(st.sampled_from([0, 1, 63, 64, 65]) | st.integers(0, 200), max_size=5),

@@ -268,7 +268,7 @@ def test_nothing_is_kept_where_no_gradient_is_needed(path, call, requires_grad):
     ],
 )
 @pytest.mark.parametrize("keys", [16, (40, 0, 8)], ids=["dense", "jagged"])
-def test_flops_are_counted_and_frozen_tensors_cost_none(path, wanted, products, keys):
+def test_each_wanted_gradient_costs_its_products_with_the_keys(path, wanted, products, keys):
     call = make_call(path.device, dense=(3, 10), keys=keys, affine=AFFINE)
     product = 2 * call["q"].numel() * 16
     with FlopCounterMode(display=False) as counter:

@@ -137,7 +137,7 @@ def test_three_rows_that_lie_2_to_the_30_apart(path, name, dense, dim):
 
 
 @on_paths(*TRANSPORTS, ORDERED)
-def test_more_than_2_to_the_31_elements(path):
+def test_a_step_on_a_q_of_more_than_2_to_the_31_elements(path):
     call = make_call(path.device, (200, 300), keys=20)
     tokens = 2**23 + 128
     q, upstream = (call["q"].new_zeros(tokens, 2, 128) for _ in range(2))

@@ -99,7 +99,7 @@ def test_windows_around_the_tile_edges(path, activation, window):
 @long_keys
 @pytest.mark.parametrize("activation", [*ACTIVATIONS, "softmax"])
 @either_size
-def test_every_activation(path, dtype, activation, size):
+def test_each_activation_and_softmax_at_each_head_size(path, dtype, activation, size):
     shape = {"lengths": (200, 330), "keys": (150, 70), "size": size, "dtype": dtype}
     # Each size meets each dtype, both with and without the norms and a mask.
     is_plain = (size == 64) == (dtype == torch.float16)
@@ -111,7 +111,7 @@ def test_every_activation(path, dtype, activation, size):
 @either_kind
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window": (70, 30)}], ids=str)
-def test_every_layout_and_mask_with_grouped_heads(path, activation, layout, mask):
+def test_every_layout_and_mask_in_the_long_kv_kernels(path, activation, layout, mask):
     options = LAYOUTS[layout] | WHOLE_BLOCK | mask
     check(path, make_call(path.device, heads=4, key_heads=2, activation=activation, **options))
 
@@ -130,7 +130,7 @@ def test_every_layout_and_mask_with_grouped_heads(path, activation, layout, mask
         (40, 40, 64, "silu"),
     ],
 )
-def test_head_counts(path, heads, key_heads, size, activation):
+def test_many_and_grouped_heads(path, heads, key_heads, size, activation):
     shape = JAGGED | {"heads": heads, "key_heads": key_heads, "size": size}
     check(path, make_call(path.device, **shape, **WHOLE_BLOCK, activation=activation))
 
@@ -146,7 +146,7 @@ def test_more_heads_than_sms_without_a_norm(path, activation):
 @either_kind
 @pytest.mark.parametrize("pre_norm", ["layer", "rms", None])
 @pytest.mark.parametrize("post_norm", ["rms", None])
-def test_each_norm_and_residual_on_and_off(path, activation, pre_norm, post_norm):
+def test_each_norm_and_residual_with_long_keys(path, activation, pre_norm, post_norm):
     for residuals in product([False, True], repeat=2):
         block = dict(zip(BLOCK, (pre_norm, post_norm, *residuals), strict=True))
         shape = {"dense": (2, 150), "keys": 200, "heads": 3}
@@ -160,14 +160,14 @@ def test_each_norm_and_residual_on_and_off(path, activation, pre_norm, post_norm
     [{"size": 64}, {"affine_dtype": torch.float32, "pre_norm": "rms", "activation": "softmax"}],
     ids=["half", "fp32"],
 )
-def test_affine_parameters(path, affine, options):
+def test_each_subset_of_the_affine_parameters_with_long_keys(path, affine, options):
     check(path, make_call(path.device, dense=(2, 150), keys=200, heads=3, affine=affine, **options))
 
 
 @long_keys
 @either_kind
 @pytest.mark.parametrize("options", [{"block": {}}, WHOLE_BLOCK], ids=["gdpa", "block"])
-def test_every_subset_of_the_tensors(path, activation, options):
+def test_every_subset_of_the_gradients_with_long_keys(path, activation, options):
     call = make_call(path.device, **JAGGED, **options, activation=activation, key_heads=1)
     names = ["q", "k", "v", *options.get("affine", ())]
     upstream = path.upstream_for(call)
@@ -247,7 +247,7 @@ def test_softmax_is_as_accurate_as_pytorchs_fused_attention(path, options):
 
 
 @on_paths(LONG_KEYS, ORDERED)
-def test_random_calls(path):
+def test_random_calls_with_long_keys_and_masks(path):
     length = st.sampled_from([0, *EDGES]) | st.integers(0, 400)
     side = st.sampled_from([-1, *EDGES]) | st.integers(8, 300)
 

@@ -78,7 +78,7 @@ def test_what_sees_nothing_and_what_nothing_sees_is_exactly_zero(path, activatio
     ],
     ids=str,
 )
-def test_nothing_to_do_gives_zeros_and_gradients_of_zeros(path, shape):
+def test_softmax_with_nothing_to_do_gives_zeros_and_gradients_of_zeros(path, shape):
     call = make_call(path.device, activation="softmax", affine=AFFINE, **shape)
     (output,) = path.run(call)
     assert not output.any()
@@ -107,7 +107,9 @@ def test_padding_reaches_nothing_whatever_it_holds(path, activation, options, ep
 @either_kind
 @either_function
 @pytest.mark.parametrize("causal", [False, True])
-def test_a_neighbours_nan_reaches_no_output_or_gradient(path, activation, options, causal):
+def test_a_nan_in_any_one_tensor_of_both_neighbours_reaches_nothing(
+    path, activation, options, causal
+):
     shape = {"lengths": (70, 150, 5), "keys": (130, 170, 70), "size": 128 if causal else 64}
     call = make_call(path.device, **shape, **options, activation=activation, causal=causal)
     queries, keys = slice(70, 220), slice(130, 300)

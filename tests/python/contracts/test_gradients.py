@@ -72,7 +72,7 @@ def test_any_leading_dimensions(device, name, norm, leading):
     check_gradients(run, call)
 
 
-def test_a_zero_gain(device, operation, norm):
+def test_gradients_with_zeros_in_the_gain(device, operation, norm):
     call = operation.make(device, norm=norm, options=VECTORS)
     call["norm_weight"] = torch.tensor([0, -2, 2.0**-12, 3]).repeat(WIDTH // 4).to(call["x"])
     check_gradients(run, call)
@@ -85,7 +85,7 @@ def test_rows_of_zeros_have_finite_gradients(device, operation, norm):
 
 
 @pytest.mark.parametrize("name", ["norm", "norm_linear", "norm_linear_regrouped", "norm_mlp"])
-def test_rows_with_a_large_mean(device, name):
+def test_gradients_of_rows_with_a_large_mean(device, name):
     call = OPERATIONS[name].make(device, norm="layer", options=VECTORS)
     check_gradients(run, call | {"x": 1024 + 8 * call["x"]})
 

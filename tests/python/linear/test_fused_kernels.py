@@ -74,7 +74,7 @@ def test_each_cta_takes_many_tiles(tile, arrangement, norm, dtype, backward):
 
 
 @pytest.mark.parametrize(("tile", "arrangement"), [c for c in CASES if c[1][1] in (1, 3)], ids=str)
-def test_each_tile_keeps_the_normalized_rows_for_backward(tile, arrangement, norm):
+def test_each_tile_saves_the_normalized_rows_for_backward(tile, arrangement, norm):
     path, m, n = with_many_ragged_tiles(tile, arrangement)
     dtypes = [torch.bfloat16, torch.float16]
     for k, dtype, variant in zip(
@@ -106,7 +106,7 @@ def test_many_tiles_with_no_residual_in_the_ring(name, k, norm, backward):
 @pytest.mark.parametrize("name", ["cluster", "global"])
 @pytest.mark.parametrize("n", [768, 1280, 1800])
 @pytest.mark.parametrize("m", [1, 129, 385])
-def test_uneven_clusters(name, m, n, norm, backward):
+def test_uneven_clusters_on_each_transport(name, m, n, norm, backward):
     Path(name).check(make(backward, m, 256, n, norm=norm, everything=True))
 
 
@@ -141,6 +141,6 @@ def test_a_refused_launch_falls_back():
 
 
 @both_directions
-def test_an_impossible_request_raises(backward):
+def test_one_tile_refuses_a_wider_row(backward):
     with pytest.raises(RuntimeError, match="no kernel for this shape matches"):
         Path("one_tile").run(make(backward, 128, 256, 512, norm="rms"))

@@ -22,7 +22,7 @@ VARIANTS = [
 @pytest.mark.parametrize("cluster_size", [1, 2])
 @pytest.mark.parametrize("band_width", [1, 2, 5])
 @pytest.mark.parametrize("tile", TILES, ids=str)
-def test_each_cta_takes_many_tiles(tile, band_width, cluster_size, norm, dtype):
+def test_each_cta_takes_many_tiles_of_several_weights(tile, band_width, cluster_size, norm, dtype):
     path = Path("lazy", tile, cluster_size, 2 * band_width, band_width)
     # Five columns of tiles. The thinnest tile is offered only for narrow outputs.
     widths = (40, 64, 8, 64, 56) if tile[0] == 256 else (3 * tile[1] - 24, 8, tile[1])
@@ -100,6 +100,6 @@ def test_explain_says_why_an_fp32_x_is_not_fused():
     assert "normalized before it is rounded" in plan.reason
 
 
-def test_an_impossible_request_raises():
+def test_the_decode_kernel_refuses_more_than_64_rows():
     with pytest.raises(RuntimeError, match="no kernel for this shape matches"):
         Path("decode").run(make_pre_norm_call("cuda", 65, norm="rms"))

@@ -77,7 +77,9 @@ def test_an_unused_output_gives_the_norms_bias_no_gradient(device):
 
 @pytest.mark.parametrize("width", [1024, 8200])
 @pytest.mark.parametrize("name", ["norm", "linear_norm"])
-def test_one_value_dominates_its_row_and_the_gradient(device, name, norm, dtype, width):
+def test_one_value_of_the_residual_dominates_its_row_and_the_gradient(
+    device, name, norm, dtype, width
+):
     call = OPERATIONS[name].make(
         device, 64, 64, width, norm=norm, dtype=dtype, options=["residual"]
     )
@@ -104,7 +106,7 @@ def test_one_row_with_any_stride(device, norm):
 
 
 @pytest.mark.gpu
-def test_more_than_2_to_the_31_elements():
+def test_a_gradient_of_more_than_2_to_the_31_elements():
     x = torch.empty(2**25 + 128, 64, device="cuda", dtype=torch.bfloat16).normal_()
     upstream = torch.empty_like(x).normal_().add_(x)
     (grad,) = gradients(run, {"x": x, "norm": "layer"}, [upstream])

@@ -45,7 +45,7 @@ def test_each_kind_of_activation_keeps_what_it_needs(make, device, gated, activa
 @plain_and_gated
 @pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_each_activation_against_finite_differences(make, gated, activation, check):
+def test_each_plain_and_gated_activation_against_finite_differences(make, gated, activation, check):
     settings = {"dtype": torch.float64, "options": ["bias"], "activation": activation}
     check_finite_differences(check, make("cpu", 2, 4, 3, gated=gated, **settings))
 

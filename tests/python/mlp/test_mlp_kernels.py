@@ -109,7 +109,7 @@ def test_an_unfused_gate_takes_the_rows_in_slabs(keeps):
 
 @pytest.mark.parametrize("path", PRE_NORM_PATHS)
 @pytest.mark.parametrize("absent", ["up_bias", "gate_bias"])
-def test_one_projection_may_lack_its_bias(path, absent):
+def test_each_path_of_hidden_takes_a_projection_without_its_bias(path, absent):
     for options in (["bias"], VECTORS):
         settings = {"norm": "rms", "gated": True, "activation": "silu", "options": options}
         HIDDEN.check(path, without(HIDDEN.make(path.device, 61, 72, 200, **settings), absent))

@@ -44,7 +44,7 @@ def adding_its_input(function):
     ],
     ids=["plain", "everything", "fp32"],
 )
-def test_each_path_matches_fp64(path, variant):
+def test_each_post_norm_path_matches_fp64(path, variant):
     call = make(path.device, **variant)
     path.check(call)
     with path.forced():
@@ -77,7 +77,7 @@ def test_the_residual_may_be_the_input(device, gated, wanted, compiles):
 
 @plain_and_gated
 @pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
-def test_that_residual_against_finite_differences(gated, check):
+def test_the_input_as_residual_against_finite_differences(gated, check):
     call = make("cpu", 2, 4, 3, 4, gated=gated, dtype=torch.float64, options=VECTORS)
     check_finite_differences(check, call, adding_its_input(run))
 
@@ -119,7 +119,7 @@ def test_explain_lists_both_halves_and_follows_the_second(monkeypatch):
 
 @plain_and_gated
 @pytest.mark.hopper
-def test_many_rows_take_two_kernels(gated):
+def test_many_rows_take_two_of_our_gemms(gated):
     call = make("cuda", 65536, 256, 1024, 256, gated=gated, options=(*VECTORS, "residual"))
     assert explain(call).fused
     assert ["gemm_kernel" in each for each in kernels_run(lambda: run(call))] == [True, True]

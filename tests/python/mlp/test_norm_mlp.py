@@ -24,7 +24,7 @@ def make(device, gated, m=61, k=64, n=136, **settings):
 @with_operators
 @pytest.mark.parametrize("path", PRE_NORM_PATHS)
 @pytest.mark.parametrize(("norm", "dtype"), [("rms", torch.bfloat16), ("layer", torch.float16)])
-def test_each_path_matches_fp64(path, norm, dtype, gated):
+def test_each_pre_norm_path_matches_fp64(path, norm, dtype, gated):
     call = make(path.device, gated, norm=norm, dtype=dtype)
     path.check(call)
     with path.forced():
