@@ -225,7 +225,7 @@ def test_autocast_follows_each_region_and_gives_fp32_gradients(device, operation
     exact = exact_gradients(call, upstream)
     for region in (torch.bfloat16, torch.float16):
         with torch.autocast(device, region):
-            assert run(call)[0].dtype == (torch.float32 if "add_input" in call else region)
+            assert run(call)[0].dtype == (torch.float32 if operation.adds_input else region)
             grads = gradients(run, call, upstream)
         for grad, truth in zip(grads, exact, strict=True):
             assert grad.dtype == torch.float32

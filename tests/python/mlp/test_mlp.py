@@ -89,7 +89,7 @@ def test_the_down_weight_comes_first_and_no_pass_sums_the_wide_gradients(make, o
     assert calls.arguments["linear_activation_backward"][5] == has_use
 
 
-def test_where_no_kernel_applies_nothing_more_is_kept_than_by_pytorch(make, monkeypatch):
+def test_where_no_kernel_applies_nothing_more_is_saved_than_by_pytorch(make, monkeypatch):
     set_obstacle(monkeypatch, "no kernel")
     call = make("cpu", 600, 16, 256, norm="rms", dtype=torch.float32, options=["bias"])
     assert explain(call).kernel == "PyTorch operators"

@@ -56,6 +56,7 @@ class Operation:
     input: str = "x"
     linears: int = 1  # How many follow one another.
     norm_is_first: bool = False
+    adds_input: bool = False
     has_activation: bool = False
     has_gate: bool = False  # The maker takes `gated`.
     has_own_output_width: bool = False  # The maker takes `p`.
@@ -191,6 +192,7 @@ _NORM_MLP = replace(
     _NORM_LINEAR,
     maker=make_norm_mlp_call,
     linears=2,
+    adds_input=True,
     has_gate=True,
     norm_alone={"add_input": False},
     equivalents=(),
