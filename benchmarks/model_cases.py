@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from freenorm._bench.baselines.unfused_gdpa import between_norms, packed_gdpa
+from freenorm._bench.baselines.attention import between_norms, triton_attention
 from freenorm._bench.timing import Inputs
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -33,9 +34,8 @@ class _TritonAttention(Attention):
     """The example's attention on a tuned kernel, which pads nothing and stores no scores."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *, cu_seqlens_q: Tensor) -> Tensor:
-        return between_norms(
-            q, self.pre_norm, lambda normed: packed_gdpa(normed, k, v, cu_seqlens_q), self.post_norm
-        )
+        rest = k, v, cu_seqlens_q, len(q), "gelu_tanh", False
+        return between_norms(q, self.pre_norm, lambda q: triton_attention(q, *rest), self.post_norm)
 
 
 def recommender(size_name: str) -> Case:
@@ -88,3 +88,28 @@ def transformer(
     tokens = length or (config.image_size // config.patch_size) ** 2 + 1
     inputs = {"x": x, "target": torch.randn(batch, tokens, config.hidden_size)}
     return Case({"compiled": model, OURS: copy.deepcopy(model)}, inputs, loss)
+
+
+_NO_DROPOUT: dict[str, Any] = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+_NO_GPT2_DROPOUT: dict[str, Any] = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+_LLAMA_1B: dict[str, Any] = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "num_hidden_layers": 4,  # Of the model's 16.
+}
+_decoder = partial(transformer, use_cache=False)
+# BERT, ViT and GPT-2 have their classes' default sizes, and at least 32768 tokens.
+_TRANSFORMERS = {
+    "bert": partial(transformer, "Bert", batch=64, length=512, **_NO_DROPOUT),
+    "vit": partial(transformer, "ViT", batch=168, length=None, **_NO_DROPOUT),
+    "gpt2": partial(_decoder, "GPT2", batch=32, length=1024, **_NO_GPT2_DROPOUT),
+    "llama": partial(_decoder, "Llama", batch=8, length=2048, **_LLAMA_1B),
+}
+CASES: dict[str, Callable[..., Case]] = {
+    "recommender": partial(recommender, size_name="article"),
+    **_TRANSFORMERS,
+    **{f"{name}_unmasked": partial(make, unmasked=True) for name, make in _TRANSFORMERS.items()},
+}

@@ -5,69 +5,35 @@ All models but the recommender need `transformers`. Nothing is downloaded.
 
 import argparse
 import gc
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
-from model_cases import OURS, Case, recommender, transformer
+from model_cases import CASES, OURS, Case
 from torch import Tensor, nn
 
 import freenorm
 from freenorm._bench import memory, timing
+from freenorm._bench.report import Report, add_json_argument
 from freenorm._bench.tables import Row, Table
-from freenorm._cli.info import why_no_gpu
 
 STEPS_IN_A_BURST = 4  # The host runs ahead of the GPU in all but the first, as in a training loop.
 ROUNDS = 7
 
-Settings = dict[str, Any]
-
-_NO_DROPOUT: Settings = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-_NO_GPT2_DROPOUT: Settings = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-_LLAMA_1B: Settings = {
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
-# The first three transformers have their classes' default sizes, and at least 32768 tokens.
-_TRANSFORMERS = {
-    "bert": partial(transformer, "Bert", batch=64, length=512, **_NO_DROPOUT),
-    "vit": partial(transformer, "ViT", batch=168, length=None, **_NO_DROPOUT),
-    "gpt2": partial(
-        transformer, "GPT2", batch=32, length=1024, use_cache=False, **_NO_GPT2_DROPOUT
-    ),
-    "llama": partial(
-        transformer,
-        "Llama",
-        batch=8,
-        length=2048,
-        use_cache=False,
-        num_hidden_layers=4,
-        **_LLAMA_1B,
-    ),
-}
-CASES: dict[str, Callable[..., Case]] = {
-    "recommender": partial(recommender, size_name="article"),
-    **_TRANSFORMERS,
-    **{f"{name}_unmasked": partial(make, unmasked=True) for name, make in _TRANSFORMERS.items()},
-}
 TABLE = Table(
     dict.fromkeys(("compiled", "triton", OURS), "10.2f")
     | dict.fromkeys(("their_peak", "our_peak", "fused"), "11.0f"),
     ("speedup", "vs_triton"),
     """
-Times are in milliseconds, for the forward pass, the backward pass and a fused AdamW.
+Times are for the forward pass, the backward pass and a fused AdamW.
 An unmasked model runs plain SDPA on both sides, without the mask that transformers would build.
 compiled    torch.compile
-triton      the same, with a tuned Triton kernel for the recommender's attention
+triton      torch.compile, with a tuned Triton kernel for the recommender's attention
 their_peak  the least MiB that a baseline's step needs beyond its parameters and optimizer
 fused       the norms that the backend fused; the recommender's modules come fused
 speedup     compiled / freenorm
 vs_triton   triton / freenorm""",
+    title="times in ms",
 )
 
 
@@ -88,7 +54,10 @@ def training_step(case: Case, name: str) -> Callable[[timing.Inputs], Tensor]:
     return step
 
 
-def measure(case: Case, device: str = "cuda") -> Row:
+def measure(make_case: Callable[[], Case], device: str = "cuda") -> Row:
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    case = make_case()
     for model in case.models.values():
         model.to(device, torch.bfloat16)
     inputs = {
@@ -119,18 +88,13 @@ def measure(case: Case, device: str = "cuda") -> Row:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(CASES)}")
-    names = parser.parse_args(arguments).models or list(CASES)
+    add_json_argument(parser)
+    options = parser.parse_args(arguments)
+    names = options.models or list(CASES)
     if unknown := [name for name in names if name not in CASES]:
         parser.error(f"MODEL is {unknown[0]!r}; expected one of {', '.join(CASES)}")
-    if not torch.cuda.is_available():
-        sys.exit(f"models: needs a GPU, and {why_no_gpu()}")
-    print(f"{torch.cuda.get_device_name()}\n{'':16}{TABLE.header()}")
-    for name in names:
-        print(f"{name:16}", end="", flush=True)  # Shows the progress while Inductor compiles.
-        torch.compiler.reset()
-        torch.manual_seed(0)
-        print(TABLE.line(measure(CASES[name]())))
-    print(TABLE.legend)
+    jobs = {f"models/{name}": partial(measure, CASES[name]) for name in names}
+    Report("models", options.json).tabulate(TABLE, jobs)
 
 
 if __name__ == "__main__":

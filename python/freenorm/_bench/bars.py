@@ -1,6 +1,7 @@
 """Draws times relative to the GEMM's as pairs of bars, in SVG. Needs matplotlib."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +11,9 @@ from matplotlib.figure import Figure
 
 INK, FAINT_INK, UNFUSED, FREENORM = "#1f2328", "#59636e", "#c3c9d0", "#1f6feb"
 WIDTH_INCHES, GROUP_INCHES, MARGIN_INCHES = 8.4, 0.4, 1.3
-BAR_HEIGHT = 0.38  # Of a group's.
+BAR_HEIGHT = 0.38  # As a share of a group's height.
 
-# The default style has an opaque white background, so the chart is the same on a dark page.
+# The default style has an opaque white background, so the chart stays legible on a dark page.
 STYLE = {
     "font.size": 9,
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
@@ -31,19 +32,6 @@ class Group(NamedTuple):
     freenorm: float
 
 
-def _label(axes: Axes, place: int, group: Group) -> None:
-    for text, points, size, color in ((group.title, 2, 10, INK), (group.detail, -9, 8, FAINT_INK)):
-        axes.annotate(
-            text,
-            (0, place),
-            (-8, points),
-            textcoords="offset points",
-            ha="right",
-            size=size,
-            c=color,
-        )
-
-
 def _plot(axes: Axes, groups: Sequence[Group]) -> None:
     axes.axvline(1, color=INK, linewidth=1, linestyle="--", label="cuBLAS's GEMMs alone")
     for name, times, color, ink, side in (
@@ -52,11 +40,13 @@ def _plot(axes: Axes, groups: Sequence[Group]) -> None:
     ):
         places = [place + side * BAR_HEIGHT / 2 for place in range(len(groups))]
         axes.barh(places, times, BAR_HEIGHT, color=color, label=name)
-        # At the bars' start, as many end at the line.
+        # Times stand at the bars' start, since many bars end at the dashed line.
         for place, time in zip(places, times, strict=True):
             axes.text(0.01, place, f"{time:.2f}", va="center_baseline", size=8, color=ink)
     for place, group in enumerate(groups):
-        _label(axes, place, group)
+        label = partial(axes.annotate, xy=(0, place), textcoords="offset points", ha="right")
+        label(group.title, xytext=(-8, 2), size=10, c=INK)
+        label(group.detail, xytext=(-8, -9), size=8, c=FAINT_INK)
     axes.set_ylim(len(groups) - 0.45, -0.55)
     axes.set_yticks([])
     axes.set_xlabel("Time, relative to the GEMMs alone. Shorter is faster.")

@@ -11,7 +11,7 @@ from freenorm._bench.workloads.workload import Workload
 
 
 def compile_baseline(workload: Workload, way: str, device: str) -> None:
-    """Triton's kernels reach the disk too. Its choice among them ends with this process."""
+    """Triton's kernels reach the disk too, but the choice among them ends with this process."""
     torch.compiler.reset()
     try:
         workload.compiled_ways()[way](workload.make_inputs(device))

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from freenorm._bench.baselines.long_attention import SOFTMAX_KERNELS, TRITON
+from freenorm._bench.baselines.attention import SOFTMAX_KERNELS
 
 Row = dict[str, float]
 
@@ -14,7 +14,9 @@ class Table(NamedTuple):
     ratios: tuple[str, ...]
     legend: str
     digits: int = 2  # Of the ratios.
-    geometric: bool = False  # The kind of their mean.
+    geometric: bool = False  # The kind of the ratios' mean.
+    title: str = "times in us"
+    section: str = "cases"  # Where the JSON file keeps the rows.
 
     @property
     def formats(self) -> dict[str, str]:
@@ -66,7 +68,7 @@ of_floor     floor / freenorm
 vs_triton    triton / freenorm: at 1 or above, the whole call costs no more than GDPA alone""",
 )
 LONG_ATTENTION_TIMES = Table(
-    dict.fromkeys((*SOFTMAX_KERNELS, TRITON, "freenorm"), "9.1f") | {"tflops": "8.0f"},
+    dict.fromkeys((*SOFTMAX_KERNELS, "triton", "freenorm"), "9.1f") | {"tflops": "8.0f"},
     ("speedup",),
     """
 Shapes are batch x most queries x keys x heads. A head has 128 columns. Each baseline is compiled
@@ -86,10 +88,14 @@ BYTES = Table(
 Each saved storage counts once, those of the inputs and the weights too.
 vs_compiled  compiled / freenorm: at 1 or above, freenorm saves no more than torch.compile""",
     digits=4,  # Enough to show one more statistic for each row.
+    title="bytes saved for the backward pass",
+    section="saved_bytes",
 )
 PEAKS = BYTES._replace(
     legend="""
 The output and the gradients count. The inputs and the output's gradient do not.
 vs_compiled  compiled / freenorm""",
     digits=2,
+    title="peak bytes of a step",
+    section="peak_bytes",
 )

@@ -7,34 +7,13 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from freenorm._bench.suites import SUITES
-from freenorm._bench.tables import Row
 from freenorm._cli.selection import CUSTOM
 
-
-class Case(NamedTuple):
-    """Times are relative to that of the GEMMs alone."""
-
-    suite: str
-    options: str
-    shape: str
-    unfused: float
-    freenorm: float
-
-    @property
-    def title(self) -> str:
-        if self.suite not in SUITES:
-            return self.suite
-        workload = SUITES[self.suite][0]
-        return workload.operation + ", training step" * workload.trains
-
-
-class Results(NamedTuple):
-    gpu: str
-    dtype: str
-    cases: Mapping[str, Case]
+# By a case's name: the unfused time and freenorm's, relative to that of the GEMMs alone.
+Cases = dict[str, tuple[float, float]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,67 +31,39 @@ def why_not_drawable(flag: str, path: Path) -> str | None:
     return None
 
 
-def _case(name: str, row: Row) -> Case:
-    suite, options, shape = name.split("/")
-    ours = row["freenorm"] / row["matmul"]
-    unfused = ours * row["speedup"]
-    if not (0 < ours < math.inf and 0 < unfused < math.inf):
-        raise ValueError(f"{name} has a time that is not positive and finite")
-    return Case(suite, options, shape, unfused, ours)
+def results_of(report: Mapping[str, Any]) -> tuple[tuple[str, str], Cases]:
+    """The run's GPU and dtype, and those of its cases that have a GEMM."""
+    cases = {}
+    for name, row in report["cases"].items():
+        if "matmul" in row:
+            ours = row["freenorm"] / row["matmul"]
+            if not (0 < ours < math.inf and 0 < row["speedup"] < math.inf):
+                raise ValueError(f"{name} has a time that is not positive and finite")
+            cases[name] = ours * row["speedup"], ours
+    return (str(report["gpu"]), str(report["dtype"])), cases
 
 
-def results_of(report: Mapping[str, Any]) -> Results:
-    cases = {name: _case(name, row) for name, row in report["cases"].items() if "matmul" in row}
-    return Results(str(report["gpu"]), str(report["dtype"]), cases)
-
-
-def _read(path: Path) -> Results:
-    try:
-        return results_of(json.loads(path.read_bytes()))
-    except OSError as error:
-        sys.exit(f"chart: cannot read {path}: {error.strerror}")
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        sys.exit(f"chart: {path} is not from bench --json ({type(error).__name__}: {error})")
-
-
-def _merge(paths: Sequence[Path]) -> Results:
-    parts = [_read(path) for path in paths]
-    first = parts[0]
-    for path, part in zip(paths, parts, strict=True):
-        if (part.gpu, part.dtype) != (first.gpu, first.dtype):
-            sys.exit(
-                f"chart: {path} is for {part.gpu} in {part.dtype};"
-                f" expected {first.gpu} in {first.dtype}, as in {paths[0]}"
-            )
-    return first._replace(cases={name: case for it in parts for name, case in it.cases.items()})
-
-
-def representatives(cases: Sequence[Case], suites: Sequence[str]) -> list[Case]:
-    """Each suite's median case, or the slower of two. A lone suite and one's own shapes in full."""
-    chosen = []
-    for suite in suites:
-        members = [case for case in cases if case.suite == suite]
-        median = sorted(members, key=lambda case: case.freenorm)[len(members) // 2]
-        chosen += members if len(suites) == 1 or suite == CUSTOM else [median]
-    return chosen
-
-
-def write(results: Results, path: Path, suites: Sequence[str] | None = None) -> None:
+def write(setup: tuple[str, str], cases: Cases, path: Path, suites: Sequence[str] = ()) -> None:
+    """Draws each suite's median case, or all cases of a lone suite and of one's own shapes."""
     from freenorm._bench import bars  # Nothing else needs matplotlib to be installed.
 
-    cases = list(results.cases.values())
-    present = list(dict.fromkeys(case.suite for case in cases))
+    present = list(dict.fromkeys(name.split("/")[0] for name in cases))
     if not present:
         sys.exit("chart: none of the cases is of a linear layer or an MLP")
-    if missing := [suite for suite in suites or () if suite not in present]:
+    if missing := [suite for suite in suites if suite not in present]:
         sys.exit(f"chart: --suites has {missing[0]}; expected any of {', '.join(present)}")
-    chosen = representatives(cases, list(dict.fromkeys(suites or present)))
-    groups = [
-        bars.Group(it.title, f"{it.suite}: {it.options}, {it.shape}", it.unfused, it.freenorm)
-        for it in chosen
-    ]
-    is_sample = len(chosen) < sum(case.suite in (suites or present) for case in cases)
-    title = f"{results.gpu}, {results.dtype}" + ": the median case of each suite" * is_sample
+    suites = list(dict.fromkeys(suites or present))
+    groups, title = [], ", ".join(setup)
+    for suite in suites:
+        names = [name for name in cases if name.startswith(f"{suite}/")]
+        if len(names) > 1 and len(suites) > 1 and suite != CUSTOM:
+            names = [sorted(names, key=lambda name: cases[name][1])[len(names) // 2]]
+            title = f"{', '.join(setup)}: the median case of each suite"
+        first = SUITES[suite][0] if suite in SUITES else None
+        operation = first.operation + ", training step" * first.trains if first else suite
+        for name in names:
+            detail = name.replace("/", ": ", 1).replace("/", ", ")
+            groups.append(bars.Group(operation, detail, *cases[name]))
     bars.draw(title, groups, path)
     print(f"The chart is in {path}")
 
@@ -120,4 +71,17 @@ def write(results: Results, path: Path, suites: Sequence[str] | None = None) -> 
 def run(arguments: argparse.Namespace) -> None:
     if reason := why_not_drawable("--output", arguments.output):
         sys.exit(f"chart: {reason}")
-    write(_merge(arguments.files), arguments.output, arguments.suites)
+    first, merged = None, {}
+    for path in arguments.files:
+        try:
+            setup, cases = results_of(json.loads(path.read_bytes()))
+        except OSError as error:
+            sys.exit(f"chart: cannot read {path}: {error.strerror}")
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            sys.exit(f"chart: {path} is not from bench --json ({type(error).__name__}: {error})")
+        first = first or setup
+        if setup != first:
+            expected = f"expected {' in '.join(first)}, as in {arguments.files[0]}"
+            sys.exit(f"chart: {path} is for {' in '.join(setup)}; {expected}")
+        merged.update(cases)
+    write(setup, merged, arguments.output, arguments.suites or ())

@@ -1,23 +1,17 @@
 """Run each fused operation beside PyTorch, and print the plan, the errors and the times."""
 
 import argparse
-from collections.abc import Mapping
 
 import torch
 
 from freenorm._bench import timing
-from freenorm._bench.workloads.attention import HEAD_DIM, KEYS, DenseAttention
-from freenorm._bench.workloads.gemm import (
-    LinearNorm,
-    LinearNormBackward,
-    LinearNormLinear,
-    NormLinear,
-)
+from freenorm._bench.report import why_no_gpu
+from freenorm._bench.workloads import gemm
+from freenorm._bench.workloads.attention import HEAD_DIM, FlashNormAttention
 from freenorm._bench.workloads.rows import RowWorkload
 from freenorm._bench.workloads.workload import Workload, operands
-from freenorm._cli.info import why_no_gpu
 
-# All of them in fp64 would not fit a small GPU.
+# Only a part of each input is checked, as the whole in fp64 would not fit a small GPU.
 CHECKED_ROWS = 4096  # No weight has that many.
 CHECKED_SEQUENCES = 8
 
@@ -48,9 +42,7 @@ def _begin(workload: Workload, formula: str, shape: str, device: str) -> list[ti
     return timing.input_sets(workload.make_inputs) if on_gpu else [workload.make_inputs(device)]
 
 
-def _compare(
-    workload: Workload, sets: list[timing.Inputs], checked: int, labels: Mapping[str, str]
-) -> None:
+def _compare(workload: Workload, sets: list[timing.Inputs], checked: int, **labels: str) -> None:
     gradients = f" of the gradients of {', '.join(operands(sets[0]))}" if workload.trains else ""
     print(f"\nRelative error against fp64{gradients}")
     for name, errors in _errors(workload, sets[0], checked).items():
@@ -58,28 +50,27 @@ def _compare(
 
     print(f"\nMicroseconds per {'step' if workload.trains else 'call'}", flush=True)
     for name, microseconds in timing.compare(workload.eager_ways(), sets).items():
-        print(f"  {labels.get(name, name):24}{microseconds:10.1f}")
+        label = f"PyTorch, {labels[name]}" if name in labels else name
+        print(f"  {label:24}{microseconds:10.1f}")
 
 
 def _show(formula: str, workload: RowWorkload, device: str) -> None:
     sets = _begin(workload, formula, f"M={workload.m} K={workload.k} N={workload.n}", device)
     if workload.trains:
-        backward = LinearNormBackward(workload.norm, workload.m, workload.n, workload.n)
+        backward = gemm.LinearNormBackward(workload.norm, workload.m, workload.n, workload.n)
         print(f"Forward\n{workload.plan(sets[0])}")
         print(f"\nBackward\n{backward.plan(backward.make_inputs(device))}")
     else:
         print(workload.plan(sets[0]))
-    labels = {"matmul": "PyTorch, GEMM alone", "eager": "PyTorch, GEMM and norm"}
-    _compare(workload, sets, CHECKED_ROWS, labels)
+    _compare(workload, sets, CHECKED_ROWS, matmul="GEMM alone", eager="GEMM and norm")
 
 
-def _show_attention(workload: DenseAttention, device: str) -> None:
+def _show_attention(workload: FlashNormAttention, device: str) -> None:
     shape = f"B={workload.batch} L={workload.max_length} H={workload.heads} D={HEAD_DIM}"
-    sets = _begin(workload, "GDPA between two norms", f"{shape}, {KEYS} keys", device)
+    sets = _begin(workload, "GDPA between two norms", f"{shape}, {workload.keys} keys", device)
     print("n = layer_norm(q);  rms_norm(gelu(scale * n @ k.T) @ v + n) + q")
     print(workload.plan(sets[0]))
-    labels = {workload.baseline: "PyTorch, GDPA alone", "eager": "PyTorch, GDPA and norms"}
-    _compare(workload, sets, CHECKED_SEQUENCES, labels)
+    _compare(workload, sets, CHECKED_SEQUENCES, pytorch="GDPA alone", eager="GDPA and norms")
 
 
 def run(_: argparse.Namespace) -> None:
@@ -93,8 +84,10 @@ def run(_: argparse.Namespace) -> None:
         print("Running on the CPU, where nothing is fused and no speed-up is to be expected.")
         device, m, k, n = "cpu", 256, 256, 512
         batch, length, heads = 4, 64, 2
-    _show("layer_norm(x @ weight.T)", LinearNorm("layer", m, k, n), device)
-    _show("layer_norm(x) @ weight.T", NormLinear("layer", m, k, n), device)
-    step = LinearNormLinear("layer", m, k, k, trains=True)
+    _show("layer_norm(x @ weight.T)", gemm.LinearNorm("layer", m, k, n), device)
+    _show("layer_norm(x) @ weight.T", gemm.NormLinear("layer", m, k, n), device)
+    step = gemm.LinearNormLinear("layer", m, k, k, trains=True)
     _show("a training step of layer_norm(x @ weight1.T) @ weight2.T", step, device)
-    _show_attention(DenseAttention("layer", batch, length, heads), device)
+    # With dense sequences, PyTorch needs neither padding nor Triton.
+    block = FlashNormAttention("layer", batch, length, heads, dense=True, kernel="pytorch")
+    _show_attention(block, device)

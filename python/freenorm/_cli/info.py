@@ -8,43 +8,28 @@ from functools import partial
 import torch
 
 import freenorm
+from freenorm._bench.report import why_no_gpu
 from freenorm._ops import library as _library
 from freenorm._ops import operators as _operators
 
 
-def why_no_gpu() -> str:
-    if torch.version.cuda is None:
-        return "this PyTorch was built without CUDA"
-    return "PyTorch finds no NVIDIA GPU, or no driver for one"
-
-
-def _path(explain: Callable[[], freenorm.Plan], if_fused: str) -> str:
-    try:
-        plan = explain()
-    except RuntimeError as error:
-        return f"none: {error}"
-    return if_fused if plan.fused else f"{plan.kernel}, because {plan.reason}"
-
-
-def _paths_on(device: torch.device) -> dict[str, str]:
-    x = torch.empty(8192, 256, dtype=torch.bfloat16, device=device)  # Where fusion clearly gains.
-    weight = x[:256]
-    q = x[:128].view(1, 128, 2, 128)
-    return {
-        "linear layers": _path(
-            partial(freenorm.explain, freenorm.linear_norm, x, weight, norm="rms"),
-            "fused kernels; cuBLASLt and the streaming norm for shapes that do not fuse",
-        ),
-        "attention": _path(
-            partial(freenorm.explain, freenorm.flash_norm_attention, q, q, q),
-            "fused kernels; PyTorch operators for calls that do not fuse",
-        ),
-    }
-
-
 def _print_paths(device: torch.device) -> None:
-    for operations, path in _paths_on(device).items():
+    x = torch.empty(8192, 256, dtype=torch.bfloat16, device=device)  # Where fusion clearly gains.
+    q = x[:128].view(1, 128, 2, 128)
+
+    def show(operations: str, explain: Callable[[], freenorm.Plan], otherwise: str) -> None:
+        try:
+            plan = explain()
+            unfused = f"{plan.kernel}, because {plan.reason}"
+            path = f"fused kernels; {otherwise} that do not fuse" if plan.fused else unfused
+        except RuntimeError as error:
+            path = f"none: {error}"
         print(f"         {operations} in bf16 and fp16: {path}")
+
+    linear = partial(freenorm.explain, freenorm.linear_norm, x, x[:256], norm="rms")
+    show("linear layers", linear, "cuBLASLt and the streaming norm for shapes")
+    attention = partial(freenorm.explain, freenorm.flash_norm_attention, q, q, q)
+    show("attention", attention, "PyTorch operators for calls")
 
 
 def run(_: argparse.Namespace) -> None:

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import torch
 
-from freenorm._bench.baselines.unfused_gdpa import MAX_BATCH
-from freenorm._bench.suites import ALL_OPERATIONS, SUITES
-from freenorm._bench.workloads.attention import AttentionWorkload
+from freenorm._bench.baselines.attention import MAX_BATCH
+from freenorm._bench.suites import OPERATIONS, SUITES
+from freenorm._bench.workloads.attention import Gdpa
 from freenorm._bench.workloads.workload import NORMS, Workload
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -20,7 +20,7 @@ CUSTOM = "custom"  # The suite of the shapes that --shape gives.
 _APPLIES: dict[str, Callable[[type[Workload]], bool]] = {
     "residual": lambda operation: operation.extras == "residual",
     "gain": lambda operation: operation.extras == "gain",
-    "train": lambda operation: operation.can_train,
+    "train": lambda operation: not operation.is_backward,
 }
 
 
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         " queries, with H heads of 128 and 128 keys",
     )
     add("--norm", choices=NORMS, help="only this norm, or attention's pre-norm; by default, both")
-    add("--operation", choices=ALL_OPERATIONS, help="for --shape; by default, linear_norm")
+    add("--operation", choices=OPERATIONS, help="for --shape; by default, linear_norm")
     add("--residual", action="store_true", help="add a residual stream and a gain")
     add(
         "--gain",
@@ -66,23 +66,23 @@ def _custom(arguments: argparse.Namespace) -> list[Workload]:
     for flag in ("operation", *_APPLIES):
         if getattr(arguments, flag) and not arguments.shape:
             sys.exit(f"bench: --{flag} applies only to --shape")
-    operation = ALL_OPERATIONS[arguments.operation or "linear_norm"]
+    operation = OPERATIONS[arguments.operation or "linear_norm"]
     for flag, applies in _APPLIES.items():
         if getattr(arguments, flag) and not applies(operation):
-            names = ", ".join(name for name, other in ALL_OPERATIONS.items() if applies(other))
+            names = ", ".join(name for name, other in OPERATIONS.items() if applies(other))
             sys.exit(f"bench: --{flag} applies only to --operation {names}")
     form = operation.shape_form
     for shape in arguments.shape:
         text = "x".join(map(str, shape))
         if len(shape) != len(form.split("x")):
             sys.exit(f"bench: --shape {text} is not {form}, as {operation.operation} needs")
-        if issubclass(operation, AttentionWorkload) and shape[0] > MAX_BATCH:
+        if issubclass(operation, Gdpa) and shape[0] > MAX_BATCH:
             sys.exit(f"bench: --shape {text} has B above {MAX_BATCH}, the Triton baseline's limit")
-    extras = arguments.residual or arguments.gain
+    has_extras = arguments.residual or arguments.gain
     return [
         replace(workload, trains=arguments.train)
         for shape in arguments.shape
-        for workload in operation.of_shape(shape, extras)
+        for workload in operation.of_shape(shape, has_extras)
     ]
 
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import torch
 
-from freenorm._bench.workloads.attention import AttentionWorkload
+from freenorm._bench.workloads.attention import Gdpa
 
 
 def tiny(workload):
-    if isinstance(workload, AttentionWorkload):
+    if isinstance(workload, Gdpa):
         outlier = workload.outlier and 20
         keys = 7 if workload.keys == workload.max_length else workload.keys
         return replace(workload, batch=3, max_length=7, heads=2, outlier=outlier, keys=keys)

@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def test_a_model_is_compared_with_each_baseline(program, monkeypatch, name, grap
     monkeypatch.setattr(memory, "peak_bytes", lambda step: next(peaks))
     monkeypatch.setattr(models, "ROUNDS", 1)
     monkeypatch.setattr(models, "STEPS_IN_A_BURST", 1)
-    row = models.measure(models.CASES[name](**settings), "cpu")
+    row = models.measure(partial(models.CASES[name], **settings), "cpu")
     assert row["speedup"] == pytest.approx(row["compiled"] / row["freenorm"])
     assert row.get("vs_triton", 0) == pytest.approx(row.get("triton", 0) / row["freenorm"])
     assert (row["their_peak"], row["our_peak"]) == ((2, 1) if "triton" in row else (3, 2))
@@ -76,16 +77,16 @@ def test_an_unknown_model_is_refused(program, capsys):
     assert "'resnet'; expected one of recommender, bert" in capsys.readouterr().err
 
 
-def test_each_module_is_timed_beside_calls_that_give_its_result(program, monkeypatch, device):
+def test_each_module_is_timed_beside_calls_that_give_its_result(program, device):
     host_cost = program("host_cost")
-    monkeypatch.setattr(host_cost, "COPIES", 2)
     x = torch.randn(2, 4, host_cost.WIDTH, device=device)
-    for case, other in host_cost.copied_cases():
+    for case, other in zip(host_cost.cases(), host_cost.cases(), strict=True):
         assert not set(case.module.parameters()) & set(other.module.parameters())
         for trains in (False, True):
             row = host_cost.measure([case, other], trains, x)
             assert row["vs_pytorch"] == row["pytorch"] / row["freenorm"]
-        torch.testing.assert_close(case.freenorm(x), case.pytorch(x), rtol=1e-3, atol=1e-3)
+        ours = case.call or case.module
+        torch.testing.assert_close(ours(x), case.pytorch(x), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("multiples", [(8, 64), (1, 8, 64)])
@@ -112,14 +113,9 @@ def test_a_choice_is_timed_if_it_differs_from_the_unfused_path(program, monkeypa
         return _plan.Plan(False, "cuBLASLt" if _plan.request else "a plain GEMM", "")
 
     monkeypatch.setattr(NormLinear, "plan", plan)
-    result = planner.measure(workload, "cpu")
-    assert result.ratio > 0
-    results = [result._replace(ratio=ratio) for ratio in (0.125, 2)]
-    assert planner.summary(results, 5).splitlines() == [
-        "2 of 5 shapes left the unfused path. Their time over its: geometric mean 0.50,"
-        " worst 2.00, 1 above 1.03.",
-        "2.00 rms/4x64x64: a plain GEMM",
-    ]
+    speedup, kernel = planner.measure(workload, "cpu")
+    assert speedup > 0
+    assert kernel == "a plain GEMM"
 
 
 @pytest.mark.parametrize(("power", "is_linear"), [(1, True), (2, False)])

@@ -15,7 +15,7 @@ import freenorm
 from freenorm.__main__ import main
 from freenorm._bench import memory, precompile, timing
 from freenorm._bench.suites import SUITES
-from freenorm._bench.workloads.attention import AttentionWorkload, FlashNormAttention
+from freenorm._bench.workloads.attention import Gdpa
 from freenorm._bench.workloads.rows import RowWorkload
 from freenorm._cli import bench
 from support.cli import tiny, trace_only
@@ -44,7 +44,7 @@ def pretended_gpu(monkeypatch):
     monkeypatch.setattr(timing, "copy_bytes_per_microsecond", lambda: 4e6)
     monkeypatch.setattr(timing, "compare", compare)
     monkeypatch.setattr(memory, "peak_bytes", lambda step: sum(each.nbytes for each in step()))
-    for kind in (RowWorkload, AttentionWorkload, FlashNormAttention):
+    for kind in (RowWorkload, Gdpa):
 
         def make_inputs(workload, device=None, real=kind.make_inputs):
             return real(tiny(workload), "cpu")

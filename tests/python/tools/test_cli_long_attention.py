@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from freenorm._bench.baselines.long_attention import SOFTMAX_KERNELS
+from freenorm._bench.baselines.attention import SOFTMAX_KERNELS
 from freenorm._bench.suites import SUITES
 from freenorm._bench.tables import LONG_ATTENTION_TIMES
-from freenorm._bench.workloads.long_attention import LongGdpa
+from freenorm._bench.workloads.attention import Gdpa
 from freenorm._bench.workloads.workload import compiled, fresh_leaves
 from freenorm._cli import bench
 from support.cli import in_fp64, tiny, trace_only
@@ -18,10 +18,10 @@ WORKLOADS = [workload for suite in LONG_SUITES for workload in SUITES[suite]]
 
 # Each ends inside a tile. Triton specializes them as it does the suites' shapes.
 SMALL = {
-    "jagged": LongGdpa(5, 300, 4, keys=256),
-    "causal": LongGdpa(2, 272, 4, keys=272, dense=True, activation="silu", causal=True),
-    "unmasked": LongGdpa(2, 272, 4, keys=272, dense=True),
-    "softmax": LongGdpa(2, 256, 4, keys=256, dense=True, activation="softmax"),
+    "jagged": Gdpa(None, 5, 300, 4, keys=256),
+    "causal": Gdpa(None, 2, 272, 4, keys=272, dense=True, activation="silu", causal=True),
+    "unmasked": Gdpa(None, 2, 272, 4, keys=272, dense=True),
+    "softmax": Gdpa(None, 2, 256, 4, keys=256, dense=True, activation="softmax"),
 }
 
 
@@ -37,7 +37,7 @@ def output_and_gradients(forward, inputs):
 
 def assert_agrees_with_pytorch(forward, workload):
     inputs = replace(workload, trains=True).make_inputs()
-    expected = output_and_gradients(workload.pytorch, in_fp64(inputs))
+    expected = output_and_gradients(replace(workload, kernel="pytorch").pytorch, in_fp64(inputs))
     for result, exact in zip(output_and_gradients(forward, inputs), expected, strict=True):
         assert (result.cpu() - exact).norm() < 0.01 * exact.norm()
 
@@ -47,7 +47,7 @@ def test_every_way_that_the_cpu_has_agrees_with_plain_pytorch(monkeypatch, workl
     trace_only(monkeypatch)
     workload = replace(workload, dtype=torch.float32)
     inputs = workload.make_inputs("cpu")
-    expected = workload._step(workload.pytorch)(inputs)
+    expected = workload._step(replace(workload, kernel="pytorch").pytorch)(inputs)
     ways = workload.eager_ways() | workload.compiled_ways()
     for name in ways.keys() - ({"cudnn", "flex"} if workload.trains else {"cudnn"}):
         torch.testing.assert_close(ways[name](inputs), expected, rtol=1e-4, atol=1e-4)

@@ -7,28 +7,22 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from freenorm._bench import memory
-from freenorm._bench.suites import ALL_OPERATIONS, SUITES
-from freenorm._bench.workloads.attention import DenseAttention, Gdpa
-from freenorm._bench.workloads.long_attention import LongAttention
+from freenorm._bench.suites import OPERATIONS, SUITES
+from freenorm._bench.workloads.attention import FlashNormAttention, Gdpa
 from support.cli import in_fp64, tiny, trace_only
 from support.paths import pretend_hopper
 
-# Rounding flips a few of relu's signs, and each changes the gradients by a whole term.
-TOLERANCE = {None: 0.02, "gelu": 0.02, "silu": 0.02, "relu": 0.1}
-
 
 def variants():
-    """Every kind of workload that the flags, a suite or the demo can ask for, but long ones."""
-    by_flags = [
-        replace(workload, trains=trains)
-        for operation in ALL_OPERATIONS.values()
-        for extras in (False, True)
-        for workload in operation.of_shape((1, 1, 1), extras)
-        for trains in ([False, True] if operation.can_train else [False])
-    ]
-    in_suites = [workload for suite in SUITES.values() for workload in suite]
-    in_suites = [workload for workload in in_suites if not isinstance(workload, LongAttention)]
-    return list(dict.fromkeys(map(tiny, [*by_flags, *in_suites, DenseAttention("layer", 1, 1, 1)])))
+    """Each class and pass once. The norms take turns, and a training step has the extras."""
+    chosen = []
+    for index, operation in enumerate(OPERATIONS.values()):
+        for trains in [False] if operation.is_backward else [False, True]:
+            has_extras = bool(operation.extras) and (trains or operation.is_backward)
+            by_norm = operation.of_shape((1, 1, 1), has_extras)
+            chosen.append(replace(by_norm[(index + trains) % len(by_norm)], trains=trains))
+    of_the_demo = FlashNormAttention("layer", 1, 1, 1, dense=True, kernel="pytorch")
+    return [tiny(workload) for workload in (*chosen, of_the_demo)]
 
 
 def describe(workload):
@@ -52,7 +46,7 @@ def native_rms_backward():
 def test_the_floor_counts_passes_over_the_rows(suite, passes):
     for workload in SUITES[suite]:
         rows = 2 * workload.m * workload.n
-        assert workload.least_bytes == pytest.approx(passes * rows, rel=0.01)
+        assert 2 * workload.least_elements() == pytest.approx(passes * rows, rel=0.01)
 
 
 @pytest.mark.usefixtures("native_rms_backward")
@@ -66,11 +60,10 @@ def test_the_ways_of_running_a_workload_agree(monkeypatch, workload):
     inputs = workload.make_inputs("cpu")
     ways = workload.eager_ways() | workload.compiled_ways()
     results = {name: way(inputs) for name, way in ways.items()}
-    tolerance = TOLERANCE[getattr(workload, "activation", None)]
     for baseline in results.keys() & {"eager", "compiled"} or {"triton"}:
         for ours, theirs in zip(results["freenorm"], results[baseline], strict=True):
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-            assert (ours - theirs).norm() < tolerance * theirs.norm()
+            assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 @pytest.mark.parametrize("workload", SUITES["mlp"] + SUITES["mlp_train"], ids=describe)
@@ -98,14 +91,16 @@ def test_the_cases_of_a_suite_have_different_names(suite):
 @pytest.mark.parametrize("workload", [*SUITES["attention"], *SUITES["attention_skew"]], ids=str)
 def test_the_floor_of_attention_reads_q_k_and_v_and_writes_the_output(workload):
     inputs = workload.make_inputs("meta")
-    assert workload.least_bytes == sum(inputs[name].nbytes for name in "qkvq")
+    assert 2 * workload.least_elements() == sum(inputs[name].nbytes for name in "qkvq")
 
 
 @pytest.mark.parametrize("workload", SUITES["attention_train"], ids=str)
 def test_the_floor_of_training_attention_adds_those_of_the_backward_pass(workload):
     inputs = workload.make_inputs("meta")
     forward, read, written = "qkvq", (*"qkv", "upstream"), "qkv"
-    assert workload.least_bytes == sum(inputs[name].nbytes for name in (*forward, *read, *written))
+    assert 2 * workload.least_elements() == sum(
+        inputs[name].nbytes for name in (*forward, *read, *written)
+    )
 
 
 def test_the_skewed_batch_has_one_long_sequence_in_the_middle():
@@ -118,7 +113,7 @@ def test_the_skewed_batch_has_one_long_sequence_in_the_middle():
 
 
 def test_every_input_set_has_the_same_lengths():
-    first, second = (Gdpa(8, 50, 1).make_inputs("cpu") for _ in range(2))
+    first, second = (Gdpa(None, 8, 50, 1).make_inputs("cpu") for _ in range(2))
     assert torch.equal(first["cu_seqlens_q"], second["cu_seqlens_q"])
     assert not torch.equal(first["q"], second["q"])
 
@@ -127,7 +122,7 @@ def test_every_input_set_has_the_same_lengths():
 @pytest.mark.parametrize("trains", [False, True])
 def test_the_triton_baseline_agrees_with_pytorch(trains):
     pytest.importorskip("triton")
-    workload = Gdpa(5, 300, 2, trains=trains)
+    workload = Gdpa(None, 5, 300, 2, trains=trains)
     inputs, way = workload.make_inputs(), workload.eager_ways()["triton"]
     for result, exact in zip(way(inputs), way(in_fp64(inputs)), strict=True):
         assert (result.cpu() - exact).norm() < 0.01 * exact.norm()

@@ -97,13 +97,9 @@ class Call:
         return [grad_q, *grads_kv]
 
     @property
-    def _keys(self) -> int:
-        return self.k.shape[1]
-
-    @property
     def _can_be_resident(self) -> bool:
         """Whether one block can take all the keys of a sequence and head."""
-        return self.offsets is not None and self._keys <= RESIDENT.keys
+        return self.offsets is not None and self.k.shape[1] <= RESIDENT.keys
 
     def _run_fastest(self, job: str, launches: Sequence[Launch]) -> None:
         key = job, self.q.shape, self.k.shape, self.activation, self.causal
@@ -111,13 +107,13 @@ class Call:
 
     def _over_keys(self, tiling: Tiling, grad: Tensor | None, result: Tensor) -> None:
         blocks = math.ceil(self.max_length / tiling.rows)
-        options = {"keys": self._keys, "CAUSAL": self.causal}
+        options = {"keys": self.k.shape[1], "CAUSAL": self.causal}
         self._launch(kernels.over_keys, tiling, blocks, (grad, result), (), **options)
 
     def _over_queries(
         self, tiling: Tiling, grad: Tensor, grad_q: Tensor | None, grads_kv: Sequence[Tensor]
     ) -> None:
-        tiles = math.ceil(self._keys / tiling.keys)
+        tiles = math.ceil(self.k.shape[1] / tiling.keys)
         blocks = tiles if grad_q is None else 1
         options = {"CAUSAL": self.causal, "TILES": tiles // blocks}
         self._launch(kernels.over_queries, tiling, blocks, (grad, grad_q), grads_kv, **options)

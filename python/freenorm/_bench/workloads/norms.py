@@ -39,7 +39,7 @@ class Norm(RowWorkload):
     def pytorch(self, inputs: Inputs) -> Results:
         return self._normalize(inputs["x"], inputs)
 
-    def _least_elements(self) -> int:
+    def least_elements(self) -> int:
         forward, backward = (4, 4) if self._has_stream else (2, 3)
         return (forward + backward if self.trains else forward) * self.m * self.n
 
@@ -66,7 +66,6 @@ class NormBackward(RowWorkload):
 
     operation = "norm_backward"
     shape_form = "MxN"
-    can_train = False
     is_backward = True
 
     def pytorch(self, inputs: Inputs) -> Results:
@@ -100,7 +99,7 @@ class NormBackward(RowWorkload):
     def eager_ways(self) -> dict[str, Way]:
         return {"eager": self.native, "freenorm": self.ours}
 
-    def _least_elements(self) -> int:
+    def least_elements(self) -> int:
         return (4 if self._has_stream else 3) * self.m * self.n
 
     def _make_inputs(self, device: str) -> dict[str, Tensor]:

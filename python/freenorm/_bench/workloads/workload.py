@@ -16,7 +16,7 @@ from freenorm._calls.checks import NormKind
 EPS = 1e-5
 NORMS: tuple[NormKind, ...] = ("rms", "layer")
 
-# Inputs are named as freenorm's arguments are, but for these.
+# Inputs are named as freenorm's arguments are, but for UPSTREAM and PRODUCT.
 UPSTREAM = ("upstream", "upstream_sum")  # The gradients of a training step's results.
 PRODUCT = "product"  # Stands in for the GEMM's result, so that the norm can be timed alone.
 
@@ -26,7 +26,7 @@ Way = Callable[[Inputs], Results]
 
 def compiled(way: Way) -> Way:
     # The workers that fill the cache contend for the GPU, so what they tune must not be kept. Nor
-    # does each need a pool of its own. Options are part of the cache's key, so all use the same.
+    # does each need a pool of its own. Options are part of the cache's key, so they never vary.
     options: dict[str, Any] = {"autotune_local_cache": False, "compile_threads": 1}
     return torch.compile(way, dynamic=False, fullgraph=True, options=options)
 
@@ -43,36 +43,27 @@ def fresh_leaves(inputs: Inputs) -> dict[str, Tensor]:
     }
 
 
-def normalize(
-    norm: NormKind, rows: Tensor, gain: Tensor | None = None, bias: Tensor | None = None
-) -> Tensor:
-    if norm == "rms":
-        return F.rms_norm(rows, rows.shape[-1:], gain, EPS)
-    return F.layer_norm(rows, rows.shape[-1:], gain, bias, EPS)
-
-
 @dataclass(frozen=True)
 class Workload(ABC):
     operation: ClassVar[str]
-    shape_form: ClassVar[str]  # What --shape means for it.
+    shape_form: ClassVar[str] = "MxKxN"  # What --shape means for the operation.
     extras: ClassVar[str | None] = None  # The flag that adds its optional operands.
-    can_train: ClassVar[bool] = False
-    is_backward: ClassVar[bool] = False
+    is_backward: ClassVar[bool] = False  # A backward pass has no training step of its own.
 
     norm: NormKind | None
     _: KW_ONLY
     dtype: torch.dtype = torch.bfloat16
+    has_extras: bool = False
     trains: bool = False
 
     @classmethod
     @abstractmethod
-    def of_shape(cls, shape: Sequence[int], extras: bool) -> list["Workload"]:
+    def of_shape(cls, shape: Sequence[int], has_extras: bool) -> list["Workload"]:
         """One for each norm that the operation can have."""
 
-    @property
-    def least_bytes(self) -> int:
+    @abstractmethod
+    def least_elements(self) -> int:
         """Each kernel that fusion leaves reads its inputs once, and writes its outputs once."""
-        return self.dtype.itemsize * self._least_elements()
 
     @abstractmethod
     def make_inputs(self, device: str = "cuda") -> dict[str, Tensor]: ...
@@ -107,16 +98,22 @@ class Workload(ABC):
 
         return step if self.trains else forward
 
-    @abstractmethod
-    def _least_elements(self) -> int: ...
-
     @property
     def _function(self) -> Callable[..., Any]:
         function: Callable[..., Any] = getattr(freenorm, self.operation)
         return function
 
     @abstractmethod
-    def _arguments(self, inputs: Inputs) -> dict[str, Any]: ...
+    def _options(self) -> dict[str, Any]: ...
+
+    def _arguments(self, inputs: Inputs) -> dict[str, Any]:
+        return operands(inputs) | self._options()
+
+    def _norm(self, rows: Tensor, inputs: Inputs, name: str = "norm") -> Tensor:
+        gain, bias = inputs.get(f"{name}_weight"), inputs.get(f"{name}_bias")
+        if self.norm == "rms":
+            return F.rms_norm(rows, rows.shape[-1:], gain, EPS)
+        return F.layer_norm(rows, rows.shape[-1:], gain, bias, EPS)
 
     def _normal(self, device: str, *shape: int, mean: float = 0.0, std: float = 1.0) -> Tensor:
         return torch.empty(shape, device=device, dtype=self.dtype).normal_(mean, std)
