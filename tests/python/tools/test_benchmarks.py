@@ -1,6 +1,8 @@
 """The programs in benchmarks/, at a tiny size. No test judges a time."""
 
 import importlib
+import json
+import sys
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -11,6 +13,7 @@ import torch
 
 from freenorm import _plan
 from freenorm._bench import memory, timing
+from freenorm._bench.suites import SUITES
 from freenorm._bench.workloads.gemm import NormLinear
 
 pytest_plugins = ["support.compile_fixtures"]
@@ -116,6 +119,84 @@ def test_a_choice_is_timed_if_it_differs_from_the_unfused_path(program, monkeypa
     speedup, kernel = planner.measure(workload, "cpu")
     assert speedup > 0
     assert kernel == "a plain GEMM"
+
+
+@pytest.fixture
+def run(program, monkeypatch, capsys):
+    """Runs a program's main() as if there were a GPU, and gives what it printed."""
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "GPU")
+
+    def run(name, *arguments):
+        main = program(name).main
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_available", partial(next, iter([True]), False))
+            main()
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def writer(program, monkeypatch, tmp_path):
+    """The writer of the tables, working on copies of the page and the results."""
+    writer = program("write_tables")
+    for name in ("PAGE", "RESULTS"):
+        copy = tmp_path / getattr(writer, name).name
+        copy.write_text(getattr(writer, name).read_text())
+        monkeypatch.setattr(writer, name, copy)
+    return writer
+
+
+def test_the_planners_results_reach_the_page(program, run, writer, monkeypatch, tmp_path):
+    outcomes = iter([(8.0, "a good kernel"), None, (0.5, "a bad kernel")])
+    monkeypatch.setattr(program("planner"), "measure", lambda workload: next(outcomes))
+    output = run("planner", "--shapes", 3, "--seed", 77, "--json", tmp_path / "run.json")
+    assert "0.50, a miss: a bad kernel" in output
+    assert "a good kernel" not in output
+    run("write_tables", tmp_path / "run.json")
+    assert "| linear_norm, --seed 77 | 3 | 2 | 2.00 | 0.50 |" in writer.PAGE.read_text()
+
+
+def test_the_page_is_what_the_checked_in_results_give(run, writer):
+    before = writer.PAGE.read_text(), writer.RESULTS.read_text()
+    writer.PAGE.write_text(writer.with_tables(before[0], {}))
+    assert "**1." not in writer.PAGE.read_text()
+    run("write_tables")
+    assert (writer.PAGE.read_text(), writer.RESULTS.read_text()) == before
+
+
+def test_every_suite_has_a_table(writer):
+    markers = writer.MARKED.finditer(writer.PAGE.read_text())
+    assert {suite for marker in markers for suite in marker[2].split()} >= SUITES.keys()
+
+
+def test_a_partial_run_replaces_only_its_own_cases(run, writer, tmp_path):
+    def add(gpu, cases):
+        versions = {"gpu": gpu, "cuda": "1.0", "torch": "2.3.4+cu10", "dtype": "bf16"}
+        (tmp_path / "run.json").write_text(json.dumps(versions | {"cases": cases}))
+        run("write_tables", tmp_path / "run.json")
+        return writer.PAGE.read_text()
+
+    writer.RESULTS.write_text("{}")
+    first, second = "narrow/rms/8x8x8", "narrow/rms/9x9x9"
+    row = {"freenorm": 10.04, "matmul": 9.0, "speedup": 2.0}
+    before = add("One", {first: row, second: row, "custom/rms/7x7x7": row})
+    assert "7 x 7 x 7" not in before
+    assert "One, CUDA 1.0, PyTorch 2.3, bf16: `python -m freenorm bench narrow`" in before
+    old, new = "| 8 x 8 x 8 | 10.0 | 20.1 | **2.01** |", "| 8 x 8 x 8 | 5.0 | 10.0 | **2.00** |"
+    assert old in before
+    assert add("One", {first: row | {"freenorm": 5.0}}) == before.replace(old, new)
+    page = add("Two", {first: row})
+    assert new not in page
+    assert page.index("9 x 9 x 9") < page.index("One, CUDA") < page.index(old) < page.index("Two, ")
+
+
+@pytest.mark.parametrize("contents", ["", "[]", '{"cases": {}}'])
+def test_the_writer_names_a_file_that_holds_no_results(run, writer, tmp_path, contents):
+    (tmp_path / "bad.json").write_text(contents)
+    with pytest.raises(SystemExit, match=r"cannot use .*bad\.json"):
+        run("write_tables", tmp_path / "bad.json")
 
 
 @pytest.mark.parametrize(("power", "is_linear"), [(1, True), (2, False)])

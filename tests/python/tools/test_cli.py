@@ -1,5 +1,6 @@
 """python -m freenorm, the README's example, and installations that lack something."""
 
+import importlib
 import json
 import os
 import shutil
@@ -233,6 +234,18 @@ def test_the_benchmark_reports_mlps_and_draws_what_its_results_would(command, tm
         assert cases[f"mlp_train/{name}"].keys() == columns | {"vs_compiled"}
     command("chart", path, "--output", redrawn)
     assert drawn.read_bytes() == redrawn.read_bytes()
+
+
+@pytest.mark.usefixtures("pretended_gpu")
+def test_the_results_of_a_run_fill_the_tables_of_the_manual(command, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
+    writer, path, results = importlib.import_module("write_tables"), tmp_path / "run.json", {}
+    command("bench", "decode", "attention_skew", "attention_memory", "--workers", 0, "--json", path)
+    writer.add(results, json.loads(path.read_text()), writer.PAGE.read_text())
+    page = writer.with_tables(writer.PAGE.read_text(), results)
+    assert "| RMSNorm, gain, 16 x 4096 x 6144 | 10.0 | 10.0 | **1.00** | 10.0 |" in page
+    assert "| LayerNorm, 768 x 64 x 2, one of 200000 | 10.0 | 10.0 | **1.00** | 10.0 |" in page
+    assert "| Case | freenorm saves | Compiled saves | freenorm's peak | Baseline's peak |" in page
 
 
 def test_a_worker_that_fails_does_not_stop_the_benchmark():
