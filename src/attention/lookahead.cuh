@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/attention_params.h"
-#include "attention/query_ring.cuh"
+#include "attention/query_pipeline.cuh"
 #include "attention/widen.cuh"
 #include "hopper/panel.cuh"
 #include "norm/fragment_norm.cuh"

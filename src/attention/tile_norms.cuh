@@ -4,7 +4,7 @@
 
 #include "attention/head_norms.cuh"
 #include "attention/lookahead.cuh"
-#include "attention/token_writer.cuh"
+#include "attention/row_writer.cuh"
 #include "attention/widen.cuh"
 
 namespace freenorm::detail {

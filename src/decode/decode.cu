@@ -6,7 +6,7 @@
 #include "decode/register_norm.cuh"
 #include "decode/split_sum.cuh"
 #include "device/activation.h"
-#include "hopper/stage_ring.cuh"
+#include "hopper/pipeline.cuh"
 #include "hopper/tma.cuh"
 #include "hopper/wgmma.cuh"
 

@@ -4,7 +4,7 @@
 #include <cuda.h>
 
 #include "device/linear_table.h"
-#include "gemm/pacing.h"
+#include "gemm/interleave.h"
 #include "gemm/schedule.h"
 #include "gemm/tile_shape.h"
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "gemm/gemm_params.h"
-#include "hopper/stage_ring.cuh"
+#include "hopper/pipeline.cuh"
 #include "hopper/tma.cuh"
 
 namespace freenorm::detail {

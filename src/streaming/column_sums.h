@@ -6,7 +6,7 @@
 #include <span>
 
 #include "freenorm/views.h"
-#include "streaming/sweep_shape.h"
+#include "streaming/streaming_grid.h"
 
 namespace freenorm::detail {
 

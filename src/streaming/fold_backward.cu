@@ -2,7 +2,7 @@
 #include <array>
 
 #include "streaming/fold_backward.h"
-#include "streaming/sweep.cuh"
+#include "streaming/row_loop.cuh"
 
 namespace freenorm::detail {
 namespace {

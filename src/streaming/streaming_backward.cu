@@ -3,8 +3,8 @@
 // them.
 #include <array>
 
-#include "streaming/row_feed.cuh"
-#include "streaming/split_team.cuh"
+#include "streaming/row_prefetcher.cuh"
+#include "streaming/split_row_group.cuh"
 #include "streaming/streaming_backward.h"
 
 namespace freenorm::detail {

@@ -4,9 +4,9 @@
 #include "device/layout.h"
 #include "norm/pivoted_sums.h"
 #include "norm/split_norm.h"
+#include "streaming/row_group.cuh"
 #include "streaming/row_segment.cuh"
 #include "streaming/streaming_norm.h"
-#include "streaming/team.cuh"
 
 namespace freenorm::detail {
 namespace {

@@ -11,15 +11,15 @@ include(GoogleTest)
 
 add_executable(host_tests
   attention/exact_attention_backward_test.cpp
-  attention/long_keys/band_test.cpp
-  attention/long_keys/job_list_test.cpp
+  attention/long_keys/window_mask_test.cpp
+  attention/long_keys/work_tile_list_test.cpp
   attention/score_activation_test.cpp
   attention/short_keys/schedule_test.cpp
-  attention/short_keys/shared_sequence_test.cpp
-  attention/turns_test.cpp
+  attention/short_keys/split_sequence_test.cpp
+  attention/pipeline_state_test.cpp
   device/activation_test.cpp
   device/linear_table_test.cpp
-  gemm/pacing_test.cpp
+  gemm/interleave_test.cpp
   gemm/schedule_test.cpp
   gemm/tile_shape_test.cpp
   host/activation_backward_planner_test.cpp
@@ -28,12 +28,12 @@ add_executable(host_tests
   host/gate_planner_test.cpp
   host/linear_norm_planner_test.cpp
   host/long_attention_planner_test.cpp
-  host/long_attention_steps_test.cpp
+  host/long_backward_plan_test.cpp
   host/mlp_arguments_test.cpp
   host/norm_linear_arguments_test.cpp
   host/norm_linear_planner_test.cpp
-  host/split_depth_test.cpp
-  host/sweep_planner_test.cpp
+  host/split_k_test.cpp
+  host/streaming_planner_test.cpp
   host/validate_attention_backward_test.cpp
   host/validate_attention_test.cpp
   host/validate_backward_test.cpp
@@ -44,7 +44,7 @@ add_executable(host_tests
   norm/pivoted_sums_test.cpp
   norm/row_gradient_test.cpp
   norm/split_norm_test.cpp
-  streaming/sweep_shape_test.cpp)
+  streaming/streaming_grid_test.cpp)
 target_link_libraries(host_tests PRIVATE freenorm_planner GTest::gtest_main)
 gtest_discover_tests(host_tests)
 
@@ -81,7 +81,7 @@ if(FREENORM_HAS_CUDA)
   gtest_discover_tests(simulated_tests)
 
   # An epilogue's parameters hold tensor maps, so these need CUDA's headers, but no GPU.
-  target_sources(host_tests PRIVATE gemm/steps_test.cpp)
+  target_sources(host_tests PRIVATE gemm/epilogue_steps_test.cpp)
   target_link_libraries(host_tests PRIVATE CUDA::toolkit)
 
   set(prefix ${CMAKE_CURRENT_BINARY_DIR}/prefix)

@@ -5,12 +5,12 @@
 // sums in global memory.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "attention/long_keys/backward_feed.cuh"
 #include "attention/long_keys/backward_parts.cuh"
+#include "attention/long_keys/backward_producer.cuh"
 #include "attention/long_keys/kinds.cuh"
 #include "attention/padding.cuh"
+#include "attention/row_writer.cuh"
 #include "attention/score_activation.h"
-#include "attention/token_writer.cuh"
 
 namespace freenorm::detail {
 namespace {

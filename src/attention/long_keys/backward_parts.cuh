@@ -5,9 +5,9 @@
 // one computes while the tensor cores serve the other.
 #pragma once
 
-#include "attention/key_block.cuh"
+#include "attention/kv_block.cuh"
 #include "attention/long_keys/backward_storage.cuh"
-#include "attention/long_keys/mask.cuh"
+#include "attention/long_keys/lane_mask.cuh"
 #include "hopper/panel.cuh"
 
 namespace freenorm::detail {

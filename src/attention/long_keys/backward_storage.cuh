@@ -1,7 +1,7 @@
 // The backward kernel's jobs and shared memory, and the rings through which its warps pass that on.
 #pragma once
 
-#include "attention/long_keys/job_queue.cuh"
+#include "attention/long_keys/tile_scheduler.cuh"
 #include "hopper/column_vector.cuh"
 
 namespace freenorm::detail {

@@ -5,12 +5,12 @@
 // block before.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "attention/long_keys/forward_feed.cuh"
+#include "attention/long_keys/forward_producer.cuh"
 #include "attention/long_keys/kinds.cuh"
-#include "attention/long_keys/mask.cuh"
+#include "attention/long_keys/lane_mask.cuh"
 #include "attention/long_keys/softmax.cuh"
+#include "attention/peer_cta.cuh"
 #include "attention/score_activation.h"
-#include "attention/team_cta.cuh"
 #include "attention/tile_norms.cuh"
 
 namespace freenorm::detail {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/attention_params.h"
-#include "attention/long_keys/job_list.h"
+#include "attention/long_keys/work_tile_list.h"
 
 namespace freenorm::detail {
 

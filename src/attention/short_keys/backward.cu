@@ -3,9 +3,9 @@
 // A CTA has one head and all its keys, so a row's gradient is complete when its tile is.
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "attention/peer_cta.cuh"
 #include "attention/short_keys/backward_keys.cuh"
 #include "attention/short_keys/backward_rows.cuh"
-#include "attention/team_cta.cuh"
 
 namespace freenorm::detail {
 namespace {

@@ -3,7 +3,7 @@
 //   grad_q = the pre-norm's backward pass over grad_n, plus grad_output
 #pragma once
 
-#include "attention/key_block.cuh"
+#include "attention/kv_block.cuh"
 #include "attention/short_keys/backward_storage.cuh"
 #include "attention/widen.cuh"
 #include "hopper/panel.cuh"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "hopper/fragment.cuh"
-#include "streaming/team.cuh"
+#include "streaming/row_group.cuh"
 
 namespace freenorm::detail {
 

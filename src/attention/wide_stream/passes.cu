@@ -4,8 +4,8 @@
 
 #include "attention/wide_stream/passes.h"
 #include "norm/row_gradient.h"
-#include "streaming/row_feed.cuh"
-#include "streaming/team.cuh"
+#include "streaming/row_group.cuh"
+#include "streaming/row_prefetcher.cuh"
 
 namespace freenorm::detail {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "gemm/epilogue_ops/activated_output.cuh"
 #include "gemm/epilogue_ops/centred_product.cuh"
-#include "gemm/epilogue_ops/term_stream.cuh"
+#include "gemm/epilogue_ops/term_pipeline.cuh"
 #include "gemm/epilogues/pre_norm_params.h"
 #include "gemm/kernel.cuh"
 #include "norm/box_moments.cuh"

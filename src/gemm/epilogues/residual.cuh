@@ -3,7 +3,7 @@
 
 #include "gemm/epilogue_ops/held_panels.cuh"
 #include "gemm/epilogue_ops/residual_stream.cuh"
-#include "gemm/epilogue_ops/term_stream.cuh"
+#include "gemm/epilogue_ops/term_pipeline.cuh"
 #include "gemm/epilogues/residual_params.h"
 #include "gemm/kernel.cuh"
 

@@ -1,7 +1,7 @@
 // Lays out the attention kernels. Pure, with no GPU involved.
 #pragma once
 
-#include "attention/long_keys/job_list.h"
+#include "attention/long_keys/work_tile_list.h"
 #include "attention/short_keys/schedule.h"
 #include "freenorm/attention_backward.h"
 #include "host/runtime/device_facts.h"

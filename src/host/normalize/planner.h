@@ -3,7 +3,7 @@
 
 #include "freenorm/backward.h"
 #include "host/runtime/device_facts.h"
-#include "streaming/sweep_shape.h"
+#include "streaming/streaming_grid.h"
 
 namespace freenorm::detail {
 

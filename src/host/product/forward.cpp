@@ -4,7 +4,7 @@
 #include "host/planner/planning.h"
 #include "host/runtime/cublaslt.h"
 #include "host/runtime/errors.h"
-#include "host/runtime/split_depth.h"
+#include "host/runtime/split_k.h"
 #include "host/validate/validate.h"
 
 namespace freenorm {

@@ -9,7 +9,7 @@
 
 #include "device/layout.h"
 #include "host/runtime/per_device.h"
-#include "host/runtime/split_depth.h"
+#include "host/runtime/split_k.h"
 
 namespace freenorm::detail {
 namespace {
@@ -112,7 +112,7 @@ class Gemm {
     return best.algo;
   }
 
-  // See split_depth.h.
+  // See split_k.h.
   cublasLtMatmulAlgo_t with_every_term(const cublasLtMatmulAlgo_t& algorithm) {
     std::int32_t splits = 0;
     std::size_t written = 0;

@@ -10,7 +10,7 @@
 #include "host/runtime/errors.h"
 #include "imagined_devices.h"
 #include "norm/row_gradient.h"
-#include "streaming/sweep_shape.h"
+#include "streaming/streaming_grid.h"
 
 namespace freenorm::detail {
 namespace {

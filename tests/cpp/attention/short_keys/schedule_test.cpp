@@ -11,7 +11,7 @@
 
 #include "../../support/log_uniform.h"
 #include "../imagined_sequences.h"
-#include "pieces.h"
+#include "segments.h"
 
 namespace freenorm::detail {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cuda/std/array>
 
-#include "streaming/sweep_shape.h"
+#include "streaming/streaming_grid.h"
 
 namespace freenorm::detail {
 

@@ -2,8 +2,8 @@
 // is.
 #pragma once
 
-#include "attention/key_block.cuh"
-#include "hopper/dealt_ring.cuh"
+#include "attention/kv_block.cuh"
+#include "hopper/round_robin_pipeline.cuh"
 
 namespace freenorm::detail {
 

@@ -5,7 +5,7 @@
 
 #include "../imagined_sequences.h"
 #include "attention/short_keys/schedule.h"
-#include "pieces.h"
+#include "segments.h"
 
 namespace freenorm::detail {
 namespace {

@@ -5,7 +5,7 @@
 // to load. K and V share a ring that holds two sequences.
 #pragma once
 
-#include "attention/query_ring.cuh"
+#include "attention/query_pipeline.cuh"
 #include "attention/short_keys/params.h"
 
 namespace freenorm::detail {

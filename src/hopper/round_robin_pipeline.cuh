@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
+#include "hopper/pipeline_state.h"
 #include "hopper/thread.cuh"
-#include "hopper/turns.h"
 #include "hopper/wait.cuh"
 
 namespace freenorm::detail {

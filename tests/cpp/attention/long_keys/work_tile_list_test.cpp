@@ -1,5 +1,5 @@
 // The slots hold every job once and in order, and no offsets lead them outside a tensor.
-#include "attention/long_keys/job_list.h"
+#include "attention/long_keys/work_tile_list.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // The rule by which cuBLASLt loses terms, and the way around it.
-#include "host/runtime/split_depth.h"
+#include "host/runtime/split_k.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // A band tells of rows and tiles just what a test of each pair finds.
-#include "attention/long_keys/band.h"
+#include "attention/long_keys/window_mask.h"
 
 #include <gtest/gtest.h>
 

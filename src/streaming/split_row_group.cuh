@@ -4,7 +4,7 @@
 
 #include <cuda/ptx>
 
-#include "streaming/team.cuh"
+#include "streaming/row_group.cuh"
 
 namespace freenorm::detail {
 

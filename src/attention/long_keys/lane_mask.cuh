@@ -1,7 +1,7 @@
 // Applies a band to a tile of scores.
 #pragma once
 
-#include "attention/long_keys/band.h"
+#include "attention/long_keys/window_mask.h"
 #include "hopper/fragment.cuh"
 
 namespace freenorm::detail {

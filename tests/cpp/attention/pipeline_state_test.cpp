@@ -1,5 +1,5 @@
 // A model of the dealt ring, in which consumers run at any pace and copies land in any order.
-#include "hopper/turns.h"
+#include "hopper/pipeline_state.h"
 
 #include <gtest/gtest.h>
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/async_copy.cuh"
-#include "streaming/sweep.cuh"
+#include "streaming/row_loop.cuh"
 
 namespace freenorm::detail {
 

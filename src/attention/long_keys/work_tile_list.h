@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "attention/long_keys/band.h"
+#include "attention/long_keys/window_mask.h"
 #include "attention/warp_search.h"
 #include "device/sequences.h"
 

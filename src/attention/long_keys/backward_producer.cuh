@@ -4,7 +4,7 @@
 
 #include <climits>
 
-#include "attention/key_block.cuh"
+#include "attention/kv_block.cuh"
 #include "attention/long_keys/backward_storage.cuh"
 
 namespace freenorm::detail {

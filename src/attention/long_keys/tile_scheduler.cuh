@@ -5,7 +5,7 @@
 #include <cuda/atomic>
 
 #include "attention/long_keys/params.h"
-#include "hopper/dealt_ring.cuh"
+#include "hopper/round_robin_pipeline.cuh"
 #include "norm/row_exchange.cuh"
 
 namespace freenorm::detail {

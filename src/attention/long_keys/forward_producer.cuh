@@ -1,8 +1,8 @@
 // Brings the forward kernel's warpgroups their tiles of q, and the blocks of K and V that they see.
 #pragma once
 
-#include "attention/long_keys/job_queue.cuh"
-#include "attention/query_ring.cuh"
+#include "attention/long_keys/tile_scheduler.cuh"
+#include "attention/query_pipeline.cuh"
 
 namespace freenorm::detail {
 

@@ -1,4 +1,6 @@
 // The steps of the long-KV backward pass add up to the wanted gradients, and none is wasted.
+#include "host/attention/long_backward_plan.h"
+
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -8,7 +10,6 @@
 
 #include "attention_arguments.h"
 #include "attention_verdicts.h"
-#include "host/attention/long_backward_plan.h"
 #include "symbolic_memory.h"
 
 namespace freenorm::detail {

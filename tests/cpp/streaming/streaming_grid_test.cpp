@@ -1,5 +1,5 @@
 // A sweep covers its matrix, with blocks that the hardware can launch.
-#include "streaming/sweep_shape.h"
+#include "streaming/streaming_grid.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // The properties of the pacing that keep a kernel from hanging or multiplying too much.
-#include "gemm/pacing.h"
+#include "gemm/interleave.h"
 
 #include <gtest/gtest.h>
 
