@@ -35,7 +35,8 @@ def wgmma_kernels(library: str) -> dict[str, str]:
 
 def faults(name: str, code: str) -> list[str]:
     batches = re.findall(r"WARPGROUP\.ARRIVE.*?gsb0", code, re.DOTALL)
-    batches = [batch for batch in batches if "gdesc[URZ]" not in batch]  # See start_nothing.
+    # Leave out the empty batches of wgmma_commit_empty.
+    batches = [batch for batch in batches if "gdesc[URZ]" not in batch]
     found = []
     # A block is four wgmma. Serialised, each would have a wait of its own. Attention repeats its
     # waits for each activation, so their number says nothing there.
@@ -45,7 +46,7 @@ def faults(name: str, code: str) -> list[str]:
     if not batches or serialised or split:
         found.append("its wgmma are not issued in batches")
     if any(batch.count("R2UR") > batch.count("HGMMA") for batch in batches):
-        found.append("its ring has left the uniform registers; see in_one_lane")
+        found.append("its pipeline has left the uniform registers; see elect_one")
     return found
 
 

@@ -34,7 +34,7 @@ struct KeyBlock : HeadShape<kSize> {
                                               const std::byte* tile) {
     const BoxDescriptor a(block + group * kBoxBytes);
     const BoxDescriptor b(tile);
-    start_boxes<Element, kBoxes, Major::K>(
+    wgmma_async_boxes<Element, kBoxes, Major::K>(
         product, [&](int box) { return a + box * kKeyBoxes * kBoxBytes; },
         [&](int box) { return b + box * kBoxBytes; }, false);
   }
@@ -43,7 +43,7 @@ struct KeyBlock : HeadShape<kSize> {
   template <class A>
   static FREENORM_DEVICE void start_adding(Accumulator<kSize>& total, const A& a,
                                            const std::byte* tile, bool accumulate) {
-    start_boxes<Element, 1, Major::MN>(
+    wgmma_async_boxes<Element, 1, Major::MN>(
         total, [&](int) { return a; }, [&](int) { return BoxDescriptor(tile); }, accumulate);
   }
 
@@ -52,7 +52,7 @@ struct KeyBlock : HeadShape<kSize> {
                                            const std::byte* k, int column_box, bool accumulate) {
     const BoxDescriptor a(grad_scores);
     const BoxDescriptor b(k + column_box * kKeyBoxes * kBoxBytes);
-    start_boxes<Element, kKeyBoxes, Major::MN, Major::MN>(
+    wgmma_async_boxes<Element, kKeyBoxes, Major::MN, Major::MN>(
         grad_n, [&](int box) { return a + box * kBoxBytes; },
         [&](int box) { return b + box * kBoxBytes; }, accumulate);
   }
@@ -63,22 +63,22 @@ struct KeyBlock : HeadShape<kSize> {
                                                    const PackedFragment<kDepth>& a,
                                                    const std::byte* block, bool accumulate) {
     const BoxDescriptor b(block);
-    start_boxes<Element, kDepth / kBoxEdge, kMajor>(
+    wgmma_async_boxes<Element, kDepth / kBoxEdge, kMajor>(
         product, [&](int box) { return a.template part<kBoxEdge>(box); },
         [&](int box) { return b + box * kColumns * kLineBytes; }, accumulate);
   }
 };
 
-// Calls `function(corner, its place in shared memory)` for each box of the block at `first`. Those
+// Calls `function(coord, its place in shared memory)` for each box of the block at `first`. Those
 // of one depth of the product are adjacent.
 template <int kSize, Major kMajor, class Function>
-FREENORM_DEVICE void for_each_key_box(HeadCorner first, Function function) {
+FREENORM_DEVICE void for_each_key_box(HeadCoord first, Function function) {
   constexpr int kBoxes = HeadShape<kSize>::kBoxes;
 #pragma unroll
   for (int key = 0; key < kKeyBoxes; ++key) {
 #pragma unroll
     for (int column = 0; column < kBoxes; ++column) {
-      function(HeadCorner{first.entry, first.head, first.row + key * kBoxEdge, column * kBoxEdge},
+      function(HeadCoord{first.entry, first.head, first.row + key * kBoxEdge, column * kBoxEdge},
                (kMajor == Major::K ? column * kKeyBoxes + key : key * kBoxes + column) * kBoxBytes);
     }
   }
@@ -86,19 +86,18 @@ FREENORM_DEVICE void for_each_key_box(HeadCorner first, Function function) {
 
 // These two are for one lane.
 template <int kSize, Major kMajor>
-FREENORM_DEVICE void load_key_block(const CUtensorMap& map, HeadCorner first, std::byte* block,
+FREENORM_DEVICE void load_key_block(const CUtensorMap& map, HeadCoord first, std::byte* block,
                                     Barrier& landed) {
-  for_each_key_box<kSize, kMajor>(first, [&](HeadCorner corner, int place) {
-    load_head_box(map, corner, block + place, landed);
-  });
+  for_each_key_box<kSize, kMajor>(
+      first, [&](HeadCoord coord, int place) { tma_load_head(map, coord, block + place, landed); });
 }
 
 template <int kSize>
-FREENORM_DEVICE void load_tile(const CUtensorMap& map, HeadCorner first, std::byte* tile,
+FREENORM_DEVICE void load_tile(const CUtensorMap& map, HeadCoord first, std::byte* tile,
                                Barrier& landed) {
 #pragma unroll
   for (int box = 0; box < HeadShape<kSize>::kBoxes; ++box) {
-    load_head_box(map, {first.entry, first.head, first.row, box * kBoxEdge}, tile + box * kBoxBytes,
+    tma_load_head(map, {first.entry, first.head, first.row, box * kBoxEdge}, tile + box * kBoxBytes,
                   landed);
   }
 }

@@ -50,19 +50,19 @@ class Lookahead {
         exchange_(exchange),
         options_(params.options),
         first_row_(warp % kWarpsPerGroup * kWarpRows),
-        turn_(warp / kWarpsPerGroup) {}
+        count_(warp / kWarpsPerGroup) {}
 
   // Goes from `sum` to `read` for the first tile, which has no other before it.
   FREENORM_DEVICE QueryTile<Queries> start() {
     exchange(measure(sum()), 0);
     const QueryTile<Queries> tile = read();
-    hand_to_copy_engine();
+    tma_store_fence();
     return tile;
   }
 
   // Waits for the tile. This and the next are apart so that each product can hide one.
   [[nodiscard]] FREENORM_DEVICE PerRow<Sums> sum() const {
-    queries_.stages.wait_until_full(turn_);
+    queries_.stages.consumer_wait(count_);
     return options_.has_pre_norm ? lane_sums_of<kSize>([&](int group) { return strip(group); })
                                  : PerRow<Sums>{};
   }
@@ -88,14 +88,14 @@ class Lookahead {
   }
 
   [[nodiscard]] FREENORM_DEVICE QueryTile<Queries> read() const {
-    return {queries_.tickets[queries_.stages.stage_of(turn_)], rows().template read_all<kSize>(),
+    return {queries_.tickets[queries_.stages.stage_of(count_)], rows().template read_all<kSize>(),
             latest_scalings()};
   }
 
   // The reads must have finished.
   FREENORM_DEVICE void advance() {
-    queries_.stages.release(turn_);
-    turn_ += Queries::kGroups;
+    queries_.stages.consumer_release(count_);
+    count_ += Queries::kGroups;
   }
 
   // The pre-norm's, from the last exchange.
@@ -105,7 +105,7 @@ class Lookahead {
 
  private:
   [[nodiscard]] FREENORM_DEVICE PanelRow<Element> rows() const {
-    return PanelRow<Element>(tiles_[queries_.stages.stage_of(turn_)] + first_row_ * kLineBytes);
+    return PanelRow<Element>(tiles_[queries_.stages.stage_of(count_)] + first_row_ * kLineBytes);
   }
 
   [[nodiscard]] FREENORM_DEVICE Strip strip(int first_group) const {
@@ -134,7 +134,7 @@ class Lookahead {
   ForwardExchange<Queries> exchange_;
   BlockOptions options_;
   int first_row_;
-  std::uint32_t turn_;
+  std::uint32_t count_;
 };
 
 }  // namespace freenorm::detail

@@ -18,7 +18,7 @@ struct TeamCta {
   Exchange exchange;
 
   FREENORM_DEVICE TeamCta(const AttentionParams& all, int team_size,
-                          typename Exchange::Box& mailbox)
+                          typename Exchange::Mailbox& mailbox)
       : params(all),
         warp(uniform_warp_index()),
         team{team_size, static_cast<int>(blockIdx.x % team_size),

@@ -9,7 +9,7 @@ namespace freenorm::detail {
 
 // The tiles lie apart from this, since they need more alignment.
 template <int kSize_, int kGroups_, int kStages, class Ticket_>
-struct QueryRing {
+struct QueryPipeline {
   static constexpr int kSize = kSize_;
   static constexpr int kGroups = kGroups_;
   // Whose statistics a lane awaits together. With three warpgroups, registers are short.
@@ -18,24 +18,24 @@ struct QueryRing {
   using Tiles = std::byte[kStages][HeadShape<kSize>::kTileBytes];
 
   Ticket tickets[kStages];  // Each is guarded as its stage is.
-  DealtRing<kStages, kGroups> stages;
+  RoundRobinPipeline<kStages, kGroups> stages;
 
   FREENORM_DEVICE void initialize() { stages.initialize(kWarpsPerGroup); }
 
   // These two are for a whole warp, the producer.
-  FREENORM_DEVICE void load(std::uint32_t turn, const CUtensorMap& q, HeadCorner corner,
+  FREENORM_DEVICE void load(std::uint32_t count, const CUtensorMap& q, HeadCoord coord,
                             Tiles& tiles, const Ticket& ticket) {
-    stages.produce(turn, HeadShape<kSize>::kTileBytes, [&](Barrier& full) {
-      load_tile<kSize>(q, corner, tiles[stages.stage_of(turn)], full);
-      tickets[stages.stage_of(turn)] = ticket;
+    stages.produce(count, HeadShape<kSize>::kTileBytes, [&](Barrier& full) {
+      load_tile<kSize>(q, coord, tiles[stages.stage_of(count)], full);
+      tickets[stages.stage_of(count)] = ticket;
     });
   }
 
   // Gives each warpgroup a blank ticket.
-  FREENORM_DEVICE void close(std::uint32_t turn) {
+  FREENORM_DEVICE void close(std::uint32_t count) {
 #pragma unroll 1
-    for (int group = 0; group < kGroups; ++group, ++turn) {
-      stages.produce(turn, 0, [&](Barrier&) { tickets[stages.stage_of(turn)] = {}; });
+    for (int group = 0; group < kGroups; ++group, ++count) {
+      stages.produce(count, 0, [&](Barrier&) { tickets[stages.stage_of(count)] = {}; });
     }
   }
 };

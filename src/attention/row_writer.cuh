@@ -18,15 +18,15 @@ template <class Element>
 class RowWriter {
  public:
   // Each member is for a whole warp. Rows before zero, and from `end` on, are left out.
-  FREENORM_DEVICE RowWriter(const Heads& result, HeadCorner corner, int end, Panel<Element> panel)
+  FREENORM_DEVICE RowWriter(const Heads& result, HeadCoord coord, int end, Panel<Element> panel)
       : panel_(panel),
         first_row_(fresh_lane_index() / kLineChunks),
         chunk_(fresh_lane_index() % kLineChunks),
-        row_(corner.row + first_row_),
+        row_(coord.row + first_row_),
         end_(end),
         step_(kRowsAtOnce * result.token_stride * sizeof(Element)) {
-    Element* row = static_cast<Element*>(result.data) + corner.entry * result.batch_stride +
-                   corner.head * result.head_stride + row_ * result.token_stride + corner.column;
+    Element* row = static_cast<Element*>(result.data) + coord.entry * result.batch_stride +
+                   coord.head * result.head_stride + row_ * result.token_stride + coord.column;
     first_ = __cvta_generic_to_global(row) + chunk_ * sizeof(uint4);
   }
 

@@ -11,7 +11,7 @@ namespace freenorm::detail {
 
 // Where a warp's 16 rows belong.
 struct RowPlace {
-  HeadCorner corner;
+  HeadCoord coord;
   int end;    // Only the rows from zero up to this one exist.
   int token;  // Of row zero.
 };
@@ -52,7 +52,7 @@ class TileNorms {
                                     Moments next_moments, const RowPlace& place) const {
     if (options_.has_pre_norm || options_.has_post_norm) {
       // The last head records these, and the first the post-norm's.
-      if (results_.saves_statistics && place.corner.head == params_.heads - 1) {
+      if (results_.saves_statistics && place.coord.head == params_.heads - 1) {
         const RowScaling own = next.latest_scalings().own();
         record(results_.statistics.pre_mean, place, own.mean);
         record(results_.statistics.pre_rstd, place, own.rstd);
@@ -60,7 +60,7 @@ class TileNorms {
       const PerRow<float> rstd = next.exchange(next_moments, own_sums(rows, false).squares);
       if (options_.has_post_norm) {
         scale_rows(rows, rstd);
-        if (results_.saves_statistics && place.corner.head == 0) {
+        if (results_.saves_statistics && place.coord.head == 0) {
           record(results_.statistics.post_rstd, place, rstd.own());
         }
       }
@@ -79,19 +79,19 @@ class TileNorms {
   FREENORM_DEVICE void save(const Heads& result, const RowPlace& place,
                             const Fragment<Pair, kSize>& rows) const {
     if (result.data != nullptr) {
-      RowWriter<Element>(result, place.corner, place.end, panel_).store(rows);
+      RowWriter<Element>(result, place.coord, place.end, panel_).store(rows);
     }
   }
 
   static FREENORM_DEVICE void record(float* statistic, const RowPlace& place, float own) {
-    const int row = place.corner.row + own_row(fresh_lane_index());
+    const int row = place.coord.row + own_row(fresh_lane_index());
     if (statistic != nullptr && is_below(row, place.end)) {
       statistic[place.token + row] = own;
     }
   }
 
   FREENORM_DEVICE void store_output(const RowPlace& place, const PackedRows& output) const {
-    RowWriter<Element>(results_.output, place.corner, place.end, panel_).store(output);
+    RowWriter<Element>(results_.output, place.coord, place.end, panel_).store(output);
   }
 
  private:

@@ -17,8 +17,8 @@ struct Control {
   ColumnVector<DecodeShape::kMaxColumns> sum;
   ColumnVector<DecodeShape::kMaxColumns> scale;
   ColumnVector<DecodeShape::kMaxColumns> offset;
-  RingBarriers<DecodeShape::kMaxStages> x_barriers[DecodeShape::kGroups];
-  RingBarriers<DecodeShape::kMaxStages> weight_barriers[DecodeShape::kGroups];
+  PipelineBarriers<DecodeShape::kMaxStages> x_barriers[DecodeShape::kGroups];
+  PipelineBarriers<DecodeShape::kMaxStages> weight_barriers[DecodeShape::kGroups];
   RowParts row_parts;
 };
 static_assert(sizeof(Control) <= DecodeShape::kControlBytes);
@@ -42,12 +42,12 @@ class DecodeCta {
   FREENORM_DEVICE void run() const {
     const bool is_producer = !is_consumer() && slice_.group < DecodeShape::kGroups;
     if (is_producer) {
-      in_one_lane([&] { prepare(); });
+      elect_one([&] { prepare(); });
     }
     // Guards the use of the barriers, one of which other CTAs arrive at if x is measured first.
-    params_.measures_first ? meet_cluster() : __syncthreads();
+    params_.measures_first ? sync_cluster() : __syncthreads();
     if (is_producer) {
-      in_one_lane([&] { warm_weights(); });
+      elect_one([&] { warm_weights(); });
     }
     cudaGridDependencySynchronize();
     cudaTriggerProgrammaticLaunchCompletion();
@@ -55,10 +55,10 @@ class DecodeCta {
     if (is_consumer()) {
       consume();
     } else {
-      is_producer ? in_one_lane([&] { produce(); }) : load_terms();
-      meet_cluster();  // With the consumers, once they have their partial products.
+      is_producer ? elect_one([&] { produce(); }) : load_terms();
+      sync_cluster();  // With the consumers, once they have their partial products.
     }
-    meet_cluster();  // No CTA may exit while another still reads its shared memory.
+    sync_cluster();  // No CTA may exit while another still reads its shared memory.
   }
 
  private:
@@ -81,19 +81,19 @@ class DecodeCta {
   // Safe whatever that kernel writes, as L2 is coherent.
   FREENORM_DEVICE void warm_weights() const {
     if (slice_.group < slice_.blocks) {
-      for_each_weight_box(slice_.group, [&](Corner corner, int) {
-        prefetch_box_to_l2(params_.weights[tile_.linear], corner);
+      for_each_weight_box(slice_.group, [&](TileCoord coord, int) {
+        tma_prefetch(params_.weights[tile_.linear], coord);
       });
     }
   }
 
   // If x passes twice, the weights fill their ring during its first pass.
   FREENORM_DEVICE void produce() const {
-    StageRing x_stages = x_ring();
-    StageRing weight_stages = weight_ring();
+    Pipeline x_stages = x_pipeline();
+    Pipeline weight_stages = weight_pipeline();
     const auto load_x = [&](int block) {
-      const Stage stage = x_stages.acquire(shape_.x_box_bytes());
-      load_box(params_.x, {0, slice_.column_of(block)}, stage.data, *stage.full);
+      const Stage stage = x_stages.producer_acquire(shape_.x_box_bytes());
+      tma_load(params_.x, {0, slice_.column_of(block)}, stage.data, *stage.full);
     };
     const int early_blocks = params_.measures_first ? shape_.stages * DecodeShape::kGroups : 0;
     if (params_.measures_first) {
@@ -112,22 +112,22 @@ class DecodeCta {
     });
   }
 
-  FREENORM_DEVICE void load_weights(int block, StageRing& stages) const {
-    const Stage stage = stages.acquire(shape_.weight_box_bytes());
-    for_each_weight_box(block, [&](Corner corner, int offset) {
-      load_box(params_.weights[tile_.linear], corner, stage.data + offset, *stage.full, kReadOnce);
+  FREENORM_DEVICE void load_weights(int block, Pipeline& stages) const {
+    const Stage stage = stages.producer_acquire(shape_.weight_box_bytes());
+    for_each_weight_box(block, [&](TileCoord coord, int offset) {
+      tma_load(params_.weights[tile_.linear], coord, stage.data + offset, *stage.full, kEvictFirst);
     });
   }
 
-  // Calls `function(corner, offset in the stage)`.
+  // Calls `function(coord, offset in the stage)`.
   template <class Function>
   FREENORM_DEVICE void for_each_weight_box(int block, Function function) const {
     if (!params_.weight_transposed) {
-      return function(Corner{first_column(), slice_.column_of(block)}, 0);
+      return function(TileCoord{first_column(), slice_.column_of(block)}, 0);
     }
 #pragma unroll
     for (int column = 0; column < kColumns; column += kBoxEdge) {
-      function(Corner{slice_.column_of(block), first_column() + column}, column * kLineBytes);
+      function(TileCoord{slice_.column_of(block), first_column() + column}, column * kLineBytes);
     }
   }
 
@@ -143,7 +143,7 @@ class DecodeCta {
   FREENORM_DEVICE void consume() const {
     RegisterNorm<Element> norm(params_, slice_, control_.row_parts,
                                operands_ + shape_.affine_offset(), warp_);
-    StageRing x_stages = x_ring();
+    Pipeline x_stages = x_pipeline();
     const Matrix output = params_.outputs[tile_.linear];
     const Matrix preactivation = params_.preactivations[tile_.linear];
     norm.load_affine();
@@ -151,17 +151,17 @@ class DecodeCta {
       norm.measure([&](auto function) { x_stages.use(function); });
       norm.merge_slices();
     } else {
-      meet_consumers();  // Guards the affine.
+      sync_consumers();  // Guards the affine.
     }
 
     Accumulator<kColumns> product = multiply(norm, x_stages);
     const PerRow<float> squares = norm.squares();
     const SplitSum sum(shape_, operands_, warp_);
-    meet_consumers();  // Guards overwriting the operands.
+    sync_consumers();  // Guards overwriting the operands.
     sum.publish(product, squares);
-    meet_consumers();  // Guards the warpgroups' parts.
+    sync_consumers();  // Guards the warpgroups' parts.
     sum.add_within_cta();
-    meet_cluster();  // Guards the CTAs' parts, and the column terms.
+    sync_cluster();  // Guards the CTAs' parts, and the column terms.
     sum.for_each_total(rank_, [&](PartialStrip total, int first_group) {
       norm.complete(total.product, first_group, total.squares, control_.sum);
       finish(total.product, first_group, output, preactivation);
@@ -169,16 +169,16 @@ class DecodeCta {
   }
 
   FREENORM_DEVICE Accumulator<kColumns> multiply(RegisterNorm<Element>& norm,
-                                                 StageRing& x_stages) const {
-    StageRing weight_stages = weight_ring();
+                                                 Pipeline& x_stages) const {
+    Pipeline weight_stages = weight_pipeline();
     Accumulator<kColumns> product{};
     PackedPanel x{};
     slice_.for_each_block([&](int block) {
       x_stages.use([&](std::byte* box) { norm.apply(box, block, x); });
       weight_stages.use([&](const std::byte* box) {
-        start_multiply<Element>(product, x, BoxDescriptor(box), params_.weight_transposed, true,
-                                BackToBack{});
-        wait_for_multiplies(product);
+        wgmma_async<Element>(product, x, BoxDescriptor(box), params_.weight_transposed, true,
+                             BackToBack{});
+        wgmma_wait(product);
       });
     });
     return product;
@@ -209,19 +209,19 @@ class DecodeCta {
     });
   }
 
-  [[nodiscard]] FREENORM_DEVICE StageRing
-  ring(int offset, int box_bytes, RingBarriers<DecodeShape::kMaxStages>* barriers) const {
+  [[nodiscard]] FREENORM_DEVICE Pipeline
+  pipeline(int offset, int box_bytes, PipelineBarriers<DecodeShape::kMaxStages>* barriers) const {
     return {
         {operands_ + offset + slice_.group * shape_.stages * box_bytes, shape_.stages, box_bytes},
         barriers[slice_.group],
         Sharers::only_this_cta()};
   }
 
-  [[nodiscard]] FREENORM_DEVICE StageRing x_ring() const {
-    return ring(shape_.x_offset(), shape_.x_box_bytes(), control_.x_barriers);
+  [[nodiscard]] FREENORM_DEVICE Pipeline x_pipeline() const {
+    return pipeline(shape_.x_offset(), shape_.x_box_bytes(), control_.x_barriers);
   }
-  [[nodiscard]] FREENORM_DEVICE StageRing weight_ring() const {
-    return ring(0, shape_.weight_box_bytes(), control_.weight_barriers);
+  [[nodiscard]] FREENORM_DEVICE Pipeline weight_pipeline() const {
+    return pipeline(0, shape_.weight_box_bytes(), control_.weight_barriers);
   }
   [[nodiscard]] FREENORM_DEVICE int first_column() const {
     return tile_.column_tile * shape_.columns;

@@ -90,7 +90,7 @@ class RegisterNorm {
     if (writes && slice_.group > 0) {
       parts_.of_group[slice_.group - 1][own_row()] = own;
     }
-    meet_consumers();  // Guards the warpgroups' parts, and the affine.
+    sync_consumers();  // Guards the warpgroups' parts, and the affine.
     if (writes && slice_.group == 0) {
       Moments total = own;
       for (const auto& parts : parts_.of_group) {

@@ -29,7 +29,7 @@ struct Slice {
 };
 
 // All consumers arrive and wait.
-FREENORM_DEVICE void meet_consumers() {
+FREENORM_DEVICE void sync_consumers() {
   cutlass::arch::NamedBarrier::sync(DecodeShape::kConsumerWarps * kWarpSize, 0);
 }
 

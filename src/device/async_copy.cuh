@@ -11,7 +11,7 @@ namespace freenorm::detail {
 // Unless it `copies`, it writes zeros and reads nothing. Where a second copy takes the other half
 // of the same 32-byte sector, going `kThroughL1` spares L2 from sending it twice.
 template <bool kThroughL1>
-FREENORM_DEVICE void copy_or_clear(uint4& destination, const uint4* source, bool copies) {
+FREENORM_DEVICE void cp_async_zfill(uint4& destination, const uint4* source, bool copies) {
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(&destination));
   const int bytes = copies ? 16 : 0;
   if constexpr (kThroughL1) {
@@ -25,7 +25,7 @@ FREENORM_DEVICE void copy_or_clear(uint4& destination, const uint4* source, bool
   }
 }
 
-FREENORM_DEVICE void copy_or_clear(float& destination, const float* source, bool copies) {
+FREENORM_DEVICE void cp_async_zfill(float& destination, const float* source, bool copies) {
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(&destination));
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(source),
                "r"(copies ? 4 : 0)
@@ -37,11 +37,11 @@ FREENORM_DEVICE void prefetch_to_l1(const void* global) {
 }
 
 // Ends a group of copies, which may be empty.
-FREENORM_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+FREENORM_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the latest `kPending` groups.
 template <int kPending>
-FREENORM_DEVICE void wait_for_copies() {
+FREENORM_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 

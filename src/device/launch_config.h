@@ -10,8 +10,8 @@ namespace freenorm::detail {
 
 enum class LaunchMode : std::uint8_t {
   kInOrder,
-  kEarly,      // Before the previous kernel ends, so it must call cudaGridDependencySynchronize.
-  kAllAtOnce,  // Every block is resident, or the launch is refused.
+  kProgrammatic,  // Before the previous kernel ends, so it must call cudaGridDependencySynchronize.
+  kCooperative,   // Every block is resident, or the launch is refused.
 };
 
 // Clusters and an early start are new in Hopper.
@@ -37,10 +37,10 @@ class LaunchConfig {
       add(cudaLaunchAttributeClusterDimension,
           {.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1}});
     }
-    if (grid.mode == LaunchMode::kEarly) {
+    if (grid.mode == LaunchMode::kProgrammatic) {
       add(cudaLaunchAttributeProgrammaticStreamSerialization,
           {.programmaticStreamSerializationAllowed = 1});
-    } else if (grid.mode == LaunchMode::kAllAtOnce) {
+    } else if (grid.mode == LaunchMode::kCooperative) {
       add(cudaLaunchAttributeCooperative, {.cooperative = 1});
     }
   }

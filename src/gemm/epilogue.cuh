@@ -31,13 +31,13 @@ struct EpilogueDefaults {
 
   // Producer: fill stages of the epilogue's own, which follow each tile's through the ring.
   FREENORM_DEVICE void load(TilePlace) const {}
-  [[nodiscard]] FREENORM_DEVICE bool shares_ring() const { return false; }
+  [[nodiscard]] FREENORM_DEVICE bool shares_pipeline() const { return false; }
 
   // Helper warp: once for each tile.
   FREENORM_DEVICE void help(TilePlace, int /*blocks*/) const {}
   [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return false; }
 
-  // Consumers: each box of x. Must start its multiplication; see start_multiply.
+  // Consumers: each box of x. Must start its multiplication; see wgmma_async.
   template <class Multiply>
   FREENORM_DEVICE void observe(const std::byte* /*x*/, int /*block*/, Multiply multiply) const {
     multiply(BackToBack{});

@@ -16,7 +16,7 @@ template <TileShape kTile, class Epilogue>
 struct GemmStorage {
   alignas(kSwizzleBytes) std::byte stages[kTile.stages()][kTile.stage_bytes()];
   typename Epilogue::Storage epilogue;
-  RingBarriers<kTile.stages()> barriers;
+  PipelineBarriers<kTile.stages()> barriers;
 };
 
 // The producer's warpgroup passes on all but these, the fewest with which it does not spill. A lone
@@ -35,13 +35,13 @@ class GemmCta {
  public:
   FREENORM_DEVICE GemmCta(const GemmParams& params,
                           const typename Epilogue::Params& epilogue_params,
-                          GemmStorage<kTile, Epilogue>& storage, StageRing& ring)
+                          GemmStorage<kTile, Epilogue>& storage, Pipeline& pipeline)
       : params_(params),
         storage_(storage),
         warp_(uniform_warp_index()),
         work_(params.schedule.assignment(blockIdx.x)),
-        ring_(ring),
-        epilogue_(epilogue_params, storage.epilogue, ring, params.schedule, work_, warp_) {}
+        pipeline_(pipeline),
+        epilogue_(epilogue_params, storage.epilogue, pipeline, params.schedule, work_, warp_) {}
 
   FREENORM_DEVICE void run() {
     set_up();
@@ -55,7 +55,7 @@ class GemmCta {
         cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       }
       if (warp_ == kProducerWarp) {
-        in_one_lane([&] { produce(); });
+        elect_one([&] { produce(); });
       } else if (warp_ == kHelperWarp && epilogue_.needs_helper()) {
         help();
       }
@@ -103,15 +103,15 @@ class GemmCta {
     }
   }
 
-  [[nodiscard]] FREENORM_DEVICE Loader<kTile, Epilogue> loader(StageRing& ring) const {
-    return {params_, ring, keeps_column() && !epilogue_.shares_ring()};
+  [[nodiscard]] FREENORM_DEVICE Loader<kTile, Epilogue> loader(Pipeline& pipeline) const {
+    return {params_, pipeline, keeps_column() && !epilogue_.shares_pipeline()};
   }
 
   FREENORM_DEVICE void set_up() {
     if (is_consumer()) {
       epilogue_.prepare();
     } else if (warp_ == kProducerWarp) {
-      in_one_lane([&] {
+      elect_one([&] {
         cute::prefetch_tma_descriptor(&params_.x[0]);
         cute::prefetch_tma_descriptor(&params_.weights[place(work_.first).linear]);
         storage_.barriers.initialize(kTile.consumer_warps(), params_.schedule.cluster_size);
@@ -122,7 +122,7 @@ class GemmCta {
     in_cluster() ? cute::cluster_sync() : __syncthreads();
 
     if (warp_ == kHelperWarp) {
-      in_one_lane([&] { warm_x(); });
+      elect_one([&] { warm_x(); });
     }
     // Up to here, a launch that is not cooperative may overlap the kernel before it in the stream.
     cudaGridDependencySynchronize();
@@ -131,9 +131,10 @@ class GemmCta {
     if (is_consumer()) {
       epilogue_.start();
     } else if (warp_ == kProducerWarp) {
-      in_one_lane([&] {
-        StageRing ring = ring_;  // A copy, so that the compiler knows ring_ to be uniform.
-        loader(ring).load(0, place(work_.first), 0, early_blocks());
+      elect_one([&] {
+        Pipeline pipeline =
+            pipeline_;  // A copy, so that the compiler knows pipeline_ to be uniform.
+        loader(pipeline).load(0, place(work_.first), 0, early_blocks());
       });
     }
     // All threads meet, while those loads are in flight. Guards reading what the epilogue set up.
@@ -146,15 +147,14 @@ class GemmCta {
     for (int block = 0; block < params_.warm_blocks; ++block) {
       const int row_tile = work_.at({block / params_.blocks, 0}).row;
       if (row_tile < params_.schedule.row_tiles) {
-        prefetch_box_to_l2(params_.x[0],
-                           {row_tile * kTile.rows, block % params_.blocks * kBlockDepth});
+        tma_prefetch(params_.x[0], {row_tile * kTile.rows, block % params_.blocks * kBlockDepth});
       }
     }
   }
 
   FREENORM_DEVICE void produce() {
-    const Loader<kTile, Epilogue> operands = loader(ring_);
-    ring_.skip(early_blocks());
+    const Loader<kTile, Epilogue> operands = loader(pipeline_);
+    pipeline_.skip(early_blocks());
     for_each_tile([&](int index, TilePlace tile) {
       operands.load(index, tile, index == 0 ? early_blocks() : 0, params_.blocks);
       epilogue_.load(tile);
@@ -166,7 +166,7 @@ class GemmCta {
   }
 
   FREENORM_DEVICE void consume() {
-    Mainloop<kTile, Element, Epilogue> mainloop(params_, ring_, epilogue_, warp_);
+    Mainloop<kTile, Element, Epilogue> mainloop(params_, pipeline_, epilogue_, warp_);
     const StepPacing& pacing = params_.pacing.groups[warp_ / kWarpsPerGroup % 2];
     mainloop.begin();
     for_each_tile([&](int index, TilePlace tile) FREENORM_INLINE_LAMBDA {
@@ -177,14 +177,14 @@ class GemmCta {
       epilogue_.store_held([&](int step) { mainloop.advance_to(pacing.due(step)); });
     });
     cute::warpgroup_wait<0>();  // Nothing is in flight, but ptxas cannot see that.
-    wait_for_stores();
+    tma_store_wait();
   }
 
   const GemmParams& params_;
   GemmStorage<kTile, Epilogue>& storage_;
   int warp_;
   Assignment work_;
-  StageRing& ring_;
+  Pipeline& pipeline_;
   Epilogue epilogue_;
 };
 
@@ -198,9 +198,9 @@ __global__ __launch_bounds__((TileShape{kRows, kColumns}.threads()), 1) void gem
   using Epilogue = EpilogueFor<kTile, Element>;
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<GemmStorage<kTile, Epilogue>*>(shared_memory);
-  StageRing ring({storage.stages, kTile.stages(), kTile.stage_bytes()}, storage.barriers,
-                 {0, params.schedule.cluster_size});
-  GemmCta<kTile, Element, Epilogue>(params, epilogue_params, storage, ring).run();
+  Pipeline pipeline({storage.stages, kTile.stages(), kTile.stage_bytes()}, storage.barriers,
+                    {0, params.schedule.cluster_size});
+  GemmCta<kTile, Element, Epilogue>(params, epilogue_params, storage, pipeline).run();
 }
 
 // Instantiates the kernel for every one of kTiles, and returns the instance for `tile`.

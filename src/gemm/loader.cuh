@@ -26,14 +26,14 @@ class OperandShare {
         first_line_(split.is_shared ? rank * split.lines : 0),
         receivers_(split.is_shared ? (1U << cluster_size) - 1 : 0) {}
 
-  FREENORM_DEVICE void load(const CUtensorMap& map, Corner corner, std::byte* destination,
+  FREENORM_DEVICE void load(const CUtensorMap& map, TileCoord coord, std::byte* destination,
                             Barrier& landed) const {
-    corner.row += first_line_;
+    coord.row += first_line_;
     destination += first_line_ * kLineBytes;
     if (receivers_ == 0) {
-      load_box(map, corner, destination, landed);
+      tma_load(map, coord, destination, landed);
     } else if (takes_part_) {
-      multicast_box(map, corner, destination, landed, receivers_);
+      tma_load_multicast(map, coord, destination, landed, receivers_);
     }
   }
 
@@ -47,14 +47,14 @@ class OperandShare {
 template <TileShape kTile, class Epilogue>
 class Loader {
  public:
-  // `meets_same_weights` says that the ring carries nothing but the operands of one column of
+  // `has_one_weight_column` says that the ring carries nothing but the operands of one column of
   // tiles.
-  FREENORM_DEVICE Loader(const GemmParams& params, StageRing& ring, bool meets_same_weights)
+  FREENORM_DEVICE Loader(const GemmParams& params, Pipeline& pipeline, bool has_one_weight_column)
       : params_(params),
-        ring_(ring),
+        pipeline_(pipeline),
         x_(params.x_split, cute::block_rank_in_cluster(), params.schedule.cluster_size),
         weights_(params.weight_split, cute::block_rank_in_cluster(), params.schedule.cluster_size),
-        weights_stay_(meets_same_weights && kTile.stages() % params.blocks == 0) {}
+        weights_stay_(has_one_weight_column && kTile.stages() % params.blocks == 0) {}
 
   [[nodiscard]] static FREENORM_DEVICE bool pairs_linears(const GemmParams& params) {
     return kMayPair && params.pairs_linears;
@@ -91,7 +91,7 @@ class Loader {
     const auto load_blocks = [&](int bytes, auto load_weights) {
 #pragma unroll 1
       for (int depth = first * kBlockDepth; depth < end * kBlockDepth; depth += kBlockDepth) {
-        const Stage stage = ring_.acquire(bytes);
+        const Stage stage = pipeline_.producer_acquire(bytes);
         x_.load(x, {tile.row, depth}, stage.data, *stage.full);
         load_weights(depth, stage.data + kXBytes, *stage.full);
       }
@@ -117,7 +117,7 @@ class Loader {
   }
 
   const GemmParams& params_;
-  StageRing& ring_;
+  Pipeline& pipeline_;
   OperandShare x_;
   OperandShare weights_;
   // When a lap of the ring is a whole number of tiles, a stage always meets the same block of the

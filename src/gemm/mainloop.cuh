@@ -11,13 +11,14 @@ namespace freenorm::detail {
 template <TileShape kTile, class Element, class Observer>
 class Mainloop {
  public:
-  FREENORM_DEVICE Mainloop(const GemmParams& params, StageRing& ring, Observer& observer, int warp)
+  FREENORM_DEVICE Mainloop(const GemmParams& params, Pipeline& pipeline, Observer& observer,
+                           int warp)
       : params_(params),
-        ring_(ring),
+        pipeline_(pipeline),
         observer_(observer),
         group_(warp / kWarpsPerGroup),
-        x_(ring.data(0) + group_ * kBoxBytes),
-        weights_(ring.data(0) + kTile.x_boxes() * kBoxBytes) {}
+        x_(pipeline.data(0) + group_ * kBoxBytes),
+        weights_(pipeline.data(0) + kTile.x_boxes() * kBoxBytes) {}
 
   // Starts a tile's first block.
   FREENORM_DEVICE void begin() {
@@ -39,8 +40,8 @@ class Mainloop {
     start_remaining_blocks();
     retire_older_block();
     observer_.conclude();
-    wait_for_multiplies(tile_);
-    ring_.release(ring_.latest());
+    wgmma_wait(tile_);
+    pipeline_.consumer_release(pipeline_.latest());
     return tile_;
   }
 
@@ -61,22 +62,22 @@ class Mainloop {
   }
 
   FREENORM_DEVICE void start_block(int block) {
-    older_stage_ = ring_.latest();
-    const std::byte* stage = ring_.take();
-    const int offset = ring_.latest() * kTile.stage_bytes();
-    observer_.observe(stage + group_ * kBoxBytes, block, [&](auto run_steps) {
-      start_multiply<Element>(tile_, x_ + offset, weights_ + offset, params_.weight_transposed,
-                              block > 0, run_steps);
+    older_stage_ = pipeline_.latest();
+    const std::byte* stage = pipeline_.consumer_wait();
+    const int offset = pipeline_.latest() * kTile.stage_bytes();
+    observer_.observe(stage + group_ * kBoxBytes, block, [&](auto run_mmas) {
+      wgmma_async<Element>(tile_, x_ + offset, weights_ + offset, params_.weight_transposed,
+                           block > 0, run_mmas);
     });
   }
 
   FREENORM_DEVICE void retire_older_block() {
-    wait_for_earlier_multiplies();
-    ring_.release(older_stage_, started_ > 1);
+    wgmma_wait_for_earlier();
+    pipeline_.consumer_release(older_stage_, started_ > 1);
   }
 
   const GemmParams& params_;
-  StageRing& ring_;
+  Pipeline& pipeline_;
   Observer& observer_;
   int group_;
   BoxDescriptor x_;  // This and the next are for stage 0.

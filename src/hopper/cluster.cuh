@@ -20,7 +20,7 @@ FREENORM_DEVICE void acquire_from_cluster() {
 }
 
 // For every thread of the cluster.
-FREENORM_DEVICE void meet_cluster() {
+FREENORM_DEVICE void sync_cluster() {
   release_to_cluster();
   cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
   cuda::ptx::barrier_cluster_wait();

@@ -11,7 +11,7 @@
 namespace freenorm::detail {
 
 template <int kMaxStages>
-struct RingBarriers {
+struct PipelineBarriers {
   // The producer arrives and the copy engine counts bytes; consumers wait. Guards reading a stage.
   Barrier full[kMaxStages];
   // Each consumer warp of every sharer arrives; the producer waits. Guards overwriting the stage in
@@ -26,7 +26,7 @@ struct RingBarriers {
   }
 };
 
-struct RingBuffers {
+struct PipelineBuffers {
   void* data;
   int stages;
   int stage_bytes;
@@ -49,15 +49,15 @@ struct Stage {
 
 // One side's position in the ring. Both sides, in every sharer, must pass through the same sequence
 // of stages.
-class StageRing {
+class Pipeline {
  public:
   template <int kMaxStages>
-  FREENORM_DEVICE StageRing(RingBuffers buffers, RingBarriers<kMaxStages>& barriers,
-                            Sharers sharers)
+  FREENORM_DEVICE Pipeline(PipelineBuffers buffers, PipelineBarriers<kMaxStages>& barriers,
+                           Sharers sharers)
       : buffers_(buffers), full_(barriers.full), empty_(barriers.empty), sharers_(sharers) {}
 
   // For the producer: the next stage, once empty. It becomes full when `bytes` have landed.
-  FREENORM_DEVICE Stage acquire(std::uint32_t bytes) {
+  FREENORM_DEVICE Stage producer_acquire(std::uint32_t bytes) {
     advance_to_empty();
     full_[latest_].arrive_and_expect_tx(bytes);
     return {data(latest_), &full_[latest_]};
@@ -68,7 +68,7 @@ class StageRing {
   template <class Start>
   FREENORM_DEVICE void produce(std::uint32_t bytes, Start start) {
     advance_to_empty();
-    in_one_lane([&] {
+    elect_one([&] {
       start(Stage{data(latest_), &full_[latest_]});
       full_[latest_].arrive_and_expect_tx(bytes);
     });
@@ -81,18 +81,18 @@ class StageRing {
     advance_to_empty();
     write(data(latest_));
     __syncwarp();
-    in_one_lane([&] { full_[latest_].arrive(); });
+    elect_one([&] { full_[latest_].arrive(); });
   }
 
   // For a consumer warp: the next stage, once full.
-  FREENORM_DEVICE std::byte* take() {
+  FREENORM_DEVICE std::byte* consumer_wait() {
     advance();
-    wait("a full stage", full_[latest_], lap_parity_);
+    wait("a full stage", full_[latest_], phase_);
     return data(latest_);
   }
 
   // For a consumer warp, once it has finished reading the stage. Lane i tells sharer i.
-  FREENORM_DEVICE void release(int stage, bool predicate = true) const {
+  FREENORM_DEVICE void consumer_release(int stage, bool predicate = true) const {
     empty_[stage].arrive(sharers_.first_rank + lane_index(),
                          predicate && lane_index() < sharers_.count);
   }
@@ -100,16 +100,16 @@ class StageRing {
   // For a consumer warp: passes the next stage to `function`, which must finish reading it.
   template <class Function>
   FREENORM_DEVICE void use(Function function) {
-    function(take());
+    function(consumer_wait());
     __syncwarp();
-    release(latest_);
+    consumer_release(latest_);
   }
 
   // Moves past stages that someone else deals with: at least one.
   FREENORM_DEVICE void skip(int stages) {
     const auto position = static_cast<unsigned>(latest_ + stages);
     latest_ = position % buffers_.stages;
-    lap_parity_ ^= position / buffers_.stages % 2;
+    phase_ ^= position / buffers_.stages % 2;
   }
 
   // The stage that was last acquired, taken or skipped.
@@ -123,21 +123,21 @@ class StageRing {
   FREENORM_DEVICE void advance() {
     if (++latest_ == buffers_.stages) {
       latest_ = 0;
-      lap_parity_ ^= 1;
+      phase_ ^= 1;
     }
   }
 
   FREENORM_DEVICE void advance_to_empty() {
     advance();
-    wait("an empty stage", empty_[latest_], lap_parity_ ^ 1);
+    wait("an empty stage", empty_[latest_], phase_ ^ 1);
   }
 
-  RingBuffers buffers_;
+  PipelineBuffers buffers_;
   Barrier* full_;
   Barrier* empty_;
   Sharers sharers_;
   int latest_ = -1;
-  std::uint32_t lap_parity_ = 0;
+  std::uint32_t phase_ = 0;
 };
 
 }  // namespace freenorm::detail

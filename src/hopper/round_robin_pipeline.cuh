@@ -12,8 +12,8 @@
 namespace freenorm::detail {
 
 template <std::uint32_t kStages, std::uint32_t kMaxStride>
-class DealtRing {
-  using Turn = Turns<kStages, kMaxStride>;
+class RoundRobinPipeline {
+  using State = PipelineState<kStages, kMaxStride>;
 
  public:
   FREENORM_DEVICE void initialize(int consumer_warps, int producer_warps = 1) {
@@ -25,52 +25,54 @@ class DealtRing {
     }
   }
 
-  static FREENORM_DEVICE std::uint32_t stage_of(std::uint32_t turn) { return Turn::stage_of(turn); }
+  static FREENORM_DEVICE std::uint32_t stage_of(std::uint32_t count) {
+    return State::stage_of(count);
+  }
 
   // For a whole warp, which goes through every turn in order. Once the stage is empty, one lane
   // calls `start(barrier)`. It is full when `bytes` have landed, and whatever else that writes.
   template <class Start>
-  FREENORM_DEVICE void produce(std::uint32_t turn, std::uint32_t bytes, Start start) {
-    wait_until_empty(turn);
-    in_one_lane([&] {
-      start(full_[Turn::signal_of(turn)]);
-      full_[Turn::signal_of(turn)].arrive_and_expect_tx(bytes);
+  FREENORM_DEVICE void produce(std::uint32_t count, std::uint32_t bytes, Start start) {
+    producer_acquire(count);
+    elect_one([&] {
+      start(full_[State::full_barrier_of(count)]);
+      full_[State::full_barrier_of(count)].arrive_and_expect_tx(bytes);
     });
   }
 
   // With these two, each producer warp can write its part of a stage itself.
-  FREENORM_DEVICE void wait_until_empty(std::uint32_t turn) const {
-    wait("an empty stage", empty_[stage_of(turn)], Turn::empty_parity(turn));
+  FREENORM_DEVICE void producer_acquire(std::uint32_t count) const {
+    wait("an empty stage", empty_[stage_of(count)], State::empty_phase(count));
   }
 
-  FREENORM_DEVICE void publish(std::uint32_t turn) {
+  FREENORM_DEVICE void producer_commit(std::uint32_t count) {
     if (lane_index() == 0) {
-      full_[Turn::signal_of(turn)].arrive();
+      full_[State::full_barrier_of(count)].arrive();
     }
   }
 
   // Within `start`: releases the stage for warps that will not take it.
-  FREENORM_DEVICE void release_for(int warps, std::uint32_t turn) {
+  FREENORM_DEVICE void release_for(int warps, std::uint32_t count) {
 #pragma unroll 1
     for (int warp = 0; warp < warps; ++warp) {
-      empty_[stage_of(turn)].arrive();
+      empty_[stage_of(count)].arrive();
     }
   }
 
-  FREENORM_DEVICE void wait_until_full(std::uint32_t turn) const {
-    wait("a full stage", full_[Turn::signal_of(turn)], Turn::full_parity(turn));
+  FREENORM_DEVICE void consumer_wait(std::uint32_t count) const {
+    wait("a full stage", full_[State::full_barrier_of(count)], State::full_phase(count));
   }
 
   // For a consumer warp, once it has finished reading the stage.
-  FREENORM_DEVICE void release(std::uint32_t turn, bool predicate = true) {
+  FREENORM_DEVICE void consumer_release(std::uint32_t count, bool predicate = true) {
     if (predicate && lane_index() == 0) {
-      empty_[stage_of(turn)].arrive();
+      empty_[stage_of(count)].arrive();
     }
   }
 
  private:
   // Producers arrive and the copy engine counts bytes; consumers wait. Guards reading a stage.
-  Barrier full_[Turn::kSignals];
+  Barrier full_[State::kFullBarriers];
   // Each consumer warp of the turn arrives; producers wait. Guards overwriting the stage.
   Barrier empty_[kStages];
 };

@@ -25,7 +25,7 @@ FREENORM_DEVICE int uniform_warp_index() {
 
 // For a whole warp: calls `function` in one lane, the same one every time.
 template <class Function>
-FREENORM_DEVICE void in_one_lane(Function function) {
+FREENORM_DEVICE void elect_one(Function function) {
   if (cute::elect_one_sync() != 0) {
     function();
   }

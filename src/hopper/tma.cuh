@@ -13,13 +13,13 @@
 namespace freenorm::detail {
 
 // A box's first element. Columns are the contiguous dimension.
-struct Corner {
+struct TileCoord {
   int row;
   int column;
 };
 
 // The same in a tensor of [batch, tokens, heads, head size], whose boxes lie within one head.
-struct HeadCorner {
+struct HeadCoord {
   int entry;
   int head;
   int row;
@@ -29,75 +29,75 @@ struct HeadCorner {
 inline constexpr auto kNoCacheHint =
     static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
-inline constexpr auto kReadOnce = static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
+inline constexpr auto kEvictFirst =
+    static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
-FREENORM_DEVICE void load_box(const CUtensorMap& map, Corner corner, void* destination,
+FREENORM_DEVICE void tma_load(const CUtensorMap& map, TileCoord coord, void* destination,
                               Barrier& landed, std::uint64_t cache_hint = kNoCacheHint) {
   cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<std::uint64_t*>(&landed), cache_hint,
-                               destination, corner.column, corner.row);
+                               destination, coord.column, coord.row);
 }
 
-FREENORM_DEVICE void load_head_box(const CUtensorMap& map, HeadCorner corner, void* destination,
+FREENORM_DEVICE void tma_load_head(const CUtensorMap& map, HeadCoord coord, void* destination,
                                    Barrier& landed) {
   cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<std::uint64_t*>(&landed), kNoCacheHint,
-                               destination, corner.column, corner.row, corner.head, corner.entry);
+                               destination, coord.column, coord.row, coord.head, coord.entry);
 }
 
 // Writes the box, and counts its bytes, at the same addresses in each CTA of the cluster whose bit
 // is set in `receivers`.
-FREENORM_DEVICE void multicast_box(const CUtensorMap& map, Corner corner, void* destination,
-                                   Barrier& landed, std::uint16_t receivers) {
+FREENORM_DEVICE void tma_load_multicast(const CUtensorMap& map, TileCoord coord, void* destination,
+                                        Barrier& landed, std::uint16_t receivers) {
   cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, reinterpret_cast<std::uint64_t*>(&landed), receivers,
-                                         kNoCacheHint, destination, corner.column, corner.row);
+                                         kNoCacheHint, destination, coord.column, coord.row);
 }
 
-FREENORM_DEVICE void prefetch_box_to_l2(const CUtensorMap& map, Corner corner) {
-  cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&map, corner.column, corner.row);
+FREENORM_DEVICE void tma_prefetch(const CUtensorMap& map, TileCoord coord) {
+  cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&map, coord.column, coord.row);
 }
 
-FREENORM_DEVICE void prefetch_head_box_to_l2(const CUtensorMap& map, HeadCorner corner) {
-  cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, corner.column, corner.row, corner.head,
-                                         corner.entry);
+FREENORM_DEVICE void tma_prefetch_head(const CUtensorMap& map, HeadCoord coord) {
+  cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, coord.column, coord.row, coord.head, coord.entry);
 }
 
-FREENORM_DEVICE void prefetch_interleaved_box_to_l2(const CUtensorMap& map, Corner corner) {
-  cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, corner.column, 0, corner.row, 0);
+FREENORM_DEVICE void tma_prefetch_interleaved(const CUtensorMap& map, TileCoord coord) {
+  cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, coord.column, 0, coord.row, 0);
 }
 
-// Only within issue_stores.
-FREENORM_DEVICE void store_box(const CUtensorMap& map, Corner corner, const void* source) {
-  cute::SM90_TMA_STORE_2D::copy(&map, source, corner.column, corner.row);
+// Only within issue_tma_stores.
+FREENORM_DEVICE void tma_store(const CUtensorMap& map, TileCoord coord, const void* source) {
+  cute::SM90_TMA_STORE_2D::copy(&map, source, coord.column, coord.row);
 }
 
 // Likewise, for an interleaved map. It adds each element atomically.
-FREENORM_DEVICE void add_box(const CUtensorMap& map, Corner corner, const void* source) {
-  cute::SM90_TMA_REDUCE_ADD_4D::copy(&map, source, corner.column, 0, corner.row, 0);
+FREENORM_DEVICE void tma_reduce_add(const CUtensorMap& map, TileCoord coord, const void* source) {
+  cute::SM90_TMA_REDUCE_ADD_4D::copy(&map, source, coord.column, 0, coord.row, 0);
 }
 
 // For a whole warp: orders its reads and writes of shared memory before later copies. It takes
 // about 150 cycles, so cover as much with one call as possible.
-FREENORM_DEVICE void hand_to_copy_engine() {
+FREENORM_DEVICE void tma_store_fence() {
   cute::tma_store_fence();
   __syncwarp();
 }
 
 // For a whole warp: has one lane call `issue`.
 template <class Issue>
-FREENORM_DEVICE void issue_stores(Issue issue) {
-  in_one_lane([&] {
+FREENORM_DEVICE void issue_tma_stores(Issue issue) {
+  elect_one([&] {
     issue();
     cute::tma_store_arrive();
   });
 }
 
 // For a whole warp: waits until the sources of all its stores may be overwritten.
-FREENORM_DEVICE void wait_for_stores() {
+FREENORM_DEVICE void tma_store_wait() {
   cute::tma_store_wait<0>();
   __syncwarp();
 }
 
 // The same, until they have also been written.
-FREENORM_DEVICE void wait_until_stored() {
+FREENORM_DEVICE void tma_store_wait_written() {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   __syncwarp();
 }

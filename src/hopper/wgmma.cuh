@@ -15,7 +15,7 @@ namespace freenorm::detail {
 // Which dimension of an operand runs along a box's lines.
 using Major = cute::SM90::GMMA::Major;
 
-inline constexpr int kWgmmaDepth = 16;
+inline constexpr int kWgmmaK = 16;
 
 // Tells the tensor cores where consecutive boxes start. Moving it on costs one 32-bit addition.
 class BoxDescriptor {
@@ -29,11 +29,11 @@ class BoxDescriptor {
     return moved;
   }
 
-  // The bits for depths from `kWgmmaDepth * step` on.
+  // The bits for depths from `kWgmmaK * mma` on.
   template <Major kMajor>
-  [[nodiscard]] FREENORM_DEVICE std::uint64_t at_step(int step) const {
-    constexpr int kStepBytes = kWgmmaDepth * (kMajor == Major::K ? 2 : kLineBytes);
-    return kSwizzle128 | kPeriodPitch | (*this + step * kStepBytes).low_;
+  [[nodiscard]] FREENORM_DEVICE std::uint64_t at_mma(int mma) const {
+    constexpr int kMmaBytes = kWgmmaK * (kMajor == Major::K ? 2 : kLineBytes);
+    return kSwizzle128 | kPeriodPitch | (*this + mma * kMmaBytes).low_;
   }
 
  private:
@@ -51,16 +51,16 @@ class WgmmaInstruction {
  public:
   // `a` is a box in shared memory, or a warp's rows of one in registers.
   template <class A>
-  static FREENORM_DEVICE void issue(const A& a, BoxDescriptor b, int step,
+  static FREENORM_DEVICE void issue(const A& a, BoxDescriptor b, int mma,
                                     Accumulator<kColumns>& tile, bool accumulate) {
     constexpr std::make_index_sequence<kColumns / 2> kRegisters;
     if constexpr (std::is_same_v<A, BoxDescriptor>) {
-      call<FromShared>(tile, accumulate, kRegisters, a.template at_step<kMajorA>(step),
-                       b.at_step<kMajorB>(step));
+      call<FromShared>(tile, accumulate, kRegisters, a.template at_mma<kMajorA>(mma),
+                       b.at_mma<kMajorB>(mma));
     } else {
-      const auto* strip = &a.pairs[step * Strip::kGroups];
+      const auto* strip = &a.pairs[mma * Strip::kGroups];
       call<FromRegisters>(tile, accumulate, kRegisters, strip[0][0], strip[0][1], strip[1][0],
-                          strip[1][1], b.at_step<kMajorB>(step));
+                          strip[1][1], b.at_mma<kMajorB>(mma));
     }
   }
 
@@ -95,14 +95,14 @@ class WgmmaInstruction {
   }
 };
 
-inline constexpr int kWgmmaSteps = kBoxEdge / kWgmmaDepth;
+inline constexpr int kMmasPerKBlock = kBoxEdge / kWgmmaK;
 
 struct BackToBack {
   template <class Issue>
   FREENORM_DEVICE void operator()(Issue issue) const {
 #pragma unroll
-    for (int step = 0; step < kWgmmaSteps; ++step) {
-      issue(step);
+    for (int mma = 0; mma < kMmasPerKBlock; ++mma) {
+      issue(mma);
     }
   }
 };
@@ -110,19 +110,19 @@ struct BackToBack {
 // For a whole warpgroup: starts `tile (+)= a @ b.T` as one batch, for one K-major box of a and
 // `kColumns / kBoxEdge` boxes of b, which are K-major unless `b_transposed`.
 //
-// `run_steps(issue)` calls `issue(step)` for each of kWgmmaSteps. A warp stalls in each until the
+// `run_mmas(issue)` calls `issue(mma)` for each of kMmasPerKBlock. A warp stalls in each until the
 // tensor cores have room, so work between the steps costs less than work after the last.
-template <class Element, int kColumns, class A, class RunSteps>
-FREENORM_DEVICE void start_multiply(Accumulator<kColumns>& tile, const A& a, BoxDescriptor b,
-                                    bool b_transposed, bool accumulate, RunSteps run_steps) {
+template <class Element, int kColumns, class A, class RunMmas>
+FREENORM_DEVICE void wgmma_async(Accumulator<kColumns>& tile, const A& a, BoxDescriptor b,
+                                 bool b_transposed, bool accumulate, RunMmas run_mmas) {
   const auto start = [&]<Major kMajorB>() {
-    run_steps([&](int step) {
+    run_mmas([&](int mma) {
       // Only the first needs it, but it also keeps ptxas from moving other work out of its step.
-      if (step == 0 || !std::is_same_v<RunSteps, BackToBack>) {
+      if (mma == 0 || !std::is_same_v<RunMmas, BackToBack>) {
         cute::warpgroup_arrive();
       }
-      WgmmaInstruction<Element, kColumns, kMajorB>::issue(a, b, step, tile, accumulate || step > 0);
-      if (step + 1 == kWgmmaSteps) {
+      WgmmaInstruction<Element, kColumns, kMajorB>::issue(a, b, mma, tile, accumulate || mma > 0);
+      if (mma + 1 == kMmasPerKBlock) {
         cute::warpgroup_commit_batch();
       }
     });
@@ -133,28 +133,29 @@ FREENORM_DEVICE void start_multiply(Accumulator<kColumns>& tile, const A& a, Box
 // The same as one batch over a depth of `kBoxes`, whose operands are `a_at(box)` and `b_at(box)`.
 template <class Element, int kBoxes, Major kMajorB, Major kMajorA = Major::K, int kColumns,
           class AAt, class BAt>
-FREENORM_DEVICE void start_boxes(Accumulator<kColumns>& tile, AAt a_at, BAt b_at, bool accumulate) {
+FREENORM_DEVICE void wgmma_async_boxes(Accumulator<kColumns>& tile, AAt a_at, BAt b_at,
+                                       bool accumulate) {
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int step = 0; step < kBoxes * kWgmmaSteps; ++step) {
+  for (int mma = 0; mma < kBoxes * kMmasPerKBlock; ++mma) {
     WgmmaInstruction<Element, kColumns, kMajorB, kMajorA>::issue(
-        a_at(step / kWgmmaSteps), b_at(step / kWgmmaSteps), step % kWgmmaSteps, tile,
-        accumulate || step > 0);
+        a_at(mma / kMmasPerKBlock), b_at(mma / kMmasPerKBlock), mma % kMmasPerKBlock, tile,
+        accumulate || mma > 0);
   }
   cute::warpgroup_commit_batch();
 }
 
 // An empty batch, which keeps the count of those that are pending.
-FREENORM_DEVICE void start_nothing() {
+FREENORM_DEVICE void wgmma_commit_empty() {
   cute::warpgroup_arrive();
   cute::warpgroup_commit_batch();
 }
 
-FREENORM_DEVICE void wait_for_earlier_multiplies() { cute::warpgroup_wait<1>(); }
+FREENORM_DEVICE void wgmma_wait_for_earlier() { cute::warpgroup_wait<1>(); }
 
 // Keeps the compiler from moving work on a tile across this point.
 template <int kColumns>
-FREENORM_DEVICE void pin(Accumulator<kColumns>& tile) {
+FREENORM_DEVICE void fence_operand(Accumulator<kColumns>& tile) {
   tile.for_each([](float2& pair, int, int) {
     cute::warpgroup_fence_operand(pair.x);
     cute::warpgroup_fence_operand(pair.y);
@@ -163,9 +164,9 @@ FREENORM_DEVICE void pin(Accumulator<kColumns>& tile) {
 
 // Waits for all but the latest `kPending` batches. Only after this may `tile` be read or written.
 template <int kPending = 0, int kColumns>
-FREENORM_DEVICE void wait_for_multiplies(Accumulator<kColumns>& tile) {
+FREENORM_DEVICE void wgmma_wait(Accumulator<kColumns>& tile) {
   cute::warpgroup_wait<kPending>();
-  pin(tile);
+  fence_operand(tile);
 }
 
 }  // namespace freenorm::detail

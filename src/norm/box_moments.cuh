@@ -14,13 +14,13 @@ class BoxMoments {
   static constexpr int kLineChunks = kLineBytes / sizeof(Chunk<Element>);
 
  public:
-  static constexpr int kSteps = kLineChunks / 2;
+  static constexpr int kLoads = kLineChunks / 2;
 
   FREENORM_DEVICE BoxMoments(int warp, bool subtracts_mean)
       : warp_(warp % kWarpsPerGroup), subtracts_mean_(subtracts_mean) {}
 
   // Takes a box in which the rows have `columns_left`, a multiple of 8; past them it holds zeros. A
-  // box that `is_first` starts new rows. Calls `meanwhile(step)` during each of the loads.
+  // box that `is_first` starts new rows. Calls `meanwhile(load)` during each of the loads.
   template <class Meanwhile>
   FREENORM_DEVICE void add(const std::byte* box, int columns_left, bool is_first,
                            Meanwhile meanwhile) {
@@ -61,8 +61,8 @@ class BoxMoments {
  private:
   // Sums take a line's chunks in any order. In this one, eight adjacent lanes never meet in a bank,
   // and the two lanes of a row, whose indices differ in bit 1, split it between them.
-  static FREENORM_DEVICE int position(int step) {
-    return lane_index() % kLineChunks ^ (step + (step & 2));
+  static FREENORM_DEVICE int position(int load) {
+    return lane_index() % kLineChunks ^ (load + (load & 2));
   }
 
   static FREENORM_DEVICE int column_at(int position) {
@@ -76,18 +76,18 @@ class BoxMoments {
 
   // Calls `add(sums, value, the first column of its chunk)`. Two chains cover an addition's
   // latency.
-  template <int kUnroll = kSteps, class Meanwhile, class Add>
+  template <int kUnroll = kLoads, class Meanwhile, class Add>
   FREENORM_DEVICE Sums sum_over(const std::byte* box, Meanwhile meanwhile, Add add) const {
     Sums chains[2];
     const auto* line =
         reinterpret_cast<const Chunk<Element>*>(box + (warp_ * kWarpRows + own_row()) * kLineBytes);
 #pragma unroll kUnroll
-    for (int step = 0; step < kSteps; ++step) {
-      const Chunk<Element> chunk = line[position(step)];
-      meanwhile(step);
+    for (int load = 0; load < kLoads; ++load) {
+      const Chunk<Element> chunk = line[position(load)];
+      meanwhile(load);
       WideChunk values;
       chunk.unpack_to(values);
-      for_each_element([&](int i) { add(chains[i % 2], values[i], column_at(position(step))); });
+      for_each_element([&](int i) { add(chains[i % 2], values[i], column_at(position(load))); });
     }
     return merge(chains[0], chains[1]);
   }

@@ -13,10 +13,10 @@ template <int kColumns, class Element>
 class HeldGradient {
  public:
   // Takes over the first `columns` of `tile`: a multiple of 8. The values past them must be zero.
-  // `take_normalized(use)` calls `use(strip, first_group)` for each strip of the normalized rows.
-  template <class TakeNormalized>
+  // `visit_normalized(use)` calls `use(strip, first_group)` for each strip of the normalized rows.
+  template <class VisitNormalized>
   FREENORM_DEVICE void hold(Accumulator<kColumns>& tile, int columns, bool subtracts_mean,
-                            TakeNormalized take_normalized) {
+                            VisitNormalized visit_normalized) {
     pivot_ = 0;
     bool has_pivots = false;
     if (subtracts_mean) {
@@ -37,11 +37,11 @@ class HeldGradient {
       });
     }
     if (!subtracts_mean) {
-      measure<Terms::kProducts>(tile, columns, take_normalized);
+      measure<Terms::kProducts>(tile, columns, visit_normalized);
     } else if (__builtin_expect(!has_pivots, 1)) {
-      measure<Terms::kValues>(tile, columns, take_normalized);
+      measure<Terms::kValues>(tile, columns, visit_normalized);
     } else {
-      measure<Terms::kPivots>(tile, columns, take_normalized);
+      measure<Terms::kPivots>(tile, columns, visit_normalized);
     }
   }
 
@@ -143,13 +143,13 @@ class HeldGradient {
     return strip;
   }
 
-  template <Terms kTerms, class TakeNormalized>
+  template <Terms kTerms, class VisitNormalized>
   FREENORM_DEVICE void measure(Accumulator<kColumns>& spent, int columns,
-                               TakeNormalized take_normalized) {
+                               VisitNormalized visit_normalized) {
     RowDots<Element> products;
     RowSums<Element> values;
     RowSums<Element> normalized;
-    take_normalized([&](PackedStrip strip, int group) {
+    visit_normalized([&](PackedStrip strip, int group) {
       lend_registers(spent, strip, group);
       products.add(values_.strip(group), strip);
       if constexpr (kTerms >= Terms::kValues) {

@@ -45,13 +45,13 @@ FREENORM_DEVICE Sums merge(Sums total, float, Payload payload) {
 template <int kRows, int kPeerColumns, int kBatch = 4, int kParts = 1>
 class RowExchange {
  public:
-  using Box = Mailbox<kRows * kParts>;
+  using Mailbox = detail::Mailbox<kRows * kParts>;
 
-  FREENORM_DEVICE RowExchange(const ExchangeParams& params, Peers peers, Box& shared, int warp)
+  FREENORM_DEVICE RowExchange(const ExchangeParams& params, Peers peers, Mailbox& shared, int warp)
       : params_(params), peers_(peers) {
-    Box* first = &shared;
+    Mailbox* first = &shared;
     if (params.transport == Transport::kGlobal) {
-      first = static_cast<Box*>(params.mailboxes) + peers.team * peers.count;
+      first = static_cast<Mailbox*>(params.mailboxes) + peers.team * peers.count;
     } else if (params.transport == Transport::kCluster) {
       // On sm_90 the rank is one byte of the address, so the CTAs lie evenly spaced.
       first = in_rank(&shared, 0);
@@ -169,7 +169,7 @@ class RowExchange {
   const ExchangeParams& params_;
   Peers peers_;
   std::byte* first_;  // The warp's rows in the first peer's mailbox.
-  std::uint32_t pitch_ = sizeof(Box);
+  std::uint32_t pitch_ = sizeof(Mailbox);
   std::uint32_t round_ = 0;
 };
 

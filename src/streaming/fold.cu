@@ -234,7 +234,7 @@ cudaError_t launch(std::span<const FoldJob> jobs, const NormParams& norm, cudaSt
   const auto blocks = ceil_div<std::int64_t>(widest, Shape::kBlockOutputs);
   const Grid grid{.blocks = {static_cast<unsigned>(blocks), static_cast<unsigned>(jobs.size())},
                   .threads = static_cast<unsigned>(warps * kWarpSize),
-                  .mode = LaunchMode::kEarly};
+                  .mode = LaunchMode::kProgrammatic};
   return launch_plain(weight.dtype == DType::kBFloat16 ? fold_kernel<BFloat16, kTransposed>
                                                        : fold_kernel<Float16, kTransposed>,
                       grid, stream, params);

@@ -83,11 +83,11 @@ class Team {
 
   static FREENORM_DEVICE void prepare() {}
 
-  // Every thread gets the same bits. At `meet()`, at least the team's threads arrive and wait,
+  // Every thread gets the same bits. At `sync()`, at least the team's threads arrive and wait,
   // which guards reading the sums of its groups. Two buffers alternate, so it also guards the
   // overwriting of the sums before. All of a block's teams take the same number of sums.
-  template <std::size_t kCount, class Meet>
-  FREENORM_DEVICE Floats<kCount> sums(Floats<kCount> values, Meet meet) {
+  template <std::size_t kCount, class Sync>
+  FREENORM_DEVICE Floats<kCount> sums(Floats<kCount> values, Sync sync) {
     using Sums = SharedSums<kCount>;
     if (blockDim.x <= kWarpSize) {
       return Sums::template of<kMinTeam>(values, blockDim.x).all();
@@ -99,7 +99,7 @@ class Team {
     if (threadIdx.x % (1U << group_shift) < Sums::kRoles) {
       parts[(threadIdx.x >> group_shift) * Sums::kRoles + Sums::role()] = of_group.own;
     }
-    meet();
+    sync();
     return Sums::template of_parts<kHalfWarp>(parts, groups).all();
   }
 

@@ -62,7 +62,7 @@ class Sweep {
   }
 
   // For a team of over a warp, with the team that shares a warp with it, if one does.
-  static FREENORM_DEVICE void meet_team() {
+  static FREENORM_DEVICE void sync_row_group() {
     const unsigned is_paired = blockDim.x % kWarpSize != 0 ? 1 : 0;
     __barrier_sync_count(1 + (threadIdx.y >> is_paired),
                          blockDim.x << is_paired);  // 0 is the block's.

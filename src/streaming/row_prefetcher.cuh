@@ -68,7 +68,7 @@ class RowFeed {
   FREENORM_DEVICE void request_as(const Segment& place) const {
     const Element* first = place.template first_in<const Element>(operand_);
     for_each_piece<Element>([&](uint4& slot, int chunk, int piece) {
-      copy_or_clear<sizeof(Element) == sizeof(float)>(
+      cp_async_zfill<sizeof(Element) == sizeof(float)>(
           slot, reinterpret_cast<const uint4*>(first + place.offset_of(chunk)) + piece,
           place.has(chunk));
     });
@@ -105,7 +105,7 @@ class StatisticsFeed {
         slot_(reinterpret_cast<float*>(slots)[threadIdx.y * blockDim.x + threadIdx.x]) {}
 
   FREENORM_DEVICE void request(unsigned row, bool exists) const {
-    copy_or_clear(slot_, source_ + row, exists && source_ != nullptr);
+    cp_async_zfill(slot_, source_ + row, exists && source_ != nullptr);
   }
 
   // For a whole warp.

@@ -41,8 +41,8 @@ class SplitTeam {
   }
 
   // As in Team, but with no need to meet.
-  template <std::size_t kCount, class Meet>
-  FREENORM_DEVICE Floats<kCount> sums(Floats<kCount> values, Meet) {
+  template <std::size_t kCount, class Sync>
+  FREENORM_DEVICE Floats<kCount> sums(Floats<kCount> values, Sync) {
 #if __CUDA_ARCH__ >= 900
     using namespace cuda::ptx;
     using Sums = SharedSums<kCount>;

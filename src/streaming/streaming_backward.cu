@@ -46,7 +46,7 @@ class BackwardSweep {
     gain_ = sweep_.columns_of(params_.norm.weight, params_.norm.gain_offset);
     team_.prepare();
     sweep_.for_each_row([&](int row) { take(row); });
-    wait_for_copies<0>();  // Frees the stages, to serve as scratch.
+    cp_async_wait<0>();  // Frees the stages, to serve as scratch.
     if (lowered_.pass != Pass::kMeasure) {
       sweep_.leave_part(params_.grad_norm_weight, grad_norm_weight_, shared_);
       sweep_.leave_part(params_.grad_norm_bias, grad_norm_bias_, shared_);
@@ -59,7 +59,7 @@ class BackwardSweep {
     const int ahead = row + lowered_.stages * sweep_.row_step();
     Segment gradient = sweep_.at(row);
     Segment normalized = gradient;
-    lowered_.stages == 2 ? wait_for_copies<1>() : wait_for_copies<0>();
+    lowered_.stages == 2 ? cp_async_wait<1>() : cp_async_wait<0>();
     const RowStatistics own = statistics().read();
     grad_output().read(gradient, Replace{});
     x().read(normalized, Replace{});
@@ -93,16 +93,16 @@ class BackwardSweep {
   }
 
   FREENORM_DEVICE SegmentSums row_sums(int row, Segment& gradient, const Segment& normalized) {
-    const auto meet = [] { Sweep<kAccess>::meet_team(); };
+    const auto sync = [] { Sweep<kAccess>::sync_row_group(); };
     if (!params_.corrects_rounding) {  // Spares two sums.
       const GradientSums own = own_sums(row, gradient, normalized).gradient;
-      const auto sums = team_.sums(Floats<2>{own.values, own.products}, meet);
+      const auto sums = team_.sums(Floats<2>{own.values, own.products}, sync);
       return {{sums[0], sums[1]}};
     }
     const SegmentSums own = own_sums(row, gradient, normalized);
     const auto sums = team_.sums(Floats<4>{own.gradient.values, own.gradient.products,
                                            own.normalized.values, own.normalized.squares},
-                                 meet);
+                                 sync);
     return {{sums[0], sums[1]}, {sums[2], sums[3]}};
   }
 
@@ -175,7 +175,7 @@ class BackwardSweep {
     if (has_grad_sum()) {
       grad_sum().request(sweep_.at(row));
     }
-    commit_copies();
+    cp_async_commit();
     stage_offset_ = (lowered_.stages - 1) * lowered_.stage_bytes - stage_offset_;
   }
 

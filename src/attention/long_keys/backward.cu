@@ -34,8 +34,8 @@ class BlockOwner {
     buffers_.jobs.for_each([&](const BlockJob& job) FREENORM_INLINE_LAMBDA {
       grad_k_ = {};
       grad_v_ = {};
-      pin(grad_k_);
-      pin(grad_v_);
+      fence_operand(grad_k_);
+      fence_operand(grad_v_);
       if (job.steps > 0) {
         differentiate(job);
       }
@@ -47,17 +47,17 @@ class BlockOwner {
 
  private:
   FREENORM_DEVICE void differentiate(const BlockJob& job) {
-    buffers_.block_ring.wait_until_full(blocks_);
+    buffers_.kv_pipeline.consumer_wait(blocks_);
     job.for_each_step(params_.shared_heads, [&](const Step& step) FREENORM_INLINE_LAMBDA {
       take_step(job, step);
       ++steps_;
     });
-    parts_.finish_job(steps_ - 1, [&] { buffers_.block_ring.release(blocks_++); });
+    parts_.finish_job(steps_ - 1, [&] { buffers_.kv_pipeline.consumer_release(blocks_++); });
   }
 
   FREENORM_DEVICE void take_step(const BlockJob& job, const Step& step) {
-    buffers_.tile_ring.wait_until_full(steps_);
-    const std::uint32_t stage = buffers_.tile_ring.stage_of(steps_);
+    buffers_.tile_pipeline.consumer_wait(steps_);
+    const std::uint32_t stage = buffers_.tile_pipeline.stage_of(steps_);
     const auto& tile = buffers_.tiles[stage];
     Square scores = {};
     Square gradient = {};
@@ -72,9 +72,9 @@ class BlockOwner {
       start_adding(grads_.grad_v, grad_v_, weights, tile.grad_z);
       start_adding(grads_.grad_k, grad_k_, grad_scores, tile.n);
     });
-    wait_for_multiplies(grad_v_);
-    pin(grad_k_);
-    buffers_.tile_ring.release(steps_);
+    wgmma_wait(grad_v_);
+    fence_operand(grad_k_);
+    buffers_.tile_pipeline.consumer_release(steps_);
   }
 
   // Has `start` begin the scores and the weights' gradient. Turns them into the weights and the
@@ -89,14 +89,14 @@ class BlockOwner {
                      [&](Strip&, int group) { entries[group / 2] = terms.log_sums.read(group); });
       start();
       const float scale = params_.scale;
-      wait_for_multiplies<1>(scores);
+      wgmma_wait<1>(scores);
       for_each_strip(scores, [&](Strip& strip, int group) {
         entries[group / 2].apply(strip, [&](float score, float term, int) {
           return exp2f(fmaf(score, scale * kLog2E, term));
         });
         entries[group / 2] = terms.scaled_dots.read(group);
       });
-      wait_for_multiplies(gradient);
+      wgmma_wait(gradient);
       for_each_strip(gradient, [&](Strip& strip, int group) {
         entries[group / 2].apply(strip,
                                  [&](float g, float term, int) { return fmaf(g, scale, term); });
@@ -105,8 +105,8 @@ class BlockOwner {
     } else {
       start();
       with_score_activation(params_.activation, params_.scale, [&](auto activation) {
-        wait_for_multiplies(scores);  // Only here, so that the products hide the jump.
-        wait_for_multiplies(gradient);
+        wgmma_wait(scores);  // Only here, so that the products hide the jump.
+        wgmma_wait(gradient);
         activate(scores, gradient, activation);
       });
     }
@@ -130,14 +130,13 @@ class BlockOwner {
 
   static FREENORM_DEVICE void start_adding(const Heads& result, Accumulator<kSize>& total,
                                            const PackedPanel& a, const std::byte* tile) {
-    result.data != nullptr ? Keys::start_adding(total, a, tile, true) : start_nothing();
+    result.data != nullptr ? Keys::start_adding(total, a, tile, true) : wgmma_commit_empty();
   }
 
   FREENORM_DEVICE void store(const Heads& result, const BlockJob& job,
                              const Accumulator<kSize>& total, Panel<Element> panel) const {
     if (result.data != nullptr) {
-      RowWriter<Element>(result, job.corner(warp_ * kWarpRows), job.keys.length, panel)
-          .store(total);
+      RowWriter<Element>(result, job.coord(warp_ * kWarpRows), job.keys.length, panel).store(total);
     }
   }
 

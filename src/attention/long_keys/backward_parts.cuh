@@ -24,15 +24,15 @@ class GradientParts {
   // Shares a step's gradient of the scores, and passes on the part of the step before. That work
   // runs under the `kOthers` batches that `start_others` begins, which may outlast it.
   template <int kOthers, class Start>
-  FREENORM_DEVICE void take_step(const BlockJob& job, const Step& step, std::uint32_t turn,
+  FREENORM_DEVICE void take_step(const BlockJob& job, const Step& step, std::uint32_t count,
                                  const PackedPanel& grad_scores, Start start_others) {
     if (are_wanted_) {
-      buffers_.score_ring.wait_until_empty(turn);
-      Panel<Element>(scores_of(turn)[warp_]).write_all(grad_scores);
+      buffers_.score_pipeline.producer_acquire(count);
+      Panel<Element>(scores_of(count)[warp_]).write_all(grad_scores);
     }
-    complete<kOthers>(turn - 1, start_others, [] {});  // Its fence also covers that write.
+    complete<kOthers>(count - 1, start_others, [] {});  // Its fence also covers that write.
     if (are_wanted_) {
-      buffers_.score_ring.publish(turn);
+      buffers_.score_pipeline.producer_commit(count);
     }
     last_ = {are_wanted_, are_wanted_ && Boxes::has_one(group_, step),
              job.queries.length + step.position};
@@ -40,14 +40,14 @@ class GradientParts {
 
   // After a job's last step, which had this turn. Calls `release_keys` as soon as it can.
   template <class Release>
-  FREENORM_DEVICE void finish_job(std::uint32_t turn, Release release_keys) {
-    complete<0>(turn, [] {}, release_keys);
+  FREENORM_DEVICE void finish_job(std::uint32_t count, Release release_keys) {
+    complete<0>(count, [] {}, release_keys);
     last_ = {};
   }
 
   // One that the warp may use until its next step.
   [[nodiscard]] FREENORM_DEVICE Panel<Element> borrow_panel() const {
-    ring().wait_until_empty(parts_);
+    pipeline().producer_acquire(parts_);
     return Panel<Element>(panel(0));
   }
 
@@ -59,9 +59,9 @@ class GradientParts {
   };
 
   [[nodiscard]] FREENORM_DEVICE int first_row() const { return warp_ % kWarpsPerGroup * kWarpRows; }
-  [[nodiscard]] FREENORM_DEVICE auto& ring() const { return buffers_.sum_rings[group_]; }
-  [[nodiscard]] FREENORM_DEVICE auto& scores_of(std::uint32_t turn) const {
-    return buffers_.grad_scores[buffers_.score_ring.stage_of(turn)];
+  [[nodiscard]] FREENORM_DEVICE auto& pipeline() const { return buffers_.sum_pipelines[group_]; }
+  [[nodiscard]] FREENORM_DEVICE auto& scores_of(std::uint32_t count) const {
+    return buffers_.grad_scores[buffers_.score_pipeline.stage_of(count)];
   }
   [[nodiscard]] FREENORM_DEVICE std::byte* panel(int box) const {
     return buffers_.grad_n[group_][box] + first_row() * kLineBytes;
@@ -69,23 +69,23 @@ class GradientParts {
 
   // The branches stay apart up to the end, or the accumulator would need initial values.
   template <int kOthers, class Start, class Done>
-  FREENORM_DEVICE void complete(std::uint32_t turn, Start start_others, Done when_multiplied) {
+  FREENORM_DEVICE void complete(std::uint32_t count, Start start_others, Done when_multiplied) {
     if (!last_.has_box) {
       start_others();
       when_multiplied();
-      buffers_.score_ring.release(turn, last_.has_scores);
-      hand_to_copy_engine();  // Here, to the tensor cores.
+      buffers_.score_pipeline.consumer_release(count, last_.has_scores);
+      tma_store_fence();  // Here, to the tensor cores.
       return;
     }
     Square part = {};
-    buffers_.score_ring.wait_until_full(turn);
-    KeyBlock<Element, kSize>::start_grad_n(part, scores_of(turn)[0], buffers_.k, Boxes::of(group_),
+    buffers_.score_pipeline.consumer_wait(count);
+    KeyBlock<Element, kSize>::start_grad_n(part, scores_of(count)[0], buffers_.k, Boxes::of(group_),
                                            false);
     start_others();
-    ring().wait_until_empty(parts_);
-    wait_for_multiplies<kOthers>(part);
+    pipeline().producer_acquire(parts_);
+    wgmma_wait<kOthers>(part);
     when_multiplied();
-    buffers_.score_ring.release(turn);
+    buffers_.score_pipeline.consumer_release(count);
     pass_on(part);
   }
 
@@ -99,8 +99,8 @@ class GradientParts {
     for_each_strip(part, [&](Strip& strip, int group) {
       Panel<float>(panel(group / kGroups)).write_interleaved(strip, group % kGroups);
     });
-    hand_to_copy_engine();
-    ring().publish(parts_++);
+    tma_store_fence();
+    pipeline().producer_commit(parts_++);
   }
 
   BackwardBuffers<kSize>& buffers_;

@@ -33,7 +33,7 @@ class Progress {
 
   FREENORM_DEVICE void report(int steps) const {
     if (is_kept()) {
-      in_one_lane([&] { GlobalCounter(*steps_).store(steps, cuda::memory_order_release); });
+      elect_one([&] { GlobalCounter(*steps_).store(steps, cuda::memory_order_release); });
     }
   }
 
@@ -73,15 +73,15 @@ class BackwardFeed {
       if (job.steps == 0) {
         return;
       }
-      in_one_lane([&] {
-        for_each_key_box<kSize, Major::K>(job.corner(), [&](HeadCorner corner, int) {
-          prefetch_head_box_to_l2(params_.k, corner);
-          prefetch_head_box_to_l2(params_.v, corner);
+      elect_one([&] {
+        for_each_key_box<kSize, Major::K>(job.coord(), [&](HeadCoord coord, int) {
+          tma_prefetch_head(params_.k, coord);
+          tma_prefetch_head(params_.v, coord);
         });
       });
-      buffers_.block_ring.produce(turn_++, 2 * HeadShape<kSize>::kBlockBytes, [&](Barrier& full) {
-        load_key_block<kSize, Major::K>(params_.k, job.corner(), buffers_.k, full);
-        load_key_block<kSize, Major::K>(params_.v, job.corner(), buffers_.v, full);
+      buffers_.kv_pipeline.produce(count_++, 2 * HeadShape<kSize>::kBlockBytes, [&](Barrier& full) {
+        load_key_block<kSize, Major::K>(params_.k, job.coord(), buffers_.k, full);
+        load_key_block<kSize, Major::K>(params_.v, job.coord(), buffers_.v, full);
       });
     });
   }
@@ -100,7 +100,7 @@ class BackwardFeed {
         }
         add_box_of(group, job.queries, step);
         if (progress.is_kept()) {
-          wait_until_stored();
+          tma_store_wait_written();
           progress.report(step.number + 1);
         }
       });
@@ -131,25 +131,25 @@ class BackwardFeed {
             .rank = slot.rank};
   }
 
-  static FREENORM_DEVICE Corner sums_at(const Span& queries, const Step& step, int column) {
+  static FREENORM_DEVICE TileCoord sums_at(const Span& queries, const Step& step, int column) {
     return {kSpareRows + queries.token + queries.length + step.position,
             step.head * kSize + column};
   }
 
   FREENORM_DEVICE void load_step(const BlockJob& job, const Step& step) {
     const Span& queries = job.queries;
-    const HeadCorner corner{queries.entry, step.head, queries.length + step.position, 0};
-    const std::uint32_t stage = buffers_.tile_ring.stage_of(turn_);
+    const HeadCoord coord{queries.entry, step.head, queries.length + step.position, 0};
+    const std::uint32_t stage = buffers_.tile_pipeline.stage_of(count_);
     if constexpr (kSoftmax) {
-      fill(buffers_.terms[stage], step.head * params_.tokens + queries.token, corner.row);
+      fill(buffers_.terms[stage], step.head * params_.tokens + queries.token, coord.row);
     }
-    buffers_.tile_ring.produce(turn_++, sizeof buffers_.tiles[stage], [&](Barrier& full) {
-      load_tile<kSize>(params_.q, corner, buffers_.tiles[stage].n, full);
-      load_tile<kSize>(grads_.grad_z, corner, buffers_.tiles[stage].grad_z, full);
+    buffers_.tile_pipeline.produce(count_++, sizeof buffers_.tiles[stage], [&](Barrier& full) {
+      load_tile<kSize>(params_.q, coord, buffers_.tiles[stage].n, full);
+      load_tile<kSize>(grads_.grad_z, coord, buffers_.tiles[stage].grad_z, full);
       if (grads_.needs_grad_n && job.rank == 0) {  // Adding to a line in DRAM holds up the adder.
 #pragma unroll
         for (int column = 0; column < kSize; column += kSumColumns) {
-          prefetch_interleaved_box_to_l2(grads_.grad_n, sums_at(queries, step, column));
+          tma_prefetch_interleaved(grads_.grad_n, sums_at(queries, step, column));
         }
       }
     });
@@ -166,7 +166,7 @@ class BackwardFeed {
       log_sums[i] = row >= 0 ? grads_.log_sums[first_term + row] : INFINITY;
       dots[i] = row >= 0 && grads_.dots != nullptr ? grads_.dots[first_term + row] : 0;
     }
-    buffers_.tile_ring.wait_until_empty(turn_);
+    buffers_.tile_pipeline.producer_acquire(count_);
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       terms.log_sums.set(i * kWarpSize + lane_index(), -log_sums[i]);
@@ -177,22 +177,22 @@ class BackwardFeed {
 
   FREENORM_DEVICE void add_box_of(int group, const Span& queries, const Step& step) {
     const int column = GradientBoxes<kSize>::of(group) * kBoxEdge;
-    buffers_.sum_rings[group].wait_until_full(turn_);
-    issue_stores([&] {
+    buffers_.sum_pipelines[group].consumer_wait(count_);
+    issue_tma_stores([&] {
 #pragma unroll
       for (int box = 0; box < kSumBoxes; ++box) {
-        add_box(grads_.grad_n, sums_at(queries, step, column + box * kSumColumns),
-                buffers_.grad_n[group][box]);
+        tma_reduce_add(grads_.grad_n, sums_at(queries, step, column + box * kSumColumns),
+                       buffers_.grad_n[group][box]);
       }
     });
-    wait_for_stores();
-    buffers_.sum_rings[group].release(turn_++);
+    tma_store_wait();
+    buffers_.sum_pipelines[group].consumer_release(count_++);
   }
 
   const LongKeysParams& params_;
   const LongKeysGradients& grads_;
   BackwardBuffers<kSize>& buffers_;
-  std::uint32_t turn_ = 0;  // At the warp's own ring.
+  std::uint32_t count_ = 0;  // At the warp's own ring.
 };
 
 }  // namespace freenorm::detail

@@ -26,7 +26,7 @@ struct alignas(16) BlockJob {
   int rank;  // As in Slot.
 
   [[nodiscard]] FREENORM_DEVICE bool exists() const { return keys.length > 0; }
-  [[nodiscard]] FREENORM_DEVICE HeadCorner corner(int first_key = 0) const {
+  [[nodiscard]] FREENORM_DEVICE HeadCoord coord(int first_key = 0) const {
     return {keys.entry, head, keys.length + position + first_key, 0};
   }
 
@@ -84,22 +84,22 @@ struct BackwardBuffers {
   std::byte grad_n[kJobGroups][kSumBoxes][kBoxBytes];
   TileTerms terms[kTileStages];  // These belong to the tiles' stages.
 
-  JobRing<BlockJob> jobs;  // From the warp that loads the tiles to all the others.
+  WorkPipeline<BlockJob> jobs;  // From the warp that loads the tiles to all the others.
   // The computing warps consume these two. Only jobs with steps have a turn at the first.
-  DealtRing<1, 1> block_ring;
-  DealtRing<kTileStages, 1> tile_ring;
+  RoundRobinPipeline<1, 1> kv_pipeline;
+  RoundRobinPipeline<kTileStages, 1> tile_pipeline;
   // They both produce and consume this.
-  DealtRing<kScoreStages, kScoreStages> score_ring;
+  RoundRobinPipeline<kScoreStages, kScoreStages> score_pipeline;
   // From each warpgroup to its adder.
-  DealtRing<1, 1> sum_rings[kJobGroups];
+  RoundRobinPipeline<1, 1> sum_pipelines[kJobGroups];
 
   FREENORM_DEVICE void initialize() {
     jobs.stages.initialize(kJobWarps + 1 + kJobGroups);
-    block_ring.initialize(kJobWarps);
-    tile_ring.initialize(kJobWarps);
-    score_ring.initialize(kJobWarps, kJobWarps);
-    for (auto& ring : sum_rings) {
-      ring.initialize(1, kWarpsPerGroup);
+    kv_pipeline.initialize(kJobWarps);
+    tile_pipeline.initialize(kJobWarps);
+    score_pipeline.initialize(kJobWarps, kJobWarps);
+    for (auto& pipeline : sum_pipelines) {
+      pipeline.initialize(1, kWarpsPerGroup);
     }
   }
 };

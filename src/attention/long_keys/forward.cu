@@ -24,7 +24,7 @@ struct ForwardStorage {
   // A warp keeps its q here for the outer residual, and then stores through its first panel.
   std::byte kept_tiles[kJobGroups][HeadShape<kSize>::kTileBytes];
   WarpScalings scalings[kJobWarps];
-  typename Exchange::Box mailbox;
+  typename Exchange::Mailbox mailbox;
   HeadNormStorage<kSize> norms;
 };
 static_assert(sizeof(ForwardStorage<kLargeHead>) <= kMaxSharedBytes);
@@ -55,7 +55,7 @@ class ForwardConsumer {
   FREENORM_DEVICE void run() {
     QueryTile tile = next_.start();
     if (group_ == 1) {
-      pass_baton();
+      pingpong_arrive();
     }
     while ((ticket_ = as_uniform_struct(tile.ticket)).blocks > 0) {
       next_.advance();
@@ -65,17 +65,17 @@ class ForwardConsumer {
       norms_.store_output(place(), output);
     }
     if (group_ == 0) {
-      take_baton();
+      pingpong_wait();
     }
   }
 
  private:
   // A warpgroup starts its products only with the baton, so that one weighs while the tensor cores
   // serve the other. Each waits at a barrier of its own, at which the other arrives.
-  FREENORM_DEVICE void take_baton() const {
+  FREENORM_DEVICE void pingpong_wait() const {
     cutlass::arch::NamedBarrier::sync(kJobWarps * kWarpSize, group_);
   }
-  FREENORM_DEVICE void pass_baton() const {
+  FREENORM_DEVICE void pingpong_arrive() const {
     cutlass::arch::NamedBarrier::arrive(kJobWarps * kWarpSize, 1 - group_);
   }
 
@@ -89,43 +89,43 @@ class ForwardConsumer {
   FREENORM_DEVICE PackedRows attend(const PackedRows& n) {
     OnlineSoftmax softmax(params_.scale > 0 ? params_.scale * kLog2E : kLog2E);
     Scores scores = {};
-    wait_for_block(turn_);
-    take_baton();
-    Keys::start_scores(scores, n, block(turn_));
-    pass_baton();
+    wait_for_block(count_);
+    pingpong_wait();
+    Keys::start_scores(scores, n, block(count_));
+    pingpong_arrive();
     // The tensor cores add the inner residual, or ignore it. Softmax adds it when it has divided.
     Rows rows = unpack<Element>(n);
-    pin(rows);
+    fence_operand(rows);
     bool accumulates = !kSoftmax && params_.options.inner_residual;
-    finish<0>(scores, turn_);
+    finish<0>(scores, count_);
     weigh(scores, ticket_.key_position, softmax);
-    wait_for_block(turn_ + 1);
+    wait_for_block(count_ + 1);
     PackedFragment<kBlockKeys> weights = pack<Element>(scores);
 
     const auto start_values = [&] {
       if constexpr (kSoftmax) {
         softmax.rescale(rows);
       }
-      Keys::start_values(rows, weights, block(turn_ + 1), std::exchange(accumulates, true));
+      Keys::start_values(rows, weights, block(count_ + 1), std::exchange(accumulates, true));
     };
 #pragma unroll 1
-    for (int later = 1; later < ticket_.blocks; ++later, turn_ += 2) {
-      wait_for_block(turn_ + 2);
-      take_baton();
-      Keys::start_scores(scores, n, block(turn_ + 2));
+    for (int later = 1; later < ticket_.blocks; ++later, count_ += 2) {
+      wait_for_block(count_ + 2);
+      pingpong_wait();
+      Keys::start_scores(scores, n, block(count_ + 2));
       start_values();
-      pass_baton();
-      finish<1>(scores, turn_ + 2);
+      pingpong_arrive();
+      finish<1>(scores, count_ + 2);
       weigh(scores, ticket_.key_position - later * kBlockKeys, softmax);
-      pin(scores);
-      wait_for_block(turn_ + 3);  // Here, its loop keeps ptxas from moving the next wait up.
-      finish<0>(rows, turn_ + 1);
+      fence_operand(scores);
+      wait_for_block(count_ + 3);  // Here, its loop keeps ptxas from moving the next wait up.
+      finish<0>(rows, count_ + 1);
       weights = pack<Element>(scores);
     }
     start_values();
     const Moments next_moments = next_.measure(next_.sum());
-    finish<0>(rows, turn_ + 1);
-    turn_ += 2;
+    finish<0>(rows, count_ + 1);
+    count_ += 2;
 
     const PackedRows q = PanelRow<Element>(panels_).template read_all<kSize>();
     if constexpr (kSoftmax) {
@@ -175,18 +175,18 @@ class ForwardConsumer {
     }
   }
 
-  FREENORM_DEVICE void wait_for_block(std::uint32_t turn) const {
-    feed_.keys.wait_until_full(turn);
+  FREENORM_DEVICE void wait_for_block(std::uint32_t count) const {
+    feed_.keys.consumer_wait(count);
   }
 
-  [[nodiscard]] FREENORM_DEVICE const std::byte* block(std::uint32_t turn) const {
-    return feed_.blocks[feed_.keys.stage_of(turn)];
+  [[nodiscard]] FREENORM_DEVICE const std::byte* block(std::uint32_t count) const {
+    return feed_.blocks[feed_.keys.stage_of(count)];
   }
 
   template <int kPending, int kColumns>
-  FREENORM_DEVICE void finish(Accumulator<kColumns>& product, std::uint32_t turn) const {
-    wait_for_multiplies<kPending>(product);
-    feed_.keys.release(turn);
+  FREENORM_DEVICE void finish(Accumulator<kColumns>& product, std::uint32_t count) const {
+    wgmma_wait<kPending>(product);
+    feed_.keys.consumer_release(count);
   }
 
   const LongKeysParams& params_;
@@ -198,7 +198,7 @@ class ForwardConsumer {
   Lookahead<Element, Queries> next_;
   TileNorms<Element, Queries> norms_;
   QueryTicket ticket_;
-  std::uint32_t turn_ = 0;  // Of the K whose V is next.
+  std::uint32_t count_ = 0;  // Of the K whose V is next.
 };
 
 template <class Element, int kSize, bool kSoftmax>

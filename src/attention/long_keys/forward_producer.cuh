@@ -28,14 +28,14 @@ struct alignas(16) QueryTicket {
 
 template <int kSize>
 struct ForwardFeed {
-  using Queries = QueryRing<kSize, kJobGroups, kJobGroups, QueryTicket>;
+  using Queries = QueryPipeline<kSize, kJobGroups, kJobGroups, QueryTicket>;
   static constexpr int kKeyStages = 128 * 1024 / HeadShape<kSize>::kBlockBytes;
 
   alignas(kSwizzleBytes) typename Queries::Tiles tiles;
   std::byte blocks[kKeyStages][HeadShape<kSize>::kBlockBytes];
   Queries queries;
-  DealtRing<kKeyStages, 1> keys;  // K and V alternate.
-  JobRing<KeyJob> key_jobs;
+  RoundRobinPipeline<kKeyStages, 1> keys;  // K and V alternate.
+  WorkPipeline<KeyJob> key_jobs;
 
   FREENORM_DEVICE void initialize() {
     queries.initialize();
@@ -48,25 +48,25 @@ struct ForwardFeed {
     // Claiming two jobs ahead hides the latency, but with long ones a team might finish late.
     constexpr int kMostBlocksToClaimEarly = 4;
     JobQueue queue(params, team);
-    std::uint32_t turn = 0;
+    std::uint32_t count = 0;
     while (queue.claim()) {
       const Slot slot = params.jobs.at(queue.index());
-      if (slot.has_job() && load_job(params, slot, team.rank, turn++) > kMostBlocksToClaimEarly) {
-        queries.stages.wait_until_empty(turn * kJobGroups);
+      if (slot.has_job() && load_job(params, slot, team.rank, count++) > kMostBlocksToClaimEarly) {
+        queries.stages.producer_acquire(count * kJobGroups);
       }
     }
-    key_jobs.post(turn, {});
-    queries.close(turn * kJobGroups);
+    key_jobs.post(count, {});
+    queries.close(count * kJobGroups);
   }
 
   FREENORM_DEVICE void load_keys(const LongKeysParams& params) {
-    std::uint32_t turn = 0;
+    std::uint32_t count = 0;
     key_jobs.for_each([&](const KeyJob& job) {
 #pragma unroll 1
       for (int block = 0; block < job.blocks; ++block) {
-        const HeadCorner corner{job.entry, job.head, job.first_row - block * kBlockKeys, 0};
-        load_block<Major::K>(params.k, corner, turn++);
-        load_block<Major::MN>(params.v, corner, turn++);
+        const HeadCoord coord{job.entry, job.head, job.first_row - block * kBlockKeys, 0};
+        load_block<Major::K>(params.k, coord, count++);
+        load_block<Major::MN>(params.v, coord, count++);
       }
     });
   }
@@ -75,7 +75,7 @@ struct ForwardFeed {
   // Returns its number of blocks. A sequence's last queries come first: under a causal mask, they
   // take the longest.
   FREENORM_DEVICE int load_job(const LongKeysParams& params, const Slot& slot, int rank_in_team,
-                               std::uint32_t turn) {
+                               std::uint32_t count) {
     const int head = slot.head + rank_in_team;
     const Span all = Span::of(params.keys, slot.sequence);
     Range seen = params.band.tiles_seen(slot.span.positions(slot.rank), all.length, kBlockKeys);
@@ -83,12 +83,12 @@ struct ForwardFeed {
       seen = {all.jobs(), all.jobs() + 1};
     }
     const int key_position = first_position(seen.begin, kBlockKeys);
-    key_jobs.post(turn,
+    key_jobs.post(count,
                   {all.entry, head / params.shared_heads, all.length + key_position, seen.size()});
 #pragma unroll 1
     for (int group = 0; group < kJobGroups; ++group) {
       const int position = first_position(slot.rank, kJobRows) + group * kTileRows;
-      queries.load(turn * kJobGroups + group, params.q,
+      queries.load(count * kJobGroups + group, params.q,
                    {slot.span.entry, head, slot.span.length + position, 0}, tiles,
                    {slot.span, head, position, key_position, all.length, seen.size()});
     }
@@ -96,9 +96,9 @@ struct ForwardFeed {
   }
 
   template <Major kMajor>
-  FREENORM_DEVICE void load_block(const CUtensorMap& map, HeadCorner corner, std::uint32_t turn) {
-    keys.produce(turn, HeadShape<kSize>::kBlockBytes, [&](Barrier& full) {
-      load_key_block<kSize, kMajor>(map, corner, blocks[keys.stage_of(turn)], full);
+  FREENORM_DEVICE void load_block(const CUtensorMap& map, HeadCoord coord, std::uint32_t count) {
+    keys.produce(count, HeadShape<kSize>::kBlockBytes, [&](Barrier& full) {
+      load_key_block<kSize, kMajor>(map, coord, blocks[keys.stage_of(count)], full);
     });
   }
 };

@@ -55,26 +55,26 @@ class JobQueue {
 
 // Passes a CTA's jobs from the warp that claims them to others. A blank one ends the series.
 template <class Job>
-struct JobRing {
+struct WorkPipeline {
   static constexpr int kStages = 2;
 
   Job jobs[kStages];
-  DealtRing<kStages, 1> stages;
+  RoundRobinPipeline<kStages, 1> stages;
 
   // Each of these is for a whole warp.
-  FREENORM_DEVICE void post(std::uint32_t turn, const Job& job) {
-    stages.produce(turn, 0, [&](Barrier&) { jobs[stages.stage_of(turn)] = job; });
+  FREENORM_DEVICE void post(std::uint32_t count, const Job& job) {
+    stages.produce(count, 0, [&](Barrier&) { jobs[stages.stage_of(count)] = job; });
   }
 
   // Calls `function(job)` for each.
   template <class Function>
   FREENORM_DEVICE void for_each(Function function) {
 #pragma unroll 1
-    for (std::uint32_t turn = 0;; ++turn) {
-      stages.wait_until_full(turn);
-      const Job job = as_uniform_struct(jobs[stages.stage_of(turn)]);
+    for (std::uint32_t count = 0;; ++count) {
+      stages.consumer_wait(count);
+      const Job job = as_uniform_struct(jobs[stages.stage_of(count)]);
       __syncwarp();  // One lane releases for all, and a shuffle orders no reads.
-      stages.release(turn);
+      stages.consumer_release(count);
       if (!job.exists()) {
         return;
       }

@@ -38,13 +38,13 @@ class RowFinisher {
             {scalings[fragment_row(0)], scalings[fragment_row(1)]}};
   }
 
-  // Turns grad_n into grad_q. It calls `meet`, a barrier for all the key warps, and then `release`
+  // Turns grad_n into grad_q. It calls `sync`, a barrier for all the key warps, and then `release`
   // when it has last used the stage. All that needs no sums is done while the other heads answer.
-  template <class Meet, class Release>
-  FREENORM_DEVICE void finish(Square& gradient, const Queries& queries, TileStage& stage, Meet meet,
+  template <class Sync, class Release>
+  FREENORM_DEVICE void finish(Square& gradient, const Queries& queries, TileStage& stage, Sync sync,
                               Release release) {
     if (!options_.has_pre_norm) {
-      meet();
+      sync();
       add_residual(gradient, {1, 1}, stage);
       release();
       return;
@@ -62,7 +62,7 @@ class RowFinisher {
     const float values =
         own_row_sum(lane_sums(gradient, [](float sum, float g) { return sum + g; }));
     const GradientSums head =
-        over_head({options_.subtracts_mean ? values : 0, own_row_sum(products) * rstd.own()}, meet);
+        over_head({options_.subtracts_mean ? values : 0, own_row_sum(products) * rstd.own()}, sync);
     exchange_.send(head);
     scale_rows(q, rstd);
     add_residual(gradient, rstd, stage);
@@ -112,11 +112,11 @@ class RowFinisher {
     });
   }
 
-  template <class Meet>
-  FREENORM_DEVICE GradientSums over_head(GradientSums own, Meet meet) const {
+  template <class Sync>
+  FREENORM_DEVICE GradientSums over_head(GradientSums own, Sync sync) const {
     const int row = first_row() + own_row();
     storage_.half_sums[box()][row] = own;
-    meet();
+    sync();
     return merge(storage_.half_sums[0][row], storage_.half_sums[1][row]);
   }
 

@@ -31,7 +31,7 @@ class KeyOwner {
         grads_(grads),
         storage_(storage),
         finisher_(params, grads, storage, exchange, warp),
-        stages_(storage.stage_ring()),
+        stages_(storage.tile_pipeline()),
         options_(params.options),
         panel_(storage.grad_scores[warp]),
         head_(head),
@@ -48,7 +48,7 @@ class KeyOwner {
         break;
       }
       if (ticket_.starts_piece) {
-        storage_.keys.wait_until_full(pieces_++);
+        storage_.keys.consumer_wait(pieces_++);
       }
       differentiate();
       if (ends_piece()) {
@@ -65,14 +65,14 @@ class KeyOwner {
   [[nodiscard]] FREENORM_DEVICE int first_row() const { return warp_ % kWarpsPerGroup * kWarpRows; }
 
   // All the key warps arrive and wait.
-  static FREENORM_DEVICE void meet() {
+  static FREENORM_DEVICE void sync() {
     cutlass::arch::NamedBarrier::sync(kKeyWarps * kWarpSize, 0);
   }
 
   // The second warpgroup waits, so that the first's results come sooner and it computes while the
-  // tensor cores serve the second. The first arrives; they `meet` before it does so again.
+  // tensor cores serve the second. The first arrives; they `sync` before it does so again.
   template <class Start>
-  FREENORM_DEVICE void in_turns(Start start) const {
+  FREENORM_DEVICE void in_warpgroup_order(Start start) const {
     if (group_ == 1) {
       cutlass::arch::NamedBarrier::sync(kKeyWarps * kWarpSize, 1);
     }
@@ -85,13 +85,13 @@ class KeyOwner {
   FREENORM_DEVICE void differentiate() {
     Square scores = {};
     Square grad_weights = {};
-    in_turns([&] {
+    in_warpgroup_order([&] {
       Keys::start_with_tile(scores, storage_.k, group_, stage().n);
       Keys::start_with_tile(grad_weights, storage_.v, group_, stage().grad_z);
     });
     with_score_activation(params_.activation, params_.scale, [&](auto activation) {
-      wait_for_multiplies(scores);  // Only here, so that the products hide the jump.
-      wait_for_multiplies(grad_weights);
+      wgmma_wait(scores);  // Only here, so that the products hide the jump.
+      wgmma_wait(grad_weights);
       activate(scores, grad_weights, activation);
     });
     panel_.write_all(pack<Element>(grad_weights));
@@ -100,23 +100,23 @@ class KeyOwner {
     if (grads_.grad_v.wanted()) {
       Keys::start_adding(grad_v_, weights, stage().grad_z, !ticket_.starts_piece);
     }
-    hand_to_copy_engine();  // And to the tensor cores.
+    tma_store_fence();  // And to the tensor cores.
     Square grad_n = widen<Element>(grad_z);
     const auto queries =
         finisher_.read_queries(index_);  // The next products leave shared memory no time.
-    meet();  // Guards reading the scores' gradient, and overwriting the half sums.
+    sync();  // Guards reading the scores' gradient, and overwriting the half sums.
 
     if (grads_.needs_grad_n) {
       Keys::start_grad_n(grad_n, storage_.grad_scores[0], storage_.k, group_,
                          options_.inner_residual);
       start_grad_k();
-      wait_for_multiplies<1>(grad_n);
-      storage_.keys.release(pieces_ - 1, ends_piece());
+      wgmma_wait<1>(grad_n);
+      storage_.keys.consumer_release(pieces_ - 1, ends_piece());
       finisher_.finish(
           grad_n, queries, stage(), [&] { finish_products(); }, [&] { release_stage(); });
       store_grad_q(pack<Element>(grad_n));
     } else {
-      storage_.keys.release(pieces_ - 1, ends_piece());
+      storage_.keys.consumer_release(pieces_ - 1, ends_piece());
       start_grad_k();
       finish_products();
       release_stage();
@@ -127,18 +127,18 @@ class KeyOwner {
     const BoxDescriptor grad_scores(storage_.grad_scores[group_ * kWarpsPerGroup]);
     grads_.grad_k.wanted()
         ? Keys::start_adding(grad_k_, grad_scores, stage().n, !ticket_.starts_piece)
-        : start_nothing();
+        : wgmma_commit_empty();
   }
 
   FREENORM_DEVICE void finish_products() {
-    wait_for_multiplies(grad_k_);
-    wait_for_multiplies(grad_v_);
-    meet();  // Guards overwriting the scores' gradient, and reading the half sums.
+    wgmma_wait(grad_k_);
+    wgmma_wait(grad_v_);
+    sync();  // Guards overwriting the scores' gradient, and reading the half sums.
   }
 
   FREENORM_DEVICE void release_stage() const {
-    hand_to_copy_engine();
-    stages_.release(index_);
+    tma_store_fence();
+    stages_.consumer_release(index_);
   }
 
   FREENORM_DEVICE void store_grad_q(const PackedPanel& grad_q) const {
@@ -170,7 +170,7 @@ class KeyOwner {
   const ShortKeysGradients& grads_;
   BackwardStorage& storage_;
   RowFinisher<Element> finisher_;
-  StageRing stages_;
+  Pipeline stages_;
   BlockOptions options_;
   Panel<Element> panel_;
   int head_;

@@ -22,8 +22,8 @@ class RowPreparer {
         grads_(grads),
         storage_(storage),
         exchange_(exchange),
-        stages_(storage.stage_ring()),
-        loads_(storage.stage_ring()),
+        stages_(storage.tile_pipeline()),
+        loads_(storage.tile_pipeline()),
         head_(head),
         warp_(warp % kWarpsPerGroup) {}
 
@@ -48,7 +48,7 @@ class RowPreparer {
     if (is_producer()) {
       loads_.produce(0, [&](Stage) { storage_.tickets[loads_.latest()] = {}; });
     }
-    stages_.take();
+    stages_.consumer_wait();
     pass_on();
 
     if (grads_.post_gain_parts != nullptr) {
@@ -61,18 +61,18 @@ class RowPreparer {
  private:
   [[nodiscard]] FREENORM_DEVICE bool is_producer() const { return warp_ == 0; }
 
-  // Calls `function(map, corner, its place in a stage)`.
+  // Calls `function(map, coord, its place in a stage)`.
   template <class Function>
   FREENORM_DEVICE void for_each_tile_box(int sequence, int row, Function function) const {
     const int entry = params_.schedule.sequences.batch_entry(sequence);
 #pragma unroll
     for (int box = 0; box < kHeadBoxes; ++box) {
-      const HeadCorner corner{entry, head_, row, box * kBoxEdge};
-      function(grads_.grad_output, corner, offsetof(TileStage, grad_output) + box * kBoxBytes);
+      const HeadCoord coord{entry, head_, row, box * kBoxEdge};
+      function(grads_.grad_output, coord, offsetof(TileStage, grad_output) + box * kBoxBytes);
       if (params_.options.has_post_norm) {
-        function(grads_.normalized, corner, offsetof(TileStage, grad_z) + box * kBoxBytes);
+        function(grads_.normalized, coord, offsetof(TileStage, grad_z) + box * kBoxBytes);
       }
-      function(params_.q, corner, offsetof(TileStage, q) + box * kBoxBytes);
+      function(params_.q, coord, offsetof(TileStage, q) + box * kBoxBytes);
     }
   }
 
@@ -80,10 +80,10 @@ class RowPreparer {
   FREENORM_DEVICE void for_each_key_box(int sequence, Function function) const {
 #pragma unroll 1
     for (int box = 0; box < kHeadBoxes * kKeyBoxes; ++box) {
-      const HeadCorner corner{sequence, head_, box % kKeyBoxes * kBoxEdge,
-                              box / kKeyBoxes * kBoxEdge};
-      function(params_.k, corner, box * kBoxBytes);
-      function(params_.v, corner, kKeysBytes + box * kBoxBytes);
+      const HeadCoord coord{sequence, head_, box % kKeyBoxes * kBoxEdge,
+                            box / kKeyBoxes * kBoxEdge};
+      function(params_.k, coord, box * kBoxBytes);
+      function(params_.v, coord, kKeysBytes + box * kBoxBytes);
     }
   }
 
@@ -97,8 +97,8 @@ class RowPreparer {
 
   // There is no room to load further ahead, so what will probably come next waits in L2.
   FREENORM_DEVICE void prefetch_after(BackwardTicket ticket) const {
-    const auto prefetch = [](const CUtensorMap& map, HeadCorner corner, int) {
-      prefetch_head_box_to_l2(map, corner);
+    const auto prefetch = [](const CUtensorMap& map, HeadCoord coord, int) {
+      tma_prefetch_head(map, coord);
     };
     if (ticket.starts_piece) {
       for_each_key_box(ticket.sequence, prefetch);
@@ -109,8 +109,8 @@ class RowPreparer {
   }
 
   static FREENORM_DEVICE auto into(Stage stage) {
-    return [=](const CUtensorMap& map, HeadCorner corner, int place) {
-      load_head_box(map, corner, stage.data + place, *stage.full);
+    return [=](const CUtensorMap& map, HeadCoord coord, int place) {
+      tma_load_head(map, coord, stage.data + place, *stage.full);
     };
   }
 
@@ -124,7 +124,7 @@ class RowPreparer {
     const RowScaling scaling{saved(grads_.statistics.pre_mean), saved(grads_.statistics.pre_rstd)};
     const float post_rstd = saved(grads_.statistics.post_rstd);
 
-    stage_ = reinterpret_cast<TileStage*>(stages_.take());
+    stage_ = reinterpret_cast<TileStage*>(stages_.consumer_wait());
     if (const int rows = ticket.rows - warp_ * kWarpRows; rows < kWarpRows) {
       clear_rows_from(rows);
     }
@@ -141,8 +141,8 @@ class RowPreparer {
   }
 
   FREENORM_DEVICE void pass_on() const {
-    hand_to_copy_engine();  // And to the tensor cores.
-    in_one_lane([&] { storage_.prepared[stages_.latest()].arrive(); });
+    tma_store_fence();  // And to the tensor cores.
+    elect_one([&] { storage_.prepared[stages_.latest()].arrive(); });
   }
 
   // They are another sequence's or padding, and may hold a NaN.
@@ -267,8 +267,8 @@ class RowPreparer {
   const ShortKeysGradients& grads_;
   BackwardStorage& storage_;
   BackwardExchange exchange_;
-  StageRing stages_;
-  StageRing loads_;  // This and the next are the producer's.
+  Pipeline stages_;
+  Pipeline loads_;  // This and the next are the producer's.
   std::uint32_t pieces_ = 0;
   int head_;
   int warp_;

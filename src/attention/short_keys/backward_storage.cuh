@@ -51,17 +51,17 @@ struct BackwardStorage {
   RowScaling scalings[kTileStages][kTileRows];
   GradientSums half_sums[kKeyBoxes][kTileRows];
   Share share;
-  BackwardExchange::Box mailbox;
+  BackwardExchange::Mailbox mailbox;
   HeadNormStorage<kHeadSize> norms;
   ColumnTotals<kBoxEdge> grad_pre_gain[kKeyWarps];
   ColumnTotals<kBoxEdge> grad_pre_bias[kKeyWarps];
   ColumnTotals<kBoxEdge> grad_post_gain[kWarpsPerGroup][kHeadBoxes];
 
   // K and V together, a turn for each piece. The key warps are the consumers.
-  DealtRing<1, 1> keys;
+  RoundRobinPipeline<1, 1> keys;
   // The preparing warps wait for a stage to be full, and the key warps release it. In between, each
   // of the first arrives at `prepared`, and the second wait. That guards their use of the stage.
-  RingBarriers<kTileStages> stage_barriers;
+  PipelineBarriers<kTileStages> stage_barriers;
   Barrier prepared[kTileStages];
 
   FREENORM_DEVICE void initialize() {
@@ -72,7 +72,7 @@ struct BackwardStorage {
     }
   }
 
-  FREENORM_DEVICE StageRing stage_ring() {
+  FREENORM_DEVICE Pipeline tile_pipeline() {
     return {{stages, kTileStages, sizeof(TileStage)}, stage_barriers, Sharers::only_this_cta()};
   }
 };

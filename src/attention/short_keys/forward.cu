@@ -24,10 +24,10 @@ struct ForwardStorage {
   alignas(kSwizzleBytes) ForwardStages stages;
   std::byte panels[kAttentionWarps][kPanelBytes];
   WarpScalings scalings[kAttentionWarps];
-  ForwardExchange<Queries>::Box mailbox;
+  ForwardExchange<Queries>::Mailbox mailbox;
   Share share;
   HeadNormStorage<kHeadSize> norms;
-  ForwardSignals signals;
+  ForwardPipelines pipelines;
 };
 static_assert(sizeof(ForwardStorage) <= kMaxSharedBytes);
 
@@ -46,7 +46,7 @@ class ForwardConsumer {
       : params_(params),
         storage_(storage),
         panel_(storage.panels[warp]),
-        next_(params, storage.stages.queries, storage.signals.queries, storage.scalings[warp],
+        next_(params, storage.stages.queries, storage.pipelines.queries, storage.scalings[warp],
               exchange, warp),
         norms_(params, results, storage.norms, panel_),
         options_(params.options),
@@ -81,33 +81,33 @@ class ForwardConsumer {
     // There are registers for only half of q to wait in.
     panel_.write_all(tile.q.part<kBoxEdge>(1));
     Rows scores;
-    Keys::start_scores(scores, n, keys_of(ticket_.key_turn));
+    Keys::start_scores(scores, n, keys_of(ticket_.kv_count));
     const PerRow<Sums> next_sums = next_.sum();
     with_score_activation(params_.activation, params_.scale, [&](auto activation) {
-      finish(scores, ticket_.key_turn);  // Only here, so that the product hides the jump.
+      finish(scores, ticket_.kv_count);  // Only here, so that the product hides the jump.
       activate(scores, activation);
     });
     const PackedRows weights = pack<Element>(scores);
 
     Rows rows = widen<Element>(n);  // The tensor cores add the inner residual, or ignore it.
-    Keys::start_values(rows, weights, keys_of(ticket_.key_turn + 1), options_.inner_residual);
+    Keys::start_values(rows, weights, keys_of(ticket_.kv_count + 1), options_.inner_residual);
     const Moments next_moments = next_.measure(next_sums);
-    finish(rows, ticket_.key_turn + 1);
+    finish(rows, ticket_.kv_count + 1);
     PackedRows q = tile.q;
     q.set_part(1, panel_.read_all());
     return norms_.finish(rows, q, next_, next_moments, place());
   }
 
-  [[nodiscard]] FREENORM_DEVICE const std::byte* keys_of(std::uint32_t key_turn) const {
+  [[nodiscard]] FREENORM_DEVICE const std::byte* keys_of(std::uint32_t kv_count) const {
     if (has_new_keys_) {
-      storage_.signals.keys.wait_until_full(key_turn);
+      storage_.pipelines.keys.consumer_wait(kv_count);
     }
-    return storage_.stages.keys[storage_.signals.keys.stage_of(key_turn)];
+    return storage_.stages.keys[storage_.pipelines.keys.stage_of(kv_count)];
   }
 
-  FREENORM_DEVICE void finish(Rows& rows, std::uint32_t key_turn) const {
-    wait_for_multiplies(rows);
-    storage_.signals.keys.release(key_turn, ticket_.releases_keys());
+  FREENORM_DEVICE void finish(Rows& rows, std::uint32_t kv_count) const {
+    wgmma_wait(rows);
+    storage_.pipelines.keys.consumer_release(kv_count, ticket_.releases_keys());
   }
 
   const ShortKeysParams& params_;
@@ -132,14 +132,14 @@ __global__ __launch_bounds__(kThreads, 1) void short_attention_forward(
                                                                           storage.mailbox);
   // The share waits in shared memory, since the warps that go through it have few registers.
   cta.join(
-      storage.norms, [&] { storage.signals.initialize(); },
+      storage.norms, [&] { storage.pipelines.initialize(); },
       [&] { storage.share = params.schedule.share(cta.team.team); });
   if (cta.warp < kAttentionWarps) {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     ForwardConsumer<Element>(params, results, storage, cta.exchange, cta.head(), cta.warp).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    ForwardProducer producer(params, storage.stages, storage.signals, cta.head());
+    ForwardProducer producer(params, storage.stages, storage.pipelines, cta.head());
     if (cta.warp == kAttentionWarps) {
       producer.load_queries(storage.share);
     } else if (cta.warp == kAttentionWarps + 1) {

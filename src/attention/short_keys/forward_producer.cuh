@@ -16,7 +16,7 @@ struct alignas(16) Ticket {
   int sequence;
   int row;
   int rows;  // Left in the piece, so there may be more than a tile's. Zero after the last tile.
-  std::uint32_t key_turn;  // That of its K. V comes next.
+  std::uint32_t kv_count;  // That of its K. V comes next.
 
   // It is this warpgroup's last tile with them.
   [[nodiscard]] FREENORM_DEVICE bool releases_keys() const {
@@ -24,16 +24,16 @@ struct alignas(16) Ticket {
   }
 };
 
-using Queries = QueryRing<kHeadSize, kAttentionGroups, kAttentionGroups + 1, Ticket>;
+using Queries = QueryPipeline<kHeadSize, kAttentionGroups, kAttentionGroups + 1, Ticket>;
 
 struct ForwardStages {
   Queries::Tiles queries;
   std::byte keys[kKeyStages][kKeysBytes];
 };
 
-struct ForwardSignals {
+struct ForwardPipelines {
   Queries queries;
-  DealtRing<kKeyStages, 2 * kAttentionGroups> keys;
+  RoundRobinPipeline<kKeyStages, 2 * kAttentionGroups> keys;
 
   FREENORM_DEVICE void initialize() {
     queries.initialize();
@@ -46,21 +46,21 @@ struct ForwardSignals {
 class ForwardProducer {
  public:
   FREENORM_DEVICE ForwardProducer(const ShortKeysParams& params, ForwardStages& stages,
-                                  ForwardSignals& signals, int head)
-      : params_(params), stages_(stages), signals_(signals), head_(head) {}
+                                  ForwardPipelines& pipelines, int head)
+      : params_(params), stages_(stages), pipelines_(pipelines), head_(head) {}
 
   FREENORM_DEVICE void load_queries(const Share& share) {
-    std::uint32_t key_turn = 0;
+    std::uint32_t kv_count = 0;
     params_.schedule.for_each_piece(share, [&](Piece piece) {
       const int entry = params_.schedule.sequences.batch_entry(piece.sequence);
 #pragma unroll 1
       for (int row = piece.begin; row < piece.end; row += kTileRows) {
-        signals_.queries.load(turn_++, params_.q, {entry, head_, row, 0}, stages_.queries,
-                              {piece.sequence, row, piece.end - row, key_turn});
+        pipelines_.queries.load(count_++, params_.q, {entry, head_, row, 0}, stages_.queries,
+                                {piece.sequence, row, piece.end - row, kv_count});
       }
-      key_turn += 2;
+      kv_count += 2;
     });
-    signals_.queries.close(turn_);
+    pipelines_.queries.close(count_);
   }
 
   FREENORM_DEVICE void load_keys(const Share& share) {
@@ -73,19 +73,19 @@ class ForwardProducer {
  private:
   template <Major kMajor>
   FREENORM_DEVICE void load_matrix(const CUtensorMap& map, Piece piece) {
-    std::byte* stage = stages_.keys[signals_.keys.stage_of(turn_)];
-    signals_.keys.produce(turn_, kKeysBytes, [&](Barrier& full) {
+    std::byte* stage = stages_.keys[pipelines_.keys.stage_of(count_)];
+    pipelines_.keys.produce(count_, kKeysBytes, [&](Barrier& full) {
       load_key_block<kHeadSize, kMajor>(map, {piece.sequence, head_, 0, 0}, stage, full);
-      signals_.keys.release_for((kAttentionGroups - piece.tiles()) * kWarpsPerGroup, turn_);
+      pipelines_.keys.release_for((kAttentionGroups - piece.tiles()) * kWarpsPerGroup, count_);
     });
-    ++turn_;
+    ++count_;
   }
 
   const ShortKeysParams& params_;
   ForwardStages& stages_;
-  ForwardSignals& signals_;
+  ForwardPipelines& pipelines_;
   int head_;
-  std::uint32_t turn_ = 0;
+  std::uint32_t count_ = 0;
 };
 
 }  // namespace freenorm::detail

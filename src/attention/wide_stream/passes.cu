@@ -43,11 +43,11 @@ class WideSweep {
     }
     clear_padding();
     sweep_.for_each_row([&](int row) {
-      wait_for_copies<kStages - 1>();
+      cp_async_wait<kStages - 1>();
       result_of(row).write(params_.result);
       refill_stage(row + kStages * sweep_.row_step());
     });
-    wait_for_copies<0>();  // Frees the stages, to serve as scratch.
+    cp_async_wait<0>();  // Frees the stages, to serve as scratch.
     if constexpr (kPass >= WidePass::kGradAttended) {
       sweep_.leave_part(params_.gain_sums, gain_sums_, shared_);
       sweep_.leave_part(params_.bias_sums, bias_sums_, shared_);
@@ -98,7 +98,7 @@ class WideSweep {
     const auto sums_around = [&](float pivot) {
       Sums own;
       values.for_each([&](float value) { own.add(value - pivot); });
-      return team_.sums(Floats<2>{own.values, own.squares}, Rows::meet_team);
+      return team_.sums(Floats<2>{own.values, own.squares}, Rows::sync_row_group);
     };
     const float pivot = norm.subtracts_mean ? divide_by_count(sums_around(0)[0], count_) : 0;
     const auto sums = sums_around(pivot);
@@ -121,7 +121,7 @@ class WideSweep {
     GradientSums own;
     gradient.zip([&](float g, float n) { own = {own.values + g, fmaf(g, n, own.products)}; },
                  normalized);
-    const auto sums = team_.sums(Floats<2>{own.values, own.products}, Rows::meet_team);
+    const auto sums = team_.sums(Floats<2>{own.values, own.products}, Rows::sync_row_group);
     const InputGradient apply =
         input_gradient({norm.subtracts_mean ? sums[0] : 0, sums[1]}, count_, row_rstd);
     gradient.zip([&](float& g, float n) { g = apply(g, n); }, normalized);
@@ -172,7 +172,7 @@ class WideSweep {
     for (int operand = 0; operand < kOperands; ++operand) {
       feed(static_cast<Operand>(operand)).request(sweep_.at(row));
     }
-    commit_copies();
+    cp_async_commit();
     stage_ = kStages - 1 - stage_;
   }
 

@@ -18,7 +18,7 @@ FREENORM_DEVICE void store_activated(HeldPanels<kColumns>& held, const OutputWri
   const bool is_gated = kPanels % 2 == 0 && params.is_gated;
   const auto keep = [&](int which, const PackedPanel& values) {
     if (params.stores_preactivations) {
-      writer.store_packed<Element>(params.preactivations[which], held.corner(), values);
+      writer.store_packed<Element>(params.preactivations[which], held.coord(), values);
     }
   };
   int step = 0;
@@ -39,7 +39,7 @@ FREENORM_DEVICE void store_activated(HeldPanels<kColumns>& held, const OutputWri
       values = multiply<Element>(values, factors);
     }
     pace(step++);
-    writer.store_packed<Element>(output, held.corner(), values);
+    writer.store_packed<Element>(output, held.coord(), values);
     held.pop();
   }
 }

@@ -17,18 +17,19 @@ class CentredProduct {
   FREENORM_DEVICE CentredProduct(const ConstMatrix& x, PerRow<RowScaling> rows)
       : x_(x), rows_(rows) {}
 
-  // For a whole warp. `corner` is where the result lies in the output.
-  FREENORM_DEVICE Accumulator<kColumns> operator()(const ConstMatrix& weight, Corner corner) const {
+  // For a whole warp. `coord` is where the result lies in the output.
+  FREENORM_DEVICE Accumulator<kColumns> operator()(const ConstMatrix& weight,
+                                                   TileCoord coord) const {
     WarpProduct<Element> products[kGroups];
 #pragma unroll 1
     for (int first = 0; first < x_.columns; first += kQuadSize * kChunkElements) {
       // A sum takes its terms in any order, so a lane has one chunk of the depth in both operands.
       const bool has_chunk = first + quad_lane() * kChunkElements < x_.columns;
       const int depth = first + (has_chunk ? quad_lane() * kChunkElements : 0);
-      const PerRow<Pairs> values{read(x_, corner.row + fragment_row(0), depth),
-                                 read(x_, corner.row + fragment_row(1), depth)};
+      const PerRow<Pairs> values{read(x_, coord.row + fragment_row(0), depth),
+                                 read(x_, coord.row + fragment_row(1), depth)};
       Pairs weights[kGroups];
-      read_columns(weight, corner.column + quad_index(), depth, weights);
+      read_columns(weight, coord.column + quad_index(), depth, weights);
 #pragma unroll
       for (int pair = 0; pair < kPairs; pair += Strip::kGroups) {
         const auto [rounded, remainder] = normalized(values, pair, has_chunk);

@@ -14,10 +14,10 @@ class HeldPanels {
  public:
   static constexpr int kPanels = kColumns / kBoxEdge;
 
-  // `corner` is where the warp's rows lie.
-  FREENORM_DEVICE void hold(const PackedFragment<kColumns>& values, Corner corner) {
+  // `coord` is where the warp's rows lie.
+  FREENORM_DEVICE void hold(const PackedFragment<kColumns>& values, TileCoord coord) {
     values_ = values;
-    corner_ = corner;
+    coord_ = coord;
   }
 
   // The front panel, or one behind it.
@@ -25,8 +25,8 @@ class HeldPanels {
     return values_.template part<kBoxEdge>(behind);
   }
 
-  [[nodiscard]] FREENORM_DEVICE Corner corner(int behind = 0) const {
-    return {corner_.row, corner_.column + behind * kBoxEdge};
+  [[nodiscard]] FREENORM_DEVICE TileCoord coord(int behind = 0) const {
+    return {coord_.row, coord_.column + behind * kBoxEdge};
   }
 
   FREENORM_DEVICE void pop() {
@@ -34,7 +34,7 @@ class HeldPanels {
     for (int i = 1; i < kPanels; ++i) {
       values_.set_part(i - 1, front(i));
     }
-    corner_ = corner(1);
+    coord_ = coord(1);
   }
 
   // Stores them as they are, one in each step.
@@ -44,7 +44,7 @@ class HeldPanels {
 #pragma unroll 1
     for (int index = 0; index < kPanels; ++index) {
       pace(index);
-      writer.store_panel<Element>(output, corner(index),
+      writer.store_panel<Element>(output, coord(index),
                                   [&](auto panel) { write<0, kPanels>(index, panel); });
     }
   }
@@ -62,7 +62,7 @@ class HeldPanels {
   }
 
   PackedFragment<kColumns> values_;
-  Corner corner_;  // Of the front panel.
+  TileCoord coord_;  // Of the front panel.
 };
 
 }  // namespace freenorm::detail

@@ -14,10 +14,10 @@ struct OutputStorage {
 
 // Brings a warp's rows of a tile into L2, so that loading them later need not wait for DRAM.
 template <class Element>
-FREENORM_DEVICE void prefetch_panels(const CUtensorMap& map, Corner corner, int columns) {
-  in_one_lane([&] {
+FREENORM_DEVICE void prefetch_panels(const CUtensorMap& map, TileCoord coord, int columns) {
+  elect_one([&] {
     for (int column = 0; column < columns; column += Panel<Element>::kColumns) {
-      prefetch_box_to_l2(map, {corner.row, corner.column + column});
+      tma_prefetch(map, {coord.row, coord.column + column});
     }
   });
 }
@@ -33,23 +33,23 @@ class OutputWriter {
 
   // Stores one panel, which `fill(panel)` writes.
   template <class Element, class Fill>
-  FREENORM_DEVICE void store_panel(const CUtensorMap& output, Corner corner, Fill fill) const {
-    wait_for_stores();
+  FREENORM_DEVICE void store_panel(const CUtensorMap& output, TileCoord coord, Fill fill) const {
+    tma_store_wait();
     fill(Panel<Element>(panel_));
-    hand_to_copy_engine();
-    issue_stores([&] { store_box(output, corner, panel_); });
+    tma_store_fence();
+    issue_tma_stores([&] { tma_store(output, coord, panel_); });
   }
 
   template <class Element>
-  FREENORM_DEVICE void store_packed(const CUtensorMap& output, Corner corner,
+  FREENORM_DEVICE void store_packed(const CUtensorMap& output, TileCoord coord,
                                     const PackedPanel& values) const {
-    store_panel<Element>(output, corner, [&](Panel<Element> panel) { panel.write_all(values); });
+    store_panel<Element>(output, coord, [&](Panel<Element> panel) { panel.write_all(values); });
   }
 
   // Stores one panel, made of `strip_at(first_group)` for each of its strips.
   template <class Element, class StripAt>
-  FREENORM_DEVICE void store(const CUtensorMap& output, Corner corner, StripAt strip_at) const {
-    store_panel<Element>(output, corner, [&](Panel<Element> panel) {
+  FREENORM_DEVICE void store(const CUtensorMap& output, TileCoord coord, StripAt strip_at) const {
+    store_panel<Element>(output, coord, [&](Panel<Element> panel) {
 #pragma unroll
       for (int group = 0; group < panel.kGroups; group += Strip::kGroups) {
         panel.write(strip_at(group), group);
@@ -59,13 +59,13 @@ class OutputWriter {
 
   // The same, plus that panel of `addend`, rounded once. Calls `meanwhile` as the addend travels.
   template <class Element, class StripAt, class Meanwhile>
-  FREENORM_DEVICE void store_sum(const CUtensorMap& output, Corner corner, StripAt strip_at,
+  FREENORM_DEVICE void store_sum(const CUtensorMap& output, TileCoord coord, StripAt strip_at,
                                  const CUtensorMap& addend, Meanwhile meanwhile) {
-    wait_for_stores();
-    addend_.load(addend, corner, panel_);
+    tma_store_wait();
+    addend_.load(addend, coord, panel_);
     meanwhile();
     addend_.wait_for_panel();
-    store<Element>(output, corner, [&](int group) {
+    store<Element>(output, coord, [&](int group) {
       Strip strip = strip_at(group);
       Panel<Element>(panel_).add_to(strip, group);
       return strip;

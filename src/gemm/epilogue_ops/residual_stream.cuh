@@ -20,8 +20,8 @@ class ResidualStream {
   };
 
   FREENORM_DEVICE ResidualStream(const ResidualStreamParams& params, Storage& storage,
-                                 StageRing& ring, int warp)
-      : params_(params), storage_(storage), ring_(ring), warp_(warp) {}
+                                 Pipeline& pipeline, int warp)
+      : params_(params), storage_(storage), pipeline_(pipeline), warp_(warp) {}
 
   // For the consumers.
   FREENORM_DEVICE void prepare() const {
@@ -39,9 +39,9 @@ class ResidualStream {
   [[nodiscard]] FREENORM_DEVICE bool stores_sum() const { return params_.stores_sum; }
 
   // For the producer. Without a residual, the stages only make room for the sum.
-  FREENORM_DEVICE void load(Corner tile) const {
+  FREENORM_DEVICE void load(TileCoord tile) const {
     if (active()) {
-      layout().load(ring_, params_.residual, tile, params_.adds_residual);
+      layout().load(pipeline_, params_.residual, tile, params_.adds_residual);
     }
   }
 
@@ -54,27 +54,27 @@ class ResidualStream {
 
   // For the helper warp, if the sum is stored: follows the ring past a tile of `blocks`, stores its
   // sum, and releases the sum's stages on the consumers' behalf.
-  FREENORM_DEVICE void store(Corner tile, int blocks) {
-    ring_.skip(blocks);
+  FREENORM_DEVICE void store(TileCoord tile, int blocks) {
+    pipeline_.skip(blocks);
     const SlabLayout slabs = layout();
     slabs.for_each_stage([&](int first, int count) {
-      ring_.skip(1);
-      const int stage = ring_.latest();
-      wait("a written sum", storage_.sum_written[stage], sum_parities_ >> stage & 1);
-      sum_parities_ ^= 1U << stage;
-      issue_stores([&] {
+      pipeline_.skip(1);
+      const int stage = pipeline_.latest();
+      wait("a written sum", storage_.sum_written[stage], sum_phases_ >> stage & 1);
+      sum_phases_ ^= 1U << stage;
+      issue_tma_stores([&] {
 #pragma unroll 1
         for (int i = 0; i < count; ++i) {
-          const std::byte* slab = ring_.data(stage) + i * slabs.bytes;
-          store_box(params_.sums[0], slabs.corner(tile, first + i), slab);
+          const std::byte* slab = pipeline_.data(stage) + i * slabs.bytes;
+          tma_store(params_.sums[0], slabs.coord(tile, first + i), slab);
           if (params_.stores_sum_twice) {
-            store_box(params_.sums[1], slabs.corner(tile, first + i), slab);
+            tma_store(params_.sums[1], slabs.coord(tile, first + i), slab);
           }
         }
       });
-      wait_for_stores();
+      tma_store_wait();
       for (int warp = 0; warp < kTile.consumer_warps(); ++warp) {
-        ring_.release(stage);
+        pipeline_.consumer_release(stage);
       }
     });
   }
@@ -91,7 +91,7 @@ class ResidualStream {
   FREENORM_DEVICE void apply_as(Accumulator<kTile.columns>& tile) const {
     using Panels = StagePanels<kTile, Stored>;
     Panels::for_each_stage([&](int first) FREENORM_INLINE_LAMBDA {
-      const Panels panels(ring_.take(), warp_, first);
+      const Panels panels(pipeline_.consumer_wait(), warp_, first);
       const auto for_each_strip_in_stage = [&](auto function) {
         for_each_strip(tile, [&](Strip& strip, int group) {
           if (panels.has(group)) {
@@ -105,20 +105,20 @@ class ResidualStream {
       if (params_.stores_sum) {
         for_each_strip_in_stage([](auto panel, Strip& strip, int at) { panel.write(strip, at); });
       }
-      hand_to_copy_engine();  // To store the sum, or else to refill the stage.
+      tma_store_fence();  // To store the sum, or else to refill the stage.
       if (params_.stores_sum) {
-        in_one_lane([&] { storage_.sum_written[ring_.latest()].arrive(); });
+        elect_one([&] { storage_.sum_written[pipeline_.latest()].arrive(); });
       } else {
-        ring_.release(ring_.latest());
+        pipeline_.consumer_release(pipeline_.latest());
       }
     });
   }
 
   const ResidualStreamParams& params_;
   Storage& storage_;
-  StageRing& ring_;
+  Pipeline& pipeline_;
   int warp_;
-  std::uint32_t sum_parities_ = 0;  // One bit for each stage.
+  std::uint32_t sum_phases_ = 0;  // One bit for each stage.
 };
 
 }  // namespace freenorm::detail

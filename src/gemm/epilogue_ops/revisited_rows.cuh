@@ -8,7 +8,7 @@
 //
 //   prepare()         consumers: as in epilogue.cuh
 //   load(corner)      producer: after each tile's operands
-//   take(use)         consumers: calls use(strip, first_group) for each strip of the tile
+//   visit(use)         consumers: calls use(strip, first_group) for each strip of the tile
 //   revisit(panel)    consumers: then returns each of its panels in turn, given as a constant
 //   request(corner)   consumers: names the warp's next panel, in this tile or the next. The warp
 //                     must have handed its reads of the last one to the copy engine
@@ -26,18 +26,18 @@ struct RevisitedMaps {
 
 // The columns from kFirst on come through the ring.
 template <TileShape kTile, class Element, int kFirst>
-class ThroughRing {
+class ThroughPipeline {
  public:
-  FREENORM_DEVICE ThroughRing(const CUtensorMap& map, StageRing& ring, int warp)
-      : map_(map), ring_(ring), warp_(warp) {}
+  FREENORM_DEVICE ThroughPipeline(const CUtensorMap& map, Pipeline& pipeline, int warp)
+      : map_(map), pipeline_(pipeline), warp_(warp) {}
 
-  FREENORM_DEVICE void load(Corner tile) const {
+  FREENORM_DEVICE void load(TileCoord tile) const {
     constexpr SlabLayout kSlabs = SlabLayout::of<Element>(kTile, kColumns);
-    kSlabs.load(ring_, map_, {tile.row, tile.column + kFirst});
+    kSlabs.load(pipeline_, map_, {tile.row, tile.column + kFirst});
   }
 
   template <class Use>
-  FREENORM_DEVICE void take(Use use) const {
+  FREENORM_DEVICE void visit(Use use) const {
     using Panels = StagePanels<kTile, Element, kColumns>;
     Panels::for_each_stage([&](int first) {
       PackedFragment<kColumns> strips;
@@ -49,14 +49,14 @@ class ThroughRing {
           }
         }
       };
-      const Panels panels(ring_.take(), warp_, first);
+      const Panels panels(pipeline_.consumer_wait(), warp_, first);
       for_each_strip_in(panels, [&](int group) {
         strips.set_strip(group, panels.panel(group).read_packed(panels.place(group)));
       });
       for_each_strip_in(
           panels, [&](int group) { use(strips.strip(group), kFirst / kGroupColumns + group); });
-      hand_to_copy_engine();  // To refill the stage.
-      ring_.release(ring_.latest());
+      tma_store_fence();  // To refill the stage.
+      pipeline_.consumer_release(pipeline_.latest());
     });
   }
 
@@ -64,7 +64,7 @@ class ThroughRing {
   static constexpr int kColumns = kTile.columns - kFirst;
 
   const CUtensorMap& map_;
-  StageRing& ring_;
+  Pipeline& pipeline_;
   int warp_;
 };
 
@@ -74,16 +74,17 @@ class RowsInRegisters {
   struct Panels {};
   struct Barriers {};
 
-  FREENORM_DEVICE RowsInRegisters(RevisitedMaps maps, Panels&, Barriers&, StageRing& ring, int warp)
-      : ring_(maps.slabs, ring, warp) {}
+  FREENORM_DEVICE RowsInRegisters(RevisitedMaps maps, Panels&, Barriers&, Pipeline& pipeline,
+                                  int warp)
+      : pipeline_(maps.slabs, pipeline, warp) {}
 
   FREENORM_DEVICE void prepare() const {}
-  FREENORM_DEVICE void request(Corner) const {}
-  FREENORM_DEVICE void load(Corner tile) const { ring_.load(tile); }
+  FREENORM_DEVICE void request(TileCoord) const {}
+  FREENORM_DEVICE void load(TileCoord tile) const { pipeline_.load(tile); }
 
   template <class Use>
-  FREENORM_DEVICE void take(Use use) {
-    ring_.take([&](PackedStrip strip, int group) {
+  FREENORM_DEVICE void visit(Use use) {
+    pipeline_.visit([&](PackedStrip strip, int group) {
       values_.set_strip(group, strip);
       use(strip, group);
     });
@@ -94,7 +95,7 @@ class RowsInRegisters {
   }
 
  private:
-  ThroughRing<kTile, Element, 0> ring_;
+  ThroughPipeline<kTile, Element, 0> pipeline_;
   PackedFragment<kTile.columns> values_;
 };
 
@@ -111,19 +112,19 @@ class RowsInL2 {
     Barrier landed[kWarps];  // See PanelLoader.
   };
 
-  FREENORM_DEVICE RowsInL2(RevisitedMaps maps, Panels& panels, Barriers& barriers, StageRing& ring,
-                           int warp)
+  FREENORM_DEVICE RowsInL2(RevisitedMaps maps, Panels& panels, Barriers& barriers,
+                           Pipeline& pipeline, int warp)
       : map_(maps.panels),
-        ring_(maps.slabs, ring, warp),
+        pipeline_(maps.slabs, pipeline, warp),
         panel_(panels.data[warp % kWarps]),
         loader_(barriers.landed[warp % kWarps]) {}
 
   FREENORM_DEVICE void prepare() const { loader_.prepare(); }
-  FREENORM_DEVICE void load(Corner tile) const { ring_.load(tile); }
+  FREENORM_DEVICE void load(TileCoord tile) const { pipeline_.load(tile); }
 
   template <class Use>
-  FREENORM_DEVICE void take(Use use) {
-    ring_.take(use);
+  FREENORM_DEVICE void visit(Use use) {
+    pipeline_.visit(use);
     loader_.wait_for_panel();
     const PackedPanel first = read();
 #pragma unroll
@@ -139,7 +140,7 @@ class RowsInL2 {
     return read();
   }
 
-  FREENORM_DEVICE void request(Corner corner) const { loader_.load(map_, corner, panel_); }
+  FREENORM_DEVICE void request(TileCoord coord) const { loader_.load(map_, coord, panel_); }
 
  private:
   [[nodiscard]] FREENORM_DEVICE PackedPanel read() const {
@@ -147,7 +148,7 @@ class RowsInL2 {
   }
 
   const CUtensorMap& map_;
-  ThroughRing<kTile, Element, kBoxEdge> ring_;
+  ThroughPipeline<kTile, Element, kBoxEdge> pipeline_;
   std::byte* panel_;
   PanelLoader loader_;
 };

@@ -31,19 +31,19 @@ struct SlabLayout {
     }
   }
 
-  [[nodiscard]] FREENORM_DEVICE Corner corner(Corner tile, int slab) const {
+  [[nodiscard]] FREENORM_DEVICE TileCoord coord(TileCoord tile, int slab) const {
     return {tile.row, tile.column + slab * columns};
   }
 
   // For the producer. Unless it `copies`, the stages only make room.
-  FREENORM_DEVICE void load(StageRing& ring, const CUtensorMap& map, Corner tile,
+  FREENORM_DEVICE void load(Pipeline& pipeline, const CUtensorMap& map, TileCoord tile,
                             bool copies = true) const {
     for_each_stage([&](int first, int slabs) {
       const int loads = copies ? slabs : 0;
-      const Stage stage = ring.acquire(loads * bytes);
+      const Stage stage = pipeline.producer_acquire(loads * bytes);
 #pragma unroll 1
       for (int i = 0; i < loads; ++i) {
-        load_box(map, corner(tile, first + i), stage.data + i * bytes, *stage.full);
+        tma_load(map, coord(tile, first + i), stage.data + i * bytes, *stage.full);
       }
     });
   }

@@ -9,7 +9,7 @@ namespace freenorm::detail {
 
 // A ring of its own, from the helper warp to the consumers.
 template <TileShape kTile>
-class TermStream {
+class TermPipeline {
   static constexpr int kStages = 2;
 
  public:
@@ -21,7 +21,7 @@ class TermStream {
 
   struct Storage {
     Terms stages[kStages];
-    RingBarriers<kStages> barriers;
+    PipelineBarriers<kStages> barriers;
 
     // For the consumers.
     FREENORM_DEVICE void prepare() {
@@ -32,8 +32,9 @@ class TermStream {
   };
 
   // A CTA that `keeps_column` needs only the first tile's.
-  FREENORM_DEVICE TermStream(Storage& storage, bool keeps_column)
-      : ring_({storage.stages, kStages, sizeof(Terms)}, storage.barriers, Sharers::only_this_cta()),
+  FREENORM_DEVICE TermPipeline(Storage& storage, bool keeps_column)
+      : pipeline_({storage.stages, kStages, sizeof(Terms)}, storage.barriers,
+                  Sharers::only_this_cta()),
         keeps_column_(keeps_column) {}
 
   // For the helper warp. The `kSources` share the tile's columns evenly.
@@ -43,7 +44,7 @@ class TermStream {
     if (has_the_next()) {
       return;
     }
-    ring_.fill([&](std::byte* stage) {
+    pipeline_.fill([&](std::byte* stage) {
       Terms& terms = *reinterpret_cast<Terms*>(stage);
 #pragma unroll 1
       for (int i = 0; i < kSources; ++i) {
@@ -57,18 +58,19 @@ class TermStream {
   // For a consumer warp: calls `function(terms)` with the next tile's.
   template <class Function>
   FREENORM_DEVICE void use(Function function) {
-    function(*reinterpret_cast<const Terms*>(has_the_next() ? ring_.data(0) : ring_.take()));
+    function(*reinterpret_cast<const Terms*>(has_the_next() ? pipeline_.data(0)
+                                                            : pipeline_.consumer_wait()));
     __syncwarp();
-    ring_.release(ring_.latest(), !keeps_column_);
-    __syncwarp();  // See in_one_lane.
+    pipeline_.consumer_release(pipeline_.latest(), !keeps_column_);
+    __syncwarp();  // See elect_one.
   }
 
  private:
   [[nodiscard]] FREENORM_DEVICE bool has_the_next() const {
-    return keeps_column_ && ring_.latest() == 0;
+    return keeps_column_ && pipeline_.latest() == 0;
   }
 
-  StageRing ring_;
+  Pipeline pipeline_;
   bool keeps_column_;
 };
 

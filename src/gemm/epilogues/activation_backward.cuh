@@ -29,7 +29,7 @@ class ActivationBackward : public EpilogueDefaults {
     Barrier landed[kWarps];  // See PanelLoader.
   };
 
-  FREENORM_DEVICE ActivationBackward(const Params& params, Storage& storage, StageRing&,
+  FREENORM_DEVICE ActivationBackward(const Params& params, Storage& storage, Pipeline&,
                                      const TileSchedule&, const Assignment& work, int warp)
       : params_(params),
         panels_(storage.panels[warp % kWarps][0]),
@@ -65,8 +65,8 @@ class ActivationBackward : public EpilogueDefaults {
   template <class WithFunction, class Pace>
   FREENORM_DEVICE void store_plain(WithFunction with_function, Pace pace) {
     const auto request = [&](int behind, int index) {
-      wait_for_stores();
-      loader_.load(params_.input.values, held_.corner(behind), data(index % 2));
+      tma_store_wait();
+      loader_.load(params_.input.values, held_.coord(behind), data(index % 2));
     };
     request(0, 0);
 #pragma unroll 1
@@ -100,8 +100,8 @@ class ActivationBackward : public EpilogueDefaults {
 #pragma unroll 1
     for (int index = 0; index < Held::kPanels; ++index) {
       pace(index * Params::kGatedSteps);
-      wait_for_stores();
-      loader_.load_two(params_.input.values, params_.factor.values, held_.corner(), data(0));
+      tma_store_wait();
+      loader_.load_two(params_.input.values, params_.factor.values, held_.coord(), data(0));
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         pace((index + 1) * Params::kGatedSteps - kStrips + strip);
@@ -151,19 +151,19 @@ class ActivationBackward : public EpilogueDefaults {
   // No other thread adds to a lane's column sums, so their order is fixed. The addition is atomic
   // only so that the warp need not wait for a load.
   FREENORM_DEVICE void store(const ActivationOperand& operand, std::byte* panel) const {
-    const Corner corner = held_.corner();
+    const TileCoord coord = held_.coord();
     const int lane = fresh_lane_index();
     float2 sums{};
     if (operand.parts != nullptr) {
       __syncwarp();  // Guards reading what other lanes wrote.
       sums = Panel<Element>(panel).column_sums(lane);
     }
-    hand_to_copy_engine();
-    issue_stores([&] { store_box(operand.grad, corner, panel); });
+    tma_store_fence();
+    issue_tma_stores([&] { tma_store(operand.grad, coord, panel); });
     if (operand.parts != nullptr) {
       float* row = operand.parts + std::int64_t{first_row_ / kWarpRows} * params_.part_columns;
-      float2* own = reinterpret_cast<float2*>(row + corner.column) + lane;
-      if (corner.row == first_row_) {
+      float2* own = reinterpret_cast<float2*>(row + coord.column) + lane;
+      if (coord.row == first_row_) {
         *own = sums;
       } else {
         atomicAdd(own, sums);

@@ -40,19 +40,18 @@ class NormBackward : public EpilogueDefaults {
   static constexpr bool kNeedsWholeRows = true;
   static constexpr bool kSumsLinears = true;
 
-  FREENORM_DEVICE NormBackward(const Params& params, Storage& storage, StageRing& ring,
+  FREENORM_DEVICE NormBackward(const Params& params, Storage& storage, Pipeline& pipeline,
                                const TileSchedule& schedule, const Assignment& work, int warp)
       : params_(params),
         storage_(storage),
         normalized_({params.normalized_slabs, params.normalized_panels}, storage.normalized,
-                    storage.normalized_barriers, ring, warp),
+                    storage.normalized_barriers, pipeline, warp),
         writer_(storage.output, warp),
         exchange_(params.exchange, {schedule.column_tiles, work.first.column, work.first.row},
                   storage.small.mailbox, warp),
         row_step_(schedule.band_height * kTile.rows),
         tiles_left_(work.tiles),
-        corner_{work.first.row * kTile.rows + warp * kWarpRows, work.first.column * kTile.columns} {
-  }
+        coord_{work.first.row * kTile.rows + warp * kWarpRows, work.first.column * kTile.columns} {}
 
   FREENORM_DEVICE void prepare() const {
     normalized_.prepare();
@@ -61,10 +60,10 @@ class NormBackward : public EpilogueDefaults {
   }
 
   FREENORM_DEVICE void start() const {
-    normalized_.request(corner_);
+    normalized_.request(coord_);
     exchange_.clear(Transport::kGlobal);
     if (has_gain() && threadIdx.x < kWarpSize) {
-      storage_.small.gain.load(params_.norm.weight, corner_.column, params_.norm.gain_offset);
+      storage_.small.gain.load(params_.norm.weight, coord_.column, params_.norm.gain_offset);
     }
   }
 
@@ -72,13 +71,13 @@ class NormBackward : public EpilogueDefaults {
     return exchange_.needs_whole_grid();
   }
 
-  [[nodiscard]] FREENORM_DEVICE bool shares_ring() const { return true; }
+  [[nodiscard]] FREENORM_DEVICE bool shares_pipeline() const { return true; }
 
   FREENORM_DEVICE void load(TilePlace place) const { normalized_.load({place.row, place.column}); }
 
   // There is no register in which the rstd could wait.
   FREENORM_DEVICE void conclude() const {
-    if (const int row = corner_.row + lane_index() % kWarpRows; row < params_.rstd.size) {
+    if (const int row = coord_.row + lane_index() % kWarpRows; row < params_.rstd.size) {
       prefetch_to_l1(static_cast<const float*>(params_.rstd.data) + row);
     }
   }
@@ -88,8 +87,8 @@ class NormBackward : public EpilogueDefaults {
       for_each_strip(tile,
                      [&](Strip& strip, int group) { storage_.small.gain.scale(strip, group); });
     }
-    held_.hold(tile, min(params_.exchange.columns - corner_.column, kTile.columns),
-               params_.norm.subtracts_mean, [&](auto use) { normalized_.take(use); });
+    held_.hold(tile, min(params_.exchange.columns - coord_.column, kTile.columns),
+               params_.norm.subtracts_mean, [&](auto use) { normalized_.visit(use); });
     if (params_.corrects_rounding) {
       // There is no register in which these could wait, and no room in the other sums' message.
       const Sums normalized = held_.normalized_sums(tile, params_.norm.subtracts_mean);
@@ -102,7 +101,7 @@ class NormBackward : public EpilogueDefaults {
     --tiles_left_;
     if (finishes_in_hold()) {
       held_.complete(held_.sums(), columns(), own_rstd());
-      hand_to_copy_engine();  // To load the next tile's normalized rows.
+      tma_store_fence();  // To load the next tile's normalized rows.
       request_after(kPanels - 1);
     }
     // The second conditions always hold. They part these from each other and from the above, or
@@ -119,8 +118,8 @@ class NormBackward : public EpilogueDefaults {
   template <class Pace>
   FREENORM_DEVICE void store_held(Pace pace) {
     if (params_.adds_grad_sum) {
-      params_.is_fp32 ? prefetch_panels<float>(params_.grad_sum, corner_, kTile.columns)
-                      : prefetch_panels<Element>(params_.grad_sum, corner_, kTile.columns);
+      params_.is_fp32 ? prefetch_panels<float>(params_.grad_sum, coord_, kTile.columns)
+                      : prefetch_panels<Element>(params_.grad_sum, coord_, kTile.columns);
     }
     // One branch here, not several in each step: a jump costs an instruction cache miss.
     if (finishes_in_hold()) {
@@ -134,7 +133,7 @@ class NormBackward : public EpilogueDefaults {
         params_.adds_grad_sum ? store_panels<float, true>(pace) : store_panels<float, false>(pace);
       }
     }
-    corner_.row += row_step_;
+    coord_.row += row_step_;
   }
 
  private:
@@ -149,7 +148,7 @@ class NormBackward : public EpilogueDefaults {
   }
 
   [[nodiscard]] FREENORM_DEVICE float own_rstd() const {
-    const int row = corner_.row + own_row();
+    const int row = coord_.row + own_row();
     return row < params_.rstd.size ? static_cast<const float*>(params_.rstd.data)[row] : 0;
   }
 
@@ -176,13 +175,13 @@ class NormBackward : public EpilogueDefaults {
   template <class Stored, bool kAddsGradSum, class BeginStep, class StripAt>
   FREENORM_DEVICE void store_panel(int panel, BeginStep begin_step, StripAt strip_at) {
     const int first_group = panel * Panel<Stored>::kGroups;
-    const Corner corner{corner_.row, corner_.column + first_group * kGroupColumns};
+    const TileCoord coord{coord_.row, coord_.column + first_group * kGroupColumns};
     const auto within_panel = [&](int group) { return strip_at(first_group + group); };
     if constexpr (kAddsGradSum) {
-      writer_.store_sum<Stored>(params_.output, corner, within_panel, params_.grad_sum, begin_step);
+      writer_.store_sum<Stored>(params_.output, coord, within_panel, params_.grad_sum, begin_step);
     } else {
       begin_step();
-      writer_.store<Stored>(params_.output, corner, within_panel);
+      writer_.store<Stored>(params_.output, coord, within_panel);
     }
   }
 
@@ -226,9 +225,9 @@ class NormBackward : public EpilogueDefaults {
 
   FREENORM_DEVICE void request_after(int panel) const {
     if (panel + 1 < kPanels) {
-      normalized_.request({corner_.row, corner_.column + (panel + 1) * Panel<Element>::kColumns});
+      normalized_.request({coord_.row, coord_.column + (panel + 1) * Panel<Element>::kColumns});
     } else if (tiles_left_ > 0) {
-      normalized_.request({corner_.row + row_step_, corner_.column});
+      normalized_.request({coord_.row + row_step_, coord_.column});
     }
   }
 
@@ -238,8 +237,8 @@ class NormBackward : public EpilogueDefaults {
   OutputWriter writer_;
   RowExchange<kTile.rows, kTile.columns> exchange_;
   int row_step_;
-  int tiles_left_;  // To hold.
-  Corner corner_;   // Of the warp's rows in the first tile that it has not stored.
+  int tiles_left_;   // To hold.
+  TileCoord coord_;  // Of the warp's rows in the first tile that it has not stored.
 
   HeldGradient<kTile.columns, Element> held_;
 };

@@ -29,11 +29,11 @@ class PostNorm : public EpilogueDefaults {
 
   static constexpr bool kNeedsWholeRows = true;
 
-  FREENORM_DEVICE PostNorm(const Params& params, Storage& storage, StageRing& ring,
+  FREENORM_DEVICE PostNorm(const Params& params, Storage& storage, Pipeline& pipeline,
                            const TileSchedule& schedule, const Assignment& work, int warp)
       : params_(params),
         storage_(storage),
-        stream_(params.stream, storage.stream, ring, warp),
+        stream_(params.stream, storage.stream, pipeline, warp),
         writer_(storage.output, warp),
         exchange_(params.exchange, {schedule.column_tiles, work.first.column, work.first.row},
                   storage.mailbox, warp),
@@ -50,7 +50,7 @@ class PostNorm : public EpilogueDefaults {
     return exchange_.needs_whole_grid();
   }
 
-  [[nodiscard]] FREENORM_DEVICE bool shares_ring() const { return stream_.active(); }
+  [[nodiscard]] FREENORM_DEVICE bool shares_pipeline() const { return stream_.active(); }
 
   FREENORM_DEVICE void load(TilePlace place) const { stream_.load({place.row, column_}); }
 
@@ -118,13 +118,13 @@ class PostNorm : public EpilogueDefaults {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int first_group = panel * Panel<Element>::kGroups;
-      const Corner corner{held_row_, column_ + first_group * kGroupColumns};
+      const TileCoord coord{held_row_, column_ + first_group * kGroupColumns};
       const auto strip_at = [&](int group) { return finished<kFinish>(first_group + group); };
       pace(1 + panel);
       if constexpr (kFinish == Finish::kWithAddend) {
-        writer_.store_sum<Element>(params_.output, corner, strip_at, params_.addend, [] {});
+        writer_.store_sum<Element>(params_.output, coord, strip_at, params_.addend, [] {});
       } else {
-        writer_.store<Element>(params_.output, corner, strip_at);
+        writer_.store<Element>(params_.output, coord, strip_at);
       }
     }
   }

@@ -16,7 +16,7 @@ namespace freenorm::detail {
 
 template <TileShape kTile, class Element>
 class PreNorm : public EpilogueDefaults {
-  using Terms = typename TermStream<kTile>::Terms;
+  using Terms = typename TermPipeline<kTile>::Terms;
   using Tile = Accumulator<kTile.columns>;
   using Packed = PackedFragment<kTile.columns>;
 
@@ -25,12 +25,12 @@ class PreNorm : public EpilogueDefaults {
 
   struct Storage {
     OutputStorage<kTile.consumer_warps()> output;
-    typename TermStream<kTile>::Storage terms;
+    typename TermPipeline<kTile>::Storage terms;
   };
 
   static constexpr bool kMayPairLinears = can_gate(kTile);
 
-  FREENORM_DEVICE PreNorm(const Params& params, Storage& storage, StageRing&, const TileSchedule&,
+  FREENORM_DEVICE PreNorm(const Params& params, Storage& storage, Pipeline&, const TileSchedule&,
                           const Assignment& work, int warp)
       : params_(params),
         storage_(storage),
@@ -53,7 +53,7 @@ class PreNorm : public EpilogueDefaults {
 
   template <class Multiply>
   FREENORM_DEVICE void observe(const std::byte* x, int block, Multiply multiply) {
-    static_assert(BoxMoments<Element>::kSteps == kWgmmaSteps);
+    static_assert(BoxMoments<Element>::kLoads == kMmasPerKBlock);
     if (measures_) {
       multiply([&](auto issue) {
         moments_.add(x, params_.depth - block * kBlockDepth, block == 0, issue);
@@ -71,14 +71,14 @@ class PreNorm : public EpilogueDefaults {
   }
 
   FREENORM_DEVICE void hold(Tile& tile, TilePlace place) {
-    const Corner corner{place.row + warp_ * kWarpRows, place.column};
+    const TileCoord coord{place.row + warp_ * kWarpRows, place.column};
     Packed values;
     if (has_terms()) {
-      terms_.use([&](const Terms& terms) { values = finished(terms, tile, corner, place.linear); });
+      terms_.use([&](const Terms& terms) { values = finished(terms, tile, coord, place.linear); });
     } else {
       values = scaled(tile, rstd_);
     }
-    held_.hold(values, corner);
+    held_.hold(values, coord);
     held_linear_ = place.linear;
     measures_ = params_.normalizes && place.ends_row;
   }
@@ -102,14 +102,14 @@ class PreNorm : public EpilogueDefaults {
     return kMayPairLinears && params_.activation.is_gated;
   }
 
-  FREENORM_DEVICE Packed finished(const Terms& terms, Tile& tile, Corner corner, int linear) {
+  FREENORM_DEVICE Packed finished(const Terms& terms, Tile& tile, TileCoord coord, int linear) {
     if (params_.subtracts_mean) {
       const Cancellation cancellation = subtract_means(terms.sum, tile);
       if (__builtin_expect(cancellation.is_suspect(), 0)) {
         Packed values = with_terms(tile, rstd_, terms.scale, terms.offset);
         const PerRow<bool> is_lost = cancellation.lost_rows();
         if (__any_sync(kWholeWarp, is_lost.half[0] | is_lost.half[1])) {
-          multiply_again(terms, corner, linear, is_lost, values);
+          multiply_again(terms, coord, linear, is_lost, values);
           tile = {};
         }
         return values;
@@ -136,7 +136,7 @@ class PreNorm : public EpilogueDefaults {
   }
 
   // Every other row keeps its bits, and so does not depend on its neighbours.
-  FREENORM_DEVICE void multiply_again(const Terms& terms, Corner corner, int linear,
+  FREENORM_DEVICE void multiply_again(const Terms& terms, TileCoord coord, int linear,
                                       PerRow<bool> is_lost, Packed& values) const {
     constexpr int kWidth = kTile.consumer_groups() > 2 ? kBoxEdge / 2 : kBoxEdge;  // For registers.
     constexpr int kParts = kTile.columns / kWidth;
@@ -145,8 +145,8 @@ class PreNorm : public EpilogueDefaults {
 #pragma unroll 1
     for (int index = 0; index < kParts; ++index) {
       const bool is_factor = is_gated() && index >= kParts / 2;
-      const int column = corner.column + (is_factor ? index - kParts / 2 : index) * kWidth;
-      auto product = multiply(params_.weights[is_factor ? 1 : linear], {corner.row, column});
+      const int column = coord.column + (is_factor ? index - kParts / 2 : index) * kWidth;
+      auto product = multiply(params_.weights[is_factor ? 1 : linear], {coord.row, column});
       const auto again = with_terms(product, {1, 1}, terms.scale.template part<kWidth>(index),
                                     terms.offset.template part<kWidth>(index));
       values.for_each([&](std::uint32_t& pair, int group, int half) {
@@ -189,7 +189,7 @@ class PreNorm : public EpilogueDefaults {
 
   const Params& params_;
   Storage& storage_;
-  TermStream<kTile> terms_;
+  TermPipeline<kTile> terms_;
   OutputWriter writer_;
   BoxMoments<Element> moments_;
   int warp_;

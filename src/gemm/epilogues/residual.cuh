@@ -16,22 +16,22 @@ class Residual : public EpilogueDefaults {
 
   struct Storage {
     OutputStorage<kTile.consumer_warps()> output;
-    typename TermStream<kTile>::Storage terms;
+    typename TermPipeline<kTile>::Storage terms;
     typename ResidualStream<kTile, Element>::Storage stream;
   };
 
-  FREENORM_DEVICE Residual(const Params& params, Storage& storage, StageRing& ring,
+  FREENORM_DEVICE Residual(const Params& params, Storage& storage, Pipeline& pipeline,
                            const TileSchedule&, const Assignment& work, int warp)
       : params_(params),
         storage_(storage),
         terms_(storage.terms, work.keeps_column()),
-        stream_(params.stream, storage.stream, ring, warp),
+        stream_(params.stream, storage.stream, pipeline, warp),
         writer_(storage.output, warp),
         warp_(warp) {}
 
   FREENORM_DEVICE void prepare() const { storage_.terms.prepare(); }
 
-  [[nodiscard]] FREENORM_DEVICE bool shares_ring() const { return true; }
+  [[nodiscard]] FREENORM_DEVICE bool shares_pipeline() const { return true; }
   FREENORM_DEVICE void load(TilePlace place) const { stream_.load({place.row, place.column}); }
 
   [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return has_bias(); }
@@ -57,7 +57,7 @@ class Residual : public EpilogueDefaults {
 
   const Params& params_;
   Storage& storage_;
-  TermStream<kTile> terms_;
+  TermPipeline<kTile> terms_;
   ResidualStream<kTile, Element> stream_;
   OutputWriter writer_;
   int warp_;

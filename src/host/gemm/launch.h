@@ -16,7 +16,7 @@ struct GemmLaunch {
   int steps;
   Extra extra;
   bool follows_fold = false;  // Which leaves DRAM idle for a few microseconds.
-  LaunchMode mode = LaunchMode::kEarly;
+  LaunchMode mode = LaunchMode::kProgrammatic;
   bool pairs_linears = false;
 };
 

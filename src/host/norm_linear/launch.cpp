@@ -247,8 +247,8 @@ class NormLinearCall {
     params.activation = activation;
     params.weight_transposed = problem_.weights_transposed;
     std::array<void*, 1> arguments{&params};
-    launcher.launch(params.linears.column_tiles() * shape.splits, shape.splits, LaunchMode::kEarly,
-                    arguments.data(), stream_);
+    launcher.launch(params.linears.column_tiles() * shape.splits, shape.splits,
+                    LaunchMode::kProgrammatic, arguments.data(), stream_);
   }
 
   void run_cublas(const ConstMatrix& normalized, const Linear& linear, Activation activation,

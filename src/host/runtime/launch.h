@@ -31,7 +31,7 @@ CUtensorMap optional_map(const std::optional<View>& view, int box_rows) {
 }
 
 constexpr LaunchMode launch_mode_for(Transport transport) {
-  return transport == Transport::kGlobal ? LaunchMode::kAllAtOnce : LaunchMode::kEarly;
+  return transport == Transport::kGlobal ? LaunchMode::kCooperative : LaunchMode::kProgrammatic;
 }
 
 class Launcher {

@@ -13,87 +13,88 @@ namespace {
 struct ModelBarrier {
   std::uint32_t completed_phases = 0;
 
-  [[nodiscard]] bool passes(std::uint32_t parity) const { return completed_phases % 2 != parity; }
+  [[nodiscard]] bool passes(std::uint32_t phase) const { return completed_phases % 2 != phase; }
 };
 
 template <std::uint32_t kStages, std::uint32_t kMaxStride>
-class ModelRing {
+class ModelPipeline {
  public:
   // Whether turns dealt to the consumers in rotation all reach them, and stay until released.
   static bool delivers(std::uint32_t consumers, unsigned seed) {
-    constexpr std::uint32_t kTurns = 200;
+    constexpr std::uint32_t kCounts = 200;
     std::mt19937 random(seed);
-    std::vector<unsigned> paces(consumers + kStages + 1);
-    for (unsigned& pace : paces) {
-      pace = 1U << random() % 6;
+    std::vector<unsigned> speeds(consumers + kStages + 1);
+    for (unsigned& speed : speeds) {
+      speed = 1U << random() % 6;
     }
-    std::discrete_distribution<std::uint32_t> pick(paces.begin(), paces.end());
-    ModelRing ring(consumers);
-    for (int step = 0; step < 1000000 && ring.is_sound_ && ring.produced_ < kTurns; ++step) {
+    std::discrete_distribution<std::uint32_t> pick(speeds.begin(), speeds.end());
+    ModelPipeline pipeline(consumers);
+    for (int event = 0; event < 1000000 && pipeline.is_sound_ && pipeline.produced_ < kCounts;
+         ++event) {
       if (const std::uint32_t actor = pick(random); actor < consumers) {
-        ring.consume(ring.consumers_[actor]);
+        pipeline.consume(pipeline.consumers_[actor]);
       } else if (actor < consumers + kStages) {
-        ring.land(ring.stages_.at(actor - consumers));
+        pipeline.land(pipeline.stages_.at(actor - consumers));
       } else {
-        ring.produce();
+        pipeline.produce();
       }
     }
-    return ring.is_sound_ && ring.produced_ == kTurns;
+    return pipeline.is_sound_ && pipeline.produced_ == kCounts;
   }
 
  private:
-  using Turn = Turns<kStages, kMaxStride>;
+  using State = PipelineState<kStages, kMaxStride>;
 
   enum class State : std::uint8_t { kFree, kInFlight, kLanded };
 
   struct Stage {
     ModelBarrier empty;
     State state = State::kFree;
-    std::uint32_t turn = 0;
+    std::uint32_t count = 0;
   };
 
   struct Consumer {
-    std::uint32_t turn;
+    std::uint32_t count;
     bool is_reading = false;
   };
 
-  explicit ModelRing(std::uint32_t consumers) {
-    for (std::uint32_t turn = 0; turn < consumers; ++turn) {
-      consumers_.push_back({turn});
+  explicit ModelPipeline(std::uint32_t consumers) {
+    for (std::uint32_t count = 0; count < consumers; ++count) {
+      consumers_.push_back({count});
     }
   }
 
   void produce() {
-    Stage& stage = stages_.at(Turn::stage_of(produced_));
-    if (stage.empty.passes(Turn::empty_parity(produced_))) {
+    Stage& stage = stages_.at(State::stage_of(produced_));
+    if (stage.empty.passes(State::empty_phase(produced_))) {
       is_sound_ = stage.state == State::kFree;
       stage.state = State::kInFlight;
-      stage.turn = produced_++;
+      stage.count = produced_++;
     }
   }
 
   void land(Stage& stage) {
     if (stage.state == State::kInFlight) {
-      ++full_.at(Turn::signal_of(stage.turn)).completed_phases;
+      ++full_.at(State::full_barrier_of(stage.count)).completed_phases;
       stage.state = State::kLanded;
     }
   }
 
   void consume(Consumer& consumer) {
-    const std::uint32_t turn = consumer.turn;
-    Stage& stage = stages_.at(Turn::stage_of(turn));
+    const std::uint32_t count = consumer.count;
+    Stage& stage = stages_.at(State::stage_of(count));
     if (consumer.is_reading) {
       stage.state = State::kFree;
       ++stage.empty.completed_phases;
-      consumer = {turn + static_cast<std::uint32_t>(consumers_.size())};
-    } else if (full_.at(Turn::signal_of(turn)).passes(Turn::full_parity(turn))) {
-      is_sound_ = stage.state == State::kLanded && stage.turn == turn;
+      consumer = {count + static_cast<std::uint32_t>(consumers_.size())};
+    } else if (full_.at(State::full_barrier_of(count)).passes(State::full_phase(count))) {
+      is_sound_ = stage.state == State::kLanded && stage.count == count;
       consumer.is_reading = true;
     }
   }
 
   std::array<Stage, kStages> stages_{};
-  std::array<ModelBarrier, Turn::kSignals> full_{};
+  std::array<ModelBarrier, State::kFullBarriers> full_{};
   std::vector<Consumer> consumers_;
   std::uint32_t produced_ = 0;
   bool is_sound_ = true;
@@ -103,12 +104,12 @@ template <std::uint32_t kStages, std::uint32_t kMaxStride>
 int failures(std::uint32_t consumers = kMaxStride) {
   int count = 0;
   for (unsigned seed = 0; seed < 40; ++seed) {
-    count += ModelRing<kStages, kMaxStride>::delivers(consumers, seed) ? 0 : 1;
+    count += ModelPipeline<kStages, kMaxStride>::delivers(consumers, seed) ? 0 : 1;
   }
   return count;
 }
 
-TEST(Turns, EachReachesItsConsumerInAnyInterleaving) {
+TEST(PipelineState, EachReachesItsConsumerInAnyInterleaving) {
   EXPECT_EQ((failures<1, 1>()), 0);
   EXPECT_EQ((failures<3, 1>()), 0);
   EXPECT_EQ((failures<2, 2>()), 0);
@@ -118,7 +119,7 @@ TEST(Turns, EachReachesItsConsumerInAnyInterleaving) {
   EXPECT_EQ((failures<6, 2>()), 0);
 }
 
-TEST(Turns, ALongerStrideThanStatedMistakesAnEarlierLap) {
+TEST(PipelineState, ALongerStrideThanStatedMistakesAnEarlierPhase) {
   EXPECT_GT((failures<4, 0>(3)), 0);
   EXPECT_GT((failures<3, 1>(3)), 0);
 }

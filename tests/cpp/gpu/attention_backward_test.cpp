@@ -91,7 +91,7 @@ TEST_P(AttentionBackwardOnGpu, GivesTheSameBitsOnASecondRun) {
   EXPECT_TRUE(call.result_bytes() == first);
 }
 
-TEST_P(AttentionBackwardOnGpu, TurnsItsRingsManyTimes) {
+TEST_P(AttentionBackwardOnGpu, WrapsItsPipelinesManyTimes) {
   check({.heads = 2, .keys = 8, .batch = 20, .tokens = 1});
   check({.heads = 2, .keys = 8, .batch = 1, .tokens = 577, .teams = 1});
 }

@@ -40,7 +40,7 @@ TEST_P(AttentionOnGpu, ZeroesTheOutputIfNoSequenceHasAToken) {
   check({.tokens = 70, .offsets = {20, 20, 20}});
 }
 
-TEST_P(AttentionOnGpu, TurnsItsRingsManyTimes) {
+TEST_P(AttentionOnGpu, WrapsItsPipelinesManyTimes) {
   check({.heads = 2, .keys = 8, .batch = 70, .tokens = 1});
   check({.heads = 2, .keys = 8, .batch = 1, .tokens = 1025, .teams = 1});
 }
