@@ -58,12 +58,12 @@ struct KeyBlock : HeadShape<kSize> {
   }
 
  private:
-  template <Major kMajor, int kColumns, int kDepth>
+  template <Major kMajor, int kColumns, int kK>
   static FREENORM_DEVICE void start_from_registers(Accumulator<kColumns>& product,
-                                                   const PackedFragment<kDepth>& a,
+                                                   const PackedFragment<kK>& a,
                                                    const std::byte* block, bool accumulate) {
     const BoxDescriptor b(block);
-    wgmma_async_boxes<Element, kDepth / kBoxEdge, kMajor>(
+    wgmma_async_boxes<Element, kK / kBoxEdge, kMajor>(
         product, [&](int box) { return a.template part<kBoxEdge>(box); },
         [&](int box) { return b + box * kColumns * kLineBytes; }, accumulate);
   }

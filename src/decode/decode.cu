@@ -17,8 +17,8 @@ struct Control {
   ColumnVector<DecodeShape::kMaxColumns> sum;
   ColumnVector<DecodeShape::kMaxColumns> scale;
   ColumnVector<DecodeShape::kMaxColumns> offset;
-  PipelineBarriers<DecodeShape::kMaxStages> x_barriers[DecodeShape::kGroups];
-  PipelineBarriers<DecodeShape::kMaxStages> weight_barriers[DecodeShape::kGroups];
+  PipelineBarriers<DecodeShape::kMaxStages> x_barriers[DecodeShape::kWarpGroups];
+  PipelineBarriers<DecodeShape::kMaxStages> weight_barriers[DecodeShape::kWarpGroups];
   RowParts row_parts;
 };
 static_assert(sizeof(Control) <= DecodeShape::kControlBytes);
@@ -33,14 +33,14 @@ class DecodeCta {
         operands_(shared_memory + DecodeShape::kControlBytes),
         warp_(uniform_warp_index()),
         rank_(cute::block_rank_in_cluster()),
-        slice_{
-            .first_column = shape_.first_block(rank_) * kBoxEdge,
-            .blocks = shape_.first_block(rank_ + 1) - shape_.first_block(rank_),
-            .group = is_consumer() ? warp_ / kWarpsPerGroup : warp_ - DecodeShape::kConsumerWarps},
+        slice_{.first_column = shape_.first_k_block(rank_) * kBoxEdge,
+               .k_blocks = shape_.first_k_block(rank_ + 1) - shape_.first_k_block(rank_),
+               .warpgroup =
+                   is_consumer() ? warp_ / kWarpsPerGroup : warp_ - DecodeShape::kConsumerWarps},
         tile_(params.linears.locate(cute::cluster_id_in_grid().x)) {}
 
   FREENORM_DEVICE void run() const {
-    const bool is_producer = !is_consumer() && slice_.group < DecodeShape::kGroups;
+    const bool is_producer = !is_consumer() && slice_.warpgroup < DecodeShape::kWarpGroups;
     if (is_producer) {
       elect_one([&] { prepare(); });
     }
@@ -69,9 +69,9 @@ class DecodeCta {
   FREENORM_DEVICE void prepare() const {
     cute::prefetch_tma_descriptor(&params_.x);
     cute::prefetch_tma_descriptor(&params_.weights[tile_.linear]);
-    control_.x_barriers[slice_.group].initialize(kWarpsPerGroup, 1, shape_.stages);
-    control_.weight_barriers[slice_.group].initialize(kWarpsPerGroup, 1, shape_.stages);
-    if (slice_.group == 0) {
+    control_.x_barriers[slice_.warpgroup].initialize(kWarpsPerGroup, 1, shape_.stages);
+    control_.weight_barriers[slice_.warpgroup].initialize(kWarpsPerGroup, 1, shape_.stages);
+    if (slice_.warpgroup == 0) {
       control_.row_parts.published.init(kWarpsPerGroup * shape_.splits);
     }
     cutlass::arch::fence_barrier_init();
@@ -80,8 +80,8 @@ class DecodeCta {
   // Keeps DRAM busy while the previous kernel finishes; more than one block would compete with it.
   // Safe whatever that kernel writes, as L2 is coherent.
   FREENORM_DEVICE void warm_weights() const {
-    if (slice_.group < slice_.blocks) {
-      for_each_weight_box(slice_.group, [&](TileCoord coord, int) {
+    if (slice_.warpgroup < slice_.k_blocks) {
+      for_each_weight_box(slice_.warpgroup, [&](TileCoord coord, int) {
         tma_prefetch(params_.weights[tile_.linear], coord);
       });
     }
@@ -91,43 +91,44 @@ class DecodeCta {
   FREENORM_DEVICE void produce() const {
     Pipeline x_stages = x_pipeline();
     Pipeline weight_stages = weight_pipeline();
-    const auto load_x = [&](int block) {
+    const auto load_x = [&](int k_block) {
       const Stage stage = x_stages.producer_acquire(shape_.x_box_bytes());
-      tma_load(params_.x, {0, slice_.column_of(block)}, stage.data, *stage.full);
+      tma_load(params_.x, {0, slice_.column_of(k_block)}, stage.data, *stage.full);
     };
-    const int early_blocks = params_.measures_first ? shape_.stages * DecodeShape::kGroups : 0;
+    const int early_k_blocks =
+        params_.measures_first ? shape_.stages * DecodeShape::kWarpGroups : 0;
     if (params_.measures_first) {
-      slice_.for_each_block([&](int block) {
-        load_x(block);
-        if (block < early_blocks) {
-          load_weights(block, weight_stages);
+      slice_.for_each_k_block([&](int k_block) {
+        load_x(k_block);
+        if (k_block < early_k_blocks) {
+          load_weights(k_block, weight_stages);
         }
       });
     }
-    slice_.for_each_block([&](int block) {
-      load_x(block);
-      if (block >= early_blocks) {
-        load_weights(block, weight_stages);
+    slice_.for_each_k_block([&](int k_block) {
+      load_x(k_block);
+      if (k_block >= early_k_blocks) {
+        load_weights(k_block, weight_stages);
       }
     });
   }
 
-  FREENORM_DEVICE void load_weights(int block, Pipeline& stages) const {
+  FREENORM_DEVICE void load_weights(int k_block, Pipeline& stages) const {
     const Stage stage = stages.producer_acquire(shape_.weight_box_bytes());
-    for_each_weight_box(block, [&](TileCoord coord, int offset) {
+    for_each_weight_box(k_block, [&](TileCoord coord, int offset) {
       tma_load(params_.weights[tile_.linear], coord, stage.data + offset, *stage.full, kEvictFirst);
     });
   }
 
   // Calls `function(coord, offset in the stage)`.
   template <class Function>
-  FREENORM_DEVICE void for_each_weight_box(int block, Function function) const {
+  FREENORM_DEVICE void for_each_weight_box(int k_block, Function function) const {
     if (!params_.weight_transposed) {
-      return function(TileCoord{first_column(), slice_.column_of(block)}, 0);
+      return function(TileCoord{first_column(), slice_.column_of(k_block)}, 0);
     }
 #pragma unroll
     for (int column = 0; column < kColumns; column += kBoxEdge) {
-      function(TileCoord{slice_.column_of(block), first_column() + column}, column * kLineBytes);
+      function(TileCoord{slice_.column_of(k_block), first_column() + column}, column * kLineBytes);
     }
   }
 
@@ -173,8 +174,8 @@ class DecodeCta {
     Pipeline weight_stages = weight_pipeline();
     Accumulator<kColumns> product{};
     PackedPanel x{};
-    slice_.for_each_block([&](int block) {
-      x_stages.use([&](std::byte* box) { norm.apply(box, block, x); });
+    slice_.for_each_k_block([&](int k_block) {
+      x_stages.use([&](std::byte* box) { norm.apply(box, k_block, x); });
       weight_stages.use([&](const std::byte* box) {
         wgmma_async<Element>(product, x, BoxDescriptor(box), params_.weight_transposed, true,
                              BackToBack{});
@@ -211,10 +212,10 @@ class DecodeCta {
 
   [[nodiscard]] FREENORM_DEVICE Pipeline
   pipeline(int offset, int box_bytes, PipelineBarriers<DecodeShape::kMaxStages>* barriers) const {
-    return {
-        {operands_ + offset + slice_.group * shape_.stages * box_bytes, shape_.stages, box_bytes},
-        barriers[slice_.group],
-        Sharers::only_this_cta()};
+    return {{operands_ + offset + slice_.warpgroup * shape_.stages * box_bytes, shape_.stages,
+             box_bytes},
+            barriers[slice_.warpgroup],
+            Sharers::only_this_cta()};
   }
 
   [[nodiscard]] FREENORM_DEVICE Pipeline x_pipeline() const {

@@ -17,7 +17,7 @@ struct DecodeParams {
   // These share one line of the constant cache, as a miss there delays the first load.
   LinearTable linears;
   DecodeShape shape;
-  int depth;            // K.
+  int k;                // K.
   bool measures_first;  // If not, the rstd is applied to the product.
   bool splits_norm;     // For a folded LayerNorm: see SplitNorm.
   bool weight_transposed;

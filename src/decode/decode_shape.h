@@ -12,30 +12,30 @@ namespace freenorm::detail {
 struct DecodeShape {
   static constexpr int kMaxRows = kWarpGroupRows;
   static constexpr int kMaxColumns = 2 * kBoxEdge;
-  static constexpr int kColumnStep = 16;
-  static constexpr int kGroups = 3;
-  static constexpr int kConsumerWarps = kGroups * kWarpsPerGroup;
+  static constexpr int kColumnMultiple = 16;
+  static constexpr int kWarpGroups = 3;
+  static constexpr int kConsumerWarps = kWarpGroups * kWarpsPerGroup;
   static constexpr int kThreads =
-      (kGroups + 1) * kWarpGroupSize;  // With a producer for each, and a helper.
+      (kWarpGroups + 1) * kWarpGroupSize;  // With a producer for each, and a helper.
   static constexpr int kMaxSplits = 8;
   static constexpr int kMaxStages = 8;
   static constexpr int kControlBytes =
-      5 * kSwizzleBytes;                   // Barriers, row statistics and column terms.
-  static constexpr int kAffineBlocks = 8;  // The gain and the bias come in runs of these.
+      5 * kSwizzleBytes;                    // Barriers, row statistics and column terms.
+  static constexpr int kAffineKBlocks = 8;  // The gain and the bias come in runs of these.
 
   static constexpr int kPartialStripBytes =
       kWarpGroupSize * 10 * int{sizeof(float)};  // See SplitSum.
 
   int rows;
-  int columns;  // A multiple of kColumnStep, or of kBoxEdge for a transposed weight.
-  int blocks;   // In the whole depth, of kBoxEdge each.
-  int splits;   // At most `blocks`.
-  int stages;   // At least two. Each warpgroup has a ring of these for x, and one for the weights.
+  int columns;   // A multiple of kColumnMultiple, or of kBoxEdge for a transposed weight.
+  int k_blocks;  // In the whole depth, of kBoxEdge each.
+  int splits;    // At most `k_blocks`.
+  int stages;    // At least two. Each warpgroup has a ring of these for x, and one for the weights.
 
-  [[nodiscard]] FREENORM_HOST_DEVICE int first_block(int rank) const {
-    return rank * blocks / splits;
+  [[nodiscard]] FREENORM_HOST_DEVICE int first_k_block(int rank) const {
+    return rank * k_blocks / splits;
   }
-  [[nodiscard]] int slice_blocks() const { return ceil_div(blocks, splits); }
+  [[nodiscard]] int slice_k_blocks() const { return ceil_div(k_blocks, splits); }
 
   // After the control block come the weights' rings, those of x, and the affine. A box of weights
   // ends with the last column and one of x soon after the last row, so reads run on into what
@@ -46,17 +46,17 @@ struct DecodeShape {
   }
   [[nodiscard]] FREENORM_HOST_DEVICE int x_box_bytes() const { return x_box_rows() * kLineBytes; }
   [[nodiscard]] FREENORM_HOST_DEVICE int x_offset() const {
-    return kGroups * stages * weight_box_bytes();
+    return kWarpGroups * stages * weight_box_bytes();
   }
   [[nodiscard]] FREENORM_HOST_DEVICE int affine_offset() const {
-    return x_offset() + kGroups * stages * x_box_bytes();
+    return x_offset() + kWarpGroups * stages * x_box_bytes();
   }
 
   // In the end, each warpgroup's partial products take the place of all three.
   [[nodiscard]] int shared_bytes() const {
     constexpr int kFloat = sizeof(float);
-    const int affine = 2 * round_up(slice_blocks(), kAffineBlocks) * kBoxEdge * kFloat;
-    const int partials = kGroups * (columns / kColumnStep) * kPartialStripBytes;
+    const int affine = 2 * round_up(slice_k_blocks(), kAffineKBlocks) * kBoxEdge * kFloat;
+    const int partials = kWarpGroups * (columns / kColumnMultiple) * kPartialStripBytes;
     return kControlBytes + std::max(affine_offset() + affine, partials);
   }
 };

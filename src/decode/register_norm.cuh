@@ -15,7 +15,7 @@ namespace freenorm::detail {
 struct RowParts {
   struct alignas(16) Part : Moments {};  // One access, across the cluster's slow network.
 
-  Moments of_group[DecodeShape::kGroups - 1][DecodeShape::kMaxRows];  // But the first.
+  Moments of_warpgroup[DecodeShape::kWarpGroups - 1][DecodeShape::kMaxRows];  // But the first.
   Part of_cta[DecodeShape::kMaxRows];
   // The first warpgroup's warps of every CTA arrive; consumers wait. Used once, and guards
   // `of_cta`. Barrier's own operations have only a CTA's scope.
@@ -61,9 +61,9 @@ class RegisterNorm {
   FREENORM_DEVICE void load_affine() const {
     const NormParams& norm = params_.norm;
 #pragma unroll 1
-    for (int run = warp_; run * kRunBlocks < slice_.blocks; run += DecodeShape::kConsumerWarps) {
-      const int column = slice_.column_of(run * kRunBlocks);
-      affine_[run].gain.load(norm.weight, column, norm.gain_offset, params_.depth);
+    for (int run = warp_; run * kRunKBlocks < slice_.k_blocks; run += DecodeShape::kConsumerWarps) {
+      const int column = slice_.column_of(run * kRunKBlocks);
+      affine_[run].gain.load(norm.weight, column, norm.gain_offset, params_.k);
       if (params_.measures_first) {
         affine_[run].bias.load(norm.bias, column);
       }
@@ -76,29 +76,29 @@ class RegisterNorm {
   FREENORM_DEVICE void measure(UseBox use_box) const {
     BoxMoments<Element> seen(row_warp_, params_.norm.subtracts_mean);
     int columns = 0;
-    slice_.for_each_block([&](int block) {
-      const int columns_left = params_.depth - slice_.column_of(block);
+    slice_.for_each_k_block([&](int k_block) {
+      const int columns_left = params_.k - slice_.column_of(k_block);
       columns += min(columns_left, kBoxEdge);
       use_box([&](const std::byte* box) {
         if (has_rows_) {
-          seen.add(box, columns_left, slice_.is_first(block), [](int) {});
+          seen.add(box, columns_left, slice_.is_first(k_block), [](int) {});
         }
       });
     });
     const Moments own = seen.moments(columns);
     const bool writes = quad_lane() < kHalves;
-    if (writes && slice_.group > 0) {
-      parts_.of_group[slice_.group - 1][own_row()] = own;
+    if (writes && slice_.warpgroup > 0) {
+      parts_.of_warpgroup[slice_.warpgroup - 1][own_row()] = own;
     }
     sync_consumers();  // Guards the warpgroups' parts, and the affine.
-    if (writes && slice_.group == 0) {
+    if (writes && slice_.warpgroup == 0) {
       Moments total = own;
-      for (const auto& parts : parts_.of_group) {
+      for (const auto& parts : parts_.of_warpgroup) {
         total = merge(total, parts[own_row()]);
       }
       parts_.of_cta[own_row()] = {total};
     }
-    parts_.publish(slice_.group == 0 ? params_.shape.splits : 0);
+    parts_.publish(slice_.warpgroup == 0 ? params_.shape.splits : 0);
   }
 
   // After `measure`. All the cluster's warps merge in one order, and so agree.
@@ -125,13 +125,13 @@ class RegisterNorm {
 
   // If the rows have not been measured first, applies only the gain. Leaves `operand` as it is if
   // the warp has no rows.
-  FREENORM_DEVICE void apply(std::byte* box, unsigned block, PackedPanel& operand) {
+  FREENORM_DEVICE void apply(std::byte* box, unsigned k_block, PackedPanel& operand) {
     if (!has_rows_) {
       return;
     }
     const Panel<Element> panel(box + row_warp_ * kPanelBytes);
-    const Affine& affine = affine_[block / kRunBlocks];
-    const int first_group = block % kRunBlocks * panel.kGroups;
+    const Affine& affine = affine_[k_block / kRunKBlocks];
+    const int first_group = k_block % kRunKBlocks * panel.kGroups;
     Accumulator<kBoxEdge> values;
     for_each_strip(values, [&](Strip& strip, int group) { strip = panel.read(group); });
     const auto scale = [&](Strip& strip, int group) {
@@ -170,18 +170,18 @@ class RegisterNorm {
     } else if (!params_.measures_first) {
       product.for_each([&](float2& pair, int, int half) {
         const float factor =
-            rstd({static_cast<float>(params_.depth), 0, squares.half[half]}, params_.norm.eps);
+            rstd({static_cast<float>(params_.k), 0, squares.half[half]}, params_.norm.eps);
         pair = {pair.x * factor, pair.y * factor};
       });
     }
   }
 
  private:
-  static constexpr int kRunBlocks = DecodeShape::kAffineBlocks;
+  static constexpr int kRunKBlocks = DecodeShape::kAffineKBlocks;
 
   struct Affine {
-    ColumnVector<kRunBlocks * kBoxEdge> gain;
-    ColumnVector<kRunBlocks * kBoxEdge> bias;
+    ColumnVector<kRunKBlocks * kBoxEdge> gain;
+    ColumnVector<kRunKBlocks * kBoxEdge> bias;
   };
 
   [[nodiscard]] FREENORM_DEVICE int own_row() const {

@@ -10,22 +10,22 @@ namespace freenorm::detail {
 // The CTA's slice of the depth, as one warpgroup or its producer sees it.
 struct Slice {
   int first_column;  // Of x.
-  int blocks;
-  int group;
+  int k_blocks;
+  int warpgroup;
 
-  // Calls `function(block)` for the warpgroup's blocks, counted within the slice.
+  // Calls `function(k_block)` for the warpgroup's blocks, counted within the slice.
   template <class Function>
-  FREENORM_DEVICE void for_each_block(Function function) const {
+  FREENORM_DEVICE void for_each_k_block(Function function) const {
 #pragma unroll 1
-    for (int block = group; block < blocks; block += DecodeShape::kGroups) {
-      function(block);
+    for (int k_block = warpgroup; k_block < k_blocks; k_block += DecodeShape::kWarpGroups) {
+      function(k_block);
     }
   }
 
-  [[nodiscard]] FREENORM_DEVICE int column_of(int block) const {
-    return first_column + block * kBoxEdge;
+  [[nodiscard]] FREENORM_DEVICE int column_of(int k_block) const {
+    return first_column + k_block * kBoxEdge;
   }
-  [[nodiscard]] FREENORM_DEVICE bool is_first(int block) const { return block == group; }
+  [[nodiscard]] FREENORM_DEVICE bool is_first(int k_block) const { return k_block == warpgroup; }
 };
 
 // All consumers arrive and wait.

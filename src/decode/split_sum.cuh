@@ -21,16 +21,16 @@ class SplitSum {
       : slots_(reinterpret_cast<Slot*>(buffer)),
         splits_(shape.splits),
         thread_(row_warp_of(warp) * kWarpSize + lane_index()),
-        group_(warp / kWarpsPerGroup),
+        warpgroup_(warp / kWarpsPerGroup),
         strips_(row_warp_of(warp) * kWarpRows + fragment_row(0) < shape.rows
-                    ? shape.columns / DecodeShape::kColumnStep
+                    ? shape.columns / DecodeShape::kColumnMultiple
                     : 0) {}
 
   template <int kColumns>
   FREENORM_DEVICE void publish(Accumulator<kColumns>& product, PerRow<float> squares) const {
     for_each_strip(product, [&](Strip& strip, int first_group) {
       if (const int index = first_group / Strip::kGroups; index < strips_) {
-        write({strip, squares}, slot(index, group_));
+        write({strip, squares}, slot(index, warpgroup_));
       }
     });
   }
@@ -38,11 +38,11 @@ class SplitSum {
   // Once the consumers have met. Spares the cluster's network, which is slow, all but one part.
   FREENORM_DEVICE void add_within_cta() const {
 #pragma unroll 1
-    for (int index = group_; index < strips_; index += kGroups) {
+    for (int index = warpgroup_; index < strips_; index += kWarpGroups) {
       PartialStrip total = read(slot(index, 0));
 #pragma unroll
-      for (int group = 1; group < kGroups; ++group) {
-        add(total, read(slot(index, group)));
+      for (int warpgroup = 1; warpgroup < kWarpGroups; ++warpgroup) {
+        add(total, read(slot(index, warpgroup)));
       }
       write(total, slot(index, 0));
     }
@@ -53,7 +53,8 @@ class SplitSum {
   template <class Function>
   FREENORM_DEVICE void for_each_total(int own_rank, Function function) const {
 #pragma unroll 1
-    for (int index = own_rank + group_ * splits_; index < strips_; index += kGroups * splits_) {
+    for (int index = own_rank + warpgroup_ * splits_; index < strips_;
+         index += kWarpGroups * splits_) {
       const auto part = [&](int rank) { return read(*in_rank(&slot(index, 0), rank)); };
       PartialStrip total = part(0);
 #pragma unroll 1
@@ -65,7 +66,7 @@ class SplitSum {
   }
 
  private:
-  static constexpr int kGroups = DecodeShape::kGroups;
+  static constexpr int kWarpGroups = DecodeShape::kWarpGroups;
 
   // One warpgroup's part of a strip.
   struct Slot {
@@ -74,8 +75,8 @@ class SplitSum {
   };
   static_assert(sizeof(Slot) == DecodeShape::kPartialStripBytes);
 
-  [[nodiscard]] FREENORM_DEVICE Slot& slot(int strip, int group) const {
-    return slots_[strip * kGroups + group];
+  [[nodiscard]] FREENORM_DEVICE Slot& slot(int strip, int warpgroup) const {
+    return slots_[strip * kWarpGroups + warpgroup];
   }
 
   FREENORM_DEVICE void write(const PartialStrip& part, Slot& slot) const {
@@ -105,7 +106,7 @@ class SplitSum {
   Slot* slots_;
   int splits_;
   int thread_;  // As if the warps had their rows in order.
-  int group_;
+  int warpgroup_;
   int strips_;  // None in a lane that has no row.
 };
 

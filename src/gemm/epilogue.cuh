@@ -6,7 +6,8 @@
 //   hold(tile, place)   consumers: each finished tile. The tensor cores wait for this, so it does
 //                       little but move the tile out of the accumulator
 //   store_held(pace)    consumers: the rest, in steps under the next tile's MMAs, with a call of
-//                       pace(step) before each. Params::steps(tile) counts them
+//                       advance_mainloop(step) before each. Params::epilogue_steps(tile) counts
+//                       them
 #pragma once
 
 #include "gemm/loader.cuh"
@@ -34,12 +35,12 @@ struct EpilogueDefaults {
   [[nodiscard]] FREENORM_DEVICE bool shares_pipeline() const { return false; }
 
   // Helper warp: once for each tile.
-  FREENORM_DEVICE void help(TilePlace, int /*blocks*/) const {}
+  FREENORM_DEVICE void help(TilePlace, int /*k_blocks*/) const {}
   [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return false; }
 
   // Consumers: each box of x. Must start its multiplication; see wgmma_async.
   template <class Multiply>
-  FREENORM_DEVICE void observe(const std::byte* /*x*/, int /*block*/, Multiply multiply) const {
+  FREENORM_DEVICE void observe(const std::byte* /*x*/, int /*k_block*/, Multiply multiply) const {
     multiply(BackToBack{});
   }
 

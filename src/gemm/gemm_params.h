@@ -25,9 +25,10 @@ struct GemmParams {
   OperandSplit weight_split;
   LinearTable linears;  // Their columns of tiles or, if they are summed, their blocks.
   TileSchedule schedule;
-  Pacing pacing;
-  int blocks;       // Of kBlockDepth each.
-  int warm_blocks;  // Of x, which each CTA brings into L2 before the previous kernel has finished.
+  Interleave interleave;
+  int k_blocks;       // Of kBlockK each.
+  int warm_k_blocks;  // Of x, which each CTA brings into L2 before the previous kernel has
+                      // finished.
   bool weight_transposed;
   bool pairs_linears;  // There are two, and each has half of every tile, at the same columns.
 };

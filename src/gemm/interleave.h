@@ -10,29 +10,30 @@
 namespace freenorm::detail {
 
 // When a warpgroup runs the held tile's steps, in blocks of the next tile that it has started.
-struct StepPacing {
+struct WarpGroupInterleave {
   static constexpr int kUnit = 16;
 
   int first;
   int spacing;  // In 1 / kUnit of a block.
 
-  [[nodiscard]] FREENORM_HOST_DEVICE int due(int step) const {
-    return first + static_cast<int>(static_cast<unsigned>(step * spacing) / kUnit);
+  [[nodiscard]] FREENORM_HOST_DEVICE int due(int epilogue_step) const {
+    return first + static_cast<int>(static_cast<unsigned>(epilogue_step * spacing) / kUnit);
   }
 };
 
-// With skew, the second warpgroup starts a tile's last kSkewBlocks blocks only when the first has
+// With skew, the second warpgroup starts a tile's last kSkewKBlocks blocks only when the first has
 // started them all. Each then holds its tile while the other multiplies.
-inline constexpr int kSkewBlocks = 2;
+inline constexpr int kSkewKBlocks = 2;
 
 // The waiting warpgroup keeps two stages, and the other needs the rest. The first warpgroup must
 // also be unable to run a whole tile ahead, which would overrun their barrier.
-constexpr bool can_skew(TileShape tile, int blocks) {
-  return tile.consumer_groups() == 2 && tile.stages() >= kSkewBlocks + 2 && blocks > tile.stages();
+constexpr bool can_skew(TileShape tile, int k_blocks) {
+  return tile.consumer_warpgroups() == 2 && tile.stages() >= kSkewKBlocks + 2 &&
+         k_blocks > tile.stages();
 }
 
-struct Pacing {
-  StepPacing groups[2];  // For even and odd warpgroups.
+struct Interleave {
+  WarpGroupInterleave warpgroups[2];  // For even and odd warpgroups.
   bool skews;
 };
 
@@ -41,32 +42,34 @@ struct Pacing {
 // what the next one reads. An activation's backward pass does that too, in long steps.
 enum class Extra : std::uint8_t { kNothing, kResidual, kMeasuring, kReloading, kActivating };
 
-constexpr Pacing pacing_for(TileShape tile, int steps, int blocks, Extra extra) {
+constexpr Interleave interleave_for(TileShape tile, int epilogue_steps, int k_blocks, Extra extra) {
   // A tile shorter than these has no blocks to spare for a full stagger, or for the skew.
-  constexpr int kBlocksForStagger = 8;
-  constexpr int kBlocksForSkew = 16;
-  constexpr int kStagger = 2;       // The first step waits on memory for about two blocks.
-  constexpr int kMaxSpacing = 4;    // Any step is well hidden by then.
-  constexpr int kReloadBlocks = 1;  // What the last step loads must land before the tile is held.
+  constexpr int kKBlocksForStagger = 8;
+  constexpr int kKBlocksForSkew = 16;
+  constexpr int kStagger = 2;        // The first step waits on memory for about two blocks.
+  constexpr int kMaxSpacing = 4;     // Any step is well hidden by then.
+  constexpr int kReloadKBlocks = 1;  // What the last step loads must land before the tile is held.
 
-  const bool skews = extra == Extra::kNothing && blocks >= kBlocksForSkew && can_skew(tile, blocks);
+  const bool skews =
+      extra == Extra::kNothing && k_blocks >= kKBlocksForSkew && can_skew(tile, k_blocks);
   // By the second block, peers have sent their statistics.
-  const int first = blocks > 4 ? 2 : 1;
+  const int first = k_blocks > 4 ? 2 : 1;
   const bool reloads = extra == Extra::kReloading || extra == Extra::kActivating;
-  const int last = skews     ? blocks - kSkewBlocks
-                   : reloads ? std::max(blocks - kReloadBlocks, first)
-                             : blocks;
+  const int last = skews     ? k_blocks - kSkewKBlocks
+                   : reloads ? std::max(k_blocks - kReloadKBlocks, first)
+                             : k_blocks;
   // Long steps let the ring run low. Where there is time, the warpgroups stay apart throughout, and
   // end early enough for it to fill again.
-  const bool ends_early = extra == Extra::kActivating && blocks >= kBlocksForSkew;
+  const bool ends_early = extra == Extra::kActivating && k_blocks >= kKBlocksForSkew;
   const auto starting_at = [&](int start) {
-    const int room = ends_early ? blocks - blocks / 8 - kStagger - first : last - start;
-    const int span = std::min(room, kMaxSpacing * (steps - 1));
-    return StepPacing{start, span * StepPacing::kUnit / std::max(steps - 1, 1)};
+    const int room = ends_early ? k_blocks - k_blocks / 8 - kStagger - first : last - start;
+    const int span = std::min(room, kMaxSpacing * (epilogue_steps - 1));
+    return WarpGroupInterleave{start,
+                               span * WarpGroupInterleave::kUnit / std::max(epilogue_steps - 1, 1)};
   };
-  const int stagger = blocks >= kBlocksForStagger                    ? kStagger
-                      : extra == Extra::kMeasuring && first < blocks ? 1
-                                                                     : 0;
+  const int stagger = k_blocks >= kKBlocksForStagger                   ? kStagger
+                      : extra == Extra::kMeasuring && first < k_blocks ? 1
+                                                                       : 0;
   return {{starting_at(first), starting_at(first + stagger)}, skews};
 }
 

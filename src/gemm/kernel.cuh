@@ -25,7 +25,7 @@ inline constexpr int kProducerRegisters = 40;
 
 constexpr int consumer_registers(TileShape tile) {
   const int at_launch = registers_at_launch(tile.threads());
-  const int passed_on = (at_launch - kProducerRegisters) / tile.consumer_groups();
+  const int passed_on = (at_launch - kProducerRegisters) / tile.consumer_warpgroups();
   return at_launch + passed_on / kRegisterGranule * kRegisterGranule;
 }
 
@@ -46,12 +46,12 @@ class GemmCta {
   FREENORM_DEVICE void run() {
     set_up();
     if (is_consumer()) {
-      if constexpr (kTile.consumer_groups() > 1) {
+      if constexpr (kTile.consumer_warpgroups() > 1) {
         cutlass::arch::warpgroup_reg_alloc<consumer_registers(kTile)>();
       }
       consume();
     } else {
-      if constexpr (kTile.consumer_groups() > 1) {
+      if constexpr (kTile.consumer_warpgroups() > 1) {
         cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       }
       if (warp_ == kProducerWarp) {
@@ -74,8 +74,8 @@ class GemmCta {
   [[nodiscard]] FREENORM_DEVICE bool in_cluster() const {
     return params_.schedule.cluster_size > 1;
   }
-  [[nodiscard]] FREENORM_DEVICE int early_blocks() const {
-    return min(params_.blocks, kTile.stages());
+  [[nodiscard]] FREENORM_DEVICE int early_k_blocks() const {
+    return min(params_.k_blocks, kTile.stages());
   }
 
   [[nodiscard]] FREENORM_DEVICE bool keeps_column() const {
@@ -96,10 +96,10 @@ class GemmCta {
   // Calls `function(index, place)`.
   template <class Function>
   FREENORM_DEVICE void for_each_tile(Function function) const {
-    TileIndex step{};
+    TileIndex iteration{};
     for (int index = 0; index < work_.tiles; ++index) {
-      function(index, place(work_.at(step)));
-      step = Epilogue::kNeedsWholeRows ? TileIndex{index + 1, 0} : work_.after(step);
+      function(index, place(work_.at(iteration)));
+      iteration = Epilogue::kNeedsWholeRows ? TileIndex{index + 1, 0} : work_.after(iteration);
     }
   }
 
@@ -134,7 +134,7 @@ class GemmCta {
       elect_one([&] {
         Pipeline pipeline =
             pipeline_;  // A copy, so that the compiler knows pipeline_ to be uniform.
-        loader(pipeline).load(0, place(work_.first), 0, early_blocks());
+        loader(pipeline).load(0, place(work_.first), 0, early_k_blocks());
       });
     }
     // All threads meet, while those loads are in flight. Guards reading what the epilogue set up.
@@ -144,37 +144,39 @@ class GemmCta {
   // Safe whatever the previous kernel writes, since L2 is coherent.
   FREENORM_DEVICE void warm_x() const {
 #pragma unroll 1
-    for (int block = 0; block < params_.warm_blocks; ++block) {
-      const int row_tile = work_.at({block / params_.blocks, 0}).row;
+    for (int k_block = 0; k_block < params_.warm_k_blocks; ++k_block) {
+      const int row_tile = work_.at({k_block / params_.k_blocks, 0}).row;
       if (row_tile < params_.schedule.row_tiles) {
-        tma_prefetch(params_.x[0], {row_tile * kTile.rows, block % params_.blocks * kBlockDepth});
+        tma_prefetch(params_.x[0], {row_tile * kTile.rows, k_block % params_.k_blocks * kBlockK});
       }
     }
   }
 
   FREENORM_DEVICE void produce() {
     const Loader<kTile, Epilogue> operands = loader(pipeline_);
-    pipeline_.skip(early_blocks());
+    pipeline_.skip(early_k_blocks());
     for_each_tile([&](int index, TilePlace tile) {
-      operands.load(index, tile, index == 0 ? early_blocks() : 0, params_.blocks);
+      operands.load(index, tile, index == 0 ? early_k_blocks() : 0, params_.k_blocks);
       epilogue_.load(tile);
     });
   }
 
   FREENORM_DEVICE void help() {
-    for_each_tile([&](int, TilePlace tile) { epilogue_.help(tile, params_.blocks); });
+    for_each_tile([&](int, TilePlace tile) { epilogue_.help(tile, params_.k_blocks); });
   }
 
   FREENORM_DEVICE void consume() {
     Mainloop<kTile, Element, Epilogue> mainloop(params_, pipeline_, epilogue_, warp_);
-    const StepPacing& pacing = params_.pacing.groups[warp_ / kWarpsPerGroup % 2];
+    const WarpGroupInterleave& interleave =
+        params_.interleave.warpgroups[warp_ / kWarpsPerGroup % 2];
     mainloop.begin();
     for_each_tile([&](int index, TilePlace tile) FREENORM_INLINE_LAMBDA {
       epilogue_.hold(mainloop.finish(), tile);
       if (index + 1 < work_.tiles) {
         mainloop.begin();
       }
-      epilogue_.store_held([&](int step) { mainloop.advance_to(pacing.due(step)); });
+      epilogue_.store_held(
+          [&](int epilogue_step) { mainloop.advance_to(interleave.due(epilogue_step)); });
     });
     cute::warpgroup_wait<0>();  // Nothing is in flight, but ptxas cannot see that.
     tma_store_wait();

@@ -54,7 +54,7 @@ class Loader {
         pipeline_(pipeline),
         x_(params.x_split, cute::block_rank_in_cluster(), params.schedule.cluster_size),
         weights_(params.weight_split, cute::block_rank_in_cluster(), params.schedule.cluster_size),
-        weights_stay_(has_one_weight_column && kTile.stages() % params.blocks == 0) {}
+        weights_stay_(has_one_weight_column && kTile.stages() % params.k_blocks == 0) {}
 
   [[nodiscard]] static FREENORM_DEVICE bool pairs_linears(const GemmParams& params) {
     return kMayPair && params.pairs_linears;
@@ -62,13 +62,13 @@ class Loader {
 
   // Loads the blocks from `first` to before `end` of the CTA's `index`th tile.
   FREENORM_DEVICE void load(int index, TilePlace tile, int first, int end) const {
-    const bool has_weights = weights_stay_ && index * params_.blocks >= kTile.stages();
+    const bool has_weights = weights_stay_ && index * params_.k_blocks >= kTile.stages();
     if constexpr (Epilogue::kSumsLinears) {
 #pragma unroll 1
       while (first < end) {
-        const auto [linear, block] = params_.linears.locate(first);
+        const auto [linear, k_block] = params_.linears.locate(first);
         const int count = min(end, params_.linears.end_of(linear)) - first;
-        load_run<1>(params_.x[linear], &params_.weights[linear], tile, block, block + count,
+        load_run<1>(params_.x[linear], &params_.weights[linear], tile, k_block, k_block + count,
                     has_weights);
         first += count;
       }
@@ -88,29 +88,29 @@ class Loader {
   FREENORM_DEVICE void load_run(const CUtensorMap& x, const CUtensorMap* weights, TilePlace tile,
                                 int first, int end, bool has_weights) const {
     constexpr int kBoxes = kTile.weight_boxes() / kWeights;  // Of each.
-    const auto load_blocks = [&](int bytes, auto load_weights) {
+    const auto load_k_blocks = [&](int bytes, auto load_weights) {
 #pragma unroll 1
-      for (int depth = first * kBlockDepth; depth < end * kBlockDepth; depth += kBlockDepth) {
+      for (int k = first * kBlockK; k < end * kBlockK; k += kBlockK) {
         const Stage stage = pipeline_.producer_acquire(bytes);
-        x_.load(x, {tile.row, depth}, stage.data, *stage.full);
-        load_weights(depth, stage.data + kXBytes, *stage.full);
+        x_.load(x, {tile.row, k}, stage.data, *stage.full);
+        load_weights(k, stage.data + kXBytes, *stage.full);
       }
     };
     if (has_weights) {
-      load_blocks(kXBytes, [](int, std::byte*, Barrier&) {});
+      load_k_blocks(kXBytes, [](int, std::byte*, Barrier&) {});
     } else if (params_.weight_transposed) {
-      load_blocks(kTile.stage_bytes(), [&](int depth, std::byte* boxes, Barrier& full) {
+      load_k_blocks(kTile.stage_bytes(), [&](int k, std::byte* boxes, Barrier& full) {
 #pragma unroll
         for (int box = 0; box < kTile.weight_boxes(); ++box) {
-          weights_.load(weights[box / kBoxes], {depth, tile.column + box % kBoxes * kBoxEdge},
+          weights_.load(weights[box / kBoxes], {k, tile.column + box % kBoxes * kBoxEdge},
                         boxes + box * kBoxBytes, full);
         }
       });
     } else {
-      load_blocks(kTile.stage_bytes(), [&](int depth, std::byte* boxes, Barrier& full) {
+      load_k_blocks(kTile.stage_bytes(), [&](int k, std::byte* boxes, Barrier& full) {
 #pragma unroll
         for (int i = 0; i < kWeights; ++i) {
-          weights_.load(weights[i], {tile.column, depth}, boxes + i * kBoxes * kBoxBytes, full);
+          weights_.load(weights[i], {tile.column, k}, boxes + i * kBoxes * kBoxBytes, full);
         }
       });
     }

@@ -16,29 +16,29 @@ class Mainloop {
       : params_(params),
         pipeline_(pipeline),
         observer_(observer),
-        group_(warp / kWarpsPerGroup),
-        x_(pipeline.data(0) + group_ * kBoxBytes),
+        warpgroup_(warp / kWarpsPerGroup),
+        x_(pipeline.data(0) + warpgroup_ * kBoxBytes),
         weights_(pipeline.data(0) + kTile.x_boxes() * kBoxBytes) {}
 
   // Starts a tile's first block.
   FREENORM_DEVICE void begin() {
-    start_block(0);
+    start_k_block(0);
     started_ = 1;
   }
 
-  // Continues until `blocks` have been started. After `finish`, it does nothing.
-  FREENORM_DEVICE void advance_to(int blocks) {
+  // Continues until `k_blocks` have been started. After `finish`, it does nothing.
+  FREENORM_DEVICE void advance_to(int k_blocks) {
 #pragma unroll 1
-    for (; started_ < blocks; ++started_) {
-      retire_older_block();
+    for (; started_ < k_blocks; ++started_) {
+      retire_older_k_block();
       __builtin_assume(started_ > 0);
-      start_block(started_);
+      start_k_block(started_);
     }
   }
 
   FREENORM_DEVICE Accumulator<kTile.columns>& finish() {
-    start_remaining_blocks();
-    retire_older_block();
+    start_remaining_k_blocks();
+    retire_older_k_block();
     observer_.conclude();
     wgmma_wait(tile_);
     pipeline_.consumer_release(pipeline_.latest());
@@ -46,32 +46,32 @@ class Mainloop {
   }
 
  private:
-  // Warpgroup 0 arrives and warpgroup 1 waits. Guards no data: see kSkewBlocks.
+  // Warpgroup 0 arrives and warpgroup 1 waits. Guards no data: see kSkewKBlocks.
   static constexpr std::uint32_t kSkewBarrier = 0;
 
-  FREENORM_DEVICE void start_remaining_blocks() {
-    const bool skews = kTile.consumer_groups() == 2 && params_.pacing.skews;
-    if (skews && group_ == 1) {
-      advance_to(params_.blocks - kSkewBlocks);
+  FREENORM_DEVICE void start_remaining_k_blocks() {
+    const bool skews = kTile.consumer_warpgroups() == 2 && params_.interleave.skews;
+    if (skews && warpgroup_ == 1) {
+      advance_to(params_.k_blocks - kSkewKBlocks);
       cutlass::arch::NamedBarrier::sync(kTile.consumer_threads(), kSkewBarrier);
     }
-    advance_to(params_.blocks);
-    if (skews && group_ == 0) {
+    advance_to(params_.k_blocks);
+    if (skews && warpgroup_ == 0) {
       cutlass::arch::NamedBarrier::arrive(kTile.consumer_threads(), kSkewBarrier);
     }
   }
 
-  FREENORM_DEVICE void start_block(int block) {
+  FREENORM_DEVICE void start_k_block(int k_block) {
     older_stage_ = pipeline_.latest();
     const std::byte* stage = pipeline_.consumer_wait();
     const int offset = pipeline_.latest() * kTile.stage_bytes();
-    observer_.observe(stage + group_ * kBoxBytes, block, [&](auto run_mmas) {
+    observer_.observe(stage + warpgroup_ * kBoxBytes, k_block, [&](auto run_mmas) {
       wgmma_async<Element>(tile_, x_ + offset, weights_ + offset, params_.weight_transposed,
-                           block > 0, run_mmas);
+                           k_block > 0, run_mmas);
     });
   }
 
-  FREENORM_DEVICE void retire_older_block() {
+  FREENORM_DEVICE void retire_older_k_block() {
     wgmma_wait_for_earlier();
     pipeline_.consumer_release(older_stage_, started_ > 1);
   }
@@ -79,7 +79,7 @@ class Mainloop {
   const GemmParams& params_;
   Pipeline& pipeline_;
   Observer& observer_;
-  int group_;
+  int warpgroup_;
   BoxDescriptor x_;  // This and the next are for stage 0.
   BoxDescriptor weights_;
   int started_ = 0;

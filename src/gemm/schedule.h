@@ -18,26 +18,27 @@ struct TileIndex {
   int column;
 };
 
-// A CTA takes every `band.column`th tile of a row of tiles, and then moves down by `band.row`.
+// A CTA takes every `wave.column`th tile of a row of tiles, and then moves down by `wave.row`.
 struct Assignment {
   TileIndex first;
-  TileIndex band;
+  TileIndex wave;
   int column_tiles;
   int tiles;
 
   [[nodiscard]] FREENORM_HOST_DEVICE bool ends_row(TileIndex tile) const {
-    return tile.column + band.column >= column_tiles;
+    return tile.column + wave.column >= column_tiles;
   }
 
   [[nodiscard]] FREENORM_HOST_DEVICE bool keeps_column() const { return ends_row(first); }
 
-  // A `step` counts the bands down and across from the first tile.
-  [[nodiscard]] FREENORM_HOST_DEVICE TileIndex at(TileIndex step) const {
-    return {first.row + step.row * band.row, first.column + step.column * band.column};
+  // A `iteration` counts the bands down and across from the first tile.
+  [[nodiscard]] FREENORM_HOST_DEVICE TileIndex at(TileIndex iteration) const {
+    return {first.row + iteration.row * wave.row, first.column + iteration.column * wave.column};
   }
 
-  [[nodiscard]] FREENORM_HOST_DEVICE TileIndex after(TileIndex step) const {
-    return ends_row(at(step)) ? TileIndex{step.row + 1, 0} : TileIndex{step.row, step.column + 1};
+  [[nodiscard]] FREENORM_HOST_DEVICE TileIndex after(TileIndex iteration) const {
+    return ends_row(at(iteration)) ? TileIndex{iteration.row + 1, 0}
+                                   : TileIndex{iteration.row, iteration.column + 1};
   }
 };
 
@@ -47,8 +48,8 @@ struct Assignment {
 struct TileSchedule {
   int row_tiles;
   int column_tiles;
-  int band_height;  // In tiles; a multiple of stack_height().
-  int band_width;   // In tiles; all of them, if the clusters lie along the columns.
+  int wave_height;  // In tiles; a multiple of stack_height().
+  int wave_width;   // In tiles; all of them, if the clusters lie along the columns.
   int cluster_size;
   ClusterAxis cluster_axis;
 
@@ -56,19 +57,19 @@ struct TileSchedule {
     return cluster_axis == ClusterAxis::kRows ? cluster_size : 1;
   }
 
-  [[nodiscard]] FREENORM_HOST_DEVICE int ctas() const { return band_height * band_width; }
+  [[nodiscard]] FREENORM_HOST_DEVICE int ctas() const { return wave_height * wave_width; }
 
   // A cluster shares its stages, so all its CTAs get the same number of tiles. A tile that lies
   // below the last row loads zeros and stores nothing.
   [[nodiscard]] FREENORM_HOST_DEVICE Assignment assignment(int cta) const {
     const int stack = cta / stack_height();
-    const int top = stack / band_width * stack_height();
-    const int left = stack % band_width;
+    const int top = stack / wave_width * stack_height();
+    const int left = stack % wave_width;
     return {.first = {top + cta % stack_height(), left},
-            .band = {band_height, band_width},
+            .wave = {wave_height, wave_width},
             .column_tiles = column_tiles,
             .tiles =
-                ceil_div(row_tiles - top, band_height) * ceil_div(column_tiles - left, band_width)};
+                ceil_div(row_tiles - top, wave_height) * ceil_div(column_tiles - left, wave_width)};
   }
 };
 

@@ -8,7 +8,7 @@
 namespace freenorm::detail {
 
 // The mainloop advances through K by one box at a time.
-inline constexpr int kBlockDepth = kBoxEdge;
+inline constexpr int kBlockK = kBoxEdge;
 
 // Shared memory for the barriers and the epilogue, besides a panel for each warp. The ring has the
 // rest.
@@ -27,7 +27,7 @@ struct TileShape {
   [[nodiscard]] constexpr int stages() const {
     return (kMaxSharedBytes - kEpilogueBytes - consumer_warps() * kPanelBytes) / stage_bytes();
   }
-  [[nodiscard]] constexpr int consumer_groups() const { return rows / kWarpGroupRows; }
+  [[nodiscard]] constexpr int consumer_warpgroups() const { return rows / kWarpGroupRows; }
   [[nodiscard]] constexpr int consumer_warps() const { return rows / kWarpRows; }
   [[nodiscard]] constexpr int consumer_threads() const { return consumer_warps() * kWarpSize; }
   [[nodiscard]] constexpr int threads() const { return consumer_threads() + kWarpGroupSize; }

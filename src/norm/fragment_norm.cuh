@@ -21,13 +21,13 @@ FREENORM_DEVICE PerRow<Floats> share_in_quad(Floats own) {
   return {from(0), from(1)};
 }
 
-// Folds the lane's values in each row with `sum = step(sum, value)`. Four independent chains cover
-// the latency of an addition.
-template <int kColumns, class Step>
-FREENORM_DEVICE PerRow<float> lane_sums(Accumulator<kColumns>& tile, Step step) {
+// Folds the lane's values in each row with `sum = accumulate(sum, value)`. Four independent chains
+// cover the latency of an addition.
+template <int kColumns, class Accumulate>
+FREENORM_DEVICE PerRow<float> lane_sums(Accumulator<kColumns>& tile, Accumulate accumulate) {
   float2 chains[kHalves] = {};
   tile.for_each([&](float2 pair, int, int half) {
-    chains[half] = {step(chains[half].x, pair.x), step(chains[half].y, pair.y)};
+    chains[half] = {accumulate(chains[half].x, pair.x), accumulate(chains[half].y, pair.y)};
   });
   return {chains[0].x + chains[0].y, chains[1].x + chains[1].y};
 }

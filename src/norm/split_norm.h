@@ -18,12 +18,12 @@ struct SplitNorm {
 };
 
 FREENORM_HOST_DEVICE SplitNorm split_norm(Moments row, float eps) {
-  constexpr float kStep = 0x1p-4F;  // In standard deviations, or up to twice that.
+  constexpr float kQuantum = 0x1p-4F;  // In standard deviations, or up to twice that.
   const float whole_rstd = rstd(row, eps);
   const int exponent = exponent_above(whole_rstd) - 1;
   const float scale = power_of_two(exponent);
   const float inverse = power_of_two(-exponent);
-  const float shift = truncf(row.mean * scale * (1 / kStep)) * kStep;
+  const float shift = truncf(row.mean * scale * (1 / kQuantum)) * kQuantum;
   return {{shift * inverse, scale}, {row.mean * scale - shift, whole_rstd * inverse * varies(row)}};
 }
 

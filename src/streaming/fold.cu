@@ -34,14 +34,14 @@ FREENORM_DEVICE Totals combined(Totals a, Totals b) { return {a.sum + b.sum, a.o
 template <bool kTransposed>
 struct Geometry {
   static constexpr int kThreadOutputs = kTransposed ? kChunkElements : 1;
-  static constexpr int kThreadDepth = kChunkElements / kThreadOutputs;
+  static constexpr int kThreadK = kChunkElements / kThreadOutputs;
   static constexpr int kLanesAcross = kTransposed ? 4 : 1;  // Makes an access 64 bytes or more.
   static constexpr int kBlockOutputs = kLanesAcross * kThreadOutputs;
 };
 
 template <class Element, bool kTransposed>
 class Folder : Geometry<kTransposed> {
-  using Geometry<kTransposed>::kThreadOutputs, Geometry<kTransposed>::kThreadDepth,
+  using Geometry<kTransposed>::kThreadOutputs, Geometry<kTransposed>::kThreadK,
       Geometry<kTransposed>::kLanesAcross, Geometry<kTransposed>::kBlockOutputs;
   static constexpr bool kScales = std::is_same_v<Element, Float16>;
   static constexpr float kLeastNormal = kScales ? 0x1p-14F : 0x1p-126F;
@@ -54,9 +54,8 @@ class Folder : Geometry<kTransposed> {
 
   FREENORM_DEVICE void run() {
     // Safe whatever the previous kernel writes, as L2 is coherent. Small folds are all latency.
-    if (const int depth = first_depth();
-        output_ < job_.weight.rows && depth < job_.weight.columns) {
-      asm volatile("prefetch.global.L2 [%0];" : : "l"(at<const Element>(job_.weight, depth)));
+    if (const int k = first_k(); output_ < job_.weight.rows && k < job_.weight.columns) {
+      asm volatile("prefetch.global.L2 [%0];" : : "l"(at<const Element>(job_.weight, k)));
     }
     cudaGridDependencySynchronize();
     cudaTriggerProgrammaticLaunchCompletion();
@@ -65,15 +64,15 @@ class Folder : Geometry<kTransposed> {
       find_peaks();
     }
     Totals totals[kThreadOutputs] = {};
-    for_each_chunk([&](WideChunk& weights, int depth) { fold(weights, depth, totals); });
+    for_each_chunk([&](WideChunk& weights, int k) { fold(weights, k, totals); });
     reduce(totals);
     write_terms(totals);
   }
 
  private:
   FREENORM_DEVICE void find_peaks() {
-    for_each_chunk([&](WideChunk& weights, int depth) {
-      apply_gain(weights, depth);
+    for_each_chunk([&](WideChunk& weights, int k) {
+      apply_gain(weights, k);
       for_each(weights, [&](float weight, int, int output) {
         peaks_[output] = fmaxf(peaks_[output], fabsf(weight));
       });
@@ -81,15 +80,15 @@ class Folder : Geometry<kTransposed> {
     reduce(peaks_);
   }
 
-  FREENORM_DEVICE void fold(WideChunk& weights, int depth, Totals (&totals)[kThreadOutputs]) const {
+  FREENORM_DEVICE void fold(WideChunk& weights, int k, Totals (&totals)[kThreadOutputs]) const {
     WideChunk offsets;
-    read_along_depth(norm_.bias, depth, offsets);
+    read_along_k(norm_.bias, k, offsets);
     for_each_element([&](int i) { offsets[i] *= weights[i]; });
-    apply_gain(weights, depth);
+    apply_gain(weights, k);
     for_each(weights,
              [&](float& weight, int, int output) { weight *= power_of_two(exponent(output)); });
     const auto chunk = Chunk<Element>::rounding(weights);
-    *at<Chunk<Element>>(job_.folded, depth) = chunk;
+    *at<Chunk<Element>>(job_.folded, k) = chunk;
     WideChunk rounded;
     chunk.unpack_to(rounded);
     for_each(rounded, [&](float weight, int, int output) { totals[output].sum += weight; });
@@ -121,33 +120,33 @@ class Folder : Geometry<kTransposed> {
   }
 
   template <class Pointee, class View>
-  [[nodiscard]] FREENORM_DEVICE Pointee* at(const View& matrix, int depth) const {
+  [[nodiscard]] FREENORM_DEVICE Pointee* at(const View& matrix, int k) const {
     using Item = std::conditional_t<std::is_const_v<Pointee>, const Element, Element>;
-    return reinterpret_cast<Pointee*>(static_cast<Item*>(matrix.data) +
-                                      (kTransposed ? depth * matrix.column_stride + output_
-                                                   : output_ * matrix.row_stride + depth));
+    return reinterpret_cast<Pointee*>(
+        static_cast<Item*>(matrix.data) +
+        (kTransposed ? k * matrix.column_stride + output_ : output_ * matrix.row_stride + k));
   }
 
-  static FREENORM_DEVICE int first_depth() { return threadIdx.x / kLanesAcross * kThreadDepth; }
+  static FREENORM_DEVICE int first_k() { return threadIdx.x / kLanesAcross * kThreadK; }
 
-  // Calls `function(weights, depth)` for the thread's chunks.
+  // Calls `function(weights, k)` for the thread's chunks.
   template <class Function>
   FREENORM_DEVICE void for_each_chunk(Function function) const {
     const int end = output_ < job_.weight.rows ? static_cast<int>(job_.weight.columns) : 0;
-    const int step = blockDim.x / kLanesAcross * kThreadDepth;
-    for (int first = first_depth(); first < end; first += kBatch * step) {
+    const int step = blockDim.x / kLanesAcross * kThreadK;
+    for (int first = first_k(); first < end; first += kBatch * step) {
       Chunk<Element> chunks[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int depth = first + i * step;
-        chunks[i] = depth < end ? *at<const Chunk<Element>>(job_.weight, depth) : Chunk<Element>{};
+        const int k = first + i * step;
+        chunks[i] = k < end ? *at<const Chunk<Element>>(job_.weight, k) : Chunk<Element>{};
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (const int depth = first + i * step; depth < end) {
+        if (const int k = first + i * step; k < end) {
           WideChunk weights;
           chunks[i].unpack_to(weights);
-          function(weights, depth);
+          function(weights, k);
         }
       }
     }
@@ -162,19 +161,18 @@ class Folder : Geometry<kTransposed> {
     }
   }
 
-  static FREENORM_DEVICE void read_along_depth(const ConstVector& vector, int depth,
-                                               WideChunk& values) {
+  static FREENORM_DEVICE void read_along_k(const ConstVector& vector, int k, WideChunk& values) {
     if constexpr (kTransposed) {
-      const float value = element_or(vector, depth, 0);
+      const float value = element_or(vector, k, 0);
       for_each(values, [&](float& each, int, int) { each = value; });
     } else {
-      read_chunk(vector, depth, values);
+      read_chunk(vector, k, values);
     }
   }
 
-  FREENORM_DEVICE void apply_gain(WideChunk& weights, int depth) const {
+  FREENORM_DEVICE void apply_gain(WideChunk& weights, int k) const {
     WideChunk gains;
-    read_along_depth(norm_.weight, depth, gains);
+    read_along_k(norm_.weight, k, gains);
     for_each(weights, [&](float& weight, int i, int) { weight *= norm_.gain_offset + gains[i]; });
   }
 
@@ -228,9 +226,8 @@ cudaError_t launch(std::span<const FoldJob> jobs, const NormParams& norm, cudaSt
   }
   // As many warps as take the depth in one batch.
   const ConstMatrix& weight = jobs.front().weight;
-  constexpr std::int64_t kWarpDepth =
-      kWarpSize / Shape::kLanesAcross * Shape::kThreadDepth * kBatch;
-  const auto warps = std::clamp<std::int64_t>(ceil_div(weight.columns, kWarpDepth), 1, kMaxWarps);
+  constexpr std::int64_t kWarpK = kWarpSize / Shape::kLanesAcross * Shape::kThreadK * kBatch;
+  const auto warps = std::clamp<std::int64_t>(ceil_div(weight.columns, kWarpK), 1, kMaxWarps);
   const auto blocks = ceil_div<std::int64_t>(widest, Shape::kBlockOutputs);
   const Grid grid{.blocks = {static_cast<unsigned>(blocks), static_cast<unsigned>(jobs.size())},
                   .threads = static_cast<unsigned>(warps * kWarpSize),

@@ -9,10 +9,10 @@
 namespace freenorm::detail {
 
 // For a whole warp. With a gate, the tile's second half has the factors for its first.
-template <class Element, int kColumns, class Pace>
+template <class Element, int kColumns, class AdvanceMainloop>
 FREENORM_DEVICE void store_activated(HeldPanels<kColumns>& held, const OutputWriter& writer,
                                      const ActivatedOutputParams& params, const CUtensorMap& output,
-                                     int linear, Pace pace) {
+                                     int linear, AdvanceMainloop advance_mainloop) {
   constexpr int kPanels = HeldPanels<kColumns>::kPanels;
   constexpr int kFactors = kPanels / 2;
   const bool is_gated = kPanels % 2 == 0 && params.is_gated;
@@ -21,10 +21,10 @@ FREENORM_DEVICE void store_activated(HeldPanels<kColumns>& held, const OutputWri
       writer.store_packed<Element>(params.preactivations[which], held.coord(), values);
     }
   };
-  int step = 0;
+  int epilogue_step = 0;
 #pragma unroll 1
   for (int index = 0; index < (is_gated ? kFactors : kPanels); ++index) {
-    pace(step++);
+    advance_mainloop(epilogue_step++);
     auto values = held.front();
     keep(linear, values);
     with_activation(params.function, [&](auto activate) {
@@ -33,12 +33,12 @@ FREENORM_DEVICE void store_activated(HeldPanels<kColumns>& held, const OutputWri
       });
     });
     if (is_gated) {
-      pace(step++);
+      advance_mainloop(epilogue_step++);
       const auto factors = held.front(kFactors);
       keep(1, factors);
       values = multiply<Element>(values, factors);
     }
-    pace(step++);
+    advance_mainloop(epilogue_step++);
     writer.store_packed<Element>(output, held.coord(), values);
     held.pop();
   }

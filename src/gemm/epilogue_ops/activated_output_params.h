@@ -17,7 +17,7 @@ struct ActivatedOutputParams {
   bool stores_preactivations;
 
   // Each panel of the output takes one to be stored, one to be activated, and one for any factor.
-  [[nodiscard]] int steps(TileShape tile) const {
+  [[nodiscard]] int epilogue_steps(TileShape tile) const {
     const int panels = tile.panels();
     return is_active == 0 ? panels : is_gated ? panels / 2 * 3 : panels * 2;
   }

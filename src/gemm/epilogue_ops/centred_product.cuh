@@ -25,11 +25,11 @@ class CentredProduct {
     for (int first = 0; first < x_.columns; first += kQuadSize * kChunkElements) {
       // A sum takes its terms in any order, so a lane has one chunk of the depth in both operands.
       const bool has_chunk = first + quad_lane() * kChunkElements < x_.columns;
-      const int depth = first + (has_chunk ? quad_lane() * kChunkElements : 0);
-      const PerRow<Pairs> values{read(x_, coord.row + fragment_row(0), depth),
-                                 read(x_, coord.row + fragment_row(1), depth)};
+      const int k = first + (has_chunk ? quad_lane() * kChunkElements : 0);
+      const PerRow<Pairs> values{read(x_, coord.row + fragment_row(0), k),
+                                 read(x_, coord.row + fragment_row(1), k)};
       Pairs weights[kGroups];
-      read_columns(weight, coord.column + quad_index(), depth, weights);
+      read_columns(weight, coord.column + quad_index(), k, weights);
 #pragma unroll
       for (int pair = 0; pair < kPairs; pair += Strip::kGroups) {
         const auto [rounded, remainder] = normalized(values, pair, has_chunk);
@@ -80,24 +80,24 @@ class CentredProduct {
            min(row, static_cast<int>(matrix.rows) - 1) * matrix.row_stride;
   }
 
-  static FREENORM_DEVICE Pairs read(const ConstMatrix& matrix, int row, int depth) {
-    return *reinterpret_cast<const Pairs*>(row_of(matrix, row) + depth);
+  static FREENORM_DEVICE Pairs read(const ConstMatrix& matrix, int row, int k) {
+    return *reinterpret_cast<const Pairs*>(row_of(matrix, row) + k);
   }
 
   // The lane's output column in each group.
-  static FREENORM_DEVICE void read_columns(const ConstMatrix& weight, int first, int depth,
+  static FREENORM_DEVICE void read_columns(const ConstMatrix& weight, int first, int k,
                                            Pairs (&chunks)[kGroups]) {
     if (weight.column_stride == 1) {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        chunks[group] = read(weight, first + group * kGroupColumns, depth);
+        chunks[group] = read(weight, first + group * kGroupColumns, k);
       }
       return;
     }
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const std::uint16_t* next =
-          row_of(weight, first + group * kGroupColumns) + depth * weight.column_stride;
+          row_of(weight, first + group * kGroupColumns) + k * weight.column_stride;
 #pragma unroll
       for (std::uint32_t& pair : chunks[group].at) {
         pair = next[0] | std::uint32_t{next[weight.column_stride]} << 16;

@@ -38,12 +38,12 @@ class HeldPanels {
   }
 
   // Stores them as they are, one in each step.
-  template <class Element, class Pace>
+  template <class Element, class AdvanceMainloop>
   FREENORM_DEVICE void store(const OutputWriter& writer, const CUtensorMap& output,
-                             Pace pace) const {
+                             AdvanceMainloop advance_mainloop) const {
 #pragma unroll 1
     for (int index = 0; index < kPanels; ++index) {
-      pace(index);
+      advance_mainloop(index);
       writer.store_panel<Element>(output, coord(index),
                                   [&](auto panel) { write<0, kPanels>(index, panel); });
     }

@@ -52,10 +52,10 @@ class ResidualStream {
     }
   }
 
-  // For the helper warp, if the sum is stored: follows the ring past a tile of `blocks`, stores its
-  // sum, and releases the sum's stages on the consumers' behalf.
-  FREENORM_DEVICE void store(TileCoord tile, int blocks) {
-    pipeline_.skip(blocks);
+  // For the helper warp, if the sum is stored: follows the ring past a tile of `k_blocks`, stores
+  // its sum, and releases the sum's stages on the consumers' behalf.
+  FREENORM_DEVICE void store(TileCoord tile, int k_blocks) {
+    pipeline_.skip(k_blocks);
     const SlabLayout slabs = layout();
     slabs.for_each_stage([&](int first, int count) {
       pipeline_.skip(1);

@@ -45,13 +45,14 @@ class ActivationBackward : public EpilogueDefaults {
 
   // Choosing the activation once, and not in each step, gains a twentieth. It also takes four times
   // as long to compile, so only the tile of large problems does it.
-  template <class Pace>
-  FREENORM_DEVICE void store_held(Pace pace) {
+  template <class AdvanceMainloop>
+  FREENORM_DEVICE void store_held(AdvanceMainloop advance_mainloop) {
     const auto choose = [&](auto use) FREENORM_INLINE_LAMBDA {
       with_activation_or_identity(params_.activation, use);
     };
     const auto run = [&](auto with_function) FREENORM_INLINE_LAMBDA {
-      params_.is_gated ? store_gated(with_function, pace) : store_plain(with_function, pace);
+      params_.is_gated ? store_gated(with_function, advance_mainloop)
+                       : store_plain(with_function, advance_mainloop);
     };
     if constexpr (kTile == kGateTileShapes.front()) {
       choose([&](auto function) FREENORM_INLINE_LAMBDA { run([=](auto use) { use(function); }); });
@@ -62,8 +63,8 @@ class ActivationBackward : public EpilogueDefaults {
 
  private:
   // The two panels take turns, so that the next input lands while this one is used.
-  template <class WithFunction, class Pace>
-  FREENORM_DEVICE void store_plain(WithFunction with_function, Pace pace) {
+  template <class WithFunction, class AdvanceMainloop>
+  FREENORM_DEVICE void store_plain(WithFunction with_function, AdvanceMainloop advance_mainloop) {
     const auto request = [&](int behind, int index) {
       tma_store_wait();
       loader_.load(params_.input.values, held_.coord(behind), data(index % 2));
@@ -71,8 +72,8 @@ class ActivationBackward : public EpilogueDefaults {
     request(0, 0);
 #pragma unroll 1
     for (int index = 0; index < Held::kPanels; ++index) {
-      int step = index * Params::kPlainSteps;
-      pace(step++);
+      int epilogue_step = index * Params::kPlainSteps;
+      advance_mainloop(epilogue_step++);
       loader_.wait_for_panel();
       if (index + 1 < Held::kPanels) {
         request(1, index + 1);
@@ -86,25 +87,25 @@ class ActivationBackward : public EpilogueDefaults {
           panel.write(times_slope(function, held_.front().strip(first), inputs[0]), first);
           panel.write(times_slope(function, held_.front().strip(second), inputs[1]), second);
         });
-        pace(step++);
+        advance_mainloop(epilogue_step++);
       }
       store(params_.input, data(index % 2));
       held_.pop();
     }
   }
 
-  template <class WithFunction, class Pace>
-  FREENORM_DEVICE void store_gated(WithFunction with_function, Pace pace) {
+  template <class WithFunction, class AdvanceMainloop>
+  FREENORM_DEVICE void store_gated(WithFunction with_function, AdvanceMainloop advance_mainloop) {
     const Panel<Element> inputs(data(0));
     const Panel<Element> factors(data(1));
 #pragma unroll 1
     for (int index = 0; index < Held::kPanels; ++index) {
-      pace(index * Params::kGatedSteps);
+      advance_mainloop(index * Params::kGatedSteps);
       tma_store_wait();
       loader_.load_two(params_.input.values, params_.factor.values, held_.coord(), data(0));
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        pace((index + 1) * Params::kGatedSteps - kStrips + strip);
+        advance_mainloop((index + 1) * Params::kGatedSteps - kStrips + strip);
         if (strip == 0) {
           loader_.wait_for_panel();
         }

@@ -26,7 +26,7 @@ struct ActivationBackwardParams {
   static constexpr int kPlainSteps = 3;
   static constexpr int kGatedSteps = 6;
 
-  [[nodiscard]] int steps(TileShape tile) const {
+  [[nodiscard]] int epilogue_steps(TileShape tile) const {
     return tile.panels() * (is_gated ? kGatedSteps : kPlainSteps);
   }
 };

@@ -49,7 +49,7 @@ class NormBackward : public EpilogueDefaults {
         writer_(storage.output, warp),
         exchange_(params.exchange, {schedule.column_tiles, work.first.column, work.first.row},
                   storage.small.mailbox, warp),
-        row_step_(schedule.band_height * kTile.rows),
+        row_increment_(schedule.wave_height * kTile.rows),
         tiles_left_(work.tiles),
         coord_{work.first.row * kTile.rows + warp * kWarpRows, work.first.column * kTile.columns} {}
 
@@ -106,7 +106,7 @@ class NormBackward : public EpilogueDefaults {
     }
     // The second conditions always hold. They part these from each other and from the above, or
     // ptxas would unpack the whole tile at once, and spill.
-    if (finishes_in_hold() && row_step_ > 0) {
+    if (finishes_in_hold() && row_increment_ > 0) {
       held_.template finish<0>(tile);
     }
     if (finishes_in_hold() && params_.exchange.columns > 0) {
@@ -114,26 +114,28 @@ class NormBackward : public EpilogueDefaults {
     }
   }
 
-  // Runs under the next tile's MMAs, which `pace(step)` keeps going.
-  template <class Pace>
-  FREENORM_DEVICE void store_held(Pace pace) {
+  // Runs under the next tile's MMAs, which `advance_mainloop(epilogue_step)` keeps going.
+  template <class AdvanceMainloop>
+  FREENORM_DEVICE void store_held(AdvanceMainloop advance_mainloop) {
     if (params_.adds_grad_sum) {
       params_.is_fp32 ? prefetch_panels<float>(params_.grad_sum, coord_, kTile.columns)
                       : prefetch_panels<Element>(params_.grad_sum, coord_, kTile.columns);
     }
     // One branch here, not several in each step: a jump costs an instruction cache miss.
     if (finishes_in_hold()) {
-      params_.adds_grad_sum ? store_finished<true>(pace) : store_finished<false>(pace);
+      params_.adds_grad_sum ? store_finished<true>(advance_mainloop)
+                            : store_finished<false>(advance_mainloop);
     } else {
-      complete(pace);
+      complete(advance_mainloop);
       if (!params_.is_fp32) {
-        params_.adds_grad_sum ? store_panels<Element, true>(pace)
-                              : store_panels<Element, false>(pace);
+        params_.adds_grad_sum ? store_panels<Element, true>(advance_mainloop)
+                              : store_panels<Element, false>(advance_mainloop);
       } else {
-        params_.adds_grad_sum ? store_panels<float, true>(pace) : store_panels<float, false>(pace);
+        params_.adds_grad_sum ? store_panels<float, true>(advance_mainloop)
+                              : store_panels<float, false>(advance_mainloop);
       }
     }
-    coord_.row += row_step_;
+    coord_.row += row_increment_;
   }
 
  private:
@@ -156,17 +158,17 @@ class NormBackward : public EpilogueDefaults {
     return row.corrected(columns(), rstd, params_.norm.eps);
   }
 
-  template <class Pace>
-  FREENORM_DEVICE void complete(Pace pace) {
+  template <class AdvanceMainloop>
+  FREENORM_DEVICE void complete(AdvanceMainloop advance_mainloop) {
     const bool has_two_rounds = params_.corrects_rounding && exchange_.has_peers();
     SegmentSums row;
     if (has_two_rounds) {
-      pace(0);
+      advance_mainloop(0);
       row.normalized = exchange_.receive(Sums{});
     }
     exchange_.send(held_.sums());
     const float rstd = own_rstd();
-    pace(has_two_rounds ? 1 : 0);
+    advance_mainloop(has_two_rounds ? 1 : 0);
     row.gradient = exchange_.receive(held_.sums());
     held_.complete(has_two_rounds ? corrected(row, rstd) : row.gradient, columns(), rstd);
   }
@@ -185,12 +187,12 @@ class NormBackward : public EpilogueDefaults {
     }
   }
 
-  template <bool kAddsGradSum, class Pace>
-  FREENORM_DEVICE void store_finished(Pace pace) {
+  template <bool kAddsGradSum, class AdvanceMainloop>
+  FREENORM_DEVICE void store_finished(AdvanceMainloop advance_mainloop) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       store_panel<Element, kAddsGradSum>(
-          panel, [&] { pace(1 + panel); },
+          panel, [&] { advance_mainloop(1 + panel); },
           [&](int group) {
             if constexpr (kAddsGradSum) {
               return unpack<Element>(held_.finished(group));
@@ -201,15 +203,15 @@ class NormBackward : public EpilogueDefaults {
     }
   }
 
-  template <class Stored, bool kAddsGradSum, class Pace>
-  FREENORM_DEVICE void store_panels(Pace pace) {
+  template <class Stored, bool kAddsGradSum, class AdvanceMainloop>
+  FREENORM_DEVICE void store_panels(AdvanceMainloop advance_mainloop) {
     constexpr int kPerNormalized = sizeof(Stored) / sizeof(Element);
     PackedPanel normalized;
 #pragma unroll
     for (int panel = 0; panel < kPanels * kPerNormalized; ++panel) {
       const bool revisits = panel % kPerNormalized == 0;
       const auto begin_step = [&] {
-        pace(1 + panel);
+        advance_mainloop(1 + panel);
         if (revisits) {
           normalized = normalized_.revisit(panel / kPerNormalized);
         }
@@ -227,7 +229,7 @@ class NormBackward : public EpilogueDefaults {
     if (panel + 1 < kPanels) {
       normalized_.request({coord_.row, coord_.column + (panel + 1) * Panel<Element>::kColumns});
     } else if (tiles_left_ > 0) {
-      normalized_.request({coord_.row + row_step_, coord_.column});
+      normalized_.request({coord_.row + row_increment_, coord_.column});
     }
   }
 
@@ -236,7 +238,7 @@ class NormBackward : public EpilogueDefaults {
   Normalized normalized_;
   OutputWriter writer_;
   RowExchange<kTile.rows, kTile.columns> exchange_;
-  int row_step_;
+  int row_increment_;
   int tiles_left_;   // To hold.
   TileCoord coord_;  // Of the warp's rows in the first tile that it has not stored.
 

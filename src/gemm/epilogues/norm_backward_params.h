@@ -23,7 +23,9 @@ struct NormBackwardParams {
   bool finishes_in_hold;
 
   // One to receive any peers' sums, then one for each panel of the output.
-  [[nodiscard]] int steps(TileShape tile) const { return 1 + tile.panels() * (is_fp32 ? 2 : 1); }
+  [[nodiscard]] int epilogue_steps(TileShape tile) const {
+    return 1 + tile.panels() * (is_fp32 ? 2 : 1);
+  }
 };
 
 // `tile` is one of kTileShapes.

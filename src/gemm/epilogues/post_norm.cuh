@@ -56,8 +56,8 @@ class PostNorm : public EpilogueDefaults {
 
   [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return stream_.stores_sum(); }
 
-  FREENORM_DEVICE void help(TilePlace place, int blocks) {
-    stream_.store({place.row, column_}, blocks);
+  FREENORM_DEVICE void help(TilePlace place, int k_blocks) {
+    stream_.store({place.row, column_}, k_blocks);
   }
 
   FREENORM_DEVICE void start() const {
@@ -84,11 +84,11 @@ class PostNorm : public EpilogueDefaults {
                params_.norm.subtracts_mean);
   }
 
-  // Runs under the next tile's MMAs, which `pace(step)` keeps going.
-  template <class Pace>
-  FREENORM_DEVICE void store_held(Pace pace) {
+  // Runs under the next tile's MMAs, which `advance_mainloop(epilogue_step)` keeps going.
+  template <class AdvanceMainloop>
+  FREENORM_DEVICE void store_held(AdvanceMainloop advance_mainloop) {
     exchange_.send(held_.moments());
-    pace(0);
+    advance_mainloop(0);
     if (params_.finish == Finish::kWithAddend) {
       prefetch_panels<Element>(params_.addend, {held_row_, column_}, kTile.columns);
     }
@@ -99,28 +99,28 @@ class PostNorm : public EpilogueDefaults {
     }
     // One branch here, not several in each step: a jump costs an instruction cache miss.
     if (params_.finish == Finish::kPlain) {
-      store_panels<Finish::kPlain>(pace);
+      store_panels<Finish::kPlain>(advance_mainloop);
     } else if (params_.finish == Finish::kGain) {
-      store_panels<Finish::kGain>(pace);
+      store_panels<Finish::kGain>(advance_mainloop);
     } else if (params_.finish == Finish::kGainAndBias) {
-      store_panels<Finish::kGainAndBias>(pace);
+      store_panels<Finish::kGainAndBias>(advance_mainloop);
     } else {
-      store_panels<Finish::kWithAddend>(pace);
+      store_panels<Finish::kWithAddend>(advance_mainloop);
     }
     if (params_.stores_normalized) {
-      store_normalized(pace);
+      store_normalized(advance_mainloop);
     }
   }
 
  private:
-  template <Finish kFinish, class Pace>
-  FREENORM_DEVICE void store_panels(Pace pace) {
+  template <Finish kFinish, class AdvanceMainloop>
+  FREENORM_DEVICE void store_panels(AdvanceMainloop advance_mainloop) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int first_group = panel * Panel<Element>::kGroups;
       const TileCoord coord{held_row_, column_ + first_group * kGroupColumns};
       const auto strip_at = [&](int group) { return finished<kFinish>(first_group + group); };
-      pace(1 + panel);
+      advance_mainloop(1 + panel);
       if constexpr (kFinish == Finish::kWithAddend) {
         writer_.store_sum<Element>(params_.output, coord, strip_at, params_.addend, [] {});
       } else {
@@ -140,12 +140,12 @@ class PostNorm : public EpilogueDefaults {
     }
   }
 
-  template <class Pace>
-  FREENORM_DEVICE void store_normalized(Pace pace) {
+  template <class AdvanceMainloop>
+  FREENORM_DEVICE void store_normalized(AdvanceMainloop advance_mainloop) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int first_group = panel * Panel<Element>::kGroups;
-      pace(1 + kPanels + panel);
+      advance_mainloop(1 + kPanels + panel);
       writer_.store<Element>(params_.normalized, {held_row_, column_ + first_group * kGroupColumns},
                              [&](int group) { return held_.normalized(first_group + group); });
     }

@@ -26,7 +26,7 @@ struct PostNormParams {
   bool stores_normalized;
 
   // One to receive the rows' statistics, then one for each panel.
-  [[nodiscard]] int steps(TileShape tile) const {
+  [[nodiscard]] int epilogue_steps(TileShape tile) const {
     return 1 + tile.panels() * (stores_normalized ? 2 : 1);
   }
 };

@@ -52,19 +52,18 @@ class PreNorm : public EpilogueDefaults {
   }
 
   template <class Multiply>
-  FREENORM_DEVICE void observe(const std::byte* x, int block, Multiply multiply) {
+  FREENORM_DEVICE void observe(const std::byte* x, int k_block, Multiply multiply) {
     static_assert(BoxMoments<Element>::kLoads == kMmasPerKBlock);
     if (measures_) {
-      multiply([&](auto issue) {
-        moments_.add(x, params_.depth - block * kBlockDepth, block == 0, issue);
-      });
+      multiply(
+          [&](auto issue) { moments_.add(x, params_.k - k_block * kBlockK, k_block == 0, issue); });
     } else {
       multiply(BackToBack{});
     }
   }
 
   FREENORM_DEVICE void conclude() {
-    const Moments row = moments_.moments(params_.depth);
+    const Moments row = moments_.moments(params_.k);
     const float own_rstd = rstd(row, params_.eps) * (params_.subtracts_mean ? varies(row) : 1);
     rstd_ = share_in_quad(params_.normalizes ? own_rstd : 1);
     mean_ = share_in_quad(row.mean * varies(row));
@@ -83,13 +82,14 @@ class PreNorm : public EpilogueDefaults {
     measures_ = params_.normalizes && place.ends_row;
   }
 
-  template <class Pace>
-  FREENORM_DEVICE void store_held(Pace pace) {
+  template <class AdvanceMainloop>
+  FREENORM_DEVICE void store_held(AdvanceMainloop advance_mainloop) {
     const CUtensorMap& output = params_.outputs[held_linear_];
     if (__builtin_expect(params_.activation.is_active != 0, 0)) {
-      store_activated<Element>(held_, writer_, params_.activation, output, held_linear_, pace);
+      store_activated<Element>(held_, writer_, params_.activation, output, held_linear_,
+                               advance_mainloop);
     } else {
-      held_.template store<Element>(writer_, output, pace);
+      held_.template store<Element>(writer_, output, advance_mainloop);
     }
   }
 
@@ -138,7 +138,8 @@ class PreNorm : public EpilogueDefaults {
   // Every other row keeps its bits, and so does not depend on its neighbours.
   FREENORM_DEVICE void multiply_again(const Terms& terms, TileCoord coord, int linear,
                                       PerRow<bool> is_lost, Packed& values) const {
-    constexpr int kWidth = kTile.consumer_groups() > 2 ? kBoxEdge / 2 : kBoxEdge;  // For registers.
+    constexpr int kWidth =
+        kTile.consumer_warpgroups() > 2 ? kBoxEdge / 2 : kBoxEdge;  // For registers.
     constexpr int kParts = kTile.columns / kWidth;
     const CentredProduct<Element, kWidth> multiply(
         params_.x, {{{mean_.half[0], rstd_.half[0]}, {mean_.half[1], rstd_.half[1]}}});

@@ -47,9 +47,9 @@ class Residual : public EpilogueDefaults {
     held_.hold(pack<Element>(tile), {place.row + warp_ * kWarpRows, place.column});
   }
 
-  template <class Pace>
-  FREENORM_DEVICE void store_held(Pace pace) const {
-    held_.template store<Element>(writer_, params_.output, pace);
+  template <class AdvanceMainloop>
+  FREENORM_DEVICE void store_held(AdvanceMainloop advance_mainloop) const {
+    held_.template store<Element>(writer_, params_.output, advance_mainloop);
   }
 
  private:

@@ -13,7 +13,7 @@ struct ResidualParams {
   ColumnTerms terms;            // Only an offset.
 
   // One for each panel of the output.
-  [[nodiscard]] static int steps(TileShape tile) { return tile.panels(); }
+  [[nodiscard]] static int epilogue_steps(TileShape tile) { return tile.panels(); }
 };
 
 // `tile` is one of kTileShapes.

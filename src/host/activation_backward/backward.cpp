@@ -67,7 +67,7 @@ class ActivationBackwardCall {
                           .weights = {&weight, 1},
                           .schedule = config.schedule,
                           .epilogue_params = &epilogue,
-                          .steps = epilogue.steps(config.tile),
+                          .epilogue_steps = epilogue.epilogue_steps(config.tile),
                           .extra = Extra::kActivating},
                          stream_);
   }

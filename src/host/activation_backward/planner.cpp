@@ -12,7 +12,7 @@ namespace {
 ActivationBackwardChoice fused(const GemmConfig& config) {
   return {.plan = config.plan(Path::kOneTile),
           .fused = config,
-          .parts = config.schedule.band_height * config.tile.consumer_warps(),
+          .parts = config.schedule.wave_height * config.tile.consumer_warps(),
           .part_columns = config.schedule.column_tiles * config.tile.columns};
 }
 

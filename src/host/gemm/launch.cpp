@@ -26,16 +26,16 @@ void GemmLauncher::launch_gemm(const GemmLaunch& gemm, Stream stream) const {
   GemmParams params{};
   params.schedule = schedule;
   constexpr int kWarmBytes = 64 * 1024;
-  params.warm_blocks = gemm.follows_fold ? kWarmBytes / (tile.rows * kLineBytes) : 0;
+  params.warm_k_blocks = gemm.follows_fold ? kWarmBytes / (tile.rows * kLineBytes) : 0;
   params.weight_transposed = !is_row_major(gemm.weights.front());
   params.pairs_linears = gemm.pairs_linears;
   const int columns = tile.columns / (gemm.pairs_linears ? 2 : 1);  // Of each weight in a tile.
   params.x_split = split(tile.rows, schedule, ClusterAxis::kColumns);
   params.weight_split =
-      split(params.weight_transposed ? kBlockDepth : columns, schedule, ClusterAxis::kRows);
+      split(params.weight_transposed ? kBlockK : columns, schedule, ClusterAxis::kRows);
   for (std::size_t i = 0; i < gemm.x.size(); ++i) {
     params.x[i] = tensor_map(gemm.x[i], params.x_split.lines);
-    params.blocks += static_cast<int>(ceil_div<std::int64_t>(gemm.x[i].columns, kBlockDepth));
+    params.k_blocks += static_cast<int>(ceil_div<std::int64_t>(gemm.x[i].columns, kBlockK));
   }
   std::array<std::int64_t, kMaxLinears> extents{};
   for (std::size_t i = 0; i < gemm.weights.size(); ++i) {
@@ -43,8 +43,8 @@ void GemmLauncher::launch_gemm(const GemmLaunch& gemm, Stream stream) const {
     extents[i] = kernel_.sums_linears ? gemm.weights[i].columns : gemm.weights[i].rows;
   }
   params.linears = LinearTable({extents.data(), gemm.pairs_linears ? 1 : extents.size()},
-                               kernel_.sums_linears ? kBlockDepth : columns);
-  params.pacing = pacing_for(tile, gemm.steps, params.blocks, gemm.extra);
+                               kernel_.sums_linears ? kBlockK : columns);
+  params.interleave = interleave_for(tile, gemm.epilogue_steps, params.k_blocks, gemm.extra);
   std::array<void*, 2> arguments{&params, gemm.epilogue_params};
   launch(schedule.ctas(), schedule.cluster_size, gemm.mode, arguments.data(), stream);
 }

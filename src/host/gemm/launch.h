@@ -13,7 +13,7 @@ struct GemmLaunch {
   std::span<const ConstMatrix> weights;  // Up to kMaxLinears, all in one layout.
   TileSchedule schedule;
   void* epilogue_params;
-  int steps;
+  int epilogue_steps;
   Extra extra;
   bool follows_fold = false;  // Which leaves DRAM idle for a few microseconds.
   LaunchMode mode = LaunchMode::kProgrammatic;

@@ -14,7 +14,7 @@ int element_bytes(const std::optional<View>& view) {
 constexpr const char* kMisaligned =
     "the fused kernels need every row to start at a multiple of 16 bytes";
 
-constexpr const char* kNoDepth = "there is nothing to multiply";
+constexpr const char* kEmptyK = "there is nothing to multiply";
 constexpr const char* kMixedLayouts = "the fused kernels need all the weights in one layout";
 constexpr const char* kTooManyWeights =
     "the fused kernels take up to 8 weights, with as many rows in all as one may have";
@@ -35,7 +35,7 @@ bool has_aligned_vectors(const Norm& norm) {
 
 const char* obstacle_in_weight(const ConstMatrix& weight) {
   if (weight.columns == 0) {
-    return kNoDepth;
+    return kEmptyK;
   }
   if (weight.columns % 8 != 0 || weight.rows % 8 != 0) {
     return "the fused kernels need K and N to be multiples of 8";
@@ -126,7 +126,7 @@ const char* obstacle_in(std::span<const LinearGradient> linears) {
       return kMisaligned;
     }
   }
-  return count == 0 ? kNoDepth : count > kMaxLinears ? kTooManyWeights : nullptr;
+  return count == 0 ? kEmptyK : count > kMaxLinears ? kTooManyWeights : nullptr;
 }
 
 const char* obstacle_to_fusion(const LinearNormBackwardArguments& arguments) {

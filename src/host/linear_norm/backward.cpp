@@ -32,10 +32,10 @@ void run_fused(const LinearNormBackwardArguments& arguments, const Problem& prob
                                   : norm_backward_kernel_fp16(config.tile));
   const bool is_fp32 = arguments.grad_input.dtype == DType::kFloat32;
   // Up to this depth, memory sets the pace, and the tensor cores can afford to wait.
-  constexpr std::int64_t kShallow = 512;
+  constexpr std::int64_t kSmallK = 512;
   const bool finishes_in_hold = !keeps_rows_in_registers(config.tile) &&
                                 config.transport == Transport::kNone && !is_fp32 &&
-                                problem.k <= kShallow;
+                                problem.k <= kSmallK;
   NormBackwardParams epilogue{
       .normalized_slabs = tensor_map(arguments.normalized, config.tile.rows),
       .normalized_panels = tensor_map(arguments.normalized, kWarpRows),
@@ -53,7 +53,7 @@ void run_fused(const LinearNormBackwardArguments& arguments, const Problem& prob
                         .weights = weights,
                         .schedule = config.schedule,
                         .epilogue_params = &epilogue,
-                        .steps = epilogue.steps(config.tile),
+                        .epilogue_steps = epilogue.epilogue_steps(config.tile),
                         .extra = finishes_in_hold ? Extra::kMeasuring : Extra::kReloading,
                         .mode = launch_mode_for(config.transport)},
                        stream);

@@ -18,17 +18,17 @@ namespace fused {
 constexpr double kLaunch = 2.48;
 constexpr double kClusterLaunch = 0.135;  // Times the root of the number of other CTAs.
 constexpr double kCooperativeLaunch = 2.41;
-constexpr double kIssueBlock = 0.142;
+constexpr double kIssueKBlock = 0.142;
 constexpr double kLoadLine = 0.000409;
 constexpr double kMulticastFactor = 0.431;
 constexpr double kWaitForClusterPeer = 0.00418;  // In every block.
 constexpr double kPairFactor = 1.04;
-constexpr double kLoneGroupFactor = 1.3;  // No other warpgroup's MMAs fill its gaps.
+constexpr double kLoneWarpGroupFactor = 1.3;  // No other warpgroup's MMAs fill its gaps.
 constexpr double kEndTile = 0.632;
 constexpr double kRejoinCluster = 0.0193;  // After every tile.
 constexpr double kPollEightPeers = 0.47;
 // These six are for a tile of 128 x 256, and scale with the area.
-constexpr double kMultiplyBlock = 0.588;
+constexpr double kMultiplyKBlock = 0.588;
 constexpr double kHold = 1.15;
 constexpr double kStreamByte = 0.303;  // For each of Problem::stream_bytes.
 constexpr double kStore = 0.431;
@@ -50,7 +50,7 @@ Lines lines_of(int count, std::int64_t row_length, int sharers) {
   return {sharers > 1 ? count * kMulticastFactor : lines, lines / sharers};
 }
 
-double block_time(const Problem& problem, const GemmConfig& config) {
+double k_block_time(const Problem& problem, const GemmConfig& config) {
   const auto& [tile, schedule] = config;
   const int stack = schedule.stack_height();
   const Lines x = lines_of(tile.rows, problem.k, schedule.cluster_size / stack);
@@ -62,8 +62,8 @@ double block_time(const Problem& problem, const GemmConfig& config) {
   const double l2_bytes =
       keeps_up ? 0 : (x.out_of_l2 + weight.out_of_l2) * kLineBytes * schedule.ctas();
   const double multiply =
-      kMultiplyBlock * area(tile) * (tile.consumer_groups() == 1 ? kLoneGroupFactor : 1);
-  return overlapped(multiply, kIssueBlock, kLoadLine * (x.into_sm + weight.into_sm),
+      kMultiplyKBlock * area(tile) * (tile.consumer_warpgroups() == 1 ? kLoneWarpGroupFactor : 1);
+  return overlapped(multiply, kIssueKBlock, kLoadLine * (x.into_sm + weight.into_sm),
                     l2_bytes / kL2BytesPerMicrosecond) +
          kWaitForClusterPeer * (schedule.cluster_size - 1);
 }
@@ -71,20 +71,21 @@ double block_time(const Problem& problem, const GemmConfig& config) {
 double time(const Problem& problem, const FusedConfig& config) {
   const auto& [tile, schedule] = static_cast<const GemmConfig&>(config);
   const Transport transport = config.transport;
-  const double blocks = real(ceil_div<std::int64_t>(problem.k, kBlockDepth));
-  const double waves = ceil_div(schedule.row_tiles, schedule.band_height);
+  const double k_blocks = real(ceil_div<std::int64_t>(problem.k, kBlockK));
+  const double waves = ceil_div(schedule.row_tiles, schedule.wave_height);
   const double straddling = kStraddling.factor(problem.n);
   const double polls = transport == Transport::kNone ? 0 : ceil_div(schedule.column_tiles, 8);
 
-  const double multiply = blocks * block_time(problem, config);
+  const double multiply = k_blocks * k_block_time(problem, config);
   const double gain = problem.has_gain ? kBackwardGain : 0;
   const double hold = kEndTile + (schedule.cluster_size > 1 ? kRejoinCluster : 0) +
                       area(tile) * (kHold + gain + kStreamByte * problem.stream_bytes * straddling);
   const double store = problem.is_backward ? kBackwardStore : kStore;
-  const double steps =
+  const double epilogue_steps =
       polls * kPollEightPeers + area(tile) * store * straddling * (1 + problem.addend_bytes);
   const double tiles =
-      multiply + hold + (waves - 1) * (overlapped(multiply, blocks * kIssueBlock + steps) + hold);
+      multiply + hold +
+      (waves - 1) * (overlapped(multiply, k_blocks * kIssueKBlock + epilogue_steps) + hold);
   const double weight_bytes = 2 * real(problem.n) * real(problem.k);  // Every wave reads them.
   const double bytes = operand_bytes(problem) +
                        (waves - 1) * weight_bytes * miss_rate(weight_bytes, kL2Bytes) +
@@ -93,7 +94,7 @@ double time(const Problem& problem, const FusedConfig& config) {
          (transport == Transport::kGlobal ? kCooperativeLaunch : 0) +
          (schedule.stack_height() > 1 ? kPairFactor : 1) *
              overlapped(tiles, bytes / kDramBytesPerMicrosecond) +
-         steps;
+         epilogue_steps;
 }
 
 // Of the pass that follows for an fp32 output. It is well known, so no margin applies to it.
@@ -109,8 +110,8 @@ namespace unfused {
 
 constexpr double kLaunches = 4.65;
 constexpr double kBackwardLaunches = 6.29;
-constexpr double kSplitDepth = 0.0427;  // Times the root of K.
-constexpr double kColumn = 2.95e-05;    // The norm's latency grows with a row's length.
+constexpr double kSplitK = 0.0427;    // Times the root of K.
+constexpr double kColumn = 2.95e-05;  // The norm's latency grows with a row's length.
 constexpr double kFlopsPerMicrosecondPerSm = 5.93e6;
 constexpr double kGemmBytesPerMicrosecond = 4.47e6;
 constexpr double kNormBytesPerMicrosecond = 3.58e6;
@@ -125,7 +126,7 @@ double time(const Problem& problem, int sm_count) {
       outputs(problem) * (4 + 2 + problem.stream_bytes + problem.addend_bytes);
   const double norm =
       (problem.is_backward ? kBackwardLaunches : kLaunches) + norm_bytes / kNormBytesPerMicrosecond;
-  return kSplitDepth * std::sqrt(real(problem.k)) + gemm + kColumn * real(problem.n) + norm;
+  return kSplitK * std::sqrt(real(problem.k)) + gemm + kColumn * real(problem.n) + norm;
 }
 
 }  // namespace unfused

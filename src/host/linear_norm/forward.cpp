@@ -59,7 +59,7 @@ void run_fused(const LinearNormArguments& arguments, const FusedConfig& config, 
                         .weights = {&arguments.weight, 1},
                         .schedule = config.schedule,
                         .epilogue_params = &epilogue,
-                        .steps = epilogue.steps(config.tile),
+                        .epilogue_steps = epilogue.epilogue_steps(config.tile),
                         .extra = has_stream ? Extra::kResidual : Extra::kNothing,
                         .mode = launch_mode_for(config.transport)},
                        stream);

@@ -54,7 +54,7 @@ std::vector<FusedConfig> fused_candidates(const Problem& problem, const DeviceFa
       continue;
     }
     const auto consider = [&](Transport transport, int cluster_size, ClusterAxis axis) {
-      if (const auto schedule = with_band_height(
+      if (const auto schedule = with_wave_height(
               {row_tiles, column_tiles, 0, column_tiles, cluster_size, axis}, device)) {
         candidates.push_back({{tile, *schedule}, transport});
       }

@@ -22,14 +22,14 @@ constexpr double kFoldBytesPerMicrosecond = 2.73e6;
 constexpr double kLoadLine = 0.000474;
 constexpr double kL2BytesPerMicrosecond = 9.91e6;
 // A warp's own time, which its neighbours' MMAs can hide.
-constexpr double kIssueBlock = 0.108;
+constexpr double kIssueKBlock = 0.108;
 constexpr double kMeasureRms = 0.198;
 constexpr double kMeasureLayer = 0.254;
 constexpr double kStorePanel = 0.312;
 constexpr double kExposedMeasure = 0.229;  // The share of measuring that they do not hide.
 constexpr double kEndTile = 0.00596;
 // These three are for a tile of 128 x 256, and scale with the area.
-constexpr double kMultiplyBlock = 0.659;
+constexpr double kMultiplyKBlock = 0.659;
 constexpr double kHold = 0.118;
 constexpr double kTerms = 0.419;
 constexpr double kL2Bytes = 146e6;
@@ -42,39 +42,40 @@ double dram_bytes(std::int64_t m, const NormLinearProblem& problem, const GemmCo
   const TileSchedule& schedule = config.schedule;
   const double n = real(problem.n());
   const double row_bytes = 2 * real(problem.k);
-  const double band_rows = schedule.band_height * tile.rows;
+  const double wave_rows = schedule.wave_height * tile.rows;
   const auto reads = [&](int times, double columns_between) {
     const double bytes_between =
-        (band_rows + columns_between) * row_bytes + 2 * band_rows * columns_between;
+        (wave_rows + columns_between) * row_bytes + 2 * wave_rows * columns_between;
     return 1 + (times - 1) * miss_rate(bytes_between, kL2Bytes);
   };
-  const double x_reads = reads(ceil_div(schedule.column_tiles, schedule.band_width),
-                               schedule.band_width * tile.columns);
-  const double weight_reads = reads(ceil_div(schedule.row_tiles, schedule.band_height), n);
+  const double x_reads = reads(ceil_div(schedule.column_tiles, schedule.wave_width),
+                               schedule.wave_width * tile.columns);
+  const double weight_reads = reads(ceil_div(schedule.row_tiles, schedule.wave_height), n);
   return (real(m) * x_reads + n * weight_reads) * row_bytes + 2 * real(m) * n;
 }
 
 double time(std::int64_t m, const NormLinearProblem& problem, const GemmConfig& config,
-            double measure_block) {
+            double measure_k_block) {
   const TileShape tile = config.tile;
   const TileSchedule& schedule = config.schedule;
-  const double blocks = real(ceil_div<std::int64_t>(problem.k, kBlockDepth));
+  const double k_blocks = real(ceil_div<std::int64_t>(problem.k, kBlockK));
   // Multicast has been seen to gain only where lines straddle.
   const double lines = tile.rows + tile.columns +
                        (kLoadStraddling.factor(problem.k) - 1) *
                            (tile.rows + real(tile.columns) / schedule.cluster_size);
-  const double block = overlapped(kMultiplyBlock * area(tile), kLoadLine * lines,
-                                  lines * kLineBytes * schedule.ctas() / kL2BytesPerMicrosecond);
+  const double k_block = overlapped(kMultiplyKBlock * area(tile), kLoadLine * lines,
+                                    lines * kLineBytes * schedule.ctas() / kL2BytesPerMicrosecond);
   const double store = kStorePanel * tile.panels();
   const double hold = kEndTile + area(tile) * (kHold + (problem.has_terms ? kTerms : 0));
-  const auto tile_time = [&](double measure, double steps) {
-    return overlapped(blocks * (block + kExposedMeasure * area(tile) * measure),
-                      blocks * (kIssueBlock + measure) + steps) +
+  const auto tile_time = [&](double measure, double epilogue_steps) {
+    return overlapped(k_blocks * (k_block + kExposedMeasure * area(tile) * measure),
+                      k_blocks * (kIssueKBlock + measure) + epilogue_steps) +
            hold;
   };
-  const double down = ceil_div(schedule.row_tiles, schedule.band_height);
-  const double across = ceil_div(schedule.column_tiles, schedule.band_width);
-  const double tiles = tile_time(measure_block, 0) + (down - 1) * tile_time(measure_block, store) +
+  const double down = ceil_div(schedule.row_tiles, schedule.wave_height);
+  const double across = ceil_div(schedule.column_tiles, schedule.wave_width);
+  const double tiles = tile_time(measure_k_block, 0) +
+                       (down - 1) * tile_time(measure_k_block, store) +
                        down * (across - 1) * tile_time(0, store) + store;
   const double bytes = dram_bytes(m, problem, config);
   return kLaunch + overlapped(tiles + bytes / kDramEnergyBytesPerMicrosecond,
@@ -90,13 +91,13 @@ constexpr double kStart = 1.67;
 constexpr double kExchangeSplit = 0.0419;
 constexpr double kExchange = 0.732;
 // A warpgroup's time for a block, which is longer with more rows, wider tiles, or a first pass.
-constexpr double kBlock = 0.199;
+constexpr double kKBlock = 0.199;
 constexpr double kAllRows = 0.147;
 constexpr double kBox = 0.21;
-constexpr double kMeasureBlock = 0.29;
+constexpr double kMeasureKBlock = 0.29;
 // A first pass also costs more with wider tiles. These two are for the widest.
 constexpr double kMeasureWide = 1.47;
-constexpr double kMeasureWideBlock = 0.356;
+constexpr double kMeasureWideKBlock = 0.356;
 constexpr double kSumAllRows = 2.71;  // For the widest tile.
 constexpr double kSumSplit = 0.165;
 constexpr double kSmBytesPerMicrosecond = 78.8e3;
@@ -104,14 +105,15 @@ constexpr double kDramBytesPerMicrosecond = 3.47e6;
 
 double time(const NormLinearProblem& problem, const DecodeShape& shape, const DeviceFacts& device) {
   const int tiles = LinearTable(problem.widths, shape.columns).column_tiles();
-  const double turns = ceil_div(shape.slice_blocks(), DecodeShape::kGroups);
+  const double warpgroup_k_blocks = ceil_div(shape.slice_k_blocks(), DecodeShape::kWarpGroups);
   const double rows = real(shape.x_box_rows()) / DecodeShape::kMaxRows;
   const double width = real(shape.columns) / DecodeShape::kMaxColumns;
-  const double measure = kExchange + kExchangeSplit * (shape.splits - 1) + kMeasureWide * width +
-                         turns * (kMeasureBlock + kAllRows * rows + kMeasureWideBlock * width);
+  const double measure =
+      kExchange + kExchangeSplit * (shape.splits - 1) + kMeasureWide * width +
+      warpgroup_k_blocks * (kMeasureKBlock + kAllRows * rows + kMeasureWideKBlock * width);
   const double multiply =
-      turns * (kBlock + kAllRows * rows + kBox * ceil_div(shape.columns, kBoxEdge));
-  const double load = shape.slice_blocks() * shape.weight_box_bytes() *
+      warpgroup_k_blocks * (kKBlock + kAllRows * rows + kBox * ceil_div(shape.columns, kBoxEdge));
+  const double load = shape.slice_k_blocks() * shape.weight_box_bytes() *
                       kLoadStraddling.factor(problem.k) / kSmBytesPerMicrosecond;
   const double sum = kSumAllRows * rows * width + kSumSplit * (shape.splits - 1);
   const double cta = kStart + overlapped((problem.only_scales ? 0 : measure) + multiply, load);
@@ -128,7 +130,7 @@ namespace two_step {
 constexpr double kLaunch = 2.18;  // Of each kernel.
 constexpr double kNormColumn = 8.16e-05;
 constexpr double kNormBytesPerMicrosecond = 4.06e6;
-constexpr double kSplitDepth = 0.0442;  // Times the root of K.
+constexpr double kSplitK = 0.0442;  // Times the root of K.
 constexpr double kFlopsPerMicrosecondPerSm = 4.65e6;
 constexpr double kGemmBytesPerMicrosecond = 4.24e6;
 constexpr Straddling kStraddling{1.04, 1.23};
@@ -141,7 +143,7 @@ double cublas_time(const NormLinearProblem& problem, std::int64_t n, int sm_coun
           (kFlopsPerMicrosecondPerSm * sm_count),
       (2 * real(problem.m + n) * real(problem.k) + product_bytes) / kGemmBytesPerMicrosecond);
   const double second_pass = kLaunch + (product_bytes + 2 * outputs) / kNormBytesPerMicrosecond;
-  return kLaunch + kSplitDepth * std::sqrt(real(problem.k)) + gemm +
+  return kLaunch + kSplitK * std::sqrt(real(problem.k)) + gemm +
          (problem.second_pass == SecondPass::kNone ? 0 : second_pass);
 }
 

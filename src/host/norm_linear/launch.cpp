@@ -184,7 +184,7 @@ class NormLinearCall {
       epilogue.has_scales |= epilogue.terms[i].scale.size > 0;
       epilogue.has_offsets |= epilogue.terms[i].offset.size > 0;
     }
-    epilogue.depth = static_cast<int>(x.columns);
+    epilogue.k = static_cast<int>(x.columns);
     epilogue.eps = norm_.eps;
     epilogue.cancellation_limit = cancellation_limit(x.columns, dtype());
     epilogue.x = x;
@@ -198,7 +198,7 @@ class NormLinearCall {
                           .weights = {epilogue.weights, linears_.size()},
                           .schedule = config.schedule,
                           .epilogue_params = &epilogue,
-                          .steps = epilogue.steps(config.tile),
+                          .epilogue_steps = epilogue.epilogue_steps(config.tile),
                           .extra = epilogue.normalizes ? Extra::kMeasuring : Extra::kNothing,
                           .follows_fold = epilogue.normalizes && problem_.needs_fold,
                           .pairs_linears = is_gated_},
@@ -219,7 +219,7 @@ class NormLinearCall {
                           .weights = {&linear.weight, 1},
                           .schedule = config.schedule,
                           .epilogue_params = &epilogue,
-                          .steps = ResidualParams::steps(config.tile),
+                          .epilogue_steps = ResidualParams::epilogue_steps(config.tile),
                           .extra = Extra::kResidual},
                          stream_);
   }
@@ -241,7 +241,7 @@ class NormLinearCall {
     params.x = tensor_map(x_, shape.x_box_rows());
     params.norm = norm_;
     params.shape = shape;
-    params.depth = static_cast<int>(x_.columns);
+    params.k = static_cast<int>(x_.columns);
     params.measures_first = !problem_.only_scales;
     params.splits_norm = problem_.splits_norm;
     params.activation = activation;

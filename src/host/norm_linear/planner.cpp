@@ -17,7 +17,7 @@ namespace {
 std::optional<DecodeShape> with_stages(DecodeShape shape, bool measures_first) {
   constexpr int kFewestStages = 2;
   constexpr int kBytesInFlight = 72 * 1024;
-  const int enough = ceil_div(kBytesInFlight, DecodeShape::kGroups * shape.weight_box_bytes());
+  const int enough = ceil_div(kBytesInFlight, DecodeShape::kWarpGroups * shape.weight_box_bytes());
   for (shape.stages = measures_first ? DecodeShape::kMaxStages
                                      : std::clamp(enough, kFewestStages, DecodeShape::kMaxStages);
        shape.stages >= kFewestStages; --shape.stages) {
@@ -137,7 +137,7 @@ std::vector<GemmConfig> lazy_candidates(std::int64_t m, const NormLinearProblem&
     for (int widest = std::min(column_tiles, device.sm_count); widest > 0;) {
       const int width = ceil_div(column_tiles, ceil_div(column_tiles, widest));
       for (int stack = 1; stack <= std::min(row_tiles, 2); ++stack) {
-        if (const auto schedule = with_band_height(
+        if (const auto schedule = with_wave_height(
                 {row_tiles, column_tiles, 0, width, stack, ClusterAxis::kRows}, device)) {
           candidates.push_back({tile, *schedule});
         }
@@ -151,18 +151,18 @@ std::vector<GemmConfig> lazy_candidates(std::int64_t m, const NormLinearProblem&
 std::vector<DecodeShape> decode_candidates(const NormLinearProblem& problem,
                                            const DeviceFacts& device) {
   std::vector<DecodeShape> candidates;
-  constexpr std::int64_t kMostBlocks = DecodeShape::kMaxSplits * kMaxSharedBytes / kSwizzleBytes;
-  const auto blocks = ceil_div<std::int64_t>(problem.k, kBoxEdge);
-  if (problem.m > DecodeShape::kMaxRows || blocks > kMostBlocks) {
+  constexpr std::int64_t kMostKBlocks = DecodeShape::kMaxSplits * kMaxSharedBytes / kSwizzleBytes;
+  const auto k_blocks = ceil_div<std::int64_t>(problem.k, kBoxEdge);
+  if (problem.m > DecodeShape::kMaxRows || k_blocks > kMostKBlocks) {
     return candidates;
   }
-  const int step = problem.weights_transposed ? kBoxEdge : DecodeShape::kColumnStep;
-  for (int splits = 1; splits <= DecodeShape::kMaxSplits && splits <= blocks; ++splits) {
-    for (int columns = step;
+  const int multiple = problem.weights_transposed ? kBoxEdge : DecodeShape::kColumnMultiple;
+  for (int splits = 1; splits <= DecodeShape::kMaxSplits && splits <= k_blocks; ++splits) {
+    for (int columns = multiple;
          columns <= DecodeShape::kMaxColumns && device.resident_clusters[splits] > 0;
-         columns += step) {
+         columns += multiple) {
       if (const auto shape = with_stages(
-              {static_cast<int>(problem.m), columns, static_cast<int>(blocks), splits, 0},
+              {static_cast<int>(problem.m), columns, static_cast<int>(k_blocks), splits, 0},
               !problem.only_scales)) {
         candidates.push_back(*shape);
       }

@@ -28,15 +28,15 @@ DeviceFacts as_requested(DeviceFacts device, const PlanRequest& request) {
   return device;
 }
 
-std::optional<TileSchedule> with_band_height(TileSchedule schedule, const DeviceFacts& device) {
+std::optional<TileSchedule> with_wave_height(TileSchedule schedule, const DeviceFacts& device) {
   const int stack = schedule.stack_height();
   const int resident_ctas = device.resident_clusters[schedule.cluster_size] * schedule.cluster_size;
-  const int resident_stacks = resident_ctas / (schedule.band_width * stack);
+  const int resident_stacks = resident_ctas / (schedule.wave_width * stack);
   if (resident_stacks == 0) {
     return std::nullopt;
   }
   const int stacks = ceil_div(schedule.row_tiles, stack);
-  schedule.band_height = ceil_div(stacks, ceil_div(stacks, resident_stacks)) * stack;
+  schedule.wave_height = ceil_div(stacks, ceil_div(stacks, resident_stacks)) * stack;
   return schedule;
 }
 

@@ -23,7 +23,7 @@ struct GemmConfig {
             .tile_columns = tile.columns,
             .cluster_size = schedule.cluster_size,
             .ctas = schedule.ctas(),
-            .band_width = schedule.band_width};
+            .band_width = schedule.wave_width};
   }
 };
 
@@ -32,11 +32,11 @@ DeviceFacts as_requested(DeviceFacts device, const PlanRequest& request);
 
 // Gives the schedule the lowest band that takes no more waves than the highest. Fails if not even
 // one row of clusters fits on the device.
-std::optional<TileSchedule> with_band_height(TileSchedule schedule, const DeviceFacts& device);
+std::optional<TileSchedule> with_wave_height(TileSchedule schedule, const DeviceFacts& device);
 
 // Beside each other, the thinnest tiles would each read all of x for little work.
 constexpr bool is_too_thin(TileShape tile, std::int64_t width) {
-  return tile.consumer_groups() > 2 && width > tile.columns;
+  return tile.consumer_warpgroups() > 2 && width > tile.columns;
 }
 
 // Whether a plan has the tile, the cluster and the band that were asked for.

@@ -21,7 +21,7 @@ std::size_t scratch_bytes(const ProductArguments& arguments) {
   }
   const bool is_aligned = has_aligned_rows(as_stored(left)) && has_aligned_rows(as_stored(right)) &&
                           has_aligned_rows(output);
-  return is_aligned ? cublas_scratch_bytes(outputs, left.columns / (2 * kCublasBlockDepth))
+  return is_aligned ? cublas_scratch_bytes(outputs, left.columns / (2 * kCublasBlockK))
                     : kMostCublasScratchBytes;
 }
 

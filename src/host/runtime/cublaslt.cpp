@@ -56,7 +56,7 @@ class Gemm {
        const ConstMatrix& addend, const Matrix& product, Workspace workspace)
       : matrices_{as_stored(weight), as_stored(x), addend},
         product_(product),
-        depth_(x.columns),
+        k_(x.columns),
         workspace_(workspace),
         a_(layout_of(matrices_[0])),
         b_(layout_of(matrices_[1])),
@@ -119,10 +119,10 @@ class Gemm {
     check(cublasLtMatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits,
                                                sizeof splits, &written),
           "reading an algorithm");
-    if (!drops_terms(depth_, splits)) {
+    if (!drops_terms(k_, splits)) {
       return algorithm;
     }
-    return split(algorithm, nearest_whole_split(depth_, splits, [&](int other) {
+    return split(algorithm, nearest_whole_split(k_, splits, [&](int other) {
                    return can_run(split(algorithm, other));
                  }));
   }
@@ -149,7 +149,7 @@ class Gemm {
   cublasLtHandle_t handle_ = current_handle();
   std::array<ConstMatrix, 3> matrices_;  // a, b and c, as they are stored.
   Matrix product_;
-  std::int64_t depth_;
+  std::int64_t k_;
   Workspace workspace_;
   cublasLtMatmulDescOpaque_t operation_{};
   cublasLtMatrixLayoutOpaque_t a_;

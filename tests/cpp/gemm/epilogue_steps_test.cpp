@@ -14,54 +14,56 @@ int activated_steps(TileShape tile, bool is_gated) {
   PreNormParams params{};
   params.activation.is_active = 1;
   params.activation.is_gated = is_gated;
-  return params.steps(tile);
+  return params.epilogue_steps(tile);
 }
 
 int backward_steps(TileShape tile, bool is_gated) {
   ActivationBackwardParams params{};
   params.is_gated = is_gated;
-  return params.steps(tile);
+  return params.epilogue_steps(tile);
 }
 
-void expect_paced(TileShape tile, int steps, Extra extra) {
-  ASSERT_GT(steps, 0);
-  for (int blocks = 1; blocks <= 80; ++blocks) {
-    const Pacing pacing = pacing_for(tile, steps, blocks, extra);
-    for (const StepPacing& group : pacing.groups) {
-      ASSERT_GE(group.due(0), 1) << blocks;
-      ASSERT_GE(group.spacing, 0) << blocks;
-      ASSERT_LE(group.due(steps - 1), pacing.skews ? blocks - kSkewBlocks : blocks) << blocks;
+void expect_interleaved(TileShape tile, int epilogue_steps, Extra extra) {
+  ASSERT_GT(epilogue_steps, 0);
+  for (int k_blocks = 1; k_blocks <= 80; ++k_blocks) {
+    const Interleave interleave = interleave_for(tile, epilogue_steps, k_blocks, extra);
+    for (const WarpGroupInterleave& warpgroup : interleave.warpgroups) {
+      ASSERT_GE(warpgroup.due(0), 1) << k_blocks;
+      ASSERT_GE(warpgroup.spacing, 0) << k_blocks;
+      ASSERT_LE(warpgroup.due(epilogue_steps - 1),
+                interleave.skews ? k_blocks - kSkewKBlocks : k_blocks)
+          << k_blocks;
     }
   }
 }
 
-TEST(Steps, APlainOutputTakesOneForEachPanel) {
+TEST(EpilogueSteps, APlainOutputTakesOneForEachPanel) {
   for (const TileShape tile : kTileShapes) {
-    EXPECT_EQ(PreNormParams{}.steps(tile), tile.panels());
-    EXPECT_EQ(ResidualParams::steps(tile), tile.panels());
+    EXPECT_EQ(PreNormParams{}.epilogue_steps(tile), tile.panels());
+    EXPECT_EQ(ResidualParams::epilogue_steps(tile), tile.panels());
   }
 }
 
-TEST(Steps, AnActivatedPanelTakesTwo) { EXPECT_EQ(activated_steps({128, 192}, false), 6); }
+TEST(EpilogueSteps, AnActivatedPanelTakesTwo) { EXPECT_EQ(activated_steps({128, 192}, false), 6); }
 
-TEST(Steps, AGateHasHalfAsManyPanelsAndTakesThreeForEach) {
+TEST(EpilogueSteps, AGateHasHalfAsManyPanelsAndTakesThreeForEach) {
   EXPECT_EQ(activated_steps({128, 256}, true), 6);
   EXPECT_EQ(activated_steps({64, 128}, true), 3);
 }
 
-TEST(Steps, AllAreDueWithinTheNextTileAndBeforeItsSkew) {
+TEST(EpilogueSteps, AllAreDueWithinTheNextTileAndBeforeItsSkew) {
   for (const TileShape tile : kTileShapes) {
     std::vector counts{activated_steps(tile, false)};
     if (can_gate(tile)) {
       counts.push_back(activated_steps(tile, true));
-      expect_paced(tile, backward_steps(tile, false), Extra::kActivating);
-      expect_paced(tile, backward_steps(tile, true), Extra::kActivating);
+      expect_interleaved(tile, backward_steps(tile, false), Extra::kActivating);
+      expect_interleaved(tile, backward_steps(tile, true), Extra::kActivating);
     }
-    for (const int steps : counts) {
-      expect_paced(tile, steps, Extra::kMeasuring);
-      expect_paced(tile, steps, Extra::kNothing);
+    for (const int epilogue_steps : counts) {
+      expect_interleaved(tile, epilogue_steps, Extra::kMeasuring);
+      expect_interleaved(tile, epilogue_steps, Extra::kNothing);
     }
-    expect_paced(tile, ResidualParams::steps(tile), Extra::kResidual);
+    expect_interleaved(tile, ResidualParams::epilogue_steps(tile), Extra::kResidual);
   }
 }
 

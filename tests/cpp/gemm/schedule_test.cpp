@@ -20,10 +20,10 @@ std::vector<TileSchedule> random_schedules() {
     schedules.push_back(
         {row_tiles, columns, up_to(row_tiles), columns, columns, ClusterAxis::kColumns});
     const int stack = up_to(2);
-    const int band = stack * up_to(ceil_div(row_tiles, stack));
+    const int wave = stack * up_to(ceil_div(row_tiles, stack));
     const int wide = up_to(40);
-    schedules.push_back({row_tiles, wide, band, wide, stack, ClusterAxis::kRows});
-    schedules.push_back({row_tiles, wide, band, up_to(wide), stack, ClusterAxis::kRows});
+    schedules.push_back({row_tiles, wide, wave, wide, stack, ClusterAxis::kRows});
+    schedules.push_back({row_tiles, wide, wave, up_to(wide), stack, ClusterAxis::kRows});
   }
   return schedules;
 }
@@ -34,10 +34,10 @@ TEST(TileSchedule, VisitsEveryTileOnce) {
     std::vector<std::vector<int>> visits(rows, std::vector<int>(schedule.column_tiles));
     for (int cta = 0; cta < schedule.ctas(); ++cta) {
       const Assignment work = schedule.assignment(cta);
-      TileIndex step{};
-      for (int index = 0; index < work.tiles; ++index, step = work.after(step)) {
-        const TileIndex tile = work.at(step);
-        const TileIndex next = work.at(work.after(step));
+      TileIndex iteration{};
+      for (int index = 0; index < work.tiles; ++index, iteration = work.after(iteration)) {
+        const TileIndex tile = work.at(iteration);
+        const TileIndex next = work.at(work.after(iteration));
         ++visits.at(tile.row).at(tile.column);
         ASSERT_EQ(work.ends_row(tile), next.row != tile.row);
         ASSERT_EQ(work.keeps_column(), next.column == tile.column);
@@ -66,10 +66,10 @@ TEST(TileSchedule, AClusterSharesAnOperandAndAgreesOnTheNumberOfTiles) {
 
 TEST(TileSchedule, PeersAgreeOnTheNumberOfExchanges) {
   for (const TileSchedule& schedule : random_schedules()) {
-    if (schedule.band_width < schedule.column_tiles) {
+    if (schedule.wave_width < schedule.column_tiles) {
       continue;
     }
-    std::vector<int> tiles(schedule.band_height);
+    std::vector<int> tiles(schedule.wave_height);
     for (int cta = 0; cta < schedule.ctas(); ++cta) {
       const Assignment work = schedule.assignment(cta);
       int& agreed = tiles.at(work.first.row);

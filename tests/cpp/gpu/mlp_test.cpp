@@ -169,7 +169,7 @@ TEST_F(MlpOnHopper, ACtaMayKeepItsColumn) {
 }
 
 // With no rows to measure, the warpgroups also skew.
-TEST_F(MlpOnHopper, DeepTilesSpreadTheirSteps) {
+TEST_F(MlpOnHopper, LargeKTilesSpreadTheirSteps) {
   for (const bool skips_norm : {false, true}) {
     check_gated_and_plain(fused({.width = 1032, .hidden = 264, .skips_norm = skips_norm}));
   }

@@ -47,10 +47,10 @@ void expect_room_for_parts(const ActivationBackwardProblem& problem,
 void expect_one_owner_that_stores_first(const ActivationBackwardChoice& choice) {
   ASSERT_TRUE(choice.fused);
   const auto [shape, schedule] = choice.fused.value_or(GemmConfig{});
-  ASSERT_EQ(choice.parts, schedule.band_height * shape.consumer_warps());
+  ASSERT_EQ(choice.parts, schedule.wave_height * shape.consumer_warps());
   ASSERT_EQ(choice.part_columns, schedule.column_tiles * shape.columns);
   constexpr int kNobody = -1;
-  std::vector owners(schedule.band_height, std::vector(schedule.column_tiles, kNobody));
+  std::vector owners(schedule.wave_height, std::vector(schedule.column_tiles, kNobody));
   for (int cta = 0; cta < schedule.ctas(); ++cta) {
     const Assignment work = schedule.assignment(cta);
     TileIndex step{};
@@ -91,7 +91,7 @@ TEST(ActivationBackwardPlanner, EveryPartOfTheColumnSumsHasOneOwnerUnderAnySched
     for (const auto& [tile, schedule] : lazy_candidates(m, problem.gemm, device)) {
       if (can_gate(tile)) {
         const PlanRequest request{Path::kOneTile,        tile.rows, tile.columns,
-                                  schedule.cluster_size, sm_count,  schedule.band_width};
+                                  schedule.cluster_size, sm_count,  schedule.wave_width};
         ASSERT_NO_FATAL_FAILURE(expect_one_owner_that_stores_first(choose(problem, kH200, request)))
             << m << " x " << problem.gemm.n() << " on " << sm_count << " SMs";
       }

@@ -44,7 +44,7 @@ void expect_runnable(const FusedConfig& config, const Problem& problem, const De
   EXPECT_GE(std::int64_t{schedule.row_tiles} * config.tile.rows, problem.m);
   EXPECT_GE(schedule.column_tiles * config.tile.columns, problem.n);
   EXPECT_LT((schedule.column_tiles - 1) * config.tile.columns, problem.n);
-  EXPECT_EQ(schedule.band_height % schedule.stack_height(), 0);
+  EXPECT_EQ(schedule.wave_height % schedule.stack_height(), 0);
   EXPECT_LE(schedule.ctas() / schedule.cluster_size,
             device.resident_clusters[schedule.cluster_size]);
   EXPECT_EQ(config.transport == Transport::kNone, schedule.column_tiles == 1);
@@ -101,7 +101,7 @@ TEST(Planner, LeavesToCublasAWeightThatEveryWaveWouldReadFromDram) {
   EXPECT_FALSE(choose(problem, kH200, {}).plan.fused());
 }
 
-TEST(Planner, LeavesAFewDeepTilesToCublas) { EXPECT_FALSE(plan(16, 65536, 256).fused()); }
+TEST(Planner, LeavesAFewLargeKTilesToCublas) { EXPECT_FALSE(plan(16, 65536, 256).fused()); }
 
 TEST(Planner, CostsAWeightByTheRowsThatItHasInMemory) {
   const auto transposed_over_plain = [](std::int64_t k, std::int64_t n) {

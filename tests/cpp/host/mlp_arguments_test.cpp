@@ -154,7 +154,7 @@ TEST(ResidualProblem, OurKernelAndCublasEachTakeOnlySomeResiduals) {
 }
 
 // cuBLASLt would leave the output unwritten.
-TEST(ResidualProblem, WithNoDepthTheSecondPassAddsIt) {
+TEST(ResidualProblem, WithAKOfZeroTheSecondPassAddsIt) {
   const NormLinearProblem problem = residual_problem([](Call& c) {
     c.x = matrix(5, 0);
     c.layers[0].weight = matrix(24, 0);

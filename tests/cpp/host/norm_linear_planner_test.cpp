@@ -72,9 +72,9 @@ void expect_runnable(const GemmConfig& config, const NormLinearProblem& problem,
   EXPECT_EQ(schedule.column_tiles, column_tiles);
   EXPECT_EQ(schedule.row_tiles, ceil_div<std::int64_t>(problem.m, config.tile.rows));
   EXPECT_GT(schedule.ctas(), 0);
-  EXPECT_LE(schedule.band_width, schedule.column_tiles);
-  EXPECT_LE(schedule.band_height, round_up(schedule.row_tiles, schedule.stack_height()));
-  EXPECT_EQ(schedule.band_height % schedule.stack_height(), 0);
+  EXPECT_LE(schedule.wave_width, schedule.column_tiles);
+  EXPECT_LE(schedule.wave_height, round_up(schedule.row_tiles, schedule.stack_height()));
+  EXPECT_EQ(schedule.wave_height % schedule.stack_height(), 0);
   EXPECT_LE(schedule.ctas() / schedule.cluster_size,
             device.resident_clusters[schedule.cluster_size]);
 }
@@ -90,29 +90,29 @@ TEST(NormLinearPlanner, EveryLazyCandidateCoversTheProblemAndIsResidentAtOnce) {
 }
 
 TEST(NormLinearPlanner, EveryDecodeCandidateFitsTheKernelAndTheDevice) {
-  for_each_decode_candidate(
-      [](const DecodeShape& shape, const NormLinearProblem& problem, const DeviceFacts& device) {
-        EXPECT_EQ(shape.rows, problem.m);
-        EXPECT_LE(shape.rows, DecodeShape::kMaxRows);
-        EXPECT_LE(shape.columns, DecodeShape::kMaxColumns);
-        EXPECT_EQ(
-            shape.columns % (problem.weights_transposed ? kBoxEdge : DecodeShape::kColumnStep), 0);
-        EXPECT_GE(shape.stages, 2);
-        EXPECT_LE(shape.stages, DecodeShape::kMaxStages);
-        EXPECT_LE(shape.shared_bytes(), kMaxSharedBytes);
-        EXPECT_GT(device.resident_clusters[shape.splits], 0);
-      });
+  for_each_decode_candidate([](const DecodeShape& shape, const NormLinearProblem& problem,
+                               const DeviceFacts& device) {
+    EXPECT_EQ(shape.rows, problem.m);
+    EXPECT_LE(shape.rows, DecodeShape::kMaxRows);
+    EXPECT_LE(shape.columns, DecodeShape::kMaxColumns);
+    EXPECT_EQ(
+        shape.columns % (problem.weights_transposed ? kBoxEdge : DecodeShape::kColumnMultiple), 0);
+    EXPECT_GE(shape.stages, 2);
+    EXPECT_LE(shape.stages, DecodeShape::kMaxStages);
+    EXPECT_LE(shape.shared_bytes(), kMaxSharedBytes);
+    EXPECT_GT(device.resident_clusters[shape.splits], 0);
+  });
 }
 
-TEST(NormLinearPlanner, DecodeSlicesCoverTheDepthAndNoneIsEmpty) {
+TEST(NormLinearPlanner, DecodeSlicesCoverKAndNoneIsEmpty) {
   for_each_decode_candidate(
       [](const DecodeShape& shape, const NormLinearProblem& problem, const DeviceFacts&) {
-        EXPECT_EQ(shape.first_block(0), 0);
-        EXPECT_EQ(shape.first_block(shape.splits), ceil_div<std::int64_t>(problem.k, kBoxEdge));
+        EXPECT_EQ(shape.first_k_block(0), 0);
+        EXPECT_EQ(shape.first_k_block(shape.splits), ceil_div<std::int64_t>(problem.k, kBoxEdge));
         for (int rank = 0; rank < shape.splits; ++rank) {
-          const int blocks = shape.first_block(rank + 1) - shape.first_block(rank);
-          EXPECT_GT(blocks, 0);
-          EXPECT_LE(blocks, shape.slice_blocks());
+          const int k_blocks = shape.first_k_block(rank + 1) - shape.first_k_block(rank);
+          EXPECT_GT(k_blocks, 0);
+          EXPECT_LE(k_blocks, shape.slice_k_blocks());
         }
       });
 }

@@ -149,7 +149,7 @@ TEST(ValidateBackward, PlanningNeedsNoData) {
   EXPECT_NO_THROW(validate(fold, Purpose::kPlan));
 }
 
-TEST(BackwardProblem, IsAsDeepAsAllItsLinears) {
+TEST(BackwardProblem, IsAsLargeKAsAllItsLinears) {
   const Problem problem = validated_problem([](Call& c) { c.layers.push_back(linear(40)); });
   EXPECT_EQ(problem.m, 5);
   EXPECT_EQ(problem.k, 16 + 8 + 40);

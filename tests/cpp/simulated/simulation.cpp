@@ -113,11 +113,11 @@ void check_split(cublasLtMatmulDesc_t operation, Layout b, const cublasLtMatmulA
                                  sizeof transposes, &written);
   cublasLtMatmulAlgoConfigGetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits,
                                        sizeof splits, &written);
-  const auto depth = attribute_of<std::uint64_t>(
+  const auto k = attribute_of<std::uint64_t>(
       b, transposes == CUBLAS_OP_N ? CUBLASLT_MATRIX_LAYOUT_ROWS : CUBLASLT_MATRIX_LAYOUT_COLS);
   ASSERT_GT(splits, 0);
-  EXPECT_FALSE(depth / 64 % splits == 0 && 0 < depth % 64 && depth % 64 < splits)
-      << "cuBLASLt 13.0 would drop the last terms of " << depth;
+  EXPECT_FALSE(k / 64 % splits == 0 && 0 < k % 64 && k % 64 < splits)
+      << "cuBLASLt 13.0 would drop the last terms of " << k;
 }
 
 }  // namespace
