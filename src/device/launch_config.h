@@ -16,7 +16,7 @@ enum class LaunchMode : std::uint8_t {
 
 // Clusters and an early start are new in Hopper.
 struct Grid {
-  dim3 blocks;
+  dim3 ctas;
   dim3 threads;
   int shared_bytes = 0;
   int cluster_size = 0;  // Along x, or zero for no clusters.
@@ -27,7 +27,7 @@ struct Grid {
 class LaunchConfig {
  public:
   LaunchConfig(const Grid& grid, cudaStream_t stream)
-      : config_{.gridDim = grid.blocks,
+      : config_{.gridDim = grid.ctas,
                 .blockDim = grid.threads,
                 .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
                 .stream = stream,

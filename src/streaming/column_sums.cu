@@ -48,9 +48,9 @@ cudaError_t launch_add_parts(std::span<const ColumnSums> sums, int parts, int pa
   if (end == params.sums) {
     return cudaSuccess;
   }
-  const auto blocks = ceil_div<std::int64_t>(params.sums[0].totals.size, kWarpSize);
+  const auto ctas = ceil_div<std::int64_t>(params.sums[0].totals.size, kWarpSize);
   return launch_plain(add_parts_kernel,
-                      {{static_cast<unsigned>(blocks), static_cast<unsigned>(end - params.sums)},
+                      {{static_cast<unsigned>(ctas), static_cast<unsigned>(end - params.sums)},
                        {kWarpSize, kWarps}},
                       stream, params);
 }

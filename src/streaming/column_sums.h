@@ -13,7 +13,7 @@ namespace freenorm::detail {
 // Each block of a sweep leaves a row of `parts`, and a second kernel adds those in a fixed order.
 struct ColumnSums {
   Vector totals = {};      // Of size zero when not wanted.
-  float* parts = nullptr;  // SweepShape::parts_bytes().
+  float* parts = nullptr;  // StreamingGrid::parts_bytes().
 
   [[nodiscard]] FREENORM_HOST_DEVICE bool wanted() const { return totals.size > 0; }
 };
@@ -24,7 +24,7 @@ inline constexpr int kMaxColumnSums = 3;
 cudaError_t launch_add_parts(std::span<const ColumnSums> sums, int parts, int part_columns,
                              cudaStream_t stream);
 
-inline cudaError_t launch_add_parts(std::span<const ColumnSums> sums, const SweepShape& shape,
+inline cudaError_t launch_add_parts(std::span<const ColumnSums> sums, const StreamingGrid& shape,
                                     cudaStream_t stream) {
   return launch_add_parts(sums, shape.parts, shape.segments * shape.segment_columns(), stream);
 }

@@ -16,7 +16,7 @@ constexpr int kMaxWarps = 16;
 constexpr int kBatch = 4;  // Chunks that a thread keeps in flight.
 
 struct FoldParams {
-  FoldJob jobs[kMaxLinears];
+  FoldTask tasks[kMaxLinears];
   NormParams norm;
 };
 
@@ -36,26 +36,26 @@ struct Geometry {
   static constexpr int kThreadOutputs = kTransposed ? kChunkElements : 1;
   static constexpr int kThreadK = kChunkElements / kThreadOutputs;
   static constexpr int kLanesAcross = kTransposed ? 4 : 1;  // Makes an access 64 bytes or more.
-  static constexpr int kBlockOutputs = kLanesAcross * kThreadOutputs;
+  static constexpr int kCtaOutputs = kLanesAcross * kThreadOutputs;
 };
 
 template <class Element, bool kTransposed>
 class Folder : Geometry<kTransposed> {
   using Geometry<kTransposed>::kThreadOutputs, Geometry<kTransposed>::kThreadK,
-      Geometry<kTransposed>::kLanesAcross, Geometry<kTransposed>::kBlockOutputs;
+      Geometry<kTransposed>::kLanesAcross, Geometry<kTransposed>::kCtaOutputs;
   static constexpr bool kScales = std::is_same_v<Element, Float16>;
   static constexpr float kLeastNormal = kScales ? 0x1p-14F : 0x1p-126F;
 
  public:
-  FREENORM_DEVICE Folder(const FoldJob& job, const NormParams& norm)
-      : job_(job),
+  FREENORM_DEVICE Folder(const FoldTask& task, const NormParams& norm)
+      : task_(task),
         norm_(norm),
-        output_(blockIdx.x * kBlockOutputs + threadIdx.x % kLanesAcross * kThreadOutputs) {}
+        output_(blockIdx.x * kCtaOutputs + threadIdx.x % kLanesAcross * kThreadOutputs) {}
 
   FREENORM_DEVICE void run() {
     // Safe whatever the previous kernel writes, as L2 is coherent. Small folds are all latency.
-    if (const int k = first_k(); output_ < job_.weight.rows && k < job_.weight.columns) {
-      asm volatile("prefetch.global.L2 [%0];" : : "l"(at<const Element>(job_.weight, k)));
+    if (const int k = first_k(); output_ < task_.weight.rows && k < task_.weight.columns) {
+      asm volatile("prefetch.global.L2 [%0];" : : "l"(at<const Element>(task_.weight, k)));
     }
     cudaGridDependencySynchronize();
     cudaTriggerProgrammaticLaunchCompletion();
@@ -88,7 +88,7 @@ class Folder : Geometry<kTransposed> {
     for_each(weights,
              [&](float& weight, int, int output) { weight *= power_of_two(exponent(output)); });
     const auto chunk = Chunk<Element>::rounding(weights);
-    *at<Chunk<Element>>(job_.folded, k) = chunk;
+    *at<Chunk<Element>>(task_.folded, k) = chunk;
     WideChunk rounded;
     chunk.unpack_to(rounded);
     for_each(rounded, [&](float weight, int, int output) { totals[output].sum += weight; });
@@ -107,14 +107,14 @@ class Folder : Geometry<kTransposed> {
   }
 
   FREENORM_DEVICE void write_terms(const Totals (&totals)[kThreadOutputs]) const {
-    if (threadIdx.x < kLanesAcross && output_ < job_.weight.rows) {
+    if (threadIdx.x < kLanesAcross && output_ < task_.weight.rows) {
 #pragma unroll
       for (int i = 0; i < kThreadOutputs; ++i) {
-        float* column = static_cast<float*>(job_.terms.data) + output_ + i;
-        column[kSumRow * job_.terms.row_stride] = totals[i].sum;
-        column[kScaleRow * job_.terms.row_stride] = power_of_two(-exponent(i));
-        column[kOffsetRow * job_.terms.row_stride] =
-            totals[i].offset + element_or(job_.bias, output_ + i, 0);
+        float* column = static_cast<float*>(task_.terms.data) + output_ + i;
+        column[kSumRow * task_.terms.row_stride] = totals[i].sum;
+        column[kScaleRow * task_.terms.row_stride] = power_of_two(-exponent(i));
+        column[kOffsetRow * task_.terms.row_stride] =
+            totals[i].offset + element_or(task_.bias, output_ + i, 0);
       }
     }
   }
@@ -132,18 +132,18 @@ class Folder : Geometry<kTransposed> {
   // Calls `function(weights, k)` for the thread's chunks.
   template <class Function>
   FREENORM_DEVICE void for_each_chunk(Function function) const {
-    const int end = output_ < job_.weight.rows ? static_cast<int>(job_.weight.columns) : 0;
-    const int step = blockDim.x / kLanesAcross * kThreadK;
-    for (int first = first_k(); first < end; first += kBatch * step) {
+    const int end = output_ < task_.weight.rows ? static_cast<int>(task_.weight.columns) : 0;
+    const int k_stride = blockDim.x / kLanesAcross * kThreadK;
+    for (int first = first_k(); first < end; first += kBatch * k_stride) {
       Chunk<Element> chunks[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int k = first + i * step;
-        chunks[i] = k < end ? *at<const Chunk<Element>>(job_.weight, k) : Chunk<Element>{};
+        const int k = first + i * k_stride;
+        chunks[i] = k < end ? *at<const Chunk<Element>>(task_.weight, k) : Chunk<Element>{};
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (const int k = first + i * step; k < end) {
+        if (const int k = first + i * k_stride; k < end) {
           WideChunk weights;
           chunks[i].unpack_to(weights);
           function(weights, k);
@@ -203,7 +203,7 @@ class Folder : Geometry<kTransposed> {
     }
   }
 
-  const FoldJob& job_;
+  const FoldTask& task_;
   const NormParams& norm_;
   int output_;  // The thread's first.
   float peaks_[kThreadOutputs] = {};
@@ -212,24 +212,24 @@ class Folder : Geometry<kTransposed> {
 template <class Element, bool kTransposed>
 __global__ __launch_bounds__(kMaxWarps* kWarpSize) void fold_kernel(
     const __grid_constant__ FoldParams params) {
-  Folder<Element, kTransposed>(params.jobs[blockIdx.y], params.norm).run();
+  Folder<Element, kTransposed>(params.tasks[blockIdx.y], params.norm).run();
 }
 
 template <bool kTransposed>
-cudaError_t launch(std::span<const FoldJob> jobs, const NormParams& norm, cudaStream_t stream) {
+cudaError_t launch(std::span<const FoldTask> tasks, const NormParams& norm, cudaStream_t stream) {
   using Shape = Geometry<kTransposed>;
-  FoldParams params{.jobs = {}, .norm = norm};
+  FoldParams params{.tasks = {}, .norm = norm};
   std::int64_t widest = 0;
-  for (std::size_t i = 0; i < jobs.size(); ++i) {
-    params.jobs[i] = jobs[i];
-    widest = std::max(widest, jobs[i].weight.rows);
+  for (std::size_t i = 0; i < tasks.size(); ++i) {
+    params.tasks[i] = tasks[i];
+    widest = std::max(widest, tasks[i].weight.rows);
   }
   // As many warps as take the depth in one batch.
-  const ConstMatrix& weight = jobs.front().weight;
+  const ConstMatrix& weight = tasks.front().weight;
   constexpr std::int64_t kWarpK = kWarpSize / Shape::kLanesAcross * Shape::kThreadK * kBatch;
   const auto warps = std::clamp<std::int64_t>(ceil_div(weight.columns, kWarpK), 1, kMaxWarps);
-  const auto blocks = ceil_div<std::int64_t>(widest, Shape::kBlockOutputs);
-  const Grid grid{.blocks = {static_cast<unsigned>(blocks), static_cast<unsigned>(jobs.size())},
+  const auto ctas = ceil_div<std::int64_t>(widest, Shape::kCtaOutputs);
+  const Grid grid{.ctas = {static_cast<unsigned>(ctas), static_cast<unsigned>(tasks.size())},
                   .threads = static_cast<unsigned>(warps * kWarpSize),
                   .mode = LaunchMode::kProgrammatic};
   return launch_plain(weight.dtype == DType::kBFloat16 ? fold_kernel<BFloat16, kTransposed>
@@ -239,10 +239,10 @@ cudaError_t launch(std::span<const FoldJob> jobs, const NormParams& norm, cudaSt
 
 }  // namespace
 
-cudaError_t launch_fold(std::span<const FoldJob> jobs, const NormParams& norm,
+cudaError_t launch_fold(std::span<const FoldTask> tasks, const NormParams& norm,
                         cudaStream_t stream) {
-  return is_row_major(jobs.front().weight) ? launch<false>(jobs, norm, stream)
-                                           : launch<true>(jobs, norm, stream);
+  return is_row_major(tasks.front().weight) ? launch<false>(tasks, norm, stream)
+                                            : launch<true>(tasks, norm, stream);
 }
 
 }  // namespace freenorm::detail

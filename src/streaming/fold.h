@@ -16,7 +16,7 @@ namespace freenorm::detail {
 // range. `offset` is `weight @ norm_bias + bias`, where each term has the relative error of its
 // folded weight. A rounding then scales `gain * value + norm_bias` as a whole, as it does in
 // PyTorch, even where the two nearly cancel.
-struct FoldJob {
+struct FoldTask {
   ConstMatrix weight;  // With aligned rows or columns, and both extents multiples of 8.
   ConstVector bias;    // Of size zero when absent.
   Matrix folded;       // Laid out like the weight.
@@ -24,6 +24,7 @@ struct FoldJob {
 };
 
 // Up to kMaxLinears jobs with one dtype, layout and K. The norm's vectors are 16-byte aligned.
-cudaError_t launch_fold(std::span<const FoldJob> jobs, const NormParams& norm, cudaStream_t stream);
+cudaError_t launch_fold(std::span<const FoldTask> tasks, const NormParams& norm,
+                        cudaStream_t stream);
 
 }  // namespace freenorm::detail

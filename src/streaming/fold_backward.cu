@@ -8,21 +8,21 @@ namespace freenorm::detail {
 namespace {
 
 template <Access kAccess>
-__global__ __launch_bounds__(kMaxTeam, 1) void fold_backward_kernel(
+__global__ __launch_bounds__(kMaxThreadsPerRow, 1) void fold_backward_kernel(
     const __grid_constant__ FoldBackwardParams params) {
   extern __shared__ __align__(16) std::byte scratch[];
-  const Sweep<kAccess> sweep(params.weight);
-  const auto gain = sweep.columns_of(params.norm.weight, params.norm.gain_offset);
-  const auto shift = sweep.columns_of(params.norm.bias, 0);
-  auto grad_gain = sweep.at(0);
-  auto grad_shift = sweep.at(0);
-  sweep.for_each_row([&](int row) {
+  const RowLoop<kAccess> row_loop(params.weight);
+  const auto gain = row_loop.columns_of(params.norm.weight, params.norm.gain_offset);
+  const auto shift = row_loop.columns_of(params.norm.bias, 0);
+  auto grad_gain = row_loop.at(0);
+  auto grad_shift = row_loop.at(0);
+  row_loop.for_each_row([&](int row) {
     const float grad_bias =
         params.grad_bias != nullptr && row < params.weight.rows ? params.grad_bias[row] : 0;
-    auto gradient = sweep.at(row);
+    auto gradient = row_loop.at(row);
     gradient.read(params.grad_folded, Replace{});
     if (params.grad_norm_weight.wanted() || params.grad_norm_bias.wanted()) {
-      auto weight = sweep.at(row);
+      auto weight = row_loop.at(row);
       weight.read(params.weight, Replace{});
       grad_gain.zip([](float& sum, float w, float g) { sum = fmaf(w, g, sum); }, weight, gradient);
       grad_shift.zip([&](float& sum, float w) { sum = fmaf(w, grad_bias, sum); }, weight);
@@ -32,13 +32,13 @@ __global__ __launch_bounds__(kMaxTeam, 1) void fold_backward_kernel(
         shift);
     gradient.write(params.grad_weight);
   });
-  sweep.leave_part(params.grad_norm_weight, grad_gain, scratch);
-  sweep.leave_part(params.grad_norm_bias, grad_shift, scratch);
+  row_loop.leave_part(params.grad_norm_weight, grad_gain, scratch);
+  row_loop.leave_part(params.grad_norm_bias, grad_shift, scratch);
 }
 
 }  // namespace
 
-cudaError_t launch_fold_backward(const FoldBackwardParams& params, const SweepShape& shape,
+cudaError_t launch_fold_backward(const FoldBackwardParams& params, const StreamingGrid& shape,
                                  cudaStream_t stream) {
   const auto kernel = shape.in_chunks ? fold_backward_kernel<Access::kChunks>
                                       : fold_backward_kernel<Access::kElements>;

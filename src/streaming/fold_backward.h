@@ -20,7 +20,7 @@ struct FoldBackwardParams {
 };
 
 // One kernel, and one more for any column sums.
-cudaError_t launch_fold_backward(const FoldBackwardParams& params, const SweepShape& shape,
+cudaError_t launch_fold_backward(const FoldBackwardParams& params, const StreamingGrid& shape,
                                  cudaStream_t stream);
 
 }  // namespace freenorm::detail

@@ -1,4 +1,4 @@
-// The threads that share a row: all values of threadIdx.x. See team_size and SweepShape.
+// The threads that share a row: all values of threadIdx.x. See row_group_size and StreamingGrid.
 #pragma once
 
 #include <cuda/std/array>
@@ -75,8 +75,8 @@ class SharedSums {
 };
 
 // A team of over a warp is made of up to 16 groups: whole warps if it can be, and otherwise halves.
-class Team {
-  using Buffers = float[2][kMaxTeam / kHalfWarp * SharedSums<4>::kRoles];
+class RowGroup {
+  using Buffers = float[2][kMaxThreadsPerRow / kHalfWarp * SharedSums<4>::kRoles];
 
  public:
   static constexpr int kSharedBytes = sizeof(Buffers);
@@ -90,17 +90,17 @@ class Team {
   FREENORM_DEVICE Floats<kCount> sums(Floats<kCount> values, Sync sync) {
     using Sums = SharedSums<kCount>;
     if (blockDim.x <= kWarpSize) {
-      return Sums::template of<kMinTeam>(values, blockDim.x).all();
+      return Sums::template of<kMinThreadsPerRow>(values, blockDim.x).all();
     }
-    const unsigned group_shift = blockDim.x % kWarpSize == 0 ? 5 : 4;
-    const unsigned groups = blockDim.x >> group_shift;
-    const Sums of_group = Sums::template of<kHalfWarp>(values, 1U << group_shift);
-    float* parts = buffers()[buffer_ ^= 1] + threadIdx.y * groups * Sums::kRoles;
-    if (threadIdx.x % (1U << group_shift) < Sums::kRoles) {
-      parts[(threadIdx.x >> group_shift) * Sums::kRoles + Sums::role()] = of_group.own;
+    const unsigned subgroup_shift = blockDim.x % kWarpSize == 0 ? 5 : 4;
+    const unsigned subgroups = blockDim.x >> subgroup_shift;
+    const Sums of_subgroup = Sums::template of<kHalfWarp>(values, 1U << subgroup_shift);
+    float* parts = buffers()[buffer_ ^= 1] + threadIdx.y * subgroups * Sums::kRoles;
+    if (threadIdx.x % (1U << subgroup_shift) < Sums::kRoles) {
+      parts[(threadIdx.x >> subgroup_shift) * Sums::kRoles + Sums::role()] = of_subgroup.own;
     }
     sync();
-    return Sums::template of_parts<kHalfWarp>(parts, groups).all();
+    return Sums::template of_parts<kHalfWarp>(parts, subgroups).all();
   }
 
  private:

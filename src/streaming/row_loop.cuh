@@ -1,4 +1,4 @@
-// One thread's part in a sweep. See SweepShape.
+// One thread's part in a sweep. See StreamingGrid.
 #pragma once
 
 #include "device/launch.cuh"
@@ -9,22 +9,22 @@
 namespace freenorm::detail {
 
 // The shared memory in which a block adds up its teams' column sums.
-inline constexpr int kSweepScratchBytes =
-    kMaxTeam * SweepShape::thread_columns(true) * sizeof(float);
+inline constexpr int kRowLoopScratchBytes =
+    kMaxThreadsPerRow * StreamingGrid::thread_columns(true) * sizeof(float);
 
-inline Grid grid_of(const SweepShape& shape, int shared_bytes = 0) {
-  return {dim3(shape.segments, shape.parts), dim3(shape.team, shape.teams),
-          std::max(shared_bytes, kSweepScratchBytes)};
+inline Grid grid_of(const StreamingGrid& shape, int shared_bytes = 0) {
+  return {dim3(shape.segments, shape.parts), dim3(shape.threads_per_row, shape.row_groups),
+          std::max(shared_bytes, kRowLoopScratchBytes)};
 }
 
 template <Access kAccess>
-class Sweep {
+class RowLoop {
  public:
-  static constexpr int kThreadColumns = SweepShape::thread_columns(kAccess != Access::kElements);
+  static constexpr int kThreadColumns = StreamingGrid::thread_columns(kAccess != Access::kElements);
   using Segment = RowSegment<kAccess, kThreadColumns>;
 
   // With packed `sequences`, it skips the rows that lie outside them all.
-  FREENORM_DEVICE explicit Sweep(const ConstMatrix& shape, const Sequences& sequences = {})
+  FREENORM_DEVICE explicit RowLoop(const ConstMatrix& shape, const Sequences& sequences = {})
       : begin_(sequences.is_packed() ? sequences.offset(0) : 0),
         end_(sequences.is_packed() ? sequences.offset(sequences.count)
                                    : static_cast<int>(shape.rows)),
@@ -36,21 +36,21 @@ class Sweep {
   [[nodiscard]] FREENORM_DEVICE int first_row() const {
     return begin_ + blockIdx.y * blockDim.y + threadIdx.y;
   }
-  [[nodiscard]] static FREENORM_DEVICE int row_step() { return gridDim.y * blockDim.y; }
+  [[nodiscard]] static FREENORM_DEVICE int row_increment() { return gridDim.y * blockDim.y; }
 
   // Calls `function(row)` equally often in all of a block's teams, so some rows lie past the last.
   template <class Function>
   FREENORM_DEVICE void for_each_row(Function function) const {
 #pragma unroll 1
-    for (int top = begin_ + blockIdx.y * blockDim.y; has(top); top += row_step()) {
+    for (int top = begin_ + blockIdx.y * blockDim.y; has(top); top += row_increment()) {
       function(top + static_cast<int>(threadIdx.y));
     }
   }
 
   // Zeros, for the thread's columns of a row. A row past the last has no columns.
   [[nodiscard]] FREENORM_DEVICE Segment at(int row) const {
-    return has(row) ? Segment(row, first_column() + own_column(), step(), columns_)
-                    : Segment(0, columns_, step(), columns_);
+    return has(row) ? Segment(row, first_column() + own_column(), chunk_stride(), columns_)
+                    : Segment(0, columns_, chunk_stride(), columns_);
   }
 
   // The thread's columns of a vector, plus `offset`.
@@ -74,7 +74,7 @@ class Sweep {
     if (!sums.wanted()) {
       return;
     }
-    Segment placed(threadIdx.y, own_column(), step(), span());
+    Segment placed(threadIdx.y, own_column(), chunk_stride(), span());
     placed.zip([](float& value, float sum) { value = sum; }, own);
     __syncthreads();  // Guards overwriting the scratch.
     placed.write_from(static_cast<float*>(scratch) + threadIdx.y * span() + own_column());
@@ -83,8 +83,8 @@ class Sweep {
     for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < span(); i += blockDim.x * blockDim.y) {
       float total = 0;
 #pragma unroll 8
-      for (unsigned team = 0; team < blockDim.y; ++team) {
-        total += static_cast<const float*>(scratch)[team * span() + i];
+      for (unsigned row_group = 0; row_group < blockDim.y; ++row_group) {
+        total += static_cast<const float*>(scratch)[row_group * span() + i];
       }
       part[i] = total;
     }
@@ -95,7 +95,7 @@ class Sweep {
   static FREENORM_DEVICE int span() { return blockDim.x * kThreadColumns; }
   static FREENORM_DEVICE int first_column() { return blockIdx.x * span(); }
   static FREENORM_DEVICE int own_column() { return threadIdx.x * Segment::kWidth; }
-  static FREENORM_DEVICE int step() { return blockDim.x * Segment::kWidth; }
+  static FREENORM_DEVICE int chunk_stride() { return blockDim.x * Segment::kWidth; }
 
   int begin_;
   int end_;

@@ -8,21 +8,21 @@
 namespace freenorm::detail {
 
 // What one row of an operand takes, for a whole block.
-constexpr int feed_stage_bytes(const ConstMatrix& operand) {
+constexpr int prefetch_stage_bytes(const ConstMatrix& operand) {
   return operand.data == nullptr
              ? 0
-             : kMaxTeam * SweepShape::thread_columns(true) * size_of(operand.dtype);
+             : kMaxThreadsPerRow * StreamingGrid::thread_columns(true) * size_of(operand.dtype);
 }
 
 // The caller commits the requests, and waits for them. Rows that are not aligned cannot be copied,
 // so they wait in the cache instead.
 template <Access kAccess>
-class RowFeed {
-  using Segment = typename Sweep<kAccess>::Segment;
+class RowPrefetcher {
+  using Segment = typename RowLoop<kAccess>::Segment;
 
  public:
-  // The operand is present, and `slots` has its feed_stage_bytes.
-  FREENORM_DEVICE RowFeed(const ConstMatrix& operand, std::byte* slots)
+  // The operand is present, and `slots` has its prefetch_stage_bytes.
+  FREENORM_DEVICE RowPrefetcher(const ConstMatrix& operand, std::byte* slots)
       : operand_(operand),
         slots_(reinterpret_cast<uint4*>(slots) + threadIdx.y * blockDim.x + threadIdx.x) {}
 
@@ -43,10 +43,10 @@ class RowFeed {
     } else {
       with_element(dtype(), [&]<class Element>(Element) {
         typename Segment::template Stored<Element> landed[Segment::kChunks];
-        for_each_piece<Element>([&](uint4& slot, int chunk, int piece) {
-          reinterpret_cast<uint4*>(&landed[chunk])[piece] = slot;
+        for_each_quadword<Element>([&](uint4& slot, int chunk, int quadword) {
+          reinterpret_cast<uint4*>(&landed[chunk])[quadword] = slot;
         });
-        segment.take(landed, combine);
+        segment.read_loaded(landed, combine);
       });
     }
   }
@@ -56,20 +56,20 @@ class RowFeed {
 
   // Neighbouring threads have neighbouring slots, so no access has a bank conflict.
   template <class Element, class Function>
-  FREENORM_DEVICE void for_each_piece(Function function) const {
-    constexpr int kPieces = sizeof(Element) * kChunkElements / sizeof(uint4);
+  FREENORM_DEVICE void for_each_quadword(Function function) const {
+    constexpr int kQuadwords = sizeof(Element) * kChunkElements / sizeof(uint4);
 #pragma unroll
-    for (int i = 0; i < Segment::kChunks * kPieces; ++i) {
-      function(slots_[i * kMaxTeam], i / kPieces, i % kPieces);
+    for (int i = 0; i < Segment::kChunks * kQuadwords; ++i) {
+      function(slots_[i * kMaxThreadsPerRow], i / kQuadwords, i % kQuadwords);
     }
   }
 
   template <class Element>
   FREENORM_DEVICE void request_as(const Segment& place) const {
     const Element* first = place.template first_in<const Element>(operand_);
-    for_each_piece<Element>([&](uint4& slot, int chunk, int piece) {
+    for_each_quadword<Element>([&](uint4& slot, int chunk, int quadword) {
       cp_async_zfill<sizeof(Element) == sizeof(float)>(
-          slot, reinterpret_cast<const uint4*>(first + place.offset_of(chunk)) + piece,
+          slot, reinterpret_cast<const uint4*>(first + place.offset_of(chunk)) + quadword,
           place.has(chunk));
     });
   }
@@ -95,12 +95,12 @@ struct RowStatistics {
 
 // The same for a row's statistics, which an ordinary load would bring too late. Each thread asks
 // for one of the two, and has the other from its neighbour.
-class StatisticsFeed {
+class StatisticsPrefetcher {
  public:
-  static constexpr int kStageBytes = kMaxTeam * sizeof(float);
+  static constexpr int kStageBytes = kMaxThreadsPerRow * sizeof(float);
 
   // A null mean is zero.
-  FREENORM_DEVICE StatisticsFeed(const float* mean, const float* rstd, std::byte* slots)
+  FREENORM_DEVICE StatisticsPrefetcher(const float* mean, const float* rstd, std::byte* slots)
       : source_(takes_mean() ? mean : rstd),
         slot_(reinterpret_cast<float*>(slots)[threadIdx.y * blockDim.x + threadIdx.x]) {}
 

@@ -17,9 +17,9 @@ struct Multiply {
   FREENORM_DEVICE float operator()(float value, float element) const { return value * element; }
 };
 
-// The thread has kElements columns, in chunks of adjacent ones that are `step` columns apart. A
-// chunk lies wholly inside the row or wholly past it, and is aligned to its size or to 16 bytes.
-// Elements past the row read as zero.
+// The thread has kElements columns, in chunks of adjacent ones that are `chunk_stride` columns
+// apart. A chunk lies wholly inside the row or wholly past it, and is aligned to its size or to 16
+// bytes. Elements past the row read as zero.
 template <Access kAccess, int kElements>
 class RowSegment {
  public:
@@ -32,15 +32,18 @@ class RowSegment {
     Element elements[kWidth];
   };
 
-  FREENORM_DEVICE RowSegment(unsigned row, unsigned first_column, unsigned step, unsigned columns)
-      : row_(row), first_column_(first_column), step_(step), columns_(columns) {}
+  FREENORM_DEVICE RowSegment(unsigned row, unsigned first_column, unsigned chunk_stride,
+                             unsigned columns)
+      : row_(row), first_column_(first_column), chunk_stride_(chunk_stride), columns_(columns) {}
 
   // Where the first chunk lies, and the others after it.
   template <class Element, class Void>
   [[nodiscard]] FREENORM_DEVICE Element* first_in(const BasicMatrix<Void>& operand) const {
     return static_cast<Element*>(operand.data) + (row_ * operand.row_stride + first_column_);
   }
-  [[nodiscard]] FREENORM_DEVICE unsigned offset_of(int chunk) const { return chunk * step_; }
+  [[nodiscard]] FREENORM_DEVICE unsigned offset_of(int chunk) const {
+    return chunk * chunk_stride_;
+  }
 
   [[nodiscard]] FREENORM_DEVICE bool has(int chunk) const {
     return first_column_ + offset_of(chunk) < columns_;
@@ -60,7 +63,7 @@ class RowSegment {
 
   // The same, from chunks that have been loaded.
   template <class Element, class Combine>
-  FREENORM_DEVICE void take(const Stored<Element> (&loaded)[kChunks], Combine combine) {
+  FREENORM_DEVICE void read_loaded(const Stored<Element> (&loaded)[kChunks], Combine combine) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       float elements[kWidth];
@@ -158,13 +161,13 @@ class RowSegment {
       for_each_chunk([&](int chunk) {
         loaded[chunk] = *reinterpret_cast<const Stored<Element>*>(first + offset_of(chunk));
       });
-      take(loaded, combine);
+      read_loaded(loaded, combine);
     });
   }
 
   unsigned row_;
   unsigned first_column_;
-  unsigned step_;
+  unsigned chunk_stride_;
   unsigned columns_;
   float values_[kChunks][kWidth] = {};
 };

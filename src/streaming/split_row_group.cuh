@@ -8,14 +8,14 @@
 
 namespace freenorm::detail {
 
-class SplitTeam {
-  static constexpr int kBlocks = 2;
-  static constexpr int kMostWarps = kMaxTeam / kWarpSize;
+class SplitRowGroup {
+  static constexpr int kCtas = 2;
+  static constexpr int kMostWarps = kMaxThreadsPerRow / kWarpSize;
 
   // Rounds alternate between the two of each. A warp sends round r + 2 only after it has received
   // round r + 1, which every other warp sent only after reading round r.
   struct Storage {
-    float parts[2][kBlocks * kMostWarps * SharedSums<4>::kRoles];
+    float parts[2][kCtas * kMostWarps * SharedSums<4>::kRoles];
     // For each team, its first thread arrives, and the stores of both halves' warps count
     // bytes; this half waits. Guards reading the warps' sums. So no block exits with stores to it
     // on their way.
@@ -48,10 +48,10 @@ class SplitTeam {
     using Sums = SharedSums<kCount>;
     const unsigned warps = blockDim.x / kWarpSize;
     const unsigned lane = threadIdx.x % kWarpSize;
-    float* parts = storage().parts[round_ % 2] + threadIdx.y * kBlocks * warps * Sums::kRoles;
+    float* parts = storage().parts[round_ % 2] + threadIdx.y * kCtas * warps * Sums::kRoles;
     std::uint64_t* landed = &storage().landed[round_ % 2][threadIdx.y];
     const Sums of_warp = Sums::template of<kWarpSize>(values, kWarpSize);
-    if (const unsigned rank = lane / Sums::kRoles; rank < kBlocks) {
+    if (const unsigned rank = lane / Sums::kRoles; rank < kCtas) {
       const unsigned warp = blockIdx.x * warps + threadIdx.x / kWarpSize;
       float* own = &parts[warp * Sums::kRoles + Sums::role()];
       st_async(static_cast<float*>(__cluster_map_shared_rank(own, rank)), of_warp.own,
@@ -59,13 +59,13 @@ class SplitTeam {
     }
     if (threadIdx.x == 0) {
       mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, landed,
-                                kBlocks * warps * Sums::kRoles * sizeof(float));
+                                kCtas * warps * Sums::kRoles * sizeof(float));
     }
     // The scope is the block's, since the stores land in its shared memory before they count.
     while (!mbarrier_try_wait_parity(landed, round_ / 2 % 2)) {
     }
     ++round_;
-    values = Sums::template of_parts<kWarpSize>(parts, kBlocks * warps).all();
+    values = Sums::template of_parts<kWarpSize>(parts, kCtas * warps).all();
 #endif
     return values;
   }

@@ -12,10 +12,10 @@ namespace {
 
 enum class Pass : std::uint8_t { kBoth, kMeasure, kApply };
 
-constexpr int kGradOutputOffset = StatisticsFeed::kStageBytes;
+constexpr int kGradOutputOffset = StatisticsPrefetcher::kStageBytes;
 
 // A stage of three fp32 operands fits the least that a GPU from Ampere on has for a block.
-static_assert(kGradOutputOffset + 3 * kSweepScratchBytes + Team::kSharedBytes <= 99 * 1024);
+static_assert(kGradOutputOffset + 3 * kRowLoopScratchBytes + RowGroup::kSharedBytes <= 99 * 1024);
 
 // What the kernel would otherwise work out for every row.
 struct Lowered {
@@ -28,36 +28,39 @@ struct Lowered {
   bool requests_early;  // Refills a stage before the row's arithmetic, and not after it.
 };
 
-template <Access kAccess, class AnyTeam>
-class BackwardSweep {
-  using Segment = typename Sweep<kAccess>::Segment;
+template <Access kAccess, class AnyRowGroup>
+class BackwardRowLoop {
+  using Segment = typename RowLoop<kAccess>::Segment;
 
  public:
-  FREENORM_DEVICE BackwardSweep(const StreamingBackwardParams& params, const Lowered& lowered,
-                                std::byte* shared)
-      : params_(params), lowered_(lowered), shared_(shared), sweep_(params.x, params.sequences) {}
+  FREENORM_DEVICE BackwardRowLoop(const StreamingBackwardParams& params, const Lowered& lowered,
+                                  std::byte* shared)
+      : params_(params),
+        lowered_(lowered),
+        shared_(shared),
+        row_loop_(params.x, params.sequences) {}
 
   FREENORM_DEVICE void run() {
     for (int stage = 0; stage < lowered_.stages; ++stage) {
-      const int row = sweep_.first_row() + stage * sweep_.row_step();
+      const int row = row_loop_.first_row() + stage * row_loop_.row_increment();
       begin_stage(row);
       finish_stage(row);
     }
-    gain_ = sweep_.columns_of(params_.norm.weight, params_.norm.gain_offset);
-    team_.prepare();
-    sweep_.for_each_row([&](int row) { take(row); });
+    gain_ = row_loop_.columns_of(params_.norm.weight, params_.norm.gain_offset);
+    row_group_.prepare();
+    row_loop_.for_each_row([&](int row) { process_row(row); });
     cp_async_wait<0>();  // Frees the stages, to serve as scratch.
     if (lowered_.pass != Pass::kMeasure) {
-      sweep_.leave_part(params_.grad_norm_weight, grad_norm_weight_, shared_);
-      sweep_.leave_part(params_.grad_norm_bias, grad_norm_bias_, shared_);
-      sweep_.leave_part(params_.grad_bias, grad_bias_, shared_);
+      row_loop_.leave_part(params_.grad_norm_weight, grad_norm_weight_, shared_);
+      row_loop_.leave_part(params_.grad_norm_bias, grad_norm_bias_, shared_);
+      row_loop_.leave_part(params_.grad_bias, grad_bias_, shared_);
     }
   }
 
  private:
-  FREENORM_DEVICE void take(int row) {
-    const int ahead = row + lowered_.stages * sweep_.row_step();
-    Segment gradient = sweep_.at(row);
+  FREENORM_DEVICE void process_row(int row) {
+    const int ahead = row + lowered_.stages * row_loop_.row_increment();
+    Segment gradient = row_loop_.at(row);
     Segment normalized = gradient;
     lowered_.stages == 2 ? cp_async_wait<1>() : cp_async_wait<0>();
     const RowStatistics own = statistics().read();
@@ -82,7 +85,7 @@ class BackwardSweep {
       const SegmentSums sums = row_sums(row, gradient, normalized);
       if (lowered_.pass != Pass::kMeasure) {
         finish(gradient, normalized, formula(sums, own.rstd));
-      } else if (threadIdx.x == 0 && sweep_.has(row)) {
+      } else if (threadIdx.x == 0 && row_loop_.has(row)) {
         segment_sums(row)[blockIdx.x] = sums;
       }
     }
@@ -93,16 +96,16 @@ class BackwardSweep {
   }
 
   FREENORM_DEVICE SegmentSums row_sums(int row, Segment& gradient, const Segment& normalized) {
-    const auto sync = [] { Sweep<kAccess>::sync_row_group(); };
+    const auto sync = [] { RowLoop<kAccess>::sync_row_group(); };
     if (!params_.corrects_rounding) {  // Spares two sums.
       const GradientSums own = own_sums(row, gradient, normalized).gradient;
-      const auto sums = team_.sums(Floats<2>{own.values, own.products}, sync);
+      const auto sums = row_group_.sums(Floats<2>{own.values, own.products}, sync);
       return {{sums[0], sums[1]}};
     }
     const SegmentSums own = own_sums(row, gradient, normalized);
-    const auto sums = team_.sums(Floats<4>{own.gradient.values, own.gradient.products,
-                                           own.normalized.values, own.normalized.squares},
-                                 sync);
+    const auto sums = row_group_.sums(Floats<4>{own.gradient.values, own.gradient.products,
+                                                own.normalized.values, own.normalized.squares},
+                                      sync);
     return {{sums[0], sums[1]}, {sums[2], sums[3]}};
   }
 
@@ -111,7 +114,7 @@ class BackwardSweep {
     SegmentSums own{};
     if (lowered_.pass != Pass::kApply) {
       gradient.zip([&](float g, float n) { own.add(g, n); }, normalized);
-    } else if (sweep_.has(row)) {
+    } else if (row_loop_.has(row)) {
 #pragma unroll 1
       for (unsigned segment = threadIdx.x; segment < gridDim.x; segment += blockDim.x) {
         own = merge(own, segment_sums(row)[segment]);
@@ -147,16 +150,16 @@ class BackwardSweep {
   }
 
   // These four are for the current stage.
-  [[nodiscard]] FREENORM_DEVICE StatisticsFeed statistics() const {
+  [[nodiscard]] FREENORM_DEVICE StatisticsPrefetcher statistics() const {
     return {params_.mean, params_.rstd, shared_ + stage_offset_};
   }
-  [[nodiscard]] FREENORM_DEVICE RowFeed<kAccess> grad_output() const {
+  [[nodiscard]] FREENORM_DEVICE RowPrefetcher<kAccess> grad_output() const {
     return {params_.grad_output, shared_ + stage_offset_ + kGradOutputOffset};
   }
-  [[nodiscard]] FREENORM_DEVICE RowFeed<kAccess> x() const {
+  [[nodiscard]] FREENORM_DEVICE RowPrefetcher<kAccess> x() const {
     return {params_.x, shared_ + stage_offset_ + lowered_.x_offset};
   }
-  [[nodiscard]] FREENORM_DEVICE RowFeed<kAccess> grad_sum() const {
+  [[nodiscard]] FREENORM_DEVICE RowPrefetcher<kAccess> grad_sum() const {
     return {params_.grad_sum, shared_ + stage_offset_ + lowered_.grad_sum_offset};
   }
 
@@ -166,14 +169,14 @@ class BackwardSweep {
 
   // These request a row's operands, each as soon as the stage's old ones have been read.
   FREENORM_DEVICE void begin_stage(int row) const {
-    statistics().request(row, sweep_.has(row));
-    grad_output().request(sweep_.at(row));
-    x().request(sweep_.at(row));
+    statistics().request(row, row_loop_.has(row));
+    grad_output().request(row_loop_.at(row));
+    x().request(row_loop_.at(row));
   }
 
   FREENORM_DEVICE void finish_stage(int row) {
     if (has_grad_sum()) {
-      grad_sum().request(sweep_.at(row));
+      grad_sum().request(row_loop_.at(row));
     }
     cp_async_commit();
     stage_offset_ = (lowered_.stages - 1) * lowered_.stage_bytes - stage_offset_;
@@ -182,39 +185,39 @@ class BackwardSweep {
   const StreamingBackwardParams& params_;
   const Lowered& lowered_;
   std::byte* shared_;
-  Sweep<kAccess> sweep_;
-  AnyTeam team_;
+  RowLoop<kAccess> row_loop_;
+  AnyRowGroup row_group_;
   int stage_offset_ = 0;
-  Segment gain_ = sweep_.at(0);
-  Segment grad_norm_weight_ = sweep_.at(0);
-  Segment grad_norm_bias_ = sweep_.at(0);
-  Segment grad_bias_ = sweep_.at(0);
+  Segment gain_ = row_loop_.at(0);
+  Segment grad_norm_weight_ = row_loop_.at(0);
+  Segment grad_norm_bias_ = row_loop_.at(0);
+  Segment grad_bias_ = row_loop_.at(0);
 };
 
-template <Access kAccess, class AnyTeam>
-__global__ __launch_bounds__(kMaxTeam, 1) void streaming_backward_kernel(
+template <Access kAccess, class AnyRowGroup>
+__global__ __launch_bounds__(kMaxThreadsPerRow, 1) void streaming_backward_kernel(
     const __grid_constant__ StreamingBackwardParams params,
     const __grid_constant__ Lowered lowered) {
   extern __shared__ __align__(16) std::byte shared_memory[];
-  BackwardSweep<kAccess, AnyTeam>(params, lowered, shared_memory).run();
+  BackwardRowLoop<kAccess, AnyRowGroup>(params, lowered, shared_memory).run();
 }
 
-cudaError_t launch_pass(const StreamingBackwardParams& params, const SweepShape& shape, Pass pass,
-                        cudaStream_t stream) {
-  const auto fed = [&](const ConstMatrix& operand) {
-    return shape.in_chunks ? feed_stage_bytes(operand) : 0;
+cudaError_t launch_pass(const StreamingBackwardParams& params, const StreamingGrid& shape,
+                        Pass pass, cudaStream_t stream) {
+  const auto stage_bytes_of = [&](const ConstMatrix& operand) {
+    return shape.in_chunks ? prefetch_stage_bytes(operand) : 0;
   };
-  const int x_offset = kGradOutputOffset + fed(params.grad_output);
-  const int grad_sum_offset = x_offset + fed(params.x);
-  const int stage_bytes = grad_sum_offset + fed(params.grad_sum);
-  const int room =
-      params.shared_bytes - (shape.in_clusters ? SplitTeam::kSharedBytes : Team::kSharedBytes);
+  const int x_offset = kGradOutputOffset + stage_bytes_of(params.grad_output);
+  const int grad_sum_offset = x_offset + stage_bytes_of(params.x);
+  const int stage_bytes = grad_sum_offset + stage_bytes_of(params.grad_sum);
+  const int room = params.shared_bytes -
+                   (shape.in_clusters ? SplitRowGroup::kSharedBytes : RowGroup::kSharedBytes);
   const int stages = 2 * stage_bytes <= room ? 2 : 1;
   // Two whole stages of this size in flight are more than DRAM needs, and cost it a tenth of its
   // speed.
   constexpr std::int64_t kFullBytes = 28 * 1024;
-  const std::int64_t block_bytes = shape.teams * params.x.columns / shape.segments *
-                                   (size_of(params.grad_output.dtype) + size_of(params.x.dtype));
+  const std::int64_t cta_bytes = shape.row_groups * params.x.columns / shape.segments *
+                                 (size_of(params.grad_output.dtype) + size_of(params.x.dtype));
   const Lowered lowered{
       .pass = pass,
       .stages = stages,
@@ -222,21 +225,21 @@ cudaError_t launch_pass(const StreamingBackwardParams& params, const SweepShape&
       .x_offset = x_offset,
       .grad_sum_offset = grad_sum_offset,
       .needs_grad_input = params.needs_grad_input(),
-      .requests_early = stages == 1 || shape.teams == 1 || block_bytes < kFullBytes};
+      .requests_early = stages == 1 || shape.row_groups == 1 || cta_bytes < kFullBytes};
   Grid grid = grid_of(shape, lowered.stages * stage_bytes);
   grid.cluster_size = shape.in_clusters ? shape.segments : 0;
   const Access access = access_for(shape.in_chunks, params.grad_output, params.x, params.grad_sum,
                                    params.grad_input, params.grad_input_copy);
   return with_access(access, [&](auto constant) {
-    const auto kernel = shape.in_clusters ? streaming_backward_kernel<constant.value, SplitTeam>
-                                          : streaming_backward_kernel<constant.value, Team>;
+    const auto kernel = shape.in_clusters ? streaming_backward_kernel<constant.value, SplitRowGroup>
+                                          : streaming_backward_kernel<constant.value, RowGroup>;
     const cudaError_t error =
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room);
     return error != cudaSuccess ? error : launch_plain(kernel, grid, stream, params, lowered);
   });
 }
 
-cudaError_t launch_passes(const StreamingBackwardParams& params, const SweepShape& shape,
+cudaError_t launch_passes(const StreamingBackwardParams& params, const StreamingGrid& shape,
                           cudaStream_t stream) {
   if (!shape.takes_two_passes() || !params.needs_grad_input()) {
     return launch_pass(params, shape, Pass::kBoth, stream);
@@ -250,7 +253,7 @@ cudaError_t launch_passes(const StreamingBackwardParams& params, const SweepShap
 }  // namespace
 
 cudaError_t launch_streaming_backward(const StreamingBackwardParams& params,
-                                      const SweepShape& shape, cudaStream_t stream) {
+                                      const StreamingGrid& shape, cudaStream_t stream) {
   const cudaError_t error = shape.parts > 0 ? launch_passes(params, shape, stream) : cudaSuccess;
   const std::array sums{params.grad_norm_weight, params.grad_norm_bias, params.grad_bias};
   return error != cudaSuccess ? error : launch_add_parts(sums, shape, stream);

@@ -37,6 +37,6 @@ struct StreamingBackwardParams {
 
 // One kernel, one more for a second pass, and one more for any column sums.
 cudaError_t launch_streaming_backward(const StreamingBackwardParams& params,
-                                      const SweepShape& shape, cudaStream_t stream);
+                                      const StreamingGrid& shape, cudaStream_t stream);
 
 }  // namespace freenorm::detail

@@ -10,55 +10,60 @@
 
 namespace freenorm::detail {
 
-inline constexpr int kMinTeam = 4;  // Keeps each access to a row's chunks at 64 bytes or more.
-inline constexpr int kMaxTeam = 512;
+inline constexpr int kMinThreadsPerRow =
+    4;  // Keeps each access to a row's chunks at 64 bytes or more.
+inline constexpr int kMaxThreadsPerRow = 512;
 inline constexpr int kHalfWarp = kWarpSize / 2;
 
 // For threads that share a row: a power of two up to a warp, or else whole warps.
-constexpr int team_size(std::int64_t wanted) {
-  const auto threads = static_cast<unsigned>(std::clamp<std::int64_t>(wanted, kMinTeam, kMaxTeam));
+constexpr int row_group_size(std::int64_t wanted) {
+  const auto threads =
+      static_cast<unsigned>(std::clamp<std::int64_t>(wanted, kMinThreadsPerRow, kMaxThreadsPerRow));
   return static_cast<int>(threads <= kWarpSize ? std::bit_ceil(threads)
                                                : round_up<unsigned>(threads, kWarpSize));
 }
 
 // In a sweep, one block for each SM moves down the matrix, and a thread keeps its columns
 // throughout. So it can sum them in registers, and each block leaves just one part of their sums.
-struct SweepShape {
+struct StreamingGrid {
   // Single elements take more registers to load than chunks do.
   static constexpr int thread_columns(bool in_chunks) { return in_chunks ? 16 : 8; }
 
-  bool in_chunks;    // Of 16 bytes or more, to which every operand is aligned.
-  int team;          // blockDim.x.
-  int teams;         // blockDim.y: the rows that a block takes at once.
-  int segments;      // gridDim.x: the blocks across a row.
-  int parts;         // gridDim.y: the blocks down a column. Zero for an empty matrix.
-  bool in_clusters;  // The two blocks across a row. See SplitTeam.
+  bool in_chunks;       // Of 16 bytes or more, to which every operand is aligned.
+  int threads_per_row;  // blockDim.x.
+  int row_groups;       // blockDim.y: the rows that a block takes at once.
+  int segments;         // gridDim.x: the blocks across a row.
+  int parts;            // gridDim.y: the blocks down a column. Zero for an empty matrix.
+  bool in_clusters;     // The two blocks across a row. See SplitRowGroup.
 
-  static constexpr SweepShape of(std::int64_t rows, std::int64_t columns, bool in_chunks,
-                                 int sm_count, bool may_cluster = false) {
+  static constexpr StreamingGrid of(std::int64_t rows, std::int64_t columns, bool in_chunks,
+                                    int sm_count, bool may_cluster = false) {
     const auto threads =
         std::max<std::int64_t>(ceil_div<std::int64_t>(columns, thread_columns(in_chunks)), 1);
-    const auto segments = static_cast<int>(ceil_div<std::int64_t>(threads, kMaxTeam));
+    const auto segments = static_cast<int>(ceil_div<std::int64_t>(threads, kMaxThreadsPerRow));
     const auto wanted = static_cast<int>(ceil_div<std::int64_t>(threads, segments));
-    int team = team_size(wanted);
-    int teams = kMaxTeam / team;
+    int threads_per_row = row_group_size(wanted);
+    int row_groups = kMaxThreadsPerRow / threads_per_row;
     // Two teams may share a warp, if the block then has room for more.
     const int halved = round_up(wanted, kHalfWarp);
-    const int paired = kMaxTeam / (2 * halved) * 2;
-    if (wanted > kWarpSize && paired > teams) {
-      team = halved;
-      teams = paired;
+    const int paired = kMaxThreadsPerRow / (2 * halved) * 2;
+    if (wanted > kWarpSize && paired > row_groups) {
+      threads_per_row = halved;
+      row_groups = paired;
     }
-    const auto parts = std::min<std::int64_t>(
-        std::max(sm_count / segments, 1), columns > 0 ? ceil_div<std::int64_t>(rows, teams) : 0);
-    return {
-        in_chunks, team, teams, segments, static_cast<int>(parts), may_cluster && segments == 2};
+    const auto parts =
+        std::min<std::int64_t>(std::max(sm_count / segments, 1),
+                               columns > 0 ? ceil_div<std::int64_t>(rows, row_groups) : 0);
+    return {in_chunks, threads_per_row,         row_groups,
+            segments,  static_cast<int>(parts), may_cluster && segments == 2};
   }
 
   // Whether the segments of a row must leave their sums in memory.
   [[nodiscard]] constexpr bool takes_two_passes() const { return segments > 1 && !in_clusters; }
 
-  [[nodiscard]] constexpr int segment_columns() const { return team * thread_columns(in_chunks); }
+  [[nodiscard]] constexpr int segment_columns() const {
+    return threads_per_row * thread_columns(in_chunks);
+  }
 
   // Of the parts of one set of column sums, in fp32.
   [[nodiscard]] constexpr std::int64_t parts_bytes() const {

@@ -11,32 +11,32 @@
 namespace freenorm::detail {
 namespace {
 
-constexpr int kBlockOfSmallTeams = 128;  // A team of several warps is a block by itself.
+constexpr int kCtaThreadsForSmallGroups = 128;  // A team of several warps is a block by itself.
 
 constexpr int chunks_per_thread(int width) { return width == 1 ? 8 : 4; }
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
-constexpr int kMostBlocksPerSm = 1;  // Two would spill.
+constexpr int kMostCtasPerSm = 1;  // Two would spill.
 #else
-constexpr int kMostBlocksPerSm = 2;
+constexpr int kMostCtasPerSm = 2;
 #endif
 
 // To keep DRAM busy, an SM needs the loads of two of the largest teams in flight. Their registers
 // leave no room for a loop over segments, for a SplitNorm, or for branches on the dtypes of chunks.
-constexpr int blocks_per_sm(Access access, bool is_one_segment) {
-  return is_one_segment && access != Access::kChunks ? kMostBlocksPerSm : 1;
+constexpr int ctas_per_sm(Access access, bool is_one_segment) {
+  return is_one_segment && access != Access::kChunks ? kMostCtasPerSm : 1;
 }
 
 // A row with a large mean is measured again around that, which is off by a few ulp and so serves
 // only as a pivot. Any other gets a pivot of zero, and the same bits whatever its neighbours are.
 template <class Segment>
-FREENORM_DEVICE Moments team_moments(Team& team, Segment& segment, int columns,
-                                     bool subtracts_mean) {
+FREENORM_DEVICE Moments row_moments(RowGroup& row_group, Segment& segment, int columns,
+                                    bool subtracts_mean) {
   const auto count = static_cast<float>(columns);
   const auto sums_around = [&](float pivot) {
     Sums own;
     segment.for_each([&](float value) { own.add(value - pivot); });
-    return team.sums(Floats<2>{own.values, own.squares}, [] { __syncthreads(); });
+    return row_group.sums(Floats<2>{own.values, own.squares}, [] { __syncthreads(); });
   };
   Floats<2> sums = sums_around(0);
   const float pivot = subtracts_mean ? pivot_for({sums[0], sums[1]}, count) : 0;
@@ -47,34 +47,37 @@ FREENORM_DEVICE Moments team_moments(Team& team, Segment& segment, int columns,
 }
 
 template <Access kAccess, bool kIsOneSegment>
-__global__
-__launch_bounds__(kMaxTeam, blocks_per_sm(kAccess, kIsOneSegment)) void streaming_norm_kernel(
-    const __grid_constant__ StreamingNormParams params) {
+__global__ __launch_bounds__(
+    kMaxThreadsPerRow,
+    ctas_per_sm(kAccess,
+                kIsOneSegment)) void streaming_norm_kernel(const __grid_constant__
+                                                               StreamingNormParams params) {
   constexpr int kWidth = width_of(kAccess);
   using Segment = RowSegment<kAccess, kWidth * chunks_per_thread(kWidth)>;
   const std::int64_t row = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const int columns = static_cast<int>(params.x.columns);
-  const int step = blockDim.x * kWidth;
-  const int span = step * chunks_per_thread(kWidth);
+  const int chunk_stride = blockDim.x * kWidth;
+  const int span = chunk_stride * chunks_per_thread(kWidth);
 
   const auto load = [&](int start) {
     // A team past the last row has no columns, but still joins its warp's shuffles.
-    Segment segment(row, start + threadIdx.x * kWidth, step, row < params.x.rows ? columns : 0);
+    Segment segment(row, start + threadIdx.x * kWidth, chunk_stride,
+                    row < params.x.rows ? columns : 0);
     segment.read(params.x, Replace{});
     segment.read(params.bias, Add{});
     segment.read(params.residual, Add{});
     return segment;
   };
 
-  Team team;
+  RowGroup row_group;
   int start = 0;
   Segment segment = load(start);
-  Moments moments = team_moments(team, segment, min(columns, span), params.norm.subtracts_mean);
+  Moments moments = row_moments(row_group, segment, min(columns, span), params.norm.subtracts_mean);
   while (!kIsOneSegment && columns - start > span) {
     start += span;
     segment = load(start);
-    moments = merge(moments, team_moments(team, segment, min(columns - start, span),
-                                          params.norm.subtracts_mean));
+    moments = merge(moments, row_moments(row_group, segment, min(columns - start, span),
+                                         params.norm.subtracts_mean));
   }
   RowScaling scaling{moments.mean, rstd(moments, params.norm.eps)};
   const bool writes_statistics = threadIdx.x == 0 && row < params.x.rows;
@@ -122,9 +125,9 @@ bool allows_chunks(const StreamingNormParams& params) {
 
 // With many rows, the fewest threads that hold one, since more loads per thread hide more latency.
 // With few, the most that have work.
-unsigned team_for(std::int64_t rows, std::int64_t chunks, int chunks_each) {
+unsigned threads_per_row_for(std::int64_t rows, std::int64_t chunks, int chunks_each) {
   constexpr std::int64_t kFewRows = 256;
-  return team_size(rows <= kFewRows ? chunks : ceil_div<std::int64_t>(chunks, chunks_each));
+  return row_group_size(rows <= kFewRows ? chunks : ceil_div<std::int64_t>(chunks, chunks_each));
 }
 
 }  // namespace
@@ -134,15 +137,18 @@ cudaError_t launch_streaming_norm(const StreamingNormParams& params, cudaStream_
       access_for(allows_chunks(params), params.x, params.residual, params.post_residual,
                  params.output, params.sum, params.normalized, params.sum_copy);
   const int width = width_of(access);
-  const unsigned team = team_for(params.x.rows, params.x.columns / width, chunks_per_thread(width));
-  const unsigned teams = team <= kWarpSize ? kBlockOfSmallTeams / team : 1;
-  const auto blocks = static_cast<unsigned>(ceil_div<std::int64_t>(params.x.rows, teams));
+  const unsigned threads_per_row =
+      threads_per_row_for(params.x.rows, params.x.columns / width, chunks_per_thread(width));
+  const unsigned row_groups =
+      threads_per_row <= kWarpSize ? kCtaThreadsForSmallGroups / threads_per_row : 1;
+  const auto ctas = static_cast<unsigned>(ceil_div<std::int64_t>(params.x.rows, row_groups));
   const bool is_one_segment =
-      params.rest == nullptr && params.x.columns <= team * width * chunks_per_thread(width);
+      params.rest == nullptr &&
+      params.x.columns <= threads_per_row * width * chunks_per_thread(width);
   return with_access(access, [&](auto constant) {
     return launch_plain(is_one_segment ? streaming_norm_kernel<constant.value, true>
                                        : streaming_norm_kernel<constant.value, false>,
-                        {blocks, {team, teams}}, stream, params);
+                        {ctas, {threads_per_row, row_groups}}, stream, params);
   });
 }
 

@@ -8,14 +8,14 @@
 namespace freenorm::detail {
 namespace {
 
-constexpr unsigned kBlock = 256;
+constexpr unsigned kCtaThreads = 256;
 constexpr int kThreadElements = 8;
 
 template <Access kAccess>
-__global__ __launch_bounds__(kBlock) void activation_backward_kernel(
+__global__ __launch_bounds__(kCtaThreads) void activation_backward_kernel(
     const __grid_constant__ UnfusedActivationBackwardParams params, unsigned threads_across) {
   constexpr int kWidth = width_of(kAccess);
-  const unsigned thread = blockIdx.x * kBlock + threadIdx.x;
+  const unsigned thread = blockIdx.x * kCtaThreads + threadIdx.x;
   const unsigned stripe = thread / threads_across;
   if (stripe >= params.stripes) {
     return;
@@ -60,7 +60,8 @@ cudaError_t launch_unfused_activation_backward(const UnfusedActivationBackwardPa
   const auto across = static_cast<unsigned>(ceil_div<std::int64_t>(columns, kThreadElements));
   return launch_plain(in_chunks ? activation_backward_kernel<Access::kChunks>
                                 : activation_backward_kernel<Access::kElements>,
-                      {ceil_div(across * params.stripes, kBlock), kBlock}, stream, params, across);
+                      {ceil_div(across * params.stripes, kCtaThreads), kCtaThreads}, stream, params,
+                      across);
 }
 
 }  // namespace freenorm::detail

@@ -11,15 +11,15 @@
 namespace freenorm::detail {
 namespace {
 
-constexpr unsigned kBlock = 256;
+constexpr unsigned kCtaThreads = 256;
 constexpr int kThreadElements = 8;
 
 template <Access kAccess>
-__global__ __launch_bounds__(kBlock) void unfused_epilogue_kernel(
-    const __grid_constant__ UnfusedEpilogueParams params, unsigned blocks_across) {
-  const unsigned block = gridDim.x - 1 - blockIdx.x;  // The product's last rows are still in L2.
-  const std::int64_t row = std::int64_t{block / blocks_across} * blockDim.y + threadIdx.y;
-  const int first_column = block % blocks_across * blockDim.x * kThreadElements;
+__global__ __launch_bounds__(kCtaThreads) void unfused_epilogue_kernel(
+    const __grid_constant__ UnfusedEpilogueParams params, unsigned ctas_across) {
+  const unsigned cta = gridDim.x - 1 - blockIdx.x;  // The product's last rows are still in L2.
+  const std::int64_t row = std::int64_t{cta / ctas_across} * blockDim.y + threadIdx.y;
+  const int first_column = cta % ctas_across * blockDim.x * kThreadElements;
   constexpr int kWidth = width_of(kAccess);
   RowSegment<kAccess, kThreadElements> segment(
       row, first_column + threadIdx.x * kWidth, blockDim.x * kWidth,
@@ -51,14 +51,14 @@ cudaError_t launch_unfused_epilogue(const UnfusedEpilogueParams& params, cudaStr
                     params.terms.scale, params.terms.offset, params.factor, params.residual);
   const auto threads =
       static_cast<unsigned>(ceil_div<std::int64_t>(output.columns, kThreadElements));
-  const unsigned across = std::min(std::bit_ceil(threads), kBlock);
-  const unsigned blocks_across = ceil_div(threads, across);
-  const auto blocks_down =
-      static_cast<unsigned>(ceil_div<std::int64_t>(output.rows, kBlock / across));
+  const unsigned across = std::min(std::bit_ceil(threads), kCtaThreads);
+  const unsigned ctas_across = ceil_div(threads, across);
+  const auto ctas_down =
+      static_cast<unsigned>(ceil_div<std::int64_t>(output.rows, kCtaThreads / across));
   return launch_plain(in_chunks ? unfused_epilogue_kernel<Access::kChunks>
                                 : unfused_epilogue_kernel<Access::kElements>,
-                      {blocks_across * blocks_down, {across, kBlock / across}}, stream, params,
-                      blocks_across);
+                      {ctas_across * ctas_down, {across, kCtaThreads / across}}, stream, params,
+                      ctas_across);
 }
 
 }  // namespace freenorm::detail

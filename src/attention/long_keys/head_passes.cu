@@ -84,9 +84,9 @@ template <class... Parameters>
 cudaError_t launch_over(const ConstHeads& shape, void (*kernel)(Parameters...), cudaStream_t stream,
                         const Parameters&... arguments) {
   const dim3 threads(shape.head_size / kChunkElements, kThreads * kChunkElements / shape.head_size);
-  const auto blocks = static_cast<unsigned>(
+  const auto ctas = static_cast<unsigned>(
       ceil_div<std::int64_t>(shape.batch * shape.tokens * shape.heads, threads.y));
-  return blocks > 0 ? launch_plain(kernel, {blocks, threads}, stream, arguments...) : cudaSuccess;
+  return ctas > 0 ? launch_plain(kernel, {ctas, threads}, stream, arguments...) : cudaSuccess;
 }
 
 }  // namespace

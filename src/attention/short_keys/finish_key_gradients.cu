@@ -106,12 +106,12 @@ cudaError_t launch_finish_key_gradients(const AttentionSchedule& schedule,
     constexpr int kEnoughTeams = 128;
     params.schedule.teams = std::min(schedule.sequences.count, kEnoughTeams);
   }
-  const dim3 blocks(params.schedule.teams * view.heads,
-                    ceil_div<std::int64_t>(view.tokens, kSliceKeys),
-                    grad_k.wanted() && grad_v.wanted() ? 2 : 1);
+  const dim3 ctas(params.schedule.teams * view.heads,
+                  ceil_div<std::int64_t>(view.tokens, kSliceKeys),
+                  grad_k.wanted() && grad_v.wanted() ? 2 : 1);
   return launch_plain(view.dtype == DType::kBFloat16 ? finish_key_gradients<BFloat16>
                                                      : finish_key_gradients<Float16>,
-                      {blocks, kSliceKeys * kRowChunks}, stream, params);
+                      {ctas, kSliceKeys * kRowChunks}, stream, params);
 }
 
 }  // namespace freenorm::detail

@@ -18,46 +18,46 @@ enum Operand : std::uint8_t { kQ, kAttended, kGradOutput, kGradQueries };
 // Where an operand lies in a stage. q and the output's gradient have room for fp32.
 constexpr int offset_of(int operand) {
   const int wide_before = (operand > kQ ? 1 : 0) + (operand > kGradOutput ? 1 : 0);
-  return (operand + wide_before) * kSweepScratchBytes / 2;
+  return (operand + wide_before) * kRowLoopScratchBytes / 2;
 }
 
 template <WidePass kPass>
-class WideSweep {
-  using Rows = Sweep<Access::kChunks>;
+class WideRowLoop {
+  using Rows = RowLoop<Access::kChunks>;
   using Segment = Rows::Segment;
   static constexpr int kOperands = static_cast<int>(kPass) + 1;
 
  public:
   static constexpr int kStageBytes = offset_of(kOperands);
 
-  FREENORM_DEVICE WideSweep(const WidePassParams& params, std::byte* shared)
+  FREENORM_DEVICE WideRowLoop(const WidePassParams& params, std::byte* shared)
       : params_(params),
         options_(params.options),
         shared_(shared),
-        sweep_(params.q, params.sequences),
+        row_loop_(params.q, params.sequences),
         count_(static_cast<float>(params.q.columns)) {}
 
   FREENORM_DEVICE void run() {
     for (int stage = 0; stage < kStages; ++stage) {
-      refill_stage(sweep_.first_row() + stage * sweep_.row_step());
+      refill_stage(row_loop_.first_row() + stage * row_loop_.row_increment());
     }
     clear_padding();
-    sweep_.for_each_row([&](int row) {
+    row_loop_.for_each_row([&](int row) {
       cp_async_wait<kStages - 1>();
       result_of(row).write(params_.result);
-      refill_stage(row + kStages * sweep_.row_step());
+      refill_stage(row + kStages * row_loop_.row_increment());
     });
     cp_async_wait<0>();  // Frees the stages, to serve as scratch.
     if constexpr (kPass >= WidePass::kGradAttended) {
-      sweep_.leave_part(params_.gain_sums, gain_sums_, shared_);
-      sweep_.leave_part(params_.bias_sums, bias_sums_, shared_);
+      row_loop_.leave_part(params_.gain_sums, gain_sums_, shared_);
+      row_loop_.leave_part(params_.bias_sums, bias_sums_, shared_);
     }
   }
 
  private:
   FREENORM_DEVICE Segment result_of(int row) {
-    Segment normalized = sweep_.at(row);
-    feed(kQ).read(normalized, Replace{});
+    Segment normalized = row_loop_.at(row);
+    prefetcher(kQ).read(normalized, Replace{});
     const float pre_rstd = options_.has_pre_norm ? normalize(normalized, row, params_.pre_norm) : 1;
     Segment values = normalized;
     apply_gain(values, params_.pre_norm);
@@ -76,10 +76,11 @@ class WideSweep {
       return with_outer_residual(kQ, values);
     }
 
-    Segment gradient = sweep_.at(row);
-    feed(kGradOutput).read(gradient, Replace{});
+    Segment gradient = row_loop_.at(row);
+    prefetcher(kGradOutput).read(gradient, Replace{});
     if (options_.has_post_norm) {
-      take_back<kPass == WidePass::kGradAttended>(gradient, values, post_rstd, params_.post_norm);
+      differentiate_norm<kPass == WidePass::kGradAttended>(gradient, values, post_rstd,
+                                                           params_.post_norm);
     }
     if constexpr (kPass == WidePass::kGradAttended) {
       return gradient;
@@ -88,7 +89,7 @@ class WideSweep {
     add_inner_residual(kGradQueries, gradient);
     if (options_.has_pre_norm) {
       bias_sums_.zip([](float& sum, float g) { sum += g; }, gradient);
-      take_back<true>(gradient, normalized, pre_rstd, params_.pre_norm);
+      differentiate_norm<true>(gradient, normalized, pre_rstd, params_.pre_norm);
     }
     return with_outer_residual(kGradOutput, gradient);
   }
@@ -98,21 +99,21 @@ class WideSweep {
     const auto sums_around = [&](float pivot) {
       Sums own;
       values.for_each([&](float value) { own.add(value - pivot); });
-      return team_.sums(Floats<2>{own.values, own.squares}, Rows::sync_row_group);
+      return row_group_.sums(Floats<2>{own.values, own.squares}, Rows::sync_row_group);
     };
     const float pivot = norm.subtracts_mean ? divide_by_count(sums_around(0)[0], count_) : 0;
     const auto sums = sums_around(pivot);
     const Moments moments =
         moments_around(pivot, count_, norm.subtracts_mean ? sums[0] : 0, sums[1]);
-    const float row_rstd = sweep_.has(row) ? rstd(moments, norm.eps) : 0;
+    const float row_rstd = row_loop_.has(row) ? rstd(moments, norm.eps) : 0;
     values.for_each([&](float& value) { value = (value - moments.mean) * row_rstd; });
     return row_rstd;
   }
 
   // Turns the gradient of a norm's output into that of its input.
   template <bool kSumsGain>
-  FREENORM_DEVICE void take_back(Segment& gradient, const Segment& normalized, float row_rstd,
-                                 const NormParams& norm) {
+  FREENORM_DEVICE void differentiate_norm(Segment& gradient, const Segment& normalized,
+                                          float row_rstd, const NormParams& norm) {
     if constexpr (kSumsGain) {
       gain_sums_.zip([](float& sum, float g, float n) { sum = fmaf(g, n, sum); }, gradient,
                      normalized);
@@ -121,7 +122,7 @@ class WideSweep {
     GradientSums own;
     gradient.zip([&](float g, float n) { own = {own.values + g, fmaf(g, n, own.products)}; },
                  normalized);
-    const auto sums = team_.sums(Floats<2>{own.values, own.products}, Rows::sync_row_group);
+    const auto sums = row_group_.sums(Floats<2>{own.values, own.products}, Rows::sync_row_group);
     const InputGradient apply =
         input_gradient({norm.subtracts_mean ? sums[0] : 0, sums[1]}, count_, row_rstd);
     gradient.zip([&](float& g, float n) { g = apply(g, n); }, normalized);
@@ -134,14 +135,14 @@ class WideSweep {
 
   // `values` come as the residual, and leave as the sum.
   FREENORM_DEVICE void add_inner_residual(Operand term, Segment& values) const {
-    feed(term).read(values, [&](float residual, float value) {
+    prefetcher(term).read(values, [&](float residual, float value) {
       return options_.inner_residual ? value + residual : value;
     });
   }
 
   FREENORM_DEVICE Segment with_outer_residual(Operand residual, Segment values) const {
     if (options_.outer_residual) {
-      feed(residual).read(values, Add{});
+      prefetcher(residual).read(values, Add{});
     }
     return values;
   }
@@ -151,14 +152,14 @@ class WideSweep {
       const int first_token = params_.sequences.offset(0);
       const Rows all(params_.q);
       all.for_each_row([&](int row) {
-        if (row < first_token || !sweep_.has(row)) {
+        if (row < first_token || !row_loop_.has(row)) {
           all.at(row).write(params_.result);
         }
       });
     }
   }
 
-  [[nodiscard]] FREENORM_DEVICE RowFeed<Access::kChunks> feed(Operand operand) const {
+  [[nodiscard]] FREENORM_DEVICE RowPrefetcher<Access::kChunks> prefetcher(Operand operand) const {
     const ConstMatrix& matrix = operand == kQ            ? params_.q
                                 : operand == kAttended   ? params_.attended
                                 : operand == kGradOutput ? params_.grad_output
@@ -170,7 +171,7 @@ class WideSweep {
   FREENORM_DEVICE void refill_stage(int row) {
 #pragma unroll
     for (int operand = 0; operand < kOperands; ++operand) {
-      feed(static_cast<Operand>(operand)).request(sweep_.at(row));
+      prefetcher(static_cast<Operand>(operand)).request(row_loop_.at(row));
     }
     cp_async_commit();
     stage_ = kStages - 1 - stage_;
@@ -179,24 +180,24 @@ class WideSweep {
   const WidePassParams& params_;
   const BlockOptions& options_;
   std::byte* shared_;
-  Rows sweep_;
-  Team team_;
+  Rows row_loop_;
+  RowGroup row_group_;
   float count_;
   int stage_ = 0;
-  Segment gain_sums_ = sweep_.at(0);
-  Segment bias_sums_ = sweep_.at(0);
+  Segment gain_sums_ = row_loop_.at(0);
+  Segment bias_sums_ = row_loop_.at(0);
 };
 
 template <WidePass kPass>
-__global__ __launch_bounds__(kMaxTeam, 1) void wide_pass_kernel(
+__global__ __launch_bounds__(kMaxThreadsPerRow, 1) void wide_pass_kernel(
     const __grid_constant__ WidePassParams params) {
   extern __shared__ __align__(16) std::byte shared_memory[];
-  WideSweep<kPass>(params, shared_memory).run();
+  WideRowLoop<kPass>(params, shared_memory).run();
 }
 
 template <WidePass kPass>
-cudaError_t launch(const WidePassParams& params, const SweepShape& shape, cudaStream_t stream) {
-  const Grid grid = grid_of(shape, kStages * WideSweep<kPass>::kStageBytes);
+cudaError_t launch(const WidePassParams& params, const StreamingGrid& shape, cudaStream_t stream) {
+  const Grid grid = grid_of(shape, kStages * WideRowLoop<kPass>::kStageBytes);
   const cudaError_t error = cudaFuncSetAttribute(
       wide_pass_kernel<kPass>, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes);
   return error != cudaSuccess ? error : launch_plain(wide_pass_kernel<kPass>, grid, stream, params);
@@ -204,8 +205,8 @@ cudaError_t launch(const WidePassParams& params, const SweepShape& shape, cudaSt
 
 }  // namespace
 
-cudaError_t launch_wide_pass(WidePass pass, const WidePassParams& params, const SweepShape& shape,
-                             cudaStream_t stream) {
+cudaError_t launch_wide_pass(WidePass pass, const WidePassParams& params,
+                             const StreamingGrid& shape, cudaStream_t stream) {
   using enum WidePass;
   constexpr std::array kLaunches{launch<kQueries>, launch<kOutput>, launch<kGradAttended>,
                                  launch<kGradQ>};

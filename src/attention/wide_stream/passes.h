@@ -35,7 +35,7 @@ struct WidePassParams {
 };
 
 // The shape has one segment, in chunks. Launches one more kernel for any column sums.
-cudaError_t launch_wide_pass(WidePass pass, const WidePassParams& params, const SweepShape& shape,
-                             cudaStream_t stream);
+cudaError_t launch_wide_pass(WidePass pass, const WidePassParams& params,
+                             const StreamingGrid& shape, cudaStream_t stream);
 
 }  // namespace freenorm::detail

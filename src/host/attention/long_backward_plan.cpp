@@ -59,7 +59,7 @@ class StepPlanner {
   }
 
   NormStep norm_step(const NormalizeBackwardArguments& arguments) {
-    const SweepConfig config = sweep_config(arguments, device_);
+    const StreamingConfig config = streaming_config(arguments, device_);
     const std::size_t bytes = config.plan.workspace_bytes;
     return {arguments, config, {workspace_.take(bytes), bytes}};
   }

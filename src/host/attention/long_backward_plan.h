@@ -25,7 +25,7 @@ struct HeadSum {
 
 struct NormStep {
   NormalizeBackwardArguments arguments;
-  SweepConfig config;
+  StreamingConfig config;
   Workspace workspace;
 };
 

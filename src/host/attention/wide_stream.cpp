@@ -29,13 +29,13 @@ class WideCall {
                 .pre_norm = lower(norms.pre_norm.value_or(Norm{})),
                 .post_norm = lower(norms.post_norm.value_or(Norm{})),
                 .options = options_of(norms)},
-        shape_(SweepShape::of(params_.q.rows, params_.q.columns, true,
-                              current_device_facts().sm_count)),
+        shape_(StreamingGrid::of(params_.q.rows, params_.q.columns, true,
+                                 current_device_facts().sm_count)),
         queries_(temporary()) {
     if (shape_.segments > 1) {
       fail(StatusCode::kUnsupported, "a token has ", params_.q.columns,
            " values; the passes over an", " fp32 stream take at most ",
-           kMaxTeam * SweepShape::thread_columns(true));
+           kMaxThreadsPerRow * StreamingGrid::thread_columns(true));
     }
     inputs_.q = queries_;
   }
@@ -63,7 +63,7 @@ class WideCall {
   AttentionInputs inputs_;  // GDPA's.
   Carver parts_;
   WidePassParams params_;
-  SweepShape shape_;
+  StreamingGrid shape_;
   Heads queries_;
 };
 

@@ -92,7 +92,7 @@ void run_unfused(const LinearNormBackwardArguments& arguments, const Problem& pr
                .grad_input = slab(arguments.grad_input),
                .segment_sums = segment_sums,
                .shared_bytes = device.shared_bytes},
-              SweepShape::of(rows, problem.n, in_chunks, device.sm_count, device.is_hopper()),
+              StreamingGrid::of(rows, problem.n, in_chunks, device.sm_count, device.is_hopper()),
               stream),
           "launching the streaming backward pass");
   }

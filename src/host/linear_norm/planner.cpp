@@ -79,7 +79,7 @@ UnfusedConfig unfused_config(const Problem& problem) {
   }
   const auto columns = round_up<std::int64_t>(problem.n, 8);
   const std::int64_t rows = slab_rows(problem.m, columns * 4);
-  const SweepShape most_segments = SweepShape::of(rows, problem.n, false, 1);
+  const StreamingGrid most_segments = StreamingGrid::of(rows, problem.n, false, 1);
   return {rows, padded(rows * columns * 4), cublas_scratch_bytes(rows * columns),
           problem.is_backward ? segment_sums_bytes(rows, most_segments) : 0};
 }

@@ -30,9 +30,9 @@ Status fold(const FoldArguments& arguments, Stream stream) {
                                    : "the fused kernels need a Hopper GPU") {
       fail(StatusCode::kUnsupported, "there is no use in folding, as ", obstacle);
     }
-    const std::array jobs{FoldJob{arguments.weight, arguments.bias.value_or(ConstVector{}),
-                                  arguments.folded_weight, arguments.terms}};
-    check(launch_fold(jobs, lower(arguments.norm), stream), "launching the fold");
+    const std::array tasks{FoldTask{arguments.weight, arguments.bias.value_or(ConstVector{}),
+                                    arguments.folded_weight, arguments.terms}};
+    check(launch_fold(tasks, lower(arguments.norm), stream), "launching the fold");
   });
 }
 

@@ -148,23 +148,23 @@ class NormLinearCall {
 
   // Replaces the linears by folded ones in the workspace.
   void fold_linears() {
-    std::vector<FoldJob> jobs;
+    std::vector<FoldTask> tasks;
     for (Linear& linear : linears_) {
       const ConstMatrix stored = as_stored(linear.weight);
       const std::int64_t n = linear.weight.rows;
       const Matrix packed{workspace_.take(folded_weight_bytes(n, x_.columns)), dtype(), stored.rows,
                           stored.columns};
-      const FoldJob& job = jobs.emplace_back(
-          FoldJob{linear.weight,
-                  linear.bias.value_or(ConstVector{}),
-                  is_row_major(linear.weight) ? packed : packed.transposed(),
-                  {workspace_.take(folded_terms_bytes(n)), DType::kFloat32, kFoldedTerms, n}});
-      linear.weight = job.folded;
+      const FoldTask& task = tasks.emplace_back(
+          FoldTask{linear.weight,
+                   linear.bias.value_or(ConstVector{}),
+                   is_row_major(linear.weight) ? packed : packed.transposed(),
+                   {workspace_.take(folded_terms_bytes(n)), DType::kFloat32, kFoldedTerms, n}});
+      linear.weight = task.folded;
       if (!problem_.only_scales) {  // Otherwise the terms say no more than the bias does.
-        linear.terms = job.terms;
+        linear.terms = task.terms;
       }
     }
-    check(launch_fold(jobs, norm_, stream_), "launching the fold");
+    check(launch_fold(tasks, norm_, stream_), "launching the fold");
   }
 
   // `x` stands for the rows from `first_row` on.

@@ -12,12 +12,12 @@ namespace freenorm {
 namespace detail {
 namespace {
 
-void launch(const NormalizeBackwardArguments& arguments, const SweepConfig& config,
+void launch(const NormalizeBackwardArguments& arguments, const StreamingConfig& config,
             Carver workspace, Stream stream) {
   launch_norm_backward(arguments, config, {}, workspace, stream);
 }
 
-void launch(const FoldBackwardArguments& arguments, const SweepConfig& config, Carver workspace,
+void launch(const FoldBackwardArguments& arguments, const StreamingConfig& config, Carver workspace,
             Stream stream) {
   check(launch_fold_backward({.norm = lower(arguments.norm),
                               .weight = arguments.weight,
@@ -33,18 +33,18 @@ void launch(const FoldBackwardArguments& arguments, const SweepConfig& config, C
 }
 
 template <class Arguments>
-Status plan_sweep(const Arguments& arguments, Plan& plan) {
+Status plan_streaming(const Arguments& arguments, Plan& plan) {
   return status_of([&] {
     validate(arguments, Purpose::kPlan);
-    plan = sweep_config(arguments, current_device_facts()).plan;
+    plan = streaming_config(arguments, current_device_facts()).plan;
   });
 }
 
 template <class Arguments>
-Status run_sweep(const Arguments& arguments, Workspace workspace, Stream stream) {
+Status run_streaming(const Arguments& arguments, Workspace workspace, Stream stream) {
   return status_of([&] {
     validate(arguments, Purpose::kRun);
-    const SweepConfig config = sweep_config(arguments, current_device_facts());
+    const StreamingConfig config = streaming_config(arguments, current_device_facts());
     validate(workspace, config.plan.workspace_bytes);
     launch(arguments, config, Carver(workspace), stream);
   });
@@ -52,8 +52,9 @@ Status run_sweep(const Arguments& arguments, Workspace workspace, Stream stream)
 
 }  // namespace
 
-void launch_norm_backward(const NormalizeBackwardArguments& arguments, const SweepConfig& config,
-                          const Sequences& sequences, Carver workspace, Stream stream) {
+void launch_norm_backward(const NormalizeBackwardArguments& arguments,
+                          const StreamingConfig& config, const Sequences& sequences,
+                          Carver workspace, Stream stream) {
   auto* segment_sums = workspace.take<SegmentSums>(config.segment_sums_bytes);
   check(launch_streaming_backward(
             {.grad_output = arguments.grad_output,
@@ -81,20 +82,20 @@ void launch_norm_backward(const NormalizeBackwardArguments& arguments, const Swe
 }  // namespace detail
 
 Status plan_normalize_backward(const NormalizeBackwardArguments& arguments, Plan& plan) {
-  return detail::plan_sweep(arguments, plan);
+  return detail::plan_streaming(arguments, plan);
 }
 
 Status normalize_backward(const NormalizeBackwardArguments& arguments, Workspace workspace,
                           Stream stream) {
-  return detail::run_sweep(arguments, workspace, stream);
+  return detail::run_streaming(arguments, workspace, stream);
 }
 
 Status plan_fold_backward(const FoldBackwardArguments& arguments, Plan& plan) {
-  return detail::plan_sweep(arguments, plan);
+  return detail::plan_streaming(arguments, plan);
 }
 
 Status fold_backward(const FoldBackwardArguments& arguments, Workspace workspace, Stream stream) {
-  return detail::run_sweep(arguments, workspace, stream);
+  return detail::run_streaming(arguments, workspace, stream);
 }
 
 }  // namespace freenorm

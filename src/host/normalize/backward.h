@@ -8,7 +8,8 @@
 namespace freenorm::detail {
 
 // The arguments are valid. With packed `sequences`, it skips the rows that lie outside them all.
-void launch_norm_backward(const NormalizeBackwardArguments& arguments, const SweepConfig& config,
-                          const Sequences& sequences, Carver workspace, Stream stream);
+void launch_norm_backward(const NormalizeBackwardArguments& arguments,
+                          const StreamingConfig& config, const Sequences& sequences,
+                          Carver workspace, Stream stream);
 
 }  // namespace freenorm::detail

@@ -8,7 +8,8 @@
 namespace freenorm::detail {
 namespace {
 
-SweepConfig sized(Operation operation, const SweepShape& shape, std::size_t row_bytes, int sums) {
+StreamingConfig sized(Operation operation, const StreamingGrid& shape, std::size_t row_bytes,
+                      int sums) {
   const std::size_t parts_bytes = padded(shape.parts_bytes());
   return {shape,
           row_bytes,
@@ -20,31 +21,33 @@ SweepConfig sized(Operation operation, const SweepShape& shape, std::size_t row_
 
 }  // namespace
 
-std::size_t segment_sums_bytes(std::int64_t rows, const SweepShape& shape) {
+std::size_t segment_sums_bytes(std::int64_t rows, const StreamingGrid& shape) {
   return shape.takes_two_passes()
              ? padded(rows * shape.segments * std::int64_t{sizeof(SegmentSums)})
              : 0;
 }
 
-SweepConfig sweep_config(const NormalizeBackwardArguments& arguments, const DeviceFacts& device) {
+StreamingConfig streaming_config(const NormalizeBackwardArguments& arguments,
+                                 const DeviceFacts& device) {
   const ConstMatrix& x = arguments.x;
   const bool in_chunks =
       allows_chunks(x.columns, x, arguments.grad_output, arguments.grad_sum, arguments.grad_input,
                     arguments.grad_input_copy, arguments.norm.weight);
-  const SweepShape shape =
-      SweepShape::of(x.rows, x.columns, in_chunks, device.sm_count, device.is_hopper());
+  const StreamingGrid shape =
+      StreamingGrid::of(x.rows, x.columns, in_chunks, device.sm_count, device.is_hopper());
   return sized(
       Operation::kNormalizeBackward, shape, segment_sums_bytes(x.rows, shape),
       count_present(arguments.grad_norm_weight, arguments.grad_norm_bias, arguments.grad_bias));
 }
 
-SweepConfig sweep_config(const FoldBackwardArguments& arguments, const DeviceFacts& device) {
+StreamingConfig streaming_config(const FoldBackwardArguments& arguments,
+                                 const DeviceFacts& device) {
   const ConstMatrix& weight = arguments.weight;
   const bool in_chunks =
       allows_chunks(weight.columns, weight, arguments.grad_folded, arguments.grad_weight,
                     arguments.norm.weight, arguments.norm.bias);
   return sized(Operation::kFoldBackward,
-               SweepShape::of(weight.rows, weight.columns, in_chunks, device.sm_count), 0,
+               StreamingGrid::of(weight.rows, weight.columns, in_chunks, device.sm_count), 0,
                count_present(arguments.grad_norm_weight, arguments.grad_norm_bias));
 }
 

@@ -8,16 +8,17 @@
 namespace freenorm::detail {
 
 // The workspace holds any sums of the rows' segments, then the parts of each set of column sums.
-struct SweepConfig {
-  SweepShape shape = {};
+struct StreamingConfig {
+  StreamingGrid shape = {};
   std::size_t segment_sums_bytes = 0;
   std::size_t parts_bytes = 0;  // Of one set.
   Plan plan = {};
 };
 
-std::size_t segment_sums_bytes(std::int64_t rows, const SweepShape& shape);
+std::size_t segment_sums_bytes(std::int64_t rows, const StreamingGrid& shape);
 
-SweepConfig sweep_config(const NormalizeBackwardArguments& arguments, const DeviceFacts& device);
-SweepConfig sweep_config(const FoldBackwardArguments& arguments, const DeviceFacts& device);
+StreamingConfig streaming_config(const NormalizeBackwardArguments& arguments,
+                                 const DeviceFacts& device);
+StreamingConfig streaming_config(const FoldBackwardArguments& arguments, const DeviceFacts& device);
 
 }  // namespace freenorm::detail

@@ -146,8 +146,8 @@ class NormalizeBackwardOnGpu : public OnGpu {
 
 TEST_F(NormalizeBackwardOnGpu, RowsShareAWarp) { check({301, 24}); }
 TEST_F(NormalizeBackwardOnGpu, WarpsShareARow) { check({37, 1000}); }
-TEST_F(NormalizeBackwardOnGpu, BlocksShareARow) { check({5, 17000}); }
-TEST_F(NormalizeBackwardOnGpu, EachBlockTakesSeveralRowsInTurn) { check({401, 4104}); }
+TEST_F(NormalizeBackwardOnGpu, CtasShareARow) { check({5, 17000}); }
+TEST_F(NormalizeBackwardOnGpu, EachCtaTakesSeveralRowsInTurn) { check({401, 4104}); }
 
 TEST_F(NormalizeBackwardOnGpu, RowsMayHaveAnyWidthAndPadding) {
   check({301, 5});

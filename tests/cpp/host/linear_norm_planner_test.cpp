@@ -198,7 +198,7 @@ TEST(BackwardPlanner, TheUnfusedWorkspaceHoldsASlabsSegmentSumsHoweverItIsAligne
   for (const Problem& problem : random_problems()) {
     const UnfusedConfig config = unfused_config(backward(problem));
     for (const bool in_chunks : {false, true}) {
-      const int segments = SweepShape::of(config.slab_rows, problem.n, in_chunks, 132).segments;
+      const int segments = StreamingGrid::of(config.slab_rows, problem.n, in_chunks, 132).segments;
       ASSERT_GE(config.segment_sums_bytes,
                 segments > 1 ? config.slab_rows * segments * sizeof(SegmentSums) : 0);
     }

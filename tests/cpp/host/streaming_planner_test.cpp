@@ -26,7 +26,7 @@ void for_each_matrix(Check check) {
   }
 }
 
-void expect_aligned_parts(const SweepConfig& config, std::size_t column_sums) {
+void expect_aligned_parts(const StreamingConfig& config, std::size_t column_sums) {
   EXPECT_GE(config.parts_bytes, config.shape.parts_bytes());
   EXPECT_EQ(config.parts_bytes % Workspace::kAlignment, 0);
   EXPECT_EQ(config.segment_sums_bytes % Workspace::kAlignment, 0);
@@ -34,22 +34,22 @@ void expect_aligned_parts(const SweepConfig& config, std::size_t column_sums) {
             config.segment_sums_bytes + column_sums * config.parts_bytes);
 }
 
-TEST(SweepPlanner, ANormHasPartsForEachColumnSumThatIsWanted) {
+TEST(StreamingPlanner, ANormHasPartsForEachColumnSumThatIsWanted) {
   for_each_matrix([](std::int64_t m, std::int64_t n) {
     Normalize arguments = normalize_backward_arguments(m, n);
     std::size_t wanted = 3;
-    expect_aligned_parts(sweep_config(arguments, kH200), wanted);
+    expect_aligned_parts(streaming_config(arguments, kH200), wanted);
     for (auto* sum :
          {&arguments.grad_norm_weight, &arguments.grad_bias, &arguments.grad_norm_bias}) {
       sum->reset();
-      expect_aligned_parts(sweep_config(arguments, kA100), --wanted);
+      expect_aligned_parts(streaming_config(arguments, kA100), --wanted);
     }
   });
 }
 
-TEST(SweepPlanner, OnlyRowsThatTakeTwoPassesHaveRoomForTheirSums) {
+TEST(StreamingPlanner, OnlyRowsThatTakeTwoPassesHaveRoomForTheirSums) {
   for_each_matrix([](std::int64_t m, std::int64_t n) {
-    const SweepConfig config = sweep_config(normalize_backward_arguments(m, n), kH200);
+    const StreamingConfig config = streaming_config(normalize_backward_arguments(m, n), kH200);
     const int segments = config.shape.segments;
     const std::size_t contents =
         config.shape.takes_two_passes() ? m * segments * sizeof(SegmentSums) : 0;
@@ -58,45 +58,47 @@ TEST(SweepPlanner, OnlyRowsThatTakeTwoPassesHaveRoomForTheirSums) {
   });
 }
 
-TEST(SweepPlanner, AFoldHasPartsButNoRowSums) {
+TEST(StreamingPlanner, AFoldHasPartsButNoRowSums) {
   for_each_matrix([](std::int64_t k, std::int64_t n) {
     Fold arguments = fold_backward_arguments(k, n);
-    expect_aligned_parts(sweep_config(arguments, kH200), 2);
+    expect_aligned_parts(streaming_config(arguments, kH200), 2);
     arguments.grad_norm_weight.reset();
-    expect_aligned_parts(sweep_config(arguments, kH200), 1);
+    expect_aligned_parts(streaming_config(arguments, kH200), 1);
     arguments.grad_norm_bias.reset();
-    EXPECT_EQ(sweep_config(arguments, kH200).plan.workspace_bytes, 0);
+    EXPECT_EQ(streaming_config(arguments, kH200).plan.workspace_bytes, 0);
   });
 }
 
-TEST(SweepPlanner, PartsDoNotGrowWithTheRowsOnceTheDeviceIsFull) {
+TEST(StreamingPlanner, PartsDoNotGrowWithTheRowsOnceTheDeviceIsFull) {
   const auto bytes = [](std::int64_t m) {
-    return sweep_config(normalize_backward_arguments(m, 1024), kH200).plan.workspace_bytes;
+    return streaming_config(normalize_backward_arguments(m, 1024), kH200).plan.workspace_bytes;
   };
   EXPECT_EQ(bytes(4096), 3 * kH200.sm_count * 1024 * 4);
   EXPECT_EQ(bytes(kMaxExtent), bytes(4096));
 }
 
-TEST(SweepPlanner, EmptyMatricesNeedNoWorkspace) {
+TEST(StreamingPlanner, EmptyMatricesNeedNoWorkspace) {
   for (const auto& [rows, columns] : {std::pair{0, 24}, {0, 20000}, {5, 0}}) {
-    EXPECT_EQ(sweep_config(normalize_backward_arguments(rows, columns), kH200).plan.workspace_bytes,
+    EXPECT_EQ(
+        streaming_config(normalize_backward_arguments(rows, columns), kH200).plan.workspace_bytes,
+        0);
+    EXPECT_EQ(streaming_config(fold_backward_arguments(rows, columns), kH200).plan.workspace_bytes,
               0);
-    EXPECT_EQ(sweep_config(fold_backward_arguments(rows, columns), kH200).plan.workspace_bytes, 0);
   }
 }
 
 template <class Arguments>
 void expect_chunks_until(const Arguments& aligned,
                          const std::vector<std::function<void(Arguments&)>>& changes) {
-  EXPECT_TRUE(sweep_config(aligned, kH200).shape.in_chunks);
+  EXPECT_TRUE(streaming_config(aligned, kH200).shape.in_chunks);
   for (std::size_t i = 0; i < changes.size(); ++i) {
     Arguments arguments = aligned;
     changes[i](arguments);
-    EXPECT_FALSE(sweep_config(arguments, kH200).shape.in_chunks) << "change " << i;
+    EXPECT_FALSE(streaming_config(arguments, kH200).shape.in_chunks) << "change " << i;
   }
 }
 
-TEST(SweepPlanner, ANormMovesChunksOnlyIfEveryOperandIsAligned) {
+TEST(StreamingPlanner, ANormMovesChunksOnlyIfEveryOperandIsAligned) {
   expect_chunks_until(normalize_backward_arguments(5, 24),
                       {
                           [](Normalize& a) { a = normalize_backward_arguments(1, 20); },
@@ -109,7 +111,7 @@ TEST(SweepPlanner, ANormMovesChunksOnlyIfEveryOperandIsAligned) {
                       });
 }
 
-TEST(SweepPlanner, AFoldMovesChunksOnlyIfEveryOperandIsAligned) {
+TEST(StreamingPlanner, AFoldMovesChunksOnlyIfEveryOperandIsAligned) {
   expect_chunks_until(fold_backward_arguments(5, 24),
                       {
                           [](Fold& a) { a = fold_backward_arguments(1, 20); },
@@ -121,11 +123,11 @@ TEST(SweepPlanner, AFoldMovesChunksOnlyIfEveryOperandIsAligned) {
                       });
 }
 
-TEST(SweepPlanner, NamesItsKernel) {
-  const Plan norm = sweep_config(normalize_backward_arguments(5, 24), kH200).plan;
+TEST(StreamingPlanner, NamesItsKernel) {
+  const Plan norm = streaming_config(normalize_backward_arguments(5, 24), kH200).plan;
   EXPECT_FALSE(norm.fused());
   EXPECT_EQ(norm.kernel(), "the streaming backward pass");
-  EXPECT_EQ(sweep_config(fold_backward_arguments(5, 24), kH200).plan.kernel(),
+  EXPECT_EQ(streaming_config(fold_backward_arguments(5, 24), kH200).plan.kernel(),
             "the fold's backward pass");
 }
 

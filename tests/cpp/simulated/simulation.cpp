@@ -47,16 +47,16 @@ FunctionAttributes& attributes_of(const void* function) {
 void check_attribute(const cudaLaunchAttribute& attribute, const cudaLaunchConfig_t& config,
                      const void* function) {
   const DeviceFacts& facts = gpu().facts();
-  const auto blocks = static_cast<int>(config.gridDim.x);
+  const auto ctas = static_cast<int>(config.gridDim.x);
   if (attribute.id == cudaLaunchAttributeCooperative) {
     EXPECT_TRUE(facts.launches_cooperatively);
-    EXPECT_LE(blocks, facts.sm_count);
+    EXPECT_LE(ctas, facts.sm_count);
     return;
   }
   EXPECT_GE(facts.major, 9) << "for a cluster, or a dependent launch";
   if (attribute.id == cudaLaunchAttributeClusterDimension) {
     const auto size = static_cast<int>(attribute.val.clusterDim.x);
-    EXPECT_EQ(blocks % size, 0);
+    EXPECT_EQ(ctas % size, 0);
     EXPECT_LE(size, attributes_of(function).allows_large_clusters ? kMaxClusterSize
                                                                   : kPortableClusterSize);
   }
