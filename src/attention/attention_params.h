@@ -18,7 +18,7 @@ struct TokenStatistics {
 };
 
 // Each tile tests them, and one word stays in a register.
-struct BlockOptions {
+struct NormOptions {
   std::uint32_t has_pre_norm : 1;
   std::uint32_t subtracts_mean : 1;
   std::uint32_t has_pre_affine : 1;
@@ -40,7 +40,7 @@ struct AttentionParams {
   float columns;  // Of all heads.
   float scale;
   Activation activation;
-  BlockOptions options;
+  NormOptions options;
 };
 
 struct AttentionForwardParams {

@@ -12,27 +12,27 @@ using Square = Accumulator<kBoxEdge>;
 
 // The members that start a product are for a whole warpgroup.
 template <class Element, int kSize>
-struct KeyBlock : HeadShape<kSize> {
+struct KvBlock : HeadShape<kSize> {
   using HeadShape<kSize>::kBoxes;
 
   // Forward: `scores = n @ K.T`, with K loaded K-major.
-  static FREENORM_DEVICE void start_scores(Accumulator<kBlockKeys>& scores,
+  static FREENORM_DEVICE void start_scores(Accumulator<kKvBlockKeys>& scores,
                                            const PackedFragment<kSize>& n, const std::byte* k) {
     start_from_registers<Major::K>(scores, n, k, false);
   }
 
-  // Forward: `rows (+)= weights @ V`, with V loaded MN-major.
+  // Forward: `rows (+)= probs @ V`, with V loaded MN-major.
   static FREENORM_DEVICE void start_values(Accumulator<kSize>& rows,
-                                           const PackedFragment<kBlockKeys>& weights,
+                                           const PackedFragment<kKvBlockKeys>& probs,
                                            const std::byte* v, bool accumulate) {
-    start_from_registers<Major::MN>(rows, weights, v, accumulate);
+    start_from_registers<Major::MN>(rows, probs, v, accumulate);
   }
 
-  // The backward passes load both K-major. This is `product = block @ tile.T`, for the keys of one
-  // warpgroup.
-  static FREENORM_DEVICE void start_with_tile(Square& product, const std::byte* block, int group,
-                                              const std::byte* tile) {
-    const BoxDescriptor a(block + group * kBoxBytes);
+  // The backward passes load both K-major. This is `product = kv_block @ tile.T`, for the keys of
+  // one warpgroup.
+  static FREENORM_DEVICE void start_with_tile(Square& product, const std::byte* kv_block,
+                                              int warpgroup, const std::byte* tile) {
+    const BoxDescriptor a(kv_block + warpgroup * kBoxBytes);
     const BoxDescriptor b(tile);
     wgmma_async_boxes<Element, kBoxes, Major::K>(
         product, [&](int box) { return a + box * kKeyBoxes * kBoxBytes; },
@@ -61,8 +61,8 @@ struct KeyBlock : HeadShape<kSize> {
   template <Major kMajor, int kColumns, int kK>
   static FREENORM_DEVICE void start_from_registers(Accumulator<kColumns>& product,
                                                    const PackedFragment<kK>& a,
-                                                   const std::byte* block, bool accumulate) {
-    const BoxDescriptor b(block);
+                                                   const std::byte* kv_block, bool accumulate) {
+    const BoxDescriptor b(kv_block);
     wgmma_async_boxes<Element, kK / kBoxEdge, kMajor>(
         product, [&](int box) { return a.template part<kBoxEdge>(box); },
         [&](int box) { return b + box * kColumns * kLineBytes; }, accumulate);
@@ -86,10 +86,11 @@ FREENORM_DEVICE void for_each_key_box(HeadCoord first, Function function) {
 
 // These two are for one lane.
 template <int kSize, Major kMajor>
-FREENORM_DEVICE void load_key_block(const CUtensorMap& map, HeadCoord first, std::byte* block,
-                                    Barrier& landed) {
-  for_each_key_box<kSize, kMajor>(
-      first, [&](HeadCoord coord, int place) { tma_load_head(map, coord, block + place, landed); });
+FREENORM_DEVICE void load_kv_block(const CUtensorMap& map, HeadCoord first, std::byte* kv_block,
+                                   Barrier& landed) {
+  for_each_key_box<kSize, kMajor>(first, [&](HeadCoord coord, int place) {
+    tma_load_head(map, coord, kv_block + place, landed);
+  });
 }
 
 template <int kSize>

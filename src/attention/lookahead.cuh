@@ -14,7 +14,7 @@
 namespace freenorm::detail {
 
 template <class Queries>
-using ForwardExchange = RowExchange<Queries::kGroups * kTileRows, Queries::kSize,
+using ForwardExchange = RowExchange<Queries::kWarpGroups * kTileRows, Queries::kSize,
                                     Queries::kPeersAtOnce, kForwardMessages>;
 
 // What the four lanes of a quad find, in their order.
@@ -28,7 +28,7 @@ using WarpScalings = QuadScalings[kWarpSize / kQuadSize];
 // A warp's rows of a tile.
 template <class Queries>
 struct QueryTile {
-  typename Queries::Ticket ticket;
+  typename Queries::TileInfo info;
   PackedFragment<Queries::kSize> q;
   PerRow<RowScaling> scalings;
 };
@@ -88,14 +88,14 @@ class Lookahead {
   }
 
   [[nodiscard]] FREENORM_DEVICE QueryTile<Queries> read() const {
-    return {queries_.tickets[queries_.stages.stage_of(count_)], rows().template read_all<kSize>(),
-            latest_scalings()};
+    return {queries_.tile_infos[queries_.stages.stage_of(count_)],
+            rows().template read_all<kSize>(), latest_scalings()};
   }
 
   // The reads must have finished.
   FREENORM_DEVICE void advance() {
     queries_.stages.consumer_release(count_);
-    count_ += Queries::kGroups;
+    count_ += Queries::kWarpGroups;
   }
 
   // The pre-norm's, from the last exchange.
@@ -132,7 +132,7 @@ class Lookahead {
   Queries& queries_;
   WarpScalings& scalings_;
   ForwardExchange<Queries> exchange_;
-  BlockOptions options_;
+  NormOptions options_;
   int first_row_;
   std::uint32_t count_;
 };

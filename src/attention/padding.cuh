@@ -11,7 +11,7 @@ namespace freenorm::detail {
 // What falls to one thread of the padding: some of the heads, and a part of each.
 struct PaddingShare {
   int first_head;
-  int head_step;
+  int head_increment;
   int thread;
   int threads;  // That have the same heads: whole warps.
 };
@@ -26,12 +26,12 @@ FREENORM_DEVICE void zero_padding(const Heads& result, const Sequences& sequence
          row += share.threads / kRowChunks) {
       auto* first = static_cast<std::uint16_t*>(result.data) + row * result.token_stride;
 #pragma unroll 1
-      for (int head = share.first_head; head < result.heads; head += share.head_step) {
+      for (int head = share.first_head; head < result.heads; head += share.head_increment) {
         reinterpret_cast<uint4*>(first + head * result.head_stride)[share.thread % kRowChunks] = {};
       }
     }
   };
-  if (sequences.is_packed() && result.data != nullptr) {
+  if (sequences.is_varlen() && result.data != nullptr) {
     zero(0, sequences.offset(0));
     zero(sequences.offset(sequences.count), sequences.rows);
   }

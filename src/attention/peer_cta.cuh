@@ -10,31 +10,31 @@
 namespace freenorm::detail {
 
 // The CTAs of a team work on the same tiles, one head each. All threads join and leave.
-template <class Exchange, int kSize, int kComputingWarps>
-struct TeamCta {
+template <class Exchange, int kSize, int kConsumerWarps>
+struct PeerCta {
   const AttentionParams& params;
   int warp;
-  Peers team;
+  PeerGroup peers;
   Exchange exchange;
 
-  FREENORM_DEVICE TeamCta(const AttentionParams& all, int team_size,
+  FREENORM_DEVICE PeerCta(const AttentionParams& all, int peer_count,
                           typename Exchange::Mailbox& mailbox)
       : params(all),
         warp(uniform_warp_index()),
-        team{team_size, static_cast<int>(blockIdx.x % team_size),
-             static_cast<int>(blockIdx.x / team_size)},
-        exchange(all.exchange, team, mailbox, warp) {
+        peers{peer_count, static_cast<int>(blockIdx.x % peer_count),
+              static_cast<int>(blockIdx.x / peer_count)},
+        exchange(all.exchange, peers, mailbox, warp) {
     __builtin_assume(warp >= 0);
   }
 
-  [[nodiscard]] FREENORM_DEVICE int head() const { return team.rank; }
+  [[nodiscard]] FREENORM_DEVICE int head() const { return peers.rank; }
 
   // One thread calls `initialize_barriers`. Then one warp calls `prepare`, which may read the
   // inputs.
   template <class Initialize, class Prepare>
   FREENORM_DEVICE void join(HeadNormStorage<kSize>& norms, Initialize initialize_barriers,
                             Prepare prepare) const {
-    const bool exchanges = warp < kComputingWarps;
+    const bool exchanges = warp < kConsumerWarps;
     if (exchanges) {
       exchange.clear(Transport::kCluster);
     }
@@ -49,7 +49,7 @@ struct TeamCta {
       exchange.clear(Transport::kGlobal);
     }
     norms.load(params, head(), warp);
-    if (warp == kComputingWarps - 1) {
+    if (warp == kConsumerWarps - 1) {
       prepare();
     }
     // All threads of the team meet. Guards its barriers, mailboxes and all that was prepared.
@@ -60,11 +60,12 @@ struct TeamCta {
     }
   }
 
-  // For `threads` of each CTA of all `teams`.
-  FREENORM_DEVICE void zero_padding(const Heads& result, const Sequences& sequences, int teams,
-                                    int thread, int threads) const {
+  // For `threads` of each CTA of all `peer_groups`.
+  FREENORM_DEVICE void zero_padding(const Heads& result, const Sequences& sequences,
+                                    int peer_groups, int thread, int threads) const {
     detail::zero_padding<kSize>(
-        result, sequences, {head(), team.count, team.team * threads + thread, teams * threads});
+        result, sequences,
+        {head(), peers.count, peers.index * threads + thread, peer_groups * threads});
   }
 
   // No CTA may exit while another can still read its mailbox.

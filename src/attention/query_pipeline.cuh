@@ -8,34 +8,34 @@
 namespace freenorm::detail {
 
 // The tiles lie apart from this, since they need more alignment.
-template <int kSize_, int kGroups_, int kStages, class Ticket_>
+template <int kSize_, int kWarpGroups_, int kStages, class TileInfo_>
 struct QueryPipeline {
   static constexpr int kSize = kSize_;
-  static constexpr int kGroups = kGroups_;
+  static constexpr int kWarpGroups = kWarpGroups_;
   // Whose statistics a lane awaits together. With three warpgroups, registers are short.
-  static constexpr int kPeersAtOnce = kGroups > 2 ? 4 : 8;
-  using Ticket = Ticket_;
+  static constexpr int kPeersAtOnce = kWarpGroups > 2 ? 4 : 8;
+  using TileInfo = TileInfo_;
   using Tiles = std::byte[kStages][HeadShape<kSize>::kTileBytes];
 
-  Ticket tickets[kStages];  // Each is guarded as its stage is.
-  RoundRobinPipeline<kStages, kGroups> stages;
+  TileInfo tile_infos[kStages];  // Each is guarded as its stage is.
+  RoundRobinPipeline<kStages, kWarpGroups> stages;
 
   FREENORM_DEVICE void initialize() { stages.initialize(kWarpsPerGroup); }
 
   // These two are for a whole warp, the producer.
   FREENORM_DEVICE void load(std::uint32_t count, const CUtensorMap& q, HeadCoord coord,
-                            Tiles& tiles, const Ticket& ticket) {
+                            Tiles& tiles, const TileInfo& info) {
     stages.produce(count, HeadShape<kSize>::kTileBytes, [&](Barrier& full) {
       load_tile<kSize>(q, coord, tiles[stages.stage_of(count)], full);
-      tickets[stages.stage_of(count)] = ticket;
+      tile_infos[stages.stage_of(count)] = info;
     });
   }
 
   // Gives each warpgroup a blank ticket.
   FREENORM_DEVICE void close(std::uint32_t count) {
 #pragma unroll 1
-    for (int group = 0; group < kGroups; ++group, ++count) {
-      stages.produce(count, 0, [&](Barrier&) { tickets[stages.stage_of(count)] = {}; });
+    for (int warpgroup = 0; warpgroup < kWarpGroups; ++warpgroup, ++count) {
+      stages.produce(count, 0, [&](Barrier&) { tile_infos[stages.stage_of(count)] = {}; });
     }
   }
 };

@@ -24,7 +24,7 @@ class RowWriter {
         chunk_(fresh_lane_index() % kLineChunks),
         row_(coord.row + first_row_),
         end_(end),
-        step_(kRowsAtOnce * result.token_stride * sizeof(Element)) {
+        pass_bytes_(kRowsAtOnce * result.token_stride * sizeof(Element)) {
     Element* row = static_cast<Element*>(result.data) + coord.entry * result.batch_stride +
                    coord.head * result.head_stride + row_ * result.token_stride + coord.column;
     first_ = __cvta_generic_to_global(row) + chunk_ * sizeof(uint4);
@@ -46,21 +46,21 @@ class RowWriter {
  private:
   static constexpr int kLineChunks = kLineBytes / sizeof(uint4);
   static constexpr int kRowsAtOnce = kWarpSize / kLineChunks;
-  static constexpr int kSteps = kWarpRows / kRowsAtOnce;
+  static constexpr int kPasses = kWarpRows / kRowsAtOnce;
 
   FREENORM_DEVICE void store(const PackedPanel& values, int box) const {
     panel_.write_all(values);
     __syncwarp();
-    uint4 chunks[kSteps];
+    uint4 chunks[kPasses];
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      chunks[step] = panel_.chunk(step / 2, first_row_ + step % 2 * kRowsAtOnce, chunk_);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      chunks[pass] = panel_.chunk(pass / 2, first_row_ + pass % 2 * kRowsAtOnce, chunk_);
     }
     __syncwarp();
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      store_if(is_below(row_ + step * kRowsAtOnce, end_), first_ + step * step_ + box * kLineBytes,
-               chunks[step]);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      store_if(is_below(row_ + pass * kRowsAtOnce, end_),
+               first_ + pass * pass_bytes_ + box * kLineBytes, chunks[pass]);
     }
   }
 
@@ -78,7 +78,7 @@ class RowWriter {
   int row_;
   int end_;
   std::uint64_t first_;
-  std::uint64_t step_;
+  std::uint64_t pass_bytes_;
 };
 
 }  // namespace freenorm::detail

@@ -111,7 +111,7 @@ class TileNorms {
   const AttentionParams& params_;
   const AttentionForwardParams& results_;
   const HeadNormStorage<kSize>& parameters_;
-  BlockOptions options_;
+  NormOptions options_;
   Panel<Element> panel_;
 };
 

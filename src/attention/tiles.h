@@ -6,14 +6,14 @@
 namespace freenorm::detail {
 
 inline constexpr int kTileRows = kWarpGroupRows;
-inline constexpr int kBlockKeys = 128;
-inline constexpr int kKeyBoxes = kBlockKeys / kBoxEdge;
+inline constexpr int kKvBlockKeys = 128;
+inline constexpr int kKeyBoxes = kKvBlockKeys / kBoxEdge;
 
 template <int kSize>
 struct HeadShape {
   static constexpr int kBoxes = kSize / kBoxEdge;  // Across a row.
   static constexpr int kTileBytes = kBoxes * kBoxBytes;
-  static constexpr int kBlockBytes = kKeyBoxes * kTileBytes;  // Of K or of V.
+  static constexpr int kKvBlockBytes = kKeyBoxes * kTileBytes;  // Of K or of V.
 };
 
 // In one round of the exchange, a forward kernel sends a message for each of a row's two norms.

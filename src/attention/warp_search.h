@@ -49,11 +49,12 @@ template <class Predicate>
 FREENORM_HOST_DEVICE int last_where(int count, Predicate predicate) {
   int first = 0;
   for (int left = count; left > 1;) {
-    const int step = ceil_div(left, kWarpSize);
-    const int passed = count_lanes(
-        [&](int lane) { return lane > 0 && lane * step < left && predicate(first + lane * step); });
-    first += passed * step;
-    left = left - passed * step < step ? left - passed * step : step;
+    const int stride = ceil_div(left, kWarpSize);
+    const int passed = count_lanes([&](int lane) {
+      return lane > 0 && lane * stride < left && predicate(first + lane * stride);
+    });
+    first += passed * stride;
+    left = left - passed * stride < stride ? left - passed * stride : stride;
   }
   return first;
 }

@@ -9,26 +9,26 @@ namespace freenorm::detail {
 
 struct Sequences {
   const void* offsets;  // `count + 1` of them, or null if each sequence has all of `rows`.
-  bool has_wide_offsets;
+  bool has_int64_offsets;
   int count;
   int rows;  // In one entry of the batch, which has at most kMaxExtent in all. If packed, it has
              // one.
 
-  [[nodiscard]] FREENORM_HOST_DEVICE bool is_packed() const { return offsets != nullptr; }
+  [[nodiscard]] FREENORM_HOST_DEVICE bool is_varlen() const { return offsets != nullptr; }
 
   // The tokens before a sequence. Whatever the offsets hold, this stays within the tensor.
   [[nodiscard]] FREENORM_HOST_DEVICE int offset(int sequence) const {
-    if (!is_packed()) {
+    if (!is_varlen()) {
       return sequence * rows;
     }
-    const std::int64_t stored = has_wide_offsets
+    const std::int64_t stored = has_int64_offsets
                                     ? static_cast<const std::int64_t*>(offsets)[sequence]
                                     : static_cast<const std::int32_t*>(offsets)[sequence];
     return static_cast<int>(stored < 0 ? 0 : stored > rows ? rows : stored);
   }
 
   [[nodiscard]] FREENORM_HOST_DEVICE int batch_entry(int sequence) const {
-    return is_packed() ? 0 : sequence;
+    return is_varlen() ? 0 : sequence;
   }
 
   [[nodiscard]] FREENORM_HOST_DEVICE int token(int sequence, int row) const {

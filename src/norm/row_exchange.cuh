@@ -12,10 +12,10 @@
 
 namespace freenorm::detail {
 
-struct Peers {
+struct PeerGroup {
   int count;
-  int rank;  // This CTA's place among them; in a cluster, its rank there.
-  int team;  // Which of the grid's sets of peers they are.
+  int rank;   // This CTA's place among them; in a cluster, its rank there.
+  int index;  // Which of the grid's sets of peers they are.
 };
 
 // What travels of each kind of statistics. A peer's number of columns is known already.
@@ -47,11 +47,12 @@ class RowExchange {
  public:
   using Mailbox = detail::Mailbox<kRows * kParts>;
 
-  FREENORM_DEVICE RowExchange(const ExchangeParams& params, Peers peers, Mailbox& shared, int warp)
+  FREENORM_DEVICE RowExchange(const ExchangeParams& params, PeerGroup peers, Mailbox& shared,
+                              int warp)
       : params_(params), peers_(peers) {
     Mailbox* first = &shared;
     if (params.transport == Transport::kGlobal) {
-      first = static_cast<Mailbox*>(params.mailboxes) + peers.team * peers.count;
+      first = static_cast<Mailbox*>(params.mailboxes) + peers.index * peers.count;
     } else if (params.transport == Transport::kCluster) {
       // On sm_90 the rank is one byte of the address, so the CTAs lie evenly spaced.
       first = in_rank(&shared, 0);
@@ -167,7 +168,7 @@ class RowExchange {
   }
 
   const ExchangeParams& params_;
-  Peers peers_;
+  PeerGroup peers_;
   std::byte* first_;  // The warp's rows in the first peer's mailbox.
   std::uint32_t pitch_ = sizeof(Mailbox);
   std::uint32_t round_ = 0;

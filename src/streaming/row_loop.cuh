@@ -25,8 +25,8 @@ class RowLoop {
 
   // With packed `sequences`, it skips the rows that lie outside them all.
   FREENORM_DEVICE explicit RowLoop(const ConstMatrix& shape, const Sequences& sequences = {})
-      : begin_(sequences.is_packed() ? sequences.offset(0) : 0),
-        end_(sequences.is_packed() ? sequences.offset(sequences.count)
+      : begin_(sequences.is_varlen() ? sequences.offset(0) : 0),
+        end_(sequences.is_varlen() ? sequences.offset(sequences.count)
                                    : static_cast<int>(shape.rows)),
         columns_(static_cast<int>(shape.columns)) {}
 

@@ -17,76 +17,79 @@ namespace {
 
 // One warp's 16 keys.
 template <class Element, int kSize, bool kSoftmax>
-class BlockOwner {
-  using Keys = KeyBlock<Element, kSize>;
+class KvBlockOwner {
+  using Keys = KvBlock<Element, kSize>;
 
  public:
-  FREENORM_DEVICE BlockOwner(const LongKeysParams& params, const LongKeysGradients& grads,
-                             BackwardBuffers<kSize>& buffers, int warp)
+  FREENORM_DEVICE KvBlockOwner(const LongKeysParams& params, const LongKeysGradients& grads,
+                               BackwardBuffers<kSize>& buffers, int warp)
       : params_(params),
         grads_(grads),
         buffers_(buffers),
         parts_(buffers, grads.needs_grad_n, warp),
         warp_(warp),
-        group_(warp / kWarpsPerGroup) {}
+        warpgroup_(warp / kWarpsPerGroup) {}
 
   FREENORM_DEVICE void run() {
-    buffers_.jobs.for_each([&](const BlockJob& job) FREENORM_INLINE_LAMBDA {
+    buffers_.work_tiles.for_each([&](const BackwardWorkTile& work_tile) FREENORM_INLINE_LAMBDA {
       grad_k_ = {};
       grad_v_ = {};
       fence_operand(grad_k_);
       fence_operand(grad_v_);
-      if (job.steps > 0) {
-        differentiate(job);
+      if (work_tile.q_tiles > 0) {
+        differentiate(work_tile);
       }
       const Panel<Element> panel = parts_.borrow_panel();
-      store(grads_.grad_v, job, grad_v_, panel);
-      store(grads_.grad_k, job, grad_k_, panel);
+      store(grads_.grad_v, work_tile, grad_v_, panel);
+      store(grads_.grad_k, work_tile, grad_k_, panel);
     });
   }
 
  private:
-  FREENORM_DEVICE void differentiate(const BlockJob& job) {
-    buffers_.kv_pipeline.consumer_wait(blocks_);
-    job.for_each_step(params_.shared_heads, [&](const Step& step) FREENORM_INLINE_LAMBDA {
-      take_step(job, step);
-      ++steps_;
-    });
-    parts_.finish_job(steps_ - 1, [&] { buffers_.kv_pipeline.consumer_release(blocks_++); });
+  FREENORM_DEVICE void differentiate(const BackwardWorkTile& work_tile) {
+    buffers_.kv_pipeline.consumer_wait(kv_count_);
+    work_tile.for_each_q_tile(params_.q_heads_per_kv_head,
+                              [&](const QueryTileRef& q_tile) FREENORM_INLINE_LAMBDA {
+                                process_q_tile(work_tile, q_tile);
+                                ++q_tile_count_;
+                              });
+    parts_.finish_work_tile(q_tile_count_ - 1,
+                            [&] { buffers_.kv_pipeline.consumer_release(kv_count_++); });
   }
 
-  FREENORM_DEVICE void take_step(const BlockJob& job, const Step& step) {
-    buffers_.tile_pipeline.consumer_wait(steps_);
-    const std::uint32_t stage = buffers_.tile_pipeline.stage_of(steps_);
+  FREENORM_DEVICE void process_q_tile(const BackwardWorkTile& work_tile,
+                                      const QueryTileRef& q_tile) {
+    buffers_.tile_pipeline.consumer_wait(q_tile_count_);
+    const std::uint32_t stage = buffers_.tile_pipeline.stage_of(q_tile_count_);
     const auto& tile = buffers_.tiles[stage];
     Square scores = {};
     Square gradient = {};
-    weigh(scores, gradient, buffers_.terms[stage], [&] {
-      Keys::start_with_tile(scores, buffers_.k, group_, tile.n);
-      Keys::start_with_tile(gradient, buffers_.v, group_, tile.grad_z);
+    to_probs(scores, gradient, buffers_.terms[stage], [&] {
+      Keys::start_with_tile(scores, buffers_.k, warpgroup_, tile.n);
+      Keys::start_with_tile(gradient, buffers_.v, warpgroup_, tile.grad_z);
     });
-    mask(scores, gradient, job, step);
-    const PackedPanel weights = pack<Element>(scores);
+    mask(scores, gradient, work_tile, q_tile);
+    const PackedPanel probs = pack<Element>(scores);
     const PackedPanel grad_scores = pack<Element>(gradient);
-    parts_.template take_step<2>(job, step, steps_, grad_scores, [&] {
-      start_adding(grads_.grad_v, grad_v_, weights, tile.grad_z);
+    parts_.template process_q_tile<2>(work_tile, q_tile, q_tile_count_, grad_scores, [&] {
+      start_adding(grads_.grad_v, grad_v_, probs, tile.grad_z);
       start_adding(grads_.grad_k, grad_k_, grad_scores, tile.n);
     });
     wgmma_wait(grad_v_);
     fence_operand(grad_k_);
-    buffers_.tile_pipeline.consumer_release(steps_);
+    buffers_.tile_pipeline.consumer_release(q_tile_count_);
   }
 
   // Has `start` begin the scores and the weights' gradient. Turns them into the weights and the
   // scores' gradient.
   template <class Start>
-  FREENORM_DEVICE void weigh(Square& scores, Square& gradient, const TileTerms& terms,
-                             Start start) const {
+  FREENORM_DEVICE void to_probs(Square& scores, Square& gradient, const TileTerms& terms,
+                                Start start) const {
     if constexpr (kSoftmax) {
       // Behind the products, a read of shared memory takes hundreds of cycles.
       ColumnVector<kTileRows>::Entry entries[Square::kGroups / Strip::kGroups];
       for_each_strip(scores,
-                     [&](Strip&, int group) { entries[group / 2] = terms.log_sums.read(group); });
+                     [&](Strip&, int group) { entries[group / 2] = terms.lse.read(group); });
       start();
       const float scale = params_.scale;
       wgmma_wait<1>(scores);
@@ -113,17 +116,18 @@ class BlockOwner {
   }
 
   // Only softmax gives any weight to the zeros before a sequence's keys.
-  FREENORM_DEVICE void mask(Square& weights, Square& gradient, const BlockJob& job,
-                            const Step& step) const {
-    const Band band = params_.band.transposed();
-    const int first = job.position + warp_ * kWarpRows;
-    if (band.cuts({first, first + kWarpRows}, {step.position, step.position + kTileRows}) ||
-        (kSoftmax && first < -job.keys.length)) {
+  FREENORM_DEVICE void mask(Square& probs, Square& gradient, const BackwardWorkTile& work_tile,
+                            const QueryTileRef& q_tile) const {
+    const WindowMask window = params_.window.transposed();
+    const int first = work_tile.position + warp_ * kWarpRows;
+    if (window.cuts({first, first + kWarpRows}, {q_tile.position, q_tile.position + kTileRows}) ||
+        (kSoftmax && first < -work_tile.keys.length)) {
       const LaneMask mask([&](int row) {
-        return first + row < -job.keys.length ? Range{}
-                                              : band.columns_seen(first + row, step.position);
+        return first + row < -work_tile.keys.length
+                   ? Range{}
+                   : window.columns_seen(first + row, q_tile.position);
       });
-      mask.hide(weights, 0);
+      mask.hide(probs, 0);
       mask.hide(gradient, 0);
     }
   }
@@ -133,10 +137,11 @@ class BlockOwner {
     result.data != nullptr ? Keys::start_adding(total, a, tile, true) : wgmma_commit_empty();
   }
 
-  FREENORM_DEVICE void store(const Heads& result, const BlockJob& job,
+  FREENORM_DEVICE void store(const Heads& result, const BackwardWorkTile& work_tile,
                              const Accumulator<kSize>& total, Panel<Element> panel) const {
     if (result.data != nullptr) {
-      RowWriter<Element>(result, job.coord(warp_ * kWarpRows), job.keys.length, panel).store(total);
+      RowWriter<Element>(result, work_tile.coord(warp_ * kWarpRows), work_tile.keys.length, panel)
+          .store(total);
     }
   }
 
@@ -145,15 +150,15 @@ class BlockOwner {
   BackwardBuffers<kSize>& buffers_;
   GradientParts<Element, kSize> parts_;
   int warp_;
-  int group_;
-  std::uint32_t blocks_ = 0;  // These two count the turns at the rings.
-  std::uint32_t steps_ = 0;
+  int warpgroup_;
+  std::uint32_t kv_count_ = 0;  // These two count the turns at the rings.
+  std::uint32_t q_tile_count_ = 0;
   Accumulator<kSize> grad_k_;
   Accumulator<kSize> grad_v_;
 };
 
 template <class Element, int kSize, bool kSoftmax>
-__global__ __launch_bounds__(kJobThreads, 1) void long_attention_backward(
+__global__ __launch_bounds__(kLongThreads, 1) void long_attention_backward(
     const __grid_constant__ LongKeysParams params,
     const __grid_constant__ LongKeysGradients grads) {
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
@@ -166,25 +171,25 @@ __global__ __launch_bounds__(kJobThreads, 1) void long_attention_backward(
   }
   cudaGridDependencySynchronize();
   __syncthreads();  // Guards the barriers.
-  if (warp < kJobWarps) {
-    cutlass::arch::warpgroup_reg_alloc<kComputingRegisters>();
+  if (warp < kLongConsumerWarps) {
+    cutlass::arch::warpgroup_reg_alloc<kLongConsumerRegisters>();
     // While the first block is on its way.
-    constexpr int kThreads = kJobWarps * kWarpSize;
+    constexpr int kThreads = kLongConsumerWarps * kWarpSize;
     const PaddingShare share{0, 1, static_cast<int>(blockIdx.x * kThreads + threadIdx.x),
                              static_cast<int>(gridDim.x * kThreads)};
     zero_padding<kSize>(grads.grad_q, params.queries, share);
     zero_padding<kSize>(grads.grad_k, params.keys, share);
     zero_padding<kSize>(grads.grad_v, params.keys, share);
-    BlockOwner<Element, kSize, kSoftmax>(params, grads, buffers, warp).run();
+    KvBlockOwner<Element, kSize, kSoftmax>(params, grads, buffers, warp).run();
   } else {
-    cutlass::arch::warpgroup_reg_dealloc<kFeedingRegisters>();
-    BackwardFeed<kSize, kSoftmax> feed(params, grads, buffers);
-    if (warp < kJobWarps + kJobGroups) {
-      feed.add_sums(warp - kJobWarps);
-    } else if (warp == kJobWarps + kJobGroups) {
-      feed.load_tiles();
+    cutlass::arch::warpgroup_reg_dealloc<kLongProducerRegisters>();
+    LongBackwardProducer<kSize, kSoftmax> producer(params, grads, buffers);
+    if (warp < kLongConsumerWarps + kLongWarpGroups) {
+      producer.add_sums(warp - kLongConsumerWarps);
+    } else if (warp == kLongConsumerWarps + kLongWarpGroups) {
+      producer.load_tiles();
     } else {
-      feed.load_keys();
+      producer.load_keys();
     }
   }
 }
@@ -195,7 +200,7 @@ AttentionKernel long_keys_backward_kernel(LongKeysKind kind) {
   return with_kind(kind, [&]<class Element, int kSize, bool kSoftmax>() {
     return AttentionKernel{
         reinterpret_cast<const void*>(long_attention_backward<Element, kSize, kSoftmax>),
-        kJobThreads, sizeof(BackwardBuffers<kSize>)};
+        kLongThreads, sizeof(BackwardBuffers<kSize>)};
   });
 }
 

@@ -19,13 +19,17 @@ class GradientParts {
 
  public:
   FREENORM_DEVICE GradientParts(BackwardBuffers<kSize>& buffers, bool are_wanted, int warp)
-      : buffers_(buffers), are_wanted_(are_wanted), warp_(warp), group_(warp / kWarpsPerGroup) {}
+      : buffers_(buffers),
+        are_wanted_(are_wanted),
+        warp_(warp),
+        warpgroup_(warp / kWarpsPerGroup) {}
 
   // Shares a step's gradient of the scores, and passes on the part of the step before. That work
   // runs under the `kOthers` batches that `start_others` begins, which may outlast it.
   template <int kOthers, class Start>
-  FREENORM_DEVICE void take_step(const BlockJob& job, const Step& step, std::uint32_t count,
-                                 const PackedPanel& grad_scores, Start start_others) {
+  FREENORM_DEVICE void process_q_tile(const BackwardWorkTile& work_tile, const QueryTileRef& q_tile,
+                                      std::uint32_t count, const PackedPanel& grad_scores,
+                                      Start start_others) {
     if (are_wanted_) {
       buffers_.score_pipeline.producer_acquire(count);
       Panel<Element>(scores_of(count)[warp_]).write_all(grad_scores);
@@ -34,13 +38,13 @@ class GradientParts {
     if (are_wanted_) {
       buffers_.score_pipeline.producer_commit(count);
     }
-    last_ = {are_wanted_, are_wanted_ && Boxes::has_one(group_, step),
-             job.queries.length + step.position};
+    last_ = {are_wanted_, are_wanted_ && Boxes::has_one(warpgroup_, q_tile),
+             work_tile.queries.length + q_tile.position};
   }
 
   // After a job's last step, which had this turn. Calls `release_keys` as soon as it can.
   template <class Release>
-  FREENORM_DEVICE void finish_job(std::uint32_t count, Release release_keys) {
+  FREENORM_DEVICE void finish_work_tile(std::uint32_t count, Release release_keys) {
     complete<0>(count, [] {}, release_keys);
     last_ = {};
   }
@@ -52,19 +56,21 @@ class GradientParts {
   }
 
  private:
-  struct LastStep {
+  struct PreviousTile {
     bool has_scores = false;
     bool has_box = false;  // For this warpgroup.
     int first_row = 0;
   };
 
   [[nodiscard]] FREENORM_DEVICE int first_row() const { return warp_ % kWarpsPerGroup * kWarpRows; }
-  [[nodiscard]] FREENORM_DEVICE auto& pipeline() const { return buffers_.sum_pipelines[group_]; }
+  [[nodiscard]] FREENORM_DEVICE auto& pipeline() const {
+    return buffers_.sum_pipelines[warpgroup_];
+  }
   [[nodiscard]] FREENORM_DEVICE auto& scores_of(std::uint32_t count) const {
     return buffers_.grad_scores[buffers_.score_pipeline.stage_of(count)];
   }
   [[nodiscard]] FREENORM_DEVICE std::byte* panel(int box) const {
-    return buffers_.grad_n[group_][box] + first_row() * kLineBytes;
+    return buffers_.grad_n[warpgroup_][box] + first_row() * kLineBytes;
   }
 
   // The branches stay apart up to the end, or the accumulator would need initial values.
@@ -79,8 +85,8 @@ class GradientParts {
     }
     Square part = {};
     buffers_.score_pipeline.consumer_wait(count);
-    KeyBlock<Element, kSize>::start_grad_n(part, scores_of(count)[0], buffers_.k, Boxes::of(group_),
-                                           false);
+    KvBlock<Element, kSize>::start_grad_n(part, scores_of(count)[0], buffers_.k,
+                                          Boxes::of(warpgroup_), false);
     start_others();
     pipeline().producer_acquire(parts_);
     wgmma_wait<kOthers>(part);
@@ -106,8 +112,8 @@ class GradientParts {
   BackwardBuffers<kSize>& buffers_;
   bool are_wanted_;
   int warp_;
-  int group_;
-  LastStep last_;
+  int warpgroup_;
+  PreviousTile last_;
   std::uint32_t parts_ = 0;  // That it has passed on.
 };
 

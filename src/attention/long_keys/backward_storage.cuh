@@ -7,20 +7,20 @@
 namespace freenorm::detail {
 
 // One tile of queries in one head. It has the same number in every job, and a job's numbers rise.
-struct Step {
+struct QueryTileRef {
   int number;
   int head;
   int position;  // Of its first row.
 };
 
 // A block of keys in one head of k, and the tiles of queries that see any of it.
-struct alignas(16) BlockJob {
+struct alignas(16) BackwardWorkTile {
   Span queries;
   Span keys;
   int head;
   int position;  // Of its first key.
-  Step first;
-  int steps;
+  QueryTileRef first;
+  int q_tiles;
   int stride;  // From one tile's position to the next's.
   int slot;
   int rank;  // As in Slot.
@@ -30,15 +30,15 @@ struct alignas(16) BlockJob {
     return {keys.entry, head, keys.length + position + first_key, 0};
   }
 
-  // Calls `function(step)`: for each tile, the heads of q that share this one.
+  // Calls `function(q_tile)`: for each tile, the heads of q that share this one.
   template <class Function>
-  FREENORM_DEVICE void for_each_step(int shared_heads, Function function) const {
+  FREENORM_DEVICE void for_each_q_tile(int q_heads_per_kv_head, Function function) const {
 #pragma unroll 1
-    for (Step step = first; step.number < first.number + steps; ++step.number) {
-      function(step);
-      if (++step.head == first.head + shared_heads) {
-        step.head = first.head;
-        step.position += stride;
+    for (QueryTileRef q_tile = first; q_tile.number < first.number + q_tiles; ++q_tile.number) {
+      function(q_tile);
+      if (++q_tile.head == first.head + q_heads_per_kv_head) {
+        q_tile.head = first.head;
+        q_tile.position += stride;
       }
     }
   }
@@ -47,12 +47,12 @@ struct alignas(16) BlockJob {
 // The boxes of the gradient of n go to the two warpgroups in turn.
 template <int kSize>
 struct GradientBoxes {
-  static constexpr bool kIsOneEach = HeadShape<kSize>::kBoxes == kJobGroups;
+  static constexpr bool kIsOneEach = HeadShape<kSize>::kBoxes == kLongWarpGroups;
 
-  static FREENORM_DEVICE bool has_one(int group, const Step& step) {
-    return kIsOneEach || (step.number & 1) == group;
+  static FREENORM_DEVICE bool has_one(int warpgroup, const QueryTileRef& q_tile) {
+    return kIsOneEach || (q_tile.number & 1) == warpgroup;
   }
-  static FREENORM_DEVICE int of(int group) { return kIsOneEach ? group : 0; }
+  static FREENORM_DEVICE int of(int warpgroup) { return kIsOneEach ? warpgroup : 0; }
 };
 
 // A box of fp32 sums is two of the copy engine's.
@@ -61,7 +61,7 @@ inline constexpr int kSumBoxes = kBoxEdge / kSumColumns;
 
 // What softmax needs of each query of a tile, both negated.
 struct TileTerms {
-  ColumnVector<kTileRows> log_sums;
+  ColumnVector<kTileRows> lse;
   ColumnVector<kTileRows> scaled_dots;
 };
 
@@ -76,28 +76,30 @@ struct BackwardBuffers {
     std::byte grad_z[HeadShape<kSize>::kTileBytes];
   };
 
-  alignas(kSwizzleBytes) std::byte k[HeadShape<kSize>::kBlockBytes];
-  std::byte v[HeadShape<kSize>::kBlockBytes];
+  alignas(kSwizzleBytes) std::byte k[HeadShape<kSize>::kKvBlockBytes];
+  std::byte v[HeadShape<kSize>::kKvBlockBytes];
   Tile tiles[kTileStages];
-  std::byte grad_scores[kScoreStages][kJobWarps][kPanelBytes];  // With a line for each key.
+  std::byte grad_scores[kScoreStages][kLongConsumerWarps]
+                       [kPanelBytes];  // With a line for each key.
   // Each warp also stores its keys' gradients through its first panel here.
-  std::byte grad_n[kJobGroups][kSumBoxes][kBoxBytes];
+  std::byte grad_n[kLongWarpGroups][kSumBoxes][kBoxBytes];
   TileTerms terms[kTileStages];  // These belong to the tiles' stages.
 
-  WorkPipeline<BlockJob> jobs;  // From the warp that loads the tiles to all the others.
+  WorkPipeline<BackwardWorkTile>
+      work_tiles;  // From the warp that loads the tiles to all the others.
   // The computing warps consume these two. Only jobs with steps have a turn at the first.
   RoundRobinPipeline<1, 1> kv_pipeline;
   RoundRobinPipeline<kTileStages, 1> tile_pipeline;
   // They both produce and consume this.
   RoundRobinPipeline<kScoreStages, kScoreStages> score_pipeline;
   // From each warpgroup to its adder.
-  RoundRobinPipeline<1, 1> sum_pipelines[kJobGroups];
+  RoundRobinPipeline<1, 1> sum_pipelines[kLongWarpGroups];
 
   FREENORM_DEVICE void initialize() {
-    jobs.stages.initialize(kJobWarps + 1 + kJobGroups);
-    kv_pipeline.initialize(kJobWarps);
-    tile_pipeline.initialize(kJobWarps);
-    score_pipeline.initialize(kJobWarps, kJobWarps);
+    work_tiles.stages.initialize(kLongConsumerWarps + 1 + kLongWarpGroups);
+    kv_pipeline.initialize(kLongConsumerWarps);
+    tile_pipeline.initialize(kLongConsumerWarps);
+    score_pipeline.initialize(kLongConsumerWarps, kLongConsumerWarps);
     for (auto& pipeline : sum_pipelines) {
       pipeline.initialize(1, kWarpsPerGroup);
     }

@@ -18,12 +18,12 @@ namespace {
 
 template <int kSize>
 struct ForwardStorage {
-  using Exchange = ForwardExchange<typename ForwardFeed<kSize>::Queries>;
+  using Exchange = ForwardExchange<typename LongForwardProducer<kSize>::Queries>;
 
-  ForwardFeed<kSize> feed;
+  LongForwardProducer<kSize> producer;
   // A warp keeps its q here for the outer residual, and then stores through its first panel.
-  std::byte kept_tiles[kJobGroups][HeadShape<kSize>::kTileBytes];
-  WarpScalings scalings[kJobWarps];
+  std::byte kept_tiles[kLongWarpGroups][HeadShape<kSize>::kTileBytes];
+  WarpScalings scalings[kLongConsumerWarps];
   typename Exchange::Mailbox mailbox;
   HeadNormStorage<kSize> norms;
 };
@@ -33,11 +33,11 @@ static_assert(sizeof(ForwardStorage<kLargeHead>) <= kMaxSharedBytes);
 template <class Element, int kSize, bool kSoftmax>
 class ForwardConsumer {
   using Storage = ForwardStorage<kSize>;
-  using Queries = typename ForwardFeed<kSize>::Queries;
-  using Keys = KeyBlock<Element, kSize>;
+  using Queries = typename LongForwardProducer<kSize>::Queries;
+  using Keys = KvBlock<Element, kSize>;
   using Rows = Accumulator<kSize>;
   using PackedRows = PackedFragment<kSize>;
-  using Scores = Accumulator<kBlockKeys>;
+  using Scores = Accumulator<kKvBlockKeys>;
 
  public:
   FREENORM_DEVICE ForwardConsumer(const LongKeysParams& params, const LongKeysResults& results,
@@ -45,26 +45,26 @@ class ForwardConsumer {
                                   int warp)
       : params_(params),
         results_(results),
-        feed_(storage.feed),
+        producer_(storage.producer),
         first_row_(warp % kWarpsPerGroup * kWarpRows),
-        group_(warp / kWarpsPerGroup),
+        warpgroup_(warp / kWarpsPerGroup),
         panels_(storage.kept_tiles[warp / kWarpsPerGroup] + first_row_ * kLineBytes),
-        next_(params, feed_.tiles, feed_.queries, storage.scalings[warp], exchange, warp),
+        next_(params, producer_.tiles, producer_.queries, storage.scalings[warp], exchange, warp),
         norms_(params, results, storage.norms, Panel<Element>(panels_)) {}
 
   FREENORM_DEVICE void run() {
     QueryTile tile = next_.start();
-    if (group_ == 1) {
+    if (warpgroup_ == 1) {
       pingpong_arrive();
     }
-    while ((ticket_ = as_uniform_struct(tile.ticket)).blocks > 0) {
+    while ((info_ = as_uniform_struct(tile.info)).kv_blocks > 0) {
       next_.advance();
       PanelRow<Element>(panels_).write_all(tile.q);
       const PackedRows output = attend(norms_.pre_norm(tile));
       tile = next_.read();  // See the short-KV kernel for why this comes first.
       norms_.store_output(place(), output);
     }
-    if (group_ == 0) {
+    if (warpgroup_ == 0) {
       pingpong_wait();
     }
   }
@@ -73,15 +73,15 @@ class ForwardConsumer {
   // A warpgroup starts its products only with the baton, so that one weighs while the tensor cores
   // serve the other. Each waits at a barrier of its own, at which the other arrives.
   FREENORM_DEVICE void pingpong_wait() const {
-    cutlass::arch::NamedBarrier::sync(kJobWarps * kWarpSize, group_);
+    cutlass::arch::NamedBarrier::sync(kLongConsumerWarps * kWarpSize, warpgroup_);
   }
   FREENORM_DEVICE void pingpong_arrive() const {
-    cutlass::arch::NamedBarrier::arrive(kJobWarps * kWarpSize, 1 - group_);
+    cutlass::arch::NamedBarrier::arrive(kLongConsumerWarps * kWarpSize, 1 - warpgroup_);
   }
 
   [[nodiscard]] FREENORM_DEVICE RowPlace place() const {
-    const Span& queries = ticket_.queries;
-    return {{queries.entry, ticket_.head, queries.length + ticket_.position + first_row_, 0},
+    const Span& queries = info_.queries;
+    return {{queries.entry, info_.head, queries.length + info_.position + first_row_, 0},
             queries.length,
             queries.token};
   }
@@ -89,38 +89,38 @@ class ForwardConsumer {
   FREENORM_DEVICE PackedRows attend(const PackedRows& n) {
     OnlineSoftmax softmax(params_.scale > 0 ? params_.scale * kLog2E : kLog2E);
     Scores scores = {};
-    wait_for_block(count_);
+    wait_for_kv_block(count_);
     pingpong_wait();
-    Keys::start_scores(scores, n, block(count_));
+    Keys::start_scores(scores, n, kv_block(count_));
     pingpong_arrive();
     // The tensor cores add the inner residual, or ignore it. Softmax adds it when it has divided.
     Rows rows = unpack<Element>(n);
     fence_operand(rows);
     bool accumulates = !kSoftmax && params_.options.inner_residual;
     finish<0>(scores, count_);
-    weigh(scores, ticket_.key_position, softmax);
-    wait_for_block(count_ + 1);
-    PackedFragment<kBlockKeys> weights = pack<Element>(scores);
+    to_probs(scores, info_.key_position, softmax);
+    wait_for_kv_block(count_ + 1);
+    PackedFragment<kKvBlockKeys> probs = pack<Element>(scores);
 
     const auto start_values = [&] {
       if constexpr (kSoftmax) {
         softmax.rescale(rows);
       }
-      Keys::start_values(rows, weights, block(count_ + 1), std::exchange(accumulates, true));
+      Keys::start_values(rows, probs, kv_block(count_ + 1), std::exchange(accumulates, true));
     };
 #pragma unroll 1
-    for (int later = 1; later < ticket_.blocks; ++later, count_ += 2) {
-      wait_for_block(count_ + 2);
+    for (int later = 1; later < info_.kv_blocks; ++later, count_ += 2) {
+      wait_for_kv_block(count_ + 2);
       pingpong_wait();
-      Keys::start_scores(scores, n, block(count_ + 2));
+      Keys::start_scores(scores, n, kv_block(count_ + 2));
       start_values();
       pingpong_arrive();
       finish<1>(scores, count_ + 2);
-      weigh(scores, ticket_.key_position - later * kBlockKeys, softmax);
+      to_probs(scores, info_.key_position - later * kKvBlockKeys, softmax);
       fence_operand(scores);
-      wait_for_block(count_ + 3);  // Here, its loop keeps ptxas from moving the next wait up.
+      wait_for_kv_block(count_ + 3);  // Here, its loop keeps ptxas from moving the next wait up.
       finish<0>(rows, count_ + 1);
-      weights = pack<Element>(scores);
+      probs = pack<Element>(scores);
     }
     start_values();
     const Moments next_moments = next_.measure(next_.sum());
@@ -135,22 +135,22 @@ class ForwardConsumer {
   }
 
   // Turns the scores of the keys from `position` on into their weights.
-  FREENORM_DEVICE void weigh(Scores& scores, int position, OnlineSoftmax& softmax) const {
-    const int first = ticket_.position + first_row_;
+  FREENORM_DEVICE void to_probs(Scores& scores, int position, OnlineSoftmax& softmax) const {
+    const int first = info_.position + first_row_;
     const bool is_cut =
-        params_.band.cuts({first, first + kWarpRows}, {position, position + kBlockKeys});
+        params_.window.cuts({first, first + kWarpRows}, {position, position + kKvBlockKeys});
     const auto seen = [&](int row) {
-      const Range columns = params_.band.columns_seen(first + row, position);
-      return Range{max(columns.begin, -ticket_.keys - position), columns.end};
+      const Range columns = params_.window.columns_seen(first + row, position);
+      return Range{max(columns.begin, -info_.keys - position), columns.end};
     };
     if constexpr (kSoftmax) {
       if (params_.scale <= 0) {  // Only a positive one can wait until the peak is known.
         scale_rows(scores, PerRow<float>{params_.scale, params_.scale});
       }
-      if (is_cut || position < -ticket_.keys) {
+      if (is_cut || position < -info_.keys) {
         LaneMask(seen).hide(scores, -INFINITY);
       }
-      softmax.weigh(scores);
+      softmax.to_probs(scores);
     } else {
       if (is_cut) {  // Each activation is zero at zero, so keys of zeros need no mask.
         LaneMask(seen).hide(scores, 0);
@@ -163,9 +163,9 @@ class ForwardConsumer {
   // From softmax's running sums to the post-norm's input.
   FREENORM_DEVICE void complete(Rows& rows, const OnlineSoftmax& softmax,
                                 const PackedRows& n) const {
-    const float log_sum = softmax.finish(rows);
-    if (results_.log_sums != nullptr) {
-      norms_.record(results_.log_sums + ticket_.head * params_.tokens, place(), log_sum);
+    const float lse = softmax.finish(rows);
+    if (results_.lse != nullptr) {
+      norms_.record(results_.lse + info_.head * params_.tokens, place(), lse);
     }
     norms_.save(results_.attended, place(), rows);
     if (params_.options.inner_residual) {
@@ -175,55 +175,55 @@ class ForwardConsumer {
     }
   }
 
-  FREENORM_DEVICE void wait_for_block(std::uint32_t count) const {
-    feed_.keys.consumer_wait(count);
+  FREENORM_DEVICE void wait_for_kv_block(std::uint32_t count) const {
+    producer_.keys.consumer_wait(count);
   }
 
-  [[nodiscard]] FREENORM_DEVICE const std::byte* block(std::uint32_t count) const {
-    return feed_.blocks[feed_.keys.stage_of(count)];
+  [[nodiscard]] FREENORM_DEVICE const std::byte* kv_block(std::uint32_t count) const {
+    return producer_.kv_blocks[producer_.keys.stage_of(count)];
   }
 
   template <int kPending, int kColumns>
   FREENORM_DEVICE void finish(Accumulator<kColumns>& product, std::uint32_t count) const {
     wgmma_wait<kPending>(product);
-    feed_.keys.consumer_release(count);
+    producer_.keys.consumer_release(count);
   }
 
   const LongKeysParams& params_;
   const LongKeysResults& results_;
-  ForwardFeed<kSize>& feed_;
+  LongForwardProducer<kSize>& producer_;
   int first_row_;
-  int group_;
+  int warpgroup_;
   std::byte* panels_;
   Lookahead<Element, Queries> next_;
   TileNorms<Element, Queries> norms_;
-  QueryTicket ticket_;
+  LongTileInfo info_;
   std::uint32_t count_ = 0;  // Of the K whose V is next.
 };
 
 template <class Element, int kSize, bool kSoftmax>
-__global__ __launch_bounds__(kJobThreads, 1) void long_attention_forward(
+__global__ __launch_bounds__(kLongThreads, 1) void long_attention_forward(
     const __grid_constant__ LongKeysParams params,
     const __grid_constant__ LongKeysResults results) {
   using Storage = ForwardStorage<kSize>;
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<Storage*>(shared_memory);
-  const TeamCta<typename Storage::Exchange, kSize, kJobWarps> cta(params, params.team_size,
-                                                                  storage.mailbox);
-  cta.join(storage.norms, [&] { storage.feed.initialize(); }, [] {});
-  if (cta.warp < kJobWarps) {
-    cutlass::arch::warpgroup_reg_alloc<kComputingRegisters>();
+  const PeerCta<typename Storage::Exchange, kSize, kLongConsumerWarps> cta(
+      params, params.peer_count, storage.mailbox);
+  cta.join(storage.norms, [&] { storage.producer.initialize(); }, [] {});
+  if (cta.warp < kLongConsumerWarps) {
+    cutlass::arch::warpgroup_reg_alloc<kLongConsumerRegisters>();
     ForwardConsumer<Element, kSize, kSoftmax>(params, results, storage, cta.exchange, cta.warp)
         .run();
   } else {
-    cutlass::arch::warpgroup_reg_dealloc<kFeedingRegisters>();
-    if (cta.warp == kJobWarps) {
-      storage.feed.load_queries(params, cta.team);
-    } else if (cta.warp == kJobWarps + 1) {
-      storage.feed.load_keys(params);
+    cutlass::arch::warpgroup_reg_dealloc<kLongProducerRegisters>();
+    if (cta.warp == kLongConsumerWarps) {
+      storage.producer.load_queries(params, cta.peers);
+    } else if (cta.warp == kLongConsumerWarps + 1) {
+      storage.producer.load_keys(params);
     } else {
-      cta.zero_padding(results.output, params.queries, gridDim.x / params.team_size,
-                       kJobThreads - 1 - threadIdx.x, 2 * kWarpSize);
+      cta.zero_padding(results.output, params.queries, gridDim.x / params.peer_count,
+                       kLongThreads - 1 - threadIdx.x, 2 * kWarpSize);
     }
   }
   cta.leave();
@@ -235,7 +235,7 @@ AttentionKernel long_keys_forward_kernel(LongKeysKind kind) {
   return with_kind(kind, [&]<class Element, int kSize, bool kSoftmax>() {
     return AttentionKernel{
         reinterpret_cast<const void*>(long_attention_forward<Element, kSize, kSoftmax>),
-        kJobThreads, sizeof(ForwardStorage<kSize>)};
+        kLongThreads, sizeof(ForwardStorage<kSize>)};
   });
 }
 

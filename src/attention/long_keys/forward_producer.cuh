@@ -6,67 +6,69 @@
 
 namespace freenorm::detail {
 
-// The keys of a job.
-struct KeyJob {
+// The keys of a range.
+struct KvRange {
   int entry;
   int head;
   int first_row;  // Of the last block, which comes first.
-  int blocks;
+  int kv_blocks;
 
-  [[nodiscard]] FREENORM_DEVICE bool exists() const { return blocks > 0; }
+  [[nodiscard]] FREENORM_DEVICE bool exists() const { return kv_blocks > 0; }
 };
 
 // A warpgroup's tile.
-struct alignas(16) QueryTicket {
+struct alignas(16) LongTileInfo {
   Span queries;
   int head;
   int position;      // Of its first row.
   int key_position;  // Where the first of its blocks begins.
   int keys;          // In the sequence.
-  int blocks;        // At least one, but zero after the last tile.
+  int kv_blocks;     // At least one, but zero after the last tile.
 };
 
 template <int kSize>
-struct ForwardFeed {
-  using Queries = QueryPipeline<kSize, kJobGroups, kJobGroups, QueryTicket>;
-  static constexpr int kKeyStages = 128 * 1024 / HeadShape<kSize>::kBlockBytes;
+struct LongForwardProducer {
+  using Queries = QueryPipeline<kSize, kLongWarpGroups, kLongWarpGroups, LongTileInfo>;
+  static constexpr int kKeyStages = 128 * 1024 / HeadShape<kSize>::kKvBlockBytes;
 
   alignas(kSwizzleBytes) typename Queries::Tiles tiles;
-  std::byte blocks[kKeyStages][HeadShape<kSize>::kBlockBytes];
+  std::byte kv_blocks[kKeyStages][HeadShape<kSize>::kKvBlockBytes];
   Queries queries;
   RoundRobinPipeline<kKeyStages, 1> keys;  // K and V alternate.
-  WorkPipeline<KeyJob> key_jobs;
+  WorkPipeline<KvRange> kv_ranges;
 
   FREENORM_DEVICE void initialize() {
     queries.initialize();
-    keys.initialize(kJobWarps);
-    key_jobs.stages.initialize(1);
+    keys.initialize(kLongConsumerWarps);
+    kv_ranges.stages.initialize(1);
   }
 
   // Each of these two takes a whole warp.
-  FREENORM_DEVICE void load_queries(const LongKeysParams& params, Peers team) {
+  FREENORM_DEVICE void load_queries(const LongKeysParams& params, PeerGroup peers) {
     // Claiming two jobs ahead hides the latency, but with long ones a team might finish late.
-    constexpr int kMostBlocksToClaimEarly = 4;
-    JobQueue queue(params, team);
+    constexpr int kMostKvBlocksToClaimEarly = 4;
+    DynamicTileScheduler scheduler(params, peers);
     std::uint32_t count = 0;
-    while (queue.claim()) {
-      const Slot slot = params.jobs.at(queue.index());
-      if (slot.has_job() && load_job(params, slot, team.rank, count++) > kMostBlocksToClaimEarly) {
-        queries.stages.producer_acquire(count * kJobGroups);
+    while (scheduler.claim()) {
+      const WorkTileInfo info = params.work_tiles.at(scheduler.index());
+      if (info.is_valid() &&
+          load_work_tile(params, info, peers.rank, count++) > kMostKvBlocksToClaimEarly) {
+        queries.stages.producer_acquire(count * kLongWarpGroups);
       }
     }
-    key_jobs.post(count, {});
-    queries.close(count * kJobGroups);
+    kv_ranges.post(count, {});
+    queries.close(count * kLongWarpGroups);
   }
 
   FREENORM_DEVICE void load_keys(const LongKeysParams& params) {
     std::uint32_t count = 0;
-    key_jobs.for_each([&](const KeyJob& job) {
+    kv_ranges.for_each([&](const KvRange& range) {
 #pragma unroll 1
-      for (int block = 0; block < job.blocks; ++block) {
-        const HeadCoord coord{job.entry, job.head, job.first_row - block * kBlockKeys, 0};
-        load_block<Major::K>(params.k, coord, count++);
-        load_block<Major::MN>(params.v, coord, count++);
+      for (int kv_block = 0; kv_block < range.kv_blocks; ++kv_block) {
+        const HeadCoord coord{range.entry, range.head, range.first_row - kv_block * kKvBlockKeys,
+                              0};
+        load_kv<Major::K>(params.k, coord, count++);
+        load_kv<Major::MN>(params.v, coord, count++);
       }
     });
   }
@@ -74,31 +76,31 @@ struct ForwardFeed {
  private:
   // Returns its number of blocks. A sequence's last queries come first: under a causal mask, they
   // take the longest.
-  FREENORM_DEVICE int load_job(const LongKeysParams& params, const Slot& slot, int rank_in_team,
-                               std::uint32_t count) {
-    const int head = slot.head + rank_in_team;
-    const Span all = Span::of(params.keys, slot.sequence);
-    Range seen = params.band.tiles_seen(slot.span.positions(slot.rank), all.length, kBlockKeys);
+  FREENORM_DEVICE int load_work_tile(const LongKeysParams& params, const WorkTileInfo& info,
+                                     int peer_rank, std::uint32_t count) {
+    const int head = info.head + peer_rank;
+    const Span all = Span::of(params.keys, info.sequence);
+    Range seen = params.window.tiles_seen(info.span.positions(info.rank), all.length, kKvBlockKeys);
     if (seen.size() == 0) {  // A block of zeros spares the consumers a case.
-      seen = {all.jobs(), all.jobs() + 1};
+      seen = {all.work_tiles(), all.work_tiles() + 1};
     }
-    const int key_position = first_position(seen.begin, kBlockKeys);
-    key_jobs.post(count,
-                  {all.entry, head / params.shared_heads, all.length + key_position, seen.size()});
+    const int key_position = first_position(seen.begin, kKvBlockKeys);
+    kv_ranges.post(count, {all.entry, head / params.q_heads_per_kv_head, all.length + key_position,
+                           seen.size()});
 #pragma unroll 1
-    for (int group = 0; group < kJobGroups; ++group) {
-      const int position = first_position(slot.rank, kJobRows) + group * kTileRows;
-      queries.load(count * kJobGroups + group, params.q,
-                   {slot.span.entry, head, slot.span.length + position, 0}, tiles,
-                   {slot.span, head, position, key_position, all.length, seen.size()});
+    for (int warpgroup = 0; warpgroup < kLongWarpGroups; ++warpgroup) {
+      const int position = first_position(info.rank, kWorkTileRows) + warpgroup * kTileRows;
+      queries.load(count * kLongWarpGroups + warpgroup, params.q,
+                   {info.span.entry, head, info.span.length + position, 0}, tiles,
+                   {info.span, head, position, key_position, all.length, seen.size()});
     }
     return seen.size();
   }
 
   template <Major kMajor>
-  FREENORM_DEVICE void load_block(const CUtensorMap& map, HeadCoord coord, std::uint32_t count) {
-    keys.produce(count, HeadShape<kSize>::kBlockBytes, [&](Barrier& full) {
-      load_key_block<kSize, kMajor>(map, coord, blocks[keys.stage_of(count)], full);
+  FREENORM_DEVICE void load_kv(const CUtensorMap& map, HeadCoord coord, std::uint32_t count) {
+    keys.produce(count, HeadShape<kSize>::kKvBlockBytes, [&](Barrier& full) {
+      load_kv_block<kSize, kMajor>(map, coord, kv_blocks[keys.stage_of(count)], full);
     });
   }
 };

@@ -9,17 +9,17 @@ namespace freenorm::detail {
 struct LongKeysParams : AttentionParams {
   Sequences queries;
   Sequences keys;
-  JobList jobs;
-  int* queue;  // Zeroed. See JobQueue.
-  Band band;   // Its rows are the queries.
-  int team_size;
-  int shared_heads;  // How many heads of q share one of k.
-  int tokens;        // Of q, in all.
+  WorkTileList work_tiles;
+  int* queue;         // Zeroed. See DynamicTileScheduler.
+  WindowMask window;  // Its rows are the queries.
+  int peer_count;
+  int q_heads_per_kv_head;  // How many heads of q share one of k.
+  int tokens;               // Of q, in all.
 };
 
 struct LongKeysResults : AttentionForwardParams {
-  Heads attended;   // These two are softmax's. With null data, they are not wanted.
-  float* log_sums;  // [heads, tokens]
+  Heads attended;  // These two are softmax's. With null data, they are not wanted.
+  float* lse;      // [heads, tokens]
 };
 
 struct LongKeysGradients {
@@ -28,9 +28,9 @@ struct LongKeysGradients {
   Heads grad_q;        // Only for its padding. Like the next two, with null data if not wanted.
   Heads grad_k;
   Heads grad_v;
-  const float* log_sums;  // Softmax's, like the next: [heads, tokens].
-  const float* dots;      // Of grad_z with the attention's output.
-  int* progress;          // Zeroed, with kJobGroups for each slot. Null if any order will do.
+  const float* lse;   // Softmax's, like the next: [heads, tokens].
+  const float* dots;  // Of grad_z with the attention's output.
+  int* progress;      // Zeroed, with kLongWarpGroups for each slot. Null if any order will do.
   bool needs_grad_n;
 };
 

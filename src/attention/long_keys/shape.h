@@ -9,17 +9,17 @@ inline constexpr int kSmallHead = kBoxEdge;
 inline constexpr int kLargeHead = 2 * kBoxEdge;
 
 // Two warpgroups compute. Forward, each has a tile of queries; backward, half of a block of keys.
-inline constexpr int kJobGroups = 2;
-inline constexpr int kJobWarps = kJobGroups * kWarpsPerGroup;
-inline constexpr int kJobRows = kJobGroups * kWarpGroupRows;
-static_assert(kJobRows == kBlockKeys);
+inline constexpr int kLongWarpGroups = 2;
+inline constexpr int kLongConsumerWarps = kLongWarpGroups * kWarpsPerGroup;
+inline constexpr int kWorkTileRows = kLongWarpGroups * kWarpGroupRows;
+static_assert(kWorkTileRows == kKvBlockKeys);
 
 // The third warpgroup feeds them.
-inline constexpr int kJobThreads = (kJobGroups + 1) * kWarpGroupSize;
-inline constexpr int kComputingRegisters = 232;
-inline constexpr int kFeedingRegisters = 40;
-static_assert(kJobGroups * kComputingRegisters + kFeedingRegisters <=
-              (kJobGroups + 1) * registers_at_launch(kJobThreads));
+inline constexpr int kLongThreads = (kLongWarpGroups + 1) * kWarpGroupSize;
+inline constexpr int kLongConsumerRegisters = 232;
+inline constexpr int kLongProducerRegisters = 40;
+static_assert(kLongWarpGroups * kLongConsumerRegisters + kLongProducerRegisters <=
+              (kLongWarpGroups + 1) * registers_at_launch(kLongThreads));
 
 // Of any sequence. A position plus the side of a window then fits in 32 bits.
 inline constexpr int kMaxLength = (1 << 30) - (1 << 20);

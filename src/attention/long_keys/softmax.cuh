@@ -18,7 +18,7 @@ class OnlineSoftmax {
   FREENORM_DEVICE explicit OnlineSoftmax(float rate) : rate_(rate) {}
 
   template <int kKeys>
-  FREENORM_DEVICE void weigh(Accumulator<kKeys>& scores) {
+  FREENORM_DEVICE void to_probs(Accumulator<kKeys>& scores) {
     const PerRow<float> tops = greatest(scores);
     has_moved_ = __any_sync(kWholeWarp, passes(tops, 0) || passes(tops, 1));
     if (has_moved_) {
@@ -32,8 +32,7 @@ class OnlineSoftmax {
       const float shift = shifts_.half[half];
       pair = {exp2f(fmaf(pair.x, rate_, shift)), exp2f(fmaf(pair.y, rate_, shift))};
     });
-    const PerRow<float> sums =
-        lane_sums(scores, [](float sum, float weight) { return sum + weight; });
+    const PerRow<float> sums = lane_sums(scores, [](float sum, float prob) { return sum + prob; });
     sums_ = {sums_.half[0] + sums.half[0], sums_.half[1] + sums.half[1]};
   }
 

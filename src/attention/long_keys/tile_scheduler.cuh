@@ -14,27 +14,27 @@ using GlobalCounter = cuda::atomic_ref<int, cuda::thread_scope_device>;
 
 // Its memory has the count of claims. With teams, a word for each team and for each slot follows,
 // in which the team's first CTA tells the others what comes next.
-class JobQueue {
+class DynamicTileScheduler {
  public:
-  FREENORM_DEVICE JobQueue(const LongKeysParams& params, Peers team)
-      : params_(params), team_(team), size_(params.jobs.size()), relay_(team.team) {}
+  FREENORM_DEVICE DynamicTileScheduler(const LongKeysParams& params, PeerGroup peers)
+      : params_(params), peers_(peers), size_(params.work_tiles.size()), relay_(peers.index) {}
 
   // For a whole warp. Returns whether there was a slot left.
   FREENORM_DEVICE bool claim() {
     int ordinal = 0;
-    if (team_.rank > 0) {
+    if (peers_.rank > 0) {
       spin_until("the team's next job", [&] {
         ordinal = relay().load(cuda::memory_order_relaxed);
         return __all_sync(kWholeWarp, ordinal != 0);
       });
     } else if (lane_index() == 0) {
       ordinal = GlobalCounter(*params_.queue).fetch_add(1, cuda::memory_order_relaxed) + 1;
-      if (team_.count > 1) {
+      if (peers_.count > 1) {
         relay().store(ordinal, cuda::memory_order_relaxed);
       }
     }
     index_ = as_uniform(ordinal) - 1;
-    relay_ = static_cast<int>(gridDim.x) / team_.count + index_;
+    relay_ = static_cast<int>(gridDim.x) / peers_.count + index_;
     return index_ < size_;
   }
 
@@ -47,38 +47,38 @@ class JobQueue {
   }
 
   const LongKeysParams& params_;
-  Peers team_;
+  PeerGroup peers_;
   int size_;
   int relay_;
   int index_ = 0;
 };
 
 // Passes a CTA's jobs from the warp that claims them to others. A blank one ends the series.
-template <class Job>
+template <class Work>
 struct WorkPipeline {
   static constexpr int kStages = 2;
 
-  Job jobs[kStages];
+  Work work_tiles[kStages];
   RoundRobinPipeline<kStages, 1> stages;
 
   // Each of these is for a whole warp.
-  FREENORM_DEVICE void post(std::uint32_t count, const Job& job) {
-    stages.produce(count, 0, [&](Barrier&) { jobs[stages.stage_of(count)] = job; });
+  FREENORM_DEVICE void post(std::uint32_t count, const Work& work) {
+    stages.produce(count, 0, [&](Barrier&) { work_tiles[stages.stage_of(count)] = work; });
   }
 
-  // Calls `function(job)` for each.
+  // Calls `function(work)` for each.
   template <class Function>
   FREENORM_DEVICE void for_each(Function function) {
 #pragma unroll 1
     for (std::uint32_t count = 0;; ++count) {
       stages.consumer_wait(count);
-      const Job job = as_uniform_struct(jobs[stages.stage_of(count)]);
+      const Work work = as_uniform_struct(work_tiles[stages.stage_of(count)]);
       __syncwarp();  // One lane releases for all, and a shuffle orders no reads.
       stages.consumer_release(count);
-      if (!job.exists()) {
+      if (!work.exists()) {
         return;
       }
-      function(job);
+      function(work);
     }
   }
 };

@@ -21,13 +21,13 @@ struct Range {
 };
 
 // A row at position p sees the columns from `p - left` to `p + right`.
-struct Band {
-  static constexpr int kUnbounded = kMaxLength + 2 * kJobRows;
+struct WindowMask {
+  static constexpr int kUnbounded = kMaxLength + 2 * kWorkTileRows;
 
   int left;
   int right;
 
-  [[nodiscard]] FREENORM_HOST_DEVICE Band transposed() const { return {right, left}; }
+  [[nodiscard]] FREENORM_HOST_DEVICE WindowMask transposed() const { return {right, left}; }
 
   // The tiles of `width` in which any of `rows` sees one of a sequence's `columns`.
   [[nodiscard]] FREENORM_HOST_DEVICE Range tiles_seen(Range rows, int columns, int width) const {

@@ -1,8 +1,8 @@
 // Numbers the jobs of a long-KV kernel, from the offsets alone.
 //
-// A job is kJobRows queries going forward, and as many keys going backward. A sequence's first slot
-// follows from its own offset, so nothing is scanned. In exchange, it may have one slot too many.
-// Jobs that read the same head of the same sequence are adjacent, and so meet in L2.
+// A job is kWorkTileRows queries going forward, and as many keys going backward. A sequence's first
+// slot follows from its own offset, so nothing is scanned. In exchange, it may have one slot too
+// many. Jobs that read the same head of the same sequence are adjacent, and so meet in L2.
 #pragma once
 
 #include <cstdint>
@@ -25,36 +25,40 @@ struct Span {
   static FREENORM_HOST_DEVICE Span of(const Sequences& sequences, int sequence) {
     const int token = sequences.offset(sequence);
     const int length = sequences.offset(sequence + 1) - token;
-    return {sequences.is_packed() ? token : sequence, token, length > 0 ? length : 0};
+    return {sequences.is_varlen() ? token : sequence, token, length > 0 ? length : 0};
   }
 
-  [[nodiscard]] FREENORM_HOST_DEVICE int jobs() const { return ceil_div(length, kJobRows); }
+  [[nodiscard]] FREENORM_HOST_DEVICE int work_tiles() const {
+    return ceil_div(length, kWorkTileRows);
+  }
 
   // The positions in one of those, counted from the last.
-  [[nodiscard]] FREENORM_HOST_DEVICE Range positions(int job) const {
-    const int first = first_position(job, kJobRows);
-    return {first > -length ? first : -length, first + kJobRows};
+  [[nodiscard]] FREENORM_HOST_DEVICE Range positions(int work_tile) const {
+    const int first = first_position(work_tile, kWorkTileRows);
+    return {first > -length ? first : -length, first + kWorkTileRows};
   }
 };
 
-struct Slot {
+struct WorkTileInfo {
   int sequence;
   int head;
   int rank;   // Among the jobs of that head of that sequence.
   Span span;  // Of that sequence.
 
-  [[nodiscard]] FREENORM_HOST_DEVICE bool has_job() const { return is_below(rank, span.jobs()); }
+  [[nodiscard]] FREENORM_HOST_DEVICE bool is_valid() const {
+    return is_below(rank, span.work_tiles());
+  }
 };
 
-struct JobList {
+struct WorkTileList {
   Sequences sequences;
   int heads;  // That have jobs of their own.
 
   // No offsets give more slots than this.
   [[nodiscard]] std::int64_t capacity() const {
     const std::int64_t count = sequences.count;
-    return heads * (sequences.is_packed() ? sequences.rows / kJobRows + count
-                                          : count * ceil_div(sequences.rows, kJobRows));
+    return heads * (sequences.is_varlen() ? sequences.rows / kWorkTileRows + count
+                                          : count * ceil_div(sequences.rows, kWorkTileRows));
   }
 
   [[nodiscard]] FREENORM_HOST_DEVICE int size() const {
@@ -62,10 +66,10 @@ struct JobList {
   }
 
   // For a whole warp. The index is below `size`.
-  [[nodiscard]] FREENORM_HOST_DEVICE Slot at(int index) const {
+  [[nodiscard]] FREENORM_HOST_DEVICE WorkTileInfo at(int index) const {
     const int slot = index / heads;
     const int sequence =
-        sequences.is_packed()
+        sequences.is_varlen()
             ? last_where(sequences.count, [&](int each) { return first_slot(each) <= slot; })
             : slot / first_slot(1);
     const int slots = first_slot(sequence + 1) - first_slot(sequence);
@@ -78,8 +82,8 @@ struct JobList {
 
  private:
   [[nodiscard]] FREENORM_HOST_DEVICE int first_slot(int sequence) const {
-    return sequences.is_packed() ? sequences.offset(sequence) / kJobRows + sequence
-                                 : sequence * ceil_div(sequences.rows, kJobRows);
+    return sequences.is_varlen() ? sequences.offset(sequence) / kWorkTileRows + sequence
+                                 : sequence * ceil_div(sequences.rows, kWorkTileRows);
   }
 };
 

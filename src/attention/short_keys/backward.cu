@@ -10,11 +10,11 @@
 namespace freenorm::detail {
 namespace {
 
-constexpr int kThreads = kAttentionGroups * kWarpGroupSize;
+constexpr int kThreads = kShortWarpGroups * kWarpGroupSize;
 constexpr int kKeyRegisters = 224;
 constexpr int kRowRegisters = 56;
 static_assert(kKeyBoxes * kKeyRegisters + kRowRegisters <=
-              kAttentionGroups * registers_at_launch(kThreads));
+              kShortWarpGroups * registers_at_launch(kThreads));
 
 template <class Element>
 __global__ __launch_bounds__(kThreads, 1) void short_attention_backward(
@@ -22,17 +22,17 @@ __global__ __launch_bounds__(kThreads, 1) void short_attention_backward(
     const __grid_constant__ ShortKeysGradients grads) {
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<BackwardStorage*>(shared_memory);
-  const TeamCta<BackwardExchange, kHeadSize, kAttentionWarps> cta(params, params.heads,
-                                                                  storage.mailbox);
+  const PeerCta<BackwardExchange, kHeadSize, kShortWarps> cta(params, params.heads,
+                                                              storage.mailbox);
   const bool owns_keys = cta.warp < kKeyWarps;
   cta.join(
       storage.norms, [&] { storage.initialize(); },
-      [&] { storage.share = params.schedule.share(cta.team.team); });
+      [&] { storage.work_range = params.schedule.work_range(cta.peers.index); });
   if (owns_keys) {
     cutlass::arch::warpgroup_reg_alloc<kKeyRegisters>();
     // While the first tile is on its way.
-    cta.zero_padding(grads.grad_q, params.schedule.sequences, params.schedule.teams, threadIdx.x,
-                     kKeyWarps * kWarpSize);
+    cta.zero_padding(grads.grad_q, params.schedule.sequences, params.schedule.peer_groups,
+                     threadIdx.x, kKeyWarps * kWarpSize);
     KeyOwner<Element>(params, grads, storage, cta.exchange, cta.head(), cta.warp).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kRowRegisters>();

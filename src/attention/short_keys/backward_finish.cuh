@@ -139,7 +139,7 @@ class RowFinisher {
   const ShortKeysGradients& grads_;
   BackwardStorage& storage_;
   BackwardExchange exchange_;
-  BlockOptions options_;
+  NormOptions options_;
   int warp_;
 };
 

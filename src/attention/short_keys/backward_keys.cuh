@@ -20,7 +20,7 @@ namespace freenorm::detail {
 // One warp's 16 keys, and then its 16 rows.
 template <class Element>
 class KeyOwner {
-  using Keys = KeyBlock<Element, kHeadSize>;
+  using Keys = KvBlock<Element, kHeadSize>;
   static_assert(kKeyBoxes == kHeadBoxes && kTileRows == kBoxEdge);
 
  public:
@@ -36,22 +36,22 @@ class KeyOwner {
         panel_(storage.grad_scores[warp]),
         head_(head),
         warp_(warp),
-        group_(warp / kWarpsPerGroup) {}
+        warpgroup_(warp / kWarpsPerGroup) {}
 
   FREENORM_DEVICE void run() {
     finisher_.clear_totals();
     for (std::uint32_t tile = 0;; ++tile) {
       index_ = tile % kTileStages;
       wait("a prepared tile", storage_.prepared[index_], tile / kTileStages % 2);
-      ticket_ = storage_.tickets[index_];
-      if (ticket_.rows == 0) {
+      info_ = storage_.tile_infos[index_];
+      if (info_.rows == 0) {
         break;
       }
-      if (ticket_.starts_piece) {
-        storage_.keys.consumer_wait(pieces_++);
+      if (info_.starts_segment) {
+        storage_.keys.consumer_wait(segments_++);
       }
       differentiate();
-      if (ends_piece()) {
+      if (ends_segment()) {
         store(grads_.grad_v, grad_v_);
         store(grads_.grad_k, grad_k_);
       }
@@ -61,7 +61,7 @@ class KeyOwner {
 
  private:
   [[nodiscard]] FREENORM_DEVICE TileStage& stage() const { return storage_.stages[index_]; }
-  [[nodiscard]] FREENORM_DEVICE bool ends_piece() const { return ticket_.rows <= kTileRows; }
+  [[nodiscard]] FREENORM_DEVICE bool ends_segment() const { return info_.rows <= kTileRows; }
   [[nodiscard]] FREENORM_DEVICE int first_row() const { return warp_ % kWarpsPerGroup * kWarpRows; }
 
   // All the key warps arrive and wait.
@@ -73,32 +73,32 @@ class KeyOwner {
   // tensor cores serve the second. The first arrives; they `sync` before it does so again.
   template <class Start>
   FREENORM_DEVICE void in_warpgroup_order(Start start) const {
-    if (group_ == 1) {
+    if (warpgroup_ == 1) {
       cutlass::arch::NamedBarrier::sync(kKeyWarps * kWarpSize, 1);
     }
     start();
-    if (group_ == 0) {
+    if (warpgroup_ == 0) {
       cutlass::arch::NamedBarrier::arrive(kKeyWarps * kWarpSize, 1);
     }
   }
 
   FREENORM_DEVICE void differentiate() {
     Square scores = {};
-    Square grad_weights = {};
+    Square grad_probs = {};
     in_warpgroup_order([&] {
-      Keys::start_with_tile(scores, storage_.k, group_, stage().n);
-      Keys::start_with_tile(grad_weights, storage_.v, group_, stage().grad_z);
+      Keys::start_with_tile(scores, storage_.k, warpgroup_, stage().n);
+      Keys::start_with_tile(grad_probs, storage_.v, warpgroup_, stage().grad_z);
     });
     with_score_activation(params_.activation, params_.scale, [&](auto activation) {
       wgmma_wait(scores);  // Only here, so that the products hide the jump.
-      wgmma_wait(grad_weights);
-      activate(scores, grad_weights, activation);
+      wgmma_wait(grad_probs);
+      activate(scores, grad_probs, activation);
     });
-    panel_.write_all(pack<Element>(grad_weights));
-    const PackedPanel weights = pack<Element>(scores);
+    panel_.write_all(pack<Element>(grad_probs));
+    const PackedPanel probs = pack<Element>(scores);
     const PackedPanel grad_z = finisher_.panel_of(stage().grad_z).read_all();
     if (grads_.grad_v.wanted()) {
-      Keys::start_adding(grad_v_, weights, stage().grad_z, !ticket_.starts_piece);
+      Keys::start_adding(grad_v_, probs, stage().grad_z, !info_.starts_segment);
     }
     tma_store_fence();  // And to the tensor cores.
     Square grad_n = widen<Element>(grad_z);
@@ -107,16 +107,16 @@ class KeyOwner {
     sync();  // Guards reading the scores' gradient, and overwriting the half sums.
 
     if (grads_.needs_grad_n) {
-      Keys::start_grad_n(grad_n, storage_.grad_scores[0], storage_.k, group_,
+      Keys::start_grad_n(grad_n, storage_.grad_scores[0], storage_.k, warpgroup_,
                          options_.inner_residual);
       start_grad_k();
       wgmma_wait<1>(grad_n);
-      storage_.keys.consumer_release(pieces_ - 1, ends_piece());
+      storage_.keys.consumer_release(segments_ - 1, ends_segment());
       finisher_.finish(
           grad_n, queries, stage(), [&] { finish_products(); }, [&] { release_stage(); });
       store_grad_q(pack<Element>(grad_n));
     } else {
-      storage_.keys.consumer_release(pieces_ - 1, ends_piece());
+      storage_.keys.consumer_release(segments_ - 1, ends_segment());
       start_grad_k();
       finish_products();
       release_stage();
@@ -124,9 +124,9 @@ class KeyOwner {
   }
 
   FREENORM_DEVICE void start_grad_k() {
-    const BoxDescriptor grad_scores(storage_.grad_scores[group_ * kWarpsPerGroup]);
+    const BoxDescriptor grad_scores(storage_.grad_scores[warpgroup_ * kWarpsPerGroup]);
     grads_.grad_k.wanted()
-        ? Keys::start_adding(grad_k_, grad_scores, stage().n, !ticket_.starts_piece)
+        ? Keys::start_adding(grad_k_, grad_scores, stage().n, !info_.starts_segment)
         : wgmma_commit_empty();
   }
 
@@ -142,9 +142,10 @@ class KeyOwner {
   }
 
   FREENORM_DEVICE void store_grad_q(const PackedPanel& grad_q) const {
-    const int entry = params_.schedule.sequences.batch_entry(ticket_.sequence);
-    RowWriter<Element>(grads_.grad_q, {entry, head_, ticket_.row + first_row(), group_ * kBoxEdge},
-                       grads_.needs_grad_q() ? ticket_.row + ticket_.rows : 0, panel_)
+    const int entry = params_.schedule.sequences.batch_entry(info_.sequence);
+    RowWriter<Element>(grads_.grad_q,
+                       {entry, head_, info_.row + first_row(), warpgroup_ * kBoxEdge},
+                       grads_.needs_grad_q() ? info_.row + info_.rows : 0, panel_)
         .store(grad_q);
   }
 
@@ -152,13 +153,13 @@ class KeyOwner {
     if (!gradient.wanted()) {
       return;
     }
-    if (ticket_.starts_sequence && ticket_.ends_sequence) {
-      RowWriter<Element>(gradient.view, {ticket_.sequence, head_, warp_ * kWarpRows, 0},
+    if (info_.starts_sequence && info_.ends_sequence) {
+      RowWriter<Element>(gradient.view, {info_.sequence, head_, warp_ * kWarpRows, 0},
                          static_cast<int>(gradient.view.tokens), panel_)
           .store(total);
       return;
     }
-    float* part = gradient.part_of(blockIdx.x, ticket_.starts_sequence) +
+    float* part = gradient.part_of(blockIdx.x, info_.starts_sequence) +
                   (warp_ * kWarpRows + fragment_row(0)) * kHeadSize + fragment_column(0);
     total.for_each([&](float2 pair, int group, int half) {
       const int place = half * kWarpRows / kHalves * kHeadSize + group * kGroupColumns;
@@ -171,14 +172,14 @@ class KeyOwner {
   BackwardStorage& storage_;
   RowFinisher<Element> finisher_;
   Pipeline stages_;
-  BlockOptions options_;
+  NormOptions options_;
   Panel<Element> panel_;
   int head_;
   int warp_;
-  int group_;
-  std::uint32_t pieces_ = 0;  // That have started.
-  int index_ = 0;             // Of the tile's stage.
-  BackwardTicket ticket_;
+  int warpgroup_;
+  std::uint32_t segments_ = 0;  // That have started.
+  int index_ = 0;               // Of the tile's stage.
+  BackwardTileInfo info_;
   Accumulator<kHeadSize> grad_k_;
   Accumulator<kHeadSize> grad_v_;
 };

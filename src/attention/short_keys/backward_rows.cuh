@@ -29,24 +29,27 @@ class RowPreparer {
 
   FREENORM_DEVICE void run() {
     for_each_box([&](int box) { storage_.grad_post_gain[warp_][box].clear(); });
-    params_.schedule.for_each_piece(storage_.share, [&](Piece piece) FREENORM_INLINE_LAMBDA {
-      BackwardTicket ticket{piece.sequence, piece.begin,           piece.end - piece.begin,
-                            true,           piece.starts_sequence, piece.ends_sequence};
+    params_.schedule.for_each_segment(
+        storage_.work_range, [&](SequenceSegment segment) FREENORM_INLINE_LAMBDA {
+          BackwardTileInfo info{
+              segment.sequence,        segment.begin,        segment.end - segment.begin, true,
+              segment.starts_sequence, segment.ends_sequence};
 #pragma unroll 1
-      for (; ticket.rows > 0; ticket = ticket.next()) {
-        if (is_producer()) {
-          load_tile(ticket);
-        }
-        prepare(ticket);
-        if (is_producer() && ticket.starts_piece) {  // The last piece is about to release its keys.
-          storage_.keys.produce(pieces_++, 2 * kKeysBytes, [&](Barrier& full) {
-            for_each_key_box(ticket.sequence, into({storage_.k, &full}));
-          });
-        }
-      }
-    });
+          for (; info.rows > 0; info = info.next()) {
+            if (is_producer()) {
+              load_tile(info);
+            }
+            prepare(info);
+            if (is_producer() &&
+                info.starts_segment) {  // The last piece is about to release its keys.
+              storage_.keys.produce(segments_++, 2 * kKeysBytes, [&](Barrier& full) {
+                for_each_key_box(info.sequence, into({storage_.k, &full}));
+              });
+            }
+          }
+        });
     if (is_producer()) {
-      loads_.produce(0, [&](Stage) { storage_.tickets[loads_.latest()] = {}; });
+      loads_.produce(0, [&](Stage) { storage_.tile_infos[loads_.latest()] = {}; });
     }
     stages_.consumer_wait();
     pass_on();
@@ -87,25 +90,25 @@ class RowPreparer {
     }
   }
 
-  FREENORM_DEVICE void load_tile(BackwardTicket ticket) {
+  FREENORM_DEVICE void load_tile(BackwardTileInfo info) {
     loads_.produce((params_.options.has_post_norm ? 3 : 2) * kTileBytes, [&](Stage stage) {
-      for_each_tile_box(ticket.sequence, ticket.row, into(stage));
-      storage_.tickets[loads_.latest()] = ticket;
-      prefetch_after(ticket);
+      for_each_tile_box(info.sequence, info.row, into(stage));
+      storage_.tile_infos[loads_.latest()] = info;
+      prefetch_after(info);
     });
   }
 
   // There is no room to load further ahead, so what will probably come next waits in L2.
-  FREENORM_DEVICE void prefetch_after(BackwardTicket ticket) const {
+  FREENORM_DEVICE void prefetch_after(BackwardTileInfo info) const {
     const auto prefetch = [](const CUtensorMap& map, HeadCoord coord, int) {
       tma_prefetch_head(map, coord);
     };
-    if (ticket.starts_piece) {
-      for_each_key_box(ticket.sequence, prefetch);
+    if (info.starts_segment) {
+      for_each_key_box(info.sequence, prefetch);
     }
-    const bool wraps = ticket.rows <= kTileRows && !params_.schedule.sequences.is_packed();
-    for_each_tile_box(ticket.sequence + (wraps ? 1 : 0),
-                      wraps ? 0 : ticket.row + min(ticket.rows, kTileRows), prefetch);
+    const bool wraps = info.rows <= kTileRows && !params_.schedule.sequences.is_varlen();
+    for_each_tile_box(info.sequence + (wraps ? 1 : 0),
+                      wraps ? 0 : info.row + min(info.rows, kTileRows), prefetch);
   }
 
   static FREENORM_DEVICE auto into(Stage stage) {
@@ -114,18 +117,18 @@ class RowPreparer {
     };
   }
 
-  FREENORM_DEVICE void prepare(BackwardTicket ticket) {
+  FREENORM_DEVICE void prepare(BackwardTileInfo info) {
     const int row = warp_ * kWarpRows + own_row(fresh_lane_index());
     const auto saved = [&](const float* statistic) {
-      return statistic != nullptr && row < ticket.rows
-                 ? statistic[params_.schedule.sequences.token(ticket.sequence, ticket.row + row)]
+      return statistic != nullptr && row < info.rows
+                 ? statistic[params_.schedule.sequences.token(info.sequence, info.row + row)]
                  : 0;
     };
     const RowScaling scaling{saved(grads_.statistics.pre_mean), saved(grads_.statistics.pre_rstd)};
     const float post_rstd = saved(grads_.statistics.post_rstd);
 
     stage_ = reinterpret_cast<TileStage*>(stages_.consumer_wait());
-    if (const int rows = ticket.rows - warp_ * kWarpRows; rows < kWarpRows) {
+    if (const int rows = info.rows - warp_ * kWarpRows; rows < kWarpRows) {
       clear_rows_from(rows);
     }
     Sums sums;
@@ -269,7 +272,7 @@ class RowPreparer {
   BackwardExchange exchange_;
   Pipeline stages_;
   Pipeline loads_;  // This and the next are the producer's.
-  std::uint32_t pieces_ = 0;
+  std::uint32_t segments_ = 0;
   int head_;
   int warp_;
   TileStage* stage_ = nullptr;

@@ -16,7 +16,7 @@ namespace freenorm::detail {
 inline constexpr int kKeyWarps = kKeyBoxes * kWarpsPerGroup;
 inline constexpr int kTileStages = 2;
 
-using BackwardExchange = RowExchange<kAttentionRows, kHeadSize, 2>;
+using BackwardExchange = RowExchange<kShortRows, kHeadSize, 2>;
 
 // A tile's rows of one head. Those past the end of the sequence are zero, but for n's bias.
 struct TileStage {
@@ -26,15 +26,15 @@ struct TileStage {
   std::byte n[kTileBytes];       // The pre-norm's output.
 };
 
-struct alignas(16) BackwardTicket {
+struct alignas(16) BackwardTileInfo {
   int sequence;
   int row;
   int rows;  // Left in the piece, so there may be more than a tile's. Zero after the last tile.
-  std::uint32_t starts_piece : 1;
+  std::uint32_t starts_segment : 1;
   std::uint32_t starts_sequence : 1;  // This and the next are about the piece.
   std::uint32_t ends_sequence : 1;
 
-  [[nodiscard]] FREENORM_DEVICE BackwardTicket next() const {
+  [[nodiscard]] FREENORM_DEVICE BackwardTileInfo next() const {
     return {sequence, row + kTileRows, rows - kTileRows, false, starts_sequence, ends_sequence};
   }
 };
@@ -47,10 +47,10 @@ struct BackwardStorage {
   // The scores' gradient, with a line for each key. Each warp then stores results through its part.
   std::byte grad_scores[kKeyWarps][kPanelBytes];
 
-  BackwardTicket tickets[kTileStages];  // These two belong to the stages.
+  BackwardTileInfo tile_infos[kTileStages];  // These two belong to the stages.
   RowScaling scalings[kTileStages][kTileRows];
   GradientSums half_sums[kKeyBoxes][kTileRows];
-  Share share;
+  WorkRange work_range;
   BackwardExchange::Mailbox mailbox;
   HeadNormStorage<kHeadSize> norms;
   ColumnTotals<kBoxEdge> grad_pre_gain[kKeyWarps];

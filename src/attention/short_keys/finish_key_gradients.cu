@@ -29,12 +29,12 @@ class KeyChunk {
         key_(blockIdx.y * kSliceKeys + threadIdx.x / kRowChunks),
         column_(threadIdx.x % kRowChunks * kChunkElements) {}
 
-  [[nodiscard]] FREENORM_DEVICE int team() const { return blockIdx.x / heads_; }
+  [[nodiscard]] FREENORM_DEVICE int peer_group() const { return blockIdx.x / heads_; }
 
-  FREENORM_DEVICE void add_part(WideChunk& total, int teams_on) const {
+  FREENORM_DEVICE void add_part(WideChunk& total, int groups_on) const {
     WideChunk part;
-    read_chunk(gradient_.part_of(blockIdx.x + teams_on * heads_, teams_on == 0) + key_ * kHeadSize +
-                   column_,
+    read_chunk(gradient_.part_of(blockIdx.x + groups_on * heads_, groups_on == 0) +
+                   key_ * kHeadSize + column_,
                part);
     for_each_element([&](int i) { total[i] += part[i]; });
   }
@@ -61,15 +61,15 @@ __global__ __launch_bounds__(kSliceKeys* kRowChunks) void finish_key_gradients(
   const AttentionSchedule& schedule = params.schedule;
   const KeyChunk<Element> chunk(params.gradients[blockIdx.z]);
 
-  __shared__ SharedSequence open;
+  __shared__ SplitSequence open;
   if (threadIdx.x < kWarpSize) {
-    open = schedule.left_open(chunk.team());
+    open = schedule.left_open(chunk.peer_group());
   }
   // Calls `function(sequence)` for the empty ones among the team's turns from `first` on.
   const auto for_each_empty = [&](int first, int step, auto function) {
     const Sequences& all = schedule.sequences;
-    for (std::int64_t turn = chunk.team() + std::int64_t{first} * schedule.teams; turn < all.count;
-         turn += step * schedule.teams) {
+    for (std::int64_t turn = chunk.peer_group() + std::int64_t{first} * schedule.peer_groups;
+         turn < all.count; turn += step * schedule.peer_groups) {
       if (const auto sequence = static_cast<int>(turn);
           all.offset(sequence + 1) <= all.offset(sequence)) {
         function(sequence);
@@ -82,11 +82,11 @@ __global__ __launch_bounds__(kSliceKeys* kRowChunks) void finish_key_gradients(
     for_each_empty(0, 1, [&](int sequence) { chunk.write(sequence, {}); });
   }
 
-  if (open.teams > 0) {
+  if (open.peer_groups > 0) {
     WideChunk total = {};
 #pragma unroll 4
-    for (int teams_on = 0; teams_on < open.teams; ++teams_on) {
-      chunk.add_part(total, teams_on);
+    for (int groups_on = 0; groups_on < open.peer_groups; ++groups_on) {
+      chunk.add_part(total, groups_on);
     }
     chunk.write(open.sequence, total);
   }
@@ -102,11 +102,12 @@ cudaError_t launch_finish_key_gradients(const AttentionSchedule& schedule,
   if (!params.gradients[0].wanted() || view.batch == 0) {
     return cudaSuccess;
   }
-  if (schedule.teams == 0) {  // There are no tokens, but the sequences still need their zeros.
-    constexpr int kEnoughTeams = 128;
-    params.schedule.teams = std::min(schedule.sequences.count, kEnoughTeams);
+  if (schedule.peer_groups ==
+      0) {  // There are no tokens, but the sequences still need their zeros.
+    constexpr int kEnoughPeerGroups = 128;
+    params.schedule.peer_groups = std::min(schedule.sequences.count, kEnoughPeerGroups);
   }
-  const dim3 ctas(params.schedule.teams * view.heads,
+  const dim3 ctas(params.schedule.peer_groups * view.heads,
                   ceil_div<std::int64_t>(view.tokens, kSliceKeys),
                   grad_k.wanted() && grad_v.wanted() ? 2 : 1);
   return launch_plain(view.dtype == DType::kBFloat16 ? finish_key_gradients<BFloat16>

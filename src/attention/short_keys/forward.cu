@@ -14,18 +14,18 @@ namespace freenorm::detail {
 namespace {
 
 // The last warpgroup has the two producers, and two warps that zero any padding rows.
-constexpr int kThreads = (kAttentionGroups + 1) * kWarpGroupSize;
+constexpr int kThreads = (kShortWarpGroups + 1) * kWarpGroupSize;
 constexpr int kConsumerRegisters = 160;
 constexpr int kProducerRegisters = 32;
-static_assert(kAttentionGroups * kConsumerRegisters + kProducerRegisters <=
-              (kAttentionGroups + 1) * registers_at_launch(kThreads));
+static_assert(kShortWarpGroups * kConsumerRegisters + kProducerRegisters <=
+              (kShortWarpGroups + 1) * registers_at_launch(kThreads));
 
 struct ForwardStorage {
   alignas(kSwizzleBytes) ForwardStages stages;
-  std::byte panels[kAttentionWarps][kPanelBytes];
-  WarpScalings scalings[kAttentionWarps];
+  std::byte panels[kShortWarps][kPanelBytes];
+  WarpScalings scalings[kShortWarps];
   ForwardExchange<Queries>::Mailbox mailbox;
-  Share share;
+  WorkRange work_range;
   HeadNormStorage<kHeadSize> norms;
   ForwardPipelines pipelines;
 };
@@ -36,7 +36,7 @@ template <class Element>
 class ForwardConsumer {
   using Rows = Accumulator<kHeadSize>;
   using PackedRows = PackedFragment<kHeadSize>;
-  using Keys = KeyBlock<Element, kHeadSize>;
+  using Keys = KvBlock<Element, kHeadSize>;
   static_assert(kMaxKeys == kHeadSize, "Scores and outputs have the same shape.");
 
  public:
@@ -55,25 +55,25 @@ class ForwardConsumer {
 
   FREENORM_DEVICE void run() {
     QueryTile tile = next_.start();
-    while (tile.ticket.rows > 0) {
+    while (tile.info.rows > 0) {
       next_.advance();
-      ticket_ = tile.ticket;
+      info_ = tile.info;
       const PackedRows output = attend(tile);
       // In this order, the reads need not queue behind the stores. Nor does `advance` need a fence:
       // even a warp with no rows to store waits here for reads that come after these.
       tile = next_.read();
       norms_.store_output(place(), output);
-      has_new_keys_ = ticket_.releases_keys();
+      has_new_keys_ = info_.releases_keys();
     }
   }
 
  private:
   [[nodiscard]] FREENORM_DEVICE RowPlace place() const {
     const Sequences& sequences = params_.schedule.sequences;
-    const int row = ticket_.row + warp_ % kWarpsPerGroup * kWarpRows;
-    return {{sequences.batch_entry(ticket_.sequence), head_, row, 0},
-            ticket_.row + ticket_.rows,
-            sequences.token(ticket_.sequence, 0)};
+    const int row = info_.row + warp_ % kWarpsPerGroup * kWarpRows;
+    return {{sequences.batch_entry(info_.sequence), head_, row, 0},
+            info_.row + info_.rows,
+            sequences.token(info_.sequence, 0)};
   }
 
   FREENORM_DEVICE PackedRows attend(const QueryTile<Queries>& tile) {
@@ -81,18 +81,18 @@ class ForwardConsumer {
     // There are registers for only half of q to wait in.
     panel_.write_all(tile.q.part<kBoxEdge>(1));
     Rows scores;
-    Keys::start_scores(scores, n, keys_of(ticket_.kv_count));
+    Keys::start_scores(scores, n, keys_of(info_.kv_count));
     const PerRow<Sums> next_sums = next_.sum();
     with_score_activation(params_.activation, params_.scale, [&](auto activation) {
-      finish(scores, ticket_.kv_count);  // Only here, so that the product hides the jump.
+      finish(scores, info_.kv_count);  // Only here, so that the product hides the jump.
       activate(scores, activation);
     });
-    const PackedRows weights = pack<Element>(scores);
+    const PackedRows probs = pack<Element>(scores);
 
     Rows rows = widen<Element>(n);  // The tensor cores add the inner residual, or ignore it.
-    Keys::start_values(rows, weights, keys_of(ticket_.kv_count + 1), options_.inner_residual);
+    Keys::start_values(rows, probs, keys_of(info_.kv_count + 1), options_.inner_residual);
     const Moments next_moments = next_.measure(next_sums);
-    finish(rows, ticket_.kv_count + 1);
+    finish(rows, info_.kv_count + 1);
     PackedRows q = tile.q;
     q.set_part(1, panel_.read_all());
     return norms_.finish(rows, q, next_, next_moments, place());
@@ -107,7 +107,7 @@ class ForwardConsumer {
 
   FREENORM_DEVICE void finish(Rows& rows, std::uint32_t kv_count) const {
     wgmma_wait(rows);
-    storage_.pipelines.keys.consumer_release(kv_count, ticket_.releases_keys());
+    storage_.pipelines.keys.consumer_release(kv_count, info_.releases_keys());
   }
 
   const ShortKeysParams& params_;
@@ -115,10 +115,10 @@ class ForwardConsumer {
   Panel<Element> panel_;
   Lookahead<Element, Queries> next_;
   TileNorms<Element, Queries> norms_;
-  BlockOptions options_;
+  NormOptions options_;
   int head_;
   int warp_;
-  Ticket ticket_;
+  ShortTileInfo info_;
   bool has_new_keys_ = true;
 };
 
@@ -128,24 +128,24 @@ __global__ __launch_bounds__(kThreads, 1) void short_attention_forward(
     const __grid_constant__ AttentionForwardParams results) {
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<ForwardStorage*>(shared_memory);
-  const TeamCta<ForwardExchange<Queries>, kHeadSize, kAttentionWarps> cta(params, params.heads,
-                                                                          storage.mailbox);
+  const PeerCta<ForwardExchange<Queries>, kHeadSize, kShortWarps> cta(params, params.heads,
+                                                                      storage.mailbox);
   // The share waits in shared memory, since the warps that go through it have few registers.
   cta.join(
       storage.norms, [&] { storage.pipelines.initialize(); },
-      [&] { storage.share = params.schedule.share(cta.team.team); });
-  if (cta.warp < kAttentionWarps) {
+      [&] { storage.work_range = params.schedule.work_range(cta.peers.index); });
+  if (cta.warp < kShortWarps) {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     ForwardConsumer<Element>(params, results, storage, cta.exchange, cta.head(), cta.warp).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    ForwardProducer producer(params, storage.stages, storage.pipelines, cta.head());
-    if (cta.warp == kAttentionWarps) {
-      producer.load_queries(storage.share);
-    } else if (cta.warp == kAttentionWarps + 1) {
-      producer.load_keys(storage.share);
+    ShortForwardProducer producer(params, storage.stages, storage.pipelines, cta.head());
+    if (cta.warp == kShortWarps) {
+      producer.load_queries(storage.work_range);
+    } else if (cta.warp == kShortWarps + 1) {
+      producer.load_keys(storage.work_range);
     } else {
-      cta.zero_padding(results.output, params.schedule.sequences, params.schedule.teams,
+      cta.zero_padding(results.output, params.schedule.sequences, params.schedule.peer_groups,
                        kThreads - 1 - threadIdx.x, 2 * kWarpSize);
     }
   }

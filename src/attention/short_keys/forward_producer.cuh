@@ -12,7 +12,7 @@ namespace freenorm::detail {
 
 inline constexpr int kKeyStages = 4;
 
-struct alignas(16) Ticket {
+struct alignas(16) ShortTileInfo {
   int sequence;
   int row;
   int rows;  // Left in the piece, so there may be more than a tile's. Zero after the last tile.
@@ -20,11 +20,11 @@ struct alignas(16) Ticket {
 
   // It is this warpgroup's last tile with them.
   [[nodiscard]] FREENORM_DEVICE bool releases_keys() const {
-    return rows <= kAttentionGroups * kTileRows;
+    return rows <= kShortWarpGroups * kTileRows;
   }
 };
 
-using Queries = QueryPipeline<kHeadSize, kAttentionGroups, kAttentionGroups + 1, Ticket>;
+using Queries = QueryPipeline<kHeadSize, kShortWarpGroups, kShortWarpGroups + 1, ShortTileInfo>;
 
 struct ForwardStages {
   Queries::Tiles queries;
@@ -33,50 +33,50 @@ struct ForwardStages {
 
 struct ForwardPipelines {
   Queries queries;
-  RoundRobinPipeline<kKeyStages, 2 * kAttentionGroups> keys;
+  RoundRobinPipeline<kKeyStages, 2 * kShortWarpGroups> keys;
 
   FREENORM_DEVICE void initialize() {
     queries.initialize();
-    keys.initialize(kAttentionWarps);
+    keys.initialize(kShortWarps);
   }
 };
 
 // Each of its two jobs takes a whole warp. One warp could not do both: a warpgroup waits for its
 // next tile while it holds keys whose stages that tile's may need.
-class ForwardProducer {
+class ShortForwardProducer {
  public:
-  FREENORM_DEVICE ForwardProducer(const ShortKeysParams& params, ForwardStages& stages,
-                                  ForwardPipelines& pipelines, int head)
+  FREENORM_DEVICE ShortForwardProducer(const ShortKeysParams& params, ForwardStages& stages,
+                                       ForwardPipelines& pipelines, int head)
       : params_(params), stages_(stages), pipelines_(pipelines), head_(head) {}
 
-  FREENORM_DEVICE void load_queries(const Share& share) {
+  FREENORM_DEVICE void load_queries(const WorkRange& work_range) {
     std::uint32_t kv_count = 0;
-    params_.schedule.for_each_piece(share, [&](Piece piece) {
-      const int entry = params_.schedule.sequences.batch_entry(piece.sequence);
+    params_.schedule.for_each_segment(work_range, [&](SequenceSegment segment) {
+      const int entry = params_.schedule.sequences.batch_entry(segment.sequence);
 #pragma unroll 1
-      for (int row = piece.begin; row < piece.end; row += kTileRows) {
+      for (int row = segment.begin; row < segment.end; row += kTileRows) {
         pipelines_.queries.load(count_++, params_.q, {entry, head_, row, 0}, stages_.queries,
-                                {piece.sequence, row, piece.end - row, kv_count});
+                                {segment.sequence, row, segment.end - row, kv_count});
       }
       kv_count += 2;
     });
     pipelines_.queries.close(count_);
   }
 
-  FREENORM_DEVICE void load_keys(const Share& share) {
-    params_.schedule.for_each_piece(share, [&](Piece piece) {
-      load_matrix<Major::K>(params_.k, piece);
-      load_matrix<Major::MN>(params_.v, piece);
+  FREENORM_DEVICE void load_keys(const WorkRange& work_range) {
+    params_.schedule.for_each_segment(work_range, [&](SequenceSegment segment) {
+      load_matrix<Major::K>(params_.k, segment);
+      load_matrix<Major::MN>(params_.v, segment);
     });
   }
 
  private:
   template <Major kMajor>
-  FREENORM_DEVICE void load_matrix(const CUtensorMap& map, Piece piece) {
+  FREENORM_DEVICE void load_matrix(const CUtensorMap& map, SequenceSegment segment) {
     std::byte* stage = stages_.keys[pipelines_.keys.stage_of(count_)];
     pipelines_.keys.produce(count_, kKeysBytes, [&](Barrier& full) {
-      load_key_block<kHeadSize, kMajor>(map, {piece.sequence, head_, 0, 0}, stage, full);
-      pipelines_.keys.release_for((kAttentionGroups - piece.tiles()) * kWarpsPerGroup, count_);
+      load_kv_block<kHeadSize, kMajor>(map, {segment.sequence, head_, 0, 0}, stage, full);
+      pipelines_.keys.release_for((kShortWarpGroups - segment.tiles()) * kWarpsPerGroup, count_);
     });
     ++count_;
   }

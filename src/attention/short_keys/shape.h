@@ -6,20 +6,20 @@
 namespace freenorm::detail {
 
 inline constexpr int kHeadSize = 128;
-inline constexpr int kMaxKeys = kBlockKeys;
+inline constexpr int kMaxKeys = kKvBlockKeys;
 inline constexpr int kMaxHeads = 16;
 
 inline constexpr int kHeadBoxes = HeadShape<kHeadSize>::kBoxes;
 inline constexpr int kTileBytes = HeadShape<kHeadSize>::kTileBytes;
-inline constexpr int kKeysBytes = HeadShape<kHeadSize>::kBlockBytes;
+inline constexpr int kKeysBytes = HeadShape<kHeadSize>::kKvBlockBytes;
 
 // For the sums over sequences that teams share. See KeyGradient.
 inline constexpr int kKeyPartsPerCta = 2;
 inline constexpr int kKeyPartElements = kMaxKeys * kHeadSize;
 
 // The warpgroups of a CTA that compute, and the rows that they have between them.
-inline constexpr int kAttentionGroups = 3;
-inline constexpr int kAttentionWarps = kAttentionGroups * kWarpsPerGroup;
-inline constexpr int kAttentionRows = kAttentionGroups * kWarpGroupRows;
+inline constexpr int kShortWarpGroups = 3;
+inline constexpr int kShortWarps = kShortWarpGroups * kWarpsPerGroup;
+inline constexpr int kShortRows = kShortWarpGroups * kWarpGroupRows;
 
 }  // namespace freenorm::detail

@@ -148,7 +148,7 @@ class WideRowLoop {
   }
 
   FREENORM_DEVICE void clear_padding() const {
-    if (params_.sequences.is_packed()) {
+    if (params_.sequences.is_varlen()) {
       const int first_token = params_.sequences.offset(0);
       const Rows all(params_.q);
       all.for_each_row([&](int row) {
@@ -178,7 +178,7 @@ class WideRowLoop {
   }
 
   const WidePassParams& params_;
-  const BlockOptions& options_;
+  const NormOptions& options_;
   std::byte* shared_;
   Rows row_loop_;
   RowGroup row_group_;

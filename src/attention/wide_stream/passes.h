@@ -27,7 +27,7 @@ struct WidePassParams {
   Sequences sequences;  // The result is zero outside them.
   NormParams pre_norm;
   NormParams post_norm;
-  BlockOptions options;
+  NormOptions options;
   Matrix result = {};
   Matrix queries = {};
   ColumnSums gain_sums = {};

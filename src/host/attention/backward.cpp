@@ -47,7 +47,7 @@ void launch_short_backward(const FlashNormAttentionBackwardArguments& arguments,
   }
   check(launch_finish_key_gradients(config.schedule, grads.grad_k, grads.grad_v, stream),
         "launching the sums of the keys' gradients");
-  check(launch_add_parts(sums, config.schedule.teams * kWarpsPerGroup,
+  check(launch_add_parts(sums, config.schedule.peer_groups * kWarpsPerGroup,
                          static_cast<int>(arguments.inputs.q.heads) * kHeadSize, stream),
         "launching the sums of the parameters' gradients");
 }
@@ -84,8 +84,8 @@ Status flash_norm_attention_backward(const FlashNormAttentionBackwardArguments& 
     const AttentionConfig config = attention_config(arguments, device);
     validate(workspace, config.plan.workspace_bytes);
     if (config.plan.has_long_keys) {
-      launch_long_backward(arguments, config,
-                           long_backward_steps(arguments, device, workspace.data), stream);
+      launch_long_backward(arguments, config, long_backward_plan(arguments, device, workspace.data),
+                           stream);
     } else {
       launch_short_backward(arguments, config, Carver(workspace), stream);
     }

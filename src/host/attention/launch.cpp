@@ -10,8 +10,8 @@
 namespace freenorm::detail {
 namespace {
 
-AttentionParams block_params(const AttentionInputs& inputs, const AttentionNorms& norms,
-                             Transport transport, void* mailboxes) {
+AttentionParams attention_params(const AttentionInputs& inputs, const AttentionNorms& norms,
+                                 Transport transport, void* mailboxes) {
   const auto columns = static_cast<int>(inputs.q.heads * inputs.q.head_size);
   return {.q = head_map(inputs.q),
           .k = head_map(inputs.k),
@@ -26,15 +26,15 @@ AttentionParams block_params(const AttentionInputs& inputs, const AttentionNorms
           .options = options_of(norms)};
 }
 
-int band_side(std::int64_t side) {
+int window_side(std::int64_t side) {
   return side == Window::kUnbounded
-             ? Band::kUnbounded
-             : static_cast<int>(std::min<std::int64_t>(side, Band::kUnbounded));
+             ? WindowMask::kUnbounded
+             : static_cast<int>(std::min<std::int64_t>(side, WindowMask::kUnbounded));
 }
 
 }  // namespace
 
-BlockOptions options_of(const AttentionNorms& norms) {
+NormOptions options_of(const AttentionNorms& norms) {
   const Norm pre_norm = norms.pre_norm.value_or(Norm{});
   return {.has_pre_norm = norms.pre_norm.has_value(),
           .subtracts_mean = pre_norm.kind == NormKind::kLayer,
@@ -51,7 +51,7 @@ CUtensorMap head_map(const std::optional<ConstHeads>& view) {
 
 ShortKeysParams short_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,
                                   const AttentionConfig& config, void* mailboxes) {
-  return {block_params(inputs, norms, config.transport, mailboxes), config.schedule};
+  return {attention_params(inputs, norms, config.transport, mailboxes), config.schedule};
 }
 
 LongKeysParams long_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,
@@ -63,12 +63,12 @@ LongKeysParams long_keys_params(const AttentionInputs& inputs, const AttentionNo
   // With no keys at all, the forward kernel loads rows before the first, which any map will give.
   seen.k = keys.rows > 0 ? by_sequence(inputs.k, keys) : seen.q;
   seen.v = keys.rows > 0 ? by_sequence(inputs.v, keys) : seen.q;
-  return {block_params(seen, norms, config.transport, mailboxes),
+  return {attention_params(seen, norms, config.transport, mailboxes),
           queries,
           keys,
-          config.jobs,
+          config.work_tiles,
           nullptr,
-          {band_side(inputs.window.left), band_side(inputs.window.right)},
+          {window_side(inputs.window.left), window_side(inputs.window.right)},
           static_cast<int>(config.transport == Transport::kNone ? 1 : inputs.q.heads),
           static_cast<int>(inputs.q.heads / inputs.k.heads),
           static_cast<int>(inputs.q.batch * inputs.q.tokens)};

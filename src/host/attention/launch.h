@@ -12,7 +12,7 @@ namespace freenorm::detail {
 
 inline constexpr AttentionNorms kNothingAround{std::nullopt, std::nullopt, false, false};
 
-BlockOptions options_of(const AttentionNorms& norms);
+NormOptions options_of(const AttentionNorms& norms);
 
 // A tensor that is absent or empty gets a blank map, which no kernel uses.
 CUtensorMap head_map(const std::optional<ConstHeads>& view);
@@ -20,7 +20,7 @@ CUtensorMap head_map(const std::optional<ConstHeads>& view);
 // As the long-KV kernels see a tensor. See Span.
 template <class Void>
 BasicHeads<Void> by_sequence(BasicHeads<Void> view, const Sequences& sequences) {
-  if (sequences.is_packed()) {
+  if (sequences.is_varlen()) {
     view.batch = view.tokens;
     view.batch_stride = view.token_stride;
   }

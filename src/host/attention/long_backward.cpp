@@ -13,8 +13,8 @@ namespace {
 
 void launch_attention(const AttentionLauncher& launcher,
                       const FlashNormAttentionBackwardArguments& arguments,
-                      const AttentionConfig& config, const LongBackwardSteps& steps,
-                      const LongBackwardSteps::Attention& attention, Stream stream) {
+                      const AttentionConfig& config, const LongBackwardPlan& plan,
+                      const LongBackwardPlan::Attention& attention, Stream stream) {
   AttentionInputs inputs = arguments.inputs;
   inputs.q = attention.n;
   LongKeysParams params = long_keys_params(inputs, kNothingAround, config, nullptr);
@@ -26,11 +26,11 @@ void launch_attention(const AttentionLauncher& launcher,
       .grad_z = head_map(by_sequence(attention.grad_z, params.queries)),
       .grad_n = attention.grad_n ? interleaved_map(*attention.grad_n) : CUtensorMap{},
       // A norm's backward pass skips the padding.
-      .grad_q = steps.to_grad_q ? Heads{} : arguments.gradients.q.value_or(Heads{}),
+      .grad_q = plan.to_grad_q ? Heads{} : arguments.gradients.q.value_or(Heads{}),
       .grad_k = of_keys(arguments.gradients.k),
       .grad_v = of_keys(arguments.gradients.v),
-      .log_sums = floats_of(arguments.log_sums),
-      .dots = steps.dots.value_or(nullptr),
+      .lse = floats_of(arguments.log_sums),
+      .dots = plan.dots.value_or(nullptr),
       .progress = attention.progress,
       .needs_grad_n = attention.grad_n.has_value()};
   launcher.launch_attention(config, &params, &grads, stream);
@@ -39,39 +39,41 @@ void launch_attention(const AttentionLauncher& launcher,
 }  // namespace
 
 void launch_long_backward(const FlashNormAttentionBackwardArguments& arguments,
-                          const AttentionConfig& config, const LongBackwardSteps& steps,
+                          const AttentionConfig& config, const LongBackwardPlan& plan,
                           Stream stream) {
   const AttentionLauncher launcher(long_keys_backward_kernel(kind_of(arguments.inputs)));
   const Sequences queries = queries_of(arguments.inputs);
-  const auto add = [&](const HeadSum& step) {
-    check(launch_add_heads(step.sum, step.a, step.b, queries, stream), "launching a sum of heads");
+  const auto add = [&](const HeadSum& launch) {
+    check(launch_add_heads(launch.sum, launch.a, launch.b, queries, stream),
+          "launching a sum of heads");
   };
-  const auto through_norm = [&](const std::optional<NormStep>& step) {
-    if (step) {
-      launch_norm_backward(step->arguments, step->config, queries, Carver(step->workspace), stream);
+  const auto through_norm = [&](const std::optional<NormBackwardLaunch>& launch) {
+    if (launch) {
+      launch_norm_backward(launch->arguments, launch->config, queries, Carver(launch->workspace),
+                           stream);
     }
   };
 
-  for (const HeadSum& copy : steps.copies) {
+  for (const HeadSum& copy : plan.copies) {
     add(copy);
   }
-  if (const auto& step = steps.pre_norm; step && step->x.rows > 0) {
-    check(launch_streaming_norm({.x = step->x, .norm = lower(step->norm), .output = step->output},
-                                stream),
+  if (const auto& launch = plan.pre_norm; launch && launch->x.rows > 0) {
+    check(launch_streaming_norm(
+              {.x = launch->x, .norm = lower(launch->norm), .output = launch->output}, stream),
           "launching the streaming norm");
   }
-  through_norm(steps.post_norm_backward);
-  if (steps.attention) {
-    if (steps.dots && arguments.attended) {
-      check(launch_dot_heads(*steps.dots, steps.attention->grad_z, *arguments.attended, stream),
+  through_norm(plan.post_norm_backward);
+  if (plan.attention) {
+    if (plan.dots && arguments.attended) {
+      check(launch_dot_heads(*plan.dots, plan.attention->grad_z, *arguments.attended, stream),
             "launching softmax's dot products");
     }
-    clear(steps.zeroed, stream);
-    launch_attention(launcher, arguments, config, steps, *steps.attention, stream);
+    clear(plan.zeroed, stream);
+    launch_attention(launcher, arguments, config, plan, *plan.attention, stream);
   }
-  through_norm(steps.pre_norm_backward);
-  if (steps.to_grad_q) {
-    add(*steps.to_grad_q);
+  through_norm(plan.pre_norm_backward);
+  if (plan.to_grad_q) {
+    add(*plan.to_grad_q);
   }
 }
 

@@ -8,35 +8,35 @@
 namespace freenorm::detail {
 namespace {
 
-class StepPlanner {
+class LongBackwardPlanner {
  public:
-  StepPlanner(const FlashNormAttentionBackwardArguments& arguments, const DeviceFacts& device,
-              void* workspace)
+  LongBackwardPlanner(const FlashNormAttentionBackwardArguments& arguments,
+                      const DeviceFacts& device, void* workspace)
       : call_(arguments),
         device_(device),
         workspace_({workspace, 0}),
         q_(arguments.inputs.q),
         grad_output_(arguments.grad_output) {}
 
-  LongBackwardSteps plan() && {
+  LongBackwardPlan plan() && {
     const AttentionNorms& norms = call_.norms;
     const auto& [grad_q, grad_k, grad_v] = call_.gradients;
     const bool needs_grad_n = grad_q || call_.grad_pre_norm_weight || call_.grad_pre_norm_bias;
     if (needs_grad_n || grad_k || grad_v) {
       plan_attention(needs_grad_n);
     }
-    if (norms.post_norm && (steps_.attention || call_.grad_post_norm_weight)) {
+    if (norms.post_norm && (plan_.attention || call_.grad_post_norm_weight)) {
       plan_post_norm(*norms.post_norm);
     } else if (grad_n_ && norms.inner_residual) {
-      steps_.copies.push_back({*grad_n_, grad_output_});
+      plan_.copies.push_back({*grad_n_, grad_output_});
     }
     if (grad_n_ && norms.pre_norm) {
       plan_pre_norm(*norms.pre_norm, *grad_n_);
     } else if (grad_n_ && grad_q) {
-      steps_.to_grad_q = {*grad_q, *grad_n_, norms.outer_residual ? grad_output_ : ConstHeads{}};
+      plan_.to_grad_q = {*grad_q, *grad_n_, norms.outer_residual ? grad_output_ : ConstHeads{}};
     }
-    steps_.workspace_bytes = workspace_.used();
-    return std::move(steps_);
+    plan_.workspace_bytes = workspace_.used();
+    return std::move(plan_);
   }
 
  private:
@@ -53,65 +53,66 @@ class StepPlanner {
   // Replaces the view with a copy, if it must.
   ConstMatrix matrix_of(ConstHeads& view) {
     if (!is_matrix(view)) {
-      view = steps_.copies.emplace_back(HeadSum{temporary(view.dtype), view}).sum;
+      view = plan_.copies.emplace_back(HeadSum{temporary(view.dtype), view}).sum;
     }
     return as_matrix(view);
   }
 
-  NormStep norm_step(const NormalizeBackwardArguments& arguments) {
+  NormBackwardLaunch norm_backward_launch(const NormalizeBackwardArguments& arguments) {
     const StreamingConfig config = streaming_config(arguments, device_);
     const std::size_t bytes = config.plan.workspace_bytes;
     return {arguments, config, {workspace_.take(bytes), bytes}};
   }
 
   void plan_attention(bool needs_grad_n) {
-    auto& attention = steps_.attention.emplace(
-        LongBackwardSteps::Attention{q_, grad_output_, {}, nullptr, nullptr});
-    steps_.zeroed.data = attention.queue = workspace_.take<int>(padded(sizeof(int)));
+    auto& attention = plan_.attention.emplace(
+        LongBackwardPlan::Attention{q_, grad_output_, {}, nullptr, nullptr});
+    plan_.zeroed.data = attention.queue = workspace_.take<int>(padded(sizeof(int)));
     if (needs_grad_n && call_.deterministic) {
-      attention.progress = workspace_.take<int>(
-          padded(backward_jobs(call_.inputs).capacity() * kJobGroups * std::int64_t{sizeof(int)}));
+      attention.progress =
+          workspace_.take<int>(padded(backward_work_tiles(call_.inputs).capacity() *
+                                      kLongWarpGroups * std::int64_t{sizeof(int)}));
     }
-    steps_.zeroed.bytes = workspace_.used();
+    plan_.zeroed.bytes = workspace_.used();
     if (needs_grad_n) {
       const std::int64_t columns = q_.heads * q_.head_size;
       attention.grad_n = {workspace_.take(kSpareRows * columns * sizeof(float)), DType::kFloat32,
                           kSpareRows + q_.batch * q_.tokens, columns};
       grad_n_ = temporary(DType::kFloat32);  // Right after the spare rows.
-      steps_.zeroed.bytes = call_.norms.inner_residual ? steps_.zeroed.bytes : workspace_.used();
+      plan_.zeroed.bytes = call_.norms.inner_residual ? plan_.zeroed.bytes : workspace_.used();
     }
     if (call_.inputs.softmax && (needs_grad_n || call_.gradients.k)) {
-      steps_.dots = workspace_.take<float>(
+      plan_.dots = workspace_.take<float>(
           padded(q_.batch * q_.tokens * q_.heads * std::int64_t{sizeof(float)}));
     }
     if (call_.norms.pre_norm) {
       const Heads n = temporary(q_.dtype);
-      steps_.pre_norm = {.x = matrix_of(q_), .norm = *call_.norms.pre_norm, .output = as_matrix(n)};
+      plan_.pre_norm = {.x = matrix_of(q_), .norm = *call_.norms.pre_norm, .output = as_matrix(n)};
       attention.n = n;
     }
   }
 
   void plan_post_norm(const Norm& norm) {
     ConstHeads normalized = call_.normalized.value_or(ConstHeads{});
-    NormalizeBackwardArguments step{.grad_output = matrix_of(grad_output_),
-                                    .x = matrix_of(normalized),
-                                    .is_normalized = true,
-                                    .rstd = call_.post_rstd.value_or(ConstVector{}),
-                                    .norm = norm,
-                                    .grad_norm_weight = call_.grad_post_norm_weight};
-    if (steps_.attention) {
+    NormalizeBackwardArguments arguments{.grad_output = matrix_of(grad_output_),
+                                         .x = matrix_of(normalized),
+                                         .is_normalized = true,
+                                         .rstd = call_.post_rstd.value_or(ConstVector{}),
+                                         .norm = norm,
+                                         .grad_norm_weight = call_.grad_post_norm_weight};
+    if (plan_.attention) {
       const Heads grad_z = temporary(q_.dtype);
-      step.grad_input = as_matrix(grad_z);
-      steps_.attention->grad_z = grad_z;
+      arguments.grad_input = as_matrix(grad_z);
+      plan_.attention->grad_z = grad_z;
     }
     if (grad_n_ && call_.norms.inner_residual) {
-      step.grad_input_copy = as_matrix(*grad_n_);
+      arguments.grad_input_copy = as_matrix(*grad_n_);
     }
-    steps_.post_norm_backward = norm_step(step);
+    plan_.post_norm_backward = norm_backward_launch(arguments);
   }
 
   void plan_pre_norm(const Norm& norm, const Heads& grad_n) {
-    NormalizeBackwardArguments step{
+    NormalizeBackwardArguments arguments{
         .grad_output = as_matrix(grad_n),
         .x = matrix_of(q_),
         .mean = norm.kind == NormKind::kLayer ? call_.pre_mean : std::nullopt,
@@ -121,15 +122,15 @@ class StepPlanner {
         .grad_norm_bias = call_.grad_pre_norm_bias};
     if (const std::optional<Heads>& grad_q = call_.gradients.q) {
       const Heads written = is_matrix(*grad_q) ? *grad_q : temporary(q_.dtype);
-      step.grad_input = as_matrix(written);
+      arguments.grad_input = as_matrix(written);
       if (!is_matrix(*grad_q)) {
-        steps_.to_grad_q = {*grad_q, written};
+        plan_.to_grad_q = {*grad_q, written};
       }
       if (call_.norms.outer_residual) {
-        step.grad_sum = matrix_of(grad_output_);
+        arguments.grad_sum = matrix_of(grad_output_);
       }
     }
-    steps_.pre_norm_backward = norm_step(step);
+    plan_.pre_norm_backward = norm_backward_launch(arguments);
   }
 
   const FlashNormAttentionBackwardArguments& call_;
@@ -138,14 +139,14 @@ class StepPlanner {
   ConstHeads q_;  // This and the next may become copies.
   ConstHeads grad_output_;
   std::optional<Heads> grad_n_;
-  LongBackwardSteps steps_;
+  LongBackwardPlan plan_;
 };
 
 }  // namespace
 
-LongBackwardSteps long_backward_steps(const FlashNormAttentionBackwardArguments& arguments,
-                                      const DeviceFacts& device, void* workspace) {
-  return StepPlanner(arguments, device, workspace).plan();
+LongBackwardPlan long_backward_plan(const FlashNormAttentionBackwardArguments& arguments,
+                                    const DeviceFacts& device, void* workspace) {
+  return LongBackwardPlanner(arguments, device, workspace).plan();
 }
 
 }  // namespace freenorm::detail

@@ -23,17 +23,17 @@ struct HeadSum {
   ConstHeads b = {};
 };
 
-struct NormStep {
+struct NormBackwardLaunch {
   NormalizeBackwardArguments arguments;
   StreamingConfig config;
   Workspace workspace;
 };
 
 // In the order in which they run. Those that no wanted gradient needs are absent.
-struct LongBackwardSteps {
+struct LongBackwardPlan {
   std::vector<HeadSum> copies;  // Of tensors that the norms cannot take as matrices, and to grad_n.
   std::optional<NormalizeArguments> pre_norm;
-  std::optional<NormStep> post_norm_backward;
+  std::optional<NormBackwardLaunch> post_norm_backward;
   std::optional<float*> dots;
   Workspace zeroed;  // The queue, any progress, and grad_n if nothing else starts it.
 
@@ -46,13 +46,13 @@ struct LongBackwardSteps {
   };
   std::optional<Attention> attention;
 
-  std::optional<NormStep> pre_norm_backward;
+  std::optional<NormBackwardLaunch> pre_norm_backward;
   std::optional<HeadSum> to_grad_q;
   std::size_t workspace_bytes = 0;
 };
 
 // The workspace may be null, to find its size.
-LongBackwardSteps long_backward_steps(const FlashNormAttentionBackwardArguments& arguments,
-                                      const DeviceFacts& device, void* workspace);
+LongBackwardPlan long_backward_plan(const FlashNormAttentionBackwardArguments& arguments,
+                                    const DeviceFacts& device, void* workspace);
 
 }  // namespace freenorm::detail

@@ -67,7 +67,7 @@ bool takes_short_keys(const AttentionInputs& inputs, const PlanRequest& request)
                     k.heads == inputs.q.heads && k.heads <= kMaxHeads && !inputs.k_offsets &&
                     !inputs.softmax && inputs.window.left == Window::kUnbounded &&
                     inputs.window.right == Window::kUnbounded;
-  if (fits && request.tile_rows != kJobRows) {
+  if (fits && request.tile_rows != kWorkTileRows) {
     return true;
   }
   require_countable("q", inputs.q, queries_of(inputs));
@@ -79,7 +79,7 @@ Sequences sequences_of(const ConstHeads& view, const std::optional<Offsets>& off
   static constexpr std::int64_t kUnread = 0;  // A plan's offsets may be null, and are still packed.
   const void* stand_in = offsets ? &kUnread : nullptr;
   return {.offsets = offsets && offsets->data != nullptr ? offsets->data : stand_in,
-          .has_wide_offsets = offsets && offsets->type == IndexType::kInt64,
+          .has_int64_offsets = offsets && offsets->type == IndexType::kInt64,
           .count = static_cast<int>(offsets ? offsets->size - 1 : view.batch),
           .rows = static_cast<int>(view.tokens)};
 }
@@ -107,34 +107,35 @@ const char* reason_for(const PlanRequest& request, const AttentionNorms& norms, 
 
 // For any kernel but the long-KV backward. In the long-KV forward, only heads that exchange are
 // teams.
-AttentionConfig choose_teams(const AttentionInputs& inputs, const AttentionNorms& norms,
-                             const PlanRequest& request, PassCosts costs, bool is_long,
-                             const DeviceFacts& device) {
+AttentionConfig choose_peer_groups(const AttentionInputs& inputs, const AttentionNorms& norms,
+                                   const PlanRequest& request, PassCosts costs, bool is_long,
+                                   const DeviceFacts& device) {
   const auto heads = static_cast<int>(inputs.q.heads);
   const bool exchanges = heads > 1 && (norms.pre_norm || norms.post_norm);
-  const int team_size = is_long && !exchanges ? 1 : heads;
-  const int tile_rows = is_long ? kJobRows : kTileRows;
-  const int mailbox_rows = kForwardMessages * (is_long ? kJobRows : kAttentionRows);
+  const int peer_count = is_long && !exchanges ? 1 : heads;
+  const int tile_rows = is_long ? kWorkTileRows : kTileRows;
+  const int mailbox_rows = kForwardMessages * (is_long ? kWorkTileRows : kShortRows);
 
   Contest<AttentionConfig> contest(request);
-  const auto enter = [&](Path path, Transport transport, int resident_teams, double slowdown) {
-    if (resident_teams == 0) {
+  const auto enter = [&](Path path, Transport transport, int resident_groups, double slowdown) {
+    if (resident_groups == 0) {
       return;
     }
-    const auto teams = static_cast<int>(
-        std::min<std::int64_t>(resident_teams, most_tiles(inputs, tile_rows) * heads / team_size));
-    const std::int64_t mailboxes = transport == Transport::kGlobal ? teams * heads : 0;
+    const auto peer_groups = static_cast<int>(std::min<std::int64_t>(
+        resident_groups, most_tiles(inputs, tile_rows) * heads / peer_count));
+    const std::int64_t mailboxes = transport == Transport::kGlobal ? peer_groups * heads : 0;
     const Plan plan{.path = path,
                     .tile_rows = tile_rows,
                     .tile_columns = static_cast<int>(inputs.q.head_size),
                     .cluster_size = transport == Transport::kCluster ? heads : 1,
-                    .ctas = teams * team_size,
+                    .ctas = peer_groups * peer_count,
                     .workspace_bytes = padded(mailboxes * mailbox_bytes(mailbox_rows)),
                     .reason = reason_for(request, norms, is_long),
                     .operation = Operation::kAttention,
                     .has_long_keys = is_long};
-    contest.enter({{queries_of(inputs), teams, costs.gap}, transport, plan, plan.workspace_bytes},
-                  plan, slowdown / std::max(teams, 1));
+    contest.enter(
+        {{queries_of(inputs), peer_groups, costs.gap}, transport, plan, plan.workspace_bytes}, plan,
+        slowdown / std::max(peer_groups, 1));
   };
   if (exchanges) {
     enter(Path::kCluster, Transport::kCluster,
@@ -142,7 +143,7 @@ AttentionConfig choose_teams(const AttentionInputs& inputs, const AttentionNorms
     enter(Path::kGlobal, Transport::kGlobal,
           device.launches_cooperatively ? device.sm_count / heads : 0, costs.global_slowdown);
   } else {
-    enter(Path::kOneTile, Transport::kNone, std::max(device.sm_count / team_size, 1), 1);
+    enter(Path::kOneTile, Transport::kNone, std::max(device.sm_count / peer_count, 1), 1);
   }
   const auto& winner = contest.winner();
   if (!winner) {
@@ -151,19 +152,20 @@ AttentionConfig choose_teams(const AttentionInputs& inputs, const AttentionNorms
   return winner->config;
 }
 
-// See JobQueue.
+// See DynamicTileScheduler.
 void add_queue(AttentionConfig& config, const AttentionInputs& inputs) {
-  const bool has_teams = config.transport != Transport::kNone;
-  config.jobs = {queries_of(inputs), has_teams ? 1 : static_cast<int>(inputs.q.heads)};
-  const std::int64_t relays = has_teams ? config.schedule.teams + config.jobs.capacity() : 0;
+  const bool has_peers = config.transport != Transport::kNone;
+  config.work_tiles = {queries_of(inputs), has_peers ? 1 : static_cast<int>(inputs.q.heads)};
+  const std::int64_t relays =
+      has_peers ? config.schedule.peer_groups + config.work_tiles.capacity() : 0;
   config.queue_bytes = padded((1 + relays) * std::int64_t{sizeof(int)});
   config.plan.workspace_bytes += config.queue_bytes;
 }
 
 AttentionConfig short_backward_config(const FlashNormAttentionBackwardArguments& arguments,
                                       const DeviceFacts& device) {
-  AttentionConfig config =
-      choose_teams(arguments.inputs, arguments.norms, arguments.request, kBackward, false, device);
+  AttentionConfig config = choose_peer_groups(arguments.inputs, arguments.norms, arguments.request,
+                                              kBackward, false, device);
   const std::int64_t bytes_per_cta_float =
       std::int64_t{config.plan.ctas} * std::int64_t{sizeof(float)};
   config.key_parts_bytes = padded(bytes_per_cta_float * kKeyPartsPerCta * kKeyPartElements);
@@ -182,11 +184,11 @@ AttentionConfig long_backward_config(const FlashNormAttentionBackwardArguments& 
                                      const DeviceFacts& device, const DeviceFacts& actual_device) {
   const Plan plan{
       .path = Path::kOneTile,
-      .tile_rows = kJobRows,
+      .tile_rows = kWorkTileRows,
       .tile_columns = static_cast<int>(arguments.inputs.q.head_size),
       .cluster_size = 1,
       .ctas = device.sm_count,
-      .workspace_bytes = long_backward_steps(arguments, actual_device, nullptr).workspace_bytes,
+      .workspace_bytes = long_backward_plan(arguments, actual_device, nullptr).workspace_bytes,
       .reason = reason_for(arguments.request, arguments.norms, true),
       .operation = Operation::kAttentionBackward,
       .has_long_keys = true};
@@ -195,7 +197,7 @@ AttentionConfig long_backward_config(const FlashNormAttentionBackwardArguments& 
   if (request.path > Path::kGlobal || !has_requested_shape(plan, request)) {
     refuse(arguments.inputs, device);
   }
-  return {.plan = plan, .jobs = backward_jobs(arguments.inputs)};
+  return {.plan = plan, .work_tiles = backward_work_tiles(arguments.inputs)};
 }
 
 }  // namespace
@@ -208,7 +210,7 @@ Sequences keys_of(const AttentionInputs& inputs) {
   return sequences_of(inputs.k, inputs.k_offsets);
 }
 
-JobList backward_jobs(const AttentionInputs& inputs) {
+WorkTileList backward_work_tiles(const AttentionInputs& inputs) {
   return {keys_of(inputs), static_cast<int>(inputs.k.heads)};
 }
 
@@ -221,8 +223,8 @@ AttentionConfig attention_config(const FlashNormAttentionArguments& arguments,
   require_readable("attended", arguments.attended);
   const bool is_long = !takes_short_keys(arguments.inputs, arguments.request);
   const PassCosts& short_costs = arguments.normalized ? kSavingForward : kForward;
-  AttentionConfig config = choose_teams(arguments.inputs, arguments.norms, arguments.request,
-                                        is_long ? kLongForward : short_costs, is_long, seen);
+  AttentionConfig config = choose_peer_groups(arguments.inputs, arguments.norms, arguments.request,
+                                              is_long ? kLongForward : short_costs, is_long, seen);
   if (is_long) {
     add_queue(config, arguments.inputs);
   }

@@ -10,7 +10,7 @@
 namespace freenorm::detail {
 
 // The workspace holds any mailboxes, and then the long-KV forward kernel's queue, or the short-KV
-// backward kernel's parts of each wanted gradient. For the rest, see LongBackwardSteps.
+// backward kernel's parts of each wanted gradient. For the rest, see LongBackwardPlan.
 struct AttentionConfig {
   AttentionSchedule schedule = {};  // A short-KV kernel's. It has no teams if nothing is written.
   Transport transport = Transport::kNone;
@@ -18,13 +18,13 @@ struct AttentionConfig {
   std::size_t mailbox_bytes = 0;
   std::size_t key_parts_bytes = 0;  // This and the next are for one gradient.
   std::size_t parameter_parts_bytes = 0;
-  JobList jobs = {};  // A long-KV kernel's.
+  WorkTileList work_tiles = {};  // A long-KV kernel's.
   std::size_t queue_bytes = 0;
 };
 
 Sequences queries_of(const AttentionInputs& inputs);
 Sequences keys_of(const AttentionInputs& inputs);
-JobList backward_jobs(const AttentionInputs& inputs);
+WorkTileList backward_work_tiles(const AttentionInputs& inputs);
 
 // Throws kUnsupported if no kernel can take the call.
 AttentionConfig attention_config(const FlashNormAttentionArguments& arguments,

@@ -11,7 +11,7 @@
 namespace freenorm {
 
 inline constexpr Entry<GdpaBackwardArguments> kGdpaBackward{plan_gdpa_backward, gdpa_backward};
-inline constexpr Entry<FlashNormAttentionBackwardArguments> kBlockBackward{
+inline constexpr Entry<FlashNormAttentionBackwardArguments> kNormAttentionBackward{
     plan_flash_norm_attention_backward, flash_norm_attention_backward};
 
 // The gradient of a parameter also needs its norm.
@@ -50,7 +50,7 @@ class AttentionBackwardCall {
   }
 
   void run_forward() {
-    kBlock.run_guarded(forward_.arguments());
+    kNormAttention.run_guarded(forward_.arguments());
     saved_ = forward_.exact_tokens();
   }
 
@@ -83,14 +83,14 @@ class AttentionBackwardCall {
   }
 
   [[nodiscard]] GdpaBackwardArguments gdpa_arguments() const {
-    const FlashNormAttentionBackwardArguments block = arguments();
-    return {block.inputs,   block.grad_output, block.gradients,    block.request,
-            block.attended, block.log_sums,    block.deterministic};
+    const FlashNormAttentionBackwardArguments attention = arguments();
+    return {attention.inputs,   attention.grad_output, attention.gradients,    attention.request,
+            attention.attended, attention.log_sums,    attention.deterministic};
   }
 
   // Padding and empty sequences have no slack around their zeros.
   void check_results() {
-    ExactBackward exact(forward_.exact_block());
+    ExactBackward exact(forward_.exact_norm_attention());
     std::vector<NoisyRow> grad_q(setting().all_tokens(), NoisyRow(setting().columns()));
     std::vector<ExactKeyGradients> grad_keys;
     for (int sequence = 0; sequence < setting().sequences(); ++sequence) {

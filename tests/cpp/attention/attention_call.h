@@ -16,8 +16,8 @@
 namespace freenorm {
 
 inline constexpr Entry<GdpaArguments> kGdpa{plan_gdpa, gdpa};
-inline constexpr Entry<FlashNormAttentionArguments> kBlock{plan_flash_norm_attention,
-                                                           flash_norm_attention};
+inline constexpr Entry<FlashNormAttentionArguments> kNormAttention{plan_flash_norm_attention,
+                                                                   flash_norm_attention};
 
 class AttentionCall {
  public:
@@ -56,7 +56,7 @@ class AttentionCall {
     for (GuardedHeads* saved : {&normalized_, &attended_}) {
       saved->fill([&](int token, int) { return poison(token); });
     }
-    for (GuardedMatrix* statistic : {&pre_mean_, &pre_rstd_, &post_rstd_, &log_sums_}) {
+    for (GuardedMatrix* statistic : {&pre_mean_, &pre_rstd_, &post_rstd_, &lse_}) {
       statistic->fill([&](int, int at) { return poison(at % setting_.all_tokens()); });
     }
   }
@@ -81,14 +81,14 @@ class AttentionCall {
             .post_rstd = when(saves_post_norm(), post_rstd_.vector()),
             .request = {.path = setting_.path,
                         .tile_rows = setting_.has_long_keys ? 128 : 0,
-                        .sm_count = setting_.teams * setting_.heads},
+                        .sm_count = setting_.peer_groups * setting_.heads},
             .attended = when(saves_attended(), attended_.view()),
-            .log_sums = when(saves_log_sums(), log_sums_.vector())};
+            .log_sums = when(saves_lse(), lse_.vector())};
   }
 
   [[nodiscard]] GdpaArguments gdpa_arguments() const {
-    const FlashNormAttentionArguments block = arguments();
-    return {block.inputs, block.output, block.request, block.log_sums};
+    const FlashNormAttentionArguments attention = arguments();
+    return {attention.inputs, attention.output, attention.request, attention.log_sums};
   }
 
   void check_results() {
@@ -122,9 +122,9 @@ class AttentionCall {
     if (saves_attended()) {
       expect_rows("attended", attended_, &ExactToken::attended);
     }
-    if (saves_log_sums()) {
-      expect_matrix("log_sums", log_sums_, [&](int, int at) {
-        const Expected expected = log_sum_at(exact, at).value_or(Expected{kUntouched});
+    if (saves_lse()) {
+      expect_matrix("log_sums", lse_, [&](int, int at) {
+        const Expected expected = lse_at(exact, at).value_or(Expected{kUntouched});
         return std::isinf(expected.value) ? kAnything : expected;  // The query sees no key.
       });
     }
@@ -139,8 +139,7 @@ class AttentionCall {
     };
     fill_rows(normalized_, &ExactToken::normalized);
     fill_rows(saves_attended() ? attended_ : output_, &ExactToken::attended);
-    log_sums_.fill(
-        [&](int, int at) { return log_sum_at(exact, at).value_or(Expected{NAN}).value; });
+    lse_.fill([&](int, int at) { return lse_at(exact, at).value_or(Expected{NAN}).value; });
     const auto fill = [&](GuardedMatrix& statistic, auto value_of) {
       statistic.fill([&](int, int token) {
         return setting_.is_padding(token) ? NAN : value_of(exact[token]);
@@ -163,7 +162,7 @@ class AttentionCall {
     return {k_.tokens(begin, end), v_.tokens(begin, end), setting_.window};
   }
 
-  [[nodiscard]] ExactBlock exact_block() const {
+  [[nodiscard]] ExactNormAttention exact_norm_attention() const {
     const auto gain = [](const GuardedMatrix& weight, bool is_centered) {
       return standardized(weight.row(0), is_centered ? -1 : 0, 1);
     };
@@ -185,13 +184,13 @@ class AttentionCall {
   }
 
   [[nodiscard]] std::vector<ExactToken> exact_tokens() const {
-    const ExactBlock block = exact_block();
+    const ExactNormAttention attention = exact_norm_attention();
     std::vector<ExactToken> tokens(setting_.all_tokens());
     for (int sequence = 0; sequence < setting_.sequences(); ++sequence) {
       const ExactKeys own_keys = keys(sequence);
       const int end = setting_.start_of(sequence + 1);
       for (int at = setting_.start_of(sequence); at < end; ++at) {
-        tokens[at] = block.forward(q(at), own_keys, end - 1 - at);
+        tokens[at] = attention.forward(q(at), own_keys, end - 1 - at);
       }
     }
     return tokens;
@@ -210,11 +209,9 @@ class AttentionCall {
   [[nodiscard]] bool saves_post_norm() const {
     return setting_.saves_for_backward && setting_.has_post_norm;
   }
-  [[nodiscard]] bool saves_log_sums() const {
-    return setting_.saves_for_backward && setting_.softmax;
-  }
+  [[nodiscard]] bool saves_lse() const { return setting_.saves_for_backward && setting_.softmax; }
   // With nothing around the attention, the output serves.
-  [[nodiscard]] bool saves_attended() const { return saves_log_sums() && !setting_.is_alone(); }
+  [[nodiscard]] bool saves_attended() const { return saves_lse() && !setting_.is_alone(); }
 
   [[nodiscard]] AttentionInputs inputs() const {
     const auto view_of = [](const GuardedHeads& tensor, bool is_shared) {
@@ -234,13 +231,12 @@ class AttentionCall {
   }
 
   // An element of `log_sums`, or nothing for padding.
-  [[nodiscard]] std::optional<Expected> log_sum_at(const std::vector<ExactToken>& exact,
-                                                   int at) const {
+  [[nodiscard]] std::optional<Expected> lse_at(const std::vector<ExactToken>& exact, int at) const {
     const int token = at % setting_.all_tokens();
     if (setting_.is_padding(token)) {
       return std::nullopt;
     }
-    const auto [value, slack] = exact[token].log_sums[at / setting_.all_tokens()];
+    const auto [value, slack] = exact[token].lse[at / setting_.all_tokens()];
     return Expected{value * std::numbers::log2e, slack * std::numbers::log2e};
   }
 
@@ -261,7 +257,7 @@ class AttentionCall {
   GuardedMatrix pre_rstd_ = setting_.extents().per_row(DType::kFloat32);
   GuardedMatrix post_rstd_ = setting_.extents().per_row(DType::kFloat32);
   GuardedHeads attended_ = setting_.like_q(setting_.result_order);
-  GuardedMatrix log_sums_{1, setting_.all_tokens() * setting_.heads, 8, DType::kFloat32};
+  GuardedMatrix lse_{1, setting_.all_tokens() * setting_.heads, 8, DType::kFloat32};
 };
 
 }  // namespace freenorm

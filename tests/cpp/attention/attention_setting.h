@@ -16,7 +16,7 @@ struct AttentionSetting {
   int batch = 3;                  // Without offsets.
   int tokens = 150;               // In an entry of q's batch.
   std::vector<int> offsets = {};  // None for dense sequences.
-  int teams = 2;                  // So few that each takes several tiles. Zero leaves it free.
+  int peer_groups = 2;            // So few that each takes several tiles. Zero leaves it free.
   DType dtype = DType::kBFloat16;
   IndexType index_type = IndexType::kInt32;
   HeadOrder input_order = HeadOrder::kWithinToken;
@@ -49,19 +49,19 @@ struct AttentionSetting {
   bool softmax = false;  // In place of the activation.
   bool deterministic = true;
 
-  [[nodiscard]] bool is_packed() const { return !offsets.empty(); }
+  [[nodiscard]] bool is_varlen() const { return !offsets.empty(); }
   [[nodiscard]] bool has_packed_keys() const { return !key_offsets.empty(); }
   [[nodiscard]] int sequences() const {
-    return is_packed() ? static_cast<int>(offsets.size()) - 1 : batch;
+    return is_varlen() ? static_cast<int>(offsets.size()) - 1 : batch;
   }
-  [[nodiscard]] int entries() const { return is_packed() ? 1 : batch; }
+  [[nodiscard]] int entries() const { return is_varlen() ? 1 : batch; }
   [[nodiscard]] int all_tokens() const { return entries() * tokens; }
   [[nodiscard]] int columns() const { return heads * head_size; }
   [[nodiscard]] int key_entries() const { return has_packed_keys() ? 1 : sequences(); }
   [[nodiscard]] int key_columns() const { return columns() / group; }
 
   [[nodiscard]] int start_of(int sequence) const {
-    return is_packed() ? offsets[sequence] : sequence * tokens;
+    return is_varlen() ? offsets[sequence] : sequence * tokens;
   }
   [[nodiscard]] bool is_padding(int token) const {
     return token < start_of(0) || token >= start_of(sequences());

@@ -51,14 +51,14 @@ struct ExactToken {
   double pre_rstd = 0;
   Row n;  // The pre-norm's output.
   std::vector<int> seen_keys;
-  std::vector<Expected> log_sums;  // Softmax's, for each head, to base e.
+  std::vector<Expected> lse;  // Softmax's, for each head, to base e.
   std::vector<Expected> attended;
   Expected post_rstd;
   std::vector<Expected> normalized;
   std::vector<Expected> output;
 };
 
-struct ExactBlock {
+struct ExactNormAttention {
   DType dtype;
   Activation activation;
   double scale;
@@ -132,10 +132,10 @@ struct ExactBlock {
     return {score, ((pre_norm ? spread() : 0) + 10 * kFp32Error) * std::sqrt(squares)};
   }
 
-  [[nodiscard]] Expected weight(Expected score, Expected log_sum) const {
+  [[nodiscard]] Expected weight(Expected score, Expected lse) const {
     if (softmax) {
-      const double value = std::exp(score.value - log_sum.value);
-      return {value, (std::hypot(score.slack, log_sum.slack) + spread()) * value + 0x1p-24};
+      const double value = std::exp(score.value - lse.value);
+      return {value, (std::hypot(score.slack, lse.slack) + spread()) * value + 0x1p-24};
     }
     const auto [value, of_score] = mapped(score, definition_of(activation).exact);
     // The hardware's tanh is good to 2^-11, and fp16 has subnormals.
@@ -145,7 +145,7 @@ struct ExactBlock {
 
  private:
   // Errors add in full, as the heavy keys lean towards n and so feel its roundings alike.
-  static Expected log_sum_of(const std::vector<Expected>& scores) {
+  static Expected lse_of(const std::vector<Expected>& scores) {
     double sum = 0;
     double doubt = 0;
     for (const auto [value, slack] : scores) {
@@ -155,15 +155,15 @@ struct ExactBlock {
     return {std::log(sum), (scores.empty() ? 0 : doubt / sum) + 10 * kFp32Error};
   }
 
-  // Appends a head to the token's `log_sums` and `attended`.
+  // Appends a head to the token's `lse` and `attended`.
   void attend(ExactToken& token, const ExactKeys& keys, int head) const {
     std::vector<Expected> scores(token.seen_keys.size());
     std::ranges::transform(token.seen_keys, scores.begin(),
                            [&](int key) { return scaled_score(token.n, keys.k[key], head); });
-    token.log_sums.push_back(softmax ? log_sum_of(scores) : Expected{});
+    token.lse.push_back(softmax ? lse_of(scores) : Expected{});
     std::vector<Expected> sums(head_size);
     for (std::size_t each = 0; each < scores.size(); ++each) {
-      const auto [value, slack] = weight(scores[each], token.log_sums.back());
+      const auto [value, slack] = weight(scores[each], token.lse.back());
       const double* v = &keys.v[token.seen_keys[each]][key_column(head)];
       for (int i = 0; i < head_size; ++i) {
         sums[i].value += value * v[i];

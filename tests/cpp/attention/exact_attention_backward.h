@@ -45,11 +45,11 @@ struct ExactKeyGradients {
 // Sums the parameters' gradients over the tokens that it is given.
 class ExactBackward {
  public:
-  explicit ExactBackward(const ExactBlock& block)
-      : grad_pre_gain(block.pre_gain.size()),
+  explicit ExactBackward(const ExactNormAttention& attention)
+      : grad_pre_gain(attention.pre_gain.size()),
         grad_pre_bias(grad_pre_gain),
         grad_post_gain(grad_pre_gain),
-        block_(block) {}
+        attention_(attention) {}
 
   // Returns the gradient of q. The slacks in `saved` are those of the forward pass that wrote it.
   NoisyRow add_token(const Row& q, const ExactKeys& keys, const ExactToken& saved,
@@ -58,17 +58,17 @@ class ExactBackward {
     for (const double value : grad_output) {
       grad_z.push_back({value});
     }
-    if (block_.has_post_norm) {
+    if (attention_.has_post_norm) {
       through_post_norm(grad_z, saved);
     }
-    NoisyRow gradient = block_.inner_residual ? grad_z : NoisyRow(q.size());
-    for (int head = 0; head < block_.heads(); ++head) {
+    NoisyRow gradient = attention_.inner_residual ? grad_z : NoisyRow(q.size());
+    for (int head = 0; head < attention_.heads(); ++head) {
       add_attention(gradient, grad_keys, grad_z, saved, keys, head);
     }
-    if (block_.pre_norm) {
-      through_pre_norm(gradient, q, saved, *block_.pre_norm);
+    if (attention_.pre_norm) {
+      through_pre_norm(gradient, q, saved, *attention_.pre_norm);
     }
-    for (std::size_t i = 0; block_.outer_residual && i < q.size(); ++i) {
+    for (std::size_t i = 0; attention_.outer_residual && i < q.size(); ++i) {
       gradient[i] += {grad_output[i]};
     }
     return gradient;
@@ -81,19 +81,19 @@ class ExactBackward {
  private:
   // To 16 bits, of which fp16 has subnormals.
   [[nodiscard]] Noisy rounded(Noisy x) const {
-    return x + Noisy::of({0, block_.spread() * std::abs(x.value) + 0x1p-24});
+    return x + Noisy::of({0, attention_.spread() * std::abs(x.value) + 0x1p-24});
   }
 
   // By the raw score.
   [[nodiscard]] Noisy slope(Expected score) const {
     constexpr double kStep = 1e-6;
-    const auto exact = definition_of(block_.activation).exact;
+    const auto exact = definition_of(attention_.activation).exact;
     auto [value, slack] = mapped(
         score, [&](double x) { return (exact(x + kStep) - exact(x - kStep)) / (2 * kStep); });
     // The hardware's tanh is good to 2^-11, and GELU's slope multiplies it by less than this cubic.
     const double x = std::abs(score.value);
     slack += 0x1p-11 * (1 + x + x * x * x / 8);
-    return Noisy::of({value, slack}) * block_.scale;
+    return Noisy::of({value, slack}) * attention_.scale;
   }
 
   // Turns the gradient of a norm's output into that of its input, and adds to that of its gain.
@@ -118,8 +118,8 @@ class ExactBackward {
     for (const Expected each : saved.normalized) {
       normalized.push_back(rounded(Noisy::of(each)));
     }
-    through_norm(gradient, grad_post_gain, block_.post_gain, normalized, Noisy::of(saved.post_rstd),
-                 NormKind::kRms);
+    through_norm(gradient, grad_post_gain, attention_.post_gain, normalized,
+                 Noisy::of(saved.post_rstd), NormKind::kRms);
     for (Noisy& each : gradient) {
       each = rounded(each);
     }
@@ -133,30 +133,30 @@ class ExactBackward {
       normalized.push_back(Noisy::of({(q[i] - saved.pre_mean) * saved.pre_rstd, slack}));
       grad_pre_bias[i] += gradient[i];
     }
-    through_norm(gradient, grad_pre_gain, block_.pre_gain, normalized, {saved.pre_rstd}, kind);
+    through_norm(gradient, grad_pre_gain, attention_.pre_gain, normalized, {saved.pre_rstd}, kind);
   }
 
   void add_attention(NoisyRow& grad_n, ExactKeyGradients& grad_keys, const NoisyRow& grad_z,
                      const ExactToken& saved, const ExactKeys& keys, int head) const {
-    const int of_q = block_.query_column(head);
-    const int of_k = block_.key_column(head);
+    const int of_q = attention_.query_column(head);
+    const int of_k = attention_.key_column(head);
     NoisyRow operand;
     Noisy mean_grad_weight;  // Softmax's, as the kernel finds it from the stored attention.
-    for (int i = of_q; i < of_q + block_.head_size; ++i) {
-      operand.push_back(block_.pre_norm ? rounded({saved.n[i]}) : Noisy{saved.n[i]});
+    for (int i = of_q; i < of_q + attention_.head_size; ++i) {
+      operand.push_back(attention_.pre_norm ? rounded({saved.n[i]}) : Noisy{saved.n[i]});
       mean_grad_weight += grad_z[i] * rounded(Noisy::of(saved.attended[i]));
     }
     for (const int key : saved.seen_keys) {
-      const Expected score = block_.scaled_score(saved.n, keys.k[key], head);
-      const Noisy weight = Noisy::of(block_.weight(score, saved.log_sums[head]));
+      const Expected score = attention_.scaled_score(saved.n, keys.k[key], head);
+      const Noisy weight = Noisy::of(attention_.weight(score, saved.lse[head]));
       Noisy grad_weight;
-      for (int i = 0; i < block_.head_size; ++i) {
+      for (int i = 0; i < attention_.head_size; ++i) {
         grad_weight += grad_z[of_q + i] * keys.v[key][of_k + i];
       }
       const Noisy grad_score =
-          rounded(block_.softmax ? (grad_weight - mean_grad_weight) * weight * block_.scale
-                                 : grad_weight * slope(score));
-      for (int i = 0; i < block_.head_size; ++i) {
+          rounded(attention_.softmax ? (grad_weight - mean_grad_weight) * weight * attention_.scale
+                                     : grad_weight * slope(score));
+      for (int i = 0; i < attention_.head_size; ++i) {
         grad_keys.v[key][of_k + i] += weight * grad_z[of_q + i];
         grad_keys.k[key][of_k + i] += grad_score * operand[i];
         grad_n[of_q + i] += grad_score * keys.k[key][of_k + i];
@@ -164,7 +164,7 @@ class ExactBackward {
     }
   }
 
-  ExactBlock block_;
+  ExactNormAttention attention_;
 };
 
 }  // namespace freenorm

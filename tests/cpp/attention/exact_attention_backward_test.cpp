@@ -17,7 +17,7 @@ constexpr int kKeys = 3;
 class ExactAttentionBackward : public testing::Test {
  protected:
   void expect_finite_differences() {
-    ExactBackward backward(block_);
+    ExactBackward backward(attention_);
     ExactKeyGradients grad_keys(kKeys, kColumns);
     for (int token = 0; token < kTokens; ++token) {
       const ExactToken saved = forward(token);
@@ -28,12 +28,12 @@ class ExactAttentionBackward : public testing::Test {
       expect_slope("k", keys_.k[key], grad_keys.k[key]);
       expect_slope("v", keys_.v[key], grad_keys.v[key]);
     }
-    if (block_.pre_norm) {
-      expect_slope("pre_gain", block_.pre_gain, backward.grad_pre_gain);
-      expect_slope("pre_bias", block_.pre_bias, backward.grad_pre_bias);
+    if (attention_.pre_norm) {
+      expect_slope("pre_gain", attention_.pre_gain, backward.grad_pre_gain);
+      expect_slope("pre_bias", attention_.pre_bias, backward.grad_pre_bias);
     }
-    if (block_.has_post_norm) {
-      expect_slope("post_gain", block_.post_gain, backward.grad_post_gain);
+    if (attention_.has_post_norm) {
+      expect_slope("post_gain", attention_.post_gain, backward.grad_post_gain);
     }
   }
 
@@ -58,7 +58,7 @@ class ExactAttentionBackward : public testing::Test {
   }
 
   [[nodiscard]] ExactToken forward(int token) const {
-    return block_.forward(q_[token], keys_, kTokens - 1 - token);
+    return attention_.forward(q_[token], keys_, kTokens - 1 - token);
   }
 
   [[nodiscard]] double loss() const {
@@ -89,22 +89,22 @@ class ExactAttentionBackward : public testing::Test {
   std::vector<Row> q_ = rows(kTokens, 0.5);
   std::vector<Row> grad_output_ = rows(kTokens, 0.3);
   ExactKeys keys_{rows(kKeys, 0), rows(kKeys, 0)};
-  ExactBlock block_{.dtype = DType::kBFloat16,
-                    .activation = Activation::kGeluTanh,
-                    .scale = -0.15,
-                    .pre_norm = NormKind::kLayer,
-                    .has_post_norm = true,
-                    .inner_residual = true,
-                    .outer_residual = true,
-                    .pre_gain = row(1, 0.3),
-                    .pre_bias = row(0, 0.3),
-                    .post_gain = row(1, 0.3)};
+  ExactNormAttention attention_{.dtype = DType::kBFloat16,
+                                .activation = Activation::kGeluTanh,
+                                .scale = -0.15,
+                                .pre_norm = NormKind::kLayer,
+                                .has_post_norm = true,
+                                .inner_residual = true,
+                                .outer_residual = true,
+                                .pre_gain = row(1, 0.3),
+                                .pre_bias = row(0, 0.3),
+                                .post_gain = row(1, 0.3)};
 };
 
 TEST_F(ExactAttentionBackward, MatchesFiniteDifferencesForEachActivation) {
   for (const Definition& definition : definitions_with_identity()) {
     SCOPED_TRACE(definition.name);
-    block_.activation = definition.activation;
+    attention_.activation = definition.activation;
     expect_finite_differences();
   }
 }
@@ -113,28 +113,28 @@ TEST_F(ExactAttentionBackward, MatchesFiniteDifferencesWithAnyOfTheNormsAndResid
   const std::optional<NormKind> pre_norms[]{std::nullopt, NormKind::kRms, NormKind::kLayer};
   for (int parts = 0; parts < 24; ++parts) {
     SCOPED_TRACE(testing::Message() << "parts " << parts);
-    block_.pre_norm = pre_norms[parts / 8];
-    block_.has_post_norm = (parts & 1) != 0;
-    block_.inner_residual = (parts & 2) != 0;
-    block_.outer_residual = (parts & 4) != 0;
-    block_.post_gain = block_.has_post_norm ? row(1, 0.3) : Row(kColumns, 1);
+    attention_.pre_norm = pre_norms[parts / 8];
+    attention_.has_post_norm = (parts & 1) != 0;
+    attention_.inner_residual = (parts & 2) != 0;
+    attention_.outer_residual = (parts & 4) != 0;
+    attention_.post_gain = attention_.has_post_norm ? row(1, 0.3) : Row(kColumns, 1);
     expect_finite_differences();
   }
 }
 
 // No head reads the second half of a key's row, whose gradient is then zero.
 TEST_F(ExactAttentionBackward, MatchesFiniteDifferencesWithGroupedHeadsInAWindow) {
-  block_.activation = Activation::kNone;
-  block_.head_size = 64;
-  block_.group = 2;
-  block_.pre_eps = 0.5;
-  block_.post_eps = 2;
+  attention_.activation = Activation::kNone;
+  attention_.head_size = 64;
+  attention_.group = 2;
+  attention_.pre_eps = 0.5;
+  attention_.post_eps = 2;
   keys_.window = {.left = 1, .right = 0};
   ASSERT_EQ(forward(0).seen_keys, (std::vector{0, 1}));
   ASSERT_EQ(forward(1).seen_keys, (std::vector{1, 2}));
   for (const bool softmax : {false, true}) {
     SCOPED_TRACE(testing::Message() << "softmax " << softmax);
-    block_.softmax = softmax;
+    attention_.softmax = softmax;
     expect_finite_differences();
   }
 }

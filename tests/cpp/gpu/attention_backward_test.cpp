@@ -12,10 +12,10 @@ namespace {
 
 // The first and the last team also have a short sequence.
 AttentionSetting one_long_sequence() {
-  return {.heads = 2, .keys = 24, .tokens = 1100, .offsets = {0, 7, 1090, 1100}, .teams = 8};
+  return {.heads = 2, .keys = 24, .tokens = 1100, .offsets = {0, 7, 1090, 1100}, .peer_groups = 8};
 }
 
-class AttentionBackwardOnGpu : public OnEachAttentionPath<kGdpaBackward, kBlockBackward> {
+class AttentionBackwardOnGpu : public OnEachAttentionPath<kGdpaBackward, kNormAttentionBackward> {
  protected:
   AttentionBackwardCall call_of(const AttentionSetting& setting,
                                 const WantedGradients& wanted = {}) {
@@ -31,12 +31,12 @@ class AttentionBackwardOnGpu : public OnEachAttentionPath<kGdpaBackward, kBlockB
 
 TEST_P(AttentionBackwardOnGpu, TakesDenseSequencesInBf16) { check({}); }
 TEST_P(AttentionBackwardOnGpu, TakesDenseSequencesInFp16) { check({.dtype = DType::kFloat16}); }
-TEST_P(AttentionBackwardOnGpu, TakesPackedSequencesAndZeroesPadding) { check(jagged_setting()); }
+TEST_P(AttentionBackwardOnGpu, TakesVarlenSequencesAndZeroesPadding) { check(jagged_setting()); }
 
-TEST_P(AttentionBackwardOnGpu, TakesWideOffsetsOnEverySm) {
+TEST_P(AttentionBackwardOnGpu, TakesInt64OffsetsOnEverySm) {
   AttentionSetting setting = jagged_setting();
   setting.heads = 2;
-  setting.teams = 0;
+  setting.peer_groups = 0;
   setting.dtype = DType::kFloat16;
   setting.index_type = IndexType::kInt64;
   check(setting);
@@ -54,28 +54,28 @@ TEST_P(AttentionBackwardOnGpu, GivesOnlyZerosIfNoSequenceHasAToken) {
   check({.heads = 2, .batch = 0});
 }
 
-TEST_P(AttentionBackwardOnGpu, SumsOneLongSequenceOverManyTeams) {
+TEST_P(AttentionBackwardOnGpu, SumsOneLongSequenceOverManyPeerGroups) {
   AttentionSetting setting = one_long_sequence();
   setting.dtype = DType::kFloat16;
   AttentionBackwardCall call = call_of(setting);
   Plan plan;
-  ASSERT_EQ(kBlockBackward.plan(call.arguments(), plan).message, "");
+  ASSERT_EQ(kNormAttentionBackward.plan(call.arguments(), plan).message, "");
   ASSERT_GE(plan.ctas, 4 * setting.heads);
   ASSERT_NO_FATAL_FAILURE(run(call));
   call.check_results();
 }
 
-TEST_P(AttentionBackwardOnGpu, LetsATeamEndOneSharedSequenceAndStartAnother) {
-  check({.heads = 2, .keys = 24, .batch = 2, .tokens = 300, .teams = 3});
+TEST_P(AttentionBackwardOnGpu, LetsAPeerGroupEndOneSplitSequenceAndStartAnother) {
+  check({.heads = 2, .keys = 24, .batch = 2, .tokens = 300, .peer_groups = 3});
 }
 
 TEST_P(AttentionBackwardOnGpu, KeepsANeighboursNanOut) {
-  for (const int teams : {1, 3}) {
-    SCOPED_TRACE(testing::Message() << teams << " teams");
+  for (const int peer_groups : {1, 3}) {
+    SCOPED_TRACE(testing::Message() << peer_groups << " teams");
     check({.heads = 2,
            .tokens = 210,
            .offsets = {0, 5, 133, 210},
-           .teams = teams,
+           .peer_groups = peer_groups,
            .nan_sequence = 1});
   }
 }
@@ -93,7 +93,7 @@ TEST_P(AttentionBackwardOnGpu, GivesTheSameBitsOnASecondRun) {
 
 TEST_P(AttentionBackwardOnGpu, WrapsItsPipelinesManyTimes) {
   check({.heads = 2, .keys = 8, .batch = 20, .tokens = 1});
-  check({.heads = 2, .keys = 8, .batch = 1, .tokens = 577, .teams = 1});
+  check({.heads = 2, .keys = 8, .batch = 1, .tokens = 577, .peer_groups = 1});
 }
 
 TEST_P(AttentionBackwardOnGpu, TakesAnyNumberOfKeys) {
@@ -144,23 +144,23 @@ TEST_P(AttentionBackwardOnGpu, AGraphFollowsNewOffsets) {
 INSTANTIATE_TEST_SUITE_P(EachPath, AttentionBackwardOnGpu, each_attention_path(),
                          name_of_attention_path);
 
-class AttentionBlockBackwardOnGpu : public OnHopper {
+class NormAttentionBackwardOnGpu : public OnHopper {
  protected:
   void check(const AttentionSetting& setting, const WantedGradients& wanted = {}) {
     AttentionBackwardCall call(setting, wanted, random_);
-    ASSERT_NO_FATAL_FAILURE(kBlockBackward.run_guarded(call.arguments()));
+    ASSERT_NO_FATAL_FAILURE(kNormAttentionBackward.run_guarded(call.arguments()));
     call.check_results();
   }
 };
 
-TEST_F(AttentionBlockBackwardOnGpu, TakesWhatTheForwardPassSaved) {
+TEST_F(NormAttentionBackwardOnGpu, TakesWhatTheForwardPassSaved) {
   AttentionBackwardCall call(small_setting(), {}, random_);
   ASSERT_NO_FATAL_FAILURE(call.run_forward());
-  ASSERT_NO_FATAL_FAILURE(kBlockBackward.run_guarded(call.arguments()));
+  ASSERT_NO_FATAL_FAILURE(kNormAttentionBackward.run_guarded(call.arguments()));
   call.check_results();
 }
 
-TEST_F(AttentionBlockBackwardOnGpu, DifferentiatesEachActivationOfTheScaledScore) {
+TEST_F(NormAttentionBackwardOnGpu, DifferentiatesEachActivationOfTheScaledScore) {
   for (const Definition& definition : definitions_with_identity()) {
     SCOPED_TRACE(definition.name);
     AttentionSetting setting = small_setting().alone();
@@ -170,14 +170,14 @@ TEST_F(AttentionBlockBackwardOnGpu, DifferentiatesEachActivationOfTheScaledScore
   }
 }
 
-TEST_F(AttentionBlockBackwardOnGpu, LeavesOutAnyOfItsNormsAndResiduals) {
+TEST_F(NormAttentionBackwardOnGpu, LeavesOutAnyOfItsNormsAndResiduals) {
   for (int parts = 0; parts < 16; ++parts) {
     SCOPED_TRACE(testing::Message() << "parts " << parts);
     check(small_setting().with_parts(parts));
   }
 }
 
-TEST_F(AttentionBlockBackwardOnGpu, LeavesOutAnyOfItsParameters) {
+TEST_F(NormAttentionBackwardOnGpu, LeavesOutAnyOfItsParameters) {
   for (int bits = 0; bits < 8; ++bits) {
     SCOPED_TRACE(testing::Message() << "parameters " << bits);
     AttentionSetting setting = small_setting();
@@ -190,7 +190,7 @@ TEST_F(AttentionBlockBackwardOnGpu, LeavesOutAnyOfItsParameters) {
   }
 }
 
-TEST_F(AttentionBlockBackwardOnGpu, ComputesAParametersGradientAloneEvenIfItIsAbsent) {
+TEST_F(NormAttentionBackwardOnGpu, ComputesAParametersGradientAloneEvenIfItIsAbsent) {
   for (const bool is_present : {false, true}) {
     for (const int bits : {8, 16, 32}) {
       SCOPED_TRACE(testing::Message() << "present " << is_present << ", gradients " << bits);
@@ -201,37 +201,38 @@ TEST_F(AttentionBlockBackwardOnGpu, ComputesAParametersGradientAloneEvenIfItIsAb
   }
 }
 
-TEST_F(AttentionBlockBackwardOnGpu, RoundsTheParametersGradientsToTheirDtype) {
+TEST_F(NormAttentionBackwardOnGpu, RoundsTheParametersGradientsToTheirDtype) {
   check(small_setting(), {.parameter_dtype = DType::kBFloat16});
   check(small_setting(), {.parameter_dtype = DType::kFloat16});
 }
 
-TEST_F(AttentionBlockBackwardOnGpu, TakesRmsNormAsItsPreNormWithoutAMean) {
+TEST_F(NormAttentionBackwardOnGpu, TakesRmsNormAsItsPreNormWithoutAMean) {
   AttentionSetting setting = small_setting();
   setting.pre_norm = NormKind::kRms;
   check(setting);
 }
 
-TEST_F(AttentionBlockBackwardOnGpu, TakesOneHeadWithoutAnExchange) {
+TEST_F(NormAttentionBackwardOnGpu, TakesOneHeadWithoutAnExchange) {
   check({.heads = 1});
   check({.heads = 1, .tokens = 230, .offsets = {2, 5, 5, 205}, .dtype = DType::kFloat16});
 }
 
-TEST_F(AttentionBlockBackwardOnGpu, LosesNothingToALargeMean) {
+TEST_F(NormAttentionBackwardOnGpu, LosesNothingToALargeMean) {
   AttentionSetting setting = small_setting();
   setting.q_mean = 256;
   setting.outer_residual = false;  // Its rounding would hide the rest.
   check(setting);
 }
 
-TEST_F(AttentionBlockBackwardOnGpu, RefusesAWorkspaceThatIsTooSmall) {
+TEST_F(NormAttentionBackwardOnGpu, RefusesAWorkspaceThatIsTooSmall) {
   const AttentionBackwardCall call(small_setting(), {}, random_);
   Plan plan;
-  ASSERT_EQ(kBlockBackward.plan(call.arguments(), plan).message, "");
+  ASSERT_EQ(kNormAttentionBackward.plan(call.arguments(), plan).message, "");
   const DeviceMemory memory = poisoned(plan.workspace_bytes);
-  EXPECT_EQ(
-      kBlockBackward.run(call.arguments(), {memory.get(), plan.workspace_bytes - 1}, nullptr).code,
-      StatusCode::kInvalidArgument);
+  EXPECT_EQ(kNormAttentionBackward
+                .run(call.arguments(), {memory.get(), plan.workspace_bytes - 1}, nullptr)
+                .code,
+            StatusCode::kInvalidArgument);
 }
 
 }  // namespace

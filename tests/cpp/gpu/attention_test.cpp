@@ -10,7 +10,7 @@
 namespace freenorm {
 namespace {
 
-class AttentionOnGpu : public OnEachAttentionPath<kGdpa, kBlock> {
+class AttentionOnGpu : public OnEachAttentionPath<kGdpa, kNormAttention> {
  protected:
   void check(const AttentionSetting& setting) {
     AttentionCall call(setting.on(GetParam()), random_);
@@ -21,11 +21,11 @@ class AttentionOnGpu : public OnEachAttentionPath<kGdpa, kBlock> {
 
 TEST_P(AttentionOnGpu, TakesDenseSequencesInBf16) { check({}); }
 TEST_P(AttentionOnGpu, TakesDenseSequencesInFp16) { check({.dtype = DType::kFloat16}); }
-TEST_P(AttentionOnGpu, TakesPackedSequencesAndZeroesTheirPadding) { check(jagged_setting()); }
+TEST_P(AttentionOnGpu, TakesVarlenSequencesAndZeroesTheirPadding) { check(jagged_setting()); }
 
-TEST_P(AttentionOnGpu, TakesWideOffsetsOnEverySm) {
+TEST_P(AttentionOnGpu, TakesInt64OffsetsOnEverySm) {
   AttentionSetting setting = jagged_setting();
-  setting.teams = 0;
+  setting.peer_groups = 0;
   setting.dtype = DType::kFloat16;
   setting.index_type = IndexType::kInt64;
   check(setting);
@@ -42,7 +42,7 @@ TEST_P(AttentionOnGpu, ZeroesTheOutputIfNoSequenceHasAToken) {
 
 TEST_P(AttentionOnGpu, WrapsItsPipelinesManyTimes) {
   check({.heads = 2, .keys = 8, .batch = 70, .tokens = 1});
-  check({.heads = 2, .keys = 8, .batch = 1, .tokens = 1025, .teams = 1});
+  check({.heads = 2, .keys = 8, .batch = 1, .tokens = 1025, .peer_groups = 1});
 }
 
 TEST_P(AttentionOnGpu, TakesAnyNumberOfKeys) {
@@ -82,16 +82,16 @@ TEST_P(AttentionOnGpu, AGraphFollowsNewOffsets) {
 
 INSTANTIATE_TEST_SUITE_P(EachPath, AttentionOnGpu, each_attention_path(), name_of_attention_path);
 
-class AttentionBlockOnGpu : public OnHopper {
+class NormAttentionOnGpu : public OnHopper {
  protected:
   void check(const AttentionSetting& setting) {
     AttentionCall call(setting, random_);
-    ASSERT_NO_FATAL_FAILURE(kBlock.run_guarded(call.arguments()));
+    ASSERT_NO_FATAL_FAILURE(kNormAttention.run_guarded(call.arguments()));
     call.check_results();
   }
 };
 
-TEST_F(AttentionBlockOnGpu, AppliesEachActivationToTheScaledScore) {
+TEST_F(NormAttentionOnGpu, AppliesEachActivationToTheScaledScore) {
   for (const Definition& definition : definitions_with_identity()) {
     SCOPED_TRACE(definition.name);
     AttentionSetting setting = small_setting().alone();
@@ -101,14 +101,14 @@ TEST_F(AttentionBlockOnGpu, AppliesEachActivationToTheScaledScore) {
   }
 }
 
-TEST_F(AttentionBlockOnGpu, LeavesOutAnyOfItsNormsAndResiduals) {
+TEST_F(NormAttentionOnGpu, LeavesOutAnyOfItsNormsAndResiduals) {
   for (int parts = 0; parts < 16; ++parts) {
     SCOPED_TRACE(testing::Message() << "parts " << parts);
     check(small_setting().with_parts(parts));
   }
 }
 
-TEST_F(AttentionBlockOnGpu, RunsWithOrWithoutParametersAndSavedTensors) {
+TEST_F(NormAttentionOnGpu, RunsWithOrWithoutParametersAndSavedTensors) {
   for (const bool has_affine : {false, true}) {
     for (const bool saves : {false, true}) {
       SCOPED_TRACE(testing::Message() << "parameters " << has_affine << ", saving " << saves);
@@ -120,27 +120,27 @@ TEST_F(AttentionBlockOnGpu, RunsWithOrWithoutParametersAndSavedTensors) {
   }
 }
 
-TEST_F(AttentionBlockOnGpu, TakesRmsNormAsItsPreNorm) {
+TEST_F(NormAttentionOnGpu, TakesRmsNormAsItsPreNorm) {
   AttentionSetting setting = small_setting();
   setting.pre_norm = NormKind::kRms;
   check(setting);
 }
 
-TEST_F(AttentionBlockOnGpu, NormalizesOneHeadWithoutAnExchange) {
+TEST_F(NormAttentionOnGpu, NormalizesOneHeadWithoutAnExchange) {
   AttentionSetting setting = small_setting();
   setting.path = Path::kOneTile;
   setting.heads = 1;
   check(setting);
 }
 
-TEST_F(AttentionBlockOnGpu, LosesNothingToALargeMean) {
+TEST_F(NormAttentionOnGpu, LosesNothingToALargeMean) {
   AttentionSetting setting = small_setting();
   setting.q_mean = 256;
   setting.outer_residual = false;  // Its rounding would hide the rest.
   check(setting);
 }
 
-TEST_F(AttentionBlockOnGpu, SucceedsWithNothingToWrite) {
+TEST_F(NormAttentionOnGpu, SucceedsWithNothingToWrite) {
   const AttentionCall call(small_setting().alone(), random_);
   GdpaArguments no_tokens = call.gdpa_arguments();
   no_tokens.inputs.q.tokens = no_tokens.output.tokens = 0;
@@ -171,7 +171,7 @@ TEST_F(AttentionRefusalOnGpu, ACallThatTheKernelCannotTakeWritesNothing) {
   EXPECT_EQ(output.elements_written(), 0);
 }
 
-TEST_F(AttentionBlockOnGpu, RefusesAWorkspaceThatIsTooSmall) {
+TEST_F(NormAttentionOnGpu, RefusesAWorkspaceThatIsTooSmall) {
   const AttentionCall call({.path = Path::kGlobal}, random_);
   EXPECT_EQ(flash_norm_attention(call.arguments(), {}, nullptr).code, StatusCode::kInvalidArgument);
 }

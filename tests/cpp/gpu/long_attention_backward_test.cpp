@@ -11,7 +11,7 @@ namespace {
 class LongAttentionBackwardOnGpu : public OnHopper {
  protected:
   static void run(const AttentionBackwardCall& call) {
-    run_long_kernel(call, kGdpaBackward, kBlockBackward);
+    run_long_kernel(call, kGdpaBackward, kNormAttentionBackward);
   }
 
   static void run_and_check(AttentionBackwardCall& call) {
@@ -69,7 +69,7 @@ TEST_F(LongAttentionBackwardOnGpu, SumsInAnyOrderOrToTheSameBits) {
   AttentionSetting setting = long_setting(false);
   setting.tokens = 70;
   setting.keys = 520;
-  setting.teams = 0;
+  setting.peer_groups = 0;
   setting.deterministic = false;
   check(setting);
   check(setting.alone());

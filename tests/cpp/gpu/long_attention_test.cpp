@@ -12,7 +12,7 @@ class LongAttentionOnGpu : public OnHopper {
  protected:
   void check(const AttentionSetting& setting) {
     AttentionCall call(setting, random_);
-    ASSERT_NO_FATAL_FAILURE(run_long_kernel(call, kGdpa, kBlock));
+    ASSERT_NO_FATAL_FAILURE(run_long_kernel(call, kGdpa, kNormAttention));
     call.check_results();
   }
 
@@ -36,7 +36,7 @@ TEST_F(LongAttentionOnGpu, ReplaysInAGraphWithNothingSaved) {
   AttentionSetting setting = packed_long_setting(true).on(Path::kGlobal);
   setting.saves_for_backward = false;
   AttentionCall call(setting, random_);
-  ASSERT_NO_FATAL_FAILURE(kBlock.run_guarded(call.arguments(), Launch::kInGraph, [&] {
+  ASSERT_NO_FATAL_FAILURE(kNormAttention.run_guarded(call.arguments(), Launch::kInGraph, [&] {
     call.check_results();
     call.renew({0, 130, 135, 200, 200, 255});
   }));

@@ -14,13 +14,13 @@ struct AttentionExtents {
   std::int64_t heads = 2;
   std::int64_t keys = 20;  // Like `tokens`.
   std::int64_t head_size = 128;
-  bool is_packed = false;
+  bool is_varlen = false;
   std::int64_t group = 1;  // The heads of q that share one of k.
   bool has_packed_keys = false;
   bool softmax = false;
 
   [[nodiscard]] Heads like_q() const {
-    return {memory.data(), DType::kBFloat16, is_packed ? 1 : sequences, tokens, heads, head_size};
+    return {memory.data(), DType::kBFloat16, is_varlen ? 1 : sequences, tokens, heads, head_size};
   }
   [[nodiscard]] Heads like_k() const {
     return {memory.data(), DType::kBFloat16, has_packed_keys ? 1 : sequences,
@@ -38,7 +38,7 @@ inline FlashNormAttentionArguments attention_arguments(const AttentionExtents& e
   return {.inputs = {.q = q,
                      .k = k,
                      .v = k,
-                     .q_offsets = when(extents.is_packed, offsets),
+                     .q_offsets = when(extents.is_varlen, offsets),
                      .activation = extents.softmax ? Activation::kNone : Activation::kGeluTanh,
                      .k_offsets = when(extents.has_packed_keys, offsets),
                      .softmax = extents.softmax},

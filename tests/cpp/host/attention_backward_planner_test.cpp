@@ -21,7 +21,7 @@ using Call = FlashNormAttentionBackwardArguments;
 constexpr std::size_t kKeyBytes = sizeof(float) * 2 * kMaxKeys * kHeadSize;
 constexpr std::size_t kParameterBytes = sizeof(float) * kWarpsPerGroup * kHeadSize;
 constexpr std::size_t kMostBytesPerCta = 2 * kKeyBytes + 3 * kParameterBytes +
-                                         sizeof(Mailbox<kForwardMessages * kAttentionRows>) +
+                                         sizeof(Mailbox<kForwardMessages * kShortRows>) +
                                          Workspace::kAlignment;
 
 // With work for every SM.
@@ -31,7 +31,7 @@ Call large_call(int heads, const PlanRequest& request = {}) {
   return call;
 }
 
-TEST(AttentionBackwardPlanner, LaysOutTheTeamsOfTheForwardPassInAWorkspaceThatTheSmsBound) {
+TEST(AttentionBackwardPlanner, LaysOutThePeerGroupsOfTheForwardPassInAWorkspaceThatTheSmsBound) {
   std::mt19937 random(0);
   for (const DeviceFacts& device : {kH200, kPartition, kNoClusters, kNoCooperation}) {
     const int most_heads = device.launches_cooperatively ? kMaxHeads : 8;
@@ -40,7 +40,7 @@ TEST(AttentionBackwardPlanner, LaysOutTheTeamsOfTheForwardPassInAWorkspaceThatTh
                                      .tokens = log_uniform(16, random),
                                      .heads = 1 + i % most_heads,
                                      .keys = log_uniform(7, random),
-                                     .is_packed = i % 3 == 0};
+                                     .is_varlen = i % 3 == 0};
       FlashNormAttentionArguments inference = attention_arguments(extents);
       inference.normalized.reset();
       const AttentionConfig forward = attention_config(inference, device);
@@ -51,7 +51,7 @@ TEST(AttentionBackwardPlanner, LaysOutTheTeamsOfTheForwardPassInAWorkspaceThatTh
       ASSERT_EQ(config.plan.ctas, forward.plan.ctas);
       ASSERT_EQ(config.plan.cluster_size, forward.plan.cluster_size);
       ASSERT_EQ(config.transport, forward.transport);
-      ASSERT_EQ(config.schedule.teams, forward.schedule.teams);
+      ASSERT_EQ(config.schedule.peer_groups, forward.schedule.peer_groups);
       ASSERT_EQ(config.mailbox_bytes, forward.plan.workspace_bytes);
       ASSERT_LE(config.plan.workspace_bytes, device.sm_count * kMostBytesPerCta);
     }
@@ -63,7 +63,7 @@ TEST(AttentionBackwardPlanner, NeedsNoMoreWorkspaceForMoreTokensOrSequences) {
   for (const AttentionExtents& extents :
        {AttentionExtents{.sequences = 1, .tokens = kMaxExtent, .heads = 4},
         AttentionExtents{.sequences = 1 << 24, .tokens = 1, .heads = 4},
-        AttentionExtents{.sequences = 1 << 24, .tokens = 1 << 30, .heads = 4, .is_packed = true}}) {
+        AttentionExtents{.sequences = 1 << 24, .tokens = 1 << 30, .heads = 4, .is_varlen = true}}) {
     EXPECT_EQ(plan_of(attention_backward_arguments(extents)).workspace_bytes, bytes);
   }
 }
@@ -113,10 +113,10 @@ TEST(AttentionBackwardPlanner, ExchangesOnlyForANorm) {
   }
 }
 
-TEST(AttentionBackwardPlanner, NeedsNoTeamsAndNoWorkspaceWithoutTokens) {
+TEST(AttentionBackwardPlanner, NeedsNoPeerGroupsAndNoWorkspaceWithoutTokens) {
   for (const AttentionExtents& extents :
        {AttentionExtents{.sequences = 0}, AttentionExtents{.tokens = 0},
-        AttentionExtents{.tokens = 0, .is_packed = true}}) {
+        AttentionExtents{.tokens = 0, .is_varlen = true}}) {
     const Plan plan = plan_of(attention_backward_arguments(extents), kNoClusters);
     EXPECT_EQ(plan.ctas, 0);
     EXPECT_EQ(plan.workspace_bytes, 0);
@@ -126,7 +126,7 @@ TEST(AttentionBackwardPlanner, NeedsNoTeamsAndNoWorkspaceWithoutTokens) {
 TEST(AttentionBackwardPlanner, PlansTheSameWithoutData) {
   for (const int sequences : {0, 5, 1000}) {
     Call call =
-        attention_backward_arguments({.sequences = sequences, .tokens = 300, .is_packed = true});
+        attention_backward_arguments({.sequences = sequences, .tokens = 300, .is_varlen = true});
     const Plan with_data = plan_of(call);
     forget_data(call);
     EXPECT_EQ(plan_of(call).kernel(), with_data.kernel());

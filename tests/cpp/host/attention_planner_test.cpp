@@ -27,29 +27,29 @@ Call large_call(int heads, const PlanRequest& request = {}) {
 void expect_runnable(const AttentionConfig& config, int heads, const DeviceFacts& device) {
   const Plan& plan = config.plan;
   ASSERT_EQ(plan.operation, Operation::kAttention);
-  ASSERT_GT(config.schedule.teams, 0);
+  ASSERT_GT(config.schedule.peer_groups, 0);
   ASSERT_GE(config.schedule.gap, 0);
-  ASSERT_EQ(plan.ctas, config.schedule.teams * heads);
+  ASSERT_EQ(plan.ctas, config.schedule.peer_groups * heads);
   ASSERT_EQ(plan.cluster_size, plan.path == Path::kCluster ? heads : 1);
   if (plan.path == Path::kGlobal) {
     ASSERT_EQ(config.transport, Transport::kGlobal);
     ASSERT_TRUE(device.launches_cooperatively);
     ASSERT_LE(plan.ctas, device.sm_count);
-    ASSERT_GE(plan.workspace_bytes, plan.ctas * sizeof(Mailbox<kForwardMessages * kAttentionRows>));
+    ASSERT_GE(plan.workspace_bytes, plan.ctas * sizeof(Mailbox<kForwardMessages * kShortRows>));
     ASSERT_EQ(plan.workspace_bytes % Workspace::kAlignment, 0);
     return;
   }
   ASSERT_EQ(plan.workspace_bytes, 0);
   if (plan.path == Path::kCluster) {
     ASSERT_EQ(config.transport, Transport::kCluster);
-    ASSERT_LE(config.schedule.teams, device.resident_clusters[heads]);
+    ASSERT_LE(config.schedule.peer_groups, device.resident_clusters[heads]);
   } else {
     ASSERT_EQ(plan.path, Path::kOneTile);
     ASSERT_EQ(config.transport, Transport::kNone);
   }
 }
 
-TEST(AttentionPlanner, LaysOutTeamsThatFitTheDevice) {
+TEST(AttentionPlanner, LaysOutPeerGroupsThatFitTheDevice) {
   std::mt19937 random(0);
   for (const DeviceFacts& device : {kH200, kPartition, kNoClusters, kNoCooperation}) {
     const int most_heads = device.launches_cooperatively ? kMaxHeads : 8;
@@ -59,7 +59,7 @@ TEST(AttentionPlanner, LaysOutTeamsThatFitTheDevice) {
                                              .tokens = log_uniform(16, random),
                                              .heads = heads,
                                              .keys = log_uniform(7, random),
-                                             .is_packed = i % 3 == 0});
+                                             .is_varlen = i % 3 == 0});
       const AttentionConfig config = attention_config(call, device);
       ASSERT_NO_FATAL_FAILURE(expect_runnable(config, heads, device));
       ASSERT_EQ(config.transport == Transport::kNone, heads == 1);
@@ -100,7 +100,7 @@ TEST(AttentionPlanner, FillsTheDeviceOnTheRequestedPath) {
       expect_runnable(config, heads, kH200);
       EXPECT_EQ(config.plan.path, path);
       EXPECT_STREQ(config.plan.reason, "it was requested");
-      EXPECT_EQ(config.schedule.teams,
+      EXPECT_EQ(config.schedule.peer_groups,
                 path == Path::kCluster ? kH200.resident_clusters[heads] : kH200.sm_count / heads);
     }
   }
@@ -148,20 +148,20 @@ TEST(AttentionPlanner, RefusesARequestThatNoKernelMatches) {
             StatusCode::kInvalidArgument);
 }
 
-TEST(AttentionPlanner, StartsNoMoreTeamsThanCanHaveATile) {
-  const auto teams = [](const AttentionExtents& extents) {
-    return attention_config(attention_arguments(extents), kH200).schedule.teams;
+TEST(AttentionPlanner, StartsNoMorePeerGroupsThanCanHaveATile) {
+  const auto peer_groups = [](const AttentionExtents& extents) {
+    return attention_config(attention_arguments(extents), kH200).schedule.peer_groups;
   };
-  EXPECT_EQ(teams({.sequences = 1, .tokens = kTileRows}), 1);
-  EXPECT_LE(teams({.sequences = 3, .tokens = kTileRows + 1}), 6);
-  EXPECT_LE(teams({.sequences = 1000, .tokens = 2, .is_packed = true}), 2);
+  EXPECT_EQ(peer_groups({.sequences = 1, .tokens = kTileRows}), 1);
+  EXPECT_LE(peer_groups({.sequences = 3, .tokens = kTileRows + 1}), 6);
+  EXPECT_LE(peer_groups({.sequences = 1000, .tokens = 2, .is_varlen = true}), 2);
 }
 
 TEST(AttentionPlanner, LaunchesNothingIfThereIsNothingToWrite) {
   for (const AttentionExtents& extents :
        {AttentionExtents{.sequences = 0}, AttentionExtents{.tokens = 0},
-        AttentionExtents{.tokens = 0, .is_packed = true},
-        AttentionExtents{.sequences = 0, .tokens = 0, .is_packed = true}}) {
+        AttentionExtents{.tokens = 0, .is_varlen = true},
+        AttentionExtents{.sequences = 0, .tokens = 0, .is_varlen = true}}) {
     for (const DeviceFacts& device : {kH200, kNoClusters}) {
       const Plan plan = plan_of(attention_arguments(extents), device);
       EXPECT_EQ(plan.ctas, 0);
@@ -170,13 +170,13 @@ TEST(AttentionPlanner, LaunchesNothingIfThereIsNothingToWrite) {
   }
 }
 
-TEST(AttentionPlanner, LaunchesATeamToZeroTokensThatNoSequenceHas) {
-  EXPECT_GT(plan_of(attention_arguments({.sequences = 0, .is_packed = true})).ctas, 0);
+TEST(AttentionPlanner, LaunchesAPeerGroupToZeroTokensThatNoSequenceHas) {
+  EXPECT_GT(plan_of(attention_arguments({.sequences = 0, .is_varlen = true})).ctas, 0);
 }
 
 TEST(AttentionPlanner, PlansTheSameWithoutData) {
   for (const int sequences : {0, 5, 1000}) {
-    Call call = attention_arguments({.sequences = sequences, .tokens = 300, .is_packed = true});
+    Call call = attention_arguments({.sequences = sequences, .tokens = 300, .is_varlen = true});
     const Plan with_data = plan_of(call, kNoClusters);
     forget_data(call);
     EXPECT_EQ(plan_of(call, kNoClusters).kernel(), with_data.kernel());
@@ -187,15 +187,15 @@ TEST(AttentionPlanner, PlansTheSameWithoutData) {
 TEST(AttentionPlanner, TellsTheScheduleOfTheSequences) {
   Call call = attention_arguments({.sequences = 3, .tokens = 50});
   const Sequences dense = attention_config(call, kH200).schedule.sequences;
-  EXPECT_FALSE(dense.is_packed());
+  EXPECT_FALSE(dense.is_varlen());
   EXPECT_EQ(dense.count, 3);
   EXPECT_EQ(dense.rows, 50);
-  call = attention_arguments({.sequences = 3, .tokens = 50, .is_packed = true});
+  call = attention_arguments({.sequences = 3, .tokens = 50, .is_varlen = true});
   for (const IndexType type : {IndexType::kInt32, IndexType::kInt64}) {
     call.inputs.q_offsets = Offsets{&memory[8], type, 4};
     const Sequences packed = attention_config(call, kH200).schedule.sequences;
     EXPECT_EQ(packed.offsets, &memory[8]);
-    EXPECT_EQ(packed.has_wide_offsets, type == IndexType::kInt64);
+    EXPECT_EQ(packed.has_int64_offsets, type == IndexType::kInt64);
     EXPECT_EQ(packed.count, 3);
     EXPECT_EQ(packed.rows, 50);
   }

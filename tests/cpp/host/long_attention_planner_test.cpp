@@ -36,9 +36,9 @@ AttentionExtents draw_extents(int round, std::mt19937& random) {
   return {.sequences = log_uniform(10, random),
           .tokens = log_uniform(14, random),
           .heads = heads,
-          .keys = kBlockKeys + log_uniform(14, random),
+          .keys = kKvBlockKeys + log_uniform(14, random),
           .head_size = round % 5 < 2 ? 64 : 128,
-          .is_packed = round % 3 == 0,
+          .is_varlen = round % 3 == 0,
           .group = round % 7 == 0 ? heads : 1,
           .has_packed_keys = round % 9 < 4,
           .softmax = round % 11 < 5};
@@ -52,7 +52,7 @@ TEST(LongAttentionPlanner, TakesEachCallThatTheShortKernelsCannot) {
     for_each_pass(extents, [&](const auto& call) {
       const Plan plan = plan_of(call);
       EXPECT_TRUE(plan.has_long_keys);
-      EXPECT_EQ(plan.tile_rows, kJobRows);
+      EXPECT_EQ(plan.tile_rows, kWorkTileRows);
       EXPECT_EQ(plan.tile_columns, extents.head_size);
       EXPECT_TRUE(plan.kernel().starts_with("long-KV attention")) << plan.kernel();
     });
@@ -66,36 +66,36 @@ TEST(LongAttentionPlanner, TakesEachCallThatTheShortKernelsCannot) {
 }
 
 TEST(LongAttentionPlanner, TakesAShortCallOnlyOnRequest) {
-  for_each_pass({.heads = 16, .keys = 128, .is_packed = true}, [](auto call) {
+  for_each_pass({.heads = 16, .keys = 128, .is_varlen = true}, [](auto call) {
     EXPECT_FALSE(plan_of(call).has_long_keys);
     EXPECT_TRUE(plan_of(call).kernel().starts_with("short-KV attention"));
-    call.request.tile_rows = kJobRows;
+    call.request.tile_rows = kWorkTileRows;
     EXPECT_TRUE(plan_of(call).has_long_keys);
   });
 }
 
-TEST(LongAttentionPlanner, LaysOutTeamsThatFitTheDeviceWithAMailboxAndARelayEach) {
+TEST(LongAttentionPlanner, LaysOutPeerGroupsThatFitTheDeviceWithAMailboxAndARelayEach) {
   std::mt19937 random(0);
   for (const DeviceFacts& device : {kH200, kPartition, kNoClusters, kNoCooperation}) {
     for (int round = 0; round < 400; ++round) {
       const AttentionExtents extents = draw_extents(round, random);
       const AttentionConfig config = attention_config(attention_arguments(extents), device);
       const auto heads = static_cast<int>(extents.heads);
-      const int teams = config.plan.ctas / heads;
-      ASSERT_GT(teams, 0);
+      const int peer_groups = config.plan.ctas / heads;
+      ASSERT_GT(peer_groups, 0);
       ASSERT_EQ(config.plan.ctas % heads, 0);
       ASSERT_LE(config.plan.ctas, device.sm_count);
       ASSERT_EQ(config.transport == Transport::kNone, heads == 1);
       if (config.transport == Transport::kCluster) {
         ASSERT_EQ(config.plan.cluster_size, heads);
-        ASSERT_LE(teams, device.resident_clusters[heads]);
+        ASSERT_LE(peer_groups, device.resident_clusters[heads]);
       } else if (config.transport == Transport::kGlobal) {
         ASSERT_TRUE(device.launches_cooperatively);
         ASSERT_GE(config.mailbox_bytes,
-                  config.plan.ctas * sizeof(Mailbox<kForwardMessages * kJobRows>));
+                  config.plan.ctas * sizeof(Mailbox<kForwardMessages * kWorkTileRows>));
       }
-      ASSERT_EQ(config.jobs.heads, 1);
-      const std::int64_t relays = heads > 1 ? teams + config.jobs.capacity() : 0;
+      ASSERT_EQ(config.work_tiles.heads, 1);
+      const std::int64_t relays = heads > 1 ? peer_groups + config.work_tiles.capacity() : 0;
       ASSERT_GE(config.queue_bytes, (1 + relays) * sizeof(int));
       ASSERT_EQ(config.mailbox_bytes % Workspace::kAlignment, 0);
       ASSERT_EQ(config.plan.workspace_bytes, config.mailbox_bytes + config.queue_bytes);
@@ -103,14 +103,14 @@ TEST(LongAttentionPlanner, LaysOutTeamsThatFitTheDeviceWithAMailboxAndARelayEach
   }
 }
 
-TEST(LongAttentionPlanner, GivesEachHeadItsOwnJobsWithoutANorm) {
+TEST(LongAttentionPlanner, GivesEachHeadItsOwnWorkTilesWithoutANorm) {
   FlashNormAttentionArguments call = attention_arguments(large(40));
   call.norms = {std::nullopt, std::nullopt};
   for (const DeviceFacts& device : {kH200, kNoCooperation}) {
     const AttentionConfig config = attention_config(call, device);
     EXPECT_EQ(config.plan.path, Path::kOneTile);
     EXPECT_EQ(config.plan.ctas, device.sm_count);
-    EXPECT_EQ(config.jobs.heads, 40);
+    EXPECT_EQ(config.work_tiles.heads, 40);
   }
 }
 
@@ -134,7 +134,7 @@ TEST(LongAttentionPlanner, ExchangesThroughGlobalMemoryAmongMoreHeadsThanACluste
                      kPartition);
 }
 
-TEST(LongAttentionPlanner, GoesBackwardAfterAnyTransportWithAJobForEachHeadOfK) {
+TEST(LongAttentionPlanner, GoesBackwardAfterAnyTransportWithAWorkTileForEachHeadOfK) {
   AttentionExtents extents = large(40);
   extents.group = 8;
   FlashNormAttentionBackwardArguments call = attention_backward_arguments(extents);
@@ -145,7 +145,7 @@ TEST(LongAttentionPlanner, GoesBackwardAfterAnyTransportWithAJobForEachHeadOfK) 
     EXPECT_EQ(config.plan.operation, Operation::kAttentionBackward);
     EXPECT_EQ(config.plan.path, Path::kOneTile);
     EXPECT_EQ(config.plan.ctas, kNoCooperation.sm_count);
-    EXPECT_EQ(config.jobs.size(), extents.sequences * 5 * extents.keys / kJobRows);
+    EXPECT_EQ(config.work_tiles.size(), extents.sequences * 5 * extents.keys / kWorkTileRows);
   }
 }
 
@@ -216,7 +216,7 @@ TEST(LongAttentionPlanner, GoesForwardOnlyIfThereIsSomethingToWrite) {
   EXPECT_EQ(plan_of(attention_arguments({.sequences = 0, .keys = 200})).ctas, 0);
   EXPECT_EQ(plan_of(attention_arguments({.tokens = 0, .keys = 200})).ctas, 0);
   EXPECT_GT(plan_of(attention_arguments({.keys = 0})).ctas, 0);
-  EXPECT_GT(plan_of(attention_arguments({.sequences = 0, .keys = 200, .is_packed = true})).ctas, 0);
+  EXPECT_GT(plan_of(attention_arguments({.sequences = 0, .keys = 200, .is_varlen = true})).ctas, 0);
 }
 
 }  // namespace

@@ -40,23 +40,23 @@ class DryRun {
   }
 
   void check() {
-    ASSERT_LE(steps_.workspace_bytes, workspace.size());
-    ASSERT_EQ(steps_.workspace_bytes, long_backward_steps(call_, kH200, nullptr).workspace_bytes);
-    ASSERT_EQ(steps_.attention.has_value(),
+    ASSERT_LE(plan_.workspace_bytes, workspace.size());
+    ASSERT_EQ(plan_.workspace_bytes, long_backward_plan(call_, kH200, nullptr).workspace_bytes);
+    ASSERT_EQ(plan_.attention.has_value(),
               needs_grad_n(call_) || call_.gradients.k || call_.gradients.v);
-    ASSERT_EQ(steps_.dots.has_value(),
+    ASSERT_EQ(plan_.dots.has_value(),
               call_.inputs.softmax && (needs_grad_n(call_) || call_.gradients.k));
-    std::ranges::for_each(steps_.copies, [&](const HeadSum& copy) { add(copy); });
-    if (steps_.pre_norm) {
-      memory_.write(steps_.pre_norm->output, "pre(" + memory_.read(steps_.pre_norm->x) + ")");
+    std::ranges::for_each(plan_.copies, [&](const HeadSum& copy) { add(copy); });
+    if (plan_.pre_norm) {
+      memory_.write(plan_.pre_norm->output, "pre(" + memory_.read(plan_.pre_norm->x) + ")");
     }
-    const std::string of_post_norm = through_norm("post'", steps_.post_norm_backward);
-    if (steps_.attention) {
-      attend(*steps_.attention);
+    const std::string of_post_norm = through_norm("post'", plan_.post_norm_backward);
+    if (plan_.attention) {
+      attend(*plan_.attention);
     }
-    const std::string of_pre_norm = through_norm("pre'", steps_.pre_norm_backward);
-    if (steps_.to_grad_q) {
-      add(*steps_.to_grad_q);
+    const std::string of_pre_norm = through_norm("pre'", plan_.pre_norm_backward);
+    if (plan_.to_grad_q) {
+      add(*plan_.to_grad_q);
     }
 
     EXPECT_EQ(of_post_norm, call_.grad_post_norm_weight ? grad_z() + " for the weight" : "");
@@ -83,21 +83,22 @@ class DryRun {
     return call_.norms.pre_norm ? "pre'(" + grad_n + ", q)" : grad_n;
   }
 
-  void add(const HeadSum& step) {
-    const std::string addend = step.b.data != nullptr ? " + " + memory_.read(step.b) : "";
-    memory_.write(step.sum, memory_.read(step.a) + addend);
+  void add(const HeadSum& launch) {
+    const std::string addend = launch.b.data != nullptr ? " + " + memory_.read(launch.b) : "";
+    memory_.write(launch.sum, memory_.read(launch.a) + addend);
   }
 
   // Returns what the parameters' gradients come from.
-  std::string through_norm(const std::string& name, const std::optional<NormStep>& step) {
-    if (!step) {
+  std::string through_norm(const std::string& name,
+                           const std::optional<NormBackwardLaunch>& launch) {
+    if (!launch) {
       return "";
     }
-    const NormalizeBackwardArguments& arguments = step->arguments;
+    const NormalizeBackwardArguments& arguments = launch->arguments;
     EXPECT_EQ(arguments.mean.has_value(), arguments.norm.kind == NormKind::kLayer);
     EXPECT_EQ(arguments.rstd.size, arguments.x.rows);
-    EXPECT_GE(step->workspace.bytes, step->config.plan.workspace_bytes);
-    memory_.claim(step->workspace.data, step->workspace.bytes);
+    EXPECT_GE(launch->workspace.bytes, launch->config.plan.workspace_bytes);
+    memory_.claim(launch->workspace.data, launch->workspace.bytes);
     const std::string formula =
         name + "(" + memory_.read(arguments.grad_output) + ", " + memory_.read(arguments.x) + ")";
     const std::string addend = arguments.grad_sum ? " + " + memory_.read(*arguments.grad_sum) : "";
@@ -114,9 +115,9 @@ class DryRun {
 
   // How many of these bytes the step before the kernel clears.
   [[nodiscard]] std::size_t cleared(const void* data, std::size_t bytes) const {
-    const auto* zeroed = static_cast<const std::byte*>(steps_.zeroed.data);
+    const auto* zeroed = static_cast<const std::byte*>(plan_.zeroed.data);
     const auto* begin = static_cast<const std::byte*>(data);
-    const auto* end = std::min(begin + bytes, zeroed + steps_.zeroed.bytes);
+    const auto* end = std::min(begin + bytes, zeroed + plan_.zeroed.bytes);
     return std::max<std::ptrdiff_t>(end - std::max(begin, zeroed), 0);
   }
 
@@ -125,24 +126,25 @@ class DryRun {
     EXPECT_EQ(cleared(counters, count * sizeof(int)), count * sizeof(int));
   }
 
-  void attend(const LongBackwardSteps::Attention& step) {
+  void attend(const LongBackwardPlan::Attention& launch) {
     const ConstHeads& q = call_.inputs.q;
-    if (steps_.dots) {
-      memory_.claim(*steps_.dots, q.batch * q.tokens * q.heads * sizeof(float));
+    if (plan_.dots) {
+      memory_.claim(*plan_.dots, q.batch * q.tokens * q.heads * sizeof(float));
     }
-    claim_counters(step.queue, 1);
-    ASSERT_EQ(step.progress != nullptr, needs_grad_n(call_) && call_.deterministic);
-    if (step.progress != nullptr) {
-      claim_counters(step.progress, backward_jobs(call_.inputs).capacity() * kJobGroups);
+    claim_counters(launch.queue, 1);
+    ASSERT_EQ(launch.progress != nullptr, needs_grad_n(call_) && call_.deterministic);
+    if (launch.progress != nullptr) {
+      claim_counters(launch.progress,
+                     backward_work_tiles(call_.inputs).capacity() * kLongWarpGroups);
     }
-    for (const ConstHeads& operand : {step.n, step.grad_z}) {
+    for (const ConstHeads& operand : {launch.n, launch.grad_z}) {
       EXPECT_EQ(cleared(operand.data, 1), 0);
     }
-    EXPECT_EQ("gdpa'(" + memory_.read(step.n) + ", " + memory_.read(step.grad_z) + ")",
+    EXPECT_EQ("gdpa'(" + memory_.read(launch.n) + ", " + memory_.read(launch.grad_z) + ")",
               of_attention());
-    ASSERT_EQ(step.grad_n.has_value(), needs_grad_n(call_));
-    if (step.grad_n) {
-      add_to_grad_n(*step.grad_n);
+    ASSERT_EQ(launch.grad_n.has_value(), needs_grad_n(call_));
+    if (launch.grad_n) {
+      add_to_grad_n(*launch.grad_n);
     }
   }
 
@@ -158,9 +160,9 @@ class DryRun {
   }
 
   const Call& call_;
-  LongBackwardSteps steps_ = long_backward_steps(call_, kH200, workspace.data());
+  LongBackwardPlan plan_ = long_backward_plan(call_, kH200, workspace.data());
   SymbolicMemory memory_{
-      std::span(workspace).first(std::min(steps_.workspace_bytes, workspace.size())),
+      std::span(workspace).first(std::min(plan_.workspace_bytes, workspace.size())),
       call_.inputs.q.head_size};
 };
 
@@ -205,7 +207,7 @@ void keep_only(Call& call, int parts, int wanted) {
   keep_gradients(call, wanted);
 }
 
-TEST(LongBackwardSteps, GiveAnyGradientsOfAnyBlockInAnyLayout) {
+TEST(LongBackwardPlan, GiveAnyGradientsWithAnyNormsInAnyLayout) {
   std::mt19937 random(0);
   const auto flip = [&] { return random() % 2 == 0; };
   for (int combination = 0; combination < 16 * 16 * 64; ++combination) {
@@ -218,7 +220,7 @@ TEST(LongBackwardSteps, GiveAnyGradientsOfAnyBlockInAnyLayout) {
                            .tokens = random() % 8 == 0 ? 1 : 3,
                            .heads = random() % 8 == 0 ? 1 : 2,
                            .keys = flip() ? 20 : 5000,
-                           .is_packed = random() % 4 == 0,
+                           .is_varlen = random() % 4 == 0,
                            .has_packed_keys = flip(),
                            .softmax = flip()},
                           layouts);
@@ -231,22 +233,22 @@ TEST(LongBackwardSteps, GiveAnyGradientsOfAnyBlockInAnyLayout) {
   }
 }
 
-TEST(LongBackwardSteps, CopyOnlyWhatIsNoMatrix) {
-  const auto extra_steps = [](const AttentionExtents& extents, Layout layout) {
+TEST(LongBackwardPlan, CopyOnlyWhatIsNoMatrix) {
+  const auto extra_launches = [](const AttentionExtents& extents, Layout layout) {
     const Call call = call_with(extents, {layout, layout, layout, layout});
-    const LongBackwardSteps steps = long_backward_steps(call, kH200, nullptr);
-    return steps.copies.size() + (steps.to_grad_q ? 1 : 0);
+    const LongBackwardPlan plan = long_backward_plan(call, kH200, nullptr);
+    return plan.copies.size() + (plan.to_grad_q ? 1 : 0);
   };
-  EXPECT_EQ(extra_steps({}, Layout::kCompact), 0);
-  EXPECT_EQ(extra_steps({}, Layout::kSpacedTokens), 0);
-  EXPECT_EQ(extra_steps({}, Layout::kSpacedEntries), 4);
-  EXPECT_EQ(extra_steps({}, Layout::kHeadsFirst), 4);
-  EXPECT_EQ(extra_steps({.sequences = 1}, Layout::kSpacedEntries), 0);
-  EXPECT_EQ(extra_steps({.tokens = 1}, Layout::kSpacedEntries), 0);
-  EXPECT_EQ(extra_steps({.heads = 1}, Layout::kHeadsFirst), 0);
+  EXPECT_EQ(extra_launches({}, Layout::kCompact), 0);
+  EXPECT_EQ(extra_launches({}, Layout::kSpacedTokens), 0);
+  EXPECT_EQ(extra_launches({}, Layout::kSpacedEntries), 4);
+  EXPECT_EQ(extra_launches({}, Layout::kHeadsFirst), 4);
+  EXPECT_EQ(extra_launches({.sequences = 1}, Layout::kSpacedEntries), 0);
+  EXPECT_EQ(extra_launches({.tokens = 1}, Layout::kSpacedEntries), 0);
+  EXPECT_EQ(extra_launches({.heads = 1}, Layout::kHeadsFirst), 0);
 }
 
-TEST(LongBackwardSteps, TakeInputsThatRepeatTheirElements) {
+TEST(LongBackwardPlan, TakeInputsThatRepeatTheirElements) {
   for (const int tokens : {1, 3}) {
     Call call = call_with({.tokens = tokens}, {});
     call.inputs.q.batch_stride = call.grad_output.batch_stride = call.grad_output.token_stride = 0;

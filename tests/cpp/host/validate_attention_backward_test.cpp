@@ -31,7 +31,7 @@ TEST(ValidateAttentionBackward, ChecksTheInputsAndNormsAsTheForwardPassDoes) {
       {"scale is nan", [](Call& c) { c.inputs.scale = NAN; }},
       {"pre_norm.eps is -1", [](Call& c) { c.norms.pre_norm = Norm{.eps = -1}; }},
       {"post_norm.kind is kLayer", [](Call& c) { c.norms.post_norm = Norm{NormKind::kLayer}; }}};
-  expect_named(attention_backward_arguments({.is_packed = true}), mistakes);
+  expect_named(attention_backward_arguments({.is_varlen = true}), mistakes);
 }
 
 TEST(ValidateAttentionBackward, NamesWhatIsWrongWithTheOutputsGradient) {
@@ -84,7 +84,7 @@ TEST(ValidateAttentionBackward, NeedsWhatSoftmaxSavedAndOnlyWithIt) {
   expect_named(attention_backward_arguments({.softmax = true}), mistakes);
 }
 
-TEST(ValidateAttentionBackward, NeedsGradientsLikeGroupedAndPackedKeys) {
+TEST(ValidateAttentionBackward, NeedsGradientsLikeGroupedAndVarlenKeys) {
   expect_named(attention_backward_arguments({.group = 2, .has_packed_keys = true}),
                {{"gradients.k has shape [3, 20, 2, 128]; expected [1, 20, 1, 128]",
                  [](Call& c) { c.gradients.k = heads(20); }}});
@@ -167,8 +167,8 @@ TEST(ValidateAttentionBackward, NeedsNoGradientAndNoParameterForOne) {
 }
 
 TEST(ValidateAttentionBackward, NeedsNoDataToPlanOrForEmptyTensors) {
-  for (const bool is_packed : {false, true}) {
-    Call call = attention_backward_arguments({.is_packed = is_packed});
+  for (const bool is_varlen : {false, true}) {
+    Call call = attention_backward_arguments({.is_varlen = is_varlen});
     forget_data(call);
     EXPECT_EQ(complaint_about(call, Purpose::kPlan), "");
   }

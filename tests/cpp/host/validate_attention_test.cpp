@@ -11,7 +11,7 @@ namespace {
 
 using Call = FlashNormAttentionArguments;
 
-constexpr AttentionExtents kPacked{.is_packed = true};
+constexpr AttentionExtents kPacked{.is_varlen = true};
 
 TEST(ValidateAttention, NamesTheInputAtFault) {
   const Mistakes<Call> mistakes{
@@ -45,7 +45,7 @@ TEST(ValidateAttention, NamesTheInputAtFault) {
   expect_named(attention_arguments({}), mistakes);
 }
 
-TEST(ValidateAttention, NamesWhatIsWrongWithPackedSequences) {
+TEST(ValidateAttention, NamesWhatIsWrongWithVarlenSequences) {
   const auto offsets = [](const void* data, IndexType type, std::int64_t size) {
     return [=](Call& c) { c.inputs.q_offsets = Offsets{data, type, size}; };
   };
@@ -63,7 +63,7 @@ TEST(ValidateAttention, NamesWhatIsWrongWithPackedSequences) {
   expect_named(attention_arguments(kPacked), mistakes);
 }
 
-TEST(ValidateAttention, NamesWhatIsWrongWithPackedKeys) {
+TEST(ValidateAttention, NamesWhatIsWrongWithVarlenKeys) {
   const auto offsets = [](const void* data, IndexType type, std::int64_t size) {
     return [=](Call& c) { c.inputs.k_offsets = Offsets{data, type, size}; };
   };
@@ -76,8 +76,8 @@ TEST(ValidateAttention, NamesWhatIsWrongWithPackedKeys) {
       {"k_offsets starts at", offsets(&memory[4], kInt64, 4)},
       {"k has shape [3, 20, 2, 128]; expected [1, 20, 2, 128]",
        [](Call& c) { c.inputs.k.batch = 3; }}};
-  for (const bool is_packed : {false, true}) {
-    expect_named(attention_arguments({.is_packed = is_packed, .has_packed_keys = true}), mistakes);
+  for (const bool is_varlen : {false, true}) {
+    expect_named(attention_arguments({.is_varlen = is_varlen, .has_packed_keys = true}), mistakes);
   }
 }
 
@@ -208,7 +208,7 @@ TEST(ValidateAttention, NeedsNoDataForEmptyTensors) {
   Call dense = attention_arguments({.sequences = 0});
   forget_data(dense);
   EXPECT_EQ(complaint_about(dense), "");
-  Call only_padding = attention_arguments({.sequences = 0, .is_packed = true});
+  Call only_padding = attention_arguments({.sequences = 0, .is_varlen = true});
   only_padding.inputs.k.data = only_padding.inputs.v.data = nullptr;
   EXPECT_EQ(complaint_about(only_padding), "");
   Call no_tokens = attention_arguments({.tokens = 0});

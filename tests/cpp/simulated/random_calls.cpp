@@ -182,8 +182,8 @@ FlashNormAttentionArguments RandomCaller::attention_arguments(Extents extents) {
   const auto offsets = [&] {
     return Offsets{gpu_.allocate(4 * (sequences + 1)), IndexType::kInt32, sequences + 1};
   };
-  const auto tokens = [&](std::int64_t all, std::int64_t head_count, bool is_packed) {
-    const std::int64_t batch = is_packed ? 1 : sequences;
+  const auto tokens = [&](std::int64_t all, std::int64_t head_count, bool is_varlen) {
+    const std::int64_t batch = is_varlen ? 1 : sequences;
     return heads_like({nullptr, dtype_, batch, all / batch, head_count, size});
   };
   const auto q_offsets = maybe(offsets());

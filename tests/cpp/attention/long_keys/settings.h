@@ -68,7 +68,7 @@ inline NamedSettings packed_long_settings(bool softmax) {
   AttentionSetting wide = packed.alone();
   wide.index_type = IndexType::kInt64;
   wide.group = 2;
-  wide.teams = 0;
+  wide.peer_groups = 0;
   AttentionSetting pooling = packed.on(Path::kGlobal);
   pooling.offsets = {};
   pooling.batch = packed.sequences();

@@ -13,26 +13,26 @@ namespace {
 
 constexpr int kRounds = 3000;
 
-bool sees(const Band& band, std::int64_t row, std::int64_t column) {
-  return row - band.left <= column && column <= row + band.right;
+bool sees(const WindowMask& window, std::int64_t row, std::int64_t column) {
+  return row - window.left <= column && column <= row + window.right;
 }
 
 bool contains(Range range, int value) { return range.begin <= value && value < range.end; }
 
-int count_pairs(const Band& band, Range rows, Range columns) {
+int count_pairs(const WindowMask& window, Range rows, Range columns) {
   int count = 0;
   for (int row = rows.begin; row < rows.end; ++row) {
     for (int column = columns.begin; column < columns.end; ++column) {
-      count += sees(band, row, column) ? 1 : 0;
+      count += sees(window, row, column) ? 1 : 0;
     }
   }
   return count;
 }
 
-class BandTest : public ImaginedSequences {
+class WindowMaskTest : public ImaginedSequences {
  protected:
-  int draw_side() { return draw(3) == 0 ? Band::kUnbounded : draw(7); }
-  Band draw_band() { return {draw_side(), draw_side()}; }
+  int draw_side() { return draw(3) == 0 ? WindowMask::kUnbounded : draw(7); }
+  WindowMask draw_window() { return {draw_side(), draw_side()}; }
 
   // Of one position or more.
   Range draw_range() {
@@ -41,17 +41,18 @@ class BandTest : public ImaginedSequences {
   }
 };
 
-TEST_F(BandTest, SeesExactlyTheTilesThatHaveAPair) {
+TEST_F(WindowMaskTest, SeesExactlyTheTilesThatHaveAPair) {
   for (int round = 0; round < kRounds; ++round) {
-    const Band band = draw_band();
+    const WindowMask window = draw_window();
     const Range rows = draw_range();
     const int columns = draw(8);
     const int width = 1 << round % 8;
-    const Range tiles = band.tiles_seen(rows, columns, width);
+    const Range tiles = window.tiles_seen(rows, columns, width);
     int seen = 0;
     for (int tile = 0; tile * width < columns; ++tile) {
       const int first = first_position(tile, width);
-      const bool has_pair = count_pairs(band, rows, {std::max(first, -columns), first + width}) > 0;
+      const bool has_pair =
+          count_pairs(window, rows, {std::max(first, -columns), first + width}) > 0;
       ASSERT_EQ(contains(tiles, tile), has_pair) << "round " << round << ", tile " << tile;
       seen += has_pair ? 1 : 0;
     }
@@ -59,52 +60,53 @@ TEST_F(BandTest, SeesExactlyTheTilesThatHaveAPair) {
   }
 }
 
-TEST_F(BandTest, CutsExactlyTheTilesThatLackAPair) {
+TEST_F(WindowMaskTest, CutsExactlyTheTilesThatLackAPair) {
   for (int round = 0; round < kRounds; ++round) {
-    const Band band = draw_band();
+    const WindowMask window = draw_window();
     const Range rows = draw_range();
     const Range columns = draw_range();
-    ASSERT_EQ(band.cuts(rows, columns),
-              count_pairs(band, rows, columns) < rows.size() * columns.size())
+    ASSERT_EQ(window.cuts(rows, columns),
+              count_pairs(window, rows, columns) < rows.size() * columns.size())
         << "round " << round;
   }
 }
 
-TEST_F(BandTest, CountsTheColumnsThatARowSeesFromAnyOrigin) {
+TEST_F(WindowMaskTest, CountsTheColumnsThatARowSeesFromAnyOrigin) {
   for (int round = 0; round < kRounds; ++round) {
-    const Band band = draw_band();
+    const WindowMask window = draw_window();
     const int row = draw_range().begin;
     const int origin = draw_range().begin;
     for (int column = origin; column < 0; ++column) {
-      ASSERT_EQ(contains(band.columns_seen(row, origin), column - origin), sees(band, row, column))
+      ASSERT_EQ(contains(window.columns_seen(row, origin), column - origin),
+                sees(window, row, column))
           << "round " << round;
     }
   }
 }
 
-TEST_F(BandTest, HasTheSamePairsWhenTransposed) {
+TEST_F(WindowMaskTest, HasTheSamePairsWhenTransposed) {
   for (int round = 0; round < kRounds; ++round) {
-    const Band band = draw_band();
+    const WindowMask window = draw_window();
     const Range queries = draw_range();
     const Range keys = draw_range();
-    ASSERT_EQ(count_pairs(band.transposed(), keys, queries), count_pairs(band, queries, keys));
+    ASSERT_EQ(count_pairs(window.transposed(), keys, queries), count_pairs(window, queries, keys));
   }
 }
 
-TEST_F(BandTest, CutsOnlyTheDiagonalIfCausal) {
-  const Band causal{Band::kUnbounded, 0};
+TEST_F(WindowMaskTest, CutsOnlyTheDiagonalIfCausal) {
+  const WindowMask causal{WindowMask::kUnbounded, 0};
   const auto tile = [](int index) {
-    return Range{first_position(index, kJobRows), first_position(index - 1, kJobRows)};
+    return Range{first_position(index, kWorkTileRows), first_position(index - 1, kWorkTileRows)};
   };
-  EXPECT_EQ(causal.tiles_seen(tile(2), 1000, kJobRows).begin, 2);
+  EXPECT_EQ(causal.tiles_seen(tile(2), 1000, kWorkTileRows).begin, 2);
   EXPECT_TRUE(causal.cuts(tile(2), tile(2)));
   EXPECT_FALSE(causal.cuts(tile(2), tile(3)));
 }
 
 // A job may begin before its sequence.
-TEST_F(BandTest, SpansTheLongestSequencesWithoutOverflow) {
-  const Band all{Band::kUnbounded, Band::kUnbounded};
-  const Range ends[]{{-kMaxLength - kJobRows, -kMaxLength}, {-kJobRows, 0}};
+TEST_F(WindowMaskTest, SpansTheLongestSequencesWithoutOverflow) {
+  const WindowMask all{WindowMask::kUnbounded, WindowMask::kUnbounded};
+  const Range ends[]{{-kMaxLength - kWorkTileRows, -kMaxLength}, {-kWorkTileRows, 0}};
   for (const Range rows : ends) {
     const Range tiles = all.tiles_seen(rows, kMaxLength, kTileRows);
     EXPECT_EQ(tiles.begin, 0);
@@ -114,7 +116,7 @@ TEST_F(BandTest, SpansTheLongestSequencesWithoutOverflow) {
       for (const int row : {rows.begin, rows.end - 1}) {
         const Range seen = all.columns_seen(row, columns.begin);
         EXPECT_LE(seen.begin, 0);
-        EXPECT_GE(seen.end, kJobRows);
+        EXPECT_GE(seen.end, kWorkTileRows);
       }
     }
   }

@@ -7,17 +7,18 @@
 
 namespace freenorm::detail {
 
-using Pieces = std::vector<Piece>;
+using Segments = std::vector<SequenceSegment>;
 
 inline constexpr int kGap = 128;
 
-inline std::vector<Pieces> pieces_by_team(const AttentionSchedule& schedule) {
-  std::vector<Pieces> pieces(schedule.teams);
-  for (int team = 0; team < schedule.teams; ++team) {
-    schedule.for_each_piece(schedule.share(team),
-                            [&](Piece piece) { pieces[team].push_back(piece); });
+inline std::vector<Segments> segments_by_peer_group(const AttentionSchedule& schedule) {
+  std::vector<Segments> segments(schedule.peer_groups);
+  for (int peer_group = 0; peer_group < schedule.peer_groups; ++peer_group) {
+    schedule.for_each_segment(schedule.work_range(peer_group), [&](SequenceSegment segment) {
+      segments[peer_group].push_back(segment);
+    });
   }
-  return pieces;
+  return segments;
 }
 
 }  // namespace freenorm::detail
