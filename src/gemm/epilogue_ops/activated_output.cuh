@@ -16,7 +16,7 @@ FREENORM_DEVICE void store_activated(HeldPanels<kColumns>& held, const OutputWri
   constexpr int kPanels = HeldPanels<kColumns>::kPanels;
   constexpr int kFactors = kPanels / 2;
   const bool is_gated = kPanels % 2 == 0 && params.is_gated;
-  const auto keep = [&](int which, const PackedPanel& values) {
+  const auto save = [&](int which, const PackedPanel& values) {
     if (params.stores_preactivations) {
       writer.store_packed<Element>(params.preactivations[which], held.coord(), values);
     }
@@ -26,7 +26,7 @@ FREENORM_DEVICE void store_activated(HeldPanels<kColumns>& held, const OutputWri
   for (int index = 0; index < (is_gated ? kFactors : kPanels); ++index) {
     advance_mainloop(epilogue_step++);
     auto values = held.front();
-    keep(linear, values);
+    save(linear, values);
     with_activation(params.function, [&](auto activate) {
       values.for_each([&](std::uint32_t& pair, int, int) {
         pair = pack<Element>(map_floats(unpack<Element>(pair), activate));
@@ -35,7 +35,7 @@ FREENORM_DEVICE void store_activated(HeldPanels<kColumns>& held, const OutputWri
     if (is_gated) {
       advance_mainloop(epilogue_step++);
       const auto factors = held.front(kFactors);
-      keep(1, factors);
+      save(1, factors);
       values = multiply<Element>(values, factors);
     }
     advance_mainloop(epilogue_step++);

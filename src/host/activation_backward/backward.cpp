@@ -45,7 +45,7 @@ class ActivationBackwardCall {
 
  private:
   ColumnSums sums_of(const Projection& projection) {
-    return take_column_sums(workspace_, projection.grad_bias, choice_.parts_bytes());
+    return allocate_column_sums(workspace_, projection.grad_bias, choice_.parts_bytes());
   }
 
   void run_fused(const GemmConfig& config) const {
@@ -79,7 +79,7 @@ class ActivationBackwardCall {
       require_suits_cublas("down.grad_output", down_.grad_output);
       require_suits_cublas("up.grad", grad);
       multiply(down_.grad_output, down_.weight.transposed(), {}, grad,
-               workspace_.take_workspace(choice_.scratch_bytes), stream_);
+               workspace_.allocate_workspace(choice_.scratch_bytes), stream_);
       product = grad;
     }
     const auto lower = [&](const Projection& projection, const ColumnSums& sums) {
@@ -100,7 +100,7 @@ class ActivationBackwardCall {
   Projection factor_;
   bool is_gated_;
   const ActivationBackwardChoice& choice_;
-  Carver workspace_;
+  WorkspaceAllocator workspace_;
   std::array<ColumnSums, 2> sums_;  // Of the input, and of the factor.
   Stream stream_;
 };

@@ -48,19 +48,21 @@ ActivationBackwardChoice choose(const ActivationBackwardProblem& problem,
     choice.plan.operation = Operation::kLinearActivationBackward;
     return choice;
   };
-  if (const char* reason = reason_not_to_fuse(request, device, gemm.empty(), gemm.obstacle)) {
+  if (const char* reason =
+          reason_not_to_fuse(request, device, gemm.empty(), gemm.unsupported_reason)) {
     return completed(unfused(gemm), reason);
   }
-  Contest<GemmConfig> contest(request);
+  BestCandidate<GemmConfig> best(request);
   for (const GemmConfig& config : lazy_candidates(gemm.m, gemm, device)) {
     if (can_gate(config.tile)) {
-      contest.enter(config, config.plan(Path::kOneTile), plain_microseconds(gemm.m, gemm, config));
+      best.consider(config, config.plan(Path::kOneTile), plain_microseconds(gemm.m, gemm, config));
     }
   }
-  const Verdict verdict =
-      judge(request, contest.microseconds(), microseconds_to_beat_cublas(gemm, device));
-  const auto& winner = contest.winner();
-  return completed(verdict.fuses && winner ? fused(winner->config) : unfused(gemm), verdict.reason);
+  const Decision decision =
+      decide(request, best.microseconds(), microseconds_to_beat_cublas(gemm, device));
+  const auto& winner = best.winner();
+  return completed(decision.fuses && winner ? fused(winner->config) : unfused(gemm),
+                   decision.reason);
 }
 
 }  // namespace freenorm::detail

@@ -13,14 +13,16 @@ namespace detail {
 namespace {
 
 void launch_short_backward(const FlashNormAttentionBackwardArguments& arguments,
-                           const AttentionConfig& config, Carver workspace, Stream stream) {
+                           const AttentionConfig& config, WorkspaceAllocator workspace,
+                           Stream stream) {
   const AttentionLauncher launcher(short_keys_backward_kernel(arguments.inputs.q.dtype));
-  void* mailboxes = workspace.take(config.mailbox_bytes);
+  void* mailboxes = workspace.allocate(config.mailbox_bytes);
   const auto of_keys = [&](const std::optional<Heads>& view) {
-    return view ? KeyGradient{*view, workspace.take<float>(config.key_parts_bytes)} : KeyGradient{};
+    return view ? KeyGradient{*view, workspace.allocate<float>(config.key_parts_bytes)}
+                : KeyGradient{};
   };
   const auto of_parameter = [&](const std::optional<Vector>& totals) {
-    return take_column_sums(workspace, totals, config.parameter_parts_bytes);
+    return allocate_column_sums(workspace, totals, config.parameter_parts_bytes);
   };
   const std::array sums{of_parameter(arguments.grad_pre_norm_weight),
                         of_parameter(arguments.grad_pre_norm_bias),
@@ -87,7 +89,7 @@ Status flash_norm_attention_backward(const FlashNormAttentionBackwardArguments& 
       launch_long_backward(arguments, config, long_backward_plan(arguments, device, workspace.data),
                            stream);
     } else {
-      launch_short_backward(arguments, config, Carver(workspace), stream);
+      launch_short_backward(arguments, config, WorkspaceAllocator(workspace), stream);
     }
   });
 }

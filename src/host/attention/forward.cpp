@@ -29,10 +29,10 @@ void launch_short(const FlashNormAttentionArguments& arguments, const AttentionC
 void launch_long(const FlashNormAttentionArguments& arguments, const AttentionConfig& config,
                  Workspace workspace, Stream stream) {
   const AttentionLauncher launcher(long_keys_forward_kernel(kind_of(arguments.inputs)));
-  Carver parts(workspace);
-  LongKeysParams params =
-      long_keys_params(arguments.inputs, arguments.norms, config, parts.take(config.mailbox_bytes));
-  params.queue = parts.take<int>(config.queue_bytes);
+  WorkspaceAllocator parts(workspace);
+  LongKeysParams params = long_keys_params(arguments.inputs, arguments.norms, config,
+                                           parts.allocate(config.mailbox_bytes));
+  params.queue = parts.allocate<int>(config.queue_bytes);
   LongKeysResults results{results_of(arguments), arguments.attended.value_or(Heads{}),
                           floats_of(arguments.log_sums)};
   for (Heads* result : {&results.output, &results.normalized, &results.attended}) {

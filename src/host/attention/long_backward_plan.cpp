@@ -42,7 +42,7 @@ class LongBackwardPlanner {
  private:
   Heads temporary(DType dtype) {
     const std::int64_t elements = q_.batch * q_.tokens * q_.heads * q_.head_size;
-    return {workspace_.take(padded(elements * size_of(dtype))),
+    return {workspace_.allocate(padded(elements * size_of(dtype))),
             dtype,
             q_.batch,
             q_.tokens,
@@ -61,28 +61,28 @@ class LongBackwardPlanner {
   NormBackwardLaunch norm_backward_launch(const NormalizeBackwardArguments& arguments) {
     const StreamingConfig config = streaming_config(arguments, device_);
     const std::size_t bytes = config.plan.workspace_bytes;
-    return {arguments, config, {workspace_.take(bytes), bytes}};
+    return {arguments, config, {workspace_.allocate(bytes), bytes}};
   }
 
   void plan_attention(bool needs_grad_n) {
     auto& attention = plan_.attention.emplace(
         LongBackwardPlan::Attention{q_, grad_output_, {}, nullptr, nullptr});
-    plan_.zeroed.data = attention.queue = workspace_.take<int>(padded(sizeof(int)));
+    plan_.zeroed.data = attention.queue = workspace_.allocate<int>(padded(sizeof(int)));
     if (needs_grad_n && call_.deterministic) {
       attention.progress =
-          workspace_.take<int>(padded(backward_work_tiles(call_.inputs).capacity() *
-                                      kLongWarpGroups * std::int64_t{sizeof(int)}));
+          workspace_.allocate<int>(padded(backward_work_tiles(call_.inputs).capacity() *
+                                          kLongWarpGroups * std::int64_t{sizeof(int)}));
     }
     plan_.zeroed.bytes = workspace_.used();
     if (needs_grad_n) {
       const std::int64_t columns = q_.heads * q_.head_size;
-      attention.grad_n = {workspace_.take(kSpareRows * columns * sizeof(float)), DType::kFloat32,
-                          kSpareRows + q_.batch * q_.tokens, columns};
+      attention.grad_n = {workspace_.allocate(kSpareRows * columns * sizeof(float)),
+                          DType::kFloat32, kSpareRows + q_.batch * q_.tokens, columns};
       grad_n_ = temporary(DType::kFloat32);  // Right after the spare rows.
       plan_.zeroed.bytes = call_.norms.inner_residual ? plan_.zeroed.bytes : workspace_.used();
     }
     if (call_.inputs.softmax && (needs_grad_n || call_.gradients.k)) {
-      plan_.dots = workspace_.take<float>(
+      plan_.dots = workspace_.allocate<float>(
           padded(q_.batch * q_.tokens * q_.heads * std::int64_t{sizeof(float)}));
     }
     if (call_.norms.pre_norm) {
@@ -135,7 +135,7 @@ class LongBackwardPlanner {
 
   const FlashNormAttentionBackwardArguments& call_;
   const DeviceFacts& device_;
-  Carver workspace_;
+  WorkspaceAllocator workspace_;
   ConstHeads q_;  // This and the next may become copies.
   ConstHeads grad_output_;
   std::optional<Heads> grad_n_;

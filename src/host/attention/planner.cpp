@@ -116,8 +116,8 @@ AttentionConfig choose_peer_groups(const AttentionInputs& inputs, const Attentio
   const int tile_rows = is_long ? kWorkTileRows : kTileRows;
   const int mailbox_rows = kForwardMessages * (is_long ? kWorkTileRows : kShortRows);
 
-  Contest<AttentionConfig> contest(request);
-  const auto enter = [&](Path path, Transport transport, int resident_groups, double slowdown) {
+  BestCandidate<AttentionConfig> best(request);
+  const auto consider = [&](Path path, Transport transport, int resident_groups, double slowdown) {
     if (resident_groups == 0) {
       return;
     }
@@ -133,19 +133,19 @@ AttentionConfig choose_peer_groups(const AttentionInputs& inputs, const Attentio
                     .reason = reason_for(request, norms, is_long),
                     .operation = Operation::kAttention,
                     .has_long_keys = is_long};
-    contest.enter(
+    best.consider(
         {{queries_of(inputs), peer_groups, costs.gap}, transport, plan, plan.workspace_bytes}, plan,
         slowdown / std::max(peer_groups, 1));
   };
   if (exchanges) {
-    enter(Path::kCluster, Transport::kCluster,
-          heads <= kMaxClusterSize ? device.resident_clusters[heads] : 0, 1);
-    enter(Path::kGlobal, Transport::kGlobal,
-          device.launches_cooperatively ? device.sm_count / heads : 0, costs.global_slowdown);
+    consider(Path::kCluster, Transport::kCluster,
+             heads <= kMaxClusterSize ? device.resident_clusters[heads] : 0, 1);
+    consider(Path::kGlobal, Transport::kGlobal,
+             device.launches_cooperatively ? device.sm_count / heads : 0, costs.global_slowdown);
   } else {
-    enter(Path::kOneTile, Transport::kNone, std::max(device.sm_count / peer_count, 1), 1);
+    consider(Path::kOneTile, Transport::kNone, std::max(device.sm_count / peer_count, 1), 1);
   }
-  const auto& winner = contest.winner();
+  const auto& winner = best.winner();
   if (!winner) {
     refuse(inputs, device);
   }

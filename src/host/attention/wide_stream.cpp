@@ -44,12 +44,13 @@ class WideCall {
   // Like q, in the dtype of the keys.
   Heads temporary() {
     const ConstHeads& q = inputs_.q;
-    void* data = parts_.take(padded(params_.q.rows * params_.q.columns * size_of(inputs_.k.dtype)));
+    void* data =
+        parts_.allocate(padded(params_.q.rows * params_.q.columns * size_of(inputs_.k.dtype)));
     return {data, inputs_.k.dtype, q.batch, q.tokens, q.heads, q.head_size};
   }
 
   ColumnSums column_sums(const std::optional<Vector>& totals) {
-    return take_column_sums(parts_, totals, padded(shape_.parts_bytes()));
+    return allocate_column_sums(parts_, totals, padded(shape_.parts_bytes()));
   }
 
   void run_pass(WidePass pass, const Heads& result, Stream stream, const ColumnSums& gain = {},
@@ -61,7 +62,7 @@ class WideCall {
   }
 
   AttentionInputs inputs_;  // GDPA's.
-  Carver parts_;
+  WorkspaceAllocator parts_;
   WidePassParams params_;
   StreamingGrid shape_;
   Heads queries_;
@@ -87,7 +88,7 @@ class Forward : WideCall {
 
   void run(std::size_t workspace_bytes, Stream stream) {
     run_pass(WidePass::kQueries, queries_, stream);
-    require_ok(gdpa(gdpa_, parts_.take_workspace(workspace_bytes - parts_.used()), stream));
+    require_ok(gdpa(gdpa_, parts_.allocate_workspace(workspace_bytes - parts_.used()), stream));
     run_pass(WidePass::kOutput, output_, stream);
   }
 
@@ -132,7 +133,7 @@ class Backward : WideCall {
   void run(std::size_t workspace_bytes, Stream stream) {
     run_pass(WidePass::kGradAttended, grad_attended_, stream, post_gain_);
     require_ok(
-        gdpa_backward(gdpa_, parts_.take_workspace(workspace_bytes - parts_.used()), stream));
+        gdpa_backward(gdpa_, parts_.allocate_workspace(workspace_bytes - parts_.used()), stream));
     if (gdpa_.gradients.q) {
       run_pass(WidePass::kGradQ, grad_q_, stream, pre_gain_, pre_bias_);
     }

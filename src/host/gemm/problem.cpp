@@ -33,7 +33,7 @@ bool has_aligned_vectors(const Norm& norm) {
   return suits_chunks(norm.weight) && suits_chunks(norm.bias);
 }
 
-const char* obstacle_in_weight(const ConstMatrix& weight) {
+const char* why_weight_unsupported(const ConstMatrix& weight) {
   if (weight.columns == 0) {
     return kEmptyK;
   }
@@ -43,9 +43,9 @@ const char* obstacle_in_weight(const ConstMatrix& weight) {
   return suits_tensor_map(as_stored(weight)) ? nullptr : kMisaligned;
 }
 
-const char* obstacle_in(const Linear& linear, const Linear& first) {
-  if (const char* obstacle = obstacle_in_weight(linear.weight)) {
-    return obstacle;
+const char* why_unsupported(const Linear& linear, const Linear& first) {
+  if (const char* unsupported_reason = why_weight_unsupported(linear.weight)) {
+    return unsupported_reason;
   }
   if (is_row_major(linear.weight) != is_row_major(first.weight)) {
     return kMixedLayouts;
@@ -70,21 +70,21 @@ bool cublas_can_write(const Linear& linear, const std::optional<ConstMatrix>& re
          suits_cublas(product);
 }
 
-const char* obstacle_in_residual(const std::optional<ConstMatrix>& residual, DType dtype) {
+const char* why_residual_unsupported(const std::optional<ConstMatrix>& residual, DType dtype) {
   if (!has_dtype(residual, dtype) && !has_dtype(residual, DType::kFloat32)) {
     return "the fused kernels need the residual in x's dtype or in fp32";
   }
   return is_mappable(residual) ? nullptr : kMisaligned;
 }
 
-const char* obstacle_to_fusion(const LinearNormArguments& arguments) {
+const char* why_fusion_unsupported(const LinearNormArguments& arguments) {
   const DType dtype = arguments.x.dtype;
   const auto stream_is = [&](DType wanted) {
     return has_dtype(arguments.residual, wanted) && has_dtype(arguments.sum, wanted) &&
            has_dtype(arguments.sum_copy, wanted);
   };
-  if (const char* obstacle = obstacle_in_weight(arguments.weight)) {
-    return obstacle;
+  if (const char* unsupported_reason = why_weight_unsupported(arguments.weight)) {
+    return unsupported_reason;
   }
   if (!suits_tensor_map(arguments.x) || !suits_tensor_map(arguments.output) ||
       !is_mappable(arguments.residual) || !is_mappable(arguments.post_residual) ||
@@ -108,7 +108,7 @@ const char* obstacle_to_fusion(const LinearNormArguments& arguments) {
 }
 
 // Linears without outputs add nothing, and are left out.
-const char* obstacle_in(std::span<const LinearGradient> linears) {
+const char* why_unsupported(std::span<const LinearGradient> linears) {
   const ConstMatrix* leader = nullptr;
   int count = 0;
   for (const auto& [grad_output, weight] : linears) {
@@ -116,8 +116,8 @@ const char* obstacle_in(std::span<const LinearGradient> linears) {
       continue;
     }
     leader = count++ == 0 ? &weight : leader;
-    if (const char* obstacle = obstacle_in_weight(weight)) {
-      return obstacle;
+    if (const char* unsupported_reason = why_weight_unsupported(weight)) {
+      return unsupported_reason;
     }
     if (is_row_major(weight) != is_row_major(*leader)) {
       return kMixedLayouts;
@@ -129,11 +129,11 @@ const char* obstacle_in(std::span<const LinearGradient> linears) {
   return count == 0 ? kEmptyK : count > kMaxLinears ? kTooManyWeights : nullptr;
 }
 
-const char* obstacle_to_fusion(const LinearNormBackwardArguments& arguments) {
+const char* why_fusion_unsupported(const LinearNormBackwardArguments& arguments) {
   const DType dtype = arguments.linears.front().weight.dtype;
   const DType result = arguments.grad_input.dtype;
-  if (const char* obstacle = obstacle_in(arguments.linears)) {
-    return obstacle;
+  if (const char* unsupported_reason = why_unsupported(arguments.linears)) {
+    return unsupported_reason;
   }
   if (!suits_tensor_map(arguments.normalized) || !suits_tensor_map(arguments.grad_input) ||
       !is_mappable(arguments.grad_sum)) {
@@ -150,7 +150,7 @@ const char* obstacle_to_fusion(const LinearNormBackwardArguments& arguments) {
 
 }  // namespace
 
-Problem problem_of(const LinearNormArguments& arguments) {
+LinearNormProblem problem_of(const LinearNormArguments& arguments) {
   return {.m = arguments.x.rows,
           .k = arguments.x.columns,
           .n = arguments.weight.rows,
@@ -158,26 +158,27 @@ Problem problem_of(const LinearNormArguments& arguments) {
                           element_bytes(arguments.sum_copy),
           .addend_bytes = element_bytes(arguments.post_residual) +
                           element_bytes(arguments.normalized) + size_of(arguments.output.dtype) - 2,
-          .obstacle = obstacle_to_fusion(arguments),
+          .unsupported_reason = why_fusion_unsupported(arguments),
           .weight_transposed = !is_row_major(arguments.weight),
-          .has_wide_output = arguments.output.dtype == DType::kFloat32,
-          .keeps_normalized = arguments.normalized.has_value()};
+          .has_fp32_output = arguments.output.dtype == DType::kFloat32,
+          .saves_normalized = arguments.normalized.has_value()};
 }
 
-Problem problem_of(const LinearNormBackwardArguments& arguments) {
+LinearNormProblem problem_of(const LinearNormBackwardArguments& arguments) {
   std::int64_t k = 0;
   for (const LinearGradient& linear : arguments.linears) {
     k += linear.weight.rows;
   }
-  return {.m = arguments.normalized.rows,
-          .k = k,
-          .n = arguments.normalized.columns,
-          .addend_bytes = size_of(arguments.normalized.dtype) + element_bytes(arguments.grad_sum) +
-                          size_of(arguments.grad_input.dtype) - 2,
-          .obstacle = k > kMaxExtent ? kTooManyWeights : obstacle_to_fusion(arguments),
-          .is_backward = true,
-          .has_gain = arguments.norm.weight.has_value(),
-          .weight_transposed = is_row_major(arguments.linears.front().weight)};
+  return {
+      .m = arguments.normalized.rows,
+      .k = k,
+      .n = arguments.normalized.columns,
+      .addend_bytes = size_of(arguments.normalized.dtype) + element_bytes(arguments.grad_sum) +
+                      size_of(arguments.grad_input.dtype) - 2,
+      .unsupported_reason = k > kMaxExtent ? kTooManyWeights : why_fusion_unsupported(arguments),
+      .is_backward = true,
+      .has_gain = arguments.norm.weight.has_value(),
+      .weight_transposed = is_row_major(arguments.linears.front().weight)};
 }
 
 NormLinearProblem problem_of(const NormLinearArguments& arguments) {
@@ -199,10 +200,10 @@ NormLinearProblem problem_of(const NormLinearArguments& arguments) {
       .second_pass = arguments.activation == Activation::kNone || arguments.is_gated
                          ? SecondPass::kNone
                          : SecondPass::kInPlace,
-      .obstacle = obstacle_in_residual(arguments.residual, first.weight.dtype),
+      .unsupported_reason = why_residual_unsupported(arguments.residual, first.weight.dtype),
       .skips_norm = arguments.skips_norm,
       .is_gated = arguments.is_gated,
-      .keeps_preactivations = first.preactivation.has_value()};
+      .saves_preactivations = first.preactivation.has_value()};
 
   const Linear* leader = nullptr;
   for (const Linear& linear : arguments.linears) {
@@ -217,21 +218,24 @@ NormLinearProblem problem_of(const NormLinearArguments& arguments) {
     if (!cublas_can_write(linear, arguments.residual)) {
       problem.second_pass = SecondPass::kFromFp32;
     }
-    if (problem.obstacle == nullptr) {
-      problem.obstacle = obstacle_in(linear, *leader);
+    if (problem.unsupported_reason == nullptr) {
+      problem.unsupported_reason = why_unsupported(linear, *leader);
     }
   }
   if (problem.widths.size() > kMaxLinears || problem.n() > kMaxExtent) {
-    problem.obstacle = kTooManyWeights;
+    problem.unsupported_reason = kTooManyWeights;
   }
 
   if (arguments.x.dtype != first.weight.dtype) {
-    problem.x_obstacle = "x must be normalized before it is rounded to the weights' dtype";
+    problem.x_unsupported_reason =
+        "x must be normalized before it is rounded to the weights' dtype";
   } else if (!suits_tensor_map(arguments.x) || !has_aligned_vectors(norm)) {
-    problem.x_obstacle = kMisaligned;
+    problem.x_unsupported_reason = kMisaligned;
   }
   if (arguments.skips_norm) {  // Then the GEMM reads x itself.
-    problem.obstacle = problem.obstacle != nullptr ? problem.obstacle : problem.x_obstacle;
+    problem.unsupported_reason = problem.unsupported_reason != nullptr
+                                     ? problem.unsupported_reason
+                                     : problem.x_unsupported_reason;
     problem.suits_cublas &= suits_cublas(arguments.x);
   }
   return problem;
@@ -239,14 +243,14 @@ NormLinearProblem problem_of(const NormLinearArguments& arguments) {
 
 ActivationBackwardProblem problem_of(const LinearActivationBackwardArguments& arguments) {
   const auto& [grad_output, weight] = arguments.down;
-  ActivationBackwardProblem problem{{.m = grad_output.rows,
-                                     .k = weight.rows,
-                                     .suits_cublas = suits_cublas(grad_output) &&
-                                                     suits_cublas(as_stored(weight)) &&
-                                                     suits_cublas(arguments.up.grad),
-                                     .second_pass = SecondPass::kInPlace,
-                                     .obstacle = obstacle_in_weight(weight.transposed()),
-                                     .skips_norm = true}};
+  ActivationBackwardProblem problem{
+      {.m = grad_output.rows,
+       .k = weight.rows,
+       .suits_cublas = suits_cublas(grad_output) && suits_cublas(as_stored(weight)) &&
+                       suits_cublas(arguments.up.grad),
+       .second_pass = SecondPass::kInPlace,
+       .unsupported_reason = why_weight_unsupported(weight.transposed()),
+       .skips_norm = true}};
   if (weight.columns > 0) {
     problem.gemm.widths = {weight.columns};
   }
@@ -258,17 +262,17 @@ ActivationBackwardProblem problem_of(const LinearActivationBackwardArguments& ar
       problem.bias_gradients += projection->grad_bias ? 1 : 0;
     }
   }
-  if (problem.gemm.obstacle == nullptr && !is_aligned) {
-    problem.gemm.obstacle = kMisaligned;
+  if (problem.gemm.unsupported_reason == nullptr && !is_aligned) {
+    problem.gemm.unsupported_reason = kMisaligned;
   }
   return problem;
 }
 
-const char* obstacle_to_folding(const FoldArguments& arguments) {
-  if (const char* obstacle = obstacle_in_weight(arguments.weight)) {
-    return obstacle;
+const char* why_fold_unsupported(const FoldArguments& arguments) {
+  if (const char* unsupported_reason = why_weight_unsupported(arguments.weight)) {
+    return unsupported_reason;
   }
-  return has_aligned_vectors(arguments.norm) ? obstacle_in_weight(arguments.folded_weight)
+  return has_aligned_vectors(arguments.norm) ? why_weight_unsupported(arguments.folded_weight)
                                              : kMisaligned;
 }
 

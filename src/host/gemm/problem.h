@@ -13,7 +13,7 @@
 namespace freenorm::detail {
 
 // Of linear_norm or its backward, whose GEMMs both make whole rows.
-struct Problem {
+struct LinearNormProblem {
   std::int64_t m = 0;
   std::int64_t k = 0;
   std::int64_t n = 0;
@@ -21,17 +21,17 @@ struct Problem {
   // 16-bit output.
   int stream_bytes = 0;
   int addend_bytes = 0;
-  const char* obstacle = nullptr;  // Why no fused kernel can take the call, if none can.
+  const char* unsupported_reason = nullptr;  // Why no fused kernel can take the call, if none can.
   bool is_backward = false;
   bool has_gain = false;           // Counts only in the backward pass.
   bool weight_transposed = false;  // Its rows in memory run along N.
   // No fused kernel writes an fp32 output. It writes the normalized rows, and a pass does the rest.
-  bool has_wide_output = false;
-  bool keeps_normalized = false;  // If not, those rows need room in the workspace.
+  bool has_fp32_output = false;
+  bool saves_normalized = false;  // If not, those rows need room in the workspace.
 
   [[nodiscard]] bool empty() const { return m == 0 || n == 0; }
 
-  bool operator==(const Problem&) const = default;
+  bool operator==(const LinearNormProblem&) const = default;
 };
 
 // What cuBLASLt leaves undone of a bias, a residual and an activation.
@@ -56,11 +56,12 @@ struct NormLinearProblem {
   // There, with or without a fold: whether the epilogue does more than scale rows.
   bool has_terms = false;
   SecondPass second_pass = SecondPass::kNone;
-  const char* obstacle = nullptr;    // Why none of our GEMMs can take the linears, if none can.
-  const char* x_obstacle = nullptr;  // Why none can take x before it has been normalized.
+  const char* unsupported_reason =
+      nullptr;  // Why none of our GEMMs can take the linears, if none can.
+  const char* x_unsupported_reason = nullptr;  // Why none can take x before it has been normalized.
   bool skips_norm = false;
   bool is_gated = false;
-  bool keeps_preactivations = false;
+  bool saves_preactivations = false;
 
   // A gate's two linears have half of each tile.
   [[nodiscard]] LinearTable gemm_columns(int tile_columns) const {
@@ -83,12 +84,12 @@ struct ActivationBackwardProblem {
   bool operator==(const ActivationBackwardProblem&) const = default;
 };
 
-Problem problem_of(const LinearNormArguments& arguments);
-Problem problem_of(const LinearNormBackwardArguments& arguments);
+LinearNormProblem problem_of(const LinearNormArguments& arguments);
+LinearNormProblem problem_of(const LinearNormBackwardArguments& arguments);
 NormLinearProblem problem_of(const NormLinearArguments& arguments);
 ActivationBackwardProblem problem_of(const LinearActivationBackwardArguments& arguments);
 
 // Null if there is none.
-const char* obstacle_to_folding(const FoldArguments& arguments);
+const char* why_fold_unsupported(const FoldArguments& arguments);
 
 }  // namespace freenorm::detail

@@ -17,8 +17,8 @@ namespace freenorm {
 namespace detail {
 namespace {
 
-void run_fused(const LinearNormBackwardArguments& arguments, const Problem& problem,
-               const FusedConfig& config, Workspace workspace, Stream stream) {
+void run_fused(const LinearNormBackwardArguments& arguments, const LinearNormProblem& problem,
+               const LinearNormFusedConfig& config, Workspace workspace, Stream stream) {
   std::vector<ConstMatrix> grad_outputs;
   std::vector<ConstMatrix> weights;
   for (const auto& [grad_output, weight] : arguments.linears) {
@@ -59,37 +59,37 @@ void run_fused(const LinearNormBackwardArguments& arguments, const Problem& prob
                        stream);
 }
 
-void run_unfused(const LinearNormBackwardArguments& arguments, const Problem& problem,
+void run_unfused(const LinearNormBackwardArguments& arguments, const LinearNormProblem& problem,
                  const DeviceFacts& device, Workspace workspace, Stream stream) {
   for (const auto& [grad_output, weight] : arguments.linears) {
     require_suits_cublas("grad_output", grad_output);
     require_suits_cublas("weight", as_stored(weight));
   }
-  const UnfusedConfig config = unfused_config(problem);
-  Carver parts(workspace);
-  void* product_data = parts.take(config.product_bytes);
-  const Workspace scratch = parts.take_workspace(config.scratch_bytes);
-  auto* segment_sums = parts.take<SegmentSums>(config.segment_sums_bytes);
+  const LinearNormUnfusedConfig config = unfused_config(problem);
+  WorkspaceAllocator parts(workspace);
+  void* product_data = parts.allocate(config.product_bytes);
+  const Workspace scratch = parts.allocate_workspace(config.scratch_bytes);
+  auto* segment_sums = parts.allocate<SegmentSums>(config.segment_sums_bytes);
   const bool in_chunks = allows_chunks(problem.n, arguments.normalized, arguments.grad_sum,
                                        arguments.grad_input, arguments.norm.weight);
-  for (std::int64_t first = 0; first < problem.m; first += config.slab_rows) {
-    const std::int64_t rows = std::min(config.slab_rows, problem.m - first);
-    const auto slab = [&](auto matrix) { return rows_of(matrix, first, rows); };
+  for (std::int64_t first = 0; first < problem.m; first += config.row_batch_size) {
+    const std::int64_t rows = std::min(config.row_batch_size, problem.m - first);
+    const auto row_batch = [&](auto matrix) { return rows_of(matrix, first, rows); };
     const Matrix product = with_aligned_rows(product_data, DType::kFloat32, rows, problem.n);
     std::optional<ConstMatrix> earlier;
     for (const auto& [grad_output, weight] : arguments.linears) {
-      multiply(slab(grad_output), weight.transposed(), {}, product, scratch, stream, earlier);
+      multiply(row_batch(grad_output), weight.transposed(), {}, product, scratch, stream, earlier);
       earlier = product;
     }
     check(launch_streaming_backward(
               {.grad_output = product,
-               .x = slab(arguments.normalized),
+               .x = row_batch(arguments.normalized),
                .is_normalized = true,
                .corrects_rounding = arguments.corrects_rounding,
                .rstd = static_cast<const float*>(arguments.rstd.data) + first,
                .norm = lower(arguments.norm),
-               .grad_sum = slab(arguments.grad_sum.value_or(ConstMatrix{})),
-               .grad_input = slab(arguments.grad_input),
+               .grad_sum = row_batch(arguments.grad_sum.value_or(ConstMatrix{})),
+               .grad_input = row_batch(arguments.grad_input),
                .segment_sums = segment_sums,
                .shared_bytes = device.shared_bytes},
               StreamingGrid::of(rows, problem.n, in_chunks, device.sm_count, device.is_hopper()),
@@ -98,8 +98,8 @@ void run_unfused(const LinearNormBackwardArguments& arguments, const Problem& pr
   }
 }
 
-void launch(const LinearNormBackwardArguments& arguments, const Problem& problem,
-            const Choice& choice, Workspace workspace, Stream stream) {
+void launch(const LinearNormBackwardArguments& arguments, const LinearNormProblem& problem,
+            const LinearNormChoice& choice, Workspace workspace, Stream stream) {
   if (choice.fused) {
     run_fused(arguments, problem, *choice.fused, workspace, stream);
   } else {

@@ -7,11 +7,11 @@
 namespace freenorm::detail {
 namespace {
 
-double operand_bytes(const Problem& problem) {
+double operand_bytes(const LinearNormProblem& problem) {
   return 2 * real(problem.m + problem.n) * real(problem.k);
 }
 
-double outputs(const Problem& problem) { return real(problem.m) * real(problem.n); }
+double outputs(const LinearNormProblem& problem) { return real(problem.m) * real(problem.n); }
 
 namespace fused {
 
@@ -50,7 +50,7 @@ Lines lines_of(int count, std::int64_t row_length, int sharers) {
   return {sharers > 1 ? count * kMulticastFactor : lines, lines / sharers};
 }
 
-double k_block_time(const Problem& problem, const GemmConfig& config) {
+double k_block_time(const LinearNormProblem& problem, const GemmConfig& config) {
   const auto& [tile, schedule] = config;
   const int stack = schedule.stack_height();
   const Lines x = lines_of(tile.rows, problem.k, schedule.cluster_size / stack);
@@ -68,7 +68,7 @@ double k_block_time(const Problem& problem, const GemmConfig& config) {
          kWaitForClusterPeer * (schedule.cluster_size - 1);
 }
 
-double time(const Problem& problem, const FusedConfig& config) {
+double time(const LinearNormProblem& problem, const LinearNormFusedConfig& config) {
   const auto& [tile, schedule] = static_cast<const GemmConfig&>(config);
   const Transport transport = config.transport;
   const double k_blocks = real(ceil_div<std::int64_t>(problem.k, kBlockK));
@@ -98,10 +98,10 @@ double time(const Problem& problem, const FusedConfig& config) {
 }
 
 // Of the pass that follows for an fp32 output. It is well known, so no margin applies to it.
-double pass_time(const Problem& problem) {
+double pass_time(const LinearNormProblem& problem) {
   constexpr double kBytes = 2 + 4 + 4;
   constexpr double kBytesPerMicrosecond = 4.2e6;
-  return problem.has_wide_output ? kLaunch + outputs(problem) * kBytes / kBytesPerMicrosecond : 0;
+  return problem.has_fp32_output ? kLaunch + outputs(problem) * kBytes / kBytesPerMicrosecond : 0;
 }
 
 }  // namespace fused
@@ -117,7 +117,7 @@ constexpr double kGemmBytesPerMicrosecond = 4.47e6;
 constexpr double kNormBytesPerMicrosecond = 3.58e6;
 constexpr Straddling kStraddling{1.05, 1.11};
 
-double time(const Problem& problem, int sm_count) {
+double time(const LinearNormProblem& problem, int sm_count) {
   const double flops = padded_flops(problem.m, problem.k, problem.n);
   const double gemm =
       overlapped(flops * kStraddling.factor(problem.k) / (kFlopsPerMicrosecondPerSm * sm_count),
@@ -133,13 +133,13 @@ double time(const Problem& problem, int sm_count) {
 
 }  // namespace
 
-double fused_microseconds(const Problem& problem, const FusedConfig& config) {
-  Problem gemm = problem;
-  gemm.addend_bytes = problem.has_wide_output ? 0 : problem.addend_bytes;
+double fused_microseconds(const LinearNormProblem& problem, const LinearNormFusedConfig& config) {
+  LinearNormProblem gemm = problem;
+  gemm.addend_bytes = problem.has_fp32_output ? 0 : problem.addend_bytes;
   return fused::time(gemm, config);
 }
 
-double microseconds_to_beat_cublas(const Problem& problem, const DeviceFacts& device) {
+double microseconds_to_beat_cublas(const LinearNormProblem& problem, const DeviceFacts& device) {
   constexpr Margin kMargin{.on_lines = 0.91, .straddling = 0.8};
   return std::min(kMargin.at(problem.k, problem.n), narrow_margin(problem.m, problem.n)) *
          (unfused::time(problem, device.sm_count) - fused::pass_time(problem));

@@ -36,8 +36,8 @@ ResidualStreamParams stream_of(const LinearNormArguments& arguments, TileShape t
           .is_fp32 = is_fp32(arguments.residual) || is_fp32(first)};
 }
 
-void run_fused(const LinearNormArguments& arguments, const FusedConfig& config, Workspace workspace,
-               Stream stream) {
+void run_fused(const LinearNormArguments& arguments, const LinearNormFusedConfig& config,
+               Workspace workspace, Stream stream) {
   const GemmLauncher launcher(arguments.x.dtype == DType::kBFloat16
                                   ? post_norm_kernel_bf16(config.tile)
                                   : post_norm_kernel_fp16(config.tile));
@@ -66,16 +66,16 @@ void run_fused(const LinearNormArguments& arguments, const FusedConfig& config, 
 }
 
 // The normalized rows are rounded once, as PyTorch's product is. The stream never is.
-void run_fused_then_add(const LinearNormArguments& arguments, const Problem& problem,
-                        const FusedConfig& config, Workspace workspace, Stream stream) {
-  Carver parts(workspace);
+void run_fused_then_add(const LinearNormArguments& arguments, const LinearNormProblem& problem,
+                        const LinearNormFusedConfig& config, Workspace workspace, Stream stream) {
+  WorkspaceAllocator parts(workspace);
   LinearNormArguments bare = arguments;
   bare.output = std::exchange(bare.normalized, {})
-                    .value_or(with_aligned_rows(parts.take(normalized_bytes(problem)),
+                    .value_or(with_aligned_rows(parts.allocate(normalized_bytes(problem)),
                                                 arguments.x.dtype, problem.m, problem.n));
   bare.norm = {.kind = arguments.norm.kind, .eps = arguments.norm.eps};
   const ConstMatrix post_residual = std::exchange(bare.post_residual, {}).value_or(ConstMatrix{});
-  run_fused(bare, config, parts.take_workspace(workspace.bytes - parts.used()), stream);
+  run_fused(bare, config, parts.allocate_workspace(workspace.bytes - parts.used()), stream);
   const NormParams norm = lower(arguments.norm);
   check(launch_unfused_epilogue({.product = bare.output,
                                  .terms = {.scale = norm.weight, .offset = norm.bias},
@@ -86,27 +86,27 @@ void run_fused_then_add(const LinearNormArguments& arguments, const Problem& pro
         "launching the sum with post_residual");
 }
 
-void run_unfused(const LinearNormArguments& arguments, const Problem& problem, Workspace workspace,
-                 Stream stream) {
-  const UnfusedConfig config = unfused_config(problem);
-  Carver parts(workspace);
-  void* product_data = parts.take(config.product_bytes);
-  const Workspace scratch = parts.take_workspace(config.scratch_bytes);
-  for (std::int64_t first = 0; first < problem.m; first += config.slab_rows) {
-    const std::int64_t rows = std::min(config.slab_rows, problem.m - first);
-    const auto slab = [&](auto matrix) { return rows_of(matrix, first, rows); };
+void run_unfused(const LinearNormArguments& arguments, const LinearNormProblem& problem,
+                 Workspace workspace, Stream stream) {
+  const LinearNormUnfusedConfig config = unfused_config(problem);
+  WorkspaceAllocator parts(workspace);
+  void* product_data = parts.allocate(config.product_bytes);
+  const Workspace scratch = parts.allocate_workspace(config.scratch_bytes);
+  for (std::int64_t first = 0; first < problem.m; first += config.row_batch_size) {
+    const std::int64_t rows = std::min(config.row_batch_size, problem.m - first);
+    const auto row_batch = [&](auto matrix) { return rows_of(matrix, first, rows); };
     const Matrix product = with_aligned_rows(product_data, DType::kFloat32, rows, problem.n);
-    multiply(slab(arguments.x), arguments.weight, {}, product, scratch, stream);
+    multiply(row_batch(arguments.x), arguments.weight, {}, product, scratch, stream);
     check(launch_streaming_norm(
               {.x = product,
                .bias = arguments.bias.value_or(ConstVector{}),
-               .residual = slab(arguments.residual.value_or(ConstMatrix{})),
+               .residual = row_batch(arguments.residual.value_or(ConstMatrix{})),
                .norm = lower(arguments.norm),
-               .post_residual = slab(arguments.post_residual.value_or(ConstMatrix{})),
-               .output = slab(arguments.output),
-               .sum = slab(arguments.sum.value_or(Matrix{})),
-               .normalized = slab(arguments.normalized.value_or(Matrix{})),
-               .sum_copy = slab(arguments.sum_copy.value_or(Matrix{})),
+               .post_residual = row_batch(arguments.post_residual.value_or(ConstMatrix{})),
+               .output = row_batch(arguments.output),
+               .sum = row_batch(arguments.sum.value_or(Matrix{})),
+               .normalized = row_batch(arguments.normalized.value_or(Matrix{})),
+               .sum_copy = row_batch(arguments.sum_copy.value_or(Matrix{})),
                .mean = floats_of(arguments.mean, first),
                .rstd = floats_of(arguments.rstd, first)},
               stream),
@@ -114,9 +114,9 @@ void run_unfused(const LinearNormArguments& arguments, const Problem& problem, W
   }
 }
 
-void launch(const LinearNormArguments& arguments, const Problem& problem, const Choice& choice,
-            Workspace workspace, Stream stream) {
-  if (choice.fused && problem.has_wide_output) {
+void launch(const LinearNormArguments& arguments, const LinearNormProblem& problem,
+            const LinearNormChoice& choice, Workspace workspace, Stream stream) {
+  if (choice.fused && problem.has_fp32_output) {
     run_fused_then_add(arguments, problem, *choice.fused, workspace, stream);
   } else if (choice.fused) {
     run_fused(arguments, *choice.fused, workspace, stream);

@@ -20,12 +20,12 @@ Path path_of(Transport transport) {
   return Path::kGlobal;
 }
 
-Operation operation_of(const Problem& problem) {
+Operation operation_of(const LinearNormProblem& problem) {
   return problem.is_backward ? Operation::kLinearNormBackward : Operation::kForward;
 }
 
-Choice unfused(const Problem& problem, const char* reason) {
-  const UnfusedConfig config = unfused_config(problem);
+LinearNormChoice unfused(const LinearNormProblem& problem, const char* reason) {
+  const LinearNormUnfusedConfig config = unfused_config(problem);
   return {
       {.workspace_bytes = config.product_bytes + config.scratch_bytes + config.segment_sums_bytes,
        .reason = reason,
@@ -33,7 +33,7 @@ Choice unfused(const Problem& problem, const char* reason) {
       {}};
 }
 
-Plan plan_of(const Problem& problem, const FusedConfig& config) {
+Plan plan_of(const LinearNormProblem& problem, const LinearNormFusedConfig& config) {
   Plan plan = config.plan(path_of(config.transport));
   plan.operation = operation_of(problem);
   if (config.transport == Transport::kGlobal) {
@@ -45,8 +45,9 @@ Plan plan_of(const Problem& problem, const FusedConfig& config) {
 
 }  // namespace
 
-std::vector<FusedConfig> fused_candidates(const Problem& problem, const DeviceFacts& device) {
-  std::vector<FusedConfig> candidates;
+std::vector<LinearNormFusedConfig> fused_candidates(const LinearNormProblem& problem,
+                                                    const DeviceFacts& device) {
+  std::vector<LinearNormFusedConfig> candidates;
   for (const TileShape tile : kTileShapes) {
     const auto row_tiles = static_cast<int>(ceil_div<std::int64_t>(problem.m, tile.rows));
     const auto column_tiles = static_cast<int>(ceil_div<std::int64_t>(problem.n, tile.columns));
@@ -73,44 +74,46 @@ std::vector<FusedConfig> fused_candidates(const Problem& problem, const DeviceFa
   return candidates;
 }
 
-UnfusedConfig unfused_config(const Problem& problem) {
+LinearNormUnfusedConfig unfused_config(const LinearNormProblem& problem) {
   if (problem.empty()) {
     return {};
   }
   const auto columns = round_up<std::int64_t>(problem.n, 8);
-  const std::int64_t rows = slab_rows(problem.m, columns * 4);
+  const std::int64_t rows = row_batch_size(problem.m, columns * 4);
   const StreamingGrid most_segments = StreamingGrid::of(rows, problem.n, false, 1);
   return {rows, padded(rows * columns * 4), cublas_scratch_bytes(rows * columns),
           problem.is_backward ? segment_sums_bytes(rows, most_segments) : 0};
 }
 
-std::size_t normalized_bytes(const Problem& problem) {
-  const bool has_use = problem.has_wide_output && !problem.keeps_normalized;
+std::size_t normalized_bytes(const LinearNormProblem& problem) {
+  const bool has_use = problem.has_fp32_output && !problem.saves_normalized;
   return has_use ? padded(problem.m * problem.n * 2) : 0;
 }
 
-Choice choose(const Problem& problem, const DeviceFacts& whole_device, const PlanRequest& request) {
+LinearNormChoice choose(const LinearNormProblem& problem, const DeviceFacts& whole_device,
+                        const PlanRequest& request) {
   const DeviceFacts device = as_requested(whole_device, request);
-  if (const char* reason = reason_not_to_fuse(request, device, problem.empty(), problem.obstacle)) {
+  if (const char* reason =
+          reason_not_to_fuse(request, device, problem.empty(), problem.unsupported_reason)) {
     return unfused(problem, reason);
   }
-  const std::vector<FusedConfig> candidates = fused_candidates(problem, device);
+  const std::vector<LinearNormFusedConfig> candidates = fused_candidates(problem, device);
   if (candidates.empty()) {
     return unfused(problem,
                    cannot_fuse(request, "a row needs more CTAs than the GPU can run together"));
   }
-  Contest<FusedConfig> contest(request);
-  for (const FusedConfig& config : candidates) {
-    contest.enter(config, plan_of(problem, config), fused_microseconds(problem, config));
+  BestCandidate<LinearNormFusedConfig> best(request);
+  for (const LinearNormFusedConfig& config : candidates) {
+    best.consider(config, plan_of(problem, config), fused_microseconds(problem, config));
   }
-  const Verdict verdict =
-      judge(request, contest.microseconds(), microseconds_to_beat_cublas(problem, device));
-  const auto& winner = contest.winner();
-  if (!verdict.fuses || !winner) {
-    return unfused(problem, verdict.reason);
+  const Decision decision =
+      decide(request, best.microseconds(), microseconds_to_beat_cublas(problem, device));
+  const auto& winner = best.winner();
+  if (!decision.fuses || !winner) {
+    return unfused(problem, decision.reason);
   }
-  Choice choice{winner->plan, winner->config};
-  choice.plan.reason = verdict.reason;
+  LinearNormChoice choice{winner->plan, winner->config};
+  choice.plan.reason = decision.reason;
   return choice;
 }
 

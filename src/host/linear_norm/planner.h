@@ -12,33 +12,35 @@
 
 namespace freenorm::detail {
 
-struct FusedConfig : GemmConfig {
+struct LinearNormFusedConfig : GemmConfig {
   Transport transport;
 };
 
 // The unfused path keeps the product in fp32, so that it loses nothing to a large mean or to fp16's
 // range. It takes the rows in slabs, to bound that temporary.
-struct UnfusedConfig {
-  std::int64_t slab_rows;
+struct LinearNormUnfusedConfig {
+  std::int64_t row_batch_size;
   std::size_t product_bytes;  // The workspace holds these three, in order.
   std::size_t scratch_bytes;  // cuBLASLt's.
   std::size_t segment_sums_bytes;
 };
 
-struct Choice {
+struct LinearNormChoice {
   Plan plan;
-  std::optional<FusedConfig> fused;  // Without it, the path is the unfused one.
+  std::optional<LinearNormFusedConfig> fused;  // Without it, the path is the unfused one.
 };
 
 // Every way to fuse that fits the device.
-std::vector<FusedConfig> fused_candidates(const Problem& problem, const DeviceFacts& device);
+std::vector<LinearNormFusedConfig> fused_candidates(const LinearNormProblem& problem,
+                                                    const DeviceFacts& device);
 
-UnfusedConfig unfused_config(const Problem& problem);
+LinearNormUnfusedConfig unfused_config(const LinearNormProblem& problem);
 
 // What a fused kernel's workspace starts with, for the rows behind an fp32 output.
-std::size_t normalized_bytes(const Problem& problem);
+std::size_t normalized_bytes(const LinearNormProblem& problem);
 
 // Throws if nothing satisfies the request.
-Choice choose(const Problem& problem, const DeviceFacts& device, const PlanRequest& request);
+LinearNormChoice choose(const LinearNormProblem& problem, const DeviceFacts& device,
+                        const PlanRequest& request);
 
 }  // namespace freenorm::detail

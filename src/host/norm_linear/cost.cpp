@@ -125,7 +125,7 @@ double time(const NormLinearProblem& problem, const DecodeShape& shape, const De
 
 }  // namespace decode
 
-namespace two_step {
+namespace norm_then_gemm {
 
 constexpr double kLaunch = 2.18;  // Of each kernel.
 constexpr double kNormColumn = 8.16e-05;
@@ -153,7 +153,7 @@ double gate_time(const NormLinearProblem& problem) {
   return problem.is_gated ? kLaunch + bytes / kNormBytesPerMicrosecond : 0;
 }
 
-}  // namespace two_step
+}  // namespace norm_then_gemm
 }  // namespace
 
 double lazy_microseconds(const NormLinearProblem& problem, const GemmConfig& config) {
@@ -167,11 +167,11 @@ double decode_microseconds(const NormLinearProblem& problem, const DecodeShape& 
                            const DeviceFacts& device) {
   constexpr double kDoubt = 1.08;  // The estimates of a first pass err more than a Margin covers.
   return (problem.only_scales ? 1 : kDoubt) * decode::time(problem, shape, device) +
-         two_step::gate_time(problem);
+         norm_then_gemm::gate_time(problem);
 }
 
 double norm_microseconds(const NormLinearProblem& problem) {
-  using namespace two_step;
+  using namespace norm_then_gemm;
   const double bytes = real(problem.m) * real(problem.k) * (problem.x_element_bytes + 2);
   return problem.skips_norm
              ? 0
@@ -185,10 +185,10 @@ double microseconds_to_beat_cublas(const NormLinearProblem& problem, const Devic
   if (!problem.suits_cublas) {
     return std::numeric_limits<double>::infinity();
   }
-  double total = norm_microseconds(problem) + two_step::gate_time(problem);
+  double total = norm_microseconds(problem) + norm_then_gemm::gate_time(problem);
   double margin = narrow_margin(problem.m, problem.n());
   for (const std::int64_t n : problem.widths) {
-    total += two_step::cublas_time(problem, n, device.sm_count);
+    total += norm_then_gemm::cublas_time(problem, n, device.sm_count);
     margin = std::min(margin, kMargin.at(problem.k, n));
   }
   return (problem.skips_norm || problem.is_gated ? kSlimMargin : margin) * total;

@@ -25,10 +25,10 @@ Status fold(const FoldArguments& arguments, Stream stream) {
     if (arguments.weight.rows == 0) {
       return;
     }
-    if (const char* obstacle = current_device_facts().is_hopper()
-                                   ? obstacle_to_folding(arguments)
-                                   : "the fused kernels need a Hopper GPU") {
-      fail(StatusCode::kUnsupported, "there is no use in folding, as ", obstacle);
+    if (const char* unsupported_reason = current_device_facts().is_hopper()
+                                             ? why_fold_unsupported(arguments)
+                                             : "the fused kernels need a Hopper GPU") {
+      fail(StatusCode::kUnsupported, "there is no use in folding, as ", unsupported_reason);
     }
     const std::array tasks{FoldTask{arguments.weight, arguments.bias.value_or(ConstVector{}),
                                     arguments.folded_weight, arguments.terms}};

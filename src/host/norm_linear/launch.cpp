@@ -22,7 +22,7 @@
 namespace freenorm::detail {
 namespace {
 
-Linear slab_of(Linear linear, std::int64_t first_row, std::int64_t rows) {
+Linear row_batch_of(Linear linear, std::int64_t first_row, std::int64_t rows) {
   linear.output = rows_of(linear.output, first_row, rows);
   if (linear.preactivation) {
     linear.preactivation = rows_of(*linear.preactivation, first_row, rows);
@@ -55,31 +55,31 @@ class NormLinearCall {
   }
 
   void run(const DecodeShape& shape) {
-    void* factor = workspace_.take(factor_bytes(problem_, x_.rows));
+    void* factor = workspace_.allocate(factor_bytes(problem_, x_.rows));
     with_gate_apart(0, x_.rows, factor,
                     [&](std::span<const Linear> linears, Activation activation) {
                       run_decode(shape, linears, activation);
                     });
   }
 
-  void run(const TwoStepConfig& config) {
+  void run(const NormThenGemmConfig& config) {
     if (!config.gemm) {
       for (const Linear& linear : linears_) {
         require_suits_cublas("weight", as_stored(linear.weight));
       }
     }
-    void* normalized_data = workspace_.take(config.normalized_bytes);
-    rest_ = problem_.splits_norm ? workspace_.take<RowScaling>(config.rest_bytes) : nullptr;
-    void* product = workspace_.take(config.product_bytes);
-    void* factor = workspace_.take(config.factor_bytes);
-    const Workspace scratch = workspace_.take_workspace(config.scratch_bytes);
-    for (std::int64_t first = 0; first < x_.rows; first += config.slab_rows) {
-      const std::int64_t rows = std::min(config.slab_rows, x_.rows - first);
+    void* normalized_data = workspace_.allocate(config.normalized_bytes);
+    rest_ = problem_.splits_norm ? workspace_.allocate<RowScaling>(config.rest_bytes) : nullptr;
+    void* product = workspace_.allocate(config.product_bytes);
+    void* factor = workspace_.allocate(config.factor_bytes);
+    const Workspace scratch = workspace_.allocate_workspace(config.scratch_bytes);
+    for (std::int64_t first = 0; first < x_.rows; first += config.row_batch_size) {
+      const std::int64_t rows = std::min(config.row_batch_size, x_.rows - first);
       const ConstMatrix normalized = normalize(rows_of(x_, first, rows), normalized_data);
       const auto residual =
           residual_ ? std::optional(rows_of(*residual_, first, rows)) : std::nullopt;
       if (config.gemm && residual) {
-        run_residual_gemm(*config.gemm, normalized, slab_of(linears_.front(), first, rows),
+        run_residual_gemm(*config.gemm, normalized, row_batch_of(linears_.front(), first, rows),
                           *residual);
       } else if (config.gemm) {
         run_gemm(*config.gemm, normalized, first, Normalizes::kNo);
@@ -111,13 +111,13 @@ class NormLinearCall {
             row(kOffsetRow, !problem_.needs_fold || linear.bias || norm_.bias.size > 0)};
   }
 
-  [[nodiscard]] ConstMatrix normalize(const ConstMatrix& slab, void* data) const {
-    if (problem_.skips_norm || slab.columns == 0) {
-      return slab;
+  [[nodiscard]] ConstMatrix normalize(const ConstMatrix& row_batch, void* data) const {
+    if (problem_.skips_norm || row_batch.columns == 0) {
+      return row_batch;
     }
-    const Matrix normalized = with_aligned_rows(data, dtype(), slab.rows, slab.columns);
-    check(launch_streaming_norm({.x = slab, .norm = norm_, .output = normalized, .rest = rest_},
-                                stream_),
+    const Matrix normalized = with_aligned_rows(data, dtype(), row_batch.rows, row_batch.columns);
+    check(launch_streaming_norm(
+              {.x = row_batch, .norm = norm_, .output = normalized, .rest = rest_}, stream_),
           "launching the streaming norm");
     return normalized;
   }
@@ -128,8 +128,9 @@ class NormLinearCall {
   void with_gate_apart(std::int64_t first_row, std::int64_t rows, void* factor_data,
                        RunLinears run_linears) const {
     std::vector<Linear> linears;
-    std::ranges::transform(linears_, std::back_inserter(linears),
-                           [&](const Linear& linear) { return slab_of(linear, first_row, rows); });
+    std::ranges::transform(linears_, std::back_inserter(linears), [&](const Linear& linear) {
+      return row_batch_of(linear, first_row, rows);
+    });
     if (!is_gated_) {
       run_linears(linears, activation_);
       return;
@@ -152,13 +153,13 @@ class NormLinearCall {
     for (Linear& linear : linears_) {
       const ConstMatrix stored = as_stored(linear.weight);
       const std::int64_t n = linear.weight.rows;
-      const Matrix packed{workspace_.take(folded_weight_bytes(n, x_.columns)), dtype(), stored.rows,
-                          stored.columns};
+      const Matrix packed{workspace_.allocate(folded_weight_bytes(n, x_.columns)), dtype(),
+                          stored.rows, stored.columns};
       const FoldTask& task = tasks.emplace_back(
           FoldTask{linear.weight,
                    linear.bias.value_or(ConstVector{}),
                    is_row_major(linear.weight) ? packed : packed.transposed(),
-                   {workspace_.take(folded_terms_bytes(n)), DType::kFloat32, kFoldedTerms, n}});
+                   {workspace_.allocate(folded_terms_bytes(n)), DType::kFloat32, kFoldedTerms, n}});
       linear.weight = task.folded;
       if (!problem_.only_scales) {  // Otherwise the terms say no more than the bias does.
         linear.terms = task.terms;
@@ -174,7 +175,7 @@ class NormLinearCall {
                                                             : pre_norm_kernel_fp16(config.tile));
     PreNormParams epilogue{};
     for (std::size_t i = 0; i < linears_.size(); ++i) {
-      const Linear linear = slab_of(linears_[i], first_row, x.rows);
+      const Linear linear = row_batch_of(linears_[i], first_row, x.rows);
       epilogue.weights[i] = linear.weight;
       if (i == 0 || !is_gated_) {
         epilogue.outputs[i] = tensor_map(linear.output, kWarpRows);
@@ -189,7 +190,7 @@ class NormLinearCall {
     epilogue.cancellation_limit = cancellation_limit(x.columns, dtype());
     epilogue.x = x;
     epilogue.activation.is_active = activation_ != Activation::kNone || is_gated_ ? 1 : 0;
-    epilogue.activation.stores_preactivations = problem_.keeps_preactivations;
+    epilogue.activation.stores_preactivations = problem_.saves_preactivations;
     epilogue.activation.function = activation_;
     epilogue.activation.is_gated = is_gated_;
     epilogue.normalizes = normalizes == Normalizes::kYes;
@@ -281,7 +282,7 @@ class NormLinearCall {
   bool is_gated_;
   std::optional<ConstMatrix> residual_;
   const NormLinearProblem& problem_;
-  Carver workspace_;
+  WorkspaceAllocator workspace_;
   RowScaling* rest_ = nullptr;  // Of the slab's SplitNorms, if it has any.
   Stream stream_;
 };

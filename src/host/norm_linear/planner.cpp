@@ -28,7 +28,7 @@ std::optional<DecodeShape> with_stages(DecodeShape shape, bool measures_first) {
   return std::nullopt;
 }
 
-struct TwoStep {
+struct NormThenGemm {
   NormLinearChoice choice;
   double to_beat;  // The time within which a fused kernel is the better choice.
 };
@@ -42,23 +42,23 @@ std::size_t rest_bytes(const NormLinearProblem& problem, std::int64_t rows) {
 }
 
 std::int64_t factor_row_bytes(const NormLinearProblem& problem) {
-  return problem.is_gated && !problem.keeps_preactivations
+  return problem.is_gated && !problem.saves_preactivations
              ? round_up<std::int64_t>(problem.widths.front(), 8) * 2
              : 0;
 }
 
-TwoStep with_cublas(const NormLinearProblem& problem, const DeviceFacts& device) {
+NormThenGemm with_cublas(const NormLinearProblem& problem, const DeviceFacts& device) {
   const auto widest = round_up<std::int64_t>(std::ranges::max(problem.widths), 8);
   const std::int64_t normalized_row = normalized_row_bytes(problem);
   const std::int64_t product_row = problem.second_pass == SecondPass::kFromFp32 ? widest * 4 : 0;
   const std::int64_t rows =
-      slab_rows(problem.m, normalized_row + product_row + factor_row_bytes(problem));
-  const TwoStepConfig config{.slab_rows = rows,
-                             .normalized_bytes = padded(rows * normalized_row),
-                             .rest_bytes = rest_bytes(problem, rows),
-                             .product_bytes = padded(rows * product_row),
-                             .factor_bytes = factor_bytes(problem, rows),
-                             .scratch_bytes = cublas_scratch_bytes(rows * widest)};
+      row_batch_size(problem.m, normalized_row + product_row + factor_row_bytes(problem));
+  const NormThenGemmConfig config{.row_batch_size = rows,
+                                  .normalized_bytes = padded(rows * normalized_row),
+                                  .rest_bytes = rest_bytes(problem, rows),
+                                  .product_bytes = padded(rows * product_row),
+                                  .factor_bytes = factor_bytes(problem, rows),
+                                  .scratch_bytes = cublas_scratch_bytes(rows * widest)};
   return {{{.workspace_bytes = config.workspace_bytes()}, config},
           microseconds_to_beat_cublas(problem, device)};
 }
@@ -66,32 +66,34 @@ TwoStep with_cublas(const NormLinearProblem& problem, const DeviceFacts& device)
 // Our own GEMM takes several linears, any bias and the activation in one launch. A request for the
 // unfused path gets it only by naming a tile, and otherwise gets what other GPUs do. Only the
 // pass after cuBLASLt can finish a SplitNorm.
-TwoStep best_two_step(const NormLinearProblem& problem, const DeviceFacts& device,
-                      const PlanRequest& request) {
-  const TwoStep cublas = with_cublas(problem, device);
+NormThenGemm best_norm_then_gemm(const NormLinearProblem& problem, const DeviceFacts& device,
+                                 const PlanRequest& request) {
+  const NormThenGemm cublas = with_cublas(problem, device);
   const bool is_requested = request.path == Path::kUnfused && request.tile_rows > 0;
-  if (!device.is_hopper() || problem.obstacle != nullptr || problem.splits_norm ||
+  if (!device.is_hopper() || problem.unsupported_reason != nullptr || problem.splits_norm ||
       (request.path == Path::kUnfused && !is_requested)) {
     return cublas;
   }
-  const std::int64_t rows = slab_rows(problem.m, normalized_row_bytes(problem));
-  const auto slabs = static_cast<double>(ceil_div(problem.m, rows));
-  Contest<GemmConfig> contest(request);
+  const std::int64_t rows = row_batch_size(problem.m, normalized_row_bytes(problem));
+  const auto row_batches = static_cast<double>(ceil_div(problem.m, rows));
+  BestCandidate<GemmConfig> best(request);
   for (const GemmConfig& config : lazy_candidates(rows, problem, device)) {
-    contest.enter(config, config.plan(Path::kUnfused),
-                  norm_microseconds(problem) + slabs * plain_microseconds(rows, problem, config));
+    best.consider(
+        config, config.plan(Path::kUnfused),
+        norm_microseconds(problem) + row_batches * plain_microseconds(rows, problem, config));
   }
-  const auto& winner = contest.winner();
+  const auto& winner = best.winner();
   if (is_requested && !winner) {
     fail(StatusCode::kUnsupported, "no kernel for this shape matches the request");
   }
-  if (!winner || (!is_requested && contest.microseconds() > cublas.to_beat)) {
+  if (!winner || (!is_requested && best.microseconds() > cublas.to_beat)) {
     return cublas;
   }
-  const TwoStepConfig config{rows, winner->config, padded(rows * normalized_row_bytes(problem))};
+  const NormThenGemmConfig config{rows, winner->config,
+                                  padded(rows * normalized_row_bytes(problem))};
   Plan plan = winner->plan;
   plan.workspace_bytes = config.workspace_bytes();
-  return {{plan, config}, contest.microseconds()};
+  return {{plan, config}, best.microseconds()};
 }
 
 NormLinearChoice unfused(NormLinearChoice choice, const char* reason) {
@@ -106,7 +108,7 @@ NormLinearChoice linears_alone(const NormLinearProblem& problem, const DeviceFac
     cannot_fuse(request, "there is no norm");
   }
   NormLinearChoice choice =
-      problem.empty() ? NormLinearChoice{} : best_two_step(problem, device, request).choice;
+      problem.empty() ? NormLinearChoice{} : best_norm_then_gemm(problem, device, request).choice;
   choice.plan.reason = "there is no norm";
   choice.plan.operation = Operation::kLinear;
   return choice;
@@ -177,10 +179,13 @@ NormLinearChoice choose(const NormLinearProblem& problem, const DeviceFacts& who
   if (problem.skips_norm) {
     return linears_alone(problem, device, request);
   }
-  const char* obstacle = problem.obstacle != nullptr ? problem.obstacle : problem.x_obstacle;
-  if (const char* reason = reason_not_to_fuse(request, device, problem.empty(), obstacle)) {
+  const char* unsupported_reason = problem.unsupported_reason != nullptr
+                                       ? problem.unsupported_reason
+                                       : problem.x_unsupported_reason;
+  if (const char* reason =
+          reason_not_to_fuse(request, device, problem.empty(), unsupported_reason)) {
     return unfused(
-        problem.empty() ? NormLinearChoice{} : best_two_step(problem, device, request).choice,
+        problem.empty() ? NormLinearChoice{} : best_norm_then_gemm(problem, device, request).choice,
         reason);
   }
 
@@ -189,15 +194,15 @@ NormLinearChoice choose(const NormLinearProblem& problem, const DeviceFacts& who
     fold_bytes +=
         problem.needs_fold ? folded_weight_bytes(n, problem.k) + folded_terms_bytes(n) : 0;
   }
-  Contest<decltype(NormLinearChoice::config)> contest(request);
+  BestCandidate<decltype(NormLinearChoice::config)> best(request);
   for (const GemmConfig& config : lazy_candidates(problem.m, problem, device)) {
     Plan plan = config.plan(Path::kLazy);
     plan.workspace_bytes = fold_bytes;
-    contest.enter(config, plan, lazy_microseconds(problem, config));
+    best.consider(config, plan, lazy_microseconds(problem, config));
   }
   for (const DecodeShape& shape : decode_candidates(problem, device)) {
     const int tiles = LinearTable(problem.widths, shape.columns).column_tiles();
-    contest.enter(shape,
+    best.consider(shape,
                   {.path = Path::kDecode,
                    .tile_rows = DecodeShape::kMaxRows,
                    .tile_columns = shape.columns,
@@ -207,14 +212,14 @@ NormLinearChoice choose(const NormLinearProblem& problem, const DeviceFacts& who
                   decode_microseconds(problem, shape, device));
   }
 
-  const TwoStep two_step = best_two_step(problem, device, request);
-  const Verdict verdict = judge(request, contest.microseconds(), two_step.to_beat);
-  const auto& winner = contest.winner();
-  if (!verdict.fuses || !winner) {
-    return unfused(two_step.choice, verdict.reason);
+  const NormThenGemm norm_then_gemm = best_norm_then_gemm(problem, device, request);
+  const Decision decision = decide(request, best.microseconds(), norm_then_gemm.to_beat);
+  const auto& winner = best.winner();
+  if (!decision.fuses || !winner) {
+    return unfused(norm_then_gemm.choice, decision.reason);
   }
   NormLinearChoice choice{winner->plan, winner->config};
-  choice.plan.reason = verdict.reason;
+  choice.plan.reason = decision.reason;
   return choice;
 }
 

@@ -13,8 +13,8 @@ namespace freenorm::detail {
 // The streaming norm, a slab of rows at a time, and then a GEMM. The workspace holds the normalized
 // slab, then the rest of its norm, the fp32 product and a gate's factor if there are any, then
 // cuBLASLt's scratch.
-struct TwoStepConfig {
-  std::int64_t slab_rows = 0;
+struct NormThenGemmConfig {
+  std::int64_t row_batch_size = 0;
   std::optional<GemmConfig> gemm = {};  // Without it, the GEMM is cuBLASLt's.
   std::size_t normalized_bytes = 0;
   std::size_t rest_bytes = 0;
@@ -29,7 +29,7 @@ struct TwoStepConfig {
 
 struct NormLinearChoice {
   Plan plan;
-  std::variant<TwoStepConfig, GemmConfig, DecodeShape> config;
+  std::variant<NormThenGemmConfig, GemmConfig, DecodeShape> config;
 };
 
 // Where a gate is a pass of its own: for `rows` of its second product, unless the caller keeps

@@ -13,20 +13,20 @@ namespace detail {
 namespace {
 
 void launch(const NormalizeBackwardArguments& arguments, const StreamingConfig& config,
-            Carver workspace, Stream stream) {
+            WorkspaceAllocator workspace, Stream stream) {
   launch_norm_backward(arguments, config, {}, workspace, stream);
 }
 
-void launch(const FoldBackwardArguments& arguments, const StreamingConfig& config, Carver workspace,
-            Stream stream) {
+void launch(const FoldBackwardArguments& arguments, const StreamingConfig& config,
+            WorkspaceAllocator workspace, Stream stream) {
   check(launch_fold_backward({.norm = lower(arguments.norm),
                               .weight = arguments.weight,
                               .grad_folded = arguments.grad_folded.value_or(ConstMatrix{}),
                               .grad_bias = floats_of(arguments.grad_bias),
                               .grad_weight = arguments.grad_weight.value_or(Matrix{}),
-                              .grad_norm_weight = take_column_sums(
+                              .grad_norm_weight = allocate_column_sums(
                                   workspace, arguments.grad_norm_weight, config.parts_bytes),
-                              .grad_norm_bias = take_column_sums(
+                              .grad_norm_bias = allocate_column_sums(
                                   workspace, arguments.grad_norm_bias, config.parts_bytes)},
                              config.shape, stream),
         "launching the fold's backward pass");
@@ -46,7 +46,7 @@ Status run_streaming(const Arguments& arguments, Workspace workspace, Stream str
     validate(arguments, Purpose::kRun);
     const StreamingConfig config = streaming_config(arguments, current_device_facts());
     validate(workspace, config.plan.workspace_bytes);
-    launch(arguments, config, Carver(workspace), stream);
+    launch(arguments, config, WorkspaceAllocator(workspace), stream);
   });
 }
 
@@ -54,8 +54,8 @@ Status run_streaming(const Arguments& arguments, Workspace workspace, Stream str
 
 void launch_norm_backward(const NormalizeBackwardArguments& arguments,
                           const StreamingConfig& config, const Sequences& sequences,
-                          Carver workspace, Stream stream) {
-  auto* segment_sums = workspace.take<SegmentSums>(config.segment_sums_bytes);
+                          WorkspaceAllocator workspace, Stream stream) {
+  auto* segment_sums = workspace.allocate<SegmentSums>(config.segment_sums_bytes);
   check(launch_streaming_backward(
             {.grad_output = arguments.grad_output,
              .x = arguments.x,
@@ -68,10 +68,10 @@ void launch_norm_backward(const NormalizeBackwardArguments& arguments,
              .grad_input = arguments.grad_input.value_or(Matrix{}),
              .grad_input_copy = arguments.grad_input_copy.value_or(Matrix{}),
              .grad_norm_weight =
-                 take_column_sums(workspace, arguments.grad_norm_weight, config.parts_bytes),
+                 allocate_column_sums(workspace, arguments.grad_norm_weight, config.parts_bytes),
              .grad_norm_bias =
-                 take_column_sums(workspace, arguments.grad_norm_bias, config.parts_bytes),
-             .grad_bias = take_column_sums(workspace, arguments.grad_bias, config.parts_bytes),
+                 allocate_column_sums(workspace, arguments.grad_norm_bias, config.parts_bytes),
+             .grad_bias = allocate_column_sums(workspace, arguments.grad_bias, config.parts_bytes),
              .segment_sums = segment_sums,
              .shared_bytes = current_device_facts().shared_bytes,
              .sequences = sequences},

@@ -10,6 +10,6 @@ namespace freenorm::detail {
 // The arguments are valid. With packed `sequences`, it skips the rows that lie outside them all.
 void launch_norm_backward(const NormalizeBackwardArguments& arguments,
                           const StreamingConfig& config, const Sequences& sequences,
-                          Carver workspace, Stream stream);
+                          WorkspaceAllocator workspace, Stream stream);
 
 }  // namespace freenorm::detail

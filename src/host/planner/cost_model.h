@@ -6,7 +6,7 @@
 
 namespace freenorm::detail {
 
-double fused_microseconds(const Problem& problem, const FusedConfig& config);
+double fused_microseconds(const LinearNormProblem& problem, const LinearNormFusedConfig& config);
 
 double lazy_microseconds(const NormLinearProblem& problem, const GemmConfig& config);
 double decode_microseconds(const NormLinearProblem& problem, const DecodeShape& shape,
@@ -18,7 +18,7 @@ double plain_microseconds(std::int64_t m, const NormLinearProblem& problem,
                           const GemmConfig& config);
 
 // Both steps with cuBLASLt, less a Margin. Infinite if it cannot take the call.
-double microseconds_to_beat_cublas(const Problem& problem, const DeviceFacts& device);
+double microseconds_to_beat_cublas(const LinearNormProblem& problem, const DeviceFacts& device);
 double microseconds_to_beat_cublas(const NormLinearProblem& problem, const DeviceFacts& device);
 
 }  // namespace freenorm::detail

@@ -56,7 +56,7 @@ const char* cannot_fuse(const PlanRequest& request, const char* reason) {
 }
 
 const char* reason_not_to_fuse(const PlanRequest& request, const DeviceFacts& device, bool is_empty,
-                               const char* obstacle) {
+                               const char* unsupported_reason) {
   if (request.path == Path::kUnfused) {
     return "it was requested";
   }
@@ -66,10 +66,10 @@ const char* reason_not_to_fuse(const PlanRequest& request, const DeviceFacts& de
   if (!device.is_hopper()) {
     return cannot_fuse(request, "the fused kernels need a Hopper GPU");
   }
-  return obstacle == nullptr ? nullptr : cannot_fuse(request, obstacle);
+  return unsupported_reason == nullptr ? nullptr : cannot_fuse(request, unsupported_reason);
 }
 
-Verdict judge(const PlanRequest& request, double fused_microseconds, double to_beat) {
+Decision decide(const PlanRequest& request, double fused_microseconds, double to_beat) {
   if (std::isinf(fused_microseconds)) {
     return {false, cannot_fuse(request, "no kernel for this shape matches the request")};
   }
@@ -82,13 +82,13 @@ Verdict judge(const PlanRequest& request, double fused_microseconds, double to_b
   return {true, "it is expected to be the fastest at this shape"};
 }
 
-std::int64_t slab_rows(std::int64_t rows, std::int64_t bytes_per_row) {
+std::int64_t row_batch_size(std::int64_t rows, std::int64_t bytes_per_row) {
   // Large enough that a slab is many waves of tiles on any GPU.
-  constexpr std::int64_t kSlabBytes = 256 * kMebibyte;
+  constexpr std::int64_t kRowBatchBytes = 256 * kMebibyte;
   if (bytes_per_row == 0) {
     return rows;
   }
-  return ceil_div(rows, ceil_div(rows, std::max<std::int64_t>(kSlabBytes / bytes_per_row, 1)));
+  return ceil_div(rows, ceil_div(rows, std::max<std::int64_t>(kRowBatchBytes / bytes_per_row, 1)));
 }
 
 std::size_t cublas_scratch_bytes(std::int64_t outputs, std::int64_t splits) {

@@ -44,11 +44,11 @@ bool has_requested_shape(const Plan& plan, const PlanRequest& request);
 
 // Keeps the fastest of the fused candidates that the request allows.
 template <class Config>
-class Contest {
+class BestCandidate {
  public:
-  explicit Contest(const PlanRequest& request) : request_(request) {}
+  explicit BestCandidate(const PlanRequest& request) : request_(request) {}
 
-  void enter(const Config& config, const Plan& plan, double microseconds) {
+  void consider(const Config& config, const Plan& plan, double microseconds) {
     const bool any_path = request_.path == Path::kFastest || request_.path == Path::kFused;
     if (microseconds < microseconds_ && (any_path || request_.path == plan.path) &&
         has_requested_shape(plan, request_)) {
@@ -74,22 +74,22 @@ class Contest {
 // Why a call goes unfused whatever the kernels would cost, or null. Throws if that denies the
 // request.
 const char* reason_not_to_fuse(const PlanRequest& request, const DeviceFacts& device, bool is_empty,
-                               const char* obstacle);
+                               const char* unsupported_reason);
 
 // Returns `reason`, or throws if the request is for a fused kernel.
 const char* cannot_fuse(const PlanRequest& request, const char* reason);
 
-struct Verdict {
+struct Decision {
   bool fuses;
   const char* reason;
 };
 
 // Between the best fused kernel, whose time is infinite if there is none, and the time that it must
 // beat.
-Verdict judge(const PlanRequest& request, double fused_microseconds, double to_beat);
+Decision decide(const PlanRequest& request, double fused_microseconds, double to_beat);
 
 // Unfused paths take the rows in slabs, to bound their temporaries. There are some rows.
-std::int64_t slab_rows(std::int64_t rows, std::int64_t bytes_per_row);
+std::int64_t row_batch_size(std::int64_t rows, std::int64_t bytes_per_row);
 
 inline constexpr std::int64_t kMostCublasScratchBytes = 32 << 20;  // It asks for no more.
 

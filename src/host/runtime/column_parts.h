@@ -9,9 +9,10 @@
 namespace freenorm::detail {
 
 // A gradient that is not wanted takes nothing.
-inline ColumnSums take_column_sums(Carver& workspace, const std::optional<Vector>& totals,
-                                   std::size_t parts_bytes) {
-  return totals ? ColumnSums{*totals, workspace.take<float>(parts_bytes)} : ColumnSums{};
+inline ColumnSums allocate_column_sums(WorkspaceAllocator& workspace,
+                                       const std::optional<Vector>& totals,
+                                       std::size_t parts_bytes) {
+  return totals ? ColumnSums{*totals, workspace.allocate<float>(parts_bytes)} : ColumnSums{};
 }
 
 }  // namespace freenorm::detail

@@ -22,17 +22,18 @@ constexpr int count_present(const Optionals&... optionals) {
 }
 
 // Hands out consecutive parts. Those of a workspace with no data are all null.
-class Carver {
+class WorkspaceAllocator {
  public:
-  explicit Carver(Workspace workspace) : data_(static_cast<std::byte*>(workspace.data)) {}
+  explicit WorkspaceAllocator(Workspace workspace)
+      : data_(static_cast<std::byte*>(workspace.data)) {}
 
   template <class Element = void>
-  Element* take(std::size_t bytes) {
+  Element* allocate(std::size_t bytes) {
     const std::size_t offset = std::exchange(used_, used_ + bytes);
     return static_cast<Element*>(static_cast<void*>(data_ == nullptr ? data_ : data_ + offset));
   }
 
-  Workspace take_workspace(std::size_t bytes) { return {take(bytes), bytes}; }
+  Workspace allocate_workspace(std::size_t bytes) { return {allocate(bytes), bytes}; }
 
   [[nodiscard]] std::size_t used() const { return used_; }
 

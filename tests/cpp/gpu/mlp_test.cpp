@@ -36,7 +36,7 @@ testing::Message describe(const MlpSetting& setting) {
                             << (setting.kind == NormKind::kRms ? ", RMSNorm" : ", LayerNorm")
                             << (setting.is_transposed ? ", transposed" : "")
                             << (setting.has_biases ? "" : ", no biases")
-                            << (setting.keeps_preactivations ? "" : ", keeping nothing")
+                            << (setting.saves_preactivations ? "" : ", keeping nothing")
                             << ", tiles of " << request.tile_rows << " x " << request.tile_columns
                             << " in clusters of " << request.cluster_size;
 }
@@ -85,14 +85,14 @@ TEST_F(MlpOnGpu, AgreesInFp16WithTransposedWeightsAndAnFp32Residual) {
       {.dtype = DType::kFloat16, .residual_dtype = DType::kFloat32, .is_transposed = true});
 }
 
-TEST_F(MlpOnGpu, AGateThatKeepsNothingHasItsFactorInTheWorkspace) {
-  check({.keeps_preactivations = false});
-  check({.has_biases = false, .skips_norm = true, .keeps_preactivations = false});
+TEST_F(MlpOnGpu, AGateThatSavesNothingHasItsFactorInTheWorkspace) {
+  check({.saves_preactivations = false});
+  check({.has_biases = false, .skips_norm = true, .saves_preactivations = false});
 }
 
 TEST_F(MlpOnGpu, OddWidthsAndMisalignedRowsAgree) {
   check_gated_and_plain({.width = 71, .hidden = 257, .margin = 1});
-  check({.width = 71, .hidden = 257, .margin = 1, .keeps_preactivations = false});
+  check({.width = 71, .hidden = 257, .margin = 1, .saves_preactivations = false});
 }
 
 TEST_F(MlpOnGpu, AThreadSumsSeveralRowsForTheBiases) {
@@ -102,7 +102,7 @@ TEST_F(MlpOnGpu, AThreadSumsSeveralRowsForTheBiases) {
 // The first linears and the activation's backward pass then have a K of zero.
 TEST_F(MlpOnGpu, WithNoWidthTheHiddenLayerIsItsBiasesAndItsGradientsAreZero) {
   check_gated_and_plain({.width = 0});
-  check({.width = 0, .keeps_preactivations = false});
+  check({.width = 0, .saves_preactivations = false});
 }
 
 TEST_F(MlpOnGpu, WithNoHiddenLayerTheOutputIsTheBiasAndTheResidual) {
@@ -132,12 +132,12 @@ TEST_F(MlpOnHopper, EveryActivationAgrees) {
   check_every_activation(fused({.rows = 140, .hidden = 264}));
 }
 
-TEST_F(MlpOnHopper, AgreesWithNoBiasesAndWithNothingKept) {
-  for (const bool keeps : {false, true}) {
+TEST_F(MlpOnHopper, AgreesWithNoBiasesAndWithNothingSaved) {
+  for (const bool saves : {false, true}) {
     check_gated_and_plain(
-        fused({.kind = NormKind::kRms, .has_biases = false, .keeps_preactivations = keeps}));
+        fused({.kind = NormKind::kRms, .has_biases = false, .saves_preactivations = saves}));
   }
-  check(fused({.keeps_preactivations = false}, {64, 128}, 2));
+  check(fused({.saves_preactivations = false}, {64, 128}, 2));
 }
 
 TEST_F(MlpOnHopper, TheTilesThatCannotGateStillActivateAndAddAResidual) {
@@ -147,7 +147,7 @@ TEST_F(MlpOnHopper, TheTilesThatCannotGateStillActivateAndAddAResidual) {
     setting.backward = {.path = Path::kOneTile};
     check(setting);
     setting.residual_dtype = DType::kFloat32;
-    setting.keeps_preactivations = false;
+    setting.saves_preactivations = false;
     check(setting);
   }
 }
@@ -189,9 +189,9 @@ TEST_F(MlpOnHopper, AReplayDoesNotAddToTheSumsThatItFinds) {
 }
 
 TEST_F(MlpOnHopper, AGateFollowsTheDecodeKernel) {
-  for (const bool keeps : {false, true}) {
+  for (const bool saves : {false, true}) {
     for (const NormKind kind : {NormKind::kRms, NormKind::kLayer}) {
-      check({.rows = 37, .kind = kind, .keeps_preactivations = keeps, .up = {Path::kDecode}});
+      check({.rows = 37, .kind = kind, .saves_preactivations = saves, .up = {Path::kDecode}});
     }
   }
 }
@@ -207,7 +207,7 @@ TEST_F(MlpOnHopper, EveryPathTakesFoldedGatedWeights) {
            .dtype = DType::kFloat16,
            .is_transposed = true,
            .is_folded = true,
-           .keeps_preactivations = false,
+           .saves_preactivations = false,
            .up = request});
   }
 }

@@ -24,7 +24,7 @@ constexpr int kFewRows = 37;
 
 enum class Layout : bool { kRowMajor, kTransposed };
 enum class Weights : bool { kPlain, kFolded };
-enum class Preactivation : bool { kDropped, kKept };
+enum class Preactivation : bool { kDropped, kSaved };
 
 double gelu(double x) { return x * std::erfc(-x / std::numbers::sqrt2) / 2; }
 
@@ -69,7 +69,7 @@ class GuardedLinear {
         output_(m, n) {
     weight_.randomize(0.07F, random);
     bias_.randomize(0.5F, random);
-    if (preactivation == Preactivation::kKept) {
+    if (preactivation == Preactivation::kSaved) {
       preactivation_.emplace(m, n);
     }
   }
@@ -174,8 +174,8 @@ class NormLinearOnGpu : public OnGpu {
     }
     GuardedMatrix x(kManyRows, kK);
     x.randomize(2, random_, 1);  // Far from normalized, so that a norm would show.
-    GuardedLinear first(kManyRows, kWidths[0], Layout::kRowMajor, Preactivation::kKept, random_);
-    GuardedLinear second(kManyRows, kWidths[1], Layout::kRowMajor, Preactivation::kKept, random_);
+    GuardedLinear first(kManyRows, kWidths[0], Layout::kRowMajor, Preactivation::kSaved, random_);
+    GuardedLinear second(kManyRows, kWidths[1], Layout::kRowMajor, Preactivation::kSaved, random_);
     const std::array linears{first.view(Weights::kPlain), second.view(Weights::kPlain)};
     kNormLinear.run_guarded({.x = x.view(),
                              .norm = {.kind = NormKind::kLayer},
@@ -200,14 +200,14 @@ TEST_F(NormLinearOnGpu, TheUnfusedPathTakesAFold) {
   check(Path::kUnfused, kManyRows, Weights::kFolded);
 }
 
-TEST_F(NormLinearOnGpu, TheLazyPathKeepsThePreactivation) {
-  check(Path::kLazy, kManyRows, Weights::kPlain, Preactivation::kKept);
+TEST_F(NormLinearOnGpu, TheLazyPathSavesThePreactivation) {
+  check(Path::kLazy, kManyRows, Weights::kPlain, Preactivation::kSaved);
 }
-TEST_F(NormLinearOnGpu, TheDecodePathKeepsThePreactivation) {
-  check(Path::kDecode, kFewRows, Weights::kPlain, Preactivation::kKept);
+TEST_F(NormLinearOnGpu, TheDecodePathSavesThePreactivation) {
+  check(Path::kDecode, kFewRows, Weights::kPlain, Preactivation::kSaved);
 }
-TEST_F(NormLinearOnGpu, TheSecondPassFromFp32KeepsThePreactivation) {
-  check(Path::kUnfused, kManyRows, Weights::kFolded, Preactivation::kKept);
+TEST_F(NormLinearOnGpu, TheSecondPassFromFp32SavesThePreactivation) {
+  check(Path::kUnfused, kManyRows, Weights::kFolded, Preactivation::kSaved);
 }
 
 TEST_F(NormLinearOnGpu, CublasSkipsTheNorm) { check_without_norm({.path = Path::kUnfused}); }

@@ -134,7 +134,7 @@ TEST(ActivationBackwardPlanner, SaysWhatItRunsAndWhy) {
   const Plan on_ampere = choose(problem, kA100, {}).plan;
   EXPECT_EQ(on_ampere.kernel(), "cuBLASLt, then the activation's backward pass");
   EXPECT_STREQ(on_ampere.reason, "the fused kernels need a Hopper GPU");
-  problem.gemm.obstacle = "an awkward weight";
+  problem.gemm.unsupported_reason = "an awkward weight";
   EXPECT_STREQ(choose(problem, kH200, {}).plan.reason, "an awkward weight");
 }
 
@@ -162,7 +162,7 @@ TEST(ActivationBackwardPlanner, RefusesImpossibleRequests) {
   EXPECT_EQ(code({.path = Path::kFused, .cluster_size = 2, .sm_count = 1}),
             StatusCode::kUnsupported);
   EXPECT_EQ(code({.sm_count = -1}), StatusCode::kInvalidArgument);
-  problem.gemm.obstacle = "an awkward weight";
+  problem.gemm.unsupported_reason = "an awkward weight";
   EXPECT_EQ(code({.path = Path::kFused}), StatusCode::kUnsupported);
 }
 

@@ -29,7 +29,7 @@ std::vector<NormLinearProblem> random_problems() {
     problem.skips_norm = i % 4 == 0;
     problem.needs_fold = !problem.skips_norm && coin();
     problem.second_pass = coin() ? SecondPass::kNone : SecondPass::kFromFp32;
-    problem.keeps_preactivations = coin();
+    problem.saves_preactivations = coin();
     problems.push_back(problem);
   }
   return problems;
@@ -42,7 +42,7 @@ bool gates_in_the_gemm(const Plan& plan) { return plan.ctas > 0 && plan.path != 
 // What the launch takes from the workspace.
 std::size_t bytes_taken(const NormLinearProblem& problem, const NormLinearChoice& choice) {
   std::size_t bytes = choice.plan.path == Path::kDecode ? factor_bytes(problem, problem.m) : 0;
-  if (const auto* config = std::get_if<TwoStepConfig>(&choice.config)) {
+  if (const auto* config = std::get_if<NormThenGemmConfig>(&choice.config)) {
     bytes += config->normalized_bytes + config->product_bytes + config->factor_bytes +
              config->scratch_bytes;
   } else if (choice.plan.path == Path::kLazy && problem.needs_fold) {
@@ -84,16 +84,16 @@ TEST(GatePlanner, EveryPathGetsTheWorkspaceThatItTakes) {
   }
 }
 
-TEST(GatePlanner, TheFactorNeedsAlignedRowsUnlessTheCallerKeepsIt) {
+TEST(GatePlanner, TheFactorNeedsAlignedRowsUnlessTheCallerSavesIt) {
   NormLinearProblem problem = gated(1 << 20, 64, 4097);
   EXPECT_EQ(factor_bytes(problem, 1024), 1024 * 4104 * 2);
   EXPECT_EQ(factor_bytes(gated(1, 8, 8), 1), Workspace::kAlignment);
-  problem.keeps_preactivations = true;
+  problem.saves_preactivations = true;
   EXPECT_EQ(factor_bytes(problem, 1024), 0);
   EXPECT_EQ(factor_bytes({.m = 5, .k = 8, .widths = {8, 8}}, 5), 0);
 }
 
-TEST(GatePlanner, TheFactorTakesOnlyASlabOfTheRows) {
+TEST(GatePlanner, TheFactorTakesOnlyARowBatchOfTheRows) {
   const Plan plan = choose(gated(1 << 20, 64, 16384), kA100, {}).plan;
   EXPECT_LE(plan.workspace_bytes, std::size_t{288} << 20);
 }
@@ -101,7 +101,7 @@ TEST(GatePlanner, TheFactorTakesOnlyASlabOfTheRows) {
 TEST(GatePlanner, OtherGpusAndAwkwardWeightsGetCublas) {
   for (NormLinearProblem problem : random_problems()) {
     const NormLinearChoice on_ampere = choose(problem, kA100, {});
-    problem.obstacle = "an awkward weight";
+    problem.unsupported_reason = "an awkward weight";
     for (const NormLinearChoice& choice : {on_ampere, choose(problem, kH200, {})}) {
       ASSERT_FALSE(gates_in_the_gemm(choice.plan));
       ASSERT_FALSE(choice.plan.fused());

@@ -20,9 +20,9 @@ Plan plan(std::int64_t m, std::int64_t k, std::int64_t n, const PlanRequest& req
   return choose({m, k, n}, device, request).plan;
 }
 
-std::vector<Problem> random_problems() {
+std::vector<LinearNormProblem> random_problems() {
   std::mt19937 random(0);
-  std::vector<Problem> problems{{kMaxExtent, 8, 8}, {1, kMaxExtent, 16384}};
+  std::vector<LinearNormProblem> problems{{kMaxExtent, 8, 8}, {1, kMaxExtent, 16384}};
   for (int i = 0; i < 2000; ++i) {
     problems.push_back(
         {log_uniform(26, random), 8 * log_uniform(12, random), 8 * log_uniform(11, random)});
@@ -32,14 +32,15 @@ std::vector<Problem> random_problems() {
 
 enum class Gain : bool { kAbsent, kPresent };
 
-Problem backward(Problem problem, Gain gain = Gain::kPresent) {
+LinearNormProblem backward(LinearNormProblem problem, Gain gain = Gain::kPresent) {
   problem.addend_bytes = 2;  // The normalized rows.
   problem.is_backward = true;
   problem.has_gain = gain == Gain::kPresent;
   return problem;
 }
 
-void expect_runnable(const FusedConfig& config, const Problem& problem, const DeviceFacts& device) {
+void expect_runnable(const LinearNormFusedConfig& config, const LinearNormProblem& problem,
+                     const DeviceFacts& device) {
   const TileSchedule& schedule = config.schedule;
   EXPECT_GE(std::int64_t{schedule.row_tiles} * config.tile.rows, problem.m);
   EXPECT_GE(schedule.column_tiles * config.tile.columns, problem.n);
@@ -55,8 +56,8 @@ void expect_runnable(const FusedConfig& config, const Problem& problem, const De
 
 TEST(Planner, EveryCandidateCoversTheProblemAndIsResidentAtOnce) {
   for (const DeviceFacts& device : {kH200, kPartition, kNoClusters, kNoCooperation}) {
-    for (const Problem& problem : random_problems()) {
-      for (const FusedConfig& config : fused_candidates(problem, device)) {
+    for (const LinearNormProblem& problem : random_problems()) {
+      for (const LinearNormFusedConfig& config : fused_candidates(problem, device)) {
         expect_runnable(config, problem, device);
       }
     }
@@ -64,7 +65,7 @@ TEST(Planner, EveryCandidateCoversTheProblemAndIsResidentAtOnce) {
 }
 
 TEST(Planner, CanFuseAnyRowUpTo16384InAFixedWorkspace) {
-  for (const Problem& problem : random_problems()) {
+  for (const LinearNormProblem& problem : random_problems()) {
     const Plan fused = choose(problem, kH200, {.path = Path::kFused}).plan;
     ASSERT_TRUE(fused.fused());
     ASSERT_LE(fused.workspace_bytes, 132 * 4096);
@@ -97,7 +98,8 @@ TEST(Planner, WantsAClearGainWhereManyCtasShareANarrowWeight) {
 }
 
 TEST(Planner, LeavesToCublasAWeightThatEveryWaveWouldReadFromDram) {
-  const Problem problem{.m = 4346, .k = 2112, .n = 13056, .addend_bytes = 2, .is_backward = true};
+  const LinearNormProblem problem{
+      .m = 4346, .k = 2112, .n = 13056, .addend_bytes = 2, .is_backward = true};
   EXPECT_FALSE(choose(problem, kH200, {}).plan.fused());
 }
 
@@ -105,8 +107,8 @@ TEST(Planner, LeavesAFewLargeKTilesToCublas) { EXPECT_FALSE(plan(16, 65536, 256)
 
 TEST(Planner, CostsAWeightByTheRowsThatItHasInMemory) {
   const auto transposed_over_plain = [](std::int64_t k, std::int64_t n) {
-    Problem problem{4096, k, n};
-    const FusedConfig config = fused_candidates(problem, kH200).front();
+    LinearNormProblem problem{4096, k, n};
+    const LinearNormFusedConfig config = fused_candidates(problem, kH200).front();
     const double plain = fused_microseconds(problem, config);
     problem.weight_transposed = true;
     return fused_microseconds(problem, config) / plain;
@@ -133,27 +135,28 @@ TEST(Planner, KeepsToTheRequest) {
 }
 
 TEST(Planner, BoundsTheUnfusedWorkspace) {
-  for (const Problem& problem : random_problems()) {
-    const UnfusedConfig config = unfused_config(problem);
-    ASSERT_GE(config.product_bytes, config.slab_rows * problem.n * 4);
+  for (const LinearNormProblem& problem : random_problems()) {
+    const LinearNormUnfusedConfig config = unfused_config(problem);
+    ASSERT_GE(config.product_bytes, config.row_batch_size * problem.n * 4);
     ASSERT_LE(config.product_bytes + config.scratch_bytes, 288 << 20);
-    ASSERT_LE(config.slab_rows, problem.m);
+    ASSERT_LE(config.row_batch_size, problem.m);
   }
   EXPECT_EQ(plan(0, 512, 512).workspace_bytes, 0);
 }
 
 TEST(BackwardPlanner, AGainKeepsTheLargestTileOutOfClustersThatShareRows) {
-  const auto is_crowded = [](const FusedConfig& config) {
+  const auto is_crowded = [](const LinearNormFusedConfig& config) {
     return config.transport == Transport::kCluster && config.tile == TileShape{128, 256};
   };
-  for (const Problem& problem : random_problems()) {
-    const std::vector<FusedConfig> candidates = fused_candidates(backward(problem), kH200);
+  for (const LinearNormProblem& problem : random_problems()) {
+    const std::vector<LinearNormFusedConfig> candidates =
+        fused_candidates(backward(problem), kH200);
     ASSERT_TRUE(std::ranges::none_of(candidates, is_crowded));
-    for (const FusedConfig& config : candidates) {
+    for (const LinearNormFusedConfig& config : candidates) {
       expect_runnable(config, problem, kH200);
     }
   }
-  const Problem problem{4096, 512, 1024};
+  const LinearNormProblem problem{4096, 512, 1024};
   const PlanRequest crowded{Path::kCluster, 128, 256};
   EXPECT_TRUE(choose(backward(problem, Gain::kAbsent), kH200, crowded).plan.fused());
   EXPECT_THROW(choose(backward(problem), kH200, crowded), Error);
@@ -161,7 +164,7 @@ TEST(BackwardPlanner, AGainKeepsTheLargestTileOutOfClustersThatShareRows) {
 
 TEST(BackwardPlanner, CanFuseWhateverTheForwardPassCan) {
   for (const DeviceFacts& device : {kH200, kPartition, kNoClusters}) {
-    for (const Problem& problem : random_problems()) {
+    for (const LinearNormProblem& problem : random_problems()) {
       ASSERT_EQ(fused_candidates(backward(problem), device).empty(),
                 fused_candidates(problem, device).empty());
     }
@@ -169,7 +172,7 @@ TEST(BackwardPlanner, CanFuseWhateverTheForwardPassCan) {
 }
 
 TEST(BackwardPlanner, FusesManyRowsOfTheUsualWidths) {
-  std::vector<Problem> problems;
+  std::vector<LinearNormProblem> problems;
   for (const std::int64_t narrow : {64, 128, 256}) {
     problems.push_back({262144, narrow, narrow});
   }
@@ -178,7 +181,7 @@ TEST(BackwardPlanner, FusesManyRowsOfTheUsualWidths) {
       problems.push_back({262144, k, n});
     }
   }
-  for (const Problem& problem : problems) {
+  for (const LinearNormProblem& problem : problems) {
     for (const Gain gain : {Gain::kAbsent, Gain::kPresent}) {
       EXPECT_TRUE(choose(backward(problem, gain), kH200, {}).plan.fused())
           << problem.k << " x " << problem.n;
@@ -187,20 +190,21 @@ TEST(BackwardPlanner, FusesManyRowsOfTheUsualWidths) {
 }
 
 TEST(BackwardPlanner, NamesItsKernels) {
-  const Problem problem = backward({4096, 512, 512});
+  const LinearNormProblem problem = backward({4096, 512, 512});
   EXPECT_EQ(choose(problem, kH200, {Path::kCluster, 64, 128, 4, 8}).plan.kernel(),
             "GEMM with a norm-backward epilogue: 64x128 tiles, 8 CTAs in clusters of 4, rows "
             "reduced through distributed shared memory");
   EXPECT_EQ(choose(problem, kA100, {}).plan.kernel(), "cuBLASLt, then the streaming backward pass");
 }
 
-TEST(BackwardPlanner, TheUnfusedWorkspaceHoldsASlabsSegmentSumsHoweverItIsAligned) {
-  for (const Problem& problem : random_problems()) {
-    const UnfusedConfig config = unfused_config(backward(problem));
+TEST(BackwardPlanner, TheUnfusedWorkspaceHoldsTheSegmentSumsOfARowBatchHoweverItIsAligned) {
+  for (const LinearNormProblem& problem : random_problems()) {
+    const LinearNormUnfusedConfig config = unfused_config(backward(problem));
     for (const bool in_chunks : {false, true}) {
-      const int segments = StreamingGrid::of(config.slab_rows, problem.n, in_chunks, 132).segments;
+      const int segments =
+          StreamingGrid::of(config.row_batch_size, problem.n, in_chunks, 132).segments;
       ASSERT_GE(config.segment_sums_bytes,
-                segments > 1 ? config.slab_rows * segments * sizeof(SegmentSums) : 0);
+                segments > 1 ? config.row_batch_size * segments * sizeof(SegmentSums) : 0);
     }
     ASSERT_EQ((config.product_bytes + config.scratch_bytes) % Workspace::kAlignment, 0);
     const std::size_t bytes = choose(backward(problem), kA100, {}).plan.workspace_bytes;

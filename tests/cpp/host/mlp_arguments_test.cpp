@@ -19,7 +19,7 @@ namespace {
 struct Call : NormLinearArguments {
   std::vector<Linear> layers{{.weight = matrix(24, 16), .output = matrix(5, 24)}};
 
-  void keep_preactivations() { layers[0].preactivation = layers[1].preactivation = matrix(5, 24); }
+  void save_preactivations() { layers[0].preactivation = layers[1].preactivation = matrix(5, 24); }
 };
 
 using Change = std::function<void(Call&)>;
@@ -83,37 +83,37 @@ TEST(ValidateGate, NamesTheArgumentAtFault) {
        [](Call& c) { c.layers[0].preactivation = matrix(5, 24); }},
       {"linears[1].preactivation has shape",
        [](Call& c) {
-         c.keep_preactivations();
+         c.save_preactivations();
          c.layers[1].preactivation = matrix(5, 8);
        }},
   };
   expect_complaints(gate_problem, mistakes);
 }
 
-TEST(GateProblem, KeepsPreactivationsEvenWithNoActivation) {
+TEST(GateProblem, SavesPreactivationsEvenWithNoActivation) {
   const NormLinearProblem problem = gate_problem([](Call& c) {
-    c.keep_preactivations();
+    c.save_preactivations();
     c.activation = Activation::kNone;
   });
   EXPECT_TRUE(problem.is_gated);
-  EXPECT_TRUE(problem.keeps_preactivations);
+  EXPECT_TRUE(problem.saves_preactivations);
 }
 
 TEST(GateProblem, TheMissingOutputHindersNeitherOurKernelsNorCublas) {
   const NormLinearProblem problem = gate_problem([](Call& c) { c.layers[1].bias = vector(24); });
-  EXPECT_STREQ(problem.obstacle, nullptr);
+  EXPECT_STREQ(problem.unsupported_reason, nullptr);
   EXPECT_EQ(problem.second_pass, SecondPass::kNone);
-  EXPECT_FALSE(problem.keeps_preactivations);
+  EXPECT_FALSE(problem.saves_preactivations);
 }
 
-TEST(GateProblem, AnAwkwardSecondLinearIsAnObstacle) {
+TEST(GateProblem, AnAwkwardSecondLinearIsUnsupported) {
   const std::vector<Change> changes{
       [](Call& c) { c.layers[1].weight = matrix(16, 24).transposed(); },
       [](Call& c) { c.layers[1].weight.data = &memory[2]; },
       [](Call& c) { c.layers[1].bias = misaligned_vector(24); },
   };
   for (const Change& change : changes) {
-    EXPECT_STRNE(gate_problem(change).obstacle, nullptr);
+    EXPECT_STRNE(gate_problem(change).unsupported_reason, nullptr);
   }
 }
 
@@ -148,7 +148,7 @@ TEST(ResidualProblem, OurKernelAndCublasEachTakeOnlySomeResiduals) {
   for (const Case& each : cases) {
     const NormLinearProblem problem =
         residual_problem([&](Call& c) { c.residual = each.residual; });
-    EXPECT_EQ(problem.obstacle == nullptr, each.suits_our_kernel);
+    EXPECT_EQ(problem.unsupported_reason == nullptr, each.suits_our_kernel);
     EXPECT_EQ(problem.second_pass, each.second_pass);
   }
 }
@@ -159,7 +159,7 @@ TEST(ResidualProblem, WithAKOfZeroTheSecondPassAddsIt) {
     c.x = matrix(5, 0);
     c.layers[0].weight = matrix(24, 0);
   });
-  EXPECT_STRNE(problem.obstacle, nullptr);
+  EXPECT_STRNE(problem.unsupported_reason, nullptr);
   EXPECT_EQ(problem.second_pass, SecondPass::kFromFp32);
 }
 
@@ -198,7 +198,7 @@ TEST(ActivationBackwardProblem, IsAGemmWithTheWeightInEitherLayout) {
     EXPECT_EQ(gemm.m, 5);
     EXPECT_EQ(gemm.k, 16);
     EXPECT_EQ(gemm.widths, std::vector<std::int64_t>{24});
-    EXPECT_STREQ(gemm.obstacle, nullptr);
+    EXPECT_STREQ(gemm.unsupported_reason, nullptr);
   }
 }
 
@@ -214,7 +214,7 @@ TEST(ActivationBackwardProblem, CountsTheBiasesThatWantGradients) {
   }
 }
 
-TEST(ActivationBackwardProblem, AnyAwkwardMatrixIsAnObstacle) {
+TEST(ActivationBackwardProblem, AnyAwkwardMatrixIsUnsupported) {
   const std::vector<BackwardChange> changes{
       [](Backward& b) { b.down = {matrix(5, 0), matrix(0, 24)}; },
       [](Backward& b) { b.down = {matrix(5, 12), matrix(12, 24)}; },
@@ -226,7 +226,7 @@ TEST(ActivationBackwardProblem, AnyAwkwardMatrixIsAnObstacle) {
       [](Backward& b) { b.gating.grad.data = &memory[2]; },
   };
   for (const BackwardChange& change : changes) {
-    EXPECT_STRNE(backward_problem(change).gemm.obstacle, nullptr);
+    EXPECT_STRNE(backward_problem(change).gemm.unsupported_reason, nullptr);
   }
 }
 

@@ -30,7 +30,7 @@ struct Call : NormLinearArguments {
     }
   }
 
-  void keep_preactivations() {
+  void save_preactivations() {
     activation = Activation::kGelu;
     for (Linear& layer : layers) {
       layer.preactivation = layer.output;
@@ -105,18 +105,18 @@ TEST(ValidateNormLinear, FoldedLinearsComeTogetherAndWithNoOtherParameters) {
 }
 
 TEST(ValidateNormLinear, PreactivationsComeTogetherAndWithAnActivation) {
-  const auto kept = std::bind_front(after, &Call::keep_preactivations);
+  const auto saved = std::bind_front(after, &Call::save_preactivations);
   expect_named({
       {"linears[1].preactivation is present",
-       kept([](Call& c) { c.layers[0].preactivation.reset(); })},
+       saved([](Call& c) { c.layers[0].preactivation.reset(); })},
       {"linears[1].preactivation is absent",
-       kept([](Call& c) { c.layers[1].preactivation.reset(); })},
+       saved([](Call& c) { c.layers[1].preactivation.reset(); })},
       {"linears[1].preactivation has shape",
-       kept([](Call& c) { c.layers[1].preactivation = matrix(5, 24); })},
+       saved([](Call& c) { c.layers[1].preactivation = matrix(5, 24); })},
       {"linears[1].preactivation is fp32",
-       kept([](Call& c) { c.layers[1].preactivation = matrix(5, 8, DType::kFloat32); })},
+       saved([](Call& c) { c.layers[1].preactivation = matrix(5, 8, DType::kFloat32); })},
       {"linears[0].preactivation is present",
-       kept([](Call& c) { c.activation = Activation::kNone; })},
+       saved([](Call& c) { c.activation = Activation::kNone; })},
   });
 }
 
@@ -161,15 +161,15 @@ TEST(ValidateFold, NamesTheArgumentAtFault) {
 
 TEST(FoldProblem, TakesEitherLayoutButOnlyAlignedMemory) {
   FoldArguments arguments = fold_arguments();
-  EXPECT_STREQ(obstacle_to_folding(arguments), nullptr);
+  EXPECT_STREQ(why_fold_unsupported(arguments), nullptr);
   arguments.weight = arguments.folded_weight = matrix(16, 24).transposed();
   EXPECT_NO_THROW(validate(arguments));
-  EXPECT_STREQ(obstacle_to_folding(arguments), nullptr);
+  EXPECT_STREQ(why_fold_unsupported(arguments), nullptr);
   arguments.folded_weight.data = &memory[2];
-  EXPECT_STRNE(obstacle_to_folding(arguments), nullptr);
+  EXPECT_STRNE(why_fold_unsupported(arguments), nullptr);
   arguments = fold_arguments();
   arguments.norm.weight = misaligned_vector(16);
-  EXPECT_STRNE(obstacle_to_folding(arguments), nullptr);
+  EXPECT_STRNE(why_fold_unsupported(arguments), nullptr);
 }
 
 TEST(NormLinearProblem, IgnoresLinearsWithoutOutputs) {
@@ -179,11 +179,13 @@ TEST(NormLinearProblem, IgnoresLinearsWithoutOutputs) {
   });
   EXPECT_EQ(problem.widths, std::vector<std::int64_t>{8});
   EXPECT_TRUE(problem.weights_transposed);
-  EXPECT_STREQ(problem.obstacle, nullptr);
+  EXPECT_STREQ(problem.unsupported_reason, nullptr);
 }
 
-TEST(NormLinearProblem, AwkwardLinearsAreAnObstacleToEveryKernel) {
-  EXPECT_STREQ(validated_problem([](Call& c) { c.layers.assign(kMaxLinears, linear(8)); }).obstacle,
+TEST(NormLinearProblem, AwkwardLinearsAreUnsupportedByEveryKernel) {
+  EXPECT_STREQ(validated_problem([](Call& c) {
+                 c.layers.assign(kMaxLinears, linear(8));
+               }).unsupported_reason,
                nullptr);
   const std::vector<Change> changes{
       [](Call& c) { c.layers.assign(kMaxLinears + 1, linear(8)); },
@@ -193,16 +195,16 @@ TEST(NormLinearProblem, AwkwardLinearsAreAnObstacleToEveryKernel) {
       [](Call& c) { c.layers[1].weight.data = &memory[2]; },
       [](Call& c) { c.layers[1].output.row_stride = 12; },
       [](Call& c) { c.layers[1].bias = misaligned_vector(8); },
-      after(&Call::keep_preactivations,
+      after(&Call::save_preactivations,
             [](Call& c) { c.layers[1].preactivation->row_stride = 12; }),
   };
   for (const Change& change : changes) {
-    EXPECT_STRNE(validated_problem(change).obstacle, nullptr);
-    EXPECT_STREQ(validated_problem(change).x_obstacle, nullptr);
+    EXPECT_STRNE(validated_problem(change).unsupported_reason, nullptr);
+    EXPECT_STREQ(validated_problem(change).x_unsupported_reason, nullptr);
   }
 }
 
-TEST(NormLinearProblem, AnAwkwardInputIsAnObstacleOnlyUntilItIsNormalized) {
+TEST(NormLinearProblem, AnAwkwardInputIsUnsupportedOnlyUntilItIsNormalized) {
   const std::vector<Change> changes{
       [](Call& c) { c.x.dtype = DType::kFloat32; },
       [](Call& c) { c.x.dtype = DType::kFloat16; },
@@ -210,8 +212,8 @@ TEST(NormLinearProblem, AnAwkwardInputIsAnObstacleOnlyUntilItIsNormalized) {
       [](Call& c) { c.norm.weight = misaligned_vector(16); },
   };
   for (const Change& change : changes) {
-    EXPECT_STREQ(validated_problem(change).obstacle, nullptr);
-    EXPECT_STRNE(validated_problem(change).x_obstacle, nullptr);
+    EXPECT_STREQ(validated_problem(change).unsupported_reason, nullptr);
+    EXPECT_STRNE(validated_problem(change).x_unsupported_reason, nullptr);
   }
 }
 
@@ -224,7 +226,7 @@ TEST(NormLinearProblem, ASkippedNormNeitherSubtractsAMeanNorRealignsTheInput) {
   EXPECT_TRUE(problem.skips_norm);
   EXPECT_FALSE(problem.subtracts_mean);
   EXPECT_FALSE(problem.needs_fold);
-  EXPECT_STRNE(problem.obstacle, nullptr);
+  EXPECT_STRNE(problem.unsupported_reason, nullptr);
 }
 
 TEST(NormLinearProblem, AMeanOrAnAffineNeedsAFoldUnlessOneIsGiven) {
@@ -244,7 +246,7 @@ TEST(NormLinearProblem, ASecondPassDoesWhatCublasCannot) {
   const std::vector<std::pair<SecondPass, Change>> cases{
       {SecondPass::kNone, [](Call&) {}},
       {SecondPass::kNone, [](Call& c) { c.layers[1].bias = vector(8); }},
-      {SecondPass::kInPlace, &Call::keep_preactivations},
+      {SecondPass::kInPlace, &Call::save_preactivations},
       {SecondPass::kInPlace, [](Call& c) { c.activation = Activation::kSilu; }},
       {SecondPass::kFromFp32, [](Call& c) { c.layers[1].bias = vector(8, DType::kFloat32); }},
       {SecondPass::kFromFp32, [](Call& c) { c.layers[1].bias = misaligned_vector(8); }},

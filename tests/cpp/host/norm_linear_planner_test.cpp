@@ -159,11 +159,11 @@ TEST(NormLinearPlanner, BoundsTheOtherWorkspaces) {
     }
     for (const int tile_rows : {0, 128}) {
       const NormLinearChoice choice = choose(problem, kH200, {Path::kUnfused, tile_rows});
-      const auto& config = std::get<TwoStepConfig>(choice.config);
+      const auto& config = std::get<NormThenGemmConfig>(choice.config);
       ASSERT_EQ(config.gemm.has_value(), tile_rows > 0);
-      ASSERT_GE(config.slab_rows, 1);
-      ASSERT_LE(config.slab_rows, problem.m);
-      ASSERT_GE(config.normalized_bytes, config.slab_rows * problem.k * 2);
+      ASSERT_GE(config.row_batch_size, 1);
+      ASSERT_LE(config.row_batch_size, problem.m);
+      ASSERT_GE(config.normalized_bytes, config.row_batch_size * problem.k * 2);
       ASSERT_EQ(choice.plan.workspace_bytes,
                 config.normalized_bytes + config.product_bytes + config.scratch_bytes);
       ASSERT_LE(choice.plan.workspace_bytes, 289 << 20);
@@ -191,9 +191,9 @@ TEST(NormLinearPlanner, SaysWhyItDoesNotFuse) {
   expect_reason(plan(problem, {.path = Path::kUnfused}), "it was requested");
   expect_reason(plan(problem, {.tile_rows = 7}), "no kernel for this shape matches the request");
   expect_reason(plan(rms(0, 512, 512)), "there is nothing to compute");
-  problem.x_obstacle = "an awkward x";
+  problem.x_unsupported_reason = "an awkward x";
   expect_reason(plan(problem), "an awkward x");
-  problem.obstacle = "an awkward weight";
+  problem.unsupported_reason = "an awkward weight";
   expect_reason(plan(problem), "an awkward weight");
   EXPECT_EQ(plan(problem).ctas, 0);  // Nor can our plain GEMM take that weight.
 }
@@ -212,7 +212,7 @@ TEST(NormLinearPlanner, RefusesImpossibleRequests) {
             StatusCode::kUnsupported);
   EXPECT_EQ(code(problem, {.path = Path::kFused}, kA100), StatusCode::kUnsupported);
   EXPECT_EQ(code(problem, {.sm_count = -1}), StatusCode::kInvalidArgument);
-  problem.x_obstacle = "an awkward x";
+  problem.x_unsupported_reason = "an awkward x";
   EXPECT_EQ(code(problem, {.path = Path::kFused}), StatusCode::kUnsupported);
 }
 
@@ -226,11 +226,11 @@ TEST(NormLinearPlanner, ASkippedNormNeedsNoRoomForX) {
   for (const NormLinearProblem& problem : random_problems()) {
     for (const PlanRequest& request : {PlanRequest{}, {Path::kUnfused}, {Path::kUnfused, 128}}) {
       const NormLinearChoice choice = choose(without_norm(problem), kH200, request);
-      const auto& config = std::get<TwoStepConfig>(choice.config);
+      const auto& config = std::get<NormThenGemmConfig>(choice.config);
       ASSERT_EQ(config.normalized_bytes, 0);
       ASSERT_EQ(choice.plan.workspace_bytes,
                 config.gemm ? 0 : config.product_bytes + config.scratch_bytes);
-      ASSERT_TRUE(config.product_bytes > 0 || config.slab_rows == problem.m);
+      ASSERT_TRUE(config.product_bytes > 0 || config.row_batch_size == problem.m);
     }
   }
   EXPECT_EQ(plan(without_norm(rms(0, 512, 512))).workspace_bytes, 0);

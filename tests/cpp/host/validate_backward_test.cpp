@@ -23,7 +23,7 @@ struct Call : LinearNormBackwardArguments {
 
 using Change = std::function<void(Call&)>;
 
-Problem validated_problem(const Change& change, Purpose purpose = Purpose::kRun) {
+LinearNormProblem validated_problem(const Change& change, Purpose purpose = Purpose::kRun) {
   Call call;
   call.normalized = matrix(5, 24);
   call.rstd = vector(5, DType::kFloat32);
@@ -150,7 +150,8 @@ TEST(ValidateBackward, PlanningNeedsNoData) {
 }
 
 TEST(BackwardProblem, IsAsLargeKAsAllItsLinears) {
-  const Problem problem = validated_problem([](Call& c) { c.layers.push_back(linear(40)); });
+  const LinearNormProblem problem =
+      validated_problem([](Call& c) { c.layers.push_back(linear(40)); });
   EXPECT_EQ(problem.m, 5);
   EXPECT_EQ(problem.k, 16 + 8 + 40);
   EXPECT_EQ(problem.n, 24);
@@ -176,22 +177,22 @@ TEST(BackwardProblem, FusesWhatTheCopyEngineCanRead) {
       [](Call& c) { c.layers = {{matrix(5, 8), matrix(24, 8).transposed()}}; },
   };
   for (const Change& change : changes) {
-    EXPECT_STREQ(validated_problem(change).obstacle, nullptr);
+    EXPECT_STREQ(validated_problem(change).unsupported_reason, nullptr);
   }
 }
 
 TEST(BackwardProblem, IgnoresLinearsWithoutOutputs) {
-  const Problem problem = validated_problem([](Call& c) {
+  const LinearNormProblem problem = validated_problem([](Call& c) {
     c.layers.assign(kMaxLinears + 1, linear(0));
     c.layers.front().grad_output.data = &memory[2];
     c.layers.push_back({matrix(5, 8), matrix(24, 8).transposed()});
   });
   EXPECT_EQ(problem.k, 8);
-  EXPECT_STREQ(problem.obstacle, nullptr);
+  EXPECT_STREQ(problem.unsupported_reason, nullptr);
 }
 
 TEST(BackwardProblem, SaysWhatKeepsAValidCallUnfused) {
-  const Mistakes<Call> obstacles{
+  const Mistakes<Call> unsupported_reasons{
       {"nothing to multiply", [](Call& c) { c.layers = {linear(0), linear(0)}; }},
       {"multiples of 8", [](Call& c) { c.layers[1] = linear(7); }},
       {"up to 8 weights", [](Call& c) { c.layers.assign(kMaxLinears + 1, linear(8)); }},
@@ -208,8 +209,8 @@ TEST(BackwardProblem, SaysWhatKeepsAValidCallUnfused) {
       {"grad_sum and the result",
        [](Call& c) { c.grad_sum = c.grad_input = matrix(5, 24, DType::kFloat16); }},
   };
-  for (const auto& [words, change] : obstacles) {
-    EXPECT_PRED_FORMAT2(testing::IsSubstring, words, validated_problem(change).obstacle);
+  for (const auto& [words, change] : unsupported_reasons) {
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, words, validated_problem(change).unsupported_reason);
   }
 }
 

@@ -104,7 +104,7 @@ TEST(Validate, TheWorkspaceMustBeLargeEnoughAndAligned) {
   EXPECT_FALSE(accepts({nullptr, 32}, 32));
 }
 
-TEST(Problem, FusesWhatTheCopyEngineCanRead) {
+TEST(LinearNormProblem, FusesWhatTheCopyEngineCanRead) {
   const std::vector<Change> changes{
       [](Arguments&) {},
       [](Arguments& a) { a.weight = matrix(16, 24).transposed(); },
@@ -115,11 +115,11 @@ TEST(Problem, FusesWhatTheCopyEngineCanRead) {
   };
   for (const Change& change : changes) {
     EXPECT_TRUE(validated(change).ok());
-    EXPECT_STREQ(problem_of(changed(change)).obstacle, nullptr);
+    EXPECT_STREQ(problem_of(changed(change)).unsupported_reason, nullptr);
   }
 }
 
-TEST(Problem, LeavesOtherValidCallsUnfused) {
+TEST(LinearNormProblem, LeavesOtherValidCallsUnfused) {
   const std::vector<Change> changes{
       [](Arguments& a) { a.x.columns = a.weight.columns = 7; },
       [](Arguments& a) { a.x.columns = a.weight.columns = 0; },
@@ -134,7 +134,7 @@ TEST(Problem, LeavesOtherValidCallsUnfused) {
   };
   for (const Change& change : changes) {
     EXPECT_TRUE(validated(change).ok());
-    EXPECT_STRNE(problem_of(changed(change)).obstacle, nullptr);
+    EXPECT_STRNE(problem_of(changed(change)).unsupported_reason, nullptr);
   }
 }
 

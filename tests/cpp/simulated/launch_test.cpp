@@ -125,7 +125,7 @@ TEST_P(OnSimulatedGpu, AttentionLaunchesOnHopperAndIsRefusedElsewhere) {
 
 TEST_P(OnSimulatedGpu, WorkspaceAndLaunchesGrowAtMostLinearlyWithTheRows) {
   constexpr std::int64_t kUsualRows = 262144;
-  static constexpr std::size_t kSlabAndScratchBytes = std::size_t{288} << 20;
+  static constexpr std::size_t kRowBatchAndScratchBytes = std::size_t{288} << 20;
   const auto expect_linear = [](const SimulatedOperation& operation) {
     for (unsigned seed = 0; seed < 50; ++seed) {
       SCOPED_TRACE(testing::Message() << operation.name << ", seed " << seed);
@@ -137,7 +137,7 @@ TEST_P(OnSimulatedGpu, WorkspaceAndLaunchesGrowAtMostLinearlyWithTheRows) {
       const bool turns_to_cublas = usual.plan.ctas > 0 && tenfold.plan.ctas == 0;
       const bool same_path = tenfold.plan.path == usual.plan.path && !turns_to_cublas;
       EXPECT_LE(tenfold.plan.workspace_bytes,
-                same_path ? 10 * usual.plan.workspace_bytes : kSlabAndScratchBytes);
+                same_path ? 10 * usual.plan.workspace_bytes : kRowBatchAndScratchBytes);
       EXPECT_LE(tenfold.launches, (turns_to_cublas ? 20 : 10) * usual.launches);
     }
   };

@@ -70,7 +70,7 @@ Outcome RandomCaller::linear_norm(Extents extents) {
 Outcome RandomCaller::norm_linear(Extents extents) {
   const auto [m, k, n] = extents;
   const bool is_gated = one_in(3);
-  const bool keeps = one_in(2);
+  const bool saves = one_in(2);
   const bool is_folded = one_in(4);
   std::vector<Linear> linears(is_gated ? 2 : 1 + random_() % 3);
   for (Linear& linear : linears) {
@@ -78,13 +78,13 @@ Outcome RandomCaller::norm_linear(Extents extents) {
               .bias = is_folded ? std::nullopt : maybe(vector(n, half_or_fp32())),
               .output = is_gated && &linear != &linears.front() ? Matrix{} : matrix(m, n, dtype_),
               .terms = when(is_folded, matrix(kFoldedTerms, n, kFloat)),
-              .preactivation = when(keeps, matrix(m, n, dtype_))};
+              .preactivation = when(saves, matrix(m, n, dtype_))};
   }
   return run(plan_norm_linear, freenorm::norm_linear,
              {.x = matrix(m, k, half_or_fp32()),
               .norm = is_folded ? Norm{.kind = norm(k).kind} : norm(k),
               .linears = linears,
-              .activation = keeps || one_in(2) ? Activation::kSilu : Activation::kNone,
+              .activation = saves || one_in(2) ? Activation::kSilu : Activation::kNone,
               .is_gated = is_gated});
 }
 

@@ -28,7 +28,7 @@ struct MlpSetting {
   bool is_folded = false;
   bool has_biases = true;  // The linears, and a LayerNorm.
   bool skips_norm = false;
-  bool keeps_preactivations = true;  // If not, there is no backward pass.
+  bool saves_preactivations = true;  // If not, there is no backward pass.
   PlanRequest up = {.path = Path::kUnfused};
   PlanRequest down = {.path = Path::kUnfused};
   PlanRequest backward = {.path = Path::kUnfused};

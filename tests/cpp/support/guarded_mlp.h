@@ -39,7 +39,7 @@ class GuardedMlp {
   void check() {
     ASSERT_NO_FATAL_FAILURE(check_hidden());
     ASSERT_NO_FATAL_FAILURE(check_output());
-    if (setting_.keeps_preactivations) {
+    if (setting_.saves_preactivations) {
       ASSERT_NO_FATAL_FAILURE(check_activation_backward());
       if (!setting_.skips_norm && setting_.width > 0) {
         check_norm_backward();
@@ -122,7 +122,7 @@ class GuardedMlp {
     for (FirstLayer& layer : first_) {
       linears.push_back(setting_.is_folded ? layer.folded(norm()) : layer.view());
       linears.back().preactivation =
-          when(setting_.keeps_preactivations, layer.preactivation.view());
+          when(setting_.saves_preactivations, layer.preactivation.view());
     }
     linears.front().output = hidden_.view();
     ASSERT_NO_FATAL_FAILURE(
@@ -136,7 +136,7 @@ class GuardedMlp {
     std::vector<ExpectedRows> products;
     for (FirstLayer& layer : first_) {
       products.push_back(layer.forward(exact_inputs(), setting_.skips_norm ? 0 : rounding()));
-      if (setting_.keeps_preactivations) {
+      if (setting_.saves_preactivations) {
         expect_matrix("preactivation", layer.preactivation,
                       [&](int row, int column) { return products.back()[row][column]; });
       }
