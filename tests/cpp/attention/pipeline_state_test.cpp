@@ -43,7 +43,7 @@ class ModelPipeline {
   }
 
  private:
-  using State = PipelineState<kStages, kMaxStride>;
+  using Position = PipelineState<kStages, kMaxStride>;
 
   enum class State : std::uint8_t { kFree, kInFlight, kLanded };
 
@@ -65,8 +65,8 @@ class ModelPipeline {
   }
 
   void produce() {
-    Stage& stage = stages_.at(State::stage_of(produced_));
-    if (stage.empty.passes(State::empty_phase(produced_))) {
+    Stage& stage = stages_.at(Position::stage_of(produced_));
+    if (stage.empty.passes(Position::empty_phase(produced_))) {
       is_sound_ = stage.state == State::kFree;
       stage.state = State::kInFlight;
       stage.count = produced_++;
@@ -75,26 +75,26 @@ class ModelPipeline {
 
   void land(Stage& stage) {
     if (stage.state == State::kInFlight) {
-      ++full_.at(State::full_barrier_of(stage.count)).completed_phases;
+      ++full_.at(Position::full_barrier_of(stage.count)).completed_phases;
       stage.state = State::kLanded;
     }
   }
 
   void consume(Consumer& consumer) {
     const std::uint32_t count = consumer.count;
-    Stage& stage = stages_.at(State::stage_of(count));
+    Stage& stage = stages_.at(Position::stage_of(count));
     if (consumer.is_reading) {
       stage.state = State::kFree;
       ++stage.empty.completed_phases;
       consumer = {count + static_cast<std::uint32_t>(consumers_.size())};
-    } else if (full_.at(State::full_barrier_of(count)).passes(State::full_phase(count))) {
+    } else if (full_.at(Position::full_barrier_of(count)).passes(Position::full_phase(count))) {
       is_sound_ = stage.state == State::kLanded && stage.count == count;
       consumer.is_reading = true;
     }
   }
 
   std::array<Stage, kStages> stages_{};
-  std::array<ModelBarrier, State::kFullBarriers> full_{};
+  std::array<ModelBarrier, Position::kFullBarriers> full_{};
   std::vector<Consumer> consumers_;
   std::uint32_t produced_ = 0;
   bool is_sound_ = true;
