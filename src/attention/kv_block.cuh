@@ -8,7 +8,8 @@
 namespace freenorm::detail {
 
 // A warpgroup's 64 keys by a tile's rows, or those rows by one box of columns.
-using Square = Accumulator<kBoxEdge>;
+using Square = Accumulator<kBoxColumns>;
+static_assert(kBoxColumns == kTileRows);
 
 // The members that start a product are for a whole warpgroup.
 template <class Element, int kSize>
@@ -63,8 +64,8 @@ struct KvBlock : HeadShape<kSize> {
                                                    const PackedFragment<kK>& a,
                                                    const std::byte* kv_block, bool accumulate) {
     const BoxDescriptor b(kv_block);
-    wgmma_async_boxes<Element, kK / kBoxEdge, kMajor>(
-        product, [&](int box) { return a.template part<kBoxEdge>(box); },
+    wgmma_async_boxes<Element, kK / kBlockK, kMajor>(
+        product, [&](int box) { return a.template part<kBlockK>(box); },
         [&](int box) { return b + box * kColumns * kLineBytes; }, accumulate);
   }
 };
@@ -78,7 +79,7 @@ FREENORM_DEVICE void for_each_key_box(HeadCoord first, Function function) {
   for (int key = 0; key < kKeyBoxes; ++key) {
 #pragma unroll
     for (int column = 0; column < kBoxes; ++column) {
-      function(HeadCoord{first.entry, first.head, first.row + key * kBoxEdge, column * kBoxEdge},
+      function(HeadCoord{first.entry, first.head, first.row + key * kBoxRows, column * kBoxColumns},
                (kMajor == Major::K ? column * kKeyBoxes + key : key * kBoxes + column) * kBoxBytes);
     }
   }
@@ -98,8 +99,8 @@ FREENORM_DEVICE void load_tile(const CUtensorMap& map, HeadCoord first, std::byt
                                Barrier& landed) {
 #pragma unroll
   for (int box = 0; box < HeadShape<kSize>::kBoxes; ++box) {
-    tma_load_head(map, {first.entry, first.head, first.row, box * kBoxEdge}, tile + box * kBoxBytes,
-                  landed);
+    tma_load_head(map, {first.entry, first.head, first.row, box * kBoxColumns},
+                  tile + box * kBoxBytes, landed);
   }
 }
 

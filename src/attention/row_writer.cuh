@@ -16,6 +16,8 @@ namespace freenorm::detail {
 // packed sequence.
 template <class Element>
 class RowWriter {
+  static_assert(Panel<Element>::kColumns == kPanelColumns);
+
  public:
   // Each member is for a whole warp. Rows before zero, and from `end` on, are left out.
   FREENORM_DEVICE RowWriter(const Heads& result, HeadCoord coord, int end, Panel<Element> panel)
@@ -33,8 +35,8 @@ class RowWriter {
   template <class Pair, int kColumns>
   FREENORM_DEVICE void store(const Fragment<Pair, kColumns>& rows) const {
 #pragma unroll
-    for (int box = 0; box < kColumns / kBoxEdge; ++box) {
-      auto part = rows.template part<kBoxEdge>(box);
+    for (int box = 0; box < kColumns / kPanelColumns; ++box) {
+      auto part = rows.template part<kPanelColumns>(box);
       if constexpr (std::is_same_v<Pair, float2>) {
         store(pack<Element>(part), box);
       } else {

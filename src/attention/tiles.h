@@ -7,11 +7,14 @@ namespace freenorm::detail {
 
 inline constexpr int kTileRows = kWarpGroupRows;
 inline constexpr int kKvBlockKeys = 128;
-inline constexpr int kKeyBoxes = kKvBlockKeys / kBoxEdge;
+inline constexpr int kKeyBoxes = kKvBlockKeys / kBoxRows;
+static_assert(kTileRows == kBoxRows && kKvBlockKeys % kBoxRows == 0);
 
 template <int kSize>
 struct HeadShape {
-  static constexpr int kBoxes = kSize / kBoxEdge;  // Across a row.
+  static_assert(kSize > 0 && kSize % kBoxColumns == 0, "A head must be whole boxes.");
+
+  static constexpr int kBoxes = kSize / kBoxColumns;  // Across a row.
   static constexpr int kTileBytes = kBoxes * kBoxBytes;
   static constexpr int kKvBlockBytes = kKeyBoxes * kTileBytes;  // Of K or of V.
 };

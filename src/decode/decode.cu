@@ -33,7 +33,7 @@ class DecodeCta {
         operands_(shared_memory + DecodeShape::kControlBytes),
         warp_(uniform_warp_index()),
         rank_(cute::block_rank_in_cluster()),
-        slice_{.first_column = shape_.first_k_block(rank_) * kBoxEdge,
+        slice_{.first_column = shape_.first_k_block(rank_) * kBlockK,
                .k_blocks = shape_.first_k_block(rank_ + 1) - shape_.first_k_block(rank_),
                .warpgroup =
                    is_consumer() ? warp_ / kWarpsPerGroup : warp_ - DecodeShape::kConsumerWarps},
@@ -127,7 +127,7 @@ class DecodeCta {
       return function(TileCoord{first_column(), slice_.column_of(k_block)}, 0);
     }
 #pragma unroll
-    for (int column = 0; column < kColumns; column += kBoxEdge) {
+    for (int column = 0; column < kColumns; column += kBoxColumns) {
       function(TileCoord{slice_.column_of(k_block), first_column() + column}, column * kLineBytes);
     }
   }
@@ -248,8 +248,8 @@ __global__ __launch_bounds__(DecodeShape::kThreads,
 
 template <class Element>
 const void* kernel_for(int columns) {
-  return reinterpret_cast<const void*>(columns <= kBoxEdge
-                                           ? decode_kernel<Element, kBoxEdge>
+  return reinterpret_cast<const void*>(columns <= kBoxRows
+                                           ? decode_kernel<Element, kBoxRows>
                                            : decode_kernel<Element, DecodeShape::kMaxColumns>);
 }
 

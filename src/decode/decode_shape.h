@@ -11,7 +11,7 @@ namespace freenorm::detail {
 // and a CTA's consumer warpgroups take the slice's blocks in turn.
 struct DecodeShape {
   static constexpr int kMaxRows = kWarpGroupRows;
-  static constexpr int kMaxColumns = 2 * kBoxEdge;
+  static constexpr int kMaxColumns = 2 * kBoxRows;
   static constexpr int kColumnMultiple = 16;
   static constexpr int kWarpGroups = 3;
   static constexpr int kConsumerWarps = kWarpGroups * kWarpsPerGroup;
@@ -27,8 +27,8 @@ struct DecodeShape {
       kWarpGroupSize * 10 * int{sizeof(float)};  // See SplitSum.
 
   int rows;
-  int columns;   // A multiple of kColumnMultiple, or of kBoxEdge for a transposed weight.
-  int k_blocks;  // In the whole depth, of kBoxEdge each.
+  int columns;   // A multiple of kColumnMultiple, or of kBoxColumns for a transposed weight.
+  int k_blocks;  // In the whole depth, of kBlockK each.
   int splits;    // At most `k_blocks`.
   int stages;    // At least two. Each warpgroup has a ring of these for x, and one for the weights.
 
@@ -55,7 +55,7 @@ struct DecodeShape {
   // In the end, each warpgroup's partial products take the place of all three.
   [[nodiscard]] int shared_bytes() const {
     constexpr int kFloat = sizeof(float);
-    const int affine = 2 * round_up(slice_k_blocks(), kAffineKBlocks) * kBoxEdge * kFloat;
+    const int affine = 2 * round_up(slice_k_blocks(), kAffineKBlocks) * kBlockK * kFloat;
     const int partials = kWarpGroups * (columns / kColumnMultiple) * kPartialStripBytes;
     return kControlBytes + std::max(affine_offset() + affine, partials);
   }

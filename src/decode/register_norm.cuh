@@ -78,7 +78,7 @@ class RegisterNorm {
     int columns = 0;
     slice_.for_each_k_block([&](int k_block) {
       const int columns_left = params_.k - slice_.column_of(k_block);
-      columns += min(columns_left, kBoxEdge);
+      columns += min(columns_left, kBlockK);
       use_box([&](const std::byte* box) {
         if (has_rows_) {
           seen.add(box, columns_left, slice_.is_first(k_block), [](int) {});
@@ -132,7 +132,7 @@ class RegisterNorm {
     const Panel<Element> panel(box + row_warp_ * kPanelBytes);
     const Affine& affine = affine_[k_block / kRunKBlocks];
     const int first_group = k_block % kRunKBlocks * panel.kGroups;
-    Accumulator<kBoxEdge> values;
+    Accumulator<kBlockK> values;
     for_each_strip(values, [&](Strip& strip, int group) { strip = panel.read(group); });
     const auto scale = [&](Strip& strip, int group) {
       affine.gain.scale(strip, first_group + group);
@@ -180,8 +180,8 @@ class RegisterNorm {
   static constexpr int kRunKBlocks = DecodeShape::kAffineKBlocks;
 
   struct Affine {
-    ColumnVector<kRunKBlocks * kBoxEdge> gain;
-    ColumnVector<kRunKBlocks * kBoxEdge> bias;
+    ColumnVector<kRunKBlocks * kBlockK> gain;
+    ColumnVector<kRunKBlocks * kBlockK> bias;
   };
 
   [[nodiscard]] FREENORM_DEVICE int own_row() const {

@@ -23,7 +23,7 @@ struct Slice {
   }
 
   [[nodiscard]] FREENORM_DEVICE int column_of(int k_block) const {
-    return first_column + k_block * kBoxEdge;
+    return first_column + k_block * kBlockK;
   }
   [[nodiscard]] FREENORM_DEVICE bool is_first(int k_block) const { return k_block == warpgroup; }
 };

@@ -50,6 +50,7 @@ FREENORM_DEVICE void write_chunk(Element* aligned, const WideChunk& values) {
   if constexpr (sizeof(Element) == 2) {
     *reinterpret_cast<uint4*>(aligned) = Chunk<Element>::rounding(values).bits;
   } else {
+    static_assert(std::is_same_v<Element, float>);
     reinterpret_cast<float4*>(aligned)[0] = {values[0], values[1], values[2], values[3]};
     reinterpret_cast<float4*>(aligned)[1] = {values[4], values[5], values[6], values[7]};
   }

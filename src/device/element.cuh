@@ -16,9 +16,16 @@ namespace freenorm::detail {
 using BFloat16 = __nv_bfloat16;
 using Float16 = __half;
 
+// The types of which two fill a register. Code that chooses between the two asserts this first, so
+// that a new type fails to compile and is not taken for one of them.
+template <class Element>
+inline constexpr bool kIs16BitFloat =
+    std::is_same_v<Element, BFloat16> || std::is_same_v<Element, Float16>;
+
 // Rounds two values into one register, the first in the low half.
 template <class Element>
 FREENORM_DEVICE std::uint32_t pack(float2 pair) {
+  static_assert(kIs16BitFloat<Element>);
   if constexpr (std::is_same_v<Element, BFloat16>) {
     const __nv_bfloat162 rounded = __float22bfloat162_rn(pair);
     return reinterpret_cast<const std::uint32_t&>(rounded);
@@ -30,6 +37,7 @@ FREENORM_DEVICE std::uint32_t pack(float2 pair) {
 
 template <class Element>
 FREENORM_DEVICE float2 unpack(std::uint32_t bits) {
+  static_assert(kIs16BitFloat<Element>);
   if constexpr (std::is_same_v<Element, BFloat16>) {
     return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000U)};
   } else {
@@ -38,6 +46,7 @@ FREENORM_DEVICE float2 unpack(std::uint32_t bits) {
 }
 
 template <class Element>
+  requires kIs16BitFloat<Element>
 using PairOf = std::conditional_t<std::is_same_v<Element, BFloat16>, __nv_bfloat162, __half2>;
 
 // The sums and the products of two packed pairs, rounded.
@@ -54,6 +63,22 @@ FREENORM_DEVICE std::uint32_t multiply_packed(std::uint32_t a, std::uint32_t b) 
   const Pair product = __hmul2(reinterpret_cast<const Pair&>(a), reinterpret_cast<const Pair&>(b));
   return reinterpret_cast<const std::uint32_t&>(product);
 }
+
+// The dtypes that with_element has a branch for. Its last branch would take any other for fp32, so
+// a new member of DType must fail to compile here.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic error "-Wswitch"
+constexpr bool has_element_type(DType dtype) {
+  switch (dtype) {
+    case DType::kBFloat16:
+    case DType::kFloat16:
+    case DType::kFloat32:
+      return true;
+  }
+  return false;
+}
+#pragma GCC diagnostic pop
+static_assert(has_element_type(DType::kFloat32));
 
 // Calls `function` with a value of the C++ type for `dtype`.
 template <class Function>

@@ -102,7 +102,7 @@ class Loader {
       load_k_blocks(kTile.stage_bytes(), [&](int k, std::byte* boxes, Barrier& full) {
 #pragma unroll
         for (int box = 0; box < kTile.weight_boxes(); ++box) {
-          weights_.load(weights[box / kBoxes], {k, tile.column + box % kBoxes * kBoxEdge},
+          weights_.load(weights[box / kBoxes], {k, tile.column + box % kBoxes * kBoxColumns},
                         boxes + box * kBoxBytes, full);
         }
       });

@@ -7,9 +7,6 @@
 
 namespace freenorm::detail {
 
-// The mainloop advances through K by one box at a time.
-inline constexpr int kBlockK = kBoxEdge;
-
 // Shared memory for the barriers and the epilogue, besides a panel for each warp. The ring has the
 // rest.
 inline constexpr int kEpilogueBytes = 8 * 1024;
@@ -18,9 +15,9 @@ struct TileShape {
   int rows;
   int columns;
 
-  [[nodiscard]] constexpr int x_boxes() const { return rows / kBoxEdge; }
-  [[nodiscard]] constexpr int weight_boxes() const { return columns / kBoxEdge; }
-  [[nodiscard]] constexpr int panels() const { return columns / kBoxEdge; }  // Of each warp.
+  [[nodiscard]] constexpr int x_boxes() const { return rows / kBoxRows; }
+  [[nodiscard]] constexpr int weight_boxes() const { return columns / kBoxRows; }
+  [[nodiscard]] constexpr int panels() const { return columns / kPanelColumns; }  // Of each warp.
   [[nodiscard]] constexpr int stage_bytes() const {
     return (x_boxes() + weight_boxes()) * kBoxBytes;
   }
@@ -56,6 +53,6 @@ inline constexpr std::array<TileShape, 7> kTileShapes{{
 inline constexpr std::array<TileShape, 4> kGateTileShapes{
     {{128, 256}, {128, 128}, {64, 256}, {64, 128}}};
 
-constexpr bool can_gate(TileShape tile) { return tile.columns % (2 * kBoxEdge) == 0; }
+constexpr bool can_gate(TileShape tile) { return tile.columns % (2 * kPanelColumns) == 0; }
 
 }  // namespace freenorm::detail

@@ -107,7 +107,7 @@ template <int kColumns>
 using PackedFragment = Fragment<std::uint32_t, kColumns>;
 
 using PackedStrip = PackedFragment<2 * kGroupColumns>;
-using PackedPanel = PackedFragment<kBoxEdge>;
+using PackedPanel = PackedFragment<kPanelColumns>;
 
 // The same group of columns in two matrices, packed.
 struct GroupOfTwo {

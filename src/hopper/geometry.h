@@ -17,11 +17,22 @@ inline constexpr int kLineBytes = 128;
 inline constexpr int kSwizzleLines = 8;
 inline constexpr int kSwizzleBytes = kSwizzleLines * kLineBytes;
 
-// An operand travels in square boxes: 64 lines of 64 16-bit elements.
-inline constexpr int kBoxEdge = 64;
-inline constexpr int kBoxBytes = kBoxEdge * kLineBytes;
+// The size of one element of a wgmma operand: bf16 or fp16.
+inline constexpr int kOperandBytes = 2;
 
-// An accumulator travels in panels: one line for each of a warp's rows.
+// TMA moves an operand in boxes. Each row of a box is one line.
+inline constexpr int kBoxRows = 64;
+inline constexpr int kBoxColumns = kLineBytes / kOperandBytes;
+inline constexpr int kBoxBytes = kBoxRows * kLineBytes;
+
+// A K-block is the part of K that one K-major box holds, and one batch of wgmma multiplies.
+inline constexpr int kBlockK = kBoxColumns;
+static_assert(kBlockK == kBoxRows, "An MN-major box must hold one K-block too.");
+static_assert(kBoxRows == kWarpGroupRows, "A warpgroup multiplies one box of the first operand.");
+
+// An accumulator travels in panels: one line for each of a warp's rows. A panel of 16-bit results
+// has kPanelColumns, and a panel of fp32 results half as many.
+inline constexpr int kPanelColumns = kLineBytes / 2;
 inline constexpr int kPanelBytes = kWarpRows * kLineBytes;
 
 // See Panel::write_interleaved.

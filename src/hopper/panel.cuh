@@ -24,6 +24,8 @@ FREENORM_DEVICE PackedFragment<kColumns> read_strips(const Source& source) {
 // write, so it may update them in place.
 template <class Element>
 class Panel {
+  static_assert(kIs16BitFloat<Element> || std::is_same_v<Element, float>);
+
  public:
   static constexpr int kColumns = kLineBytes / sizeof(Element);
   static constexpr int kGroups = kColumns / kGroupColumns;
@@ -173,8 +175,8 @@ class PanelRow {
   template <int kColumns>
   FREENORM_DEVICE void write_all(const PackedFragment<kColumns>& values) const {
 #pragma unroll
-    for (int box = 0; box < kColumns / kBoxEdge; ++box) {
-      Panel<Element>(first_ + box * kBoxBytes).write_all(values.template part<kBoxEdge>(box));
+    for (int box = 0; box < kColumns / kPanelColumns; ++box) {
+      Panel<Element>(first_ + box * kBoxBytes).write_all(values.template part<kPanelColumns>(box));
     }
   }
 

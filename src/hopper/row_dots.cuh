@@ -13,6 +13,8 @@ namespace freenorm::detail {
 // 16 x 8 sums of products, in fp32.
 template <class Element>
 struct WarpProduct {
+  static_assert(kIs16BitFloat<Element>);
+
   float2 pairs[kHalves] = {};
 
   // Adds `a @ b.T`, where b has eight rows, and the lane has the pairs `low` and `high` of one.

@@ -32,7 +32,7 @@ class BoxDescriptor {
   // The bits for depths from `kWgmmaK * mma` on.
   template <Major kMajor>
   [[nodiscard]] FREENORM_DEVICE std::uint64_t at_mma(int mma) const {
-    constexpr int kMmaBytes = kWgmmaK * (kMajor == Major::K ? 2 : kLineBytes);
+    constexpr int kMmaBytes = kWgmmaK * (kMajor == Major::K ? kOperandBytes : kLineBytes);
     return kSwizzle128 | kPeriodPitch | (*this + mma * kMmaBytes).low_;
   }
 
@@ -48,6 +48,10 @@ class BoxDescriptor {
 
 template <class Element, int kColumns, Major kMajorB, Major kMajorA = Major::K>
 class WgmmaInstruction {
+  static_assert(kIs16BitFloat<Element> && sizeof(Element) == kOperandBytes);
+  static_assert(kColumns == 64 || kColumns == 128 || kColumns == 192 || kColumns == 256,
+                "No instruction is listed for this width.");
+
  public:
   // `a` is a box in shared memory, or a warp's rows of one in registers.
   template <class A>
@@ -58,6 +62,8 @@ class WgmmaInstruction {
       call<FromShared>(tile, accumulate, kRegisters, a.template at_mma<kMajorA>(mma),
                        b.at_mma<kMajorB>(mma));
     } else {
+      static_assert(kColumns == 64 || kColumns == 128,
+                    "No instruction that reads registers is listed for this width.");
       const auto* strip = &a.pairs[mma * Strip::kGroups];
       call<FromRegisters>(tile, accumulate, kRegisters, strip[0][0], strip[0][1], strip[1][0],
                           strip[1][1], b.at_mma<kMajorB>(mma));
@@ -75,7 +81,7 @@ class WgmmaInstruction {
                                 cute::SM90::GMMA::MMA_64x128x16_F32F16F16_SS<kMajorA, kMajorB>,
                                 cute::SM90::GMMA::MMA_64x192x16_F32F16F16_SS<kMajorA, kMajorB>,
                                 cute::SM90::GMMA::MMA_64x256x16_F32F16F16_SS<kMajorA, kMajorB>>;
-  using FromShared = std::tuple_element_t<kColumns / kBoxEdge - 1,
+  using FromShared = std::tuple_element_t<kColumns / kBoxRows - 1,
                                           std::conditional_t<kIsBFloat16, ForBFloat16, ForFloat16>>;
   using FromRegisters = std::conditional_t<
       kColumns == 64,
@@ -95,7 +101,7 @@ class WgmmaInstruction {
   }
 };
 
-inline constexpr int kMmasPerKBlock = kBoxEdge / kWgmmaK;
+inline constexpr int kMmasPerKBlock = kBlockK / kWgmmaK;
 
 struct BackToBack {
   template <class Issue>
@@ -108,7 +114,7 @@ struct BackToBack {
 };
 
 // For a whole warpgroup: starts `tile (+)= a @ b.T` as one batch, for one K-major box of a and
-// `kColumns / kBoxEdge` boxes of b, which are K-major unless `b_transposed`.
+// `kColumns / kBoxRows` boxes of b, which are K-major unless `b_transposed`.
 //
 // `run_mmas(issue)` calls `issue(mma)` for each of kMmasPerKBlock. A warp stalls in each until the
 // tensor cores have room, so work between the steps costs less than work after the last.

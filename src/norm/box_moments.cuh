@@ -35,7 +35,7 @@ class BoxMoments {
     }
     Sums batch = sum_over(box, meanwhile, [](Sums& sums, float value, int) { sums.add(value); });
     if (is_first) {
-      pivot_ = pivot_for(in_row(batch), static_cast<float>(min(columns_left, kBoxEdge)));
+      pivot_ = pivot_for(in_row(batch), static_cast<float>(min(columns_left, kBoxColumns)));
       any_pivot_ = __any_sync(kWholeWarp, pivot_ != 0);
     }
     // A row with no pivot gets the same bits again, and so does not depend on its neighbours.

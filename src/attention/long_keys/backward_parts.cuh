@@ -98,7 +98,7 @@ class GradientParts {
   FREENORM_DEVICE void pass_on(Square& part) {
     if (last_.first_row < 0) {  // Those rows are another sequence's, and a key may be NaN.
       LaneMask([&](int row) {
-        return Range{0, last_.first_row + first_row() + row < 0 ? 0 : kBoxEdge};
+        return Range{0, last_.first_row + first_row() + row < 0 ? 0 : kBoxColumns};
       }).hide(part, 0);
     }
     constexpr int kGroups = Panel<float>::kGroups;

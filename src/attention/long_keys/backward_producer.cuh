@@ -183,7 +183,7 @@ class LongBackwardProducer {
   }
 
   FREENORM_DEVICE void add_box_of(int warpgroup, const Span& queries, const QueryTileRef& q_tile) {
-    const int column = GradientBoxes<kSize>::of(warpgroup) * kBoxEdge;
+    const int column = GradientBoxes<kSize>::of(warpgroup) * kBoxColumns;
     buffers_.sum_pipelines[warpgroup].consumer_wait(count_);
     issue_tma_stores([&] {
 #pragma unroll

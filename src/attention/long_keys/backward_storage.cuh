@@ -47,6 +47,8 @@ struct alignas(16) BackwardWorkTile {
 // The boxes of the gradient of n go to the two warpgroups in turn.
 template <int kSize>
 struct GradientBoxes {
+  static_assert(HeadShape<kSize>::kBoxes <= kLongWarpGroups, "A warpgroup takes at most one box.");
+
   static constexpr bool kIsOneEach = HeadShape<kSize>::kBoxes == kLongWarpGroups;
 
   static FREENORM_DEVICE bool has_one(int warpgroup, const QueryTileRef& q_tile) {
@@ -57,7 +59,7 @@ struct GradientBoxes {
 
 // A box of fp32 sums is two of the copy engine's.
 inline constexpr int kSumColumns = kLineBytes / sizeof(float);
-inline constexpr int kSumBoxes = kBoxEdge / kSumColumns;
+inline constexpr int kSumBoxes = kBoxColumns / kSumColumns;
 
 // What softmax needs of each query of a tile, both negated.
 struct TileTerms {

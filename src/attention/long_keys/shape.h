@@ -5,8 +5,8 @@
 
 namespace freenorm::detail {
 
-inline constexpr int kSmallHead = kBoxEdge;
-inline constexpr int kLargeHead = 2 * kBoxEdge;
+inline constexpr int kSmallHead = kBoxColumns;
+inline constexpr int kLargeHead = 2 * kBoxColumns;
 
 // Two warpgroups compute. Forward, each has a tile of queries; backward, half of a block of keys.
 inline constexpr int kLongWarpGroups = 2;

@@ -83,9 +83,9 @@ class RowFinisher {
   }
 
   FREENORM_DEVICE void write_totals() const {
-    const auto write = [&](const ColumnTotals<kBoxEdge>& totals, float* parts) {
+    const auto write = [&](const ColumnTotals<kBoxColumns>& totals, float* parts) {
       if (parts != nullptr) {
-        totals.write(parameter_part(parts, warp_) + box() * kBoxEdge);
+        totals.write(parameter_part(parts, warp_) + box() * kBoxColumns);
       }
     };
     write(storage_.grad_pre_gain[warp_], grads_.pre_gain_parts);
@@ -108,7 +108,7 @@ class RowFinisher {
       scale_rows(normalized, rstd);
       storage_.grad_pre_bias[warp_].add(strip, group);
       storage_.grad_pre_gain[warp_].add(strip * normalized, group);
-      storage_.norms.pre_gain.template part<kBoxEdge>(box()).scale(strip, group);
+      storage_.norms.pre_gain.template part<kBoxColumns>(box()).scale(strip, group);
     });
   }
 

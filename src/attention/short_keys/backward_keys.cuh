@@ -21,7 +21,7 @@ namespace freenorm::detail {
 template <class Element>
 class KeyOwner {
   using Keys = KvBlock<Element, kHeadSize>;
-  static_assert(kKeyBoxes == kHeadBoxes && kTileRows == kBoxEdge);
+  static_assert(kKeyBoxes == kHeadBoxes && kTileRows == kBoxRows);
 
  public:
   FREENORM_DEVICE KeyOwner(const ShortKeysParams& params, const ShortKeysGradients& grads,
@@ -144,7 +144,7 @@ class KeyOwner {
   FREENORM_DEVICE void store_grad_q(const PackedPanel& grad_q) const {
     const int entry = params_.schedule.sequences.batch_entry(info_.sequence);
     RowWriter<Element>(grads_.grad_q,
-                       {entry, head_, info_.row + first_row(), warpgroup_ * kBoxEdge},
+                       {entry, head_, info_.row + first_row(), warpgroup_ * kBoxColumns},
                        grads_.needs_grad_q() ? info_.row + info_.rows : 0, panel_)
         .store(grad_q);
   }

@@ -57,7 +57,7 @@ class RowPreparer {
     if (grads_.post_gain_parts != nullptr) {
       float* part = parameter_part(grads_.post_gain_parts, warp_);
       for_each_box(
-          [&](int box) { storage_.grad_post_gain[warp_][box].write(part + box * kBoxEdge); });
+          [&](int box) { storage_.grad_post_gain[warp_][box].write(part + box * kBoxColumns); });
     }
   }
 
@@ -70,7 +70,7 @@ class RowPreparer {
     const int entry = params_.schedule.sequences.batch_entry(sequence);
 #pragma unroll
     for (int box = 0; box < kHeadBoxes; ++box) {
-      const HeadCoord coord{entry, head_, row, box * kBoxEdge};
+      const HeadCoord coord{entry, head_, row, box * kBoxColumns};
       function(grads_.grad_output, coord, offsetof(TileStage, grad_output) + box * kBoxBytes);
       if (params_.options.has_post_norm) {
         function(grads_.normalized, coord, offsetof(TileStage, grad_z) + box * kBoxBytes);
@@ -83,8 +83,8 @@ class RowPreparer {
   FREENORM_DEVICE void for_each_key_box(int sequence, Function function) const {
 #pragma unroll 1
     for (int box = 0; box < kHeadBoxes * kKeyBoxes; ++box) {
-      const HeadCoord coord{sequence, head_, box % kKeyBoxes * kBoxEdge,
-                            box / kKeyBoxes * kBoxEdge};
+      const HeadCoord coord{sequence, head_, box % kKeyBoxes * kBoxRows,
+                            box / kKeyBoxes * kBoxColumns};
       function(params_.k, coord, box * kBoxBytes);
       function(params_.v, coord, kKeysBytes + box * kBoxBytes);
     }
@@ -196,7 +196,7 @@ class RowPreparer {
   }
 
   [[nodiscard]] FREENORM_DEVICE Strip times_gain(Strip strip, int box, int first_group) const {
-    storage_.norms.post_gain.template part<kBoxEdge>(box).scale(strip, first_group);
+    storage_.norms.post_gain.template part<kBoxColumns>(box).scale(strip, first_group);
     return strip;
   }
 

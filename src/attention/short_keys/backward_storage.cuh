@@ -53,9 +53,9 @@ struct BackwardStorage {
   WorkRange work_range;
   BackwardExchange::Mailbox mailbox;
   HeadNormStorage<kHeadSize> norms;
-  ColumnTotals<kBoxEdge> grad_pre_gain[kKeyWarps];
-  ColumnTotals<kBoxEdge> grad_pre_bias[kKeyWarps];
-  ColumnTotals<kBoxEdge> grad_post_gain[kWarpsPerGroup][kHeadBoxes];
+  ColumnTotals<kBoxColumns> grad_pre_gain[kKeyWarps];
+  ColumnTotals<kBoxColumns> grad_pre_bias[kKeyWarps];
+  ColumnTotals<kBoxColumns> grad_post_gain[kWarpsPerGroup][kHeadBoxes];
 
   // K and V together, a turn for each piece. The key warps are the consumers.
   RoundRobinPipeline<1, 1> keys;

@@ -79,7 +79,7 @@ class ForwardConsumer {
   FREENORM_DEVICE PackedRows attend(const QueryTile<Queries>& tile) {
     const PackedRows n = norms_.pre_norm(tile);
     // There are registers for only half of q to wait in.
-    panel_.write_all(tile.q.part<kBoxEdge>(1));
+    panel_.write_all(tile.q.part<kPanelColumns>(1));
     Rows scores;
     Keys::start_scores(scores, n, keys_of(info_.kv_count));
     const PerRow<Sums> next_sums = next_.sum();

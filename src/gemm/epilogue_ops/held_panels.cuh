@@ -12,7 +12,7 @@ namespace freenorm::detail {
 template <int kColumns>
 class HeldPanels {
  public:
-  static constexpr int kPanels = kColumns / kBoxEdge;
+  static constexpr int kPanels = kColumns / kPanelColumns;
 
   // `coord` is where the warp's rows lie.
   FREENORM_DEVICE void hold(const PackedFragment<kColumns>& values, TileCoord coord) {
@@ -22,11 +22,11 @@ class HeldPanels {
 
   // The front panel, or one behind it.
   [[nodiscard]] FREENORM_DEVICE PackedPanel front(int behind = 0) const {
-    return values_.template part<kBoxEdge>(behind);
+    return values_.template part<kPanelColumns>(behind);
   }
 
   [[nodiscard]] FREENORM_DEVICE TileCoord coord(int behind = 0) const {
-    return {coord_.row, coord_.column + behind * kBoxEdge};
+    return {coord_.row, coord_.column + behind * kPanelColumns};
   }
 
   FREENORM_DEVICE void pop() {

@@ -91,7 +91,7 @@ class RowsInRegisters {
   }
 
   [[nodiscard]] FREENORM_DEVICE PackedPanel revisit(int index) const {
-    return values_.template part<kBoxEdge>(index);
+    return values_.template part<kPanelColumns>(index);
   }
 
  private:
@@ -148,7 +148,7 @@ class RowsInL2 {
   }
 
   const CUtensorMap& map_;
-  ThroughPipeline<kTile, Element, kBoxEdge> pipeline_;
+  ThroughPipeline<kTile, Element, kPanelColumns> pipeline_;
   std::byte* panel_;
   PanelLoader loader_;
 };

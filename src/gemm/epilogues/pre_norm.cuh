@@ -139,7 +139,7 @@ class PreNorm : public EpilogueDefaults {
   FREENORM_DEVICE void multiply_again(const Terms& terms, TileCoord coord, int linear,
                                       PerRow<bool> is_lost, Packed& values) const {
     constexpr int kWidth =
-        kTile.consumer_warpgroups() > 2 ? kBoxEdge / 2 : kBoxEdge;  // For registers.
+        kTile.consumer_warpgroups() > 2 ? kPanelColumns / 2 : kPanelColumns;  // For registers.
     constexpr int kParts = kTile.columns / kWidth;
     const CentredProduct<Element, kWidth> multiply(
         params_.x, {{{mean_.half[0], rstd_.half[0]}, {mean_.half[1], rstd_.half[1]}}});

@@ -46,7 +46,7 @@ NormOptions options_of(const AttentionNorms& norms) {
 }
 
 CUtensorMap head_map(const std::optional<ConstHeads>& view) {
-  return view && view->batch > 0 && view->tokens > 0 ? tensor_map(*view, kBoxEdge) : CUtensorMap{};
+  return view && view->batch > 0 && view->tokens > 0 ? tensor_map(*view, kBoxRows) : CUtensorMap{};
 }
 
 ShortKeysParams short_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,

@@ -112,7 +112,7 @@ double time(const NormLinearProblem& problem, const DecodeShape& shape, const De
       kExchange + kExchangeSplit * (shape.splits - 1) + kMeasureWide * width +
       warpgroup_k_blocks * (kMeasureKBlock + kAllRows * rows + kMeasureWideKBlock * width);
   const double multiply =
-      warpgroup_k_blocks * (kKBlock + kAllRows * rows + kBox * ceil_div(shape.columns, kBoxEdge));
+      warpgroup_k_blocks * (kKBlock + kAllRows * rows + kBox * ceil_div(shape.columns, kBoxRows));
   const double load = shape.slice_k_blocks() * shape.weight_box_bytes() *
                       kLoadStraddling.factor(problem.k) / kSmBytesPerMicrosecond;
   const double sum = kSumAllRows * rows * width + kSumSplit * (shape.splits - 1);

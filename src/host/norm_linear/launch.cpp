@@ -233,7 +233,7 @@ class NormLinearCall {
     for (std::size_t i = 0; i < linears.size(); ++i) {
       params.weights[i] =
           tensor_map(as_stored(linears[i].weight),
-                     problem_.weights_transposed ? kBoxEdge : shape.columns, Promotion::kOneLine);
+                     problem_.weights_transposed ? kBlockK : shape.columns, Promotion::kOneLine);
       params.outputs[i] = linears[i].output;
       params.preactivations[i] = linears[i].preactivation.value_or(Matrix{});
       params.terms[i] = terms_of(linears[i]);

@@ -154,11 +154,11 @@ std::vector<DecodeShape> decode_candidates(const NormLinearProblem& problem,
                                            const DeviceFacts& device) {
   std::vector<DecodeShape> candidates;
   constexpr std::int64_t kMostKBlocks = DecodeShape::kMaxSplits * kMaxSharedBytes / kSwizzleBytes;
-  const auto k_blocks = ceil_div<std::int64_t>(problem.k, kBoxEdge);
+  const auto k_blocks = ceil_div<std::int64_t>(problem.k, kBlockK);
   if (problem.m > DecodeShape::kMaxRows || k_blocks > kMostKBlocks) {
     return candidates;
   }
-  const int multiple = problem.weights_transposed ? kBoxEdge : DecodeShape::kColumnMultiple;
+  const int multiple = problem.weights_transposed ? kBoxColumns : DecodeShape::kColumnMultiple;
   for (int splits = 1; splits <= DecodeShape::kMaxSplits && splits <= k_blocks; ++splits) {
     for (int columns = multiple;
          columns <= DecodeShape::kMaxColumns && device.resident_clusters[splits] > 0;

@@ -70,7 +70,7 @@ CUtensorMap tensor_map(const ConstHeads& heads, int box_rows) {
 }
 
 CUtensorMap interleaved_map(const ConstMatrix& matrix) {
-  constexpr int kPeriods = kBoxEdge / kSwizzleLines;
+  constexpr int kPeriods = kBoxRows / kSwizzleLines;
   const std::int64_t row = pitch(matrix);
   return encode<4>(matrix.data, matrix.dtype, {matrix.columns, 2, matrix.rows, kPeriods},
                    {kInterleavedRows * row, row, kSwizzleLines * row},

@@ -19,7 +19,7 @@ TEST(TileShape, TheGateTilesAreExactlyThoseThatCanGate) {
 
 TEST(TileShape, AGateTileHasWholeBoxesInEachHalfAndRoomForTwoPanels) {
   for (const TileShape tile : kGateTileShapes) {
-    EXPECT_EQ(tile.columns / 2 % kBoxEdge, 0);
+    EXPECT_EQ(tile.columns / 2 % kPanelColumns, 0);
     EXPECT_LT(tile.stages() * tile.stage_bytes() + 2 * tile.consumer_warps() * kPanelBytes,
               kMaxSharedBytes);
   }

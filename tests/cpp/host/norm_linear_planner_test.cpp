@@ -96,7 +96,8 @@ TEST(NormLinearPlanner, EveryDecodeCandidateFitsTheKernelAndTheDevice) {
     EXPECT_LE(shape.rows, DecodeShape::kMaxRows);
     EXPECT_LE(shape.columns, DecodeShape::kMaxColumns);
     EXPECT_EQ(
-        shape.columns % (problem.weights_transposed ? kBoxEdge : DecodeShape::kColumnMultiple), 0);
+        shape.columns % (problem.weights_transposed ? kBoxColumns : DecodeShape::kColumnMultiple),
+        0);
     EXPECT_GE(shape.stages, 2);
     EXPECT_LE(shape.stages, DecodeShape::kMaxStages);
     EXPECT_LE(shape.shared_bytes(), kMaxSharedBytes);
@@ -108,7 +109,7 @@ TEST(NormLinearPlanner, DecodeSlicesCoverKAndNoneIsEmpty) {
   for_each_decode_candidate(
       [](const DecodeShape& shape, const NormLinearProblem& problem, const DeviceFacts&) {
         EXPECT_EQ(shape.first_k_block(0), 0);
-        EXPECT_EQ(shape.first_k_block(shape.splits), ceil_div<std::int64_t>(problem.k, kBoxEdge));
+        EXPECT_EQ(shape.first_k_block(shape.splits), ceil_div<std::int64_t>(problem.k, kBlockK));
         for (int rank = 0; rank < shape.splits; ++rank) {
           const int k_blocks = shape.first_k_block(rank + 1) - shape.first_k_block(rank);
           EXPECT_GT(k_blocks, 0);
@@ -124,7 +125,7 @@ TEST(NormLinearPlanner, DecodeReadsPastItsLastBoxesStayInSharedMemory) {
         const int allocated = shape.shared_bytes() - DecodeShape::kControlBytes;
         const int last_weight_box = shape.x_offset() - shape.weight_box_bytes();
         const int last_x_box = shape.affine_offset() - shape.x_box_bytes();
-        EXPECT_LE(last_weight_box + round_up(shape.columns, kBoxEdge) * kLineBytes, allocated);
+        EXPECT_LE(last_weight_box + round_up(shape.columns, kBoxRows) * kLineBytes, allocated);
         EXPECT_LE(last_x_box + round_up(shape.rows, kWarpRows) * kLineBytes, allocated);
       });
 }
