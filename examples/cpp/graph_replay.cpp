@@ -18,7 +18,7 @@ constexpr int kInputs = 256;
 constexpr int kWidth = 512;
 constexpr int kOutputs = 384;
 constexpr int kReplays = 3;
-constexpr int kCheckedRowStride = 127;  // Odd, so that it meets every row of a tile.
+constexpr int kCheckedRowStride = 127;  // Odd, so that it reaches every row of a tile.
 constexpr double kTolerance = 0.01;     // A few roundings to bf16, of up to 2^-8 each.
 constexpr int kSkipped = 77;            // The exit code that Automake and Meson take for a skip.
 
@@ -28,7 +28,7 @@ struct Tensors {
   MirroredMatrix gain{1, kWidth};
   MirroredMatrix output{kRows, kWidth};
 
-  // What the forward pass keeps for the backward pass.
+  // What the forward pass saves for the backward pass.
   MirroredMatrix normalized{kRows, kWidth};
   Owner<void> rstd = allocate(kRows * sizeof(float));
 

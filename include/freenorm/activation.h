@@ -8,9 +8,9 @@ namespace freenorm {
 enum class Activation : std::uint8_t {
   kNone,
   kRelu,
-  kRelu2,      // Squared.
-  kLeakyRelu,  // With a slope of 0.01.
-  kGelu,       // With erf.
+  kRelu2,      // The square of ReLU.
+  kLeakyRelu,  // Negative inputs have a slope of 0.01.
+  kGelu,       // The exact form, with erf.
   kGeluTanh,
   kSilu,
   kHardswish,

@@ -4,10 +4,10 @@
 // 16 bytes, and with a norm an SM for each head. Otherwise a call returns kUnsupported, and says
 // why.
 //
-// Each operation has a function that finds its plan and its workspace for the current device. That
-// reads no tensor: of each pointer, only the alignment counts, and null passes as aligned. The
-// operation itself is enqueued on `stream`. It neither allocates device memory nor waits, and can
-// be captured in a graph, which then follows new offsets. Outputs overlap nothing.
+// Each operation has a function that finds its plan and its workspace for the current device.
+// Planning reads no tensor: of each pointer, only the alignment counts, and null passes as aligned.
+// The operation itself is enqueued on `stream`. It neither allocates device memory nor waits, and
+// can be captured in a graph, and a replay reads the offsets afresh. Outputs overlap nothing.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,8 @@
 
 namespace freenorm {
 
-// [batch, tokens, heads, head_size]. A head's elements are adjacent. Strides count elements.
+// A view of [batch, tokens, heads, head_size]. A head's elements are adjacent. Strides count
+// elements.
 template <class Void>
 struct BasicHeads {
   Void* data = nullptr;
@@ -47,16 +48,17 @@ using ConstHeads = BasicHeads<const void>;
 
 enum class IndexType : std::uint8_t { kInt32, kInt64 };
 
-// In device memory: the token at which each sequence starts, and then the end of the last. If they
-// decrease or leave their tensor, the results are unspecified, but no access leaves a tensor.
+// The boundaries of varlen sequences, in device memory: the token at which each sequence starts,
+// and then the end of the last sequence. If the offsets decrease or leave their tensor, the results
+// are unspecified, but no access leaves a tensor.
 struct Offsets {
   const void* data = nullptr;
   IndexType type = IndexType::kInt32;
   std::int64_t size = 0;
 };
 
-// How many keys a query sees on each side of its own. A sequence's last query stands at its last
-// key. Any other pair has weight zero.
+// A sliding window: how many keys a query sees on each side of its own position. A sequence's last
+// query stands at its last key. A key outside the window contributes nothing.
 struct Window {
   static constexpr std::int64_t kUnbounded = -1;
 
@@ -68,37 +70,42 @@ inline constexpr Window kCausal{.right = 0};
 
 // For each sequence and head, the attention is  activation(scale * q @ k.T) @ v.
 //
-// All tensors have one dtype, bf16 or fp16. With offsets, a tensor is packed into a batch of 1. The
-// output is zero in the tokens that belong to no sequence. H_k divides H, and consecutive heads of
-// q share one of k. Queries that all sequences share have a batch stride of zero.
+// All tensors have one dtype, bf16 or fp16. With offsets (varlen), a tensor is packed into a batch
+// of 1. The output is zero in the tokens that belong to no sequence. H_k divides H, and consecutive
+// heads of q share one head of k (GQA). Queries that all sequences share have a batch stride of
+// zero.
 struct AttentionInputs {
   ConstHeads q = {};                      // [B, L, H, D], or [1, tokens, H, D]
   ConstHeads k = {};                      // [B, keys, H_k, D], or [1, all keys, H_k, D]
-  ConstHeads v = {};                      // Like k.
+  ConstHeads v = {};                      // Has the shape of k.
   std::optional<Offsets> q_offsets = {};  // [B + 1]
   Activation activation = Activation::kGeluTanh;
-  std::optional<float> scale = {};        // By default, D^-0.5.
+  std::optional<float> scale = {};        // The default is D^-0.5.
   std::optional<Offsets> k_offsets = {};  // [B + 1]
   Window window = {};
-  bool softmax = false;  // The activation must then be kNone. With no key, the attention is zero.
+  // Applies softmax to the scaled scores. `activation` must then be kNone. The attention of a query
+  // that sees no key is zero.
+  bool softmax = false;
 };
 
 struct GdpaArguments {
   AttentionInputs inputs = {};
-  Heads output = {};  // Like q.
+  Heads output = {};  // Has the shape of q.
   PlanRequest request = {};
-  // For softmax's backward pass: log2 of the sum of each query's exponentials, in fp32. It has all
-  // tokens of q for the first head, then for the next. With no key to see, it is -infinity.
+  // The LSE, which softmax's backward pass needs: log2 of the sum of each query's exponentials, in
+  // fp32, laid out as [H, all tokens of q]. It is -infinity for a query that sees no key.
   std::optional<Vector> log_sums = {};
 };
 
 Status plan_gdpa(const GdpaArguments& arguments, Plan& plan);
 Status gdpa(const GdpaArguments& arguments, Workspace workspace, Stream stream);
 
-// What surrounds the attention. A norm spans all heads of a token, so its parameters are [H * D].
+// The norms and the residuals around the attention. A norm spans all heads of a token, so its
+// parameters are [H * D].
 struct AttentionNorms {
   std::optional<Norm> pre_norm = Norm{.kind = NormKind::kLayer};
-  std::optional<Norm> post_norm = Norm{.kind = NormKind::kRms};  // RMSNorm, with no bias.
+  // `post_norm` must be an RMSNorm with no bias.
+  std::optional<Norm> post_norm = Norm{.kind = NormKind::kRms};
   bool inner_residual = true;
   bool outer_residual = true;
 };
@@ -107,17 +114,19 @@ struct AttentionNorms {
 struct FlashNormAttentionArguments {
   AttentionInputs inputs = {};
   AttentionNorms norms = {};
-  Heads output = {};  // Like q.
-  // These are for a backward pass, and each needs its norm. The vectors have an fp32 value for each
-  // token of q. Tokens that belong to no sequence are not written.
+  Heads output = {};  // Has the shape of q.
+  // The backward pass needs `normalized`, `pre_mean`, `pre_rstd` and `post_rstd`. Each may be
+  // present only with the norm that it comes from. The vectors have an fp32 value for each token of
+  // q. Tokens that belong to no sequence are not written.
   std::optional<Heads> normalized = {};  // The post-norm's output, before its gain.
-  std::optional<Vector> pre_mean = {};   // RMSNorm's is zero.
+  std::optional<Vector> pre_mean = {};   // Zero for an RMSNorm.
   std::optional<Vector> pre_rstd = {};
   std::optional<Vector> post_rstd = {};
   PlanRequest request = {};
-  // These are like those above, and need softmax.
+  // The backward pass of softmax also needs `attended` and `log_sums`. They may be present only
+  // with softmax.
   std::optional<Heads> attended = {};   // gdpa(n, k, v)
-  std::optional<Vector> log_sums = {};  // As in GdpaArguments.
+  std::optional<Vector> log_sums = {};  // The LSE, as in GdpaArguments.
 };
 
 Status plan_flash_norm_attention(const FlashNormAttentionArguments& arguments, Plan& plan);

@@ -1,4 +1,5 @@
-// The backward passes of the operations in attention.h, which has their limits and conventions.
+// The backward passes of the operations in attention.h, whose limits and conventions apply here
+// too.
 //
 // Only the gradients that are present are computed. Each is summed in fp32, and rounded once. It is
 // zero in the tokens that belong to no sequence, and in the keys of a sequence with no query.
@@ -13,7 +14,7 @@
 
 namespace freenorm {
 
-// Each has the shape and the dtype of its input.
+// Each gradient has the shape and the dtype of its input.
 struct AttentionGradients {
   std::optional<Heads> q = {};
   std::optional<Heads> k = {};
@@ -25,8 +26,9 @@ struct GdpaBackwardArguments {
   ConstHeads grad_output = {};
   AttentionGradients gradients = {};
   PlanRequest request = {};
-  std::optional<ConstHeads> attended =
-      {};  // Softmax needs the forward pass's output, and the next.
+  // Softmax needs `attended`, which is the forward pass's output, and the forward pass's
+  // `log_sums`.
+  std::optional<ConstHeads> attended = {};
   std::optional<ConstVector> log_sums = {};
   bool deterministic = true;
 };
@@ -38,17 +40,20 @@ struct FlashNormAttentionBackwardArguments {
   AttentionInputs inputs = {};
   AttentionNorms norms = {};
   ConstHeads grad_output = {};
-  // What the forward pass wrote. Each norm needs its own, and only LayerNorm needs the mean.
+  // What the forward pass saved. The post-norm needs `normalized` and `post_rstd`. The pre-norm
+  // needs `pre_rstd` and, if it is a LayerNorm, `pre_mean`.
   std::optional<ConstHeads> normalized = {};
   std::optional<ConstVector> pre_mean = {};
   std::optional<ConstVector> pre_rstd = {};
   std::optional<ConstVector> post_rstd = {};
   AttentionGradients gradients = {};
-  std::optional<Vector> grad_pre_norm_weight = {};  // These are [H * D], in any dtype.
+  // The gradients of the norms' parameters are [H * D], in any dtype.
+  std::optional<Vector> grad_pre_norm_weight = {};
   std::optional<Vector> grad_pre_norm_bias = {};
   std::optional<Vector> grad_post_norm_weight = {};
   PlanRequest request = {};
-  std::optional<ConstHeads> attended = {};  // Softmax needs this and the next.
+  // Softmax needs the forward pass's `attended` and `log_sums`.
+  std::optional<ConstHeads> attended = {};
   std::optional<ConstVector> log_sums = {};
   bool deterministic = true;
 };

@@ -1,13 +1,13 @@
-// The backward pass of a norm, on its own and inside the GEMM beside it, and that of an activation.
+// The backward passes of a norm, alone or fused into the GEMM beside it, and of an activation.
 //
 // `normalized` is a norm's output before its gain and its bias, and `rstd` the factor that each row
-// was scaled by. The forward calls can write both. Pass the same `norm` as they had. Every sum is
-// taken in fp32 and in a fixed order.
+// was scaled by. The forward calls can write both. Pass the `norm` that the forward call had. Every
+// sum is taken in fp32 and in a fixed order.
 //
-// Each operation has a function that finds its plan and its workspace for the current device. That
-// reads no tensor: of each pointer, only the alignment counts, and null passes as aligned. The
-// operation itself is enqueued on `stream`. It neither allocates device memory nor waits, and can
-// be captured in a graph. Outputs overlap nothing.
+// Each operation has a function that finds its plan and its workspace for the current device.
+// Planning reads no tensor: of each pointer, only the alignment counts, and null passes as aligned.
+// The operation itself is enqueued on `stream`. It neither allocates device memory nor waits, and
+// can be captured in a graph. Outputs overlap nothing.
 #pragma once
 
 #include <optional>
@@ -40,7 +40,7 @@ struct LinearNormBackwardArguments {
   Matrix grad_input = {};                    // [M, N]
   PlanRequest request = {};
   // Measures the normalized rows again, to make up for their rounding. That matters where one value
-  // dominates a row. They and `rstd` must then be those of a norm with `norm.eps`.
+  // dominates a row. `normalized` and `rstd` must then come from a norm with `norm.eps`.
   bool corrects_rounding = false;
 };
 
@@ -50,36 +50,38 @@ Status linear_norm_backward(const LinearNormBackwardArguments& arguments, Worksp
 
 // grad_input = norm_backward(grad_output) + grad_sum, and the gradients of the parameters.
 //
-// All matrices have one shape, and any dtype. So may the vectors of N. Only the outputs that are
-// present are computed. Normalized rows are measured again, to make up for their rounding.
+// All matrices are [M, N]. They and the vectors of size N may have any dtype. Only the outputs that
+// are present are computed. Normalized rows are measured again, to make up for their rounding.
 struct NormalizeBackwardArguments {
   ConstMatrix grad_output = {};
   ConstMatrix x = {};  // The norm's input or, if `is_normalized`, the normalized rows.
   bool is_normalized = false;
-  std::optional<ConstVector> mean =
-      {};                 // [M], in fp32. For the input of a LayerNorm, and no other.
+  // [M], in fp32. `mean` is present exactly when x is the input of a LayerNorm.
+  std::optional<ConstVector> mean = {};
   ConstVector rstd = {};  // [M], in fp32.
   Norm norm = {};
   std::optional<ConstMatrix> grad_sum = {};
   std::optional<Matrix> grad_input = {};
-  std::optional<Matrix> grad_input_copy = {};  // The same values, in another dtype.
+  std::optional<Matrix> grad_input_copy = {};  // grad_input again, in another dtype.
   std::optional<Vector> grad_norm_weight = {};
   std::optional<Vector> grad_norm_bias = {};
-  std::optional<Vector> grad_bias = {};  // Of a bias before the norm: grad_input's column sums.
+  // The gradient of a bias before the norm: the column sums of grad_input.
+  std::optional<Vector> grad_bias = {};
 };
 
 Status plan_normalize_backward(const NormalizeBackwardArguments& arguments, Plan& plan);
 Status normalize_backward(const NormalizeBackwardArguments& arguments, Workspace workspace,
                           Stream stream);
 
-// The gradients of a linear's weight and of the affine of the norm before it, from those that the
-// linear would have with that affine folded in:
+// Finds the gradients of a linear's weight and of the affine of the norm before it. It starts from
+// the gradients that the linear would have with that affine folded in:
 //
 //   grad_weight      = grad_folded * gain + outer(grad_bias, norm.bias)
 //   grad_norm_weight = column sums of weight * grad_folded
 //   grad_norm_bias   = grad_bias @ weight
 //
-// So linear_norm_backward need not find them. The matrices have contiguous rows and any dtype.
+// linear_norm_backward therefore need not find the affine's gradients. The matrices have contiguous
+// rows and any dtype.
 struct FoldBackwardArguments {
   Norm norm = {};
   ConstMatrix weight = {};                      // [K, N]
@@ -101,7 +103,8 @@ struct Projection {
       {};  // [N], in any dtype: the column sums of `grad`, or of its unrounded values.
 };
 
-// For `down(activation(up))` or `down(activation(gate) * up)`: the gradients of `up` and `gate`.
+// Finds the gradients of `up` and `gate` in `down(activation(up))` or
+// `down(activation(gate) * up)`.
 //
 // All matrices share a dtype, bf16 or fp16. With no gate, the output of kRelu or kLeakyRelu can
 // stand for its preactivation.

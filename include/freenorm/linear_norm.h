@@ -13,8 +13,8 @@ namespace freenorm {
 // sum = x @ weight.T + bias + residual;  output = norm(sum) + post_residual
 //
 // x, weight and output share a dtype, bf16 or fp16, but with a post_residual the output may be
-// fp32. The others may have any dtype. The weight has a stride of 1 in either dimension, and every
-// other matrix a column stride of 1. Outputs overlap nothing.
+// fp32. The other tensors may have any dtype. The weight has a stride of 1 in either dimension, and
+// every other matrix a column stride of 1. Outputs overlap nothing.
 struct LinearNormArguments {
   ConstMatrix x = {};                    // [M, K]
   ConstMatrix weight = {};               // [N, K]
@@ -25,12 +25,12 @@ struct LinearNormArguments {
   Matrix output = {};                             // [M, N]
   std::optional<Matrix> sum = {};                 // [M, N]
   PlanRequest request = {};
-  // The rest are for backward.h. In 16 bits, keep the normalized rows, which neither a large mean
-  // nor fp16's range can spoil. In fp32, keep the sum and its mean: no fused kernel has the
-  // normalized rows to that precision.
+  // `normalized`, `sum_copy`, `mean` and `rstd` save what the calls in backward.h need. In 16 bits,
+  // save the normalized rows, which neither a large mean nor fp16's range can spoil. In fp32, save
+  // the sum and its mean, because no fused kernel has the normalized rows to that precision.
   std::optional<Matrix> normalized = {};  // [M, N]
   std::optional<Matrix> sum_copy = {};    // [M, N]
-  std::optional<Vector> mean = {};        // [M], in fp32. RMSNorm's is zero.
+  std::optional<Vector> mean = {};        // [M], in fp32. Zero for an RMSNorm.
   std::optional<Vector> rstd = {};        // [M], in fp32.
 };
 

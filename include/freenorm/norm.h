@@ -29,9 +29,10 @@ struct NormalizeArguments {
   std::optional<ConstMatrix> residual = {};
   Matrix output = {};
   std::optional<Matrix> sum = {};
-  std::optional<Matrix> normalized = {};  // This and the next two are for backward.h.
-  std::optional<Vector> mean = {};        // [M], in fp32. RMSNorm's is zero.
-  std::optional<Vector> rstd = {};        // [M], in fp32.
+  // `normalized`, `mean` and `rstd` save what the calls in backward.h need.
+  std::optional<Matrix> normalized = {};
+  std::optional<Vector> mean = {};  // [M], in fp32. Zero for an RMSNorm.
+  std::optional<Vector> rstd = {};  // [M], in fp32.
 };
 
 // Enqueues one kernel on `stream`, which belongs to the current device.

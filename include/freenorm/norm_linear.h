@@ -12,41 +12,43 @@
 
 namespace freenorm {
 
-// The rows of the fp32 matrix that goes with a folded weight.
+// The number of rows in the fp32 matrix of terms that goes with a folded weight.
 inline constexpr int kFoldedTerms = 3;
 
-// The weight has a stride of 1 in either dimension, and the output a column stride of 1. The two
-// share a dtype, bf16 or fp16, but with a residual the output may be fp32.
+// One linear layer. The weight has a stride of 1 in either dimension, and the output a column
+// stride of 1. Weight and output share a dtype, bf16 or fp16, but with a residual the output may be
+// fp32.
 struct Linear {
   ConstMatrix weight = {};               // [N, K]
   std::optional<ConstVector> bias = {};  // [N]
   Matrix output = {};                    // [M, N]
-  // [kFoldedTerms, N], if both they and the weight are from `fold`.
+  // [kFoldedTerms, N]. Present if the linear is folded: `terms` and `weight` then both come from
+  // `fold`.
   std::optional<ConstMatrix> terms = {};
-  // [M, N], like the output: the activation's input. For every linear or none, and only with an
-  // activation or a gate.
+  // [M, N], in the weight's dtype: receives the activation's input. It is present in every linear
+  // or in none, and only with an activation or a gate.
   std::optional<Matrix> preactivation = {};
 };
 
 // For each linear: output = activation(norm(x) @ weight.T + bias)
 //
 // The linears share a dtype. x may have another, and is then normalized before it is rounded. If
-// one linear is folded, all are, for a norm of this kind; then neither they nor the norm have a
-// bias, and the norm has no weight. Outputs overlap nothing.
+// one linear is folded, all must be, for a norm of kind `norm.kind`. Then neither the linears nor
+// the norm have a bias, and the norm has no weight. Outputs overlap nothing.
 struct NormLinearArguments {
   ConstMatrix x = {};  // [M, K]
   Norm norm = {};
   std::span<const Linear> linears = {};  // At least one.
   Activation activation = Activation::kNone;
   PlanRequest request = {};
-  // x is the norm's output already, so only the linears remain. It then has their dtype, they are
-  // not folded, and the norm has no weight or bias.
+  // x is the norm's output already, so only the linears remain. x must then have their dtype, the
+  // linears are not folded, and the norm has no weight or bias.
   bool skips_norm = false;
-  // There are two linears of one shape, and the first has the only output: its activation times
-  // the second. The second's `output` stays empty.
+  // There are two linears of one shape. The first linear's `output` receives
+  // `activation(first) * second`, and the second linear's `output` stays empty.
   bool is_gated = false;
-  // [M, N], in any dtype: added to the output before that is rounded. Only with `skips_norm`, one
-  // linear and no activation, as in an MLP's down projection.
+  // [M, N], in any dtype. The residual is added before the output is rounded. It is allowed only
+  // with `skips_norm`, one linear and no activation, as in an MLP's down projection.
   std::optional<ConstMatrix> residual = {};
 };
 
@@ -65,7 +67,7 @@ struct FoldArguments {
   Norm norm = {};
   ConstMatrix weight = {};               // [N, K]
   std::optional<ConstVector> bias = {};  // [N]
-  Matrix folded_weight = {};             // With the shape, the dtype and the layout of `weight`.
+  Matrix folded_weight = {};             // Has the shape, dtype and layout of `weight`.
   Matrix terms = {};                     // [kFoldedTerms, N], in fp32.
 };
 

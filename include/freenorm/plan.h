@@ -8,14 +8,14 @@
 namespace freenorm {
 
 enum class Path : std::uint8_t {
-  kFastest,  // As a request only: any path below.
-  kFused,    // As a request only: any path below but kUnfused.
-  kOneTile,  // linear_norm, a backward GEMM or attention, fused; no statistics are exchanged.
-  kCluster,  // The same; a row's tiles exchange statistics through distributed shared memory.
-  kGlobal,   // The same; a row's tiles exchange statistics through global memory.
-  kUnfused,  // A GEMM and the streaming norm.
-  kLazy,     // norm_linear, fused; the GEMM measures x as it passes.
-  kDecode,   // norm_linear, fused, for up to 64 rows.
+  kFastest,  // Only in a request: lets the planner take any path.
+  kFused,    // Only in a request: lets the planner take any path but kUnfused.
+  kOneTile,  // Fused linear_norm, backward GEMM or attention that exchanges no statistics.
+  kCluster,  // Fused; a row's tiles exchange statistics through distributed shared memory.
+  kGlobal,   // Fused; a row's tiles exchange statistics through global memory.
+  kUnfused,  // A GEMM and the streaming norm, as separate kernels.
+  kLazy,     // Fused norm_linear, in which the GEMM measures x as it passes.
+  kDecode,   // Fused norm_linear for up to 64 rows.
 };
 
 // What a plan is for.
@@ -30,7 +30,7 @@ enum class Operation : std::uint8_t {
   kLinearActivationBackward,
 };
 
-// Limits on the planner. Zero leaves a number free.
+// Limits on the planner. A number that is zero is left to the planner.
 //
 // With kUnfused, `tile_rows` asks norm_linear for our GEMM in place of cuBLASLt's. That is only a
 // preference: a GPU or a layout that our GEMM cannot take gets cuBLASLt's.
@@ -47,16 +47,18 @@ struct PlanRequest {
 
 struct Plan {
   Path path = Path::kUnfused;
-  int tile_rows = 0;  // This and the next three are zero where the GEMM is cuBLASLt's.
+  // `tile_rows`, `tile_columns`, `cluster_size` and `ctas` are zero if cuBLASLt runs the GEMM.
+  int tile_rows = 0;
   int tile_columns = 0;
   int cluster_size = 0;
   int ctas = 0;
   std::size_t workspace_bytes = 0;
   const char* reason = "";        // Why this path was chosen. A string literal.
   int band_width = 0;             // How many CTAs of a GEMM work side by side on the same rows.
-  bool norm_comes_first = false;  // On the unfused path.
+  bool norm_comes_first = false;  // On the unfused path, the norm runs before the GEMM.
   Operation operation = Operation::kForward;
-  bool has_long_keys = false;  // Attention's kernel loops over blocks of keys.
+  // Attention uses the long-KV kernel, which loops over blocks of keys.
+  bool has_long_keys = false;
 
   [[nodiscard]] bool fused() const { return path != Path::kUnfused; }
 

@@ -20,7 +20,9 @@ struct ProductArguments {
   Matrix output = {};      // [M, N]
 };
 
-// These two are like those of linear_norm.h.
+// plan_product finds the workspace for the current device, and reads no tensor. product enqueues
+// the operation on `stream`. It neither allocates device memory nor waits, and can be captured in a
+// graph.
 Status plan_product(const ProductArguments& arguments, Plan& plan);
 Status product(const ProductArguments& arguments, Workspace workspace, Stream stream);
 

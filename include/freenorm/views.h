@@ -39,7 +39,7 @@ struct BasicMatrix {
 using Matrix = BasicMatrix<void>;
 using ConstMatrix = BasicMatrix<const void>;
 
-// `size` adjacent elements.
+// A view of `size` adjacent elements.
 struct ConstVector {
   const void* data = nullptr;
   DType dtype = DType::kBFloat16;
@@ -63,8 +63,8 @@ struct Workspace {
   std::size_t bytes = 0;
 };
 
-// No matrix may have more rows or columns: tile coordinates are signed 32-bit numbers, and may
-// overshoot the edge by a wave of tiles.
+// No matrix may have more rows or columns than kMaxExtent, because tile coordinates are signed
+// 32-bit numbers, and may overshoot the edge by a wave of tiles.
 inline constexpr std::int64_t kMaxExtent = (std::int64_t{1} << 31) - (1 << 20);
 
 }  // namespace freenorm

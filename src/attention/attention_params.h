@@ -9,7 +9,7 @@
 
 namespace freenorm::detail {
 
-// One value for each token. Null where there is none.
+// Each statistic has one value for each token, or is null if it is absent.
 template <class Float>
 struct TokenStatistics {
   Float* pre_mean;
@@ -17,7 +17,8 @@ struct TokenStatistics {
   Float* post_rstd;
 };
 
-// Each tile tests them, and one word stays in a register.
+// The norms and residuals around the attention. Each tile tests these flags, so they share one
+// word, which stays in a register.
 struct NormOptions {
   std::uint32_t has_pre_norm : 1;
   std::uint32_t subtracts_mean : 1;
@@ -28,16 +29,16 @@ struct NormOptions {
   std::uint32_t outer_residual : 1;
 };
 
-// The block, as every kernel sees it.
+// The parameters that every attention kernel takes.
 struct AttentionParams {
-  CUtensorMap q;  // In boxes, like the next two.
+  CUtensorMap q;  // The maps of q, k and v move one box at a time.
   CUtensorMap k;
   CUtensorMap v;
   ExchangeParams exchange;
   NormParams pre_norm;
   NormParams post_norm;
   int heads;
-  float columns;  // Of all heads.
+  float columns;  // The columns of all heads together.
   float scale;
   Activation activation;
   NormOptions options;
@@ -45,12 +46,13 @@ struct AttentionParams {
 
 struct AttentionForwardParams {
   Heads output;
-  Heads normalized;  // With null data if it is not wanted.
+  Heads normalized;  // Has null data if it is not wanted.
   TokenStatistics<float> statistics;
-  bool saves_statistics;  // Any of them.
+  bool saves_statistics;  // At least one of `statistics` is wanted.
 };
 
-// What the host needs to launch one. Its arguments are the block's parameters, and then its pass's.
+// What the host needs to launch an attention kernel. The kernel takes two arguments: parameters
+// that derive from AttentionParams, and those of its forward or backward pass.
 struct AttentionKernel {
   const void* function;
   int threads;

@@ -1,4 +1,5 @@
-// One head's share of the parameters of the block's two norms, which span all the heads of a token.
+// One head's share of the parameters of the pre-norm and the post-norm, which span all the heads of
+// a token.
 #pragma once
 
 #include "attention/attention_params.h"
@@ -12,7 +13,7 @@ struct HeadNormStorage {
   ColumnVector<kSize> pre_bias;
   ColumnVector<kSize> post_gain;
 
-  // For the first three warps, or more.
+  // At least the CTA's first three warps must call this. Each loads one vector.
   FREENORM_DEVICE void load(const AttentionParams& params, int head, int warp) {
     if (warp < 3) {
       const NormParams& norm = warp == 2 ? params.post_norm : params.pre_norm;

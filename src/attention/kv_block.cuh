@@ -1,4 +1,5 @@
-// A block of K or V in shared memory, and the products that both passes take with it.
+// A KV block, which is 128 keys of K or V in shared memory, and the products that the forward and
+// backward passes take with it.
 #pragma once
 
 #include "attention/tiles.h"
@@ -7,11 +8,11 @@
 
 namespace freenorm::detail {
 
-// A warpgroup's 64 keys by a tile's rows, or those rows by one box of columns.
+// A square holds a warpgroup's 64 keys by a tile's 64 rows, or those rows by one box of columns.
 using Square = Accumulator<kBoxColumns>;
 static_assert(kBoxColumns == kTileRows);
 
-// The members that start a product are for a whole warpgroup.
+// A whole warpgroup calls each member that starts a product.
 template <class Element, int kSize>
 struct KvBlock : HeadShape<kSize> {
   using HeadShape<kSize>::kBoxes;
@@ -29,8 +30,8 @@ struct KvBlock : HeadShape<kSize> {
     start_from_registers<Major::MN>(rows, probs, v, accumulate);
   }
 
-  // The backward passes load both K-major. This is `product = kv_block @ tile.T`, for the keys of
-  // one warpgroup.
+  // Backward: `product = kv_block @ tile.T` for the keys of one warpgroup, with K or V loaded
+  // K-major.
   static FREENORM_DEVICE void start_with_tile(Square& product, const std::byte* kv_block,
                                               int warpgroup, const std::byte* tile) {
     const BoxDescriptor a(kv_block + warpgroup * kBoxBytes);
@@ -70,8 +71,8 @@ struct KvBlock : HeadShape<kSize> {
   }
 };
 
-// Calls `function(coord, its place in shared memory)` for each box of the block at `first`. Those
-// of one depth of the product are adjacent.
+// Calls `function(coord, its place in shared memory)` for each box of the KV block at `first`. The
+// boxes of one K-block of the product are adjacent.
 template <int kSize, Major kMajor, class Function>
 FREENORM_DEVICE void for_each_key_box(HeadCoord first, Function function) {
   constexpr int kBoxes = HeadShape<kSize>::kBoxes;
@@ -85,7 +86,7 @@ FREENORM_DEVICE void for_each_key_box(HeadCoord first, Function function) {
   }
 }
 
-// These two are for one lane.
+// One lane calls load_kv_block or load_tile.
 template <int kSize, Major kMajor>
 FREENORM_DEVICE void load_kv_block(const CUtensorMap& map, HeadCoord first, std::byte* kv_block,
                                    Barrier& landed) {
@@ -104,13 +105,13 @@ FREENORM_DEVICE void load_tile(const CUtensorMap& map, HeadCoord first, std::byt
   }
 }
 
-// Turns scores into weights.
+// Turns scores into probs, which is what the scores are called after any activation.
 template <int kKeys, class Function>
 FREENORM_DEVICE void activate(Accumulator<kKeys>& scores, Function activation) {
   scores.for_each([&](float2& pair, int, int) { pair = {activation(pair.x), activation(pair.y)}; });
 }
 
-// The same, and turns the weights' gradient into the scores'.
+// Turns scores into probs, and the gradient of the probs into the gradient of the scores.
 template <class Function>
 FREENORM_DEVICE void activate(Square& scores, Square& gradient, Function activation) {
   scores.for_each([&](float2& pair, int group, int half) {

@@ -1,7 +1,7 @@
-// A forward warp's next tile, and the statistics of both norms.
+// Holds a forward warp's next tile, and finds the statistics of both norms.
 //
-// The next tile is measured while the tensor cores work on this one. One round of the exchange then
-// serves its pre-norm and this one's post-norm.
+// The next tile is measured while the tensor cores work on the current tile. One round of the
+// exchange then serves the next tile's pre-norm and the current tile's post-norm.
 #pragma once
 
 #include "attention/attention_params.h"
@@ -17,7 +17,7 @@ template <class Queries>
 using ForwardExchange = RowExchange<Queries::kWarpGroups * kTileRows, Queries::kSize,
                                     Queries::kPeersAtOnce, kForwardMessages>;
 
-// What the four lanes of a quad find, in their order.
+// The scalings that the four lanes of a quad find, in the order of the lanes.
 struct alignas(16) QuadScalings {
   PerRow<RowScaling> next_pre_norm;
   PerRow<RowScaling> post_norm;
@@ -33,8 +33,9 @@ struct QueryTile {
   PerRow<RowScaling> scalings;
 };
 
-// Each member is for a whole warp, which goes from `sum` to `advance` for every tile. With no
-// norm, it may skip `exchange`. After the last tile, they work on whatever the stage holds.
+// A whole warp calls each member. For every tile it calls `sum`, `measure`, `exchange`, `read` and
+// `advance`, in that order. With no norm, it may skip `exchange`. After the last tile, the members
+// work on whatever the stage holds.
 template <class Element, class Queries>
 class Lookahead {
   static constexpr int kSize = Queries::kSize;
@@ -52,7 +53,7 @@ class Lookahead {
         first_row_(warp % kWarpsPerGroup * kWarpRows),
         count_(warp / kWarpsPerGroup) {}
 
-  // Goes from `sum` to `read` for the first tile, which has no other before it.
+  // Runs `sum`, `measure`, `exchange` and `read` for the first tile, which no other tile precedes.
   FREENORM_DEVICE QueryTile<Queries> start() {
     exchange(measure(sum()), 0);
     const QueryTile<Queries> tile = read();
@@ -60,7 +61,8 @@ class Lookahead {
     return tile;
   }
 
-  // Waits for the tile. This and the next are apart so that each product can hide one.
+  // Waits for the next tile, and sums its rows. `sum` and `measure` are separate so that each of
+  // the two products can hide one of them.
   [[nodiscard]] FREENORM_DEVICE PerRow<Sums> sum() const {
     queries_.stages.consumer_wait(count_);
     return options_.has_pre_norm ? lane_sums_of<kSize>([&](int group) { return strip(group); })
@@ -75,12 +77,13 @@ class Lookahead {
                : Moments{kSize};
   }
 
-  // Takes those, and the same row's sum of squares for the post-norm, whose rstd it returns.
+  // Exchanges the next tile's moments and the current tile's sum of squares, both for the lane's
+  // own row. Returns the post-norm's rstd.
   FREENORM_DEVICE PerRow<float> exchange(Moments next, float squares) {
     const bool has_post_norm = quad_lane() >= kHalves;
     const Moments token = over_heads(has_post_norm ? Moments{kSize, 0, squares} : next);
     const float eps = has_post_norm ? params_.post_norm.eps : params_.pre_norm.eps;
-    __syncwarp();  // Every lane has read the latest scalings.
+    __syncwarp();  // Guards overwriting the scalings that other lanes were reading.
     reinterpret_cast<RowScaling*>(scalings_)[lane_index()] = {token.mean, rstd(token, eps)};
     __syncwarp();
     const PerRow<RowScaling> rows = scalings_[quad_index()].post_norm;
@@ -92,13 +95,13 @@ class Lookahead {
             rows().template read_all<kSize>(), latest_scalings()};
   }
 
-  // The reads must have finished.
+  // Releases the tile's stage. The warp must have finished reading it.
   FREENORM_DEVICE void advance() {
     queries_.stages.consumer_release(count_);
     count_ += Queries::kWarpGroups;
   }
 
-  // The pre-norm's, from the last exchange.
+  // The pre-norm's scalings, from the latest exchange.
   [[nodiscard]] FREENORM_DEVICE PerRow<RowScaling> latest_scalings() const {
     return scalings_[quad_index()].next_pre_norm;
   }
@@ -113,7 +116,8 @@ class Lookahead {
   }
 
   // Heads are equally wide, so each can count as one value that has a variance of its own. Any
-  // one's mean is near enough to the token's to sum around, which is cheaper than merging in pairs.
+  // head's mean is near enough to the token's to sum around, which is cheaper than merging in
+  // pairs.
   FREENORM_DEVICE Moments over_heads(Moments own) {
     constexpr float kPerColumn = 1.0F / kSize;
     const float variance = own.m2 * kPerColumn;

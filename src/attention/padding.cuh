@@ -1,4 +1,4 @@
-// Zeroes the rows of a result that lie outside every packed sequence.
+// Zeroes the rows of a result that lie outside every varlen sequence.
 #pragma once
 
 #include <cstdint>
@@ -8,12 +8,12 @@
 
 namespace freenorm::detail {
 
-// What falls to one thread of the padding: some of the heads, and a part of each.
+// One thread's share of the padding: some of the heads, and a part of each.
 struct PaddingShare {
   int first_head;
   int head_increment;
   int thread;
-  int threads;  // That have the same heads: whole warps.
+  int threads;  // How many threads have these heads: whole warps.
 };
 
 template <int kSize>

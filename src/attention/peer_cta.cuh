@@ -1,4 +1,4 @@
-// How a CTA of an attention kernel joins its team, and leaves it.
+// How a CTA of an attention kernel joins its peer group, and leaves it.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -9,7 +9,7 @@
 
 namespace freenorm::detail {
 
-// The CTAs of a team work on the same tiles, one head each. All threads join and leave.
+// The CTAs of a peer group work on the same tiles, one head each. All threads join and leave.
 template <class Exchange, int kSize, int kConsumerWarps>
 struct PeerCta {
   const AttentionParams& params;
@@ -42,7 +42,7 @@ struct PeerCta {
       initialize_barriers();
       cutlass::arch::fence_barrier_init();
     }
-    // Up to here, a launch that is not cooperative may overlap the kernel before it in the stream.
+    // With PDL, everything up to here may overlap the previous kernel in the stream.
     cudaGridDependencySynchronize();
     cudaTriggerProgrammaticLaunchCompletion();
     if (exchanges) {
@@ -52,7 +52,8 @@ struct PeerCta {
     if (warp == kConsumerWarps - 1) {
       prepare();
     }
-    // All threads of the team meet. Guards its barriers, mailboxes and all that was prepared.
+    // All threads of the peer group sync. Guards the use of its barriers, mailboxes and all that
+    // was prepared.
     if (exchange.needs_whole_grid()) {
       cooperative_groups::this_grid().sync();
     } else {
@@ -60,7 +61,7 @@ struct PeerCta {
     }
   }
 
-  // For `threads` of each CTA of all `peer_groups`.
+  // Zeroes the padding of `result`. In each CTA of all `peer_groups`, `threads` threads call this.
   FREENORM_DEVICE void zero_padding(const Heads& result, const Sequences& sequences,
                                     int peer_groups, int thread, int threads) const {
     detail::zero_padding<kSize>(

@@ -1,5 +1,5 @@
-// Deals tiles of q to a forward kernel's warpgroups in turn, each with a ticket that says what it
-// is.
+// Passes tiles of q to a forward kernel's warpgroups in round-robin order, each with a TileInfo
+// that describes it.
 #pragma once
 
 #include "attention/kv_block.cuh"
@@ -7,22 +7,23 @@
 
 namespace freenorm::detail {
 
-// The tiles lie apart from this, since they need more alignment.
+// The tiles themselves are stored outside this struct, since they need more alignment.
 template <int kSize_, int kWarpGroups_, int kStages, class TileInfo_>
 struct QueryPipeline {
   static constexpr int kSize = kSize_;
   static constexpr int kWarpGroups = kWarpGroups_;
-  // Whose statistics a lane awaits together. With three warpgroups, registers are short.
+  // The number of peers whose statistics a lane awaits together. With three warpgroups, registers
+  // are short.
   static constexpr int kPeersAtOnce = kWarpGroups > 2 ? 4 : 8;
   using TileInfo = TileInfo_;
   using Tiles = std::byte[kStages][HeadShape<kSize>::kTileBytes];
 
-  TileInfo tile_infos[kStages];  // Each is guarded as its stage is.
+  TileInfo tile_infos[kStages];  // Each is guarded by the barriers of its stage.
   RoundRobinPipeline<kStages, kWarpGroups> stages;
 
   FREENORM_DEVICE void initialize() { stages.initialize(kWarpsPerGroup); }
 
-  // These two are for a whole warp, the producer.
+  // The whole producer warp calls `load` or `close`.
   FREENORM_DEVICE void load(std::uint32_t count, const CUtensorMap& q, HeadCoord coord,
                             Tiles& tiles, const TileInfo& info) {
     stages.produce(count, HeadShape<kSize>::kTileBytes, [&](Barrier& full) {
@@ -31,7 +32,7 @@ struct QueryPipeline {
     });
   }
 
-  // Gives each warpgroup a blank ticket.
+  // Ends the tiles by giving each warpgroup a blank TileInfo.
   FREENORM_DEVICE void close(std::uint32_t count) {
 #pragma unroll 1
     for (int warpgroup = 0; warpgroup < kWarpGroups; ++warpgroup, ++count) {

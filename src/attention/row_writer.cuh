@@ -10,16 +10,16 @@
 
 namespace freenorm::detail {
 
-// Stores up to 16 rows of one head, a box's width at a time, by way of a panel of the warp's own.
+// Stores up to 16 rows of one head, a panel at a time, through a panel that belongs to the warp.
 //
-// The copy engine would take a fence and a wait for each panel, and could not stop at the end of a
-// packed sequence.
+// It uses ordinary stores. TMA would take a fence and a wait for each panel, and could not stop at
+// the end of a varlen sequence.
 template <class Element>
 class RowWriter {
   static_assert(Panel<Element>::kColumns == kPanelColumns);
 
  public:
-  // Each member is for a whole warp. Rows before zero, and from `end` on, are left out.
+  // A whole warp calls each member. Rows before zero, and from `end` on, are left out.
   FREENORM_DEVICE RowWriter(const Heads& result, HeadCoord coord, int end, Panel<Element> panel)
       : panel_(panel),
         first_row_(fresh_lane_index() / kLineChunks),
@@ -66,7 +66,8 @@ class RowWriter {
     }
   }
 
-  // The compiler would move the address arithmetic under the condition, and branch around both.
+  // A predicated store. Given an `if`, the compiler would move the address arithmetic under the
+  // condition, and branch around both.
   static FREENORM_DEVICE void store_if(bool condition, std::uint64_t address, uint4 bits) {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(
@@ -75,7 +76,8 @@ class RowWriter {
   }
 
   Panel<Element> panel_;
-  int first_row_;  // The lane's, like the next two and its address.
+  // first_row_, chunk_, row_ and the address first_ differ from lane to lane.
+  int first_row_;
   int chunk_;
   int row_;
   int end_;

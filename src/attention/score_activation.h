@@ -10,7 +10,7 @@ namespace freenorm::detail {
 
 inline constexpr float kLog2E = 1.44269504F;  // Softmax works to base 2.
 
-// One special-function instruction, where a sigmoid takes two.
+// Takes one special-function instruction, where a sigmoid takes two.
 FREENORM_HOST_DEVICE float quick_tanh(float x) {
 #ifdef __CUDA_ARCH__
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
@@ -20,7 +20,8 @@ FREENORM_HOST_DEVICE float quick_tanh(float x) {
 #endif
 }
 
-// Each of these is a function of the raw score, and has its derivative by that as `slope`.
+// Scaled and TanhGated are functions of the raw score, and `slope` is their derivative with respect
+// to that score.
 template <class Function>
 struct Scaled {
   float scale;
@@ -41,8 +42,7 @@ struct TanhGated {
   FREENORM_HOST_DEVICE float operator()(float score) const { return score * gate(score); }
 
   [[nodiscard]] FREENORM_HOST_DEVICE float slope(float score) const {
-    if constexpr (kIsCubic) {  // The shorter form below would keep more values than there is room
-                               // for.
+    if constexpr (kIsCubic) {  // The shorter form below would need more registers than there are.
       const float rate = fmaf(score * score, 3 * cubic * half_scale, linear * half_scale);
       return fmaf(fmaf(-tanh(score), tanh(score), 1) * score, rate, gate(score));
     }
@@ -58,7 +58,7 @@ struct TanhGated {
   }
 };
 
-// Calls `use` with the one that stands for `activation(scale * score)`.
+// Calls `use` with the function object that computes `activation(scale * score)`.
 template <class Use>
 FREENORM_HOST_DEVICE void with_score_activation(Activation activation, float scale, Use use) {
   const float half = scale / 2;

@@ -12,11 +12,11 @@ namespace freenorm::detail {
 // Where a warp's 16 rows belong.
 struct RowPlace {
   HeadCoord coord;
-  int end;    // Only the rows from zero up to this one exist.
-  int token;  // Of row zero.
+  int end;    // Only the rows from zero to before `end` exist.
+  int token;  // The token of row zero.
 };
 
-// Each member is for a whole warp.
+// A whole warp calls each member.
 template <class Element, class Queries>
 class TileNorms {
   static constexpr int kSize = Queries::kSize;
@@ -35,7 +35,7 @@ class TileNorms {
 
   [[nodiscard]] FREENORM_DEVICE PackedRows pre_norm(const QueryTile<Queries>& tile) const {
     if (!options_.has_pre_norm) {
-      __syncwarp();  // Or both branches would pay for the copy.
+      __syncwarp();  // Without this, both branches would pay for the copy of q.
       return tile.q;
     }
     Rows rows = widen<Element>(tile.q);
@@ -47,11 +47,11 @@ class TileNorms {
     return pack<Element>(rows);
   }
 
-  // From the post-norm's input to the block's output. Also exchanges the next tile's moments.
+  // Turns the post-norm's input into the final output. Also exchanges the next tile's moments.
   FREENORM_DEVICE PackedRows finish(Rows& rows, const PackedRows& q, Next& next,
                                     Moments next_moments, const RowPlace& place) const {
     if (options_.has_pre_norm || options_.has_post_norm) {
-      // The last head records these, and the first the post-norm's.
+      // The last head records the pre-norm's statistics, and the first head the post-norm's.
       if (results_.saves_statistics && place.coord.head == params_.heads - 1) {
         const RowScaling own = next.latest_scalings().own();
         record(results_.statistics.pre_mean, place, own.mean);
@@ -74,7 +74,7 @@ class TileNorms {
     return output;
   }
 
-  // These two skip a result that is not wanted.
+  // `save` and `record` skip a result that is not wanted.
   template <class Pair>
   FREENORM_DEVICE void save(const Heads& result, const RowPlace& place,
                             const Fragment<Pair, kSize>& rows) const {

@@ -1,4 +1,4 @@
-// The pieces in which all attention kernels move one head: tiles of queries, and blocks of keys.
+// The units in which all attention kernels move one head: tiles of queries, and KV blocks.
 #pragma once
 
 #include "hopper/geometry.h"
@@ -14,9 +14,9 @@ template <int kSize>
 struct HeadShape {
   static_assert(kSize > 0 && kSize % kBoxColumns == 0, "A head must be whole boxes.");
 
-  static constexpr int kBoxes = kSize / kBoxColumns;  // Across a row.
+  static constexpr int kBoxes = kSize / kBoxColumns;  // The boxes across a row.
   static constexpr int kTileBytes = kBoxes * kBoxBytes;
-  static constexpr int kKvBlockBytes = kKeyBoxes * kTileBytes;  // Of K or of V.
+  static constexpr int kKvBlockBytes = kKeyBoxes * kTileBytes;  // K or V alone.
 };
 
 // In one round of the exchange, a forward kernel sends a message for each of a row's two norms.

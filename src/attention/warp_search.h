@@ -21,8 +21,8 @@ FREENORM_HOST_DEVICE int count_lanes(Predicate predicate) {
 #endif
 }
 
-// For a value that all of a warp's lanes have. It proves that to the compiler, which then keeps
-// what follows from it in uniform registers.
+// Returns a value that all of a warp's lanes have. The shuffle proves that to the compiler, which
+// then keeps what follows from the value in uniform registers.
 FREENORM_HOST_DEVICE int as_uniform(int value) {
 #ifdef __CUDA_ARCH__
   return __shfl_sync(kWholeWarp, value, 0);
@@ -31,7 +31,7 @@ FREENORM_HOST_DEVICE int as_uniform(int value) {
 #endif
 }
 
-// The same for a struct of ints.
+// Applies as_uniform to each member of a struct of ints.
 template <class Ints>
 FREENORM_HOST_DEVICE Ints as_uniform_struct(Ints ints) {
   int members[sizeof ints / sizeof(int)];

@@ -5,11 +5,13 @@
 
 namespace freenorm::detail {
 
-// Unknown to the compiler, which would turn a product with it back into a shift.
+// The factor is hidden from the compiler, which would turn a product with a known 2^16 back into a
+// shift.
 static __constant__ std::uint32_t half_word_factor = 1 << 16;
 
-// The same bits as `unpack`. Shifts share a half-rate pipe with masks and conversions, which is the
-// busiest in attention. So bf16's low halves are multiplied instead. The GEMMs gain nothing by it.
+// Returns the same bits as `unpack`. Shifts share a half-rate pipe with masks and conversions,
+// which is the busiest in attention. So bf16's low halves are multiplied instead. The GEMMs gain
+// nothing by it.
 template <class Element, int kColumns>
 FREENORM_DEVICE Accumulator<kColumns> widen(PackedFragment<kColumns> packed) {
   Accumulator<kColumns> tile = unpack<Element>(packed);

@@ -1,8 +1,8 @@
 // norm_linear for a few rows, where the time goes into reading the weights.
 //
 // Folding would cost more than the product, so x is normalized instead, as it streams past. Tiles
-// are narrow, so that every SM has one. A block is then so little work that its latency sets the
-// pace, and several warpgroups take turns, each with a producer of its own.
+// are narrow, so that every SM has one. A K-block is then so little work that its latency sets the
+// speed, so several warpgroups take turns, each with a producer of its own.
 #include "decode/register_norm.cuh"
 #include "decode/split_sum.cuh"
 #include "device/activation.h"
@@ -56,7 +56,7 @@ class DecodeCta {
       consume();
     } else {
       is_producer ? elect_one([&] { produce(); }) : load_terms();
-      sync_cluster();  // With the consumers, once they have their partial products.
+      sync_cluster();  // Joins the consumers, once they have their partial products.
     }
     sync_cluster();  // No CTA may exit while another still reads its shared memory.
   }
@@ -77,8 +77,8 @@ class DecodeCta {
     cutlass::arch::fence_barrier_init();
   }
 
-  // Keeps DRAM busy while the previous kernel finishes; more than one block would compete with it.
-  // Safe whatever that kernel writes, as L2 is coherent.
+  // Keeps DRAM busy while the previous kernel finishes; more than one K-block would compete with
+  // it. The prefetch is safe whatever that kernel writes, as L2 is coherent.
   FREENORM_DEVICE void warm_weights() const {
     if (slice_.warpgroup < slice_.k_blocks) {
       for_each_weight_box(slice_.warpgroup, [&](TileCoord coord, int) {
@@ -87,7 +87,7 @@ class DecodeCta {
     }
   }
 
-  // If x passes twice, the weights fill their ring during its first pass.
+  // If x is loaded twice, the weights fill their pipeline during its first pass.
   FREENORM_DEVICE void produce() const {
     Pipeline x_stages = x_pipeline();
     Pipeline weight_stages = weight_pipeline();
@@ -152,7 +152,7 @@ class DecodeCta {
       norm.measure([&](auto function) { x_stages.use(function); });
       norm.merge_slices();
     } else {
-      sync_consumers();  // Guards the affine.
+      sync_consumers();  // Guards reading the affine.
     }
 
     Accumulator<kColumns> product = multiply(norm, x_stages);
@@ -160,9 +160,9 @@ class DecodeCta {
     const SplitSum sum(shape_, operands_, warp_);
     sync_consumers();  // Guards overwriting the operands.
     sum.publish(product, squares);
-    sync_consumers();  // Guards the warpgroups' parts.
+    sync_consumers();  // Guards reading the warpgroups' parts.
     sum.add_within_cta();
-    sync_cluster();  // Guards the CTAs' parts, and the column terms.
+    sync_cluster();  // Guards reading the CTAs' parts and the column terms.
     sum.for_each_total(rank_, [&](PartialStrip total, int first_group) {
       norm.complete(total.product, first_group, total.squares, control_.sum);
       finish(total.product, first_group, output, preactivation);

@@ -12,20 +12,23 @@
 namespace freenorm::detail {
 
 struct DecodeParams {
-  CUtensorMap x;                     // In boxes of shape.x_box_rows().
-  CUtensorMap weights[kMaxLinears];  // As stored. A box is a stage, or square if transposed.
-  // These share one line of the constant cache, as a miss there delays the first load.
+  CUtensorMap x;  // A box has shape.x_box_rows() rows.
+  // The weights are mapped as stored. A box fills a stage or, if they are transposed, is square.
+  CUtensorMap weights[kMaxLinears];
+  // The small members from `linears` on share one line of the constant cache, since a miss there
+  // delays the first load.
   LinearTable linears;
   DecodeShape shape;
-  int k;                // K.
-  bool measures_first;  // If not, the rstd is applied to the product.
-  bool splits_norm;     // For a folded LayerNorm: see SplitNorm.
+  int k;
+  // x is measured before it is multiplied. If not, the rstd scales the product.
+  bool measures_first;
+  bool splits_norm;  // Set for a folded LayerNorm. See SplitNorm.
   bool weight_transposed;
   Activation activation;
 
   NormParams norm;
   Matrix outputs[kMaxLinears];
-  Matrix preactivations[kMaxLinears];  // Of null data when not wanted.
+  Matrix preactivations[kMaxLinears];  // Null data if they are not wanted.
   ColumnTerms terms[kMaxLinears];
 };
 

@@ -7,39 +7,42 @@
 
 namespace freenorm::detail {
 
-// A cluster computes one tile: all the rows, by `columns`. Its CTAs each take a slice of the depth,
-// and a CTA's consumer warpgroups take the slice's blocks in turn.
+// A cluster computes one tile: all the rows, by `columns`. Its CTAs each take a slice of K, and a
+// CTA's consumer warpgroups take the slice's K-blocks in turn.
 struct DecodeShape {
   static constexpr int kMaxRows = kWarpGroupRows;
   static constexpr int kMaxColumns = 2 * kBoxRows;
   static constexpr int kColumnMultiple = 16;
   static constexpr int kWarpGroups = 3;
   static constexpr int kConsumerWarps = kWarpGroups * kWarpsPerGroup;
-  static constexpr int kThreads =
-      (kWarpGroups + 1) * kWarpGroupSize;  // With a producer for each, and a helper.
+  // The last warpgroup has a producer warp for each consumer warpgroup, and a helper warp.
+  static constexpr int kThreads = (kWarpGroups + 1) * kWarpGroupSize;
   static constexpr int kMaxSplits = 8;
   static constexpr int kMaxStages = 8;
-  static constexpr int kControlBytes =
-      5 * kSwizzleBytes;                    // Barriers, row statistics and column terms.
-  static constexpr int kAffineKBlocks = 8;  // The gain and the bias come in runs of these.
+  // The control area holds the barriers, the row statistics and the column terms.
+  static constexpr int kControlBytes = 5 * kSwizzleBytes;
+  // The gain and the bias are loaded in runs of this many K-blocks.
+  static constexpr int kAffineKBlocks = 8;
 
   static constexpr int kPartialStripBytes =
       kWarpGroupSize * 10 * int{sizeof(float)};  // See SplitSum.
 
   int rows;
   int columns;   // A multiple of kColumnMultiple, or of kBoxColumns for a transposed weight.
-  int k_blocks;  // In the whole depth, of kBlockK each.
-  int splits;    // At most `k_blocks`.
-  int stages;    // At least two. Each warpgroup has a ring of these for x, and one for the weights.
+  int k_blocks;  // The K-blocks in all of K.
+  int splits;    // The CTAs that split K. At most `k_blocks`.
+  // Each warpgroup has one pipeline for x and one for the weights, with this many stages each: at
+  // least two.
+  int stages;
 
   [[nodiscard]] FREENORM_HOST_DEVICE int first_k_block(int rank) const {
     return rank * k_blocks / splits;
   }
   [[nodiscard]] int slice_k_blocks() const { return ceil_div(k_blocks, splits); }
 
-  // After the control block come the weights' rings, those of x, and the affine. A box of weights
-  // ends with the last column and one of x soon after the last row, so reads run on into what
-  // follows. That spoils only outputs that do not exist.
+  // After the control area come the weights' pipelines, those of x, and the affine. A box of
+  // weights ends with the last column and one of x soon after the last row, so reads run on into
+  // what follows. That spoils only outputs that do not exist.
   [[nodiscard]] FREENORM_HOST_DEVICE int weight_box_bytes() const { return columns * kLineBytes; }
   [[nodiscard]] FREENORM_HOST_DEVICE int x_box_rows() const {
     return round_up(rows, kSwizzleLines);
@@ -52,7 +55,7 @@ struct DecodeShape {
     return x_offset() + kWarpGroups * stages * x_box_bytes();
   }
 
-  // In the end, each warpgroup's partial products take the place of all three.
+  // At the end, each warpgroup's partial products take the place of the pipelines and the affine.
   [[nodiscard]] int shared_bytes() const {
     constexpr int kFloat = sizeof(float);
     const int affine = 2 * round_up(slice_k_blocks(), kAffineKBlocks) * kBlockK * kFloat;

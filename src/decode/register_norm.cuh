@@ -13,15 +13,18 @@
 namespace freenorm::detail {
 
 struct RowParts {
-  struct alignas(16) Part : Moments {};  // One access, across the cluster's slow network.
+  // The alignment makes a Part one access across the cluster's slow network.
+  struct alignas(16) Part : Moments {};
 
-  Moments of_warpgroup[DecodeShape::kWarpGroups - 1][DecodeShape::kMaxRows];  // But the first.
+  // The first warpgroup needs no entry, since it does the merge.
+  Moments of_warpgroup[DecodeShape::kWarpGroups - 1][DecodeShape::kMaxRows];
   Part of_cta[DecodeShape::kMaxRows];
   // The first warpgroup's warps of every CTA arrive; consumers wait. Used once, and guards
-  // `of_cta`. Barrier's own operations have only a CTA's scope.
+  // `of_cta`. It is driven by PTX, since Barrier's own operations have only a CTA's scope.
   Barrier published;
 
-  // For a whole warp. Its writes are then visible to those that wait, in the first `ctas` ranks.
+  // Called by a whole warp. Makes the warp's writes visible to the waiting consumers of the first
+  // `ctas` ranks.
   FREENORM_DEVICE void publish(int ctas) {
     using namespace cuda::ptx;
     __syncwarp();
@@ -42,7 +45,7 @@ struct RowParts {
   FREENORM_DEVICE std::uint64_t* word() { return reinterpret_cast<std::uint64_t*>(&published); }
 };
 
-// Each member is for every consumer warp.
+// Every consumer warp calls each member.
 template <class Element>
 class RegisterNorm {
  public:
@@ -56,8 +59,8 @@ class RegisterNorm {
         row_warp_(row_warp_of(warp)),
         has_rows_(row_warp_ * kWarpRows < params.shape.rows) {}
 
-  // The consumers must meet before they use it. Past the end of a row it is zero, and so then is
-  // the normalized x.
+  // Loads the gain and the bias. The consumers must sync before they use them. Past the end of a
+  // row both are zero, so the normalized x is zero there too.
   FREENORM_DEVICE void load_affine() const {
     const NormParams& norm = params_.norm;
 #pragma unroll 1
@@ -90,7 +93,7 @@ class RegisterNorm {
     if (writes && slice_.warpgroup > 0) {
       parts_.of_warpgroup[slice_.warpgroup - 1][own_row()] = own;
     }
-    sync_consumers();  // Guards the warpgroups' parts, and the affine.
+    sync_consumers();  // Guards reading the warpgroups' parts and the affine.
     if (writes && slice_.warpgroup == 0) {
       Moments total = own;
       for (const auto& parts : parts_.of_warpgroup) {
@@ -101,7 +104,8 @@ class RegisterNorm {
     parts_.publish(slice_.warpgroup == 0 ? params_.shape.splits : 0);
   }
 
-  // After `measure`. All the cluster's warps merge in one order, and so agree.
+  // Merges the moments that `measure` published. All the cluster's warps merge in one order, and so
+  // get the same bits.
   FREENORM_DEVICE void merge_slices() {
     parts_.wait_until_published();
     const int splits = has_rows_ ? params_.shape.splits : 0;
@@ -123,8 +127,8 @@ class RegisterNorm {
     rstd_ = share_in_quad(own.rstd);
   }
 
-  // If the rows have not been measured first, applies only the gain. Leaves `operand` as it is if
-  // the warp has no rows.
+  // Normalizes one box of x into `operand`. If the rows have not been measured first, applies only
+  // the gain. Leaves `operand` as it is if the warp has no rows.
   FREENORM_DEVICE void apply(std::byte* box, unsigned k_block, PackedPanel& operand) {
     if (!has_rows_) {
       return;
@@ -155,7 +159,8 @@ class RegisterNorm {
     operand = pack<Element>(values);
   }
 
-  // Of the rows in the boxes that `apply` has had, if they were not measured first.
+  // The rows' sums of squares over the boxes that `apply` has seen, if the rows were not measured
+  // first.
   [[nodiscard]] FREENORM_DEVICE PerRow<float> squares() const {
     return share_in_quad(own_row_sum(squares_));
   }

@@ -7,13 +7,13 @@
 
 namespace freenorm::detail {
 
-// The CTA's slice of the depth, as one warpgroup or its producer sees it.
+// The CTA's slice of K, as one warpgroup or its producer sees it.
 struct Slice {
-  int first_column;  // Of x.
+  int first_column;  // The slice's first column of x.
   int k_blocks;
   int warpgroup;
 
-  // Calls `function(k_block)` for the warpgroup's blocks, counted within the slice.
+  // Calls `function(k_block)` for the warpgroup's K-blocks, counted within the slice.
   template <class Function>
   FREENORM_DEVICE void for_each_k_block(Function function) const {
 #pragma unroll 1
@@ -33,8 +33,8 @@ FREENORM_DEVICE void sync_consumers() {
   cutlass::arch::NamedBarrier::sync(DecodeShape::kConsumerWarps * kWarpSize, 0);
 }
 
-// Which 16 rows a consumer warp has. Warps that share a scheduler get different ones, or with few
-// rows one scheduler would do all the work.
+// Which 16 rows a consumer warp has. Warps that share a scheduler get different rows. Otherwise,
+// with few rows, one scheduler would do all the work.
 FREENORM_DEVICE int row_warp_of(int warp) {
   return (warp + warp / kWarpsPerGroup) % kWarpsPerGroup;
 }

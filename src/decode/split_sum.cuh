@@ -13,8 +13,8 @@ struct PartialStrip {
   PerRow<float> squares;
 };
 
-// Parts stay in the order of the accumulator, so that every access is contiguous. Each member is
-// for every consumer warp.
+// Parts stay in the order of the accumulator, so that every access is contiguous. Every consumer
+// warp calls each member.
 class SplitSum {
  public:
   FREENORM_DEVICE SplitSum(const DecodeShape& shape, std::byte* buffer, int warp)
@@ -35,7 +35,8 @@ class SplitSum {
     });
   }
 
-  // Once the consumers have met. Spares the cluster's network, which is slow, all but one part.
+  // Call this once the consumers have synced. Adds the CTA's own parts, so that only one crosses
+  // the cluster's slow network.
   FREENORM_DEVICE void add_within_cta() const {
 #pragma unroll 1
     for (int index = warpgroup_; index < strips_; index += kWarpGroups) {
@@ -48,8 +49,8 @@ class SplitSum {
     }
   }
 
-  // Once the cluster has met. Its warps share the strips, and call `function(total, first_group)`
-  // in the lanes that have a row.
+  // Call this once the cluster has synced. The cluster's warps share the strips, and call
+  // `function(total, first_group)` in the lanes that have a row.
   template <class Function>
   FREENORM_DEVICE void for_each_total(int own_rank, Function function) const {
 #pragma unroll 1
@@ -105,9 +106,9 @@ class SplitSum {
 
   Slot* slots_;
   int splits_;
-  int thread_;  // As if the warps had their rows in order.
+  int thread_;  // The thread's index, as if the warps had their rows in order.
   int warpgroup_;
-  int strips_;  // None in a lane that has no row.
+  int strips_;  // Zero in a lane that has no row.
 };
 
 }  // namespace freenorm::detail

@@ -20,7 +20,7 @@ FREENORM_HOST_DEVICE float times_sigmoid(float x, float logit) {
 #endif
 }
 
-// `rate` is the logit's derivative.
+// The derivative of times_sigmoid with respect to x. `rate` is the logit's derivative.
 FREENORM_HOST_DEVICE float slope_of_times_sigmoid(float x, float logit, float rate) {
   const float sigmoid = times_sigmoid(1, logit);
   return fmaf(x * fmaf(-sigmoid, sigmoid, sigmoid), rate, sigmoid);
@@ -44,7 +44,7 @@ FREENORM_HOST_DEVICE float normal_cdf(float x) {
 inline constexpr float kTanhLinear = 1.59576912F;  // 2 * sqrt(2 / pi)
 inline constexpr float kTanhCubic = 0.044715F * kTanhLinear;
 
-// Each is a function from float to float, and has its derivative as `slope`.
+// Each activation is a function object from float to float, and has its derivative as `slope`.
 struct Identity {
   FREENORM_HOST_DEVICE float operator()(float x) const { return x; }
   static FREENORM_HOST_DEVICE float slope(float /*x*/) { return 1; }
@@ -70,8 +70,9 @@ struct LeakyRelu {
 struct Gelu {
   FREENORM_HOST_DEVICE float operator()(float x) const { return x * normal_cdf(x); }
   static FREENORM_HOST_DEVICE float slope(float x) {
-    constexpr float kLogPeak = -1.32574806F;  // Of the normal density: -log2(2 * pi) / 2.
-    constexpr float kDecay = -0.721347520F;   // -log2(e) / 2
+    // log2 of the normal density's peak: -log2(2 * pi) / 2.
+    constexpr float kLogPeak = -1.32574806F;
+    constexpr float kDecay = -0.721347520F;  // -log2(e) / 2
     return fmaf(x, exp2f(fmaf(kDecay * x, x, kLogPeak)), normal_cdf(x));
   }
 };
@@ -81,13 +82,14 @@ struct Hardswish {
     return x * (fminf(fmaxf(x + 3, 0), 6) * (1.0F / 6));
   }
   static FREENORM_HOST_DEVICE float slope(float x) {
-    const float inside = fmaf(x, 1.0F / 3, 0.5F);  // Apart, or each element would get a branch.
+    // Both sides are computed before the choice, or each element would get a branch.
+    const float inside = fmaf(x, 1.0F / 3, 0.5F);
     const float outside = x > 0 ? 1 : 0;
     return fabsf(x) >= 3 ? outside : inside;
   }
 };
 
-// Attention has quicker forms of these two. See attention/score_activation.h.
+// Attention has quicker forms of GeluTanh and Silu. See attention/score_activation.h.
 struct GeluTanh {
   FREENORM_HOST_DEVICE float operator()(float x) const { return times_sigmoid(x, logit(x)); }
   static FREENORM_HOST_DEVICE float slope(float x) {
@@ -107,7 +109,7 @@ struct Silu {
   static FREENORM_HOST_DEVICE float slope(float x) { return slope_of_times_sigmoid(x, x, 1); }
 };
 
-// The gradient of the input `x`. As in PyTorch, ReLU cuts off even an infinite one.
+// Returns the gradient of the input `x`. As in PyTorch, ReLU cuts off even an infinite gradient.
 template <class Function>
 FREENORM_HOST_DEVICE float chain(float grad, float x) {
   if constexpr (std::is_same_v<Function, Relu>) {
@@ -117,11 +119,12 @@ FREENORM_HOST_DEVICE float chain(float grad, float x) {
   }
 }
 
-// An input that was kept in fp16 may have overflowed. At -inf, a slope of 0 would come out as NaN.
+// Clamps -inf to a finite value. An input that was saved in fp16 may have overflowed. At -inf, a
+// slope of 0 would come out as NaN.
 FREENORM_HOST_DEVICE float without_overflow(float x) { return x < -FLT_MAX ? -FLT_MAX : x; }
 
-// Calls `use` with one of the above, so that a loop in `use` has no branch. For kNone it does
-// nothing.
+// Calls `use` with the activation's function object, so that a loop in `use` has no branch. For
+// kNone it does nothing.
 template <class Use>
 FREENORM_HOST_DEVICE void with_activation(Activation activation, Use use) {
   switch (activation) {
@@ -144,7 +147,7 @@ FREENORM_HOST_DEVICE void with_activation(Activation activation, Use use) {
   }
 }
 
-// The same, but for kNone it passes Identity.
+// Calls `use` with the activation's function object, which for kNone is Identity.
 template <class Use>
 FREENORM_HOST_DEVICE void with_activation_or_identity(Activation activation, Use use) {
   bool used = false;
@@ -152,7 +155,8 @@ FREENORM_HOST_DEVICE void with_activation_or_identity(Activation activation, Use
     used = true;
     use(function);
   });
-  if (!used) {  // Not a test for kNone: ptxas must see that no path goes around a wait in `use`.
+  // This does not test for kNone, since ptxas must see that no path goes around a wait in `use`.
+  if (!used) {
     use(Identity{});
   }
 }

@@ -8,8 +8,9 @@
 
 namespace freenorm::detail {
 
-// Unless it `copies`, it writes zeros and reads nothing. Where a second copy takes the other half
-// of the same 32-byte sector, going `kThroughL1` spares L2 from sending it twice.
+// Copies 16 bytes if `copies` is set. Otherwise it writes zeros and reads nothing. Where a second
+// copy takes the other half of the same 32-byte sector, going `kThroughL1` spares L2 from sending
+// it twice.
 template <bool kThroughL1>
 FREENORM_DEVICE void cp_async_zfill(uint4& destination, const uint4* source, bool copies) {
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(&destination));

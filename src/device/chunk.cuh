@@ -1,4 +1,4 @@
-// Eight adjacent 16-bit elements: what a thread moves in one access.
+// A chunk is eight adjacent elements: in 16 bits, what a thread moves in one access.
 #pragma once
 
 #include "device/element.cuh"

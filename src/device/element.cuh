@@ -16,8 +16,8 @@ namespace freenorm::detail {
 using BFloat16 = __nv_bfloat16;
 using Float16 = __half;
 
-// The types of which two fill a register. Code that chooses between the two asserts this first, so
-// that a new type fails to compile and is not taken for one of them.
+// The element types that pack two to a register. Code that chooses between bf16 and fp16 asserts
+// this first, so that a new type fails to compile and is not taken for one of them.
 template <class Element>
 inline constexpr bool kIs16BitFloat =
     std::is_same_v<Element, BFloat16> || std::is_same_v<Element, Float16>;
@@ -49,7 +49,7 @@ template <class Element>
   requires kIs16BitFloat<Element>
 using PairOf = std::conditional_t<std::is_same_v<Element, BFloat16>, __nv_bfloat162, __half2>;
 
-// The sums and the products of two packed pairs, rounded.
+// add_packed and multiply_packed work on two packed pairs, elementwise, and round the results.
 template <class Element>
 FREENORM_DEVICE std::uint32_t add_packed(std::uint32_t a, std::uint32_t b) {
   using Pair = PairOf<Element>;
@@ -92,7 +92,7 @@ FREENORM_DEVICE void with_element(DType dtype, Function function) {
   }
 }
 
-// Element `index`, or `fallback` past the end. An absent vector has size zero.
+// Returns element `index`, or `fallback` past the end. An absent vector has size zero.
 FREENORM_DEVICE float element_or(const ConstVector& vector, int index, float fallback) {
   float value = fallback;
   if (index < vector.size) {

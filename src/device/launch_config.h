@@ -10,16 +10,18 @@ namespace freenorm::detail {
 
 enum class LaunchMode : std::uint8_t {
   kInOrder,
-  kProgrammatic,  // Before the previous kernel ends, so it must call cudaGridDependencySynchronize.
-  kCooperative,   // Every block is resident, or the launch is refused.
+  // Programmatic dependent launch (PDL). The kernel may start before the previous one ends, so it
+  // must call cudaGridDependencySynchronize.
+  kProgrammatic,
+  kCooperative,  // A cooperative launch: every CTA is resident, or the launch is refused.
 };
 
-// Clusters and an early start are new in Hopper.
+// The shape and the mode of a launch. Clusters and PDL need Hopper.
 struct Grid {
   dim3 ctas;
   dim3 threads;
   int shared_bytes = 0;
-  int cluster_size = 0;  // Along x, or zero for no clusters.
+  int cluster_size = 0;  // The CTAs of a cluster along x, or zero for no clusters.
   LaunchMode mode = LaunchMode::kInOrder;
 };
 

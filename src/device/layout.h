@@ -13,10 +13,10 @@
 
 namespace freenorm::detail {
 
-// What vector loads and tensor maps need of every row's address.
+// The alignment that vector loads and tensor maps need of every row's address.
 inline constexpr int kRowAlignment = 16;
 
-// Each row is contiguous, and rows do not overlap.
+// Whether each row is contiguous, and rows do not overlap.
 constexpr bool is_row_major(const ConstMatrix& matrix) {
   return matrix.rows == 0 || matrix.columns == 0 ||
          ((matrix.columns == 1 || matrix.column_stride == 1) &&
@@ -41,7 +41,7 @@ constexpr Matrix with_aligned_rows(void* data, DType dtype, std::int64_t rows,
   return {data, dtype, rows, columns, round_up<std::int64_t>(columns, 8)};
 }
 
-// An absent matrix, with null data, stays absent.
+// Returns `count` rows from row `first` on. An absent matrix, with null data, stays absent.
 template <class Void>
 BasicMatrix<Void> rows_of(BasicMatrix<Void> matrix, std::int64_t first, std::int64_t count) {
   using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
@@ -93,13 +93,13 @@ bool suits_chunks(const std::optional<View>& view) {
   return !view || suits_chunks(*view);
 }
 
-// Whether threads can move all of these, which are `columns` wide, eight elements at a time.
+// Whether threads can move all the operands, which are `columns` wide, eight elements at a time.
 template <class... Operands>
 bool allows_chunks(std::int64_t columns, const Operands&... operands) {
   return columns % 8 == 0 && (suits_chunks(operands) && ...);
 }
 
-inline constexpr std::int64_t kPitchLimit = std::int64_t{1} << 40;  // Of a tensor map.
+inline constexpr std::int64_t kPitchLimit = std::int64_t{1} << 40;  // The limit of a tensor map.
 
 inline bool suits_tensor_map(const ConstMatrix& matrix) {
   return is_row_major(matrix) && has_aligned_rows(matrix) && pitch(matrix) < kPitchLimit;
@@ -120,7 +120,7 @@ constexpr bool is_matrix(const ConstHeads& view) {
           view.batch_stride == view.tokens * view.token_stride);
 }
 
-// With a row for each token.
+// Views the heads as a matrix with a row for each token.
 template <class Void>
 constexpr BasicMatrix<Void> as_matrix(const BasicHeads<Void>& view) {
   return {view.data, view.dtype, view.batch * view.tokens, view.heads * view.head_size,

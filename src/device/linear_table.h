@@ -8,7 +8,7 @@
 
 namespace freenorm::detail {
 
-// Each takes room in the parameters of every launch.
+// The most linears in one kernel. Each takes room in the parameters of every launch.
 inline constexpr int kMaxLinears = 8;
 
 // Each linear starts a new column of tiles.
@@ -16,7 +16,7 @@ class LinearTable {
  public:
   struct Location {
     int linear;
-    int column_tile;  // Within that linear.
+    int column_tile;  // Counted within that linear.
   };
 
   LinearTable() = default;
@@ -32,7 +32,7 @@ class LinearTable {
 
   [[nodiscard]] int column_tiles() const { return ends_[kMaxLinears - 1]; }
 
-  // The first column of tiles past a linear's.
+  // The first column of tiles after those of `linear`.
   [[nodiscard]] FREENORM_HOST_DEVICE int end_of(int linear) const { return ends_[linear]; }
 
   [[nodiscard]] FREENORM_HOST_DEVICE Location locate(int column_tile) const {

@@ -11,7 +11,8 @@
 
 #define FREENORM_DEVICE __device__ __forceinline__
 
-// For a lambda so large that nvcc might call it. What it captures would then leave the registers.
+// Forces inlining of a lambda so large that nvcc might call it. What it captures would then leave
+// the registers.
 #define FREENORM_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace freenorm::detail {

@@ -1,4 +1,4 @@
-// How the tokens of a tensor divide into sequences.
+// How the tokens of a tensor divide into sequences: varlen, with offsets, or all of one length.
 #pragma once
 
 #include <cstdint>
@@ -8,11 +8,13 @@
 namespace freenorm::detail {
 
 struct Sequences {
-  const void* offsets;  // `count + 1` of them, or null if each sequence has all of `rows`.
+  // There are `count + 1` offsets. The pointer is null if every sequence has `rows` tokens.
+  const void* offsets;
   bool has_int64_offsets;
   int count;
-  int rows;  // In one entry of the batch, which has at most kMaxExtent in all. If packed, it has
-             // one.
+  // The tokens in one entry of the batch. A varlen tensor has one entry, and no batch has more than
+  // kMaxExtent tokens in all.
+  int rows;
 
   [[nodiscard]] FREENORM_HOST_DEVICE bool is_varlen() const { return offsets != nullptr; }
 

@@ -13,24 +13,26 @@ namespace freenorm::detail {
 // An operand that a cluster shares is cut into equal runs of lines, and each of the cluster's first
 // `loaders` CTAs sends one run to all.
 struct OperandSplit {
-  int lines;  // Of a run, which is the box of the operand's tensor map.
+  int lines;  // The lines of one run, which is the box of the operand's tensor map.
   int loaders;
   bool is_shared;
 };
 
 struct GemmParams {
-  CUtensorMap x[kMaxLinears];        // Only the first, unless the epilogue sums the linears.
-  CUtensorMap weights[kMaxLinears];  // As stored: all [N, K], or all [K, N] if transposed.
+  CUtensorMap x[kMaxLinears];        // Only x[0] is used, unless the epilogue sums the linears.
+  CUtensorMap weights[kMaxLinears];  // Mapped as stored: all [N, K], or all [K, N] if transposed.
   OperandSplit x_split;
   OperandSplit weight_split;
-  LinearTable linears;  // Their columns of tiles or, if they are summed, their blocks.
+  // Counts the linears' columns of tiles or, if they are summed, their K-blocks.
+  LinearTable linears;
   TileSchedule schedule;
   Interleave interleave;
-  int k_blocks;       // Of kBlockK each.
-  int warm_k_blocks;  // Of x, which each CTA brings into L2 before the previous kernel has
-                      // finished.
+  int k_blocks;  // The K-blocks of one tile.
+  // The K-blocks of x that each CTA brings into L2 before the previous kernel has finished.
+  int warm_k_blocks;
   bool weight_transposed;
-  bool pairs_linears;  // There are two, and each has half of every tile, at the same columns.
+  // There are two linears, and each has half of every tile, at the same columns.
+  bool pairs_linears;
 };
 
 // What the host needs to launch one instance of the kernel.

@@ -19,8 +19,8 @@ struct GemmStorage {
   PipelineBarriers<kTile.stages()> barriers;
 };
 
-// The producer's warpgroup passes on all but these, the fewest with which it does not spill. A lone
-// consumer warpgroup has enough as it is.
+// The producer's warpgroup keeps this many registers, the fewest with which it does not spill, and
+// passes the rest to the consumers. A lone consumer warpgroup has enough without them.
 inline constexpr int kProducerRegisters = 40;
 
 constexpr int consumer_registers(TileShape tile) {
@@ -93,7 +93,7 @@ class GemmCta {
     }
   }
 
-  // Calls `function(index, place)`.
+  // Calls `function(index, place)` for each of the CTA's tiles.
   template <class Function>
   FREENORM_DEVICE void for_each_tile(Function function) const {
     TileIndex iteration{};
@@ -117,14 +117,14 @@ class GemmCta {
         storage_.barriers.initialize(kTile.consumer_warps(), params_.schedule.cluster_size);
       });
     }
-    // All threads meet. Guards the use of any barrier in the cluster.
+    // All threads sync. Guards the use of any barrier in the cluster.
     cutlass::arch::fence_barrier_init();
     in_cluster() ? cute::cluster_sync() : __syncthreads();
 
     if (warp_ == kHelperWarp) {
       elect_one([&] { warm_x(); });
     }
-    // Up to here, a launch that is not cooperative may overlap the kernel before it in the stream.
+    // With PDL, everything up to here may overlap the previous kernel in the stream.
     cudaGridDependencySynchronize();
     cudaTriggerProgrammaticLaunchCompletion();
 
@@ -132,16 +132,17 @@ class GemmCta {
       epilogue_.start();
     } else if (warp_ == kProducerWarp) {
       elect_one([&] {
-        Pipeline pipeline =
-            pipeline_;  // A copy, so that the compiler knows pipeline_ to be uniform.
+        // This works on a copy, so that the compiler knows pipeline_ to be uniform.
+        Pipeline pipeline = pipeline_;
         loader(pipeline).load(0, place(work_.first), 0, early_k_blocks());
       });
     }
-    // All threads meet, while those loads are in flight. Guards reading what the epilogue set up.
+    // All threads sync, while those loads are in flight. Guards reading what the epilogue set up.
     epilogue_.needs_whole_grid() ? cooperative_groups::this_grid().sync() : __syncthreads();
   }
 
-  // Safe whatever the previous kernel writes, since L2 is coherent.
+  // Prefetches the first K-blocks of x into L2. That is safe whatever the previous kernel writes,
+  // since L2 is coherent.
   FREENORM_DEVICE void warm_x() const {
 #pragma unroll 1
     for (int k_block = 0; k_block < params_.warm_k_blocks; ++k_block) {

@@ -1,7 +1,8 @@
-// The producer: fills the ring with blocks of x and of the weights.
+// The producer: fills the pipeline with K-blocks of x and of the weights.
 //
-// One thread has one block's MMAs in which to issue a block, at about five cycles an instruction.
-// So all that depends on the cluster is settled once, and an operand is one copy where it can be.
+// One thread must issue a K-block's loads within the time of one K-block's MMAs, at about five
+// cycles an instruction. So all that depends on the cluster is settled once, and an operand is one
+// copy where it can be.
 #pragma once
 
 #include "gemm/gemm_params.h"
@@ -14,7 +15,7 @@ namespace freenorm::detail {
 struct TilePlace {
   int row;
   int linear;
-  int column;     // Within that linear's output.
+  int column;     // Counted within that linear's output.
   bool ends_row;  // The CTA's next tile has other rows of x.
 };
 
@@ -40,15 +41,15 @@ class OperandShare {
  private:
   bool takes_part_;
   int first_line_;
-  std::uint16_t receivers_;  // None unless the operand is shared.
+  std::uint16_t receivers_;  // Zero unless the operand is shared.
 };
 
 // A stage holds the boxes of x, then those of the weights.
 template <TileShape kTile, class Epilogue>
 class Loader {
  public:
-  // `has_one_weight_column` says that the ring carries nothing but the operands of one column of
-  // tiles.
+  // `has_one_weight_column` says that the pipeline carries nothing but the operands of one column
+  // of tiles.
   FREENORM_DEVICE Loader(const GemmParams& params, Pipeline& pipeline, bool has_one_weight_column)
       : params_(params),
         pipeline_(pipeline),
@@ -60,7 +61,7 @@ class Loader {
     return kMayPair && params.pairs_linears;
   }
 
-  // Loads the blocks from `first` to before `end` of the CTA's `index`th tile.
+  // Loads the K-blocks from `first` to before `end` of the CTA's `index`th tile.
   FREENORM_DEVICE void load(int index, TilePlace tile, int first, int end) const {
     const bool has_weights = weights_stay_ && index * params_.k_blocks >= kTile.stages();
     if constexpr (Epilogue::kSumsLinears) {
@@ -87,7 +88,7 @@ class Loader {
   template <int kWeights>
   FREENORM_DEVICE void load_run(const CUtensorMap& x, const CUtensorMap* weights, TilePlace tile,
                                 int first, int end, bool has_weights) const {
-    constexpr int kBoxes = kTile.weight_boxes() / kWeights;  // Of each.
+    constexpr int kBoxes = kTile.weight_boxes() / kWeights;  // The boxes of each weight.
     const auto load_k_blocks = [&](int bytes, auto load_weights) {
 #pragma unroll 1
       for (int k = first * kBlockK; k < end * kBlockK; k += kBlockK) {
@@ -120,8 +121,8 @@ class Loader {
   Pipeline& pipeline_;
   OperandShare x_;
   OperandShare weights_;
-  // When a lap of the ring is a whole number of tiles, a stage always meets the same block of the
-  // CTA's one column of weights, so one lap loads them for good.
+  // Set when the pipeline's stages hold a whole number of tiles. A stage then always gets the same
+  // K-block of the CTA's one column of weights, so the weights are loaded only once.
   bool weights_stay_;
 };
 

@@ -6,7 +6,7 @@
 
 namespace freenorm::detail {
 
-// `begin` and `advance_to` return with up to two blocks still being multiplied, which cover
+// `begin` and `advance_to` return with up to two K-blocks still being multiplied, which cover
 // whatever the caller does next. The observer sees each box of x during its multiplication.
 template <TileShape kTile, class Element, class Observer>
 class Mainloop {
@@ -20,7 +20,7 @@ class Mainloop {
         x_(pipeline.data(0) + warpgroup_ * kBoxBytes),
         weights_(pipeline.data(0) + kTile.x_boxes() * kBoxBytes) {}
 
-  // Starts a tile's first block.
+  // Starts a tile's first K-block.
   FREENORM_DEVICE void begin() {
     start_k_block(0);
     started_ = 1;
@@ -80,7 +80,8 @@ class Mainloop {
   Pipeline& pipeline_;
   Observer& observer_;
   int warpgroup_;
-  BoxDescriptor x_;  // This and the next are for stage 0.
+  // x_ and weights_ point into stage 0.
+  BoxDescriptor x_;
   BoxDescriptor weights_;
   int started_ = 0;
   int older_stage_ = 0;

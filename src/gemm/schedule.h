@@ -31,7 +31,7 @@ struct Assignment {
 
   [[nodiscard]] FREENORM_HOST_DEVICE bool keeps_column() const { return ends_row(first); }
 
-  // A `iteration` counts the bands down and across from the first tile.
+  // An iteration counts the waves down and across from the CTA's first tile.
   [[nodiscard]] FREENORM_HOST_DEVICE TileIndex at(TileIndex iteration) const {
     return {first.row + iteration.row * wave.row, first.column + iteration.column * wave.column};
   }
@@ -42,14 +42,14 @@ struct Assignment {
   }
 };
 
-// The grid covers a band of tiles, which moves across the output and then down. So the CTAs that
-// share a row reach it together, and read its x while that is in L2. The row exchange needs a band
-// as wide as the output, in which a CTA keeps one column for life.
+// The grid covers a rectangle of tiles, the wave, which moves across the output and then down. So
+// the CTAs that share a row reach it together, and read its x while that is in L2. The row exchange
+// needs a wave as wide as the output, in which a CTA keeps one column throughout.
 struct TileSchedule {
   int row_tiles;
   int column_tiles;
   int wave_height;  // In tiles; a multiple of stack_height().
-  int wave_width;   // In tiles; all of them, if the clusters lie along the columns.
+  int wave_width;   // In tiles; the whole output, if the clusters lie along the columns.
   int cluster_size;
   ClusterAxis cluster_axis;
 

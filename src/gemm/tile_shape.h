@@ -7,8 +7,8 @@
 
 namespace freenorm::detail {
 
-// Shared memory for the barriers and the epilogue, besides a panel for each warp. The ring has the
-// rest.
+// Shared memory for the barriers and the epilogue, besides a panel for each warp. The pipeline has
+// the rest.
 inline constexpr int kEpilogueBytes = 8 * 1024;
 
 struct TileShape {
@@ -17,7 +17,8 @@ struct TileShape {
 
   [[nodiscard]] constexpr int x_boxes() const { return rows / kBoxRows; }
   [[nodiscard]] constexpr int weight_boxes() const { return columns / kBoxRows; }
-  [[nodiscard]] constexpr int panels() const { return columns / kPanelColumns; }  // Of each warp.
+  // The panels in each warp's rows.
+  [[nodiscard]] constexpr int panels() const { return columns / kPanelColumns; }
   [[nodiscard]] constexpr int stage_bytes() const {
     return (x_boxes() + weight_boxes()) * kBoxBytes;
   }
@@ -32,24 +33,27 @@ struct TileShape {
   bool operator==(const TileShape&) const = default;
 };
 
-// In the backward pass, an accumulator and two packed tiles take a register for each column.
+// Whether the norm's backward pass can keep the normalized rows in registers. With them, it has an
+// accumulator and two packed tiles, which together take a register for each column.
 constexpr bool keeps_rows_in_registers(TileShape tile) { return tile.columns <= 192; }
 
-// There, the largest tile leaves shared memory for only one of these.
+// Whether the norm's backward pass has shared memory for both a mailbox and the gain. The largest
+// tile leaves room for only one of the two.
 constexpr bool fits_mailbox_and_gain(TileShape tile) { return tile != TileShape{128, 256}; }
 
-// Each costs one kernel per dtype and epilogue.
+// Each tile shape costs one kernel per dtype and epilogue.
 inline constexpr std::array<TileShape, 7> kTileShapes{{
     {128, 256},  // The most work per byte loaded.
     {128, 192},  // Widths such as 384 and 1152.
     {128, 128},  // Narrow rows, or too few tiles to fill the GPU.
     {256, 64},   // The narrowest rows, where only more warps can keep up with memory.
-    {64, 256},   // This and the next two: few rows.
+    {64, 256},   // The tiles of 64 rows are for problems with few rows.
     {64, 128},
     {64, 64},
 }};
 
-// Those that can compute a gate: each half is whole boxes, and each warp has room for two panels.
+// The tile shapes that can compute a gate: each half is whole boxes, and each warp has room for two
+// panels.
 inline constexpr std::array<TileShape, 4> kGateTileShapes{
     {{128, 256}, {128, 128}, {64, 256}, {64, 128}}};
 

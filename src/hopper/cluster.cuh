@@ -19,14 +19,14 @@ FREENORM_DEVICE void acquire_from_cluster() {
   fence_sync_restrict(sem_acquire, space_cluster, scope_cluster);
 }
 
-// For every thread of the cluster.
+// Every thread of the cluster arrives and waits.
 FREENORM_DEVICE void sync_cluster() {
   release_to_cluster();
   cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
   cuda::ptx::barrier_cluster_wait();
 }
 
-// The same place in the shared memory of another of the cluster's CTAs.
+// Returns the address that corresponds to `local` in the shared memory of the cluster's CTA `rank`.
 template <class Value>
 FREENORM_DEVICE Value* in_rank(Value* local, int rank) {
   return static_cast<Value*>(__cluster_map_shared_rank(local, rank));

@@ -16,8 +16,8 @@ class ColumnVector {
     reinterpret_cast<float*>(&entries_[entry])[group % 2 * 2 + column % 2] = value;
   }
 
-  // For a whole warp: takes the elements of `source` from `first_column` on, with zeros past its
-  // end. Adds `offset` to those before column `offset_end`.
+  // Called by a whole warp. Takes the elements of `source` from `first_column` on, with zeros past
+  // its end. Adds `offset` to the elements before column `offset_end`.
   FREENORM_DEVICE void load(const ConstVector& source, int first_column, float offset = 0,
                             int offset_end = kMaxExtent) {
     constexpr int kLaneColumns = kColumns / kWarpSize;
@@ -70,7 +70,7 @@ class ColumnVector {
     apply(strip, first_group, [](float element, float value, int) { return element * value; });
   }
 
-  // One of the equal parts that it divides into.
+  // Part `index` of the vector, when it is divided into parts of kWidth columns.
   template <int kWidth>
   [[nodiscard]] FREENORM_DEVICE const ColumnVector<kWidth>& part(int index) const {
     return reinterpret_cast<const ColumnVector<kWidth>*>(this)[index];

@@ -18,7 +18,8 @@ FREENORM_DEVICE int quad_lane() { return lane_index() % kQuadSize; }
 FREENORM_DEVICE int fragment_row(int half) { return half * (kWarpRows / kHalves) + quad_index(); }
 FREENORM_DEVICE int fragment_column(int group) { return group * kGroupColumns + 2 * quad_lane(); }
 
-// Work that is done once per row goes to alternate lanes, for each of which that is its own row.
+// Work that is done once per row goes to alternate lanes. The row that a lane does it for is the
+// lane's "own" row.
 FREENORM_DEVICE int own_row(int lane = lane_index()) {
   return lane % kHalves * (kWarpRows / kHalves) + lane / kQuadSize;
 }
@@ -40,13 +41,13 @@ struct Fragment {
 
   Pair pairs[kGroups][kHalves];
 
-  // The two groups from `first_group` on.
+  // The strip made of the two groups from `first_group` on.
   [[nodiscard]] FREENORM_DEVICE Fragment<Pair, 2 * kGroupColumns> strip(int first_group) const {
     return {{{pairs[first_group][0], pairs[first_group][1]},
              {pairs[first_group + 1][0], pairs[first_group + 1][1]}}};
   }
 
-  // One of the equal parts that it divides into.
+  // Part `index` of the fragment, when it is divided into parts of kWidth columns.
   template <int kWidth>
   [[nodiscard]] FREENORM_DEVICE Fragment<Pair, kWidth> part(int index) const {
     Fragment<Pair, kWidth> part;
@@ -81,7 +82,7 @@ struct Fragment {
 template <int kColumns>
 using Accumulator = Fragment<float2, kColumns>;
 
-// Two groups of columns: what one ldmatrix or stmatrix moves.
+// A strip is 16 rows by two groups of columns: what one ldmatrix or stmatrix moves.
 using Strip = Accumulator<2 * kGroupColumns>;
 
 FREENORM_DEVICE Strip operator*(Strip a, Strip b) {
@@ -102,7 +103,7 @@ FREENORM_DEVICE void for_each_strip(Accumulator<kColumns>& tile, Function functi
   }
 }
 
-// Pairs of 16-bit values: half the registers.
+// A packed fragment holds pairs of 16-bit values, and so takes half the registers.
 template <int kColumns>
 using PackedFragment = Fragment<std::uint32_t, kColumns>;
 
@@ -132,7 +133,7 @@ FREENORM_DEVICE Accumulator<kColumns> unpack(PackedFragment<kColumns> packed) {
   return tile;
 }
 
-// Elementwise, rounded.
+// Multiplies elementwise, and rounds.
 template <class Element, int kColumns>
 FREENORM_DEVICE PackedFragment<kColumns> multiply(PackedFragment<kColumns> a,
                                                   PackedFragment<kColumns> b) {

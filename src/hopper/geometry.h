@@ -1,4 +1,4 @@
-// The sizes that Hopper's tensor cores and copy engine impose.
+// The sizes that Hopper's tensor cores and TMA impose.
 #pragma once
 
 #include "device/portable.h"

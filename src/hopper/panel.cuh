@@ -9,7 +9,7 @@
 
 namespace freenorm::detail {
 
-// For a whole warp: the first `kColumns` of a Panel or a PanelRow.
+// Called by a whole warp. Reads the first `kColumns` of a Panel or a PanelRow.
 template <int kColumns, class Source>
 FREENORM_DEVICE PackedFragment<kColumns> read_strips(const Source& source) {
   PackedFragment<kColumns> values;
@@ -20,7 +20,7 @@ FREENORM_DEVICE PackedFragment<kColumns> read_strips(const Source& source) {
   return values;
 }
 
-// Each member is for a whole warp. Reading a strip, a lane gets exactly the elements that it would
+// A whole warp calls each member. Reading a strip, a lane gets exactly the elements that it would
 // write, so it may update them in place.
 template <class Element>
 class Panel {
@@ -32,7 +32,7 @@ class Panel {
 
   FREENORM_DEVICE explicit Panel(std::byte* data) : data_(data) {}
 
-  // These move the strip that starts at an even group of the panel.
+  // The members that take a `first_group` move the strip that starts there. It must be even.
   [[nodiscard]] FREENORM_DEVICE Strip read(int first_group) const {
     Strip strip;
     if constexpr (kIsPacked) {
@@ -53,7 +53,7 @@ class Panel {
     return strip;
   }
 
-  // Any group of this panel, and of the one that is `distance` bytes on.
+  // Reads any one group of this panel, and the same group of the panel that is `distance` bytes on.
   [[nodiscard]] FREENORM_DEVICE GroupOfTwo read_with(int distance, int group, int lane) const {
     static_assert(kIsPacked);
     const std::byte* row = at(lane / kWarpRows * 8 + lane % 8, 0, group) + lane / 8 % 2 * distance;
@@ -77,8 +77,8 @@ class Panel {
     }
   }
 
-  // In fp32, rows 0 to 3 of each half take its even lines, and the others the odd. On adjacent
-  // lines, the rows of half a warp would share banks.
+  // Writes an fp32 strip so that rows 0 to 3 of each half take its even lines, and rows 4 to 7 its
+  // odd lines. On adjacent lines, the rows of half a warp would share banks.
   FREENORM_DEVICE void write_interleaved(Strip strip, int first_group) const {
     static_assert(!kIsPacked);
     const int line = quad_index() % kInterleavedRows * 2 + quad_index() / kInterleavedRows;
@@ -105,7 +105,8 @@ class Panel {
     }
   }
 
-  // The sums down columns `2 * lane` and the next. The warp must have met since it wrote them.
+  // The sums down columns `2 * lane` and `2 * lane + 1`. The warp must have synced since it wrote
+  // them.
   [[nodiscard]] FREENORM_DEVICE float2 column_sums(int lane) const {
     static_assert(kIsPacked);
     float2 sums{};
@@ -124,7 +125,7 @@ class Panel {
     return sums;
   }
 
-  // Any 16 bytes of any row of either half.
+  // Reads any 16 bytes of any row of either half.
   [[nodiscard]] FREENORM_DEVICE uint4 chunk(int half, int row, int index) const {
     return *reinterpret_cast<const uint4*>(at(row, index * sizeof(uint4) / sizeof(Element), 0) +
                                            half * kSwizzleBytes);
@@ -155,7 +156,7 @@ class Panel {
   std::byte* data_;
 };
 
-// A warp's rows of adjacent boxes of 16-bit values. Each member is for a whole warp.
+// A warp's rows of adjacent boxes of 16-bit values. A whole warp calls each member.
 template <class Element>
 class PanelRow {
  public:

@@ -6,19 +6,20 @@
 
 namespace freenorm::detail {
 
-// Each member is for a whole warp. Loads and waits alternate.
+// A whole warp calls each member. Loads and waits alternate.
 class PanelLoader {
  public:
-  // At `landed`, the warp's elected lane arrives and the copy engine counts bytes; the warp waits.
-  // It guards reading the panel.
+  // At `landed`, the warp's elected lane arrives and TMA counts bytes; the warp waits. It guards
+  // reading the panel.
   FREENORM_DEVICE explicit PanelLoader(Barrier& landed) : landed_(landed) {}
 
   FREENORM_DEVICE void prepare() const {
     elect_one([&] { landed_.init(1); });
   }
 
-  // The warp must have handed its last use of the panel to the copy engine. A mere meeting is not
-  // enough: behind wgmma's reads, an ldmatrix can wait for longer than this copy takes.
+  // Starts loading a panel. The warp must have called tma_store_fence since it last used the panel.
+  // A __syncwarp is not enough: behind wgmma's reads, an ldmatrix can wait for longer than this
+  // copy takes.
   FREENORM_DEVICE void load(const CUtensorMap& map, TileCoord coord, std::byte* panel) const {
     elect_one([&] {
       landed_.arrive_and_expect_tx(kPanelBytes);
@@ -26,7 +27,8 @@ class PanelLoader {
     });
   }
 
-  // The same from two matrices, into adjacent panels.
+  // Starts loading a panel from each of two matrices, into adjacent panels. The rule for `load`
+  // applies.
   FREENORM_DEVICE void load_two(const CUtensorMap& first, const CUtensorMap& second,
                                 TileCoord coord, std::byte* panels) const {
     elect_one([&] {

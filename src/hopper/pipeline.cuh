@@ -1,4 +1,5 @@
-// A ring of shared-memory stages between one producer and the consumer warps.
+// A pipeline of shared-memory stages, used in a circle, between one producer and the consumer
+// warps.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +13,7 @@ namespace freenorm::detail {
 
 template <int kMaxStages>
 struct PipelineBarriers {
-  // The producer arrives and the copy engine counts bytes; consumers wait. Guards reading a stage.
+  // The producer arrives and TMA counts bytes; consumers wait. Guards reading a stage.
   Barrier full[kMaxStages];
   // Each consumer warp of every sharer arrives; the producer waits. Guards overwriting the stage in
   // any of the sharers, which a multicast does.
@@ -32,7 +33,7 @@ struct PipelineBuffers {
   int stage_bytes;
 };
 
-// The CTAs of a cluster that fill each other's stages.
+// The CTAs of a cluster that fill each other's stages by multicast.
 struct Sharers {
   int first_rank;
   int count;
@@ -47,8 +48,8 @@ struct Stage {
   Barrier* full;
 };
 
-// One side's position in the ring. Both sides, in every sharer, must pass through the same sequence
-// of stages.
+// The producer's or a consumer's position in the pipeline. Both sides, in every sharer, must pass
+// through the same sequence of stages.
 class Pipeline {
  public:
   template <int kMaxStages>
@@ -56,15 +57,17 @@ class Pipeline {
                            Sharers sharers)
       : buffers_(buffers), full_(barriers.full), empty_(barriers.empty), sharers_(sharers) {}
 
-  // For the producer: the next stage, once empty. It becomes full when `bytes` have landed.
+  // Called by the producer. Waits until the next stage is empty, and returns it. The stage becomes
+  // full when `bytes` have landed.
   FREENORM_DEVICE Stage producer_acquire(std::uint32_t bytes) {
     advance_to_empty();
     full_[latest_].arrive_and_expect_tx(bytes);
     return {data(latest_), &full_[latest_]};
   }
 
-  // The same for a whole warp, of which one lane calls `start(stage)`. Whatever else that writes is
-  // there too when the stage is full.
+  // Called by a whole producer warp. Waits until the next stage is empty, and has one lane call
+  // `start(stage)`. The stage becomes full when `bytes` have landed, and whatever else `start`
+  // wrote is then visible too.
   template <class Start>
   FREENORM_DEVICE void produce(std::uint32_t bytes, Start start) {
     advance_to_empty();
@@ -74,8 +77,7 @@ class Pipeline {
     });
   }
 
-  // For a whole warp, as the producer: fills the next stage by the ordinary stores of
-  // `write(data)`.
+  // Called by a whole producer warp. Fills the next stage by the ordinary stores of `write(data)`.
   template <class Write>
   FREENORM_DEVICE void fill(Write write) {
     advance_to_empty();
@@ -84,20 +86,20 @@ class Pipeline {
     elect_one([&] { full_[latest_].arrive(); });
   }
 
-  // For a consumer warp: the next stage, once full.
+  // Called by a consumer warp. Waits until the next stage is full, and returns it.
   FREENORM_DEVICE std::byte* consumer_wait() {
     advance();
     wait("a full stage", full_[latest_], phase_);
     return data(latest_);
   }
 
-  // For a consumer warp, once it has finished reading the stage. Lane i tells sharer i.
+  // Called by a consumer warp, once it has finished reading the stage. Lane i tells sharer i.
   FREENORM_DEVICE void consumer_release(int stage, bool predicate = true) const {
     empty_[stage].arrive(sharers_.first_rank + lane_index(),
                          predicate && lane_index() < sharers_.count);
   }
 
-  // For a consumer warp: passes the next stage to `function`, which must finish reading it.
+  // Called by a consumer warp. Passes the next stage to `function`, which must finish reading it.
   template <class Function>
   FREENORM_DEVICE void use(Function function) {
     function(consumer_wait());
@@ -105,14 +107,14 @@ class Pipeline {
     consumer_release(latest_);
   }
 
-  // Moves past stages that someone else deals with: at least one.
+  // Moves past `stages` stages that another warp deals with. `stages` is at least one.
   FREENORM_DEVICE void skip(int stages) {
     const auto position = static_cast<unsigned>(latest_ + stages);
     latest_ = position % buffers_.stages;
     phase_ ^= position / buffers_.stages % 2;
   }
 
-  // The stage that was last acquired, taken or skipped.
+  // The stage that was last acquired, waited for or skipped.
   [[nodiscard]] FREENORM_DEVICE int latest() const { return latest_; }
 
   [[nodiscard]] FREENORM_DEVICE std::byte* data(int stage) const {

@@ -1,7 +1,7 @@
-// Which barriers of a dealt ring belong to a turn, and in which phase.
+// Turns a count in a RoundRobinPipeline into its stage, its barriers and their phases.
 //
 // A barrier tells only two phases apart, so a consumer that skips ahead could mistake a stage's
-// last lap for the one that it wants. So there are more `full` barriers, or signals, than stages.
+// previous use for the one that it wants. There are therefore more `full` barriers than stages.
 #pragma once
 
 #include <bit>
@@ -11,10 +11,12 @@
 
 namespace freenorm::detail {
 
-// A consumer may wait for a turn that is up to `kMaxStride` past the last that it has seen full.
+// A consumer may wait for a count that is up to `kMaxStride` past the last count that it has seen
+// full.
 template <std::uint32_t kStages, std::uint32_t kMaxStride>
 struct PipelineState {
-  // When a turn is full, all that are a lap older have been released, and so have been full too.
+  // When a count is full, all counts that are at least kStages older have been released, and so
+  // have been full too.
   static constexpr std::uint32_t kFullBarriers = std::bit_ceil(kStages + kMaxStride);
 
   static FREENORM_HOST_DEVICE std::uint32_t stage_of(std::uint32_t count) {
@@ -25,7 +27,7 @@ struct PipelineState {
     return count % kFullBarriers;
   }
 
-  // A new barrier passes a wait for parity 1, so the first lap finds its stages empty.
+  // A new barrier passes a wait for phase 1, so the first use of each stage finds it empty.
   static FREENORM_HOST_DEVICE std::uint32_t empty_phase(std::uint32_t count) {
     return (count / kStages + 1) % 2;
   }

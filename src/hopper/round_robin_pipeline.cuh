@@ -1,6 +1,6 @@
-// A ring of shared-memory stages for consumers that each take only some of them.
+// A pipeline whose consumers each read only some of its stages, usually in round-robin order.
 //
-// Both sides name a use of a stage by its turn: the number of uses before it.
+// Producers and consumers name a use of a stage by its count: the number of uses before it.
 #pragma once
 
 #include <cstdint>
@@ -29,8 +29,9 @@ class RoundRobinPipeline {
     return State::stage_of(count);
   }
 
-  // For a whole warp, which goes through every turn in order. Once the stage is empty, one lane
-  // calls `start(barrier)`. It is full when `bytes` have landed, and whatever else that writes.
+  // Called by a whole warp, which goes through every count in order. Once the stage is empty, one
+  // lane calls `start(barrier)`. The stage becomes full when `bytes` have landed, and whatever else
+  // `start` wrote is then visible too.
   template <class Start>
   FREENORM_DEVICE void produce(std::uint32_t count, std::uint32_t bytes, Start start) {
     producer_acquire(count);
@@ -40,7 +41,8 @@ class RoundRobinPipeline {
     });
   }
 
-  // With these two, each producer warp can write its part of a stage itself.
+  // Between producer_acquire and producer_commit, each producer warp can write its own part of a
+  // stage.
   FREENORM_DEVICE void producer_acquire(std::uint32_t count) const {
     wait("an empty stage", empty_[stage_of(count)], State::empty_phase(count));
   }
@@ -51,7 +53,8 @@ class RoundRobinPipeline {
     }
   }
 
-  // Within `start`: releases the stage for warps that will not take it.
+  // Called from the `start` of `produce`. Releases the stage on behalf of warps that will not read
+  // it.
   FREENORM_DEVICE void release_for(int warps, std::uint32_t count) {
 #pragma unroll 1
     for (int warp = 0; warp < warps; ++warp) {
@@ -63,7 +66,7 @@ class RoundRobinPipeline {
     wait("a full stage", full_[State::full_barrier_of(count)], State::full_phase(count));
   }
 
-  // For a consumer warp, once it has finished reading the stage.
+  // Called by a consumer warp, once it has finished reading the stage.
   FREENORM_DEVICE void consumer_release(std::uint32_t count, bool predicate = true) {
     if (predicate && lane_index() == 0) {
       empty_[stage_of(count)].arrive();
@@ -71,9 +74,9 @@ class RoundRobinPipeline {
   }
 
  private:
-  // Producers arrive and the copy engine counts bytes; consumers wait. Guards reading a stage.
+  // Producers arrive and TMA counts bytes; consumers wait. Guards reading a stage.
   Barrier full_[State::kFullBarriers];
-  // Each consumer warp of the turn arrives; producers wait. Guards overwriting the stage.
+  // Each consumer warp that reads the stage arrives; producers wait. Guards overwriting the stage.
   Barrier empty_[kStages];
 };
 

@@ -27,7 +27,7 @@ struct WarpProduct {
               a.pairs[1][1], low, high, upper.x, upper.y, lower.x, lower.y);
   }
 
-  // The same over one group of columns.
+  // Adds `a @ b.T` over one group of columns.
   FREENORM_DEVICE void add(PerRow<std::uint32_t> a, std::uint32_t b) {
     using Atom =
         std::conditional_t<std::is_same_v<Element, BFloat16>, cute::SM80_16x8x8_F32BF16BF16F32_TN,
@@ -38,12 +38,12 @@ struct WarpProduct {
   }
 };
 
-// The diagonal of one half of a WarpProduct: there, each row has met itself and no other. So a NaN
-// stays in its row.
+// The diagonal of one half of a WarpProduct: there, each row is multiplied by itself and by no
+// other row. So a NaN stays in its row.
 template <class Element>
 class Diagonal {
  public:
-  // Call it after each strip.
+  // Call `update` after each strip.
   FREENORM_DEVICE void update(float2& pair) {
     if constexpr (kSumsStripsApart) {
       earlier_ += in(pair);
@@ -62,7 +62,7 @@ class Diagonal {
   // they would lose enough of the row to show in fp16.
   static constexpr bool kSumsStripsApart = std::is_same_v<Element, Float16>;
 
-  // One lane of each quad has it.
+  // Picks the diagonal's element from a pair. One lane of each quad has that element.
   static FREENORM_DEVICE float in(float2 pair) { return quad_index() % 2 == 0 ? pair.x : pair.y; }
 
   float earlier_ = 0;
@@ -91,12 +91,12 @@ class RowDots {
   Diagonal<Element> diagonals_[kHalves];
 };
 
-// The dot products of a's rows and of b's with b's. One operand holds eight rows of both, which
-// halves the work of two RowDots.
+// The dot products of each row of a with the same row of b, and the squared length of each row of
+// b. One operand holds eight rows of both, which halves the work of two RowDots.
 template <class Element>
 class RowDotsAndSquares {
  public:
-  // A strip's worth of columns.
+  // Adds two groups of columns, which make one strip.
   FREENORM_DEVICE void add(GroupOfTwo first, GroupOfTwo second) {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {

@@ -9,7 +9,8 @@ namespace freenorm::detail {
 
 FREENORM_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 
-// The same, but nothing that is derived from it is computed ahead of a loop and kept in a register.
+// The lane's index, read afresh, so that nothing derived from it is computed ahead of a loop and
+// kept in a register.
 FREENORM_DEVICE int fresh_lane_index() {
   int lane = 0;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
@@ -17,20 +18,20 @@ FREENORM_DEVICE int fresh_lane_index() {
   return lane;
 }
 
-// The shuffle proves to the compiler that the result is uniform, so that addresses derived from it
-// stay in uniform registers. Call it once, and pass the result on.
+// The warp's index in its CTA. The shuffle proves to the compiler that the result is uniform, so
+// that addresses derived from it stay in uniform registers. Call it once, and pass the result on.
 FREENORM_DEVICE int uniform_warp_index() {
   return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
 }
 
-// For a whole warp: calls `function` in one lane, the same one every time.
+// Called by a whole warp. Calls `function` in one lane, the same one every time.
 template <class Function>
 FREENORM_DEVICE void elect_one(Function function) {
   if (cute::elect_one_sync() != 0) {
     function();
   }
   // Gives the lanes a place of their own to rejoin. If that fell together with the end of a uniform
-  // branch, ptxas would take the values that meet there for divergent.
+  // branch, ptxas would take the values that merge there for divergent.
   __syncwarp();
 }
 

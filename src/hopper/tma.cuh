@@ -1,5 +1,5 @@
-// Copies of one box between global and shared memory. Loads fill what is out of range with zeros,
-// and stores skip it.
+// Copies of one box by TMA, the Tensor Memory Accelerator, between global and shared memory. Loads
+// fill what is out of range with zeros, and stores skip it.
 #pragma once
 
 #include <cuda.h>
@@ -18,7 +18,8 @@ struct TileCoord {
   int column;
 };
 
-// The same in a tensor of [batch, tokens, heads, head size], whose boxes lie within one head.
+// A box's first element in a tensor of [batch, tokens, heads, head size], whose boxes lie within
+// one head.
 struct HeadCoord {
   int entry;
   int head;
@@ -64,24 +65,25 @@ FREENORM_DEVICE void tma_prefetch_interleaved(const CUtensorMap& map, TileCoord 
   cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, coord.column, 0, coord.row, 0);
 }
 
-// Only within issue_tma_stores.
+// Call this only within issue_tma_stores.
 FREENORM_DEVICE void tma_store(const CUtensorMap& map, TileCoord coord, const void* source) {
   cute::SM90_TMA_STORE_2D::copy(&map, source, coord.column, coord.row);
 }
 
-// Likewise, for an interleaved map. It adds each element atomically.
+// Adds a box to a matrix with an interleaved map, atomically for each element. Call this only
+// within issue_tma_stores.
 FREENORM_DEVICE void tma_reduce_add(const CUtensorMap& map, TileCoord coord, const void* source) {
   cute::SM90_TMA_REDUCE_ADD_4D::copy(&map, source, coord.column, 0, coord.row, 0);
 }
 
-// For a whole warp: orders its reads and writes of shared memory before later copies. It takes
-// about 150 cycles, so cover as much with one call as possible.
+// Called by a whole warp. Orders its reads and writes of shared memory before later TMA copies and
+// wgmma. It takes about 150 cycles, so cover as much with one call as possible.
 FREENORM_DEVICE void tma_store_fence() {
   cute::tma_store_fence();
   __syncwarp();
 }
 
-// For a whole warp: has one lane call `issue`.
+// Called by a whole warp. Has one lane call `issue`, and commits the stores as one group.
 template <class Issue>
 FREENORM_DEVICE void issue_tma_stores(Issue issue) {
   elect_one([&] {
@@ -90,13 +92,13 @@ FREENORM_DEVICE void issue_tma_stores(Issue issue) {
   });
 }
 
-// For a whole warp: waits until the sources of all its stores may be overwritten.
+// Called by a whole warp. Waits until the sources of all its stores may be overwritten.
 FREENORM_DEVICE void tma_store_wait() {
   cute::tma_store_wait<0>();
   __syncwarp();
 }
 
-// The same, until they have also been written.
+// Called by a whole warp. Waits until all its stores have been written to global memory.
 FREENORM_DEVICE void tma_store_wait_written() {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   __syncwarp();

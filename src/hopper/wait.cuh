@@ -1,4 +1,4 @@
-// Waits on other threads. With FREENORM_BOUNDED_WAITS, one that hangs says its name and traps.
+// Waits on other threads. With FREENORM_BOUNDED_WAITS, a wait that hangs prints its name and traps.
 #pragma once
 
 #include <cutlass/arch/barrier.h>

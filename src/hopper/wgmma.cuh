@@ -29,7 +29,7 @@ class BoxDescriptor {
     return moved;
   }
 
-  // The bits for depths from `kWgmmaK * mma` on.
+  // The descriptor for wgmma number `mma` of a K-block, which starts at `kWgmmaK * mma` along K.
   template <Major kMajor>
   [[nodiscard]] FREENORM_DEVICE std::uint64_t at_mma(int mma) const {
     constexpr int kMmaBytes = kWgmmaK * (kMajor == Major::K ? kOperandBytes : kLineBytes);
@@ -37,7 +37,7 @@ class BoxDescriptor {
   }
 
  private:
-  static constexpr std::uint32_t kUnit = 16;  // Bytes.
+  static constexpr std::uint32_t kUnit = 16;  // A descriptor counts in units of 16 bytes.
   static constexpr std::uint32_t kAddressMask = 0x3FFFF;
   static constexpr std::uint32_t kBoxPitch = kBoxBytes / kUnit << 16;  // Used only if MN-major.
   static constexpr std::uint64_t kPeriodPitch = std::uint64_t{kSwizzleBytes / kUnit} << 32;
@@ -113,17 +113,18 @@ struct BackToBack {
   }
 };
 
-// For a whole warpgroup: starts `tile (+)= a @ b.T` as one batch, for one K-major box of a and
-// `kColumns / kBoxRows` boxes of b, which are K-major unless `b_transposed`.
+// Called by a whole warpgroup. Starts `tile (+)= a @ b.T` as one batch, for one K-major box of a
+// and `kColumns / kBoxRows` boxes of b, which are K-major unless `b_transposed`.
 //
-// `run_mmas(issue)` calls `issue(mma)` for each of kMmasPerKBlock. A warp stalls in each until the
-// tensor cores have room, so work between the steps costs less than work after the last.
+// `run_mmas(issue)` calls `issue(mma)` for each of the K-block's wgmma. A warp stalls in each until
+// the tensor cores have room, so work between them costs less than work after the last.
 template <class Element, int kColumns, class A, class RunMmas>
 FREENORM_DEVICE void wgmma_async(Accumulator<kColumns>& tile, const A& a, BoxDescriptor b,
                                  bool b_transposed, bool accumulate, RunMmas run_mmas) {
   const auto start = [&]<Major kMajorB>() {
     run_mmas([&](int mma) {
-      // Only the first needs it, but it also keeps ptxas from moving other work out of its step.
+      // Only the first wgmma needs this fence, but it also keeps ptxas from moving other work out
+      // of its place between two wgmma.
       if (mma == 0 || !std::is_same_v<RunMmas, BackToBack>) {
         cute::warpgroup_arrive();
       }
@@ -136,7 +137,8 @@ FREENORM_DEVICE void wgmma_async(Accumulator<kColumns>& tile, const A& a, BoxDes
   b_transposed ? start.template operator()<Major::MN>() : start.template operator()<Major::K>();
 }
 
-// The same as one batch over a depth of `kBoxes`, whose operands are `a_at(box)` and `b_at(box)`.
+// Called by a whole warpgroup. Starts `tile (+)= a @ b.T` as one batch over `kBoxes` K-blocks,
+// whose operands are `a_at(box)` and `b_at(box)`.
 template <class Element, int kBoxes, Major kMajorB, Major kMajorA = Major::K, int kColumns,
           class AAt, class BAt>
 FREENORM_DEVICE void wgmma_async_boxes(Accumulator<kColumns>& tile, AAt a_at, BAt b_at,
@@ -151,7 +153,7 @@ FREENORM_DEVICE void wgmma_async_boxes(Accumulator<kColumns>& tile, AAt a_at, BA
   cute::warpgroup_commit_batch();
 }
 
-// An empty batch, which keeps the count of those that are pending.
+// Commits an empty batch, so that the number of pending batches is the same on every path.
 FREENORM_DEVICE void wgmma_commit_empty() {
   cute::warpgroup_arrive();
   cute::warpgroup_commit_batch();

@@ -7,8 +7,8 @@
 
 namespace freenorm::detail {
 
-// Two lanes of a quad serve each of its rows, which is their own row: half `quad_lane() % 2`. Each
-// member is for a whole warp.
+// Each of a quad's two rows is served by the two lanes whose own row it is: half `quad_lane() % 2`.
+// A whole warp calls each member.
 template <class Element>
 class BoxMoments {
   static constexpr int kLineChunks = kLineBytes / sizeof(Chunk<Element>);
@@ -49,7 +49,7 @@ class BoxMoments {
     seen_ = merge(seen_, batch);
   }
 
-  // Of the lane's own row, in boxes that had `columns` in all.
+  // The moments of the lane's own row, over boxes that had `columns` in all.
   [[nodiscard]] FREENORM_DEVICE Moments moments(int columns) const {
     const Sums row = in_row(seen_);
     Moments result =
@@ -59,8 +59,9 @@ class BoxMoments {
   }
 
  private:
-  // Sums take a line's chunks in any order. In this one, eight adjacent lanes never meet in a bank,
-  // and the two lanes of a row, whose indices differ in bit 1, split it between them.
+  // Sums take a line's chunks in any order. In the order chosen here, eight adjacent lanes never
+  // share a bank, and the two lanes of a row, whose indices differ in bit 1, split the line between
+  // them.
   static FREENORM_DEVICE int position(int load) {
     return lane_index() % kLineChunks ^ (load + (load & 2));
   }
@@ -96,7 +97,7 @@ class BoxMoments {
   bool subtracts_mean_;
   bool any_pivot_ = false;
   float pivot_ = 0;
-  Sums seen_;  // Of `value - pivot_`. RMSNorm leaves all but the squares at zero.
+  Sums seen_;  // The sums of `value - pivot_`. RMSNorm leaves all but the squares at zero.
 };
 
 }  // namespace freenorm::detail

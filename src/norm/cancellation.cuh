@@ -5,9 +5,10 @@
 
 namespace freenorm::detail {
 
-// The tensor cores wait for this, so it looks at only a few columns. A row is lost if what is left
-// of them is below a share of what was subtracted. Weights that sum to zero hide the size of their
-// partial sums, so it is also lost if its deviation is below that share of its mean.
+// The tensor cores wait for this test, so it looks at only a few columns. A row is lost if what is
+// left of those columns is below a share of what was subtracted. Weights that sum to zero hide the
+// size of their partial sums, so a row is also lost if its deviation is below that share of its
+// mean.
 class Cancellation {
  public:
   FREENORM_DEVICE Cancellation(float share, PerRow<float> mean, PerRow<float> rstd) {
@@ -26,13 +27,13 @@ class Cancellation {
     }
   }
 
-  // For a whole warp. Unless it is true, no row is lost.
+  // Called by a whole warp. If it returns false, no row is lost.
   [[nodiscard]] FREENORM_DEVICE bool is_suspect() const {
     return __any_sync(kWholeWarp, (fmaxf(shortfall_.half[0], shortfall_.half[1]) > 0) |
                                       (fmaxf(remoteness_.half[0], remoteness_.half[1]) > 1));
   }
 
-  // For a whole warp. One lane's columns may be small by chance, but hardly those of a quad.
+  // Called by a whole warp. One lane's columns may be small by chance, but hardly those of a quad.
   [[nodiscard]] FREENORM_DEVICE PerRow<bool> lost_rows() const {
     const PerRow<float> total = share_in_quad(own_row_sum(shortfall_));
     return {total.half[0] > 0 || remoteness_.half[0] > 1,

@@ -11,7 +11,8 @@
 
 namespace freenorm::detail {
 
-// For a float, or a struct of them.
+// Gives every lane of a quad the values for both of its rows. `Floats` is a float, or a struct of
+// floats.
 template <class Floats>
 FREENORM_DEVICE PerRow<Floats> share_in_quad(Floats own) {
   const auto from = [&](int lane) {
@@ -21,8 +22,8 @@ FREENORM_DEVICE PerRow<Floats> share_in_quad(Floats own) {
   return {from(0), from(1)};
 }
 
-// Folds the lane's values in each row with `sum = accumulate(sum, value)`. Four independent chains
-// cover the latency of an addition.
+// Reduces the lane's values in each row with `sum = accumulate(sum, value)`. Four independent
+// chains cover the latency of an addition.
 template <int kColumns, class Accumulate>
 FREENORM_DEVICE PerRow<float> lane_sums(Accumulator<kColumns>& tile, Accumulate accumulate) {
   float2 chains[kHalves] = {};
@@ -41,7 +42,7 @@ FREENORM_DEVICE float own_row_sum(PerRow<float> sums) {
   return sum + __shfl_xor_sync(kWholeWarp, sum, 2);
 }
 
-// For the lane's own row.
+// The sums of the values and of their squares, for the lane's own row.
 template <int kColumns>
 FREENORM_DEVICE Sums own_sums(Accumulator<kColumns>& tile, bool subtracts_mean) {
   PerRow<float> sums{};
@@ -53,7 +54,8 @@ FREENORM_DEVICE Sums own_sums(Accumulator<kColumns>& tile, bool subtracts_mean) 
       own_row_sum(lane_sums(tile, [](float sum, float value) { return fmaf(value, value, sum); }))};
 }
 
-// The same, in the packed strips `strip_at(first_group)`.
+// The sums of the values and of their squares for the lane's own row, over the packed strips
+// `strip_at(first_group)`.
 template <class Element, int kColumns, class StripAt>
 FREENORM_DEVICE Sums row_sums(StripAt strip_at, bool subtracts_mean) {
   const auto sum = [&](auto sums, auto add) {
@@ -94,11 +96,11 @@ FREENORM_DEVICE void scale_rows(Accumulator<kColumns>& tile, float own_scale) {
   scale_rows(tile, share_in_quad(own_scale));
 }
 
-// For a whole warp: calls `use(normalize)`, where that normalizes a fragment in place. One
-// multiply-add does for most rows. A large mean is subtracted first.
+// Called by a whole warp. Calls `use(normalize)`, where `normalize` normalizes a fragment in place.
+// One multiply-add is enough for most rows. A large mean is subtracted first.
 template <class Use>
 FREENORM_DEVICE void with_normalizer(PerRow<RowScaling> rows, Use use) {
-  constexpr float kLargeMean = 16;  // In standard deviations. It costs fp32 four bits.
+  constexpr float kLargeMean = 16;  // In standard deviations. Such a mean costs fp32 four bits.
   PerRow<float> pivots;
   PerRow<Correction> corrections;
 #pragma unroll
@@ -136,9 +138,9 @@ FREENORM_DEVICE PerRow<Sums> lane_sums_of(StripAt strip_at) {
   return sums;
 }
 
-// The moments of the lane's own row, from those sums around zero. A row with a large mean is
-// measured again around a pivot. Any other gets a pivot of zero, and so the same bits whatever its
-// neighbours are.
+// The moments of the lane's own row, from the result of lane_sums_of. A row with a large mean is
+// measured again around a pivot. Any other row gets a pivot of zero, and so the same bits whatever
+// its neighbours are.
 template <int kColumns, class StripAt>
 FREENORM_DEVICE Moments own_moments(PerRow<Sums> around_zero, StripAt strip_at,
                                     bool subtracts_mean) {
@@ -172,10 +174,10 @@ class HeldTile {
     }
   }
 
-  // Of the lane's own row, within this tile.
+  // The moments of the lane's own row, within this tile.
   [[nodiscard]] FREENORM_DEVICE Moments moments() const { return part_.moments(); }
 
-  // Gives the moments of the whole of the lane's own row.
+  // Takes the moments of the whole of the lane's own row, which `normalized` then applies.
   FREENORM_DEVICE void complete(Moments row, float eps) {
     const Correction own = part_.correction(row, eps);
     scale_ = share_in_quad(own.scale);
@@ -200,8 +202,8 @@ class HeldTile {
     part_.squares = sums.squares;
   }
 
-  // Measures and packs again, around a pivot and at a scale that suit each row. A plain row gets
-  // zero and one, and so the same bits whatever its neighbours are.
+  // Measures and packs again, around a pivot and at a scale that suit each row. A plain row gets a
+  // pivot of zero and a scale of one, and so the same bits whatever its neighbours are.
   FREENORM_DEVICE void condition(Accumulator<kColumns>& tile, int columns, bool subtracts_mean) {
     if (subtracts_mean) {
       part_.pivot = part_.better_pivot();

@@ -31,7 +31,8 @@ class HeldGradient {
     }
     values_ = pack<Element>(tile);
     if constexpr (std::is_same_v<Element, Float16>) {
-      // Changes no bit. Without it, ptxas keeps one copy for mma.sync and another to unpack.
+      // This permutation changes no bit. Without it, ptxas keeps one copy of the values for
+      // mma.sync and another to unpack.
       values_.for_each([](std::uint32_t& bits, int, int) {
         asm volatile("prmt.b32 %0, %0, %0, 0x3210;" : "+r"(bits));
       });
@@ -45,7 +46,8 @@ class HeldGradient {
     }
   }
 
-  // Of the lane's own row, within this tile. The second is for while `spent` is as `hold` left it.
+  // `sums` and `normalized_sums` cover the lane's own row, within this tile. normalized_sums needs
+  // `spent` to be as `hold` left it.
   [[nodiscard]] FREENORM_DEVICE GradientSums& sums() { return sums_; }
   static FREENORM_DEVICE Sums normalized_sums(const Accumulator<kColumns>& spent,
                                               bool subtracts_mean) {
@@ -53,20 +55,20 @@ class HeldGradient {
                                        subtracts_mean);
   }
 
-  // Gives the sums over the whole of the lane's own row, which has `count` columns, and its rstd.
+  // Takes the sums over the whole of the lane's own row, which has `count` columns, and its rstd.
   FREENORM_DEVICE void complete(GradientSums row, float count, float rstd) {
     formula_ = share_in_quad(detail::input_gradient(row, count, rstd, pivot_, unit_));
   }
 
-  // The strip that starts at `first_group`, a constant.
+  // The strip of the input's gradient that starts at `first_group`, a constant.
   [[nodiscard]] FREENORM_DEVICE Strip input_gradient(PackedStrip normalized,
                                                      int first_group) const {
     return apply(formula_, unpack<Element>(values_.strip(first_group)),
                  unpack<Element>(normalized));
   }
 
-  // In place of those strips: turns half of the held tile into them, while `spent` is as `hold`
-  // left it.
+  // An alternative to input_gradient: turns half of the held tile into the input's gradient at
+  // once. `spent` must be as `hold` left it.
   template <int kPart>
   FREENORM_DEVICE void finish(Accumulator<kColumns>& spent) {
     constexpr int kGroups = kColumns / kGroupColumns / 2;
@@ -83,11 +85,11 @@ class HeldGradient {
   }
 
  private:
-  // What the sums are made of. Each includes the ones before it.
+  // What the sums are made of. Each value includes the ones before it.
   enum class Terms : std::uint8_t { kProducts, kValues, kPivots };
 
-  // One for each row whose mean may be far larger than its spread, to judge by the lane's first
-  // values. A false alarm costs only time.
+  // Returns 1 for each row whose mean may be far larger than its spread, to judge by the lane's
+  // first values. A false alarm costs only time.
   static FREENORM_DEVICE PerRow<float> suspect_rows(Accumulator<kColumns>& tile, int columns) {
     constexpr int kSampledGroups = 4;
     Sums sample[kHalves];
@@ -104,7 +106,8 @@ class HeldGradient {
     return {suspect(0), suspect(1)};
   }
 
-  // Any other row gets a pivot of zero, and so the same bits whatever its neighbours are.
+  // Subtracts its mean from each suspect row. Any other row gets a pivot of zero, and so the same
+  // bits whatever its neighbours are.
   FREENORM_DEVICE void center(Accumulator<kColumns>& tile, int columns, bool is_suspect) {
     const float sum =
         own_row_sum(lane_sums(tile, [](float total, float value) { return total + value; }));
@@ -112,7 +115,8 @@ class HeldGradient {
     subtract_pivots(tile, columns, pivot_);
   }
 
-  // No value exceeds the sum of their magnitudes, so this puts all below 2^15. It rounds nothing.
+  // No value exceeds the sum of their magnitudes, so scaling by that sum puts all values below
+  // 2^15. It rounds nothing.
   FREENORM_DEVICE void fit_into_fp16(Accumulator<kColumns>& tile) {
     constexpr int kLeastExponent = -100;
     const float magnitude =
@@ -122,9 +126,9 @@ class HeldGradient {
     scale_rows(tile, power_of_two(-exponent));
   }
 
-  // The next wgmma ignores the accumulator's values, but ptxas keeps its registers for them all
-  // the same. Making the strips those values lets it load them all at once, and not one by one.
-  // They are read back from there.
+  // The next wgmma ignores the accumulator's values, but ptxas still reserves its registers for
+  // them. Writing the normalized strips into the accumulator lets ptxas use those registers, and so
+  // load the strips all at once and not one by one. `lent` reads them back.
   static FREENORM_DEVICE void lend_registers(Accumulator<kColumns>& spent, PackedStrip strip,
                                              int first_group) {
 #pragma unroll
@@ -167,7 +171,8 @@ class HeldGradient {
   }
 
   PackedFragment<kColumns> values_;
-  float pivot_;  // This and the next two are for the lane's own row.
+  // pivot_, unit_ and sums_ belong to the lane's own row.
+  float pivot_;
   float unit_ = 1;
   GradientSums sums_;
   PerRow<InputGradient> formula_;

@@ -15,7 +15,7 @@ FREENORM_HOST_DEVICE float power_of_two(int exponent) {
   return value;
 }
 
-// A value that is not negative is less than 2 to this power.
+// Returns an exponent such that `value`, which is not negative, is less than 2 to that power.
 FREENORM_HOST_DEVICE int exponent_above(float value) {
   std::uint32_t bits = 0;
   std::memcpy(&bits, &value, sizeof bits);
@@ -39,11 +39,13 @@ struct Correction {
 struct HeldPart {
   float count = 0;
   float pivot = 0;
-  float sum = 0;      // Of `value - pivot`. RMSNorm leaves this and the pivot at zero.
-  float squares = 0;  // Likewise.
+  // `sum` and `squares` are sums of `value - pivot` and of its square. RMSNorm leaves `sum` and the
+  // pivot at zero.
+  float sum = 0;
+  float squares = 0;
 
   [[nodiscard]] FREENORM_HOST_DEVICE bool is_plain() const {
-    const bool fits = fits_fp16();  // Ahead of the &&, which then needs no branch.
+    const bool fits = fits_fp16();  // Computed ahead of the &&, which then needs no branch.
     return is_centered() && fits;
   }
 
@@ -51,7 +53,7 @@ struct HeldPart {
     return is_centered() ? pivot : pivot + divide_by_count(sum, count);
   }
 
-  // No value exceeds sqrt(squares), so this puts all below 2^15. It rounds nothing.
+  // No value exceeds sqrt(squares), so this exponent puts all values below 2^15. It rounds nothing.
   [[nodiscard]] FREENORM_HOST_DEVICE int exponent() const {
     return fits_fp16() ? 0 : 15 - ((exponent_above(squares) + 1) >> 1);
   }
@@ -71,7 +73,8 @@ struct HeldPart {
     return 2 * divide_by_count(sum, count) * sum <= squares;
   }
 
-  // Nothing overflows, and among 256 values, underflow costs less than 2^-17 of their rms.
+  // Whether fp16 has the range: nothing overflows, and among 256 values, underflow costs less than
+  // 2^-17 of their rms.
   [[nodiscard]] FREENORM_HOST_DEVICE bool fits_fp16() const {
     return (squares == 0) | ((0x1p-8F <= squares) & (squares <= 0x1p30F));
   }

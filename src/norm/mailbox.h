@@ -8,7 +8,8 @@
 
 namespace freenorm::detail {
 
-// Kernels test a whole word in fewer instructions than a byte.
+// How the mailboxes are reached. It is a whole word, which kernels test in fewer instructions than
+// a byte.
 enum class Transport : std::uint32_t {
   kNone,     // One CTA has the whole row.
   kCluster,  // Mailboxes are in the shared memory of a cluster's CTAs.
@@ -17,8 +18,9 @@ enum class Transport : std::uint32_t {
 
 struct ExchangeParams {
   Transport transport;
-  int columns;      // Of a whole row. Every CTA but the last of a row has a whole tile of them.
-  void* mailboxes;  // For Transport::kGlobal: one for each CTA.
+  // The columns of a whole row. Every CTA but the row's last has a whole tile of them.
+  int columns;
+  void* mailboxes;  // One mailbox for each CTA, if the transport is kGlobal.
 };
 
 // Two floats, written and read as one atomic word. A tag takes the lowest bit of the second, so a
@@ -51,7 +53,8 @@ FREENORM_HOST_DEVICE Message seal(Payload payload, std::uint32_t round) {
   return (bits & ~(Message{1} << kTagBit)) | Message{tag_of(round)} << kTagBit;
 }
 
-// Removes the tag of `round`. The other tag stays, and marks the payload as stale.
+// Removes the tag of `round`. The tag of the slot's previous use stays, and marks the payload as
+// stale.
 FREENORM_HOST_DEVICE Payload unseal(Message message, std::uint32_t round) {
   message ^= Message{tag_of(round)} << kTagBit;
   Payload payload{};

@@ -27,8 +27,8 @@ FREENORM_HOST_DEVICE float divide_by_count(float value, float count) {
   return fmaf(fmaf(-estimate, count, value), reciprocal, estimate);
 }
 
-// From the sums of `value - pivot` and of its square. Accurate if the pivot is within a standard
-// deviation or so of the mean.
+// Finds the moments from the sums of `value - pivot` and of its square. They are accurate if the
+// pivot is within a standard deviation or so of the mean.
 FREENORM_HOST_DEVICE Moments moments_around(float pivot, float count, float sum, float squares) {
   const float offset = divide_by_count(sum, count);
   const float m2 = fmaf(-offset, sum, squares);

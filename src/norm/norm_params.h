@@ -6,9 +6,9 @@
 namespace freenorm::detail {
 
 struct NormParams {
-  ConstVector weight;  // Of size zero when absent, like `bias`.
+  ConstVector weight;  // `weight` and `bias` have size zero when absent.
   ConstVector bias;
-  float gain_offset;  // The gain is this plus the weight, if there is one.
+  float gain_offset;  // The gain is gain_offset plus the weight, if there is one.
   float eps;
   bool subtracts_mean;
 };

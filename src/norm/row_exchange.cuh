@@ -14,11 +14,11 @@ namespace freenorm::detail {
 
 struct PeerGroup {
   int count;
-  int rank;   // This CTA's place among them; in a cluster, its rank there.
-  int index;  // Which of the grid's sets of peers they are.
+  int rank;   // This CTA's place among the peers. In a cluster, it is the CTA's rank.
+  int index;  // Which of the grid's peer groups this is.
 };
 
-// What travels of each kind of statistics. A peer's number of columns is known already.
+// The two floats that each kind of statistics sends. A peer's number of columns is known already.
 FREENORM_DEVICE Payload payload_of(Moments part) { return {part.mean, part.m2}; }
 FREENORM_DEVICE Payload payload_of(GradientSums part) { return {part.values, part.products}; }
 FREENORM_DEVICE Payload payload_of(Sums part) { return {part.values, part.squares}; }
@@ -37,7 +37,7 @@ FREENORM_DEVICE Sums merge(Sums total, float, Payload payload) {
 // the `Part` of their own row, half `quad_lane() % 2`. Sends and receives alternate, and all peers
 // make the same number of them. A CTA must not exit while a peer in its cluster may still receive.
 //
-// A lane keeps `kBatch` loads in flight. Each costs two registers, and its share of the merge
+// A lane keeps `kBatch` loads in flight. Each load costs two registers, and its share of the merge
 // whether or not there is such a peer.
 //
 // A row's two lanes pass the same part, and read alternate peers. With two `kParts`, each has a
@@ -62,8 +62,8 @@ class RowExchange {
     first_ = reinterpret_cast<std::byte*>(&first->slots[0][warp * kWarpRows * kParts]);
   }
 
-  // Clears the mailbox, if the exchange uses this transport. All peers must have done so, and met
-  // at a barrier, before the first receive.
+  // Clears the mailbox, if the exchange uses this transport. All peers must have done so, and
+  // synced at a barrier, before the first receive.
   FREENORM_DEVICE void clear(Transport transport) const {
     if (params_.transport == transport) {
 #pragma unroll
@@ -91,7 +91,7 @@ class RowExchange {
     }
   }
 
-  // The whole row's statistics. The order of the merge is fixed, so the bits are too.
+  // Returns the whole row's statistics. The order of the merge is fixed, so the bits are too.
   template <class Part>
   FREENORM_DEVICE Part receive(Part part) {
     return receive(part, {}, [](Part total, float columns, Payload payload) {
@@ -99,8 +99,9 @@ class RowExchange {
     });
   }
 
-  // The same with `add(total, columns, payload)` for each peer, and for some with no columns whose
-  // payload is `filler`. With no peers, the total is `alone`.
+  // Receives a round, and merges it by calling `add(total, columns, payload)` for each peer. To
+  // fill a batch, `add` is also called with no columns and `filler` as the payload. With no peers,
+  // the total is `alone`.
   template <class Total, class Add>
   FREENORM_DEVICE Total receive(Total alone, Payload filler, Add add) {
     if (!has_peers()) {
@@ -129,7 +130,7 @@ class RowExchange {
   }
 
  private:
-  static constexpr int kReaders = kQuadSize / kHalves / kParts;  // Of each part.
+  static constexpr int kReaders = kQuadSize / kHalves / kParts;  // The lanes that read each part.
 
   static FREENORM_DEVICE int reader_of(int lane) { return lane / kHalves % kReaders; }
 

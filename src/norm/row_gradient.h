@@ -1,6 +1,6 @@
 // The arithmetic of a norm's backward pass, for one row.
 //
-// With g the gradient of the normalized row, which is the output's times the gain:
+// With g the gradient of the normalized row, which is the output's gradient times the gain:
 //
 //   input gradient = rstd * (g - mean(g) - normalized * mean(g * normalized))
 //
@@ -11,17 +11,17 @@
 
 namespace freenorm::detail {
 
-// Over part of a row.
+// The sums that the formula needs, over part of a row.
 struct GradientSums {
-  float values = 0;    // Of g. RMSNorm leaves this at zero.
-  float products = 0;  // Of g * normalized.
+  float values = 0;    // The sum of g. RMSNorm leaves it at zero.
+  float products = 0;  // The sum of g * normalized.
 };
 
 FREENORM_HOST_DEVICE GradientSums merge(GradientSums a, GradientSums b) {
   return {a.values + b.values, a.products + b.products};
 }
 
-// The formula above, in two multiply-adds.
+// Applies the formula for the input gradient, in two multiply-adds.
 struct InputGradient {
   float of_gradient;
   float of_normalized;
@@ -32,14 +32,15 @@ struct InputGradient {
   }
 };
 
-// For gradients that are given as `(g - pivot) / unit`.
+// Builds the formula for gradients that are given as `(g - pivot) / unit`.
 FREENORM_HOST_DEVICE InputGradient input_gradient(GradientSums row, float count, float rstd,
                                                   float pivot = 0, float unit = 1) {
   return {rstd * unit, -rstd * divide_by_count(row.products, count),
           rstd * (pivot - divide_by_count(row.values, count))};
 }
 
-// The same, with what it takes to make up for the rounding of normalized rows that were stored.
+// GradientSums, together with the sums that make up for the rounding of normalized rows that were
+// stored.
 struct SegmentSums {
   GradientSums gradient = {};
   Sums normalized = {};

@@ -1,7 +1,7 @@
 // A LayerNorm in two parts, for the kernels that normalize x ahead of folded weights.
 //
-// There, no gain or bias comes between the norm and the rounding. So equal values would all round
-// the same way, and a bias could not cancel a large value before it is rounded.
+// In those kernels, no gain or bias comes between the norm and the rounding. So equal values would
+// all round the same way, and a bias could not cancel a large value before it is rounded.
 #pragma once
 
 #include "norm/held_part.h"
@@ -10,15 +10,17 @@
 namespace freenorm::detail {
 
 struct SplitNorm {
-  // For x. It scales by a power of two, and shifts by a coarse step, which for most rows is zero.
-  // So a 16-bit x seldom needs rounding again.
+  // The part that is applied to x. It scales by a power of two, and shifts by a coarsely rounded
+  // mean, which for most rows is zero. So a 16-bit x seldom needs rounding again.
   RowScaling coarse;
-  // For the product, as on the lazy path. Its mean is below 1/16, so little can cancel.
+  // The part that is applied to the product, as on the lazy path. Its mean is below 1/16, so little
+  // can cancel.
   RowScaling rest;
 };
 
 FREENORM_HOST_DEVICE SplitNorm split_norm(Moments row, float eps) {
-  constexpr float kQuantum = 0x1p-4F;  // In standard deviations, or up to twice that.
+  // The shift's unit, in standard deviations or up to twice that.
+  constexpr float kQuantum = 0x1p-4F;
   const float whole_rstd = rstd(row, eps);
   const int exponent = exponent_above(whole_rstd) - 1;
   const float scale = power_of_two(exponent);

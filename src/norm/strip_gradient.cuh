@@ -1,4 +1,4 @@
-// The steps of a norm's backward pass, for one strip of the accumulator layout.
+// The arithmetic of a norm's backward pass, for one strip of the accumulator layout.
 #pragma once
 
 #include "hopper/fragment.cuh"
@@ -13,7 +13,7 @@ FREENORM_DEVICE Strip centered(Strip strip, PerRow<float> means) {
   return strip;
 }
 
-// To the lane's sum for each row.
+// Adds the products of a and b to the lane's sum for each row.
 FREENORM_DEVICE void add_products(PerRow<float>& sums, Strip a, Strip b) {
   a.for_each([&](float2 pair, int group, int half) {
     const float2 other = b.pairs[group][half];

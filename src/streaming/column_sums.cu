@@ -1,4 +1,4 @@
-// A block adds the parts of 32 columns: first every 32nd row in each warp, and then the warps.
+// A CTA adds the parts of 32 columns: first every 32nd row in each warp, and then the warps.
 #include "device/element.cuh"
 #include "device/launch.cuh"
 #include "streaming/column_sums.h"

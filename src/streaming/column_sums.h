@@ -10,17 +10,18 @@
 
 namespace freenorm::detail {
 
-// Each block of a sweep leaves a row of `parts`, and a second kernel adds those in a fixed order.
+// Each CTA of a row loop leaves a row of `parts`, and a second kernel adds those in a fixed order.
 struct ColumnSums {
-  Vector totals = {};      // Of size zero when not wanted.
-  float* parts = nullptr;  // StreamingGrid::parts_bytes().
+  Vector totals = {};      // Has size zero when not wanted.
+  float* parts = nullptr;  // Has StreamingGrid::parts_bytes() bytes.
 
   [[nodiscard]] FREENORM_HOST_DEVICE bool wanted() const { return totals.size > 0; }
 };
 
 inline constexpr int kMaxColumnSums = 3;
 
-// Each has `parts` rows, `part_columns` apart. Launches nothing if none is wanted.
+// Adds up each of `sums`, which has `parts` rows that are `part_columns` apart. Launches nothing if
+// none is wanted.
 cudaError_t launch_add_parts(std::span<const ColumnSums> sums, int parts, int part_columns,
                              cudaStream_t stream);
 

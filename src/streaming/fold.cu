@@ -1,4 +1,4 @@
-// A block folds the whole depth of a few outputs: for fp16 it finds their peaks, then writes them.
+// A CTA folds all of K for a few outputs. For fp16, it first finds their peak magnitudes.
 #include <algorithm>
 
 #include "device/chunk.cuh"
@@ -20,7 +20,7 @@ struct FoldParams {
   NormParams norm;
 };
 
-// Of one output's folded weights.
+// The totals of one output's folded weights.
 struct Totals {
   float sum;
   float offset;  // The product with the norm's bias.
@@ -30,7 +30,7 @@ FREENORM_DEVICE float combined(float peak, float other) { return fmaxf(peak, oth
 
 FREENORM_DEVICE Totals combined(Totals a, Totals b) { return {a.sum + b.sum, a.offset + b.offset}; }
 
-// A chunk runs along the depth of one output or, if the weight is transposed, across eight outputs.
+// A chunk runs along K in one output or, if the weight is transposed, across eight outputs.
 template <bool kTransposed>
 struct Geometry {
   static constexpr int kThreadOutputs = kTransposed ? kChunkElements : 1;
@@ -53,7 +53,8 @@ class Folder : Geometry<kTransposed> {
         output_(blockIdx.x * kCtaOutputs + threadIdx.x % kLanesAcross * kThreadOutputs) {}
 
   FREENORM_DEVICE void run() {
-    // Safe whatever the previous kernel writes, as L2 is coherent. Small folds are all latency.
+    // The prefetch is safe whatever the previous kernel writes, as L2 is coherent. Small folds are
+    // all latency.
     if (const int k = first_k(); output_ < task_.weight.rows && k < task_.weight.columns) {
       asm volatile("prefetch.global.L2 [%0];" : : "l"(at<const Element>(task_.weight, k)));
     }
@@ -101,7 +102,7 @@ class Folder : Geometry<kTransposed> {
     }
   }
 
-  // Brings the peak below 2^14.
+  // The exponent of the scale that brings the output's peak below 2^14.
   [[nodiscard]] FREENORM_DEVICE int exponent(int output) const {
     return kScales ? 14 - std::clamp(exponent_above(peaks_[output]), -99, 128) : 0;
   }
@@ -176,8 +177,8 @@ class Folder : Geometry<kTransposed> {
     for_each(weights, [&](float& weight, int i, int) { weight *= norm_.gain_offset + gains[i]; });
   }
 
-  // For the whole block: combines the values of all threads that share an output, in a fixed order.
-  // Once for each type of value.
+  // Called by the whole CTA. Combines the values of all threads that share an output, in a fixed
+  // order. A kernel may call it only once for each type of value.
   template <class Value>
   static FREENORM_DEVICE void reduce(Value (&values)[kThreadOutputs]) {
     __shared__ Value by_warp[kMaxWarps][kLanesAcross][kThreadOutputs];
@@ -205,7 +206,7 @@ class Folder : Geometry<kTransposed> {
 
   const FoldTask& task_;
   const NormParams& norm_;
-  int output_;  // The thread's first.
+  int output_;  // The thread's first output.
   float peaks_[kThreadOutputs] = {};
 };
 
@@ -224,7 +225,7 @@ cudaError_t launch(std::span<const FoldTask> tasks, const NormParams& norm, cuda
     params.tasks[i] = tasks[i];
     widest = std::max(widest, tasks[i].weight.rows);
   }
-  // As many warps as take the depth in one batch.
+  // A CTA has as many warps as it takes to load all of K in one batch.
   const ConstMatrix& weight = tasks.front().weight;
   constexpr std::int64_t kWarpK = kWarpSize / Shape::kLanesAcross * Shape::kThreadK * kBatch;
   const auto warps = std::clamp<std::int64_t>(ceil_div(weight.columns, kWarpK), 1, kMaxWarps);

@@ -17,13 +17,14 @@ namespace freenorm::detail {
 // folded weight. A rounding then scales `gain * value + norm_bias` as a whole, as it does in
 // PyTorch, even where the two nearly cancel.
 struct FoldTask {
-  ConstMatrix weight;  // With aligned rows or columns, and both extents multiples of 8.
-  ConstVector bias;    // Of size zero when absent.
-  Matrix folded;       // Laid out like the weight.
+  ConstMatrix weight;  // Has aligned rows or columns, and both extents are multiples of 8.
+  ConstVector bias;    // Has size zero when absent.
+  Matrix folded;       // Has the weight's layout.
   Matrix terms;        // In fp32; see TermRow.
 };
 
-// Up to kMaxLinears jobs with one dtype, layout and K. The norm's vectors are 16-byte aligned.
+// Runs up to kMaxLinears tasks with one dtype, layout and K. The norm's vectors are 16-byte
+// aligned.
 cudaError_t launch_fold(std::span<const FoldTask> tasks, const NormParams& norm,
                         cudaStream_t stream);
 

@@ -1,4 +1,4 @@
-// A sweep down the weight.
+// The fold's backward pass, as a persistent row loop over the weight.
 #include <array>
 
 #include "streaming/fold_backward.h"

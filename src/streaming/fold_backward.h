@@ -8,7 +8,7 @@
 
 namespace freenorm::detail {
 
-// As in FoldBackwardArguments. An operand that is absent has null data.
+// The members mean what they do in FoldBackwardArguments. An operand that is absent has null data.
 struct FoldBackwardParams {
   NormParams norm;
   ConstMatrix weight;
@@ -19,7 +19,7 @@ struct FoldBackwardParams {
   ColumnSums grad_norm_bias;
 };
 
-// One kernel, and one more for any column sums.
+// Launches one kernel, and one more for any column sums.
 cudaError_t launch_fold_backward(const FoldBackwardParams& params, const StreamingGrid& shape,
                                  cudaStream_t stream);
 

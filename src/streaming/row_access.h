@@ -15,7 +15,7 @@ enum class Access : std::uint8_t { kElements, kChunks, kBFloat16Chunks, kFloat16
 
 constexpr int width_of(Access access) { return access == Access::kElements ? 1 : 8; }
 
-// For matrices of which any may be absent, with null data.
+// Chooses the access for these matrices. Any of them may be absent, with null data.
 template <class... Matrices>
 Access access_for(bool in_chunks, const Matrices&... matrices) {
   const auto all_are = [&](DType dtype) {
@@ -37,7 +37,7 @@ auto with_access(Access access, Function function) {
                                      : function(std::integral_constant<Access, kFloat16Chunks>{});
 }
 
-// A constant wherever the instance knows it.
+// Returns `dtype`, as a constant if the instance knows it.
 template <Access kAccess>
 FREENORM_HOST_DEVICE DType dtype_under(DType dtype) {
   return kAccess == Access::kBFloat16Chunks  ? DType::kBFloat16

@@ -1,4 +1,5 @@
-// The threads that share a row: all values of threadIdx.x. See row_group_size and StreamingGrid.
+// A row group is the threads that share a row: all values of threadIdx.x. See row_group_size and
+// StreamingGrid.
 #pragma once
 
 #include <cuda/std/array>
@@ -17,7 +18,7 @@ FREENORM_DEVICE float trade(float low, float high, unsigned bit) {
 }
 
 // Two or four sums over a run of lanes. Neighbouring lanes take over one sum each, so that one
-// shuffle serves them all. Each member is for a whole warp.
+// shuffle serves them all. A whole warp calls each member.
 template <std::size_t kCount>
 class SharedSums {
  public:
@@ -26,7 +27,7 @@ class SharedSums {
 
   [[nodiscard]] static FREENORM_DEVICE unsigned role() { return threadIdx.x % kRoles; }
 
-  // Over each run of `lanes`: a power of two from kFewest to a warp.
+  // Sums over each run of `lanes`, which is a power of two from kFewest to a warp.
   template <unsigned kFewest>
   static FREENORM_DEVICE SharedSums of(Floats<kCount> values, unsigned lanes) {
     SharedSums sums{trade(values[0], values[1], 1)};
@@ -36,7 +37,7 @@ class SharedSums {
     return sums.template across<kFewest>(lanes);
   }
 
-  // Over up to kLanes earlier sums, each of which left kRoles values, in each run of kLanes.
+  // In each run of kLanes lanes, adds up to kLanes earlier sums, each of which left kRoles values.
   template <unsigned kLanes>
   static FREENORM_DEVICE SharedSums of_parts(const float* parts, unsigned count) {
     SharedSums sums{0};
@@ -48,7 +49,7 @@ class SharedSums {
     return sums.template across<kLanes>(kLanes);
   }
 
-  // Every lane of the run gets the same bits.
+  // Returns all the sums. Every lane of the run gets the same bits.
   [[nodiscard]] FREENORM_DEVICE Floats<kCount> all() const {
     Floats<kCount> values;
 #pragma unroll
@@ -74,7 +75,8 @@ class SharedSums {
   }
 };
 
-// A team of over a warp is made of up to 16 groups: whole warps if it can be, and otherwise halves.
+// A row group of more than a warp has up to 16 subgroups, which are whole warps if possible and
+// otherwise half warps.
 class RowGroup {
   using Buffers = float[2][kMaxThreadsPerRow / kHalfWarp * SharedSums<4>::kRoles];
 
@@ -83,9 +85,10 @@ class RowGroup {
 
   static FREENORM_DEVICE void prepare() {}
 
-  // Every thread gets the same bits. At `sync()`, at least the team's threads arrive and wait,
-  // which guards reading the sums of its groups. Two buffers alternate, so it also guards the
-  // overwriting of the sums before. All of a block's teams take the same number of sums.
+  // Sums `values` over the row group. Every thread gets the same bits. At `sync()`, at least the
+  // row group's threads arrive and wait, which guards reading the sums of its subgroups. Two
+  // buffers alternate, so it also guards the overwriting of the previous sums. All of a CTA's row
+  // groups take the same number of sums.
   template <std::size_t kCount, class Sync>
   FREENORM_DEVICE Floats<kCount> sums(Floats<kCount> values, Sync sync) {
     using Sums = SharedSums<kCount>;

@@ -1,4 +1,4 @@
-// One thread's part in a sweep. See StreamingGrid.
+// One thread's part in a persistent row loop. See StreamingGrid.
 #pragma once
 
 #include "device/launch.cuh"
@@ -8,7 +8,7 @@
 
 namespace freenorm::detail {
 
-// The shared memory in which a block adds up its teams' column sums.
+// The shared memory in which a CTA adds up its row groups' column sums.
 inline constexpr int kRowLoopScratchBytes =
     kMaxThreadsPerRow * StreamingGrid::thread_columns(true) * sizeof(float);
 
@@ -23,7 +23,7 @@ class RowLoop {
   static constexpr int kThreadColumns = StreamingGrid::thread_columns(kAccess != Access::kElements);
   using Segment = RowSegment<kAccess, kThreadColumns>;
 
-  // With packed `sequences`, it skips the rows that lie outside them all.
+  // With varlen `sequences`, the loop skips the rows that lie outside them all.
   FREENORM_DEVICE explicit RowLoop(const ConstMatrix& shape, const Sequences& sequences = {})
       : begin_(sequences.is_varlen() ? sequences.offset(0) : 0),
         end_(sequences.is_varlen() ? sequences.offset(sequences.count)
@@ -32,13 +32,14 @@ class RowLoop {
 
   [[nodiscard]] FREENORM_DEVICE bool has(int row) const { return row < end_; }
 
-  // The team's first row, and the distance to its next.
+  // The row group starts at first_row(), and moves down by row_increment().
   [[nodiscard]] FREENORM_DEVICE int first_row() const {
     return begin_ + blockIdx.y * blockDim.y + threadIdx.y;
   }
   [[nodiscard]] static FREENORM_DEVICE int row_increment() { return gridDim.y * blockDim.y; }
 
-  // Calls `function(row)` equally often in all of a block's teams, so some rows lie past the last.
+  // Calls `function(row)` equally often in all of a CTA's row groups, so some rows lie past the
+  // last.
   template <class Function>
   FREENORM_DEVICE void for_each_row(Function function) const {
 #pragma unroll 1
@@ -47,7 +48,7 @@ class RowLoop {
     }
   }
 
-  // Zeros, for the thread's columns of a row. A row past the last has no columns.
+  // Returns the thread's segment of a row, filled with zeros. A row past the last has no columns.
   [[nodiscard]] FREENORM_DEVICE Segment at(int row) const {
     return has(row) ? Segment(row, first_column() + own_column(), chunk_stride(), columns_)
                     : Segment(0, columns_, chunk_stride(), columns_);
@@ -61,14 +62,14 @@ class RowLoop {
     return segment;
   }
 
-  // For a team of over a warp, with the team that shares a warp with it, if one does.
+  // Syncs a row group of more than a warp, together with any row group that shares a warp with it.
   static FREENORM_DEVICE void sync_row_group() {
     const unsigned is_paired = blockDim.x % kWarpSize != 0 ? 1 : 0;
-    __barrier_sync_count(1 + (threadIdx.y >> is_paired),
-                         blockDim.x << is_paired);  // 0 is the block's.
+    // Barrier 0 is the whole CTA's.
+    __barrier_sync_count(1 + (threadIdx.y >> is_paired), blockDim.x << is_paired);
   }
 
-  // For the whole block: leaves its part of `sums`, given each thread's `own`.
+  // Called by the whole CTA. Writes the CTA's part of `sums`, given each thread's `own`.
   static FREENORM_DEVICE void leave_part(const ColumnSums& sums, const Segment& own,
                                          void* scratch) {
     if (!sums.wanted()) {
@@ -78,7 +79,7 @@ class RowLoop {
     placed.zip([](float& value, float sum) { value = sum; }, own);
     __syncthreads();  // Guards overwriting the scratch.
     placed.write_from(static_cast<float*>(scratch) + threadIdx.y * span() + own_column());
-    __syncthreads();  // Guards reading it.
+    __syncthreads();  // Guards reading the scratch.
     float* part = sums.parts + std::int64_t{blockIdx.y} * gridDim.x * span() + first_column();
     for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < span(); i += blockDim.x * blockDim.y) {
       float total = 0;
@@ -91,7 +92,8 @@ class RowLoop {
   }
 
  private:
-  // The block's columns, and the thread's first among them.
+  // span() and first_column() give the CTA's columns, and own_column() the thread's first among
+  // them.
   static FREENORM_DEVICE int span() { return blockDim.x * kThreadColumns; }
   static FREENORM_DEVICE int first_column() { return blockIdx.x * span(); }
   static FREENORM_DEVICE int own_column() { return threadIdx.x * Segment::kWidth; }

@@ -1,5 +1,5 @@
-// Keeps a sweeping thread's next rows of one operand on their way, in shared memory that is the
-// thread's own. Registers could not hold enough of them to keep DRAM busy.
+// Prefetches a thread's next rows of one operand into shared memory that is the thread's own.
+// Registers could not hold enough rows to keep DRAM busy.
 #pragma once
 
 #include "device/async_copy.cuh"
@@ -7,7 +7,7 @@
 
 namespace freenorm::detail {
 
-// What one row of an operand takes, for a whole block.
+// The shared memory that one stage of an operand takes, for a whole CTA.
 constexpr int prefetch_stage_bytes(const ConstMatrix& operand) {
   return operand.data == nullptr
              ? 0
@@ -21,7 +21,7 @@ class RowPrefetcher {
   using Segment = typename RowLoop<kAccess>::Segment;
 
  public:
-  // The operand is present, and `slots` has its prefetch_stage_bytes.
+  // The operand must be present, and `slots` must have its prefetch_stage_bytes.
   FREENORM_DEVICE RowPrefetcher(const ConstMatrix& operand, std::byte* slots)
       : operand_(operand),
         slots_(reinterpret_cast<uint4*>(slots) + threadIdx.y * blockDim.x + threadIdx.x) {}
@@ -35,7 +35,7 @@ class RowPrefetcher {
     }
   }
 
-  // Like RowSegment::read.
+  // Sets `value = combine(value, element)` from the row that was requested.
   template <class Combine>
   FREENORM_DEVICE void read(Segment& segment, Combine combine) const {
     if constexpr (kAccess == Access::kElements) {
@@ -74,7 +74,8 @@ class RowPrefetcher {
     });
   }
 
-  // Neighbours ask for different elements of theirs, so one request each covers every sector.
+  // Neighbouring threads each ask for a different one of their elements, so one request each covers
+  // every sector.
   FREENORM_DEVICE void prefetch(const Segment& place) const {
     const int element = threadIdx.x % Segment::kChunks;
     if (place.has(element)) {
@@ -93,7 +94,7 @@ struct RowStatistics {
   float rstd;
 };
 
-// The same for a row's statistics, which an ordinary load would bring too late. Each thread asks
+// Prefetches a row's mean and rstd, which an ordinary load would bring too late. Each thread asks
 // for one of the two, and has the other from its neighbour.
 class StatisticsPrefetcher {
  public:
@@ -108,7 +109,7 @@ class StatisticsPrefetcher {
     cp_async_zfill(slot_, source_ + row, exists && source_ != nullptr);
   }
 
-  // For a whole warp.
+  // Called by a whole warp.
   [[nodiscard]] FREENORM_DEVICE RowStatistics read() const {
     return {__shfl_sync(kWholeWarp, slot_, 0, 2), __shfl_sync(kWholeWarp, slot_, 1, 2)};
   }

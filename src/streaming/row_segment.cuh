@@ -1,4 +1,4 @@
-// One thread's share of a stretch of one row, in fp32 registers.
+// One thread's share of a segment of one row, in fp32 registers.
 #pragma once
 
 #include "device/chunk.cuh"
@@ -36,7 +36,8 @@ class RowSegment {
                              unsigned columns)
       : row_(row), first_column_(first_column), chunk_stride_(chunk_stride), columns_(columns) {}
 
-  // Where the first chunk lies, and the others after it.
+  // first_in gives the address of the thread's first chunk, and offset_of each chunk's distance
+  // from there.
   template <class Element, class Void>
   [[nodiscard]] FREENORM_DEVICE Element* first_in(const BasicMatrix<Void>& operand) const {
     return static_cast<Element*>(operand.data) + (row_ * operand.row_stride + first_column_);
@@ -61,7 +62,7 @@ class RowSegment {
     read_any_dtype({operand.data, operand.dtype, 1, operand.size, 0}, combine);
   }
 
-  // The same, from chunks that have been loaded.
+  // Sets `value = combine(value, element)` from chunks that have already been loaded.
   template <class Element, class Combine>
   FREENORM_DEVICE void read_loaded(const Stored<Element> (&loaded)[kChunks], Combine combine) {
 #pragma unroll
@@ -82,7 +83,7 @@ class RowSegment {
     }
   }
 
-  // With the first chunk at `first`.
+  // Writes the values, with the first chunk at `first`.
   template <class Element>
   FREENORM_DEVICE void write_from(Element* first) const {
     for_each_chunk([&](int chunk) { store(values_[chunk], first + offset_of(chunk)); });
@@ -109,7 +110,7 @@ class RowSegment {
   }
 
  private:
-  // Those inside the row.
+  // Calls `function(chunk)` for each chunk inside the row.
   template <class Function>
   FREENORM_DEVICE void for_each_chunk(Function function) const {
 #pragma unroll
@@ -120,7 +121,8 @@ class RowSegment {
     }
   }
 
-  // These convert two values with one instruction, where a cast would take one or two for each.
+  // `widen` and `store` convert packed chunks two values to an instruction, where a cast would take
+  // one or two instructions for each value.
   template <class Element>
   static constexpr bool kIsPacked = sizeof(Stored<Element>) == sizeof(uint4);
 

@@ -1,5 +1,5 @@
-// A team of whole warps that has its other half in the other block of a cluster of two. Only Hopper
-// runs it; code for older GPUs traps.
+// A row group of whole warps that has its other half in the other CTA of a cluster of two. Only
+// Hopper runs it; code for older GPUs traps.
 #pragma once
 
 #include <cuda/ptx>
@@ -12,20 +12,20 @@ class SplitRowGroup {
   static constexpr int kCtas = 2;
   static constexpr int kMostWarps = kMaxThreadsPerRow / kWarpSize;
 
-  // Rounds alternate between the two of each. A warp sends round r + 2 only after it has received
-  // round r + 1, which every other warp sent only after reading round r.
+  // Rounds alternate between the two copies of `parts` and of `landed`. A warp sends round r + 2
+  // only after it has received round r + 1, which every other warp sent only after reading round r.
   struct Storage {
     float parts[2][kCtas * kMostWarps * SharedSums<4>::kRoles];
-    // For each team, its first thread arrives, and the stores of both halves' warps count
-    // bytes; this half waits. Guards reading the warps' sums. So no block exits with stores to it
-    // on their way.
+    // For each row group, its first thread arrives, and the stores of both halves' warps count
+    // bytes; this half waits. Guards reading the warps' sums. So no CTA exits with stores to it on
+    // their way.
     std::uint64_t landed[2][kMostWarps];
   };
 
  public:
   static constexpr int kSharedBytes = sizeof(Storage);
 
-  // For every thread of the cluster.
+  // Every thread of the cluster calls this.
   static FREENORM_DEVICE void prepare() {
 #if __CUDA_ARCH__ >= 900
     using namespace cuda::ptx;
@@ -33,14 +33,14 @@ class SplitRowGroup {
       mbarrier_init(&storage().landed[threadIdx.x][threadIdx.y], 1);
     }
     fence_mbarrier_init(sem_release, scope_cluster);
-    barrier_cluster_arrive();  // All threads meet. Guards the use of any barrier.
+    barrier_cluster_arrive();  // All threads sync. Guards the use of any barrier.
     barrier_cluster_wait();
 #else
     __trap();
 #endif
   }
 
-  // As in Team, but with no need to meet.
+  // Sums `values` over both halves of the row group. Unlike RowGroup::sums, it never calls `sync`.
   template <std::size_t kCount, class Sync>
   FREENORM_DEVICE Floats<kCount> sums(Floats<kCount> values, Sync) {
 #if __CUDA_ARCH__ >= 900
@@ -61,7 +61,7 @@ class SplitRowGroup {
       mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, landed,
                                 kCtas * warps * Sums::kRoles * sizeof(float));
     }
-    // The scope is the block's, since the stores land in its shared memory before they count.
+    // The scope is the CTA's, since the stores land in its shared memory before they count.
     while (!mbarrier_try_wait_parity(landed, round_ / 2 % 2)) {
     }
     ++round_;

@@ -1,6 +1,6 @@
-// A sweep, in which a team keeps a row in registers between finding its sums and writing it. A row
-// that not even a cluster can hold takes two: one finds the sums of each segment, and one applies
-// them.
+// The kernel is a persistent row loop, in which a row group keeps a row in registers between
+// finding its sums and writing it. A row that not even a cluster can hold takes two passes: one
+// finds the sums of each segment, and one applies them.
 #include <array>
 
 #include "streaming/row_prefetcher.cuh"
@@ -14,7 +14,8 @@ enum class Pass : std::uint8_t { kBoth, kMeasure, kApply };
 
 constexpr int kGradOutputOffset = StatisticsPrefetcher::kStageBytes;
 
-// A stage of three fp32 operands fits the least that a GPU from Ampere on has for a block.
+// A stage of three fp32 operands fits the least shared memory that a GPU from Ampere on has for a
+// CTA.
 static_assert(kGradOutputOffset + 3 * kRowLoopScratchBytes + RowGroup::kSharedBytes <= 99 * 1024);
 
 // What the kernel would otherwise work out for every row.
@@ -22,7 +23,7 @@ struct Lowered {
   Pass pass;
   int stages;
   int stage_bytes;  // A stage holds one row of each operand.
-  int x_offset;     // Within a stage, like the next.
+  int x_offset;     // x_offset and grad_sum_offset count bytes within a stage.
   int grad_sum_offset;
   bool needs_grad_input;
   bool requests_early;  // Refills a stage before the row's arithmetic, and not after it.
@@ -49,7 +50,7 @@ class BackwardRowLoop {
     gain_ = row_loop_.columns_of(params_.norm.weight, params_.norm.gain_offset);
     row_group_.prepare();
     row_loop_.for_each_row([&](int row) { process_row(row); });
-    cp_async_wait<0>();  // Frees the stages, to serve as scratch.
+    cp_async_wait<0>();  // Frees the stages, so that they can serve as scratch.
     if (lowered_.pass != Pass::kMeasure) {
       row_loop_.leave_part(params_.grad_norm_weight, grad_norm_weight_, shared_);
       row_loop_.leave_part(params_.grad_norm_bias, grad_norm_bias_, shared_);
@@ -97,7 +98,7 @@ class BackwardRowLoop {
 
   FREENORM_DEVICE SegmentSums row_sums(int row, Segment& gradient, const Segment& normalized) {
     const auto sync = [] { RowLoop<kAccess>::sync_row_group(); };
-    if (!params_.corrects_rounding) {  // Spares two sums.
+    if (!params_.corrects_rounding) {  // Only two of the four sums are needed.
       const GradientSums own = own_sums(row, gradient, normalized).gradient;
       const auto sums = row_group_.sums(Floats<2>{own.values, own.products}, sync);
       return {{sums[0], sums[1]}};
@@ -149,7 +150,7 @@ class BackwardRowLoop {
     return params_.segment_sums + std::int64_t{row} * gridDim.x;
   }
 
-  // These four are for the current stage.
+  // statistics(), grad_output(), x() and grad_sum() return the prefetchers of the current stage.
   [[nodiscard]] FREENORM_DEVICE StatisticsPrefetcher statistics() const {
     return {params_.mean, params_.rstd, shared_ + stage_offset_};
   }
@@ -167,7 +168,8 @@ class BackwardRowLoop {
     return params_.grad_sum.data != nullptr;
   }
 
-  // These request a row's operands, each as soon as the stage's old ones have been read.
+  // begin_stage and finish_stage request a row's operands, each as soon as the stage's old ones
+  // have been read.
   FREENORM_DEVICE void begin_stage(int row) const {
     statistics().request(row, row_loop_.has(row));
     grad_output().request(row_loop_.at(row));
@@ -213,7 +215,7 @@ cudaError_t launch_pass(const StreamingBackwardParams& params, const StreamingGr
   const int room = params.shared_bytes -
                    (shape.in_clusters ? SplitRowGroup::kSharedBytes : RowGroup::kSharedBytes);
   const int stages = 2 * stage_bytes <= room ? 2 : 1;
-  // Two whole stages of this size in flight are more than DRAM needs, and cost it a tenth of its
+  // Two whole stages of kFullBytes in flight are more than DRAM needs, and cost it a tenth of its
   // speed.
   constexpr std::int64_t kFullBytes = 28 * 1024;
   const std::int64_t cta_bytes = shape.row_groups * params.x.columns / shape.segments *

@@ -11,12 +11,13 @@
 
 namespace freenorm::detail {
 
-// As in NormalizeBackwardArguments. An operand that is absent has null data.
+// The members mean what they do in NormalizeBackwardArguments. An operand that is absent has null
+// data.
 struct StreamingBackwardParams {
   ConstMatrix grad_output;
   ConstMatrix x;
   bool is_normalized;
-  bool corrects_rounding = false;  // Of normalized rows. See SegmentSums.
+  bool corrects_rounding = false;  // Makes up for rounded normalized rows. See SegmentSums.
   const float* mean = nullptr;
   const float* rstd;
   NormParams norm;
@@ -26,16 +27,18 @@ struct StreamingBackwardParams {
   ColumnSums grad_norm_weight = {};
   ColumnSums grad_norm_bias = {};
   ColumnSums grad_bias = {};
-  SegmentSums* segment_sums = nullptr;  // For each segment of each row, if they take two passes.
-  int shared_bytes;          // The device's most for a block. Every GPU from Ampere on has enough.
-  Sequences sequences = {};  // If packed, the rows outside them are neither read nor written.
+  // Room for the sums of each segment of each row, if the rows take two passes.
+  SegmentSums* segment_sums = nullptr;
+  // The most shared memory that a CTA can have. Every GPU from Ampere on has enough.
+  int shared_bytes;
+  Sequences sequences = {};  // With varlen sequences, other rows are neither read nor written.
 
   [[nodiscard]] bool needs_grad_input() const {
     return grad_input.data != nullptr || grad_input_copy.data != nullptr || grad_bias.wanted();
   }
 };
 
-// One kernel, one more for a second pass, and one more for any column sums.
+// Launches one kernel, one more for a second pass, and one more for any column sums.
 cudaError_t launch_streaming_backward(const StreamingBackwardParams& params,
                                       const StreamingGrid& shape, cudaStream_t stream);
 

@@ -10,12 +10,12 @@
 
 namespace freenorm::detail {
 
-inline constexpr int kMinThreadsPerRow =
-    4;  // Keeps each access to a row's chunks at 64 bytes or more.
+// The smallest row group still accesses 64 bytes or more of a row's chunks at once.
+inline constexpr int kMinThreadsPerRow = 4;
 inline constexpr int kMaxThreadsPerRow = 512;
 inline constexpr int kHalfWarp = kWarpSize / 2;
 
-// For threads that share a row: a power of two up to a warp, or else whole warps.
+// Rounds `wanted` to the size of a row group: a power of two up to a warp, or else whole warps.
 constexpr int row_group_size(std::int64_t wanted) {
   const auto threads =
       static_cast<unsigned>(std::clamp<std::int64_t>(wanted, kMinThreadsPerRow, kMaxThreadsPerRow));
@@ -23,18 +23,19 @@ constexpr int row_group_size(std::int64_t wanted) {
                                                : round_up<unsigned>(threads, kWarpSize));
 }
 
-// In a sweep, one block for each SM moves down the matrix, and a thread keeps its columns
-// throughout. So it can sum them in registers, and each block leaves just one part of their sums.
+// In a persistent row loop, one CTA for each SM moves down the matrix, and a thread keeps its
+// columns throughout. So it can sum them in registers, and each CTA leaves just one part of their
+// sums.
 struct StreamingGrid {
   // Single elements take more registers to load than chunks do.
   static constexpr int thread_columns(bool in_chunks) { return in_chunks ? 16 : 8; }
 
-  bool in_chunks;       // Of 16 bytes or more, to which every operand is aligned.
+  bool in_chunks;       // Every operand is aligned for chunks of 16 bytes or more.
   int threads_per_row;  // blockDim.x.
-  int row_groups;       // blockDim.y: the rows that a block takes at once.
-  int segments;         // gridDim.x: the blocks across a row.
-  int parts;            // gridDim.y: the blocks down a column. Zero for an empty matrix.
-  bool in_clusters;     // The two blocks across a row. See SplitRowGroup.
+  int row_groups;       // blockDim.y: the rows that a CTA takes at once.
+  int segments;         // gridDim.x: the CTAs across a row.
+  int parts;            // gridDim.y: the CTAs down a column. Zero for an empty matrix.
+  bool in_clusters;     // The two CTAs across a row form a cluster. See SplitRowGroup.
 
   static constexpr StreamingGrid of(std::int64_t rows, std::int64_t columns, bool in_chunks,
                                     int sm_count, bool may_cluster = false) {
@@ -44,7 +45,7 @@ struct StreamingGrid {
     const auto wanted = static_cast<int>(ceil_div<std::int64_t>(threads, segments));
     int threads_per_row = row_group_size(wanted);
     int row_groups = kMaxThreadsPerRow / threads_per_row;
-    // Two teams may share a warp, if the block then has room for more.
+    // Two row groups may share a warp, if the CTA then has room for more.
     const int halved = round_up(wanted, kHalfWarp);
     const int paired = kMaxThreadsPerRow / (2 * halved) * 2;
     if (wanted > kWarpSize && paired > row_groups) {
@@ -65,7 +66,7 @@ struct StreamingGrid {
     return threads_per_row * thread_columns(in_chunks);
   }
 
-  // Of the parts of one set of column sums, in fp32.
+  // The size of the fp32 parts of one set of column sums.
   [[nodiscard]] constexpr std::int64_t parts_bytes() const {
     return std::int64_t{sizeof(float)} * parts * segments * segment_columns();
   }

@@ -1,5 +1,5 @@
-// A team of threads keeps a row in registers between finding its moments and writing it. A row
-// that is too long for that is taken in segments, and read a second time.
+// A row group keeps a row in registers between finding its moments and writing it. A row that is
+// too long for that is taken in segments, and read a second time.
 #include "device/launch.cuh"
 #include "device/layout.h"
 #include "norm/pivoted_sums.h"
@@ -11,24 +11,27 @@
 namespace freenorm::detail {
 namespace {
 
-constexpr int kCtaThreadsForSmallGroups = 128;  // A team of several warps is a block by itself.
+// Row groups of up to a warp share a CTA of this many threads. A larger one is a CTA by itself.
+constexpr int kCtaThreadsForSmallGroups = 128;
 
 constexpr int chunks_per_thread(int width) { return width == 1 ? 8 : 4; }
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
-constexpr int kMostCtasPerSm = 1;  // Two would spill.
+constexpr int kMostCtasPerSm = 1;  // Two CTAs would spill.
 #else
 constexpr int kMostCtasPerSm = 2;
 #endif
 
-// To keep DRAM busy, an SM needs the loads of two of the largest teams in flight. Their registers
-// leave no room for a loop over segments, for a SplitNorm, or for branches on the dtypes of chunks.
+// To keep DRAM busy, an SM needs the loads of two of the largest row groups in flight. Their
+// registers leave no room for a loop over segments, for a SplitNorm, or for branches on the dtypes
+// of chunks.
 constexpr int ctas_per_sm(Access access, bool is_one_segment) {
   return is_one_segment && access != Access::kChunks ? kMostCtasPerSm : 1;
 }
 
-// A row with a large mean is measured again around that, which is off by a few ulp and so serves
-// only as a pivot. Any other gets a pivot of zero, and the same bits whatever its neighbours are.
+// A row with a large mean is measured again around that mean, which is off by a few ulp and so
+// serves only as a pivot. Any other row gets a pivot of zero, and the same bits whatever its
+// neighbours are.
 template <class Segment>
 FREENORM_DEVICE Moments row_moments(RowGroup& row_group, Segment& segment, int columns,
                                     bool subtracts_mean) {
@@ -40,7 +43,7 @@ FREENORM_DEVICE Moments row_moments(RowGroup& row_group, Segment& segment, int c
   };
   Floats<2> sums = sums_around(0);
   const float pivot = subtracts_mean ? pivot_for({sums[0], sums[1]}, count) : 0;
-  if (__any_sync(kWholeWarp, pivot != 0)) {  // A team's threads all have the same bits.
+  if (__any_sync(kWholeWarp, pivot != 0)) {  // A row group's threads all have the same bits.
     sums = sums_around(pivot);
   }
   return moments_around(pivot, count, subtracts_mean ? sums[0] : 0, sums[1]);
@@ -60,7 +63,7 @@ __global__ __launch_bounds__(
   const int span = chunk_stride * chunks_per_thread(kWidth);
 
   const auto load = [&](int start) {
-    // A team past the last row has no columns, but still joins its warp's shuffles.
+    // A row group past the last row has no columns, but still joins its warp's shuffles.
     Segment segment(row, start + threadIdx.x * kWidth, chunk_stride,
                     row < params.x.rows ? columns : 0);
     segment.read(params.x, Replace{});
@@ -97,7 +100,8 @@ __global__ __launch_bounds__(
     }
   }
 
-  // Backwards: the last segment is still in registers, and those before it are freshest in cache.
+  // The segments are written in reverse: the last segment is still in registers, and those before
+  // it are freshest in cache.
   while (true) {
     segment.write(params.sum);
     segment.write(params.sum_copy);
@@ -123,8 +127,8 @@ bool allows_chunks(const StreamingNormParams& params) {
                                params.output, params.sum, params.normalized, params.sum_copy);
 }
 
-// With many rows, the fewest threads that hold one, since more loads per thread hide more latency.
-// With few, the most that have work.
+// The size of a row group. With many rows, it is the fewest threads that hold a row, since more
+// loads per thread hide more latency. With few rows, it is the most threads that have work.
 unsigned threads_per_row_for(std::int64_t rows, std::int64_t chunks, int chunks_each) {
   constexpr std::int64_t kFewRows = 256;
   return row_group_size(rows <= kFewRows ? chunks : ceil_div<std::int64_t>(chunks, chunks_each));

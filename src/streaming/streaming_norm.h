@@ -24,7 +24,8 @@ struct StreamingNormParams {
   Matrix sum_copy = {};
   float* mean = nullptr;
   float* rstd = nullptr;
-  // If present, only the coarse part of each row's SplitNorm is applied, and this gets the rest.
+  // If present, only the coarse part of each row's SplitNorm is applied, and `rest` receives the
+  // other part.
   RowScaling* rest = nullptr;
 };
 

@@ -10,8 +10,8 @@ namespace freenorm::detail {
 
 // input.grad = product * factor * slope(input);  factor.grad = product * activation(input)
 //
-// What is absent has null data: a product of zeros, or a factor of ones. A gradient may be the
-// product.
+// An absent operand has null data, and stands for a product of zeros or a factor of ones. A
+// gradient may overwrite the product.
 struct UnfusedActivationBackwardParams {
   struct Operand {
     ConstMatrix values = {};

@@ -17,7 +17,8 @@ constexpr int kThreadElements = 8;
 template <Access kAccess>
 __global__ __launch_bounds__(kCtaThreads) void unfused_epilogue_kernel(
     const __grid_constant__ UnfusedEpilogueParams params, unsigned ctas_across) {
-  const unsigned cta = gridDim.x - 1 - blockIdx.x;  // The product's last rows are still in L2.
+  // The CTAs run in reverse, because the product's last rows are still in L2.
+  const unsigned cta = gridDim.x - 1 - blockIdx.x;
   const std::int64_t row = std::int64_t{cta / ctas_across} * blockDim.y + threadIdx.y;
   const int first_column = cta % ctas_across * blockDim.x * kThreadElements;
   constexpr int kWidth = width_of(kAccess);

@@ -13,13 +13,14 @@ namespace freenorm::detail {
 // preactivation = product * (scale_offset + scale) + offset
 // output = activation(preactivation) * factor + residual
 //
-// Every operand may have any dtype, and the output may be the product. One that is absent has
-// null data.
+// Every operand may have any dtype, and the output may be the product. An operand that is absent
+// has null data.
 struct UnfusedEpilogueParams {
   ConstMatrix product;
   ColumnTerms terms = {};
   float scale_offset = 0;
-  // Of each row's SplitNorm. It is applied to the product first, with the terms' sum.
+  // The rest of each row's SplitNorm. It is applied to the product first, together with
+  // `terms.sum`.
   const RowScaling* rest = nullptr;
   Activation activation = Activation::kNone;
   Matrix output;

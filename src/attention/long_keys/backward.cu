@@ -1,8 +1,8 @@
-// The backward pass of the attention alone, for any keys. Streaming kernels do the norms around it.
+// The long-KV backward pass of the attention alone. Streaming kernels run the norms around it.
 //
-// A CTA has a block of keys, and takes a step for each tile of queries that sees it. The products
-// are those of the short-KV kernel, but here the gradient of n is only a part, which is added to
-// sums in global memory.
+// A CTA owns a KV block, and loops over the tiles of queries that see it. The products are those of
+// the short-KV kernel, but a CTA finds only a part of the gradient of n, which it adds to sums in
+// global memory.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "attention/long_keys/backward_parts.cuh"
@@ -15,7 +15,7 @@
 namespace freenorm::detail {
 namespace {
 
-// One warp's 16 keys.
+// One consumer warp, which owns 16 keys of the CTA's KV block.
 template <class Element, int kSize, bool kSoftmax>
 class KvBlockOwner {
   using Keys = KvBlock<Element, kSize>;
@@ -80,13 +80,14 @@ class KvBlockOwner {
     buffers_.tile_pipeline.consumer_release(q_tile_count_);
   }
 
-  // Has `start` begin the scores and the weights' gradient. Turns them into the weights and the
-  // scores' gradient.
+  // Calls `start` to begin the products for the scores and for the gradient of the probs. Then
+  // turns those into the probs and the gradient of the scores.
   template <class Start>
   FREENORM_DEVICE void to_probs(Square& scores, Square& gradient, const TileTerms& terms,
                                 Start start) const {
     if constexpr (kSoftmax) {
-      // Behind the products, a read of shared memory takes hundreds of cycles.
+      // The LSE is read first: behind the products, a read of shared memory takes hundreds of
+      // cycles.
       ColumnVector<kTileRows>::Entry entries[Square::kGroups / Strip::kGroups];
       for_each_strip(scores,
                      [&](Strip&, int group) { entries[group / 2] = terms.lse.read(group); });
@@ -108,14 +109,16 @@ class KvBlockOwner {
     } else {
       start();
       with_score_activation(params_.activation, params_.scale, [&](auto activation) {
-        wgmma_wait(scores);  // Only here, so that the products hide the jump.
+        // The waits come after the jump to the activation, so that the products hide that jump.
+        wgmma_wait(scores);
         wgmma_wait(gradient);
         activate(scores, gradient, activation);
       });
     }
   }
 
-  // Only softmax gives any weight to the zeros before a sequence's keys.
+  // Applies the window mask. The zeros that TMA loads before a sequence's first key need masking
+  // only under softmax, since every activation is zero at zero.
   FREENORM_DEVICE void mask(Square& probs, Square& gradient, const BackwardWorkTile& work_tile,
                             const QueryTileRef& q_tile) const {
     const WindowMask window = params_.window.transposed();
@@ -151,7 +154,8 @@ class KvBlockOwner {
   GradientParts<Element, kSize> parts_;
   int warp_;
   int warpgroup_;
-  std::uint32_t kv_count_ = 0;  // These two count the turns at the rings.
+  // The warp's counts in kv_pipeline and in tile_pipeline.
+  std::uint32_t kv_count_ = 0;
   std::uint32_t q_tile_count_ = 0;
   Accumulator<kSize> grad_k_;
   Accumulator<kSize> grad_v_;
@@ -170,10 +174,10 @@ __global__ __launch_bounds__(kLongThreads, 1) void long_attention_backward(
     cutlass::arch::fence_barrier_init();
   }
   cudaGridDependencySynchronize();
-  __syncthreads();  // Guards the barriers.
+  __syncthreads();  // Guards the use of the barriers.
   if (warp < kLongConsumerWarps) {
     cutlass::arch::warpgroup_reg_alloc<kLongConsumerRegisters>();
-    // While the first block is on its way.
+    // The consumers zero the padding while the first KV block is on its way.
     constexpr int kThreads = kLongConsumerWarps * kWarpSize;
     const PaddingShare share{0, 1, static_cast<int>(blockIdx.x * kThreads + threadIdx.x),
                              static_cast<int>(gridDim.x * kThreads)};

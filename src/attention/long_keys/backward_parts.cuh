@@ -1,8 +1,8 @@
-// How the backward kernel's computing warps find a block's part of the gradient of n, and pass it
-// to their adder.
+// How the backward kernel's consumer warps find a KV block's part of the gradient of n, and pass it
+// to the warp that adds it to global memory.
 //
-// The product needs both warpgroups' scores, so it comes a step late. Then they need not meet, and
-// one computes while the tensor cores serve the other.
+// The product needs both warpgroups' scores, so it runs one tile of queries late. The warpgroups
+// then need not sync, and one computes while the tensor cores serve the other.
 #pragma once
 
 #include "attention/kv_block.cuh"
@@ -12,7 +12,7 @@
 
 namespace freenorm::detail {
 
-// Each member is for a whole warp, which has 16 keys, and in the product 16 rows.
+// A whole warp calls each member. The warp owns 16 keys, and computes 16 rows of the part.
 template <class Element, int kSize>
 class GradientParts {
   using Boxes = GradientBoxes<kSize>;
@@ -24,8 +24,8 @@ class GradientParts {
         warp_(warp),
         warpgroup_(warp / kWarpsPerGroup) {}
 
-  // Shares a step's gradient of the scores, and passes on the part of the step before. That work
-  // runs under the `kOthers` batches that `start_others` begins, which may outlast it.
+  // Shares the gradient of this tile's scores, and passes on the part of the previous tile. That
+  // work runs under the `kOthers` batches that `start_others` begins, which may outlast it.
   template <int kOthers, class Start>
   FREENORM_DEVICE void process_q_tile(const BackwardWorkTile& work_tile, const QueryTileRef& q_tile,
                                       std::uint32_t count, const PackedPanel& grad_scores,
@@ -34,22 +34,24 @@ class GradientParts {
       buffers_.score_pipeline.producer_acquire(count);
       Panel<Element>(scores_of(count)[warp_]).write_all(grad_scores);
     }
-    complete<kOthers>(count - 1, start_others, [] {});  // Its fence also covers that write.
+    // The fence in `complete` also covers the write of grad_scores.
+    complete<kOthers>(count - 1, start_others, [] {});
     if (are_wanted_) {
       buffers_.score_pipeline.producer_commit(count);
     }
-    last_ = {are_wanted_, are_wanted_ && Boxes::has_one(warpgroup_, q_tile),
-             work_tile.queries.length + q_tile.position};
+    previous_ = {are_wanted_, are_wanted_ && Boxes::has_one(warpgroup_, q_tile),
+                 work_tile.queries.length + q_tile.position};
   }
 
-  // After a job's last step, which had this turn. Calls `release_keys` as soon as it can.
+  // Passes on the part of a work tile's last tile of queries, whose pipeline count was `count`.
+  // Calls `release_keys` as soon as K has been read.
   template <class Release>
   FREENORM_DEVICE void finish_work_tile(std::uint32_t count, Release release_keys) {
     complete<0>(count, [] {}, release_keys);
-    last_ = {};
+    previous_ = {};
   }
 
-  // One that the warp may use until its next step.
+  // Returns a panel that the warp may use until its next tile of queries.
   [[nodiscard]] FREENORM_DEVICE Panel<Element> borrow_panel() const {
     pipeline().producer_acquire(parts_);
     return Panel<Element>(panel(0));
@@ -58,7 +60,7 @@ class GradientParts {
  private:
   struct PreviousTile {
     bool has_scores = false;
-    bool has_box = false;  // For this warpgroup.
+    bool has_box = false;  // This warpgroup computes a box of the tile's part.
     int first_row = 0;
   };
 
@@ -73,14 +75,15 @@ class GradientParts {
     return buffers_.grad_n[warpgroup_][box] + first_row() * kLineBytes;
   }
 
-  // The branches stay apart up to the end, or the accumulator would need initial values.
+  // Runs the product for the previous tile's part, if this warpgroup has one. The two branches stay
+  // apart up to the end, or the accumulator would need initial values.
   template <int kOthers, class Start, class Done>
   FREENORM_DEVICE void complete(std::uint32_t count, Start start_others, Done when_multiplied) {
-    if (!last_.has_box) {
+    if (!previous_.has_box) {
       start_others();
       when_multiplied();
-      buffers_.score_pipeline.consumer_release(count, last_.has_scores);
-      tma_store_fence();  // Here, to the tensor cores.
+      buffers_.score_pipeline.consumer_release(count, previous_.has_scores);
+      tma_store_fence();  // Lets the tensor cores read the gradient of the scores.
       return;
     }
     Square part = {};
@@ -96,9 +99,10 @@ class GradientParts {
   }
 
   FREENORM_DEVICE void pass_on(Square& part) {
-    if (last_.first_row < 0) {  // Those rows are another sequence's, and a key may be NaN.
+    // Rows before zero belong to another sequence. They must be zeroed, since a key may be NaN.
+    if (previous_.first_row < 0) {
       LaneMask([&](int row) {
-        return Range{0, last_.first_row + first_row() + row < 0 ? 0 : kBoxColumns};
+        return Range{0, previous_.first_row + first_row() + row < 0 ? 0 : kBoxColumns};
       }).hide(part, 0);
     }
     constexpr int kGroups = Panel<float>::kGroups;
@@ -113,8 +117,8 @@ class GradientParts {
   bool are_wanted_;
   int warp_;
   int warpgroup_;
-  PreviousTile last_;
-  std::uint32_t parts_ = 0;  // That it has passed on.
+  PreviousTile previous_;
+  std::uint32_t parts_ = 0;  // How many parts the warp has passed on.
 };
 
 }  // namespace freenorm::detail

@@ -1,5 +1,5 @@
-// The backward kernel's last warpgroup. One warp claims jobs and loads their tiles, one loads their
-// keys, and two add the gradient of n to its sums in global memory.
+// The backward kernel's producer warpgroup. One warp claims work tiles and loads their queries, one
+// loads their keys, and two (the adders) add the gradient of n to its sums in global memory.
 #pragma once
 
 #include <climits>
@@ -9,8 +9,9 @@
 
 namespace freenorm::detail {
 
-// For a fixed order of additions: each job follows the one in the slot before its own, step by
-// step. That one was claimed earlier, so it cannot be waiting for an SM.
+// Fixes the order of the additions to grad_n: at every tile of queries, a work tile waits for the
+// work tile in the slot before its own. That one was claimed earlier, so it cannot be waiting for
+// an SM.
 class Progress {
  public:
   static constexpr int kDone = INT_MAX;
@@ -22,10 +23,10 @@ class Progress {
 
   [[nodiscard]] FREENORM_DEVICE bool is_kept() const { return q_tiles_done_ != nullptr; }
 
-  // These two are for a whole warp.
+  // A whole warp calls `follow` or `report`.
   FREENORM_DEVICE void follow(const QueryTileRef& q_tile) const {
     const GlobalCounter earlier(q_tiles_done_[-kLongWarpGroups]);
-    spin_until("the sums of the job before", [&] {
+    spin_until("the previous work tile's sums", [&] {
       return __all_sync(kWholeWarp, earlier.load(cuda::memory_order_acquire) > q_tile.number);
     });
     cuda::ptx::fence_proxy_async();
@@ -38,10 +39,10 @@ class Progress {
   }
 
  private:
-  int* q_tiles_done_;  // All that have lower numbers than this are done.
+  int* q_tiles_done_;  // Every tile of queries with a lower number than this is done.
 };
 
-// Each public member takes a whole warp.
+// Each public member is the whole task of one warp.
 template <int kSize, bool kSoftmax>
 class LongBackwardProducer {
  public:
@@ -49,7 +50,8 @@ class LongBackwardProducer {
                                        BackwardBuffers<kSize>& buffers)
       : params_(params), grads_(grads), buffers_(buffers) {}
 
-  // It claims a job only a few steps ahead, so jobs start about in the order of their slots.
+  // Claims work tiles and loads their queries. It claims only a few tiles of queries ahead, so work
+  // tiles start roughly in the order of their slots.
   FREENORM_DEVICE void load_tiles() {
     DynamicTileScheduler scheduler(params_, {1, 0, 0});
     std::uint32_t posted = 0;
@@ -61,7 +63,7 @@ class LongBackwardProducer {
         work_tile.for_each_q_tile(params_.q_heads_per_kv_head, [&](const QueryTileRef& q_tile) {
           load_q_tile(work_tile, q_tile);
         });
-      } else {  // With offsets that fall, a job might follow it.
+      } else {  // The slot is empty, but if the offsets decrease, a work tile might wait for it.
         for (int warpgroup = 0; warpgroup < kLongWarpGroups; ++warpgroup) {
           Progress(grads_, scheduler.index(), warpgroup).report(Progress::kDone);
         }
@@ -92,7 +94,8 @@ class LongBackwardProducer {
   FREENORM_DEVICE void add_sums(int warpgroup) {
     buffers_.work_tiles.for_each([&](const BackwardWorkTile& work_tile) {
       const Progress progress(grads_, work_tile.slot, warpgroup);
-      // No job before this one has these steps either, as none starts at an earlier tile.
+      // The tiles of queries before the first count as done: no earlier work tile starts before
+      // this one does.
       progress.report(work_tile.first.number);
       work_tile.for_each_q_tile(params_.q_heads_per_kv_head, [&](const QueryTileRef& q_tile) {
         if (!grads_.needs_grad_n || !GradientBoxes<kSize>::has_one(warpgroup, q_tile)) {
@@ -112,9 +115,10 @@ class LongBackwardProducer {
   }
 
  private:
-  // Jobs go from a sequence's first keys to its last, and all start at its last queries, so they
-  // meet in L2. In a fixed order, each would then wait for all before it. So there both directions
-  // are reversed, and under a causal mask a job starts behind the one that it follows.
+  // Work tiles go from a sequence's first keys to its last, and all start at its last queries, so
+  // they find those in L2. With a fixed order of additions, each would then wait for all before it.
+  // A deterministic call therefore reverses both directions, so that under a causal mask a work
+  // tile starts behind the one that it follows.
   [[nodiscard]] FREENORM_DEVICE BackwardWorkTile work_tile_at(const WorkTileInfo& info,
                                                               int index) const {
     const bool reverses = grads_.progress != nullptr;
@@ -152,8 +156,8 @@ class LongBackwardProducer {
     buffers_.tile_pipeline.produce(count_++, sizeof buffers_.tiles[stage], [&](Barrier& full) {
       load_tile<kSize>(params_.q, coord, buffers_.tiles[stage].n, full);
       load_tile<kSize>(grads_.grad_z, coord, buffers_.tiles[stage].grad_z, full);
-      if (grads_.needs_grad_n &&
-          work_tile.rank == 0) {  // Adding to a line in DRAM holds up the adder.
+      if (grads_.needs_grad_n && work_tile.rank == 0) {
+        // Prefetches the sums, since adding to a line in DRAM holds up the adder.
 #pragma unroll
         for (int column = 0; column < kSize; column += kSumColumns) {
           tma_prefetch_interleaved(grads_.grad_n, sums_at(queries, q_tile, column));
@@ -162,7 +166,7 @@ class LongBackwardProducer {
     });
   }
 
-  // A row before the sequence gets weights of zero.
+  // Loads softmax's terms for a tile. A row before the sequence gets probs of zero.
   FREENORM_DEVICE void fill(TileTerms& terms, int first_term, int first_row) const {
     constexpr int kLaneRows = kTileRows / kWarpSize;
     float lse[kLaneRows];
@@ -199,7 +203,7 @@ class LongBackwardProducer {
   const LongKeysParams& params_;
   const LongKeysGradients& grads_;
   BackwardBuffers<kSize>& buffers_;
-  std::uint32_t count_ = 0;  // At the warp's own ring.
+  std::uint32_t count_ = 0;  // The count in the one pipeline that this warp serves.
 };
 
 }  // namespace freenorm::detail

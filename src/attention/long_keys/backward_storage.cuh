@@ -1,4 +1,5 @@
-// The backward kernel's jobs and shared memory, and the rings through which its warps pass that on.
+// The backward kernel's work tiles and shared memory, and the pipelines through which its warps
+// pass data on.
 #pragma once
 
 #include "attention/long_keys/tile_scheduler.cuh"
@@ -6,31 +7,33 @@
 
 namespace freenorm::detail {
 
-// One tile of queries in one head. It has the same number in every job, and a job's numbers rise.
+// One tile of queries in one head. A tile has the same `number` in every work tile, and a work tile
+// takes its tiles in the order of their numbers.
 struct QueryTileRef {
   int number;
   int head;
-  int position;  // Of its first row.
+  int position;  // The position of the tile's first row.
 };
 
-// A block of keys in one head of k, and the tiles of queries that see any of it.
+// A KV block in one head of k, and the tiles of queries that see any of its keys.
 struct alignas(16) BackwardWorkTile {
   Span queries;
   Span keys;
   int head;
-  int position;  // Of its first key.
+  int position;  // The position of the KV block's first key.
   QueryTileRef first;
   int q_tiles;
-  int stride;  // From one tile's position to the next's.
+  int stride;  // The distance from one tile's position to the next tile's.
   int slot;
-  int rank;  // As in Slot.
+  int rank;  // See WorkTileInfo::rank.
 
   [[nodiscard]] FREENORM_DEVICE bool exists() const { return keys.length > 0; }
   [[nodiscard]] FREENORM_DEVICE HeadCoord coord(int first_key = 0) const {
     return {keys.entry, head, keys.length + position + first_key, 0};
   }
 
-  // Calls `function(q_tile)`: for each tile, the heads of q that share this one.
+  // Calls `function(q_tile)` for each tile of queries and, within that, for each head of q that
+  // shares this head of k (GQA).
   template <class Function>
   FREENORM_DEVICE void for_each_q_tile(int q_heads_per_kv_head, Function function) const {
 #pragma unroll 1
@@ -57,11 +60,12 @@ struct GradientBoxes {
   static FREENORM_DEVICE int of(int warpgroup) { return kIsOneEach ? warpgroup : 0; }
 };
 
-// A box of fp32 sums is two of the copy engine's.
+// A box's columns of fp32 sums take two TMA boxes.
 inline constexpr int kSumColumns = kLineBytes / sizeof(float);
 inline constexpr int kSumBoxes = kBoxColumns / kSumColumns;
 
-// What softmax needs of each query of a tile, both negated.
+// What softmax needs of each query of a tile: the LSE, and the scaled dot product of grad_z with
+// the attention's output. Both are negated.
 struct TileTerms {
   ColumnVector<kTileRows> lse;
   ColumnVector<kTileRows> scaled_dots;
@@ -69,7 +73,7 @@ struct TileTerms {
 
 template <int kSize>
 struct BackwardBuffers {
-  // The warpgroups may be up to a step apart, and a third tile is on its way.
+  // The two consumer warpgroups may be one tile apart, and a third tile is on its way.
   static constexpr int kTileStages = kSize == kLargeHead ? 3 : 4;
   static constexpr int kScoreStages = 2;
 
@@ -81,20 +85,22 @@ struct BackwardBuffers {
   alignas(kSwizzleBytes) std::byte k[HeadShape<kSize>::kKvBlockBytes];
   std::byte v[HeadShape<kSize>::kKvBlockBytes];
   Tile tiles[kTileStages];
-  std::byte grad_scores[kScoreStages][kLongConsumerWarps]
-                       [kPanelBytes];  // With a line for each key.
-  // Each warp also stores its keys' gradients through its first panel here.
+  // The gradient of the scores has a line for each key.
+  std::byte grad_scores[kScoreStages][kLongConsumerWarps][kPanelBytes];
+  // Each warpgroup's part of grad_n. A warp also stores its keys' gradients through its first panel
+  // here.
   std::byte grad_n[kLongWarpGroups][kSumBoxes][kBoxBytes];
-  TileTerms terms[kTileStages];  // These belong to the tiles' stages.
+  TileTerms terms[kTileStages];  // Guarded by the stages of tile_pipeline.
 
-  WorkPipeline<BackwardWorkTile>
-      work_tiles;  // From the warp that loads the tiles to all the others.
-  // The computing warps consume these two. Only jobs with steps have a turn at the first.
+  // The warp that loads the tiles passes work tiles to all the other warps.
+  WorkPipeline<BackwardWorkTile> work_tiles;
+  // The consumer warps read K and V through kv_pipeline, and the tiles through tile_pipeline. A
+  // work tile that no query sees does not use kv_pipeline.
   RoundRobinPipeline<1, 1> kv_pipeline;
   RoundRobinPipeline<kTileStages, 1> tile_pipeline;
-  // They both produce and consume this.
+  // The consumer warps both fill and read the stages of grad_scores.
   RoundRobinPipeline<kScoreStages, kScoreStages> score_pipeline;
-  // From each warpgroup to its adder.
+  // Each consumer warpgroup passes grad_n to its adder.
   RoundRobinPipeline<1, 1> sum_pipelines[kLongWarpGroups];
 
   FREENORM_DEVICE void initialize() {

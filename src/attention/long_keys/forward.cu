@@ -1,8 +1,8 @@
-// FlashNormAttention's forward pass for any keys: n stays in registers as K and V go by.
+// FlashNormAttention's long-KV forward pass: n stays in registers as K and V go by.
 //
-// A CTA has one head of a job's queries, and each of two warpgroups a tile of them. As in
-// FlashAttention-3, a block's scores are weighed while the tensor cores apply the weights of the
-// block before.
+// A CTA has one head of a work tile's queries, and each of two warpgroups has a tile of them. As in
+// FlashAttention-3, one KV block's scores become probs while the tensor cores multiply the previous
+// block's probs by V.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "attention/long_keys/forward_producer.cuh"
@@ -29,7 +29,7 @@ struct ForwardStorage {
 };
 static_assert(sizeof(ForwardStorage<kLargeHead>) <= kMaxSharedBytes);
 
-// One warp's 16 rows of its warpgroup's tiles.
+// One consumer warp, which has 16 rows of each of its warpgroup's tiles.
 template <class Element, int kSize, bool kSoftmax>
 class ForwardConsumer {
   using Storage = ForwardStorage<kSize>;
@@ -61,7 +61,8 @@ class ForwardConsumer {
       next_.advance();
       PanelRow<Element>(panels_).write_all(tile.q);
       const PackedRows output = attend(norms_.pre_norm(tile));
-      tile = next_.read();  // See the short-KV kernel for why this comes first.
+      // The read precedes the stores for the reasons in short_keys/forward.cu.
+      tile = next_.read();
       norms_.store_output(place(), output);
     }
     if (warpgroup_ == 0) {
@@ -70,8 +71,9 @@ class ForwardConsumer {
   }
 
  private:
-  // A warpgroup starts its products only with the baton, so that one weighs while the tensor cores
-  // serve the other. Each waits at a barrier of its own, at which the other arrives.
+  // The two warpgroups play ping-pong: they take turns to start their products, so that one
+  // computes probs while the tensor cores serve the other. Each waits at a barrier of its own, at
+  // which the other arrives.
   FREENORM_DEVICE void pingpong_wait() const {
     cutlass::arch::NamedBarrier::sync(kLongConsumerWarps * kWarpSize, warpgroup_);
   }
@@ -93,7 +95,8 @@ class ForwardConsumer {
     pingpong_wait();
     Keys::start_scores(scores, n, kv_block(count_));
     pingpong_arrive();
-    // The tensor cores add the inner residual, or ignore it. Softmax adds it when it has divided.
+    // The accumulator starts as n, so the tensor cores either add the inner residual or overwrite
+    // it. Softmax adds the residual later, after its division.
     Rows rows = unpack<Element>(n);
     fence_operand(rows);
     bool accumulates = !kSoftmax && params_.options.inner_residual;
@@ -118,7 +121,8 @@ class ForwardConsumer {
       finish<1>(scores, count_ + 2);
       to_probs(scores, info_.key_position - later * kKvBlockKeys, softmax);
       fence_operand(scores);
-      wait_for_kv_block(count_ + 3);  // Here, its loop keeps ptxas from moving the next wait up.
+      // This wait's loop keeps ptxas from moving the wait for `rows` above the probs.
+      wait_for_kv_block(count_ + 3);
       finish<0>(rows, count_ + 1);
       probs = pack<Element>(scores);
     }
@@ -134,7 +138,7 @@ class ForwardConsumer {
     return norms_.finish(rows, q, next_, next_moments, place());
   }
 
-  // Turns the scores of the keys from `position` on into their weights.
+  // Turns the scores of the keys from `position` on into their probs.
   FREENORM_DEVICE void to_probs(Scores& scores, int position, OnlineSoftmax& softmax) const {
     const int first = info_.position + first_row_;
     const bool is_cut =
@@ -144,7 +148,7 @@ class ForwardConsumer {
       return Range{max(columns.begin, -info_.keys - position), columns.end};
     };
     if constexpr (kSoftmax) {
-      if (params_.scale <= 0) {  // Only a positive one can wait until the peak is known.
+      if (params_.scale <= 0) {  // Only a positive scale can be applied after the maximum is found.
         scale_rows(scores, PerRow<float>{params_.scale, params_.scale});
       }
       if (is_cut || position < -info_.keys) {
@@ -160,7 +164,7 @@ class ForwardConsumer {
     }
   }
 
-  // From softmax's running sums to the post-norm's input.
+  // Turns softmax's running sums into the post-norm's input.
   FREENORM_DEVICE void complete(Rows& rows, const OnlineSoftmax& softmax,
                                 const PackedRows& n) const {
     const float lse = softmax.finish(rows);
@@ -198,7 +202,7 @@ class ForwardConsumer {
   Lookahead<Element, Queries> next_;
   TileNorms<Element, Queries> norms_;
   LongTileInfo info_;
-  std::uint32_t count_ = 0;  // Of the K whose V is next.
+  std::uint32_t count_ = 0;  // The pipeline count of the K whose V is multiplied next.
 };
 
 template <class Element, int kSize, bool kSoftmax>

@@ -1,4 +1,5 @@
-// Brings the forward kernel's warpgroups their tiles of q, and the blocks of K and V that they see.
+// The long-KV forward kernel's producers, which load the tiles of q and the KV blocks that those
+// see.
 #pragma once
 
 #include "attention/long_keys/tile_scheduler.cuh"
@@ -6,24 +7,24 @@
 
 namespace freenorm::detail {
 
-// The keys of a range.
+// The KV blocks that a work tile sees.
 struct KvRange {
   int entry;
   int head;
-  int first_row;  // Of the last block, which comes first.
+  int first_row;  // The first row of the last KV block, which is loaded first.
   int kv_blocks;
 
   [[nodiscard]] FREENORM_DEVICE bool exists() const { return kv_blocks > 0; }
 };
 
-// A warpgroup's tile.
+// Describes one warpgroup's tile of queries.
 struct alignas(16) LongTileInfo {
   Span queries;
   int head;
-  int position;      // Of its first row.
-  int key_position;  // Where the first of its blocks begins.
-  int keys;          // In the sequence.
-  int kv_blocks;     // At least one, but zero after the last tile.
+  int position;      // The position of the tile's first row.
+  int key_position;  // The position at which the first KV block to be loaded begins.
+  int keys;          // The number of keys in the sequence.
+  int kv_blocks;     // At least one. Zero marks the end of the tiles.
 };
 
 template <int kSize>
@@ -43,9 +44,10 @@ struct LongForwardProducer {
     kv_ranges.stages.initialize(1);
   }
 
-  // Each of these two takes a whole warp.
+  // load_queries and load_keys each take a whole warp.
   FREENORM_DEVICE void load_queries(const LongKeysParams& params, PeerGroup peers) {
-    // Claiming two jobs ahead hides the latency, but with long ones a team might finish late.
+    // Claiming two work tiles ahead hides the latency, but if they have many KV blocks, a peer
+    // group might finish late.
     constexpr int kMostKvBlocksToClaimEarly = 4;
     DynamicTileScheduler scheduler(params, peers);
     std::uint32_t count = 0;
@@ -74,14 +76,14 @@ struct LongForwardProducer {
   }
 
  private:
-  // Returns its number of blocks. A sequence's last queries come first: under a causal mask, they
-  // take the longest.
+  // Loads a work tile's queries, and returns its number of KV blocks. A sequence's last queries
+  // come first: under a causal mask, they take the longest.
   FREENORM_DEVICE int load_work_tile(const LongKeysParams& params, const WorkTileInfo& info,
                                      int peer_rank, std::uint32_t count) {
     const int head = info.head + peer_rank;
     const Span all = Span::of(params.keys, info.sequence);
     Range seen = params.window.tiles_seen(info.span.positions(info.rank), all.length, kKvBlockKeys);
-    if (seen.size() == 0) {  // A block of zeros spares the consumers a case.
+    if (seen.size() == 0) {  // A KV block of zeros spares the consumers a special case.
       seen = {all.work_tiles(), all.work_tiles() + 1};
     }
     const int key_position = first_position(seen.begin, kKvBlockKeys);

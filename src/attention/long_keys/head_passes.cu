@@ -1,4 +1,5 @@
-// A thread has one chunk, and the threads along x have one head of one token.
+// Elementwise passes over heads. A thread has one chunk, and the threads along x have one head of
+// one token.
 #include "attention/long_keys/head_passes.h"
 #include "device/chunk.cuh"
 #include "device/launch.cuh"
@@ -10,7 +11,7 @@ constexpr int kThreads = 256;
 
 struct OwnChunk {
   unsigned head;
-  unsigned token;  // Of the whole batch.
+  unsigned token;  // Counted through the whole batch.
   unsigned entry;
   unsigned row;
   bool exists;
@@ -65,7 +66,8 @@ __global__ __launch_bounds__(kThreads) void dot_heads(float* dots, const ConstHe
     return Chunk<Element>{
         chunk.exists ? *reinterpret_cast<const uint4*>(chunk.in<const Element>(view)) : uint4{}};
   };
-  const Chunk<Element> loaded[] = {load(a), load(b)};  // Both start before either is used.
+  // Both loads start before either is used.
+  const Chunk<Element> loaded[] = {load(a), load(b)};
   WideChunk left;
   WideChunk right;
   loaded[0].unpack_to(left);

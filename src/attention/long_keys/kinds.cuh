@@ -1,4 +1,4 @@
-// From the kind of a call to the template arguments of its kernel.
+// Turns the kind of a call into the template arguments of its kernel.
 #pragma once
 
 #include "attention/long_keys/params.h"

@@ -1,4 +1,4 @@
-// Applies a band to a tile of scores.
+// Applies the window mask to a tile of scores.
 #pragma once
 
 #include "attention/long_keys/window_mask.h"
@@ -6,8 +6,8 @@
 
 namespace freenorm::detail {
 
-// For each of a lane's elements in a tile of up to 128 columns, whether its row sees its column. As
-// bits, these become several predicates at a time.
+// Has a bit for each of a lane's elements in a tile of up to 128 columns, which is set if the
+// element's row sees its column. One instruction turns several such bits into predicates.
 class LaneMask {
  public:
   // `seen(row)` gives the columns for each of a warp's rows.

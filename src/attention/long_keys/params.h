@@ -1,4 +1,4 @@
-// What the long-KV kernels need to know of a call. They see every packed tensor as Span says.
+// What the long-KV kernels need to know of a call. Span describes how they see a varlen tensor.
 #pragma once
 
 #include "attention/attention_params.h"
@@ -10,31 +10,37 @@ struct LongKeysParams : AttentionParams {
   Sequences queries;
   Sequences keys;
   WorkTileList work_tiles;
-  int* queue;         // Zeroed. See DynamicTileScheduler.
-  WindowMask window;  // Its rows are the queries.
+  int* queue;         // The zeroed memory of DynamicTileScheduler.
+  WindowMask window;  // The mask's rows are the queries.
   int peer_count;
-  int q_heads_per_kv_head;  // How many heads of q share one of k.
-  int tokens;               // Of q, in all.
+  int q_heads_per_kv_head;  // Above 1 with GQA.
+  int tokens;               // The tokens of q in the whole batch.
 };
 
 struct LongKeysResults : AttentionForwardParams {
-  Heads attended;  // These two are softmax's. With null data, they are not wanted.
-  float* lse;      // [heads, tokens]
+  // Only softmax writes `attended` and `lse`. Each is null if it is not wanted.
+  Heads attended;
+  float* lse;  // [heads, tokens]
 };
 
 struct LongKeysGradients {
-  CUtensorMap grad_z;  // Of the attention's output. The block's q is n.
+  // grad_z is the gradient of the attention's output. In this pass, AttentionParams::q maps n.
+  CUtensorMap grad_z;
   CUtensorMap grad_n;  // Sums in fp32, [kSpareRows + tokens, heads * head size].
-  Heads grad_q;        // Only for its padding. Like the next two, with null data if not wanted.
+  // grad_q, grad_k and grad_v have null data if they are not wanted. The kernel writes only the
+  // padding of grad_q.
+  Heads grad_q;
   Heads grad_k;
   Heads grad_v;
-  const float* lse;   // Softmax's, like the next: [heads, tokens].
-  const float* dots;  // Of grad_z with the attention's output.
-  int* progress;      // Zeroed, with kLongWarpGroups for each slot. Null if any order will do.
+  // Only softmax reads `lse` and `dots`, which are both [heads, tokens].
+  const float* lse;
+  const float* dots;  // The dot products of grad_z with the attention's output.
+  // Zeroed, with kLongWarpGroups counters for each slot. Null if additions may come in any order.
+  int* progress;
   bool needs_grad_n;
 };
 
-// What has a kernel of its own.
+// Each combination of these has a kernel of its own.
 struct LongKeysKind {
   DType dtype;
   int head_size;

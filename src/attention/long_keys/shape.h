@@ -8,20 +8,21 @@ namespace freenorm::detail {
 inline constexpr int kSmallHead = kBoxColumns;
 inline constexpr int kLargeHead = 2 * kBoxColumns;
 
-// Two warpgroups compute. Forward, each has a tile of queries; backward, half of a block of keys.
+// There are two consumer warpgroups. Each has a tile of queries going forward, and half of a KV
+// block going backward.
 inline constexpr int kLongWarpGroups = 2;
 inline constexpr int kLongConsumerWarps = kLongWarpGroups * kWarpsPerGroup;
 inline constexpr int kWorkTileRows = kLongWarpGroups * kWarpGroupRows;
 static_assert(kWorkTileRows == kKvBlockKeys);
 
-// The third warpgroup feeds them.
+// The third warpgroup has the producers.
 inline constexpr int kLongThreads = (kLongWarpGroups + 1) * kWarpGroupSize;
 inline constexpr int kLongConsumerRegisters = 232;
 inline constexpr int kLongProducerRegisters = 40;
 static_assert(kLongWarpGroups * kLongConsumerRegisters + kLongProducerRegisters <=
               (kLongWarpGroups + 1) * registers_at_launch(kLongThreads));
 
-// Of any sequence. A position plus the side of a window then fits in 32 bits.
+// The limit on a sequence's length, so that a position plus the side of a window fits in 32 bits.
 inline constexpr int kMaxLength = (1 << 30) - (1 << 20);
 
 // The sums for the gradient of n start with this many spare rows. A tile may begin before its

@@ -1,4 +1,4 @@
-// Softmax over blocks of keys, by the online method of Milakov and Gimelshein.
+// Softmax over KV blocks, by the online method of Milakov and Gimelshein.
 #pragma once
 
 #include <cfloat>
@@ -7,14 +7,14 @@
 
 namespace freenorm::detail {
 
-// For a warp's 16 rows. Each member is for the whole warp.
+// The running softmax of a warp's 16 rows. A whole warp calls each member.
 //
-// A row's weights are relative to a peak, which follows its greatest score only when that is well
-// above it. So, as in FlashAttention-4, most blocks need no rescaling. What one row needs changes
+// A row's probs are relative to its peak: a running maximum that moves only when a score is well
+// above it. So, as in FlashAttention-4, most KV blocks need no rescaling. Rescaling one row changes
 // no bit of another.
 class OnlineSoftmax {
  public:
-  // `rate` takes a score to an exponent of 2, and is positive.
+  // `rate` is the positive factor that turns a score into an exponent of 2.
   FREENORM_DEVICE explicit OnlineSoftmax(float rate) : rate_(rate) {}
 
   template <int kKeys>
@@ -36,7 +36,7 @@ class OnlineSoftmax {
     sums_ = {sums_.half[0] + sums.half[0], sums_.half[1] + sums.half[1]};
   }
 
-  // Brings a sum over the earlier blocks to the scale of the latest.
+  // Brings a sum over the earlier KV blocks to the scale of the latest.
   template <int kSize>
   FREENORM_DEVICE void rescale(Accumulator<kSize>& rows) const {
     if (has_moved_) {
@@ -44,7 +44,7 @@ class OnlineSoftmax {
     }
   }
 
-  // Divides by the sum of the weights. Returns log2 of the sum of the own row's exponentials.
+  // Divides `rows` by the sum of the probs. Returns the LSE of the lane's own row, to base 2.
   template <int kSize>
   FREENORM_DEVICE float finish(Accumulator<kSize>& rows) const {
     const float sum = own_row_sum(sums_);
@@ -53,8 +53,8 @@ class OnlineSoftmax {
   }
 
  private:
-  // Both are exponents. The slack is small, so that a score that dominates its row is mostly the
-  // peak, whose weight rounds exactly.
+  // kSlack and kLargePeak are exponents of 2. The slack is small, so that a score that dominates
+  // its row is mostly the peak, whose prob rounds exactly.
   static constexpr float kSlack = 4;
   static constexpr float kLargePeak = 1024;
 
@@ -94,11 +94,12 @@ class OnlineSoftmax {
   }
 
   float rate_;
-  PerRow<float> peaks_{-FLT_MAX, -FLT_MAX};  // Finite, so that a hidden score gives no NaN.
+  // The peaks start finite, so that a masked score gives no NaN.
+  PerRow<float> peaks_{-FLT_MAX, -FLT_MAX};
   PerRow<float> shifts_{};
   PerRow<float> decays_{};
-  PerRow<float> sums_{};    // The lane's share.
-  bool has_moved_ = false;  // In the latest block.
+  PerRow<float> sums_{};    // The lane's share of the sums of the probs.
+  bool has_moved_ = false;  // A peak moved in the latest KV block.
   bool has_pivots_ = false;
 };
 

@@ -1,5 +1,5 @@
-// Gives each team the next job that no other has. Masks and jagged keys make jobs too unequal to
-// divide beforehand.
+// Gives each peer group the next work tile that no other group has claimed. Masks and varlen keys
+// make work tiles too unequal to divide beforehand.
 #pragma once
 
 #include <cuda/atomic>
@@ -12,18 +12,19 @@ namespace freenorm::detail {
 
 using GlobalCounter = cuda::atomic_ref<int, cuda::thread_scope_device>;
 
-// Its memory has the count of claims. With teams, a word for each team and for each slot follows,
-// in which the team's first CTA tells the others what comes next.
+// The scheduler's memory, the queue, starts with the count of claims. If peer groups have several
+// CTAs, a relay word for each group and for each slot follows, in which a group's first CTA tells
+// its peers which slot comes next.
 class DynamicTileScheduler {
  public:
   FREENORM_DEVICE DynamicTileScheduler(const LongKeysParams& params, PeerGroup peers)
       : params_(params), peers_(peers), size_(params.work_tiles.size()), relay_(peers.index) {}
 
-  // For a whole warp. Returns whether there was a slot left.
+  // Called by a whole warp. Claims the next slot, and returns false if none was left.
   FREENORM_DEVICE bool claim() {
     int ordinal = 0;
     if (peers_.rank > 0) {
-      spin_until("the team's next job", [&] {
+      spin_until("the peer group's next work tile", [&] {
         ordinal = relay().load(cuda::memory_order_relaxed);
         return __all_sync(kWholeWarp, ordinal != 0);
       });
@@ -53,7 +54,8 @@ class DynamicTileScheduler {
   int index_ = 0;
 };
 
-// Passes a CTA's jobs from the warp that claims them to others. A blank one ends the series.
+// Passes a CTA's work tiles from the warp that claims them to the other warps. A blank work tile
+// ends the series.
 template <class Work>
 struct WorkPipeline {
   static constexpr int kStages = 2;
@@ -61,19 +63,20 @@ struct WorkPipeline {
   Work work_tiles[kStages];
   RoundRobinPipeline<kStages, 1> stages;
 
-  // Each of these is for a whole warp.
+  // A whole warp calls `post` or `for_each`.
   FREENORM_DEVICE void post(std::uint32_t count, const Work& work) {
     stages.produce(count, 0, [&](Barrier&) { work_tiles[stages.stage_of(count)] = work; });
   }
 
-  // Calls `function(work)` for each.
+  // Calls `function(work)` for each work tile, until the blank one.
   template <class Function>
   FREENORM_DEVICE void for_each(Function function) {
 #pragma unroll 1
     for (std::uint32_t count = 0;; ++count) {
       stages.consumer_wait(count);
       const Work work = as_uniform_struct(work_tiles[stages.stage_of(count)]);
-      __syncwarp();  // One lane releases for all, and a shuffle orders no reads.
+      // One lane releases the stage for all lanes, and a shuffle does not order their reads.
+      __syncwarp();
       stages.consumer_release(count);
       if (!work.exists()) {
         return;

@@ -1,4 +1,4 @@
-// Which pairs of a query and a key count.
+// The window mask: which keys each query sees. A causal mask is one such window.
 //
 // Positions are negative: a sequence's last query and its last key are both at -1. Tiles are laid
 // from there too, so a causal mask cuts them along their diagonal, whatever the two lengths are.
@@ -8,7 +8,7 @@
 
 namespace freenorm::detail {
 
-// Tile 0 ends the sequence.
+// Tiles are counted from the end: tile 0 ends the sequence.
 FREENORM_HOST_DEVICE constexpr int first_position(int tile, int width) {
   return -(tile + 1) * width;
 }
@@ -41,7 +41,8 @@ struct WindowMask {
     return columns.begin < rows.end - 1 - left || columns.end - 1 > rows.begin + right;
   }
 
-  // What a row sees, counted from the column at `origin`. It may reach past either sequence.
+  // The columns that a row sees, counted from the column at `origin`. The range may reach past
+  // either sequence.
   [[nodiscard]] FREENORM_HOST_DEVICE Range columns_seen(int row, int origin) const {
     return {row - origin - left, row - origin + right + 1};
   }

@@ -1,8 +1,9 @@
-// Numbers the jobs of a long-KV kernel, from the offsets alone.
+// Numbers the work tiles of a long-KV kernel, from the offsets alone.
 //
-// A job is kWorkTileRows queries going forward, and as many keys going backward. A sequence's first
-// slot follows from its own offset, so nothing is scanned. In exchange, it may have one slot too
-// many. Jobs that read the same head of the same sequence are adjacent, and so meet in L2.
+// A work tile is kWorkTileRows queries going forward, and as many keys going backward. Each has a
+// slot in the list. A sequence's first slot follows from its own offset, so nothing is scanned. In
+// exchange, a sequence may have one empty slot. Work tiles that read the same head of the same
+// sequence are adjacent, and so find each other's data in L2.
 #pragma once
 
 #include <cstdint>
@@ -15,8 +16,8 @@ namespace freenorm::detail {
 
 // One sequence in one tensor.
 //
-// The kernels see a packed tensor as a batch with an entry at every token. So in any layout a
-// sequence starts at row 0 of its entry, and the copy engine gives zeros for the rows before it.
+// The kernels see a varlen tensor as a batch with an entry at every token. So in any layout a
+// sequence starts at row 0 of its entry, and TMA gives zeros for the rows before it.
 struct Span {
   int entry;
   int token;
@@ -32,7 +33,7 @@ struct Span {
     return ceil_div(length, kWorkTileRows);
   }
 
-  // The positions in one of those, counted from the last.
+  // The positions in one of the sequence's work tiles, which are counted from the last.
   [[nodiscard]] FREENORM_HOST_DEVICE Range positions(int work_tile) const {
     const int first = first_position(work_tile, kWorkTileRows);
     return {first > -length ? first : -length, first + kWorkTileRows};
@@ -42,8 +43,8 @@ struct Span {
 struct WorkTileInfo {
   int sequence;
   int head;
-  int rank;   // Among the jobs of that head of that sequence.
-  Span span;  // Of that sequence.
+  int rank;   // The slot's place among those of this head and sequence.
+  Span span;  // Where the sequence lies.
 
   [[nodiscard]] FREENORM_HOST_DEVICE bool is_valid() const {
     return is_below(rank, span.work_tiles());
@@ -52,9 +53,9 @@ struct WorkTileInfo {
 
 struct WorkTileList {
   Sequences sequences;
-  int heads;  // That have jobs of their own.
+  int heads;  // The number of heads that have work tiles of their own.
 
-  // No offsets give more slots than this.
+  // The most slots that any offsets can give.
   [[nodiscard]] std::int64_t capacity() const {
     const std::int64_t count = sequences.count;
     return heads * (sequences.is_varlen() ? sequences.rows / kWorkTileRows + count
@@ -65,7 +66,7 @@ struct WorkTileList {
     return sequences.count > 0 ? first_slot(sequences.count) * heads : 0;
   }
 
-  // For a whole warp. The index is below `size`.
+  // Called by a whole warp. Describes the slot at `index`, which is below `size()`.
   [[nodiscard]] FREENORM_HOST_DEVICE WorkTileInfo at(int index) const {
     const int slot = index / heads;
     const int sequence =
@@ -74,7 +75,8 @@ struct WorkTileList {
             : slot / first_slot(1);
     const int slots = first_slot(sequence + 1) - first_slot(sequence);
     const int place = index - first_slot(sequence) * heads;
-    if (slots <= 0 || !is_below(place, slots * heads)) {  // Padding, or offsets that fall.
+    if (slots <= 0 || !is_below(place, slots * heads)) {
+      // The slot is padding, or offsets decrease.
       return {};
     }
     return {sequence, place / slots, place % slots, Span::of(sequences, sequence)};

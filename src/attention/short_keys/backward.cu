@@ -1,4 +1,5 @@
-// FlashNormAttention's backward pass for short keys: the whole block's gradient in one kernel.
+// FlashNormAttention's short-KV backward pass: the gradients of the attention, the norms and the
+// residuals in one kernel.
 //
 // A CTA has one head and all its keys, so a row's gradient is complete when its tile is.
 #include <cutlass/arch/reg_reconfig.h>
@@ -30,7 +31,7 @@ __global__ __launch_bounds__(kThreads, 1) void short_attention_backward(
       [&] { storage.work_range = params.schedule.work_range(cta.peers.index); });
   if (owns_keys) {
     cutlass::arch::warpgroup_reg_alloc<kKeyRegisters>();
-    // While the first tile is on its way.
+    // The key warps zero the padding while the first tile is on its way.
     cta.zero_padding(grads.grad_q, params.schedule.sequences, params.schedule.peer_groups,
                      threadIdx.x, kKeyWarps * kWarpSize);
     KeyOwner<Element>(params, grads, storage, cta.exchange, cta.head(), cta.warp).run();

@@ -10,7 +10,7 @@
 
 namespace freenorm::detail {
 
-// One warp's 16 rows, in its warpgroup's 64 columns.
+// Finishes one warp's 16 rows, in its warpgroup's 64 columns.
 template <class Element>
 class RowFinisher {
  public:
@@ -39,7 +39,8 @@ class RowFinisher {
   }
 
   // Turns grad_n into grad_q. It calls `sync`, a barrier for all the key warps, and then `release`
-  // when it has last used the stage. All that needs no sums is done while the other heads answer.
+  // when it has last used the stage. All work that needs no sums is done while the other heads
+  // answer.
   template <class Sync, class Release>
   FREENORM_DEVICE void finish(Square& gradient, const Queries& queries, TileStage& stage, Sync sync,
                               Release release) {
@@ -76,7 +77,8 @@ class RowFinisher {
     });
   }
 
-  // These two are for the gradients of the pre-norm's parameters: before any tile, and after all.
+  // The totals are the gradients of the pre-norm's parameters. Call clear_totals before the first
+  // tile, and write_totals after the last.
   FREENORM_DEVICE void clear_totals() const {
     storage_.grad_pre_gain[warp_].clear();
     storage_.grad_pre_bias[warp_].clear();
@@ -120,7 +122,7 @@ class RowFinisher {
     return merge(storage_.half_sums[0][row], storage_.half_sums[1][row]);
   }
 
-  // To the gradient times `scales`.
+  // Multiplies the gradient's rows by `scales`, and adds any outer residual.
   FREENORM_DEVICE void add_residual(Square& gradient, PerRow<float> scales,
                                     TileStage& stage) const {
     with_flag(options_.outer_residual, [&](auto adds) {

@@ -1,7 +1,8 @@
 // The backward kernel's first two warpgroups, which compute all the products.
 //
-// Each owns 64 keys, and keeps their gradients in registers for as long as a piece lasts. It finds
-// its scores transposed, so that they and their gradient are the first operands of those products.
+// Each owns 64 keys, and keeps their gradients in registers for as long as a sequence segment
+// lasts. It finds its scores transposed, so that they and their gradient are the first operands of
+// those products.
 //
 //   scores      = K @ n.T
 //   grad_scores = (V @ grad_z.T) * slope(scores)
@@ -17,7 +18,7 @@
 
 namespace freenorm::detail {
 
-// One warp's 16 keys, and then its 16 rows.
+// One key warp. It owns 16 keys, and computes 16 rows of grad_n.
 template <class Element>
 class KeyOwner {
   using Keys = KvBlock<Element, kHeadSize>;
@@ -69,8 +70,9 @@ class KeyOwner {
     cutlass::arch::NamedBarrier::sync(kKeyWarps * kWarpSize, 0);
   }
 
-  // The second warpgroup waits, so that the first's results come sooner and it computes while the
-  // tensor cores serve the second. The first arrives; they `sync` before it does so again.
+  // Calls `start` in the first warpgroup before the second, so that the first gets its results
+  // sooner and computes while the tensor cores serve the second. The first warpgroup arrives, and
+  // the second waits. Both call `sync` before the first arrives again.
   template <class Start>
   FREENORM_DEVICE void in_warpgroup_order(Start start) const {
     if (warpgroup_ == 1) {
@@ -90,7 +92,8 @@ class KeyOwner {
       Keys::start_with_tile(grad_probs, storage_.v, warpgroup_, stage().grad_z);
     });
     with_score_activation(params_.activation, params_.scale, [&](auto activation) {
-      wgmma_wait(scores);  // Only here, so that the products hide the jump.
+      // The waits come after the jump to the activation, so that the products hide that jump.
+      wgmma_wait(scores);
       wgmma_wait(grad_probs);
       activate(scores, grad_probs, activation);
     });
@@ -100,10 +103,10 @@ class KeyOwner {
     if (grads_.grad_v.wanted()) {
       Keys::start_adding(grad_v_, probs, stage().grad_z, !info_.starts_segment);
     }
-    tma_store_fence();  // And to the tensor cores.
+    tma_store_fence();  // Lets the tensor cores read the gradient of the scores.
     Square grad_n = widen<Element>(grad_z);
-    const auto queries =
-        finisher_.read_queries(index_);  // The next products leave shared memory no time.
+    // q is read now, because the next products take all of shared memory's bandwidth.
+    const auto queries = finisher_.read_queries(index_);
     sync();  // Guards reading the scores' gradient, and overwriting the half sums.
 
     if (grads_.needs_grad_n) {
@@ -177,8 +180,8 @@ class KeyOwner {
   int head_;
   int warp_;
   int warpgroup_;
-  std::uint32_t segments_ = 0;  // That have started.
-  int index_ = 0;               // Of the tile's stage.
+  std::uint32_t segments_ = 0;  // How many segments have started.
+  int index_ = 0;               // The stage that holds the current tile.
   BackwardTileInfo info_;
   Accumulator<kHeadSize> grad_k_;
   Accumulator<kHeadSize> grad_v_;

@@ -11,7 +11,7 @@
 
 namespace freenorm::detail {
 
-// One warp's 16 rows. With few registers, it goes through them a box at a time.
+// Prepares one warp's 16 rows. The warp has few registers, so it goes through them a box at a time.
 template <class Element>
 class RowPreparer {
  public:
@@ -40,8 +40,8 @@ class RowPreparer {
               load_tile(info);
             }
             prepare(info);
-            if (is_producer() &&
-                info.starts_segment) {  // The last piece is about to release its keys.
+            if (is_producer() && info.starts_segment) {
+              // The previous segment is about to release its keys.
               storage_.keys.produce(segments_++, 2 * kKeysBytes, [&](Barrier& full) {
                 for_each_key_box(info.sequence, into({storage_.k, &full}));
               });
@@ -144,11 +144,12 @@ class RowPreparer {
   }
 
   FREENORM_DEVICE void pass_on() const {
-    tma_store_fence();  // And to the tensor cores.
+    tma_store_fence();  // Lets the tensor cores read the prepared rows.
     elect_one([&] { storage_.prepared[stages_.latest()].arrive(); });
   }
 
-  // They are another sequence's or padding, and may hold a NaN.
+  // Zeroes the warp's rows from `first` on. They are padding or belong to another sequence, and may
+  // hold a NaN.
   FREENORM_DEVICE void clear_rows_from(int first) const {
     constexpr int kBoxes = offsetof(TileStage, n) / kBoxBytes;
     constexpr int kLineChunks = kLineBytes / sizeof(uint4);
@@ -164,7 +165,8 @@ class RowPreparer {
     __syncwarp();
   }
 
-  // Calls `function(box)`. Each reads all that it needs before it writes, which overlaps the loads.
+  // Calls `function(box)` for each box of the head. Each call reads all that it needs before it
+  // writes, which overlaps the loads.
   template <class Function>
   static FREENORM_DEVICE void for_each_box(Function function) {
 #pragma unroll 1
@@ -200,7 +202,8 @@ class RowPreparer {
     return strip;
   }
 
-  // The sums of the gradient times the normalized rows, as `values`, and of those rows' squares.
+  // Returns the row's sum of gradient times normalized value as `values`, and its sum of squared
+  // normalized values as `squares`.
   FREENORM_DEVICE Sums measure() const {
     if (!params_.options.has_post_gain && grads_.post_gain_parts == nullptr) {
       constexpr int kDistance = offsetof(TileStage, grad_z) - offsetof(TileStage, grad_output);
@@ -271,7 +274,8 @@ class RowPreparer {
   BackwardStorage& storage_;
   BackwardExchange exchange_;
   Pipeline stages_;
-  Pipeline loads_;  // This and the next are the producer's.
+  // Only the producer warp uses loads_ and segments_.
+  Pipeline loads_;
   std::uint32_t segments_ = 0;
   int head_;
   int warp_;

@@ -12,26 +12,31 @@
 
 namespace freenorm::detail {
 
-// The first warpgroups own 64 keys each. The last prepares the rows for them, a tile ahead.
+// The first two warpgroups, the key warps, own 64 keys each. The last warpgroup prepares the rows
+// for them, a tile ahead.
 inline constexpr int kKeyWarps = kKeyBoxes * kWarpsPerGroup;
 inline constexpr int kTileStages = 2;
 
 using BackwardExchange = RowExchange<kShortRows, kHeadSize, 2>;
 
-// A tile's rows of one head. Those past the end of the sequence are zero, but for n's bias.
+// A tile's rows of one head. Rows past the end of the sequence are zero, but for n's bias.
 struct TileStage {
   std::byte q[kTileBytes];
   std::byte grad_output[kTileBytes];
-  std::byte grad_z[kTileBytes];  // Of the post-norm's input. Its normalized rows land here first.
-  std::byte n[kTileBytes];       // The pre-norm's output.
+  // The gradient of the post-norm's input. The post-norm's normalized rows land here first.
+  std::byte grad_z[kTileBytes];
+  std::byte n[kTileBytes];  // The pre-norm's output.
 };
 
 struct alignas(16) BackwardTileInfo {
   int sequence;
   int row;
-  int rows;  // Left in the piece, so there may be more than a tile's. Zero after the last tile.
+  // The rows left in the segment, which may be more than a tile has. Zero marks the end of the
+  // tiles.
+  int rows;
   std::uint32_t starts_segment : 1;
-  std::uint32_t starts_sequence : 1;  // This and the next are about the piece.
+  // starts_sequence and ends_sequence describe the segment, and not the tile.
+  std::uint32_t starts_sequence : 1;
   std::uint32_t ends_sequence : 1;
 
   [[nodiscard]] FREENORM_DEVICE BackwardTileInfo next() const {
@@ -40,14 +45,15 @@ struct alignas(16) BackwardTileInfo {
 };
 
 struct BackwardStorage {
-  // The boxes of one half of the columns are adjacent.
+  // In k and in v, the boxes of one half of the columns are adjacent.
   alignas(kSwizzleBytes) std::byte k[kKeysBytes];
   std::byte v[kKeysBytes];
   TileStage stages[kTileStages];
   // The scores' gradient, with a line for each key. Each warp then stores results through its part.
   std::byte grad_scores[kKeyWarps][kPanelBytes];
 
-  BackwardTileInfo tile_infos[kTileStages];  // These two belong to the stages.
+  // tile_infos and scalings are guarded by the barriers of their stage.
+  BackwardTileInfo tile_infos[kTileStages];
   RowScaling scalings[kTileStages][kTileRows];
   GradientSums half_sums[kKeyBoxes][kTileRows];
   WorkRange work_range;
@@ -57,10 +63,11 @@ struct BackwardStorage {
   ColumnTotals<kBoxColumns> grad_pre_bias[kKeyWarps];
   ColumnTotals<kBoxColumns> grad_post_gain[kWarpsPerGroup][kHeadBoxes];
 
-  // K and V together, a turn for each piece. The key warps are the consumers.
+  // Guards k and v together, and is used once for each segment. The key warps are the consumers.
   RoundRobinPipeline<1, 1> keys;
   // The preparing warps wait for a stage to be full, and the key warps release it. In between, each
-  // of the first arrives at `prepared`, and the second wait. That guards their use of the stage.
+  // preparing warp arrives at `prepared`, and the key warps wait there. That guards the key warps'
+  // use of the stage.
   PipelineBarriers<kTileStages> stage_barriers;
   Barrier prepared[kTileStages];
 
@@ -78,7 +85,7 @@ struct BackwardStorage {
 };
 static_assert(sizeof(BackwardStorage) <= kMaxSharedBytes);
 
-// A warp's row of the parts of a parameter's gradient, from the first column of a head on.
+// Where a warp writes its partial sums of a parameter's gradient, for the CTA's head.
 FREENORM_DEVICE float* parameter_part(float* parts, int warp) {
   return parts + (warp % kWarpsPerGroup * gridDim.x + blockIdx.x) * kHeadSize;
 }

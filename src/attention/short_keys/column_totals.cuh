@@ -6,8 +6,8 @@
 
 namespace freenorm::detail {
 
-// In shared memory. Each member is for a whole warp. A lane has a total of its own in each strip:
-// one column, over half of the rows. So adding takes no branch, and strips overlap.
+// The totals live in shared memory. A whole warp calls each member. A lane has a total of its own
+// in each strip: one column, over half of the rows. So adding takes no branch, and strips overlap.
 template <int kColumns>
 class ColumnTotals {
  public:

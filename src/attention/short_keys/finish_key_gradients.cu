@@ -1,7 +1,7 @@
-// Completes the gradients of K and V for the sequences that no single team had whole.
+// Completes the gradients of K and V for the sequences that no single peer group had whole.
 //
-// A block has a slice of one head's keys. It takes the sequence that its team began but did not
-// finish, if there is one, and its turn of the empty sequences.
+// A CTA has a slice of one head's keys. It takes the sequence that its peer group began but did not
+// finish, if there is one, and its share of the empty sequences.
 #include <algorithm>
 
 #include "attention/short_keys/params.h"
@@ -65,7 +65,8 @@ __global__ __launch_bounds__(kSliceKeys* kRowChunks) void finish_key_gradients(
   if (threadIdx.x < kWarpSize) {
     open = schedule.left_open(chunk.peer_group());
   }
-  // Calls `function(sequence)` for the empty ones among the team's turns from `first` on.
+  // Sequences are assigned to the peer groups in round-robin order. This calls `function(sequence)`
+  // for the empty ones among this group's, from its `first` on.
   const auto for_each_empty = [&](int first, int step, auto function) {
     const Sequences& all = schedule.sequences;
     for (std::int64_t turn = chunk.peer_group() + std::int64_t{first} * schedule.peer_groups;

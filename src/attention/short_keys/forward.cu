@@ -1,4 +1,4 @@
-// FlashNormAttention's forward pass for short keys: K and V stay in shared memory as q goes by.
+// FlashNormAttention's short-KV forward pass: K and V stay in shared memory as q goes by.
 //
 // A CTA has one head. Three identical warpgroups each take a tile from start to finish, so that two
 // compute while the third waits for the tensor cores or for the other heads.
@@ -31,7 +31,7 @@ struct ForwardStorage {
 };
 static_assert(sizeof(ForwardStorage) <= kMaxSharedBytes);
 
-// One warp's 16 rows of its warpgroup's tiles.
+// One consumer warp, which has 16 rows of each of its warpgroup's tiles.
 template <class Element>
 class ForwardConsumer {
   using Rows = Accumulator<kHeadSize>;
@@ -59,8 +59,9 @@ class ForwardConsumer {
       next_.advance();
       info_ = tile.info;
       const PackedRows output = attend(tile);
-      // In this order, the reads need not queue behind the stores. Nor does `advance` need a fence:
-      // even a warp with no rows to store waits here for reads that come after these.
+      // The next tile is read first, so that its reads need not queue behind the stores. This order
+      // also spares `advance` a fence: even a warp with no rows to store waits in store_output for
+      // reads that come after these.
       tile = next_.read();
       norms_.store_output(place(), output);
       has_new_keys_ = info_.releases_keys();
@@ -78,18 +79,21 @@ class ForwardConsumer {
 
   FREENORM_DEVICE PackedRows attend(const QueryTile<Queries>& tile) {
     const PackedRows n = norms_.pre_norm(tile);
-    // There are registers for only half of q to wait in.
+    // Only half of q fits in registers, so the other half waits in the panel.
     panel_.write_all(tile.q.part<kPanelColumns>(1));
     Rows scores;
     Keys::start_scores(scores, n, keys_of(info_.kv_count));
     const PerRow<Sums> next_sums = next_.sum();
     with_score_activation(params_.activation, params_.scale, [&](auto activation) {
-      finish(scores, info_.kv_count);  // Only here, so that the product hides the jump.
+      // The wait comes after the jump to the activation, so that the product hides that jump.
+      finish(scores, info_.kv_count);
       activate(scores, activation);
     });
     const PackedRows probs = pack<Element>(scores);
 
-    Rows rows = widen<Element>(n);  // The tensor cores add the inner residual, or ignore it.
+    // The accumulator starts as n, so the tensor cores either add the inner residual or overwrite
+    // it.
+    Rows rows = widen<Element>(n);
     Keys::start_values(rows, probs, keys_of(info_.kv_count + 1), options_.inner_residual);
     const Moments next_moments = next_.measure(next_sums);
     finish(rows, info_.kv_count + 1);
@@ -130,7 +134,7 @@ __global__ __launch_bounds__(kThreads, 1) void short_attention_forward(
   auto& storage = *reinterpret_cast<ForwardStorage*>(shared_memory);
   const PeerCta<ForwardExchange<Queries>, kHeadSize, kShortWarps> cta(params, params.heads,
                                                                       storage.mailbox);
-  // The share waits in shared memory, since the warps that go through it have few registers.
+  // The work range is kept in shared memory, since the warps that go through it have few registers.
   cta.join(
       storage.norms, [&] { storage.pipelines.initialize(); },
       [&] { storage.work_range = params.schedule.work_range(cta.peers.index); });

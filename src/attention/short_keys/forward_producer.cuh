@@ -1,8 +1,9 @@
-// Brings the forward kernel's warpgroups their tiles of q, and the K and V that each tile needs.
+// The short-KV forward kernel's producers, which load the tiles of q and the K and V that each tile
+// needs.
 //
-// Tiles go to the warpgroups in turn, whatever sequences they are from, and a ticket says what each
-// is. A warpgroup has one tile in its registers and the next in a stage, so one more stage is free
-// to load. K and V share a ring that holds two sequences.
+// Tiles go to the warpgroups in round-robin order, whatever sequences they are from, and a
+// ShortTileInfo describes each. A warpgroup has one tile in its registers and the next in a stage,
+// so one more stage is free to load. K and V share a pipeline that holds two sequences.
 #pragma once
 
 #include "attention/query_pipeline.cuh"
@@ -15,10 +16,12 @@ inline constexpr int kKeyStages = 4;
 struct alignas(16) ShortTileInfo {
   int sequence;
   int row;
-  int rows;  // Left in the piece, so there may be more than a tile's. Zero after the last tile.
-  std::uint32_t kv_count;  // That of its K. V comes next.
+  // The rows left in the segment, which may be more than a tile has. Zero marks the end of the
+  // tiles.
+  int rows;
+  std::uint32_t kv_count;  // The pipeline count of the tile's K. Its V has the next count.
 
-  // It is this warpgroup's last tile with them.
+  // Whether this is the warpgroup's last tile with this K and V.
   [[nodiscard]] FREENORM_DEVICE bool releases_keys() const {
     return rows <= kShortWarpGroups * kTileRows;
   }
@@ -41,8 +44,8 @@ struct ForwardPipelines {
   }
 };
 
-// Each of its two jobs takes a whole warp. One warp could not do both: a warpgroup waits for its
-// next tile while it holds keys whose stages that tile's may need.
+// load_queries and load_keys each take a whole warp. One warp could not do both: a warpgroup waits
+// for its next tile while it still holds keys, and the next tile's keys may need those stages.
 class ShortForwardProducer {
  public:
   FREENORM_DEVICE ShortForwardProducer(const ShortKeysParams& params, ForwardStages& stages,

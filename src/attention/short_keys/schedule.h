@@ -1,8 +1,10 @@
-// Divides the tiles of all sequences evenly among teams of CTAs, from the offsets alone.
+// A stream-K partition: divides the tiles of all sequences evenly among the peer groups, from the
+// offsets alone.
 //
-// Think of the sequences laid end to end on a line, each after a gap that stands for the cost of
-// starting it. A team takes the tiles that begin in its share of the line. The place of a sequence
-// follows from its own offset, so nothing is scanned or stored.
+// The rows of all sequences are laid end to end, each sequence after a gap that stands for the cost
+// of starting it. Each peer group gets an equal work range of that layout, and takes the tiles that
+// begin in it. The place of a sequence follows from its own offset, so nothing is scanned or
+// stored.
 #pragma once
 
 #include <cstdint>
@@ -13,10 +15,11 @@
 
 namespace freenorm::detail {
 
-// A team's part of one sequence: a run of whole tiles, but for the sequence's last.
+// A peer group's part of one sequence: a run of tiles, of which only the sequence's last may be
+// partial.
 struct SequenceSegment {
   int sequence;
-  int begin;  // Rows of the sequence's batch entry.
+  int begin;  // `begin` and `end` are rows of the sequence's batch entry.
   int end;
   bool starts_sequence;
   bool ends_sequence;
@@ -24,14 +27,14 @@ struct SequenceSegment {
   [[nodiscard]] FREENORM_HOST_DEVICE int tiles() const { return ceil_div(end - begin, kTileRows); }
 };
 
-// One team's stretch of the line.
+// One peer group's range of places in the partition.
 struct WorkRange {
   std::int64_t begin;
   std::int64_t end;
   int first_sequence;
 };
 
-// A sequence whose pieces are with this many teams in a row.
+// A sequence that is split among `peer_groups` consecutive groups.
 struct SplitSequence {
   int sequence;
   int peer_groups;
@@ -40,11 +43,12 @@ struct SplitSequence {
 struct AttentionSchedule {
   Sequences sequences;
   int peer_groups;
-  int gap;  // In rows.
+  int gap;  // The cost of starting a sequence, in rows.
 
-  // For a whole warp.
+  // Called by a whole warp.
   [[nodiscard]] FREENORM_HOST_DEVICE WorkRange work_range(int peer_group) const {
-    // A line too long for 32 bits would take a 64-bit division, which is a call.
+    // The shift is for a length beyond 32 bits, which would take a 64-bit division, which is a
+    // call.
     const std::int64_t length = place(sequences.count);
     int shift = 0;
     while (length >> shift >= std::int64_t{1} << 31) {
@@ -52,13 +56,15 @@ struct AttentionSchedule {
     }
     const std::int64_t even = (std::int64_t{static_cast<int>(length >> shift) / peer_groups} + 1)
                               << shift;
-    const std::int64_t each = even > kTileRows ? even : kTileRows;  // So sharers are adjacent.
+    // A range is at least a tile, so that the groups that split a sequence are adjacent.
+    const std::int64_t each = even > kTileRows ? even : kTileRows;
     const std::int64_t begin = peer_group * each;
     return {begin, begin + each,
             last_where(sequences.count, [&](int sequence) { return place(sequence) <= begin; })};
   }
 
-  // For a whole warp: calls `function(segment)` for each that is not empty, in order.
+  // Called by a whole warp. Calls `function(segment)` for each segment in the range that is not
+  // empty, in order.
   template <class Function>
   FREENORM_HOST_DEVICE void for_each_segment(const WorkRange& work_range, Function function) const {
     for (int sequence = as_uniform(work_range.first_sequence);
@@ -70,7 +76,8 @@ struct AttentionSchedule {
     }
   }
 
-  // For a whole warp: the sequence that the team starts but does not end. Without one, no teams.
+  // Called by a whole warp. Returns the sequence that the peer group starts but does not end. If
+  // there is none, the result has zero peer groups.
   [[nodiscard]] FREENORM_HOST_DEVICE SplitSequence left_open(int peer_group) const {
     const WorkRange next = work_range(peer_group + 1);
     const int sequence = next.first_sequence;
@@ -84,12 +91,13 @@ struct AttentionSchedule {
     const int length = sequences.offset(sequence + 1) - sequences.offset(sequence);
     const std::int64_t last_tile =
         place(sequence) + gap + (length - 1) / kTileRows * std::int64_t{kTileRows};
-    const std::int64_t last_group = last_tile / each;  // Past the last only if offsets are wild.
+    // last_group lies past the last peer group only if the offsets are invalid.
+    const std::int64_t last_group = last_tile / each;
     return {sequence,
             static_cast<int>(last_group < peer_groups ? last_group + 1 : peer_groups) - peer_group};
   }
 
-  // For a whole warp.
+  // Called by a whole warp.
   [[nodiscard]] FREENORM_HOST_DEVICE SequenceSegment segment(int sequence,
                                                              const WorkRange& work_range) const {
     const int offset = as_uniform(sequences.offset(sequence));

@@ -13,7 +13,7 @@ inline constexpr int kHeadBoxes = HeadShape<kHeadSize>::kBoxes;
 inline constexpr int kTileBytes = HeadShape<kHeadSize>::kTileBytes;
 inline constexpr int kKeysBytes = HeadShape<kHeadSize>::kKvBlockBytes;
 
-// For the sums over sequences that teams share. See KeyGradient.
+// Room for the partial sums of sequences that are split among peer groups. See KeyGradient.
 inline constexpr int kKeyPartsPerCta = 2;
 inline constexpr int kKeyPartElements = kMaxKeys * kHeadSize;
 

@@ -1,5 +1,5 @@
-// A sweep, in which a team holds a token. Its operands wait in shared memory, and are read from
-// there as often as they are needed.
+// The passes are persistent row loops, in which a row group holds one token. The token's operands
+// wait in shared memory, and are read from there as often as they are needed.
 #include <array>
 
 #include "attention/wide_stream/passes.h"
@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kStages = 2;
 
-// In the order in which the passes begin to read them.
+// The operands, in the order in which the passes begin to read them.
 enum Operand : std::uint8_t { kQ, kAttended, kGradOutput, kGradQueries };
 
 // Where an operand lies in a stage. q and the output's gradient have room for fp32.
@@ -47,7 +47,7 @@ class WideRowLoop {
       result_of(row).write(params_.result);
       refill_stage(row + kStages * row_loop_.row_increment());
     });
-    cp_async_wait<0>();  // Frees the stages, to serve as scratch.
+    cp_async_wait<0>();  // Frees the stages, so that they can serve as scratch.
     if constexpr (kPass >= WidePass::kGradAttended) {
       row_loop_.leave_part(params_.gain_sums, gain_sums_, shared_);
       row_loop_.leave_part(params_.bias_sums, bias_sums_, shared_);
@@ -94,7 +94,8 @@ class WideRowLoop {
     return with_outer_residual(kGradOutput, gradient);
   }
 
-  // Returns the rstd. That of a row past the last is zero, so that it adds nothing to any sum.
+  // Normalizes `values`, and returns the rstd. A row past the last gets an rstd of zero, so that it
+  // adds nothing to any sum.
   FREENORM_DEVICE float normalize(Segment& values, int row, const NormParams& norm) {
     const auto sums_around = [&](float pivot) {
       Sums own;
@@ -133,7 +134,8 @@ class WideRowLoop {
                 [&](float value, float weight) { return value * (norm.gain_offset + weight); });
   }
 
-  // `values` come as the residual, and leave as the sum.
+  // Replaces `values`, the inner residual, by its sum with `term`, or by `term` alone if there is
+  // no inner residual.
   FREENORM_DEVICE void add_inner_residual(Operand term, Segment& values) const {
     prefetcher(term).read(values, [&](float residual, float value) {
       return options_.inner_residual ? value + residual : value;

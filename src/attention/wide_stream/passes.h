@@ -9,8 +9,8 @@
 
 namespace freenorm::detail {
 
-// Each starts again from q, which costs less than storing anything in fp32. Each reads what the one
-// before it does, and one more operand.
+// Each pass starts again from q, which costs less than storing anything in fp32. Each pass reads
+// what the previous pass does, and one more operand.
 enum class WidePass : std::uint8_t {
   kQueries,       // The result is n, the pre-norm's output.
   kOutput,        // Reads `attended`.
@@ -24,7 +24,7 @@ struct WidePassParams {
   ConstMatrix attended = {};
   ConstMatrix grad_output = {};
   ConstMatrix grad_queries = {};
-  Sequences sequences;  // The result is zero outside them.
+  Sequences sequences;  // The result is zero outside the sequences.
   NormParams pre_norm;
   NormParams post_norm;
   NormOptions options;
@@ -34,7 +34,7 @@ struct WidePassParams {
   ColumnSums bias_sums = {};
 };
 
-// The shape has one segment, in chunks. Launches one more kernel for any column sums.
+// `shape` must have one segment, and move chunks. Launches one more kernel for any column sums.
 cudaError_t launch_wide_pass(WidePass pass, const WidePassParams& params,
                              const StreamingGrid& shape, cudaStream_t stream);
 

@@ -8,7 +8,7 @@
 
 namespace freenorm::detail {
 
-// For a whole warp. With a gate, the tile's second half has the factors for its first.
+// Called by a whole warp. With a gate, the tile's second half has the factors for its first.
 template <class Element, int kColumns, class AdvanceMainloop>
 FREENORM_DEVICE void store_activated(HeldPanels<kColumns>& held, const OutputWriter& writer,
                                      const ActivatedOutputParams& params, const CUtensorMap& output,

@@ -10,13 +10,16 @@
 namespace freenorm::detail {
 
 struct ActivatedOutputParams {
-  CUtensorMap preactivations[kMaxLinears];  // In panels.
-  int is_active;  // With an activation or a gate. A whole word can be tested without a load.
+  CUtensorMap preactivations[kMaxLinears];  // A box is one panel.
+  // Nonzero if there is an activation or a gate. It is a whole word, which can be tested without a
+  // load.
+  int is_active;
   Activation function;
   bool is_gated;  // The first linear is activated, and the second multiplies it.
   bool stores_preactivations;
 
-  // Each panel of the output takes one to be stored, one to be activated, and one for any factor.
+  // Each panel of the output takes one step to be stored, one if it is activated, and one more if
+  // it has a factor.
   [[nodiscard]] int epilogue_steps(TileShape tile) const {
     const int panels = tile.panels();
     return is_active == 0 ? panels : is_gated ? panels / 2 * 3 : panels * 2;

@@ -1,7 +1,7 @@
 // Multiplies a warp's rows of x by a few rows of a weight, normalizing them first.
 //
-// This is for the few rows that the lazy product cannot serve. One warp does it alone, straight
-// from global memory, so it needs no barrier and no room in the ring.
+// It is for the few rows that the lazy product cannot serve. One warp does it alone, straight from
+// global memory, so it needs no barrier and no room in the pipeline.
 #pragma once
 
 #include "device/chunk.cuh"
@@ -17,13 +17,13 @@ class CentredProduct {
   FREENORM_DEVICE CentredProduct(const ConstMatrix& x, PerRow<RowScaling> rows)
       : x_(x), rows_(rows) {}
 
-  // For a whole warp. `coord` is where the result lies in the output.
+  // Called by a whole warp. `coord` is where the result lies in the output.
   FREENORM_DEVICE Accumulator<kColumns> operator()(const ConstMatrix& weight,
                                                    TileCoord coord) const {
     WarpProduct<Element> products[kGroups];
 #pragma unroll 1
     for (int first = 0; first < x_.columns; first += kQuadSize * kChunkElements) {
-      // A sum takes its terms in any order, so a lane has one chunk of the depth in both operands.
+      // A sum takes its terms in any order, so a lane has one chunk of K in both operands.
       const bool has_chunk = first + quad_lane() * kChunkElements < x_.columns;
       const int k = first + (has_chunk ? quad_lane() * kChunkElements : 0);
       const PerRow<Pairs> values{read(x_, coord.row + fragment_row(0), k),
@@ -53,7 +53,8 @@ class CentredProduct {
     std::uint32_t at[kPairs];
   };
 
-  // A row with a large mean has few distinct values, so their rounding errors would add up.
+  // A normalized strip, as its rounded values and what the rounding left over. A row with a large
+  // mean has few distinct values, so their rounding errors would add up.
   struct TwoTerms {
     PackedStrip rounded;
     PackedStrip remainder;
@@ -84,7 +85,7 @@ class CentredProduct {
     return *reinterpret_cast<const Pairs*>(row_of(matrix, row) + k);
   }
 
-  // The lane's output column in each group.
+  // Reads a chunk of the weight for the lane's output column in each group.
   static FREENORM_DEVICE void read_columns(const ConstMatrix& weight, int first, int k,
                                            Pairs (&chunks)[kGroups]) {
     if (weight.column_stride == 1) {

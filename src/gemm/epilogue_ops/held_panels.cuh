@@ -1,14 +1,14 @@
 // A warp's rows of a finished tile, packed, as a queue of panels.
 //
-// Registers cannot be indexed, but a loop that always takes the front can stay rolled. It then has
-// the code of its arithmetic, and of the mainloop between its steps, only once.
+// Registers cannot be indexed, but a loop that always takes the front can stay rolled. The kernel
+// then has only one copy of the loop's arithmetic, and of the mainloop between its epilogue steps.
 #pragma once
 
 #include "gemm/epilogue_ops/output_writer.cuh"
 
 namespace freenorm::detail {
 
-// Each member is for a whole warp.
+// A whole warp calls each member.
 template <int kColumns>
 class HeldPanels {
  public:
@@ -20,7 +20,7 @@ class HeldPanels {
     coord_ = coord;
   }
 
-  // The front panel, or one behind it.
+  // Returns the front panel, or the panel that is `behind` places after it.
   [[nodiscard]] FREENORM_DEVICE PackedPanel front(int behind = 0) const {
     return values_.template part<kPanelColumns>(behind);
   }
@@ -37,7 +37,7 @@ class HeldPanels {
     coord_ = coord(1);
   }
 
-  // Stores them as they are, one in each step.
+  // Stores the panels as they are, one in each epilogue step.
   template <class Element, class AdvanceMainloop>
   FREENORM_DEVICE void store(const OutputWriter& writer, const CUtensorMap& output,
                              AdvanceMainloop advance_mainloop) const {
@@ -50,8 +50,8 @@ class HeldPanels {
   }
 
  private:
-  // Searches the panels from kFirst to before kEnd. Where no register is needed for arithmetic,
-  // that is quicker than popping them.
+  // Writes panel `index`, which it finds by a binary search from kFirst to before kEnd. Where no
+  // register is needed for arithmetic, that is quicker than popping the panels.
   template <int kFirst, int kEnd, class Element>
   FREENORM_DEVICE void write(int index, Panel<Element> panel) const {
     if constexpr (constexpr int kMiddle = (kFirst + kEnd) / 2; kMiddle > kFirst) {
@@ -62,7 +62,7 @@ class HeldPanels {
   }
 
   PackedFragment<kColumns> values_;
-  TileCoord coord_;  // Of the front panel.
+  TileCoord coord_;  // Where the front panel lies.
 };
 
 }  // namespace freenorm::detail

@@ -22,7 +22,7 @@ FREENORM_DEVICE void prefetch_panels(const CUtensorMap& map, TileCoord coord, in
   });
 }
 
-// Each member is for a whole warp, and `Element` is the output's.
+// A whole warp calls each member, and `Element` is the output's type.
 class OutputWriter {
  public:
   template <int kWarps>
@@ -57,7 +57,8 @@ class OutputWriter {
     });
   }
 
-  // The same, plus that panel of `addend`, rounded once. Calls `meanwhile` as the addend travels.
+  // Stores one panel: the strips plus the same panel of `addend`, rounded once. Calls `meanwhile`
+  // while the addend loads.
   template <class Element, class StripAt, class Meanwhile>
   FREENORM_DEVICE void store_sum(const CUtensorMap& output, TileCoord coord, StripAt strip_at,
                                  const CUtensorMap& addend, Meanwhile meanwhile) {

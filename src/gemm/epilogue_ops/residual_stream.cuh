@@ -1,8 +1,8 @@
 // Adds a residual to a finished tile, and stores the sum.
 //
-// The residual comes through the ring in slabs. The sum overwrites it there, rounded once, straight
-// from the accumulator. Issuing a tile of stores blocks a warp for over a thousand cycles, so the
-// helper warp does that.
+// The residual comes through the pipeline in slabs. The sum overwrites it there, rounded once,
+// straight from the accumulator. Issuing a tile of stores blocks a warp for over a thousand cycles,
+// so the helper warp does that.
 #pragma once
 
 #include "gemm/epilogue_ops/residual_stream_params.h"
@@ -15,7 +15,7 @@ class ResidualStream {
  public:
   struct Storage {
     // Each consumer warp arrives; the helper waits. Guards storing the part of a sum that is in the
-    // stage. It is the helper that releases the stage, so this cannot run a phase ahead.
+    // stage. It is the helper that releases the stage, so the barrier cannot run a phase ahead.
     Barrier sum_written[kTile.stages()];
   };
 
@@ -23,7 +23,7 @@ class ResidualStream {
                                  Pipeline& pipeline, int warp)
       : params_(params), storage_(storage), pipeline_(pipeline), warp_(warp) {}
 
-  // For the consumers.
+  // Called by the consumers.
   FREENORM_DEVICE void prepare() const {
     if (threadIdx.x == 0) {
       for (Barrier& barrier : storage_.sum_written) {
@@ -38,22 +38,22 @@ class ResidualStream {
 
   [[nodiscard]] FREENORM_DEVICE bool stores_sum() const { return params_.stores_sum; }
 
-  // For the producer. Without a residual, the stages only make room for the sum.
+  // Called by the producer. Without a residual, the stages only make room for the sum.
   FREENORM_DEVICE void load(TileCoord tile) const {
     if (active()) {
       layout().load(pipeline_, params_.residual, tile, params_.adds_residual);
     }
   }
 
-  // For a consumer warp.
+  // Called by a consumer warp.
   FREENORM_DEVICE void apply(Accumulator<kTile.columns>& tile) const {
     if (active()) {
       params_.is_fp32 ? apply_as<float>(tile) : apply_as<Element>(tile);
     }
   }
 
-  // For the helper warp, if the sum is stored: follows the ring past a tile of `k_blocks`, stores
-  // its sum, and releases the sum's stages on the consumers' behalf.
+  // Called by the helper warp, if the sum is stored. Follows the pipeline past a tile of
+  // `k_blocks`, stores its sum, and releases the sum's stages on the consumers' behalf.
   FREENORM_DEVICE void store(TileCoord tile, int k_blocks) {
     pipeline_.skip(k_blocks);
     const SlabLayout slabs = layout();
@@ -86,7 +86,7 @@ class ResidualStream {
     return params_.is_fp32 ? kWide : kNarrow;
   }
 
-  // A stage at a time, so that the first is on its way out while the next is added.
+  // Works a stage at a time, so that one stage is being stored while the next is added.
   template <class Stored>
   FREENORM_DEVICE void apply_as(Accumulator<kTile.columns>& tile) const {
     using Panels = StagePanels<kTile, Stored>;
@@ -105,7 +105,7 @@ class ResidualStream {
       if (params_.stores_sum) {
         for_each_strip_in_stage([](auto panel, Strip& strip, int at) { panel.write(strip, at); });
       }
-      tma_store_fence();  // To store the sum, or else to refill the stage.
+      tma_store_fence();  // TMA will next store the sum, or else refill the stage.
       if (params_.stores_sum) {
         elect_one([&] { storage_.sum_written[pipeline_.latest()].arrive(); });
       } else {
@@ -118,7 +118,7 @@ class ResidualStream {
   Storage& storage_;
   Pipeline& pipeline_;
   int warp_;
-  std::uint32_t sum_phases_ = 0;  // One bit for each stage.
+  std::uint32_t sum_phases_ = 0;  // The phase of sum_written, in one bit for each stage.
 };
 
 }  // namespace freenorm::detail

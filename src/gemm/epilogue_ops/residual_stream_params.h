@@ -6,12 +6,13 @@
 namespace freenorm::detail {
 
 struct ResidualStreamParams {
-  CUtensorMap residual;  // In boxes as tall as a tile, like the next.
+  // A box of `residual` or of `sums` is one slab.
+  CUtensorMap residual;
   CUtensorMap sums[2];
   bool adds_residual;
   bool stores_sum;
   bool stores_sum_twice;
-  bool is_fp32;  // All of them. If not, they have the operands' dtype.
+  bool is_fp32;  // The residual and the sums are fp32. If not, they have the operands' dtype.
 };
 
 }  // namespace freenorm::detail

@@ -1,17 +1,18 @@
-// A tile of a second input that an epilogue needs twice: when it holds its own tile, and a panel at
-// a time as it stores that.
+// A tile of a second input that an epilogue needs twice: when it holds its own tile, and again, a
+// panel at a time, as it stores its own tile.
 //
-// Keeping it in shared memory would cost the ring a stage, and the GEMM a fifth of its speed. So it
-// passes through the ring, and then waits in registers or, where there are too few, in L2.
+// Keeping it in shared memory would cost the pipeline a stage, and the GEMM a fifth of its speed.
+// So it passes through the pipeline, and then waits in registers or, where there are too few, in
+// L2.
 //
-// Both classes have these members:
+// RowsInRegisters and RowsInL2 both have these members:
 //
-//   prepare()         consumers: as in epilogue.cuh
-//   load(corner)      producer: after each tile's operands
-//   visit(use)         consumers: calls use(strip, first_group) for each strip of the tile
-//   revisit(panel)    consumers: then returns each of its panels in turn, given as a constant
-//   request(corner)   consumers: names the warp's next panel, in this tile or the next. The warp
-//                     must have handed its reads of the last one to the copy engine
+//   prepare()        Consumers: initializes the barriers.
+//   load(coord)      Producer: loads the tile, after the GEMM's operands.
+//   visit(use)       Consumers: calls use(strip, first_group) for each strip of the tile.
+//   revisit(panel)   Consumers: after `visit`, returns each panel in turn. `panel` is a constant.
+//   request(coord)   Consumers: names the warp's next panel, in this tile or the next. The warp
+//                    must have called tma_store_fence since it read the previous panel.
 #pragma once
 
 #include "gemm/epilogue_ops/slabs.cuh"
@@ -24,7 +25,7 @@ struct RevisitedMaps {
   const CUtensorMap& panels;
 };
 
-// The columns from kFirst on come through the ring.
+// Brings the tile's columns from kFirst on through the pipeline.
 template <TileShape kTile, class Element, int kFirst>
 class ThroughPipeline {
  public:
@@ -55,7 +56,7 @@ class ThroughPipeline {
       });
       for_each_strip_in(
           panels, [&](int group) { use(strips.strip(group), kFirst / kGroupColumns + group); });
-      tma_store_fence();  // To refill the stage.
+      tma_store_fence();  // TMA will next refill the stage.
       pipeline_.consumer_release(pipeline_.latest());
     });
   }
@@ -99,7 +100,8 @@ class RowsInRegisters {
   PackedFragment<kTile.columns> values_;
 };
 
-// Each warp has room for one panel. The first goes straight there, so the rest fit into one stage.
+// Each warp has room for one panel. The tile's first panel goes straight there, so the other panels
+// fit into one stage.
 template <TileShape kTile, class Element>
 class RowsInL2 {
   static constexpr int kWarps = kTile.consumer_warps();

@@ -1,5 +1,5 @@
-// A tile of a further matrix, which follows the tile's operands through the ring and so needs no
-// shared memory of its own. It comes in slabs: one panel for each consumer warp.
+// A tile of a further matrix, which follows the tile's operands through the pipeline and so needs
+// no shared memory of its own. It comes in slabs: one panel for each consumer warp.
 #pragma once
 
 #include "gemm/loader.cuh"
@@ -9,7 +9,7 @@ namespace freenorm::detail {
 
 // A tile's slabs take as few stages as they can, and share them evenly.
 struct SlabLayout {
-  int bytes;  // Of each, like the next.
+  int bytes;  // `bytes` and `columns` are those of one slab.
   int columns;
   int count;
   int per_stage;
@@ -22,7 +22,7 @@ struct SlabLayout {
             ceil_div(count, ceil_div(count, tile.stage_bytes() / bytes))};
   }
 
-  // Calls `function(first_slab, slabs)`.
+  // Calls `function(first_slab, slabs)` for each stage.
   template <class Function>
   FREENORM_DEVICE void for_each_stage(Function function) const {
 #pragma unroll 1
@@ -35,7 +35,7 @@ struct SlabLayout {
     return {tile.row, tile.column + slab * columns};
   }
 
-  // For the producer. Unless it `copies`, the stages only make room.
+  // Called by the producer. If `copies` is false, the stages only make room.
   FREENORM_DEVICE void load(Pipeline& pipeline, const CUtensorMap& map, TileCoord tile,
                             bool copies = true) const {
     for_each_stage([&](int first, int slabs) {

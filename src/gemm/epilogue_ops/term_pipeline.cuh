@@ -7,7 +7,7 @@
 
 namespace freenorm::detail {
 
-// A ring of its own, from the helper warp to the consumers.
+// The terms have a pipeline of their own, from the helper warp to the consumers.
 template <TileShape kTile>
 class TermPipeline {
   static constexpr int kStages = 2;
@@ -23,7 +23,7 @@ class TermPipeline {
     Terms stages[kStages];
     PipelineBarriers<kStages> barriers;
 
-    // For the consumers.
+    // Called by the consumers.
     FREENORM_DEVICE void prepare() {
       if (threadIdx.x == 0) {
         barriers.initialize(kTile.consumer_warps(), 1);
@@ -31,13 +31,13 @@ class TermPipeline {
     }
   };
 
-  // A CTA that `keeps_column` needs only the first tile's.
+  // A CTA that `keeps_column` needs only the first tile's terms.
   FREENORM_DEVICE TermPipeline(Storage& storage, bool keeps_column)
       : pipeline_({storage.stages, kStages, sizeof(Terms)}, storage.barriers,
                   Sharers::only_this_cta()),
         keeps_column_(keeps_column) {}
 
-  // For the helper warp. The `kSources` share the tile's columns evenly.
+  // Called by the helper warp. The `kSources` share the tile's columns evenly.
   template <int kSources = 1>
   FREENORM_DEVICE void load(const ColumnTerms* sources, int first_column) {
     constexpr int kColumns = kTile.columns / kSources;
@@ -55,14 +55,14 @@ class TermPipeline {
     });
   }
 
-  // For a consumer warp: calls `function(terms)` with the next tile's.
+  // Called by a consumer warp. Calls `function(terms)` with the next tile's terms.
   template <class Function>
   FREENORM_DEVICE void use(Function function) {
     function(*reinterpret_cast<const Terms*>(has_the_next() ? pipeline_.data(0)
                                                             : pipeline_.consumer_wait()));
     __syncwarp();
     pipeline_.consumer_release(pipeline_.latest(), !keeps_column_);
-    __syncwarp();  // See elect_one.
+    __syncwarp();  // Lets the lanes rejoin here. See elect_one.
   }
 
  private:

@@ -5,7 +5,7 @@
 //   input   ->  g * factor * slope(input)
 //   factor  ->  g * activation(input)
 //
-// It rounds wherever PyTorch would.
+// The epilogue rounds wherever PyTorch would.
 #pragma once
 
 #include "device/activation.h"
@@ -43,8 +43,8 @@ class ActivationBackward : public EpilogueDefaults {
     held_.hold(pack<Element>(tile), {place.row + warp_row_, place.column});
   }
 
-  // Choosing the activation once, and not in each step, gains a twentieth. It also takes four times
-  // as long to compile, so only the tile of large problems does it.
+  // Choosing the activation once, and not in each epilogue step, gains a twentieth. It also takes
+  // four times as long to compile, so only the tile of large problems does it.
   template <class AdvanceMainloop>
   FREENORM_DEVICE void store_held(AdvanceMainloop advance_mainloop) {
     const auto choose = [&](auto use) FREENORM_INLINE_LAMBDA {
@@ -147,7 +147,8 @@ class ActivationBackward : public EpilogueDefaults {
     return grad;
   }
 
-  // Also hands the warp's reads of the panel to the copy engine, which will load the next over it.
+  // Stores a panel of an operand's gradient, and adds up its columns. The fence also orders the
+  // warp's reads of the panel before the TMA load that overwrites it.
   //
   // No other thread adds to a lane's column sums, so their order is fixed. The addition is atomic
   // only so that the warp need not wait for a load.
@@ -175,8 +176,8 @@ class ActivationBackward : public EpilogueDefaults {
   const Params& params_;
   std::byte* panels_;
   PanelLoader loader_;
-  int warp_row_;   // Within a tile.
-  int first_row_;  // Of the warp's, in the output.
+  int warp_row_;   // The warp's first row within a tile.
+  int first_row_;  // The warp's first row in the output, in the CTA's first tile.
   Held held_;
 };
 

@@ -8,21 +8,22 @@ namespace freenorm::detail {
 
 // One of the matrices that the activated output was made from.
 struct ActivationOperand {
-  CUtensorMap values;  // In panels, like the next.
+  CUtensorMap values;  // A box of `values` or of `grad` is one panel.
   CUtensorMap grad;
-  // Null, or a row of `part_columns` for each consumer warp down the band: the column sums of its
-  // rows of `grad`.
+  // Null, or a row of `part_columns` for each consumer warp down the wave, which receives the
+  // column sums of that warp's rows of `grad`.
   float* parts;
 };
 
 struct ActivationBackwardParams {
   ActivationOperand input;
   ActivationOperand factor;
-  int part_columns;  // Whole tiles.
+  int part_columns;  // The output's width, rounded up to whole tiles.
   Activation activation;
-  bool is_gated;  // If not, there is no factor.
+  bool is_gated;  // Without a gate, there is no factor.
 
-  // For each panel: two halves and the store or, with a gate, the loads, a pause and four strips.
+  // The epilogue steps for each panel. A plain panel takes its two halves and the store. A gated
+  // panel takes the loads, a pause and its four strips.
   static constexpr int kPlainSteps = 3;
   static constexpr int kGatedSteps = 6;
 

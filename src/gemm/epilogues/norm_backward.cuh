@@ -75,7 +75,7 @@ class NormBackward : public EpilogueDefaults {
 
   FREENORM_DEVICE void load(TilePlace place) const { normalized_.load({place.row, place.column}); }
 
-  // There is no register in which the rstd could wait.
+  // Prefetches the rows' rstd into L1, since no register is free to load it early.
   FREENORM_DEVICE void conclude() const {
     if (const int row = coord_.row + lane_index() % kWarpRows; row < params_.rstd.size) {
       prefetch_to_l1(static_cast<const float*>(params_.rstd.data) + row);
@@ -90,7 +90,8 @@ class NormBackward : public EpilogueDefaults {
     held_.hold(tile, min(params_.exchange.columns - coord_.column, kTile.columns),
                params_.norm.subtracts_mean, [&](auto use) { normalized_.visit(use); });
     if (params_.corrects_rounding) {
-      // There is no register in which these could wait, and no room in the other sums' message.
+      // These sums are sent or used at once: no register is free to keep them, and the message of
+      // the gradient's sums has no room for them.
       const Sums normalized = held_.normalized_sums(tile, params_.norm.subtracts_mean);
       if (exchange_.has_peers()) {
         exchange_.send(normalized);
@@ -101,11 +102,11 @@ class NormBackward : public EpilogueDefaults {
     --tiles_left_;
     if (finishes_in_hold()) {
       held_.complete(held_.sums(), columns(), own_rstd());
-      tma_store_fence();  // To load the next tile's normalized rows.
+      tma_store_fence();  // TMA will next load the following tile's normalized rows.
       request_after(kPanels - 1);
     }
-    // The second conditions always hold. They part these from each other and from the above, or
-    // ptxas would unpack the whole tile at once, and spill.
+    // The second condition of each `if` always holds. It separates the two halves from each other
+    // and from the code above. Otherwise ptxas would unpack the whole tile at once, and spill.
     if (finishes_in_hold() && row_increment_ > 0) {
       held_.template finish<0>(tile);
     }
@@ -121,7 +122,8 @@ class NormBackward : public EpilogueDefaults {
       params_.is_fp32 ? prefetch_panels<float>(params_.grad_sum, coord_, kTile.columns)
                       : prefetch_panels<Element>(params_.grad_sum, coord_, kTile.columns);
     }
-    // One branch here, not several in each step: a jump costs an instruction cache miss.
+    // This branches once, and not in each epilogue step, because a jump costs an instruction cache
+    // miss.
     if (finishes_in_hold()) {
       params_.adds_grad_sum ? store_finished<true>(advance_mainloop)
                             : store_finished<false>(advance_mainloop);
@@ -219,7 +221,7 @@ class NormBackward : public EpilogueDefaults {
       store_panel<Stored, kAddsGradSum>(panel, begin_step, [&](int group) {
         return held_.input_gradient(normalized.strip(group % normalized.kGroups), group);
       });
-      if (revisits) {  // The store has handed over the warp's reads.
+      if (revisits) {  // The store's fence has covered the warp's reads.
         request_after(panel / kPerNormalized);
       }
     }
@@ -239,8 +241,8 @@ class NormBackward : public EpilogueDefaults {
   OutputWriter writer_;
   RowExchange<kTile.rows, kTile.columns> exchange_;
   int row_increment_;
-  int tiles_left_;   // To hold.
-  TileCoord coord_;  // Of the warp's rows in the first tile that it has not stored.
+  int tiles_left_;   // The tiles that are still to be held.
+  TileCoord coord_;  // Where the warp's rows lie in the first tile that it has not stored.
 
   HeldGradient<kTile.columns, Element> held_;
 };

@@ -73,7 +73,7 @@ class PostNorm : public EpilogueDefaults {
 
   FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace place) {
     held_row_ = place.row + warp_ * kWarpRows;
-    // Nested, so that a call with neither makes one jump and not two.
+    // The tests are nested, so that a call with no bias and no stream makes one jump and not two.
     if ((params_.bias.size > 0) | stream_.active()) {
       if (params_.bias.size > 0) {
         for_each_strip(tile, [&](Strip& strip, int group) { storage_.bias.add_to(strip, group); });
@@ -97,7 +97,8 @@ class PostNorm : public EpilogueDefaults {
     if (params_.statistics_rows > 0 && column_ == 0) {
       store_statistics(row);
     }
-    // One branch here, not several in each step: a jump costs an instruction cache miss.
+    // This branches once, and not in each epilogue step, because a jump costs an instruction cache
+    // miss.
     if (params_.finish == Finish::kPlain) {
       store_panels<Finish::kPlain>(advance_mainloop);
     } else if (params_.finish == Finish::kGain) {

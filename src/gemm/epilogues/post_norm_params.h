@@ -8,24 +8,26 @@
 
 namespace freenorm::detail {
 
-// What follows the normalization. Each includes the ones before it.
+// What follows the normalization. Each value includes the ones before it.
 enum class Finish : std::uint8_t { kPlain, kGain, kGainAndBias, kWithAddend };
 
 struct PostNormParams {
-  CUtensorMap output;  // In panels, like the next two.
+  // A box of `output`, `addend` or `normalized` is one panel.
+  CUtensorMap output;
   CUtensorMap addend;
   CUtensorMap normalized;
   ResidualStreamParams stream;
   NormParams norm;
-  ConstVector bias;  // Of size zero when absent.
+  ConstVector bias;  // Has size zero when absent.
   ExchangeParams exchange;
-  float* mean;  // Null when not wanted, like the next.
+  // `mean` and `rstd` are each null when not wanted.
+  float* mean;
   float* rstd;
-  int statistics_rows;  // Zero if neither is wanted.
+  int statistics_rows;  // Zero if neither `mean` nor `rstd` is wanted.
   Finish finish;
   bool stores_normalized;
 
-  // One to receive the rows' statistics, then one for each panel.
+  // There is one step to receive the rows' statistics, then one for each panel.
   [[nodiscard]] int epilogue_steps(TileShape tile) const {
     return 1 + tile.panels() * (stores_normalized ? 2 : 1);
   }

@@ -118,7 +118,8 @@ class PreNorm : public EpilogueDefaults {
     return with_terms(tile, rstd_, terms.scale, terms.offset);
   }
 
-  // The first columns of each weight stand for the rest.
+  // Subtracts `mean * sum` from the product, and samples how much that cancels. The first columns
+  // of each weight stand for the rest.
   FREENORM_DEVICE Cancellation subtract_means(const ColumnVector<kTile.columns>& sums,
                                               Tile& tile) const {
     constexpr int kWeightGroups = Tile::kGroups / (kMayPairLinears ? 2 : 1);
@@ -135,11 +136,12 @@ class PreNorm : public EpilogueDefaults {
     return cancellation;
   }
 
-  // Every other row keeps its bits, and so does not depend on its neighbours.
+  // Recomputes the lost rows from normalized x. Every other row keeps its bits, and so does not
+  // depend on its neighbours.
   FREENORM_DEVICE void multiply_again(const Terms& terms, TileCoord coord, int linear,
                                       PerRow<bool> is_lost, Packed& values) const {
-    constexpr int kWidth =
-        kTile.consumer_warpgroups() > 2 ? kPanelColumns / 2 : kPanelColumns;  // For registers.
+    // With more than two consumer warpgroups, there are registers for only half a panel.
+    constexpr int kWidth = kTile.consumer_warpgroups() > 2 ? kPanelColumns / 2 : kPanelColumns;
     constexpr int kParts = kTile.columns / kWidth;
     const CentredProduct<Element, kWidth> multiply(
         params_.x, {{{mean_.half[0], rstd_.half[0]}, {mean_.half[1], rstd_.half[1]}}});
@@ -198,7 +200,7 @@ class PreNorm : public EpilogueDefaults {
 
   PerRow<float> rstd_;
   PerRow<float> mean_;
-  HeldPanels<kTile.columns> held_;  // Before the activation.
+  HeldPanels<kTile.columns> held_;  // The values before the activation.
   int held_linear_;
 };
 

@@ -8,18 +8,19 @@
 namespace freenorm::detail {
 
 struct PreNormParams {
-  CUtensorMap outputs[kMaxLinears];  // In panels.
+  CUtensorMap outputs[kMaxLinears];  // A box is one panel.
   ActivatedOutputParams activation;
   ColumnTerms terms[kMaxLinears];
-  int k;  // K.
+  int k;
   float eps;
   float cancellation_limit;
   bool normalizes;      // If not, x has been normalized already.
-  bool subtracts_mean;  // Then every linear has sums.
-  bool has_scales;      // In every linear.
-  bool has_offsets;     // In any of the linears.
+  bool subtracts_mean;  // If set, every linear has the `sum` term.
+  bool has_scales;      // Every linear has the `scale` term.
+  bool has_offsets;     // At least one linear has the `offset` term.
 
-  ConstMatrix x;  // This and the weights are for rows that are multiplied again.
+  // `x` and `weights` are read only for rows that are multiplied again.
+  ConstMatrix x;
   ConstMatrix weights[kMaxLinears];
 
   [[nodiscard]] int epilogue_steps(TileShape tile) const { return activation.epilogue_steps(tile); }
@@ -29,7 +30,8 @@ struct PreNormParams {
 // truncate their sums, so the product errs by up to about 2^-26 of itself for each term. With less
 // left, that would show beside the rounding of the result.
 constexpr float cancellation_limit(std::int64_t k, DType dtype) {
-  constexpr std::int64_t kOtherErrors = 256;  // Of the mean and of the weights' sum, in terms.
+  // The errors of the mean and of the weights' sum count as this many more terms.
+  constexpr std::int64_t kOtherErrors = 256;
   const float result_eps = dtype == DType::kBFloat16 ? 0x1p-7F : 0x1p-10F;
   return static_cast<float>(k + kOtherErrors) * 0x1p-26F / result_eps;
 }

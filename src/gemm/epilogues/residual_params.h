@@ -8,11 +8,11 @@
 namespace freenorm::detail {
 
 struct ResidualParams {
-  CUtensorMap output;           // In panels.
+  CUtensorMap output;           // A box is one panel.
   ResidualStreamParams stream;  // Stores no sum.
-  ColumnTerms terms;            // Only an offset.
+  ColumnTerms terms;            // Has only an offset, which is the bias.
 
-  // One for each panel of the output.
+  // There is one step for each panel of the output.
   [[nodiscard]] static int epilogue_steps(TileShape tile) { return tile.panels(); }
 };
 

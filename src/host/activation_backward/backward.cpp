@@ -101,7 +101,7 @@ class ActivationBackwardCall {
   bool is_gated_;
   const ActivationBackwardChoice& choice_;
   WorkspaceAllocator workspace_;
-  std::array<ColumnSums, 2> sums_;  // Of the input, and of the factor.
+  std::array<ColumnSums, 2> sums_;  // The input's sums, and then the factor's.
   Stream stream_;
 };
 

@@ -1,4 +1,4 @@
-// The candidates and their costs are those of a plain GEMM.
+// Plans linear_activation_backward. The candidates and their costs are those of a plain GEMM.
 #include "host/activation_backward/planner.h"
 
 #include <algorithm>
@@ -19,7 +19,7 @@ ActivationBackwardChoice fused(const GemmConfig& config) {
 // The streaming kernel takes one row for each part at a time.
 ActivationBackwardChoice unfused(const NormLinearProblem& gemm) {
   constexpr std::int64_t kElementsInFlight = 1 << 21;
-  constexpr std::int64_t kMostParts = 4096;  // Any more would be slow to add.
+  constexpr std::int64_t kMostParts = 4096;  // More parts would be slow to add.
   if (gemm.empty()) {
     return {};
   }

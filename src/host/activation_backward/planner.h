@@ -1,4 +1,4 @@
-// Chooses how to run linear_activation_backward. Pure, like the other planners.
+// Chooses how to run linear_activation_backward. The planner is pure, and needs no GPU.
 #pragma once
 
 #include "host/gemm/problem.h"

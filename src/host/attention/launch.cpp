@@ -1,4 +1,4 @@
-// From a call's inputs and norms to the parameters of the attention kernels.
+// Turns a call's inputs and norms into the parameters of the attention kernels.
 #include "host/attention/launch.h"
 
 #include <algorithm>

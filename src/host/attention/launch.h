@@ -17,7 +17,7 @@ NormOptions options_of(const AttentionNorms& norms);
 // A tensor that is absent or empty gets a blank map, which no kernel uses.
 CUtensorMap head_map(const std::optional<ConstHeads>& view);
 
-// As the long-KV kernels see a tensor. See Span.
+// Returns the view as the long-KV kernels see it. See Span.
 template <class Void>
 BasicHeads<Void> by_sequence(BasicHeads<Void> view, const Sequences& sequences) {
   if (sequences.is_varlen()) {
@@ -30,7 +30,7 @@ BasicHeads<Void> by_sequence(BasicHeads<Void> view, const Sequences& sequences) 
 ShortKeysParams short_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,
                                   const AttentionConfig& config, void* mailboxes);
 
-// Leaves the queue to the caller.
+// The caller must set `queue` in the result.
 LongKeysParams long_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,
                                 const AttentionConfig& config, void* mailboxes);
 

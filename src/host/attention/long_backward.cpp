@@ -1,4 +1,4 @@
-// Launches each step in turn.
+// Runs the launches of a LongBackwardPlan in order.
 #include "host/attention/long_backward.h"
 
 #include "attention/long_keys/head_passes.h"

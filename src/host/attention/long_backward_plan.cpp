@@ -1,4 +1,4 @@
-// Decides which steps a call needs, and divides the workspace among them.
+// Decides which launches a call needs, and divides the workspace among them.
 #include "host/attention/long_backward_plan.h"
 
 #include "device/layout.h"
@@ -50,7 +50,8 @@ class LongBackwardPlanner {
             q_.head_size};
   }
 
-  // Replaces the view with a copy, if it must.
+  // Returns the view as a matrix. If it is not one, plans a copy that is, and points `view` at the
+  // copy.
   ConstMatrix matrix_of(ConstHeads& view) {
     if (!is_matrix(view)) {
       view = plan_.copies.emplace_back(HeadSum{temporary(view.dtype), view}).sum;
@@ -78,7 +79,7 @@ class LongBackwardPlanner {
       const std::int64_t columns = q_.heads * q_.head_size;
       attention.grad_n = {workspace_.allocate(kSpareRows * columns * sizeof(float)),
                           DType::kFloat32, kSpareRows + q_.batch * q_.tokens, columns};
-      grad_n_ = temporary(DType::kFloat32);  // Right after the spare rows.
+      grad_n_ = temporary(DType::kFloat32);  // Lies right after the spare rows.
       plan_.zeroed.bytes = call_.norms.inner_residual ? plan_.zeroed.bytes : workspace_.used();
     }
     if (call_.inputs.softmax && (needs_grad_n || call_.gradients.k)) {
@@ -136,7 +137,8 @@ class LongBackwardPlanner {
   const FlashNormAttentionBackwardArguments& call_;
   const DeviceFacts& device_;
   WorkspaceAllocator workspace_;
-  ConstHeads q_;  // This and the next may become copies.
+  // q_ and grad_output_ may be replaced by copies.
+  ConstHeads q_;
   ConstHeads grad_output_;
   std::optional<Heads> grad_n_;
   LongBackwardPlan plan_;

@@ -1,5 +1,5 @@
-// The steps of the long-KV backward pass, and the temporaries between them. Pure, with no GPU
-// involved.
+// The launches of the long-KV backward pass, and the temporaries between them. Planning them is
+// pure, and needs no GPU.
 //
 //   n      = pre_norm(q)
 //   grad_z = the post-norm's backward pass over grad_output
@@ -29,18 +29,21 @@ struct NormBackwardLaunch {
   Workspace workspace;
 };
 
-// In the order in which they run. Those that no wanted gradient needs are absent.
+// The launches, in the order in which they run. A launch that no wanted gradient needs is absent.
 struct LongBackwardPlan {
-  std::vector<HeadSum> copies;  // Of tensors that the norms cannot take as matrices, and to grad_n.
+  // Copies of tensors that the norms cannot take as matrices, and of grad_output into grad_n.
+  std::vector<HeadSum> copies;
   std::optional<NormalizeArguments> pre_norm;
   std::optional<NormBackwardLaunch> post_norm_backward;
   std::optional<float*> dots;
-  Workspace zeroed;  // The queue, any progress, and grad_n if nothing else starts it.
+  // The memory to clear: the queue, any progress counters, and grad_n if no other launch
+  // initializes it.
+  Workspace zeroed;
 
   struct Attention {
     ConstHeads n;
     ConstHeads grad_z;
-    std::optional<Matrix> grad_n;  // With its spare rows.
+    std::optional<Matrix> grad_n;  // Includes the spare rows.
     int* queue;
     int* progress;
   };

@@ -1,4 +1,5 @@
-// What the attention kernels take, which of them runs, and how many teams work in what way.
+// Checks what the attention kernels need, and chooses the kernel, its peer groups and their
+// transport.
 #include "host/attention/planner.h"
 
 #include <algorithm>
@@ -13,14 +14,15 @@
 namespace freenorm::detail {
 namespace {
 
-// Measured on an H200.
+// The costs of one kernel, measured on an H200.
 struct PassCosts {
   int gap;                 // What starting a sequence costs, in rows.
-  double global_slowdown;  // Of each team, if it exchanges through global memory.
+  double global_slowdown;  // The factor by which an exchange through global memory slows a group.
 };
 
 constexpr PassCosts kForward{64, 1.05};
-constexpr PassCosts kSavingForward{64, 1.2};  // Its messages queue behind twice the stores.
+// When the forward pass saves `normalized`, its messages queue behind twice the stores.
+constexpr PassCosts kSavingForward{64, 1.2};
 constexpr PassCosts kBackward{96, 1.05};
 constexpr PassCosts kLongForward{0, 1.02};
 
@@ -49,7 +51,7 @@ void require_kernel(const AttentionInputs& inputs, const DeviceFacts& device) {
   require_readable("v", std::optional(inputs.v));
 }
 
-// So that the long-KV kernels can count in 32 bits.
+// Checks the limits that let the long-KV kernels count in 32 bits.
 void require_countable(const char* name, const ConstHeads& view, const Sequences& sequences) {
   require_supported(view.tokens <= kMaxLength, name, " has ", view.tokens,
                     " tokens in a row; the long-KV kernel takes at most ", kMaxLength);
@@ -60,7 +62,7 @@ void require_countable(const char* name, const ConstHeads& view, const Sequences
                     kMaxExtent);
 }
 
-// Keeping K and V in place is the faster order wherever it is possible.
+// The short-KV kernels keep K and V in place, which is faster wherever it is possible.
 bool takes_short_keys(const AttentionInputs& inputs, const PlanRequest& request) {
   const ConstHeads& k = inputs.k;
   const bool fits = k.head_size == kHeadSize && 1 <= k.tokens && k.tokens <= kMaxKeys &&
@@ -76,7 +78,8 @@ bool takes_short_keys(const AttentionInputs& inputs, const PlanRequest& request)
 }
 
 Sequences sequences_of(const ConstHeads& view, const std::optional<Offsets>& offsets) {
-  static constexpr std::int64_t kUnread = 0;  // A plan's offsets may be null, and are still packed.
+  // A plan's offsets may be null, and kUnread then keeps the sequences varlen.
+  static constexpr std::int64_t kUnread = 0;
   const void* stand_in = offsets ? &kUnread : nullptr;
   return {.offsets = offsets && offsets->data != nullptr ? offsets->data : stand_in,
           .has_int64_offsets = offsets && offsets->type == IndexType::kInt64,
@@ -84,7 +87,7 @@ Sequences sequences_of(const ConstHeads& view, const std::optional<Offsets>& off
           .rows = static_cast<int>(view.tokens)};
 }
 
-// No more tiles, or tiles' worth of padding, can be in one head.
+// An upper bound on the tiles in one head, including tiles of padding.
 std::int64_t most_tiles(const AttentionInputs& inputs, int tile_rows) {
   const ConstHeads& q = inputs.q;
   const std::int64_t tiles = q.batch * ceil_div<std::int64_t>(q.tokens, tile_rows);
@@ -105,8 +108,8 @@ const char* reason_for(const PlanRequest& request, const AttentionNorms& norms, 
              : "the kernel takes this shape";
 }
 
-// For any kernel but the long-KV backward. In the long-KV forward, only heads that exchange are
-// teams.
+// Serves every kernel but the long-KV backward. In the long-KV forward, heads form a peer group
+// only if they exchange statistics.
 AttentionConfig choose_peer_groups(const AttentionInputs& inputs, const AttentionNorms& norms,
                                    const PlanRequest& request, PassCosts costs, bool is_long,
                                    const DeviceFacts& device) {
@@ -152,7 +155,7 @@ AttentionConfig choose_peer_groups(const AttentionInputs& inputs, const Attentio
   return winner->config;
 }
 
-// See DynamicTileScheduler.
+// Adds the work tiles and the memory of DynamicTileScheduler.
 void add_queue(AttentionConfig& config, const AttentionInputs& inputs) {
   const bool has_peers = config.transport != Transport::kNone;
   config.work_tiles = {queries_of(inputs), has_peers ? 1 : static_cast<int>(inputs.q.heads)};
@@ -179,7 +182,8 @@ AttentionConfig short_backward_config(const FlashNormAttentionBackwardArguments&
   return config;
 }
 
-// It exchanges nothing, so it can follow a forward pass that was asked for any transport.
+// The long-KV backward kernel exchanges nothing, so it can follow a forward pass that was asked for
+// any transport.
 AttentionConfig long_backward_config(const FlashNormAttentionBackwardArguments& arguments,
                                      const DeviceFacts& device, const DeviceFacts& actual_device) {
   const Plan plan{

@@ -1,4 +1,4 @@
-// Lays out the attention kernels. Pure, with no GPU involved.
+// Lays out the attention kernels. The planner is pure, and needs no GPU.
 #pragma once
 
 #include "attention/long_keys/work_tile_list.h"
@@ -12,13 +12,15 @@ namespace freenorm::detail {
 // The workspace holds any mailboxes, and then the long-KV forward kernel's queue, or the short-KV
 // backward kernel's parts of each wanted gradient. For the rest, see LongBackwardPlan.
 struct AttentionConfig {
-  AttentionSchedule schedule = {};  // A short-KV kernel's. It has no teams if nothing is written.
+  // The schedule of a short-KV kernel. It has no peer groups if nothing is written.
+  AttentionSchedule schedule = {};
   Transport transport = Transport::kNone;
   Plan plan = {};
   std::size_t mailbox_bytes = 0;
-  std::size_t key_parts_bytes = 0;  // This and the next are for one gradient.
+  // key_parts_bytes and parameter_parts_bytes are each the size for one gradient.
+  std::size_t key_parts_bytes = 0;
   std::size_t parameter_parts_bytes = 0;
-  WorkTileList work_tiles = {};  // A long-KV kernel's.
+  WorkTileList work_tiles = {};  // The work of a long-KV kernel.
   std::size_t queue_bytes = 0;
 };
 

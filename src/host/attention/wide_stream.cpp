@@ -1,4 +1,4 @@
-// A plain GDPA between two passes, in each direction.
+// Runs attention on an fp32 stream as a plain GDPA between two passes, in each direction.
 #include "host/attention/wide_stream.h"
 
 #include "attention/wide_stream/passes.h"
@@ -18,7 +18,8 @@ void require_ok(const Status& status) {
   }
 }
 
-// What the two directions share. Its temporaries come first in the workspace, and GDPA's last.
+// What the two directions share. The passes' temporaries come first in the workspace, and GDPA's
+// come last.
 class WideCall {
  public:
   WideCall(const AttentionInputs& inputs, const AttentionNorms& norms, Workspace workspace)
@@ -41,7 +42,7 @@ class WideCall {
   }
 
  protected:
-  // Like q, in the dtype of the keys.
+  // Allocates a tensor with the shape of q and the dtype of the keys.
   Heads temporary() {
     const ConstHeads& q = inputs_.q;
     void* data =
@@ -61,7 +62,7 @@ class WideCall {
     check(launch_wide_pass(pass, params_, shape_, stream), "launching a pass over the stream");
   }
 
-  AttentionInputs inputs_;  // GDPA's.
+  AttentionInputs inputs_;  // The inputs of the plain GDPA.
   WorkspaceAllocator parts_;
   WidePassParams params_;
   StreamingGrid shape_;

@@ -1,8 +1,9 @@
 // flash_norm_attention on an fp32 residual stream, for PyTorch's autocast.
 //
-// These are like the public functions, but q and its gradient are fp32, and so may the output and
-// its gradient be. Each of those four is_matrix. Only the attention's operands and its result
-// are rounded. The backward pass always needs `attended`, and nothing of the norms.
+// The functions here take the arguments of their public namesakes, but q and its gradient are fp32,
+// and the output and its gradient may be fp32. All four must satisfy is_matrix. Only the
+// attention's operands and its result are rounded. The backward pass always needs `attended`, but
+// nothing that the norms saved.
 #pragma once
 
 #include "freenorm/attention_backward.h"

@@ -1,4 +1,4 @@
-// From matrices and a schedule to the parameters of the GEMM kernel.
+// Turns matrices and a schedule into the parameters of the GEMM kernel.
 #include "host/gemm/launch.h"
 
 #include <array>
@@ -10,7 +10,8 @@ namespace {
 
 OperandSplit split(int lines, const TileSchedule& schedule, ClusterAxis shared_along) {
   const bool is_shared = schedule.cluster_size > 1 && schedule.cluster_axis == shared_along;
-  // A power of two, so that each run is a whole number of the swizzle's periods.
+  // The number of loaders is a power of two, so that each run is a whole number of the swizzle's
+  // periods.
   int loaders = 1;
   while (is_shared && 2 * loaders <= schedule.cluster_size && lines / loaders > kSwizzleLines) {
     loaders *= 2;
@@ -29,7 +30,8 @@ void GemmLauncher::launch_gemm(const GemmLaunch& gemm, Stream stream) const {
   params.warm_k_blocks = gemm.follows_fold ? kWarmBytes / (tile.rows * kLineBytes) : 0;
   params.weight_transposed = !is_row_major(gemm.weights.front());
   params.pairs_linears = gemm.pairs_linears;
-  const int columns = tile.columns / (gemm.pairs_linears ? 2 : 1);  // Of each weight in a tile.
+  // The columns that each weight has in a tile.
+  const int columns = tile.columns / (gemm.pairs_linears ? 2 : 1);
   params.x_split = split(tile.rows, schedule, ClusterAxis::kColumns);
   params.weight_split =
       split(params.weight_transposed ? kBlockK : columns, schedule, ClusterAxis::kRows);

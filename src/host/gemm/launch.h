@@ -9,13 +9,14 @@
 namespace freenorm::detail {
 
 struct GemmLaunch {
-  std::span<const ConstMatrix> x;  // One, or one for each weight if the kernel sums the linears.
+  std::span<const ConstMatrix> x;  // One matrix, or one for each weight if the kernel sums them.
   std::span<const ConstMatrix> weights;  // Up to kMaxLinears, all in one layout.
   TileSchedule schedule;
   void* epilogue_params;
   int epilogue_steps;
   Extra extra;
-  bool follows_fold = false;  // Which leaves DRAM idle for a few microseconds.
+  // A fold runs just before, and leaves DRAM idle for a few microseconds.
+  bool follows_fold = false;
   LaunchMode mode = LaunchMode::kProgrammatic;
   bool pairs_linears = false;
 };

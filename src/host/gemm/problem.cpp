@@ -232,7 +232,7 @@ NormLinearProblem problem_of(const NormLinearArguments& arguments) {
   } else if (!suits_tensor_map(arguments.x) || !has_aligned_vectors(norm)) {
     problem.x_unsupported_reason = kMisaligned;
   }
-  if (arguments.skips_norm) {  // Then the GEMM reads x itself.
+  if (arguments.skips_norm) {  // Without a norm, the GEMM reads x itself.
     problem.unsupported_reason = problem.unsupported_reason != nullptr
                                      ? problem.unsupported_reason
                                      : problem.x_unsupported_reason;

@@ -12,7 +12,7 @@
 
 namespace freenorm::detail {
 
-// Of linear_norm or its backward, whose GEMMs both make whole rows.
+// The problem of linear_norm or of its backward, whose GEMMs both make whole rows.
 struct LinearNormProblem {
   std::int64_t m = 0;
   std::int64_t k = 0;
@@ -23,11 +23,12 @@ struct LinearNormProblem {
   int addend_bytes = 0;
   const char* unsupported_reason = nullptr;  // Why no fused kernel can take the call, if none can.
   bool is_backward = false;
-  bool has_gain = false;           // Counts only in the backward pass.
-  bool weight_transposed = false;  // Its rows in memory run along N.
-  // No fused kernel writes an fp32 output. It writes the normalized rows, and a pass does the rest.
+  bool has_gain = false;           // Matters only in the backward pass.
+  bool weight_transposed = false;  // The weight's rows in memory run along N.
+  // No fused kernel writes an fp32 output. The kernel writes the normalized rows, and a second pass
+  // does the rest.
   bool has_fp32_output = false;
-  bool saves_normalized = false;  // If not, those rows need room in the workspace.
+  bool saves_normalized = false;  // If not, the normalized rows need room in the workspace.
 
   [[nodiscard]] bool empty() const { return m == 0 || n == 0; }
 
@@ -37,28 +38,29 @@ struct LinearNormProblem {
 // What cuBLASLt leaves undone of a bias, a residual and an activation.
 enum class SecondPass : std::uint8_t {
   kNone,
-  kInPlace,   // The activation.
-  kFromFp32,  // All of them, so that nothing is rounded early.
+  kInPlace,   // The pass applies the activation.
+  kFromFp32,  // The pass applies all three to an fp32 product, so that nothing is rounded early.
 };
 
 struct NormLinearProblem {
   std::int64_t m = 0;
   std::int64_t k = 0;
-  std::vector<std::int64_t> widths = {};  // Of the linears that have any outputs.
+  std::vector<std::int64_t> widths = {};  // The N of each linear that has any outputs.
   int x_element_bytes = 2;
   bool weights_transposed = false;
   bool suits_cublas = true;
   bool subtracts_mean = false;
   // The norm only scales rows and columns, and the dtype has the range to do so in either order.
   bool only_scales = false;
-  bool needs_fold = false;   // On the lazy path.
-  bool splits_norm = false;  // On the others: see SplitNorm.
-  // There, with or without a fold: whether the epilogue does more than scale rows.
+  bool needs_fold = false;   // The lazy path must fold the weights first.
+  bool splits_norm = false;  // The decode and unfused paths apply a SplitNorm.
+  // Whether the lazy path's epilogue does more than scale rows, with or without a fold.
   bool has_terms = false;
   SecondPass second_pass = SecondPass::kNone;
   const char* unsupported_reason =
       nullptr;  // Why none of our GEMMs can take the linears, if none can.
-  const char* x_unsupported_reason = nullptr;  // Why none can take x before it has been normalized.
+  // Why none of our GEMMs can take x before it has been normalized, if none can.
+  const char* x_unsupported_reason = nullptr;
   bool skips_norm = false;
   bool is_gated = false;
   bool saves_preactivations = false;
@@ -75,7 +77,7 @@ struct NormLinearProblem {
 };
 
 struct ActivationBackwardProblem {
-  NormLinearProblem gemm;  // Which skips the norm.
+  NormLinearProblem gemm;  // The GEMM, as a norm_linear that skips the norm.
   int bias_gradients = 0;
 
   // With no rows, there are still the biases' gradients to clear.
@@ -89,7 +91,7 @@ LinearNormProblem problem_of(const LinearNormBackwardArguments& arguments);
 NormLinearProblem problem_of(const NormLinearArguments& arguments);
 ActivationBackwardProblem problem_of(const LinearActivationBackwardArguments& arguments);
 
-// Null if there is none.
+// Why the fold kernel cannot take these arguments, or null if it can.
 const char* why_fold_unsupported(const FoldArguments& arguments);
 
 }  // namespace freenorm::detail

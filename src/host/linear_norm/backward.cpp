@@ -31,7 +31,7 @@ void run_fused(const LinearNormBackwardArguments& arguments, const LinearNormPro
                                   ? norm_backward_kernel_bf16(config.tile)
                                   : norm_backward_kernel_fp16(config.tile));
   const bool is_fp32 = arguments.grad_input.dtype == DType::kFloat32;
-  // Up to this depth, memory sets the pace, and the tensor cores can afford to wait.
+  // Up to this K, memory sets the speed, and the tensor cores can afford to wait.
   constexpr std::int64_t kSmallK = 512;
   const bool finishes_in_hold = !keeps_rows_in_registers(config.tile) &&
                                 config.transport == Transport::kNone && !is_fp32 &&

@@ -16,21 +16,22 @@ double outputs(const LinearNormProblem& problem) { return real(problem.m) * real
 namespace fused {
 
 constexpr double kLaunch = 2.48;
-constexpr double kClusterLaunch = 0.135;  // Times the root of the number of other CTAs.
+constexpr double kClusterLaunch = 0.135;  // Multiplied by the root of the number of other CTAs.
 constexpr double kCooperativeLaunch = 2.41;
 constexpr double kIssueKBlock = 0.142;
 constexpr double kLoadLine = 0.000409;
 constexpr double kMulticastFactor = 0.431;
-constexpr double kWaitForClusterPeer = 0.00418;  // In every block.
+constexpr double kWaitForClusterPeer = 0.00418;  // Paid in every K-block.
 constexpr double kPairFactor = 1.04;
-constexpr double kLoneWarpGroupFactor = 1.3;  // No other warpgroup's MMAs fill its gaps.
+constexpr double kLoneWarpGroupFactor = 1.3;  // No other warpgroup's MMAs fill a lone one's gaps.
 constexpr double kEndTile = 0.632;
-constexpr double kRejoinCluster = 0.0193;  // After every tile.
+constexpr double kRejoinCluster = 0.0193;  // Paid after every tile.
 constexpr double kPollEightPeers = 0.47;
-// These six are for a tile of 128 x 256, and scale with the area.
+// The costs from kMultiplyKBlock to kBackwardGain are for a tile of 128 x 256, and scale with the
+// area.
 constexpr double kMultiplyKBlock = 0.588;
 constexpr double kHold = 1.15;
-constexpr double kStreamByte = 0.303;  // For each of Problem::stream_bytes.
+constexpr double kStreamByte = 0.303;  // Paid for each of the problem's stream_bytes.
 constexpr double kStore = 0.431;
 constexpr double kBackwardStore = 0.69;
 constexpr double kBackwardGain = 0.645;
@@ -39,7 +40,7 @@ constexpr double kL2BytesPerMicrosecond = 10.6e6;
 constexpr double kDramBytesPerMicrosecond = 3.61e6;
 constexpr Straddling kStraddling{1.21, 1.81};
 
-// What a CTA's lines of one operand cost in each block, counted in lines that do not straddle.
+// What a CTA's lines of one operand cost in each K-block, counted in lines that do not straddle.
 struct Lines {
   double into_sm;
   double out_of_l2;
@@ -86,7 +87,8 @@ double time(const LinearNormProblem& problem, const LinearNormFusedConfig& confi
   const double tiles =
       multiply + hold +
       (waves - 1) * (overlapped(multiply, k_blocks * kIssueKBlock + epilogue_steps) + hold);
-  const double weight_bytes = 2 * real(problem.n) * real(problem.k);  // Every wave reads them.
+  // Every wave reads the weights.
+  const double weight_bytes = 2 * real(problem.n) * real(problem.k);
   const double bytes = operand_bytes(problem) +
                        (waves - 1) * weight_bytes * miss_rate(weight_bytes, kL2Bytes) +
                        outputs(problem) * (2 + problem.stream_bytes + problem.addend_bytes);
@@ -97,7 +99,8 @@ double time(const LinearNormProblem& problem, const LinearNormFusedConfig& confi
          epilogue_steps;
 }
 
-// Of the pass that follows for an fp32 output. It is well known, so no margin applies to it.
+// The time of the second pass for an fp32 output. This estimate is reliable, so no margin applies
+// to it.
 double pass_time(const LinearNormProblem& problem) {
   constexpr double kBytes = 2 + 4 + 4;
   constexpr double kBytesPerMicrosecond = 4.2e6;
@@ -110,7 +113,7 @@ namespace unfused {
 
 constexpr double kLaunches = 4.65;
 constexpr double kBackwardLaunches = 6.29;
-constexpr double kSplitK = 0.0427;    // Times the root of K.
+constexpr double kSplitK = 0.0427;    // Multiplied by the root of K.
 constexpr double kColumn = 2.95e-05;  // The norm's latency grows with a row's length.
 constexpr double kFlopsPerMicrosecondPerSm = 5.93e6;
 constexpr double kGemmBytesPerMicrosecond = 4.47e6;

@@ -65,7 +65,8 @@ void run_fused(const LinearNormArguments& arguments, const LinearNormFusedConfig
                        stream);
 }
 
-// The normalized rows are rounded once, as PyTorch's product is. The stream never is.
+// The normalized rows are rounded once, as PyTorch's product is. The fp32 residual stream is never
+// rounded.
 void run_fused_then_add(const LinearNormArguments& arguments, const LinearNormProblem& problem,
                         const LinearNormFusedConfig& config, Workspace workspace, Stream stream) {
   WorkspaceAllocator parts(workspace);

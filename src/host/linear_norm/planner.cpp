@@ -1,4 +1,4 @@
-// Lists the candidates, costs them, and takes the cheapest.
+// Plans linear_norm and its backward: lists the candidates, costs them, and takes the cheapest.
 #include "host/linear_norm/planner.h"
 
 #include "host/normalize/planner.h"

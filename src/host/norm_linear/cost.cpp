@@ -8,7 +8,7 @@
 namespace freenorm::detail {
 namespace {
 
-constexpr Straddling kLoadStraddling{1.05, 1.56};  // In both kernels.
+constexpr Straddling kLoadStraddling{1.05, 1.56};  // Applies to the lazy and decode kernels.
 
 double weight_bytes(const NormLinearProblem& problem) {
   return 2 * real(problem.n()) * real(problem.k);
@@ -21,14 +21,15 @@ constexpr double kFoldLaunch = 2.79;
 constexpr double kFoldBytesPerMicrosecond = 2.73e6;
 constexpr double kLoadLine = 0.000474;
 constexpr double kL2BytesPerMicrosecond = 9.91e6;
-// A warp's own time, which its neighbours' MMAs can hide.
+// The costs from kIssueKBlock to kStorePanel are a warp's own time, which its neighbours' MMAs can
+// hide.
 constexpr double kIssueKBlock = 0.108;
 constexpr double kMeasureRms = 0.198;
 constexpr double kMeasureLayer = 0.254;
 constexpr double kStorePanel = 0.312;
-constexpr double kExposedMeasure = 0.229;  // The share of measuring that they do not hide.
+constexpr double kExposedMeasure = 0.229;  // The share of measuring that MMAs do not hide.
 constexpr double kEndTile = 0.00596;
-// These three are for a tile of 128 x 256, and scale with the area.
+// kMultiplyKBlock, kHold and kTerms are for a tile of 128 x 256, and scale with the area.
 constexpr double kMultiplyKBlock = 0.659;
 constexpr double kHold = 0.118;
 constexpr double kTerms = 0.419;
@@ -90,12 +91,13 @@ constexpr double kLaunch = 0.908;
 constexpr double kStart = 1.67;
 constexpr double kExchangeSplit = 0.0419;
 constexpr double kExchange = 0.732;
-// A warpgroup's time for a block, which is longer with more rows, wider tiles, or a first pass.
+// A warpgroup's time for a K-block, which is longer with more rows, wider tiles, or a first pass.
 constexpr double kKBlock = 0.199;
 constexpr double kAllRows = 0.147;
 constexpr double kBox = 0.21;
 constexpr double kMeasureKBlock = 0.29;
-// A first pass also costs more with wider tiles. These two are for the widest.
+// A first pass also costs more with wider tiles. kMeasureWide and kMeasureWideKBlock are for the
+// widest tile.
 constexpr double kMeasureWide = 1.47;
 constexpr double kMeasureWideKBlock = 0.356;
 constexpr double kSumAllRows = 2.71;  // For the widest tile.
@@ -127,10 +129,10 @@ double time(const NormLinearProblem& problem, const DecodeShape& shape, const De
 
 namespace norm_then_gemm {
 
-constexpr double kLaunch = 2.18;  // Of each kernel.
+constexpr double kLaunch = 2.18;  // Paid for each kernel.
 constexpr double kNormColumn = 8.16e-05;
 constexpr double kNormBytesPerMicrosecond = 4.06e6;
-constexpr double kSplitK = 0.0442;  // Times the root of K.
+constexpr double kSplitK = 0.0442;  // Multiplied by the root of K.
 constexpr double kFlopsPerMicrosecondPerSm = 4.65e6;
 constexpr double kGemmBytesPerMicrosecond = 4.24e6;
 constexpr Straddling kStraddling{1.04, 1.23};
@@ -147,7 +149,7 @@ double cublas_time(const NormLinearProblem& problem, std::int64_t n, int sm_coun
          (problem.second_pass == SecondPass::kNone ? 0 : second_pass);
 }
 
-// Reads two products, and writes one.
+// The time of a gate as a pass of its own, which reads two products and writes one.
 double gate_time(const NormLinearProblem& problem) {
   const double bytes = 3 * real(problem.m) * real(problem.n());
   return problem.is_gated ? kLaunch + bytes / kNormBytesPerMicrosecond : 0;
@@ -180,7 +182,8 @@ double norm_microseconds(const NormLinearProblem& problem) {
 
 double microseconds_to_beat_cublas(const NormLinearProblem& problem, const DeviceFacts& device) {
   constexpr Margin kMargin{0.93, 0.8};
-  // With no norm, only two GEMMs differ. And for cuBLASLt, a gate needs a slab of workspace.
+  // kSlimMargin applies in two cases. With no norm, only two GEMMs are compared. With a gate,
+  // cuBLASLt needs workspace for a row batch.
   constexpr double kSlimMargin = 0.95;
   if (!problem.suits_cublas) {
     return std::numeric_limits<double>::infinity();

@@ -122,8 +122,8 @@ class NormLinearCall {
     return normalized;
   }
 
-  // For kernels that cannot gate: calls `run_linears(linears, activation)` for a slab of the rows.
-  // A gate becomes two plain linears, and then a pass over their products.
+  // Serves kernels that cannot gate. Calls `run_linears(linears, activation)` for one row batch. A
+  // gate becomes two plain linears, and then a pass over their products.
   template <class RunLinears>
   void with_gate_apart(std::int64_t first_row, std::int64_t rows, void* factor_data,
                        RunLinears run_linears) const {
@@ -161,7 +161,8 @@ class NormLinearCall {
                    is_row_major(linear.weight) ? packed : packed.transposed(),
                    {workspace_.allocate(folded_terms_bytes(n)), DType::kFloat32, kFoldedTerms, n}});
       linear.weight = task.folded;
-      if (!problem_.only_scales) {  // Otherwise the terms say no more than the bias does.
+      if (!problem_.only_scales) {
+        // If the norm only scales, the terms say no more than the bias does.
         linear.terms = task.terms;
       }
     }
@@ -277,13 +278,13 @@ class NormLinearCall {
 
   ConstMatrix x_;
   NormParams norm_;
-  std::vector<Linear> linears_;  // Those that have outputs.
+  std::vector<Linear> linears_;  // Only the linears that have outputs.
   Activation activation_;
   bool is_gated_;
   std::optional<ConstMatrix> residual_;
   const NormLinearProblem& problem_;
   WorkspaceAllocator workspace_;
-  RowScaling* rest_ = nullptr;  // Of the slab's SplitNorms, if it has any.
+  RowScaling* rest_ = nullptr;  // SplitNorm::rest for each row of the batch, if the norm is split.
   Stream stream_;
 };
 

@@ -5,7 +5,7 @@
 
 namespace freenorm::detail {
 
-// The call is valid, and has something to compute.
+// The call must be valid, and have something to compute.
 void launch_norm_linear(const NormLinearArguments& arguments, const NormLinearProblem& problem,
                         const NormLinearChoice& choice, Workspace workspace, Stream stream);
 

@@ -1,4 +1,4 @@
-// Lists the candidates, costs them, and takes the cheapest.
+// Plans norm_linear: lists the candidates, costs them, and takes the cheapest.
 #include "host/norm_linear/planner.h"
 
 #include <algorithm>
@@ -12,8 +12,9 @@
 namespace freenorm::detail {
 namespace {
 
-// Deep rings keep the weights coming while x is measured. Otherwise they only let some SMs get
-// ahead, and leave too few at the end to keep DRAM busy. Fails if not even the shallowest fit.
+// Chooses the number of stages. Many stages keep the weights coming while x is measured. Otherwise
+// they only let some SMs get ahead, and leave too few at the end to keep DRAM busy. Fails if not
+// even the fewest fit.
 std::optional<DecodeShape> with_stages(DecodeShape shape, bool measures_first) {
   constexpr int kFewestStages = 2;
   constexpr int kBytesInFlight = 72 * 1024;
@@ -135,7 +136,8 @@ std::vector<GemmConfig> lazy_candidates(std::int64_t m, const NormLinearProblem&
     if (is_too_thin(tile, std::ranges::max(problem.widths))) {
       continue;
     }
-    // Of the bands that cross the output in equally many steps, only the narrowest.
+    // Of the wave widths that cross the output in equally many iterations, only the narrowest is a
+    // candidate.
     for (int widest = std::min(column_tiles, device.sm_count); widest > 0;) {
       const int width = ceil_div(column_tiles, ceil_div(column_tiles, widest));
       for (int stack = 1; stack <= std::min(row_tiles, 2); ++stack) {

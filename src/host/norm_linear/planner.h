@@ -1,4 +1,5 @@
-// Chooses how to run norm_linear. Pure: the same inputs give the same choice, with no GPU involved.
+// Chooses how to run norm_linear. The planner is pure: the same inputs give the same choice, with
+// no GPU involved.
 #pragma once
 
 #include <variant>
@@ -10,12 +11,12 @@
 
 namespace freenorm::detail {
 
-// The streaming norm, a slab of rows at a time, and then a GEMM. The workspace holds the normalized
-// slab, then the rest of its norm, the fp32 product and a gate's factor if there are any, then
+// The unfused path: the streaming norm and then a GEMM, a row batch at a time. The workspace holds
+// the normalized batch; then any SplitNorm::rest, fp32 product and gate's factor; and then
 // cuBLASLt's scratch.
 struct NormThenGemmConfig {
   std::int64_t row_batch_size = 0;
-  std::optional<GemmConfig> gemm = {};  // Without it, the GEMM is cuBLASLt's.
+  std::optional<GemmConfig> gemm = {};  // Absent if cuBLASLt runs the GEMM.
   std::size_t normalized_bytes = 0;
   std::size_t rest_bytes = 0;
   std::size_t product_bytes = 0;
@@ -32,8 +33,8 @@ struct NormLinearChoice {
   std::variant<NormThenGemmConfig, GemmConfig, DecodeShape> config;
 };
 
-// Where a gate is a pass of its own: for `rows` of its second product, unless the caller keeps
-// that.
+// The workspace for `rows` of a gate's second product, where the gate is a pass of its own. It is
+// zero if the caller saves that product.
 std::size_t factor_bytes(const NormLinearProblem& problem, std::int64_t rows);
 
 // The workspace of a fold holds, for each linear in turn, its folded weight and its terms.

@@ -1,4 +1,4 @@
-// The norm's backward pass, as a step of another operation.
+// The norm's backward pass, as a part of another operation.
 #pragma once
 
 #include "device/sequences.h"
@@ -7,7 +7,8 @@
 
 namespace freenorm::detail {
 
-// The arguments are valid. With packed `sequences`, it skips the rows that lie outside them all.
+// The arguments must be valid. With varlen `sequences`, the kernel skips the rows that lie outside
+// them all.
 void launch_norm_backward(const NormalizeBackwardArguments& arguments,
                           const StreamingConfig& config, const Sequences& sequences,
                           WorkspaceAllocator workspace, Stream stream);

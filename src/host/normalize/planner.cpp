@@ -1,4 +1,4 @@
-// There is one way to run a sweep, so this only sizes it.
+// There is only one way to run a streaming backward kernel, so planning only sizes it.
 #include "host/normalize/planner.h"
 
 #include "device/layout.h"

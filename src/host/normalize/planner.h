@@ -1,4 +1,4 @@
-// Lays out the streaming backward kernels. Pure, with no GPU involved.
+// Lays out the streaming backward kernels. The planner is pure, and needs no GPU.
 #pragma once
 
 #include "freenorm/backward.h"
@@ -11,7 +11,7 @@ namespace freenorm::detail {
 struct StreamingConfig {
   StreamingGrid shape = {};
   std::size_t segment_sums_bytes = 0;
-  std::size_t parts_bytes = 0;  // Of one set.
+  std::size_t parts_bytes = 0;  // The size of one set's parts.
   Plan plan = {};
 };
 

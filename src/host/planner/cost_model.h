@@ -12,12 +12,14 @@ double lazy_microseconds(const NormLinearProblem& problem, const GemmConfig& con
 double decode_microseconds(const NormLinearProblem& problem, const DecodeShape& shape,
                            const DeviceFacts& device);
 
-// The two steps of an unfused norm_linear: the norm, and our GEMM on `m` of the rows.
+// The times of the two kernels of an unfused norm_linear: the norm, and our GEMM on `m` of the
+// rows.
 double norm_microseconds(const NormLinearProblem& problem);
 double plain_microseconds(std::int64_t m, const NormLinearProblem& problem,
                           const GemmConfig& config);
 
-// Both steps with cuBLASLt, less a Margin. Infinite if it cannot take the call.
+// The time of the unfused path with cuBLASLt, reduced by a Margin. It is infinite if cuBLASLt
+// cannot take the call.
 double microseconds_to_beat_cublas(const LinearNormProblem& problem, const DeviceFacts& device);
 double microseconds_to_beat_cublas(const NormLinearProblem& problem, const DeviceFacts& device);
 

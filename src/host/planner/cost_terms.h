@@ -29,7 +29,8 @@ struct Straddling {
 };
 
 // Our kernels must not lose to cuBLASLt, so they have to win by more than the estimates tend to
-// err. Those err most where rows straddle cache lines. Each is a share of the time to beat.
+// err. The estimates err most where rows straddle cache lines. Each member is a share of the time
+// to beat.
 struct Margin {
   double on_lines;
   double straddling;
@@ -39,7 +40,7 @@ struct Margin {
   }
 };
 
-// They also err where many CTAs share one narrow weight. This share caps a Margin.
+// The estimates also err where many CTAs share one narrow weight. This share caps a Margin.
 inline double narrow_margin(std::int64_t m, std::int64_t n) {
   return m >= 1024 && n < 256 ? 0.72 : 1;
 }
@@ -51,10 +52,10 @@ inline double miss_rate(double bytes, double bytes_at_half) {
 
 inline double real(std::int64_t number) { return static_cast<double>(number); }
 
-// Relative to the largest tile.
+// A tile's area, relative to the largest tile's.
 inline double area(TileShape tile) { return tile.rows * tile.columns / (128.0 * 256.0); }
 
-// Of cuBLASLt's tiles, at the least.
+// A lower bound on the flops of cuBLASLt's tiles, with their padding.
 inline double padded_flops(std::int64_t m, std::int64_t k, std::int64_t n) {
   return 2 * real(round_up<std::int64_t>(m, 64)) * real(round_up<std::int64_t>(n, 64)) * real(k);
 }

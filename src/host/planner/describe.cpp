@@ -41,7 +41,7 @@ std::string unfused_kernels(const Plan& plan) {
       return "the streaming backward pass";
     case Operation::kFoldBackward:
       return "the fold's backward pass";
-    case Operation::kAttention:  // These two are always fused.
+    case Operation::kAttention:  // Attention is always fused, in both directions.
     case Operation::kAttentionBackward:
     case Operation::kForward:
       break;

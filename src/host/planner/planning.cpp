@@ -1,4 +1,4 @@
-// Requests, bands, verdicts and slabs.
+// What all planners do: apply a request, size a wave, decide whether to fuse, and size row batches.
 #include "host/planner/planning.h"
 
 #include <algorithm>
@@ -83,7 +83,7 @@ Decision decide(const PlanRequest& request, double fused_microseconds, double to
 }
 
 std::int64_t row_batch_size(std::int64_t rows, std::int64_t bytes_per_row) {
-  // Large enough that a slab is many waves of tiles on any GPU.
+  // The limit is large enough that a row batch is many waves of tiles on any GPU.
   constexpr std::int64_t kRowBatchBytes = 256 * kMebibyte;
   if (bytes_per_row == 0) {
     return rows;

@@ -30,8 +30,8 @@ struct GemmConfig {
 // The device as the request wants it seen. Throws if the request is invalid.
 DeviceFacts as_requested(DeviceFacts device, const PlanRequest& request);
 
-// Gives the schedule the lowest band that takes no more waves than the highest. Fails if not even
-// one row of clusters fits on the device.
+// Gives the schedule the least wave height that needs no more waves than the greatest height would.
+// Fails if not even one row of clusters fits on the device.
 std::optional<TileSchedule> with_wave_height(TileSchedule schedule, const DeviceFacts& device);
 
 // Beside each other, the thinnest tiles would each read all of x for little work.
@@ -39,7 +39,7 @@ constexpr bool is_too_thin(TileShape tile, std::int64_t width) {
   return tile.consumer_warpgroups() > 2 && width > tile.columns;
 }
 
-// Whether a plan has the tile, the cluster and the band that were asked for.
+// Whether a plan has the tile, the cluster and the wave width that were asked for.
 bool has_requested_shape(const Plan& plan, const PlanRequest& request);
 
 // Keeps the fastest of the fused candidates that the request allows.
@@ -84,16 +84,17 @@ struct Decision {
   const char* reason;
 };
 
-// Between the best fused kernel, whose time is infinite if there is none, and the time that it must
-// beat.
+// Decides whether to fuse, from the time of the best fused kernel and the time that it must beat.
+// `fused_microseconds` is infinite if there is no fused kernel.
 Decision decide(const PlanRequest& request, double fused_microseconds, double to_beat);
 
-// Unfused paths take the rows in slabs, to bound their temporaries. There are some rows.
+// The rows in a row batch. Unfused paths take their rows in batches, to bound their temporaries.
+// `rows` must be positive.
 std::int64_t row_batch_size(std::int64_t rows, std::int64_t bytes_per_row);
 
-inline constexpr std::int64_t kMostCublasScratchBytes = 32 << 20;  // It asks for no more.
+inline constexpr std::int64_t kMostCublasScratchBytes = 32 << 20;  // cuBLASLt asks for no more.
 
-// With room to split K that many ways.
+// The size of cuBLASLt's scratch, with room to split K `splits` ways.
 std::size_t cublas_scratch_bytes(std::int64_t outputs, std::int64_t splits = 16);
 
 }  // namespace freenorm::detail

@@ -11,8 +11,8 @@ namespace freenorm {
 namespace detail {
 namespace {
 
-// A weight's gradient may be small and very deep, and is then worth splitting among all the SMs.
-// With less than the most scratch, cuBLASLt splits no product whose rows are misaligned.
+// A weight's gradient may be small with a very large K, and is then worth splitting among all the
+// SMs. With less than the most scratch, cuBLASLt splits no product whose rows are misaligned.
 std::size_t scratch_bytes(const ProductArguments& arguments) {
   const auto& [left, right, output] = arguments;
   const std::int64_t outputs = output.rows * output.columns;

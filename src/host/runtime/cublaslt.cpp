@@ -21,7 +21,7 @@ void check(cublasStatus_t status, const char* action) {
   }
 }
 
-// Never destroyed: at exit, the CUDA context may be gone already.
+// The handles are never destroyed: at exit, the CUDA context may be gone already.
 cublasLtHandle_t current_handle() {
   static PerDevice<cublasLtHandle_t> handles;
   return handles.get([](int) {
@@ -42,7 +42,7 @@ cublasLtMatrixLayoutOpaque_t layout_of(const ConstMatrix& matrix) {
   return layout;
 }
 
-// Without this, the heuristic assumes 256 bytes.
+// The alignment to tell cuBLASLt's heuristic, which otherwise assumes 256 bytes.
 std::uint32_t alignment_of(const ConstMatrix& matrix) {
   const std::uintptr_t bits = reinterpret_cast<std::uintptr_t>(matrix.data) |
                               static_cast<std::uintptr_t>(pitch(matrix)) | 256U;
@@ -95,7 +95,7 @@ class Gemm {
             "setting preferences");
     };
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{workspace_.bytes});
-    if (product_.dtype != DType::kFloat32) {  // Or else partial sums might be rounded.
+    if (product_.dtype != DType::kFloat32) {  // Other reduction schemes might round partial sums.
       prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     }
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(matrices_[0]));
@@ -112,7 +112,7 @@ class Gemm {
     return best.algo;
   }
 
-  // See split_k.h.
+  // Changes the algorithm's split of K if it would drop terms. See split_k.h.
   cublasLtMatmulAlgo_t with_every_term(const cublasLtMatmulAlgo_t& algorithm) {
     std::int32_t splits = 0;
     std::size_t written = 0;

@@ -9,7 +9,8 @@ namespace freenorm::detail {
 
 inline void check(cudaError_t error, const char* action) {
   if (error != cudaSuccess) {
-    cudaGetLastError();  // Reported here; the caller's next check must not find it again.
+    // Clears the error, so that the caller's next check does not find it again.
+    cudaGetLastError();
     fail(error == cudaErrorCooperativeLaunchTooLarge ? StatusCode::kLaunchRefused
                                                      : StatusCode::kCudaError,
          action, " failed: ", cudaGetErrorString(error));

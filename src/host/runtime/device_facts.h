@@ -8,13 +8,13 @@
 namespace freenorm::detail {
 
 struct DeviceFacts {
-  int major = 0;  // Of the compute capability.
+  int major = 0;  // The major compute capability.
   int sm_count = 0;
   bool launches_cooperatively = false;
   // By cluster size, how many clusters of one-SM CTAs fit at once. A cluster stays within one GPC,
   // so wide ones strand SMs, by an amount that differs from card to card.
   std::array<int, kMaxClusterSize + 1> resident_clusters = {};
-  int shared_bytes = 0;  // The most for one block.
+  int shared_bytes = 0;  // The most shared memory that one CTA can have.
 
   [[nodiscard]] bool is_hopper() const { return major == 9; }
 

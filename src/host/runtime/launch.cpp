@@ -13,7 +13,7 @@
 namespace freenorm::detail {
 namespace {
 
-// Found at run time, so that the library loads where there is no driver.
+// The encoder is found at run time, so that the library loads where there is no driver.
 PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
   static const auto encoder = [] {
     void* function = nullptr;
@@ -40,7 +40,7 @@ CUtensorMap encode(const void* data, DType dtype, std::array<std::int64_t, kRank
   std::array<cuuint32_t, kRank> box{static_cast<cuuint32_t>(kLineBytes / size_of(dtype))};
   std::ranges::copy(box_extents, box.begin() + 1);
   const std::array<cuuint32_t, 4> element_strides{1, 1, 1, 1};
-  // The engine adds only in fp32. Otherwise it moves bits, and only their number matters.
+  // TMA adds only in fp32. Otherwise it moves bits, and only their number matters.
   const auto type =
       size_of(dtype) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   CUtensorMap map;
@@ -79,7 +79,7 @@ CUtensorMap interleaved_map(const ConstMatrix& matrix) {
 
 Launcher::Launcher(const void* function, int threads, int shared_bytes)
     : function_(function), threads_(threads), shared_bytes_(shared_bytes) {
-  // The same limit for every launch, so that threads cannot lower each other's.
+  // Every launch sets the same limit, so that host threads cannot lower each other's.
   check(
       cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
       "reserving shared memory");

@@ -15,14 +15,15 @@ namespace freenorm::detail {
 // How much a miss brings into L2. Two lines gain a GEMM up to 2%, and lose the decode kernel 7%.
 enum class Promotion : std::uint8_t { kOneLine, kTwoLines };
 
-// Describes a row-major matrix to the copy engine, in swizzled boxes of `box_rows` lines. Needs a
-// current context.
+// Describes a row-major matrix to TMA, in swizzled boxes of `box_rows` lines. Needs a current
+// context.
 CUtensorMap tensor_map(const ConstMatrix& matrix, int box_rows,
                        Promotion promotion = Promotion::kTwoLines);
 
 CUtensorMap tensor_map(const ConstHeads& heads, int box_rows);
 
-// For boxes of 64 rows that Panel::write_interleaved has filled. None may pass the last row.
+// A map for boxes of 64 rows that Panel::write_interleaved has filled. No box may pass the last
+// row.
 CUtensorMap interleaved_map(const ConstMatrix& matrix);
 
 template <class View>
@@ -36,10 +37,10 @@ constexpr LaunchMode launch_mode_for(Transport transport) {
 
 class Launcher {
  public:
-  // Also gives a new thread its current context.
+  // The constructor also gives a new thread its current context.
   Launcher(const void* function, int threads, int shared_bytes);
 
-  // Zero if the device cannot run clusters of this size.
+  // How many clusters of this size can be resident at once: zero if the device cannot run them.
   [[nodiscard]] int resident_clusters(int cluster_size) const;
 
   void launch(int ctas, int cluster_size, LaunchMode mode, void** arguments, Stream stream) const;

@@ -1,7 +1,7 @@
-// Into how many parts cuBLASLt may split the depth of a product.
+// Into how many parts cuBLASLt may split the K of a product.
 //
-// In CUDA 13.0, each of S parts gets `K / S` terms, rounded down and then up to whole blocks. Where
-// the second rounding adds nothing, no part has the last `K % S` terms. The rule is from pull
+// In CUDA 13.0, each of S parts gets `K / S` terms, rounded down and then up to whole K-blocks.
+// Where the second rounding adds nothing, no part has the last `K % S` terms. The rule is from pull
 // request 2767 of facebookexperimental/triton.
 #pragma once
 

@@ -10,7 +10,7 @@
 
 namespace freenorm::detail {
 
-// The size of a part, such that the next is aligned.
+// Rounds up the size of a part, so that the part after it is aligned.
 constexpr std::size_t padded(std::int64_t bytes) {
   return round_up<std::int64_t>(bytes, Workspace::kAlignment);
 }
@@ -21,7 +21,7 @@ constexpr int count_present(const Optionals&... optionals) {
   return (static_cast<int>(optionals.has_value()) + ...);
 }
 
-// Hands out consecutive parts. Those of a workspace with no data are all null.
+// Hands out consecutive parts. If the workspace has no data, every part is null.
 class WorkspaceAllocator {
  public:
   explicit WorkspaceAllocator(Workspace workspace)

@@ -25,12 +25,13 @@ struct Shape {
 
 bool is_empty(const ConstHeads& view) { return std::ranges::min(Shape::of(view).extents) == 0; }
 
-// So that no sum of places overflows.
+// Whether a dimension spans few enough elements that no sum of offsets overflows.
 bool is_within(std::int64_t extent, std::int64_t stride) {
   return extent <= 1 || (0 <= stride && stride < (std::int64_t{1} << 60) / extent);
 }
 
-// Each dimension, from the one with the least stride on, steps over all that came before it.
+// Without overlap, each dimension's stride is at least the span of all dimensions with smaller
+// strides.
 bool has_overlap(const ConstHeads& view) {
   std::array<std::array<std::int64_t, 2>, 3> dimensions{{{view.head_stride, view.heads},
                                                          {view.token_stride, view.tokens},

@@ -71,7 +71,7 @@ class Checker {
     }
   }
 
-  // Either layout. `k` is the width of the input.
+  // Checks a weight, which may have either layout. `k` is the width of the input.
   void weight(const char* name, const ConstMatrix& weight, std::int64_t k,
               const char* input = "x") const {
     require(weight.columns == k, name, " has shape [", weight.rows, ", ", weight.columns,

@@ -1,4 +1,4 @@
-// The tensors of one backward pass of the attention block on a GPU, and the check of its results.
+// The tensors of one backward pass of attention on a GPU, and the check of its results.
 #pragma once
 
 #include <random>
@@ -63,7 +63,8 @@ class AttentionBackwardCall {
   [[nodiscard]] FlashNormAttentionBackwardArguments arguments() const {
     const FlashNormAttentionArguments forward = forward_.arguments();
     PlanRequest request = forward.request;
-    request.path = setting().has_long_keys ? Path::kOneTile : request.path;  // It has no other.
+    // The long-KV backward pass has no path but kOneTile.
+    request.path = setting().has_long_keys ? Path::kOneTile : request.path;
     return {.inputs = forward.inputs,
             .norms = forward.norms,
             .grad_output = grad_output_.view(),
@@ -184,7 +185,7 @@ class AttentionBackwardCall {
   GuardedHeads grad_output_ = setting().like_q(setting().input_order);
   GuardedHeads grad_q_ = setting().like_q(setting().result_order);
   GuardedHeads grad_k_ = setting().like_k(setting().result_order);
-  GuardedHeads grad_v_ = setting().like_k(setting().input_order);  // So that it differs from K's.
+  GuardedHeads grad_v_ = setting().like_k(setting().input_order);  // Laid out unlike grad_k_.
   GuardedMatrix grad_pre_gain_ = per_column();
   GuardedMatrix grad_pre_bias_ = per_column();
   GuardedMatrix grad_post_gain_ = per_column();

@@ -1,4 +1,4 @@
-// The tensors of one call of the attention block on a GPU, and the check of its results.
+// The tensors of one call of attention on a GPU, and the check of its results.
 #pragma once
 
 #include <cmath>

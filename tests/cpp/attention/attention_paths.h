@@ -1,4 +1,4 @@
-// Runs the tests of either pass of attention on each way that a token's heads can meet.
+// Runs the tests of either pass of attention on each path by which a token's heads can exchange.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -19,7 +19,7 @@ class OnHopper : public OnGpu {
   }
 };
 
-// The two are a pass's entries: for the attention alone, and for the block.
+// A pass has two entry points: one for the attention alone, and one for attention with its norms.
 template <const auto& kAlone, const auto& kWhole>
 class OnEachAttentionPath : public OnHopper, public testing::WithParamInterface<Path> {
  protected:

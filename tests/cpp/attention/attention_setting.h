@@ -1,4 +1,4 @@
-// The shapes and options of one call of the attention block on a GPU.
+// The shapes and options of one call of attention on a GPU.
 #pragma once
 
 #include <optional>
@@ -21,7 +21,7 @@ struct AttentionSetting {
   IndexType index_type = IndexType::kInt32;
   HeadOrder input_order = HeadOrder::kWithinToken;
   HeadOrder result_order = HeadOrder::kWithinToken;
-  bool shares_keys = false;  // All sequences read the first one's, through a stride of zero.
+  bool shares_keys = false;  // All sequences read the first one's keys, through a stride of zero.
   std::optional<int> nan_sequence = {};  // All its tokens are NaN.
   float q_mean = 0.5F;
   Activation activation = Activation::kGeluTanh;
@@ -39,12 +39,12 @@ struct AttentionSetting {
   bool centers_pre_gain = false;  // On zero.
   bool centers_post_gain = false;
 
-  // The rest is for the long-KV kernels.
+  // The remaining members are for the long-KV kernels.
   bool has_long_keys = false;
   std::vector<int> key_offsets = {};
   int head_size = kAttentionHeadSize;
   int group = 1;                // The heads of q that share one of k.
-  bool shares_queries = false;  // Like `shares_keys`.
+  bool shares_queries = false;  // All sequences read the first one's queries.
   Window window = {};
   bool softmax = false;  // In place of the activation.
   bool deterministic = true;
@@ -103,7 +103,7 @@ struct AttentionSetting {
     return setting;
   }
 
-  // The path says how the heads of a token meet. With kOneTile they do not, which leaves gdpa.
+  // The path says how the heads of a token exchange. With kOneTile they do not, which leaves gdpa.
   [[nodiscard]] AttentionSetting on(Path forced) const {
     AttentionSetting setting = *this;
     setting.path = forced;

@@ -1,4 +1,4 @@
-// The offsets of packed sequences on the GPU.
+// The offsets of varlen sequences on the GPU.
 #pragma once
 
 #include <optional>
@@ -18,7 +18,7 @@ class DeviceOffsets {
     assign(values);
   }
 
-  // As many as before.
+  // There must be as many values as before.
   void assign(const std::vector<int>& values) {
     view_.type == IndexType::kInt32 ? upload<std::int32_t>(values) : upload<std::int64_t>(values);
   }

@@ -1,4 +1,4 @@
-// The attention block for one token in fp64, and how far a kernel's roundings may take it.
+// Attention with its norms for one token in fp64, and how far a kernel's roundings may take it.
 #pragma once
 
 #include <algorithm>
@@ -51,7 +51,7 @@ struct ExactToken {
   double pre_rstd = 0;
   Row n;  // The pre-norm's output.
   std::vector<int> seen_keys;
-  std::vector<Expected> lse;  // Softmax's, for each head, to base e.
+  std::vector<Expected> lse;  // Softmax's LSE for each head, to base e.
   std::vector<Expected> attended;
   Expected post_rstd;
   std::vector<Expected> normalized;
@@ -112,12 +112,13 @@ struct ExactNormAttention {
 
   [[nodiscard]] int heads() const { return static_cast<int>(pre_gain.size()) / head_size; }
 
-  // These give the first column of a head of q, and of the head of k or v that it reads.
+  // query_column and key_column give the first column of a head of q, and of the head of k or v
+  // that it reads.
   [[nodiscard]] int query_column(int head) const { return head * head_size; }
   [[nodiscard]] int key_column(int head) const { return head / group * head_size; }
 
-  // The tensor cores take n and the weights in 16 bits. Those roundings are independent, so they
-  // add in quadrature; their plain sum would be wide enough to hide a missing key. Three times the
+  // The tensor cores take n and the probs in 16 bits. Those roundings are independent, so they add
+  // in quadrature; their plain sum would be wide enough to hide a missing key. Three times the
   // largest error of each is about seven standard deviations.
   [[nodiscard]] double spread() const { return 3 * rounding_of(dtype); }
 
@@ -132,7 +133,7 @@ struct ExactNormAttention {
     return {score, ((pre_norm ? spread() : 0) + 10 * kFp32Error) * std::sqrt(squares)};
   }
 
-  [[nodiscard]] Expected weight(Expected score, Expected lse) const {
+  [[nodiscard]] Expected prob(Expected score, Expected lse) const {
     if (softmax) {
       const double value = std::exp(score.value - lse.value);
       return {value, (std::hypot(score.slack, lse.slack) + spread()) * value + 0x1p-24};
@@ -163,7 +164,7 @@ struct ExactNormAttention {
     token.lse.push_back(softmax ? lse_of(scores) : Expected{});
     std::vector<Expected> sums(head_size);
     for (std::size_t each = 0; each < scores.size(); ++each) {
-      const auto [value, slack] = weight(scores[each], token.lse.back());
+      const auto [value, slack] = prob(scores[each], token.lse.back());
       const double* v = &keys.v[token.seen_keys[each]][key_column(head)];
       for (int i = 0; i < head_size; ++i) {
         sums[i].value += value * v[i];

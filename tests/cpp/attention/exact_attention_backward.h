@@ -1,4 +1,5 @@
-// The attention block's gradients in fp64, and how far a kernel's roundings may take them.
+// The gradients of attention with its norms, in fp64, and how far a kernel's roundings may take
+// them.
 #pragma once
 
 #include <cmath>
@@ -141,23 +142,24 @@ class ExactBackward {
     const int of_q = attention_.query_column(head);
     const int of_k = attention_.key_column(head);
     NoisyRow operand;
-    Noisy mean_grad_weight;  // Softmax's, as the kernel finds it from the stored attention.
+    // Softmax's dot product, as the kernel finds it from the stored attention.
+    Noisy mean_grad_prob;
     for (int i = of_q; i < of_q + attention_.head_size; ++i) {
       operand.push_back(attention_.pre_norm ? rounded({saved.n[i]}) : Noisy{saved.n[i]});
-      mean_grad_weight += grad_z[i] * rounded(Noisy::of(saved.attended[i]));
+      mean_grad_prob += grad_z[i] * rounded(Noisy::of(saved.attended[i]));
     }
     for (const int key : saved.seen_keys) {
       const Expected score = attention_.scaled_score(saved.n, keys.k[key], head);
-      const Noisy weight = Noisy::of(attention_.weight(score, saved.lse[head]));
-      Noisy grad_weight;
+      const Noisy prob = Noisy::of(attention_.prob(score, saved.lse[head]));
+      Noisy grad_prob;
       for (int i = 0; i < attention_.head_size; ++i) {
-        grad_weight += grad_z[of_q + i] * keys.v[key][of_k + i];
+        grad_prob += grad_z[of_q + i] * keys.v[key][of_k + i];
       }
       const Noisy grad_score =
-          rounded(attention_.softmax ? (grad_weight - mean_grad_weight) * weight * attention_.scale
-                                     : grad_weight * slope(score));
+          rounded(attention_.softmax ? (grad_prob - mean_grad_prob) * prob * attention_.scale
+                                     : grad_prob * slope(score));
       for (int i = 0; i < attention_.head_size; ++i) {
-        grad_keys.v[key][of_k + i] += weight * grad_z[of_q + i];
+        grad_keys.v[key][of_k + i] += prob * grad_z[of_q + i];
         grad_keys.k[key][of_k + i] += grad_score * operand[i];
         grad_n[of_q + i] += grad_score * keys.k[key][of_k + i];
       }

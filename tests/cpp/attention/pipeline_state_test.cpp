@@ -1,4 +1,5 @@
-// A model of the dealt ring, in which consumers run at any pace and copies land in any order.
+// A model of the round-robin pipeline, in which consumers run at any speed and copies land in any
+// order.
 #include "hopper/pipeline_state.h"
 
 #include <gtest/gtest.h>
@@ -19,7 +20,7 @@ struct ModelBarrier {
 template <std::uint32_t kStages, std::uint32_t kMaxStride>
 class ModelPipeline {
  public:
-  // Whether turns dealt to the consumers in rotation all reach them, and stay until released.
+  // Whether every count reaches its consumer in round-robin order, and stays until it is released.
   static bool delivers(std::uint32_t consumers, unsigned seed) {
     constexpr std::uint32_t kCounts = 200;
     std::mt19937 random(seed);

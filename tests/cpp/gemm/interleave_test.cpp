@@ -1,4 +1,4 @@
-// The properties of the pacing that keep a kernel from hanging or multiplying too much.
+// The properties of the interleave that keep a kernel from hanging or multiplying too much.
 #include "gemm/interleave.h"
 
 #include <gtest/gtest.h>
@@ -6,7 +6,7 @@
 namespace freenorm::detail {
 namespace {
 
-constexpr int kMostSteps = 24;  // Those of a gate's backward pass.
+constexpr int kMostSteps = 24;  // The steps of a gate's backward pass.
 
 void expect_steps_in_order(const WarpGroupInterleave& interleave, int epilogue_steps,
                            int last_k_block) {

@@ -10,7 +10,7 @@
 namespace freenorm {
 namespace {
 
-// The first and the last team also have a short sequence.
+// The first and the last peer group also have a short sequence.
 AttentionSetting one_long_sequence() {
   return {.heads = 2, .keys = 24, .tokens = 1100, .offsets = {0, 7, 1090, 1100}, .peer_groups = 8};
 }
@@ -71,7 +71,7 @@ TEST_P(AttentionBackwardOnGpu, LetsAPeerGroupEndOneSplitSequenceAndStartAnother)
 
 TEST_P(AttentionBackwardOnGpu, KeepsANeighboursNanOut) {
   for (const int peer_groups : {1, 3}) {
-    SCOPED_TRACE(testing::Message() << peer_groups << " teams");
+    SCOPED_TRACE(testing::Message() << peer_groups << " peer groups");
     check({.heads = 2,
            .tokens = 210,
            .offsets = {0, 5, 133, 210},
@@ -99,7 +99,7 @@ TEST_P(AttentionBackwardOnGpu, WrapsItsPipelinesManyTimes) {
 TEST_P(AttentionBackwardOnGpu, TakesAnyNumberOfKeys) {
   for (const int keys : {1, 64, 65, 128}) {
     SCOPED_TRACE(testing::Message() << keys << " keys");
-    // The teams share the second sequence.
+    // The peer groups share the second sequence.
     check({.heads = 2,
            .keys = keys,
            .tokens = 210,
@@ -220,7 +220,7 @@ TEST_F(NormAttentionBackwardOnGpu, TakesOneHeadWithoutAnExchange) {
 TEST_F(NormAttentionBackwardOnGpu, LosesNothingToALargeMean) {
   AttentionSetting setting = small_setting();
   setting.q_mean = 256;
-  setting.outer_residual = false;  // Its rounding would hide the rest.
+  setting.outer_residual = false;  // Its rounding would hide every other error.
   check(setting);
 }
 

@@ -136,7 +136,7 @@ TEST_F(NormAttentionOnGpu, NormalizesOneHeadWithoutAnExchange) {
 TEST_F(NormAttentionOnGpu, LosesNothingToALargeMean) {
   AttentionSetting setting = small_setting();
   setting.q_mean = 256;
-  setting.outer_residual = false;  // Its rounding would hide the rest.
+  setting.outer_residual = false;  // Its rounding would hide every other error.
   check(setting);
 }
 

@@ -1,4 +1,4 @@
-// linear_norm_backward on a GPU, from what linear_norm keeps for it.
+// linear_norm_backward on a GPU, from what linear_norm saves for it.
 #include <gtest/gtest.h>
 
 #include <array>

@@ -55,7 +55,7 @@ TEST_F(LongAttentionBackwardOnGpu, TakesWhatTheForwardPassSaved) {
 
 TEST_F(LongAttentionBackwardOnGpu, ComputesAnyGradientWithoutTheRest) {
   AttentionSetting setting = tiny_long_setting(true);
-  setting.tokens = 80;  // More than one step.
+  setting.tokens = 80;  // More than one tile of queries.
   setting.offsets = {2, 5, 75};
   for (const int bits : {0, 1, 2, 3, 4, 5, 6, 7, 8, 16, 32}) {
     SCOPED_TRACE(testing::Message() << "gradients " << bits);
@@ -64,7 +64,7 @@ TEST_F(LongAttentionBackwardOnGpu, ComputesAnyGradientWithoutTheRest) {
   }
 }
 
-// Five blocks of keys add to each tile of grad_q, on an SM each.
+// Five KV blocks add to each tile of grad_q, on an SM each.
 TEST_F(LongAttentionBackwardOnGpu, SumsInAnyOrderOrToTheSameBits) {
   AttentionSetting setting = long_setting(false);
   setting.tokens = 70;

@@ -1,4 +1,4 @@
-// normalize_backward on a GPU, from what normalize keeps for it.
+// normalize_backward on a GPU, from what normalize saves for it.
 #include <gtest/gtest.h>
 
 #include <cmath>

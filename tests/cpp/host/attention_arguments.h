@@ -1,4 +1,4 @@
-// Valid arguments of the attention block and of its backward pass, with every operand present.
+// Valid arguments of flash_norm_attention and of its backward pass, with every operand present.
 #pragma once
 
 #include "../support/backward_after.h"
@@ -10,9 +10,9 @@ namespace freenorm::detail {
 
 struct AttentionExtents {
   std::int64_t sequences = 3;
-  std::int64_t tokens = 50;  // Of each dense sequence, or of all packed ones.
+  std::int64_t tokens = 50;  // Of each dense sequence, or of all varlen ones.
   std::int64_t heads = 2;
-  std::int64_t keys = 20;  // Like `tokens`.
+  std::int64_t keys = 20;  // Of each dense sequence, or of all varlen ones.
   std::int64_t head_size = 128;
   bool is_varlen = false;
   std::int64_t group = 1;  // The heads of q that share one of k.

@@ -1,4 +1,5 @@
-// Attention's backward pass has the teams of its forward pass, and a workspace that only they size.
+// Attention's backward pass has the peer groups of its forward pass, and a workspace that only they
+// size.
 #include <gtest/gtest.h>
 
 #include <bit>

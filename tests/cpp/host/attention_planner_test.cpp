@@ -1,4 +1,4 @@
-// The attention planner lays out teams that can run, and says why where none can.
+// The attention planner lays out peer groups that can run, and says why where none can.
 #include <gtest/gtest.h>
 
 #include <random>

@@ -1,4 +1,4 @@
-// Valid arguments of the two backward sweeps, with every operand present.
+// Valid arguments of the two backward streaming kernels, with every operand present.
 #pragma once
 
 #include "freenorm/backward.h"

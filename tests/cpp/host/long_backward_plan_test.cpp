@@ -1,4 +1,4 @@
-// The steps of the long-KV backward pass add up to the wanted gradients, and none is wasted.
+// The launches of the long-KV backward pass add up to the wanted gradients, and none is wasted.
 #include "host/attention/long_backward_plan.h"
 
 #include <gtest/gtest.h>
@@ -25,7 +25,7 @@ bool needs_grad_n(const Call& call) {
   return call.gradients.q || call.grad_pre_norm_weight || call.grad_pre_norm_bias;
 }
 
-// Follows the steps in the order of their launches.
+// Follows a plan's launches in order.
 class DryRun {
  public:
   explicit DryRun(const Call& call) : call_(call) {
@@ -70,7 +70,7 @@ class DryRun {
   }
 
  private:
-  // These three are what the steps should arrive at.
+  // The formulas that the launches should arrive at.
   [[nodiscard]] std::string grad_z() const {
     return call_.norms.post_norm ? "post'(dy, normalized)" : "dy";
   }
@@ -113,7 +113,7 @@ class DryRun {
     return sums;
   }
 
-  // How many of these bytes the step before the kernel clears.
+  // How many of these bytes are cleared before the attention kernel runs.
   [[nodiscard]] std::size_t cleared(const void* data, std::size_t bytes) const {
     const auto* zeroed = static_cast<const std::byte*>(plan_.zeroed.data);
     const auto* begin = static_cast<const std::byte*>(data);

@@ -156,7 +156,7 @@ TEST(NormLinearPlanner, AFoldsWorkspaceHoldsTheWeightsWhateverTheRows) {
 TEST(NormLinearPlanner, BoundsTheOtherWorkspaces) {
   for (const NormLinearProblem& problem : random_problems()) {
     if (problem.k > kWidest) {
-      continue;  // A slab has at least one row, however long.
+      continue;  // A row batch has at least one row, however long.
     }
     for (const int tile_rows : {0, 128}) {
       const NormLinearChoice choice = choose(problem, kH200, {Path::kUnfused, tile_rows});

@@ -30,7 +30,7 @@ TEST(SplitK, AnotherSplitHasEveryTermAndNoEmptyPart) {
 
 TEST(SplitK, TheNearestIsTakenAndFewerPartsFirst) {
   EXPECT_EQ(nearest_whole_split(3841, 10, kAnyNumber), 9);
-  EXPECT_EQ(nearest_whole_split(3841, 6, kAnyNumber), 7);  // 2 to 6 all divide its 60 blocks.
+  EXPECT_EQ(nearest_whole_split(3841, 6, kAnyNumber), 7);  // 2 to 6 all divide its 60 K-blocks.
   EXPECT_EQ(nearest_whole_split(3841, 6, [](int other) { return other <= 6; }), 1);
 }
 

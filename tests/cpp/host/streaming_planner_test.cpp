@@ -1,4 +1,4 @@
-// The workspace of a sweep holds what its kernels write, and little more.
+// The workspace of a streaming backward pass holds what its kernels write, and little more.
 #include <gtest/gtest.h>
 
 #include "../support/log_uniform.h"

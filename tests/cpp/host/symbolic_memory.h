@@ -1,4 +1,4 @@
-// Memory that holds formulas in place of numbers, to follow a plan's steps without running them.
+// Memory that holds formulas in place of numbers, to follow a plan's launches without running them.
 #pragma once
 
 #include <gtest/gtest.h>

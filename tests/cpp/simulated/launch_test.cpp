@@ -133,7 +133,7 @@ TEST_P(OnSimulatedGpu, WorkspaceAndLaunchesGrowAtMostLinearlyWithTheRows) {
       const Trial usual = run(operation, seed, {kUsualRows, width, width});
       const Trial tenfold = run(operation, seed, {10 * kUsualRows, width, width});
       EXPECT_EQ(tenfold.status.code, usual.status.code);
-      // A near tie may go to cuBLASLt, which takes more launches for each slab.
+      // A near tie may go to cuBLASLt, which takes more launches for each row batch.
       const bool turns_to_cublas = usual.plan.ctas > 0 && tenfold.plan.ctas == 0;
       const bool same_path = tenfold.plan.path == usual.plan.path && !turns_to_cublas;
       EXPECT_LE(tenfold.plan.workspace_bytes,

@@ -1,4 +1,4 @@
-// A sweep covers its matrix, with blocks that the hardware can launch.
+// A streaming grid covers its matrix, with CTAs that the hardware can launch.
 #include "streaming/streaming_grid.h"
 
 #include <gtest/gtest.h>
@@ -27,7 +27,7 @@ std::vector<std::pair<std::int64_t, std::int64_t>> random_extents() {
     const std::int64_t rows = log_uniform(30, random);
     extents.emplace_back(rows, log_uniform(30, random));
   }
-  // Every size of team, on either side of each step, in up to three segments.
+  // Covers every size of row group, on either side of each boundary, in up to three segments.
   for (int columns = 8; columns <= 3 * kMaxThreadsPerRow * StreamingGrid::thread_columns(true);
        columns += 8) {
     extents.emplace_back(log_uniform(20, random), columns);
@@ -88,13 +88,13 @@ TEST(StreamingGrid, ARowGroupIsAPowerOfTwoWithinAWarpOrElseWholeHalfWarps) {
     EXPECT_EQ(
         threads_per_row <= kWarpSize ? kWarpSize % threads_per_row : threads_per_row % kHalfWarp,
         0);
-    // Half a warp adds up the sums of a team's halves.
+    // Half a warp adds up the sums of a row group's halves.
     EXPECT_TRUE(threads_per_row % kWarpSize == 0 || threads_per_row / kHalfWarp <= kHalfWarp);
   });
 }
 
 TEST(StreamingGrid, ACtaIsWholeWarpsWithABarrierForEachRowGroupThatNeedsOne) {
-  constexpr int kRowGroupBarriers = 15;  // Of the hardware's 16, the whole block has one.
+  constexpr int kRowGroupBarriers = 15;  // Of the hardware's 16, the whole CTA has one.
   for_each_case([](const Case& each) {
     const StreamingGrid& shape = each.shape;
     EXPECT_GE(shape.row_groups, 1);

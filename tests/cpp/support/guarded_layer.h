@@ -85,7 +85,7 @@ class GuardedLayer {
     by_input_ = transposed(by_output_, k);
   }
 
-  // This and the next have no output.
+  // view() and folded() leave the output empty.
   [[nodiscard]] Linear view() const {
     return {.weight = in_layout(weight_), .bias = when(has_bias_, bias_.vector())};
   }

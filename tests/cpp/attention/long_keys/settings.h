@@ -12,7 +12,7 @@ namespace freenorm {
 
 using NamedSettings = std::vector<std::pair<const char*, AttentionSetting>>;
 
-// Two jobs of queries and two blocks of keys, of which one each is partial. The exact results take
+// Two work tiles of queries and two KV blocks, of which one each is partial. The exact results take
 // far longer than the kernels, so it is no larger.
 inline AttentionSetting long_setting(bool softmax) {
   return {.path = Path::kCluster,

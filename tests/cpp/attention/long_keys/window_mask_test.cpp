@@ -1,4 +1,4 @@
-// A band tells of rows and tiles just what a test of each pair finds.
+// What a window mask says of rows and tiles agrees with a test of each pair of a query and a key.
 #include "attention/long_keys/window_mask.h"
 
 #include <gtest/gtest.h>
@@ -103,7 +103,7 @@ TEST_F(WindowMaskTest, CutsOnlyTheDiagonalIfCausal) {
   EXPECT_FALSE(causal.cuts(tile(2), tile(3)));
 }
 
-// A job may begin before its sequence.
+// A work tile may begin before its sequence.
 TEST_F(WindowMaskTest, SpansTheLongestSequencesWithoutOverflow) {
   const WindowMask all{WindowMask::kUnbounded, WindowMask::kUnbounded};
   const Range ends[]{{-kMaxLength - kWorkTileRows, -kMaxLength}, {-kWorkTileRows, 0}};

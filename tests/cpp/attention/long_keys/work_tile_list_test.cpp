@@ -1,4 +1,4 @@
-// The slots hold every job once and in order, and no offsets lead them outside a tensor.
+// The slots hold every work tile once and in order, and no offsets lead them outside a tensor.
 #include "attention/long_keys/work_tile_list.h"
 
 #include <gtest/gtest.h>
@@ -35,7 +35,7 @@ void expect_each_work_tile_once(const WorkTileList& list, const Numbers& starts)
       continue;
     }
     found.push_back({slot.sequence, slot.head, slot.rank});
-    // A deterministic job waits for the slot just before its own.
+    // A deterministic work tile waits for the slot just before its own.
     ASSERT_TRUE(slot.rank == 0 || latest == index - 1) << "slot " << index;
     latest = index;
     ASSERT_EQ(slot.span.token, starts.at(slot.sequence));

@@ -1,4 +1,4 @@
-// The teams take every tile once and about as much each, whatever the sequences' lengths.
+// The peer groups take every tile once and about as much each, whatever the sequences' lengths.
 #include "attention/short_keys/schedule.h"
 
 #include <gtest/gtest.h>
@@ -24,10 +24,11 @@ struct Bounds {
   std::int64_t end;
 };
 
-// Taken team by team, the pieces of a sequence must follow each other from its start to its end.
+// Taken peer group by peer group, the segments of a sequence must follow each other from its start
+// to its end.
 void expect_exact_cover(const AttentionSchedule& schedule, const std::vector<Bounds>& sequences) {
   SCOPED_TRACE(testing::Message() << sequences.size() << " sequences, " << schedule.peer_groups
-                                  << " teams, a gap of " << schedule.gap);
+                                  << " peer groups, a gap of " << schedule.gap);
   std::vector<Bounds> left = sequences;
   for (const Segments& segments : segments_by_peer_group(schedule)) {
     int previous = -1;
@@ -65,7 +66,7 @@ void expect_varlen_cover(const Numbers& offsets, std::int64_t rows, int peer_gro
   expect_exact_cover({packed(narrow, rows), peer_groups, gap}, sequences);
 }
 
-// No team is far from the mean of the rows, and of a gap for each piece.
+// No peer group is far from the mean of the rows, and of a gap for each segment.
 void expect_balance(const AttentionSchedule& schedule) {
   Numbers costs;
   for (const Segments& segments : segments_by_peer_group(schedule)) {
@@ -76,7 +77,7 @@ void expect_balance(const AttentionSchedule& schedule) {
   }
   const std::int64_t mean = std::reduce(costs.begin(), costs.end()) / schedule.peer_groups;
   EXPECT_LE(std::ranges::max(costs), mean + schedule.gap + 2 * std::int64_t{kTileRows})
-      << schedule.peer_groups << " teams, a gap of " << schedule.gap;
+      << schedule.peer_groups << " peer groups, a gap of " << schedule.gap;
 }
 
 TEST_F(AttentionScheduleTest, TakesEveryTileOfDenseSequencesOnce) {

@@ -1,4 +1,4 @@
-// A walk over every piece that the short-KV schedule makes.
+// A walk over every segment that the short-KV schedule makes.
 #pragma once
 
 #include <vector>

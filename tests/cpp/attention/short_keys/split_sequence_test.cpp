@@ -1,4 +1,4 @@
-// `left_open` tells of the sequences that teams share just what a walk over all pieces finds.
+// What `left_open` says of split sequences agrees with a walk over all segments.
 #include <gtest/gtest.h>
 
 #include <vector>
@@ -13,12 +13,14 @@ namespace {
 class LeftOpen : public ImaginedSequences {
  protected:
   void expect_agreement(const AttentionSchedule& schedule) {
-    SCOPED_TRACE(testing::Message() << schedule.sequences.count << " sequences, "
-                                    << schedule.peer_groups << " teams, a gap of " << schedule.gap);
+    SCOPED_TRACE(testing::Message()
+                 << schedule.sequences.count << " sequences, " << schedule.peer_groups
+                 << " peer groups, a gap of " << schedule.gap);
     const std::vector<Segments> segments = segments_by_peer_group(schedule);
     std::vector<std::vector<int>> holders(schedule.sequences.count);
     for (int peer_group = 0; peer_group < schedule.peer_groups; ++peer_group) {
-      // A team has one part for a sum that starts its sequence, and one for a sum that does not.
+      // A peer group has one part for a sum that starts its sequence, and one for a sum that does
+      // not.
       int starting = 0;
       int continuing = 0;
       for (const SequenceSegment& segment : segments[peer_group]) {
@@ -26,15 +28,15 @@ class LeftOpen : public ImaginedSequences {
         starting += segment.starts_sequence && !segment.ends_sequence ? 1 : 0;
         continuing += segment.starts_sequence ? 0 : 1;
       }
-      ASSERT_LE(starting, 1) << "team " << peer_group;
-      ASSERT_LE(continuing, 1) << "team " << peer_group;
+      ASSERT_LE(starting, 1) << "peer group " << peer_group;
+      ASSERT_LE(continuing, 1) << "peer group " << peer_group;
     }
 
     std::vector<int> reports(schedule.sequences.count);
     for (int peer_group = 0; peer_group < schedule.peer_groups; ++peer_group) {
       const auto [sequence, peer_groups] = schedule.left_open(peer_group);
       if (peer_groups != 0) {
-        ASSERT_GE(peer_groups, 2) << "team " << peer_group;
+        ASSERT_GE(peer_groups, 2) << "peer group " << peer_group;
         std::vector<int> in_a_row(peer_groups);
         std::iota(in_a_row.begin(), in_a_row.end(), peer_group);
         ASSERT_EQ(holders.at(sequence), in_a_row) << "sequence " << sequence;
@@ -66,7 +68,8 @@ class LeftOpen : public ImaginedSequences {
     }
   }
 
-  int split_ = 0;  // So that no test passes for want of a shared sequence.
+  // Counts the split sequences, so that no test passes for want of one.
+  int split_ = 0;
 };
 
 TEST_F(LeftOpen, ReportsEachSplitDenseSequenceOnce) {
