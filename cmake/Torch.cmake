@@ -12,9 +12,10 @@ endif()
 add_library(freenorm_torch MODULE
   src/torch/attention_operators.cpp
   src/torch/backward_operators.cpp
+  src/torch/binding.cpp
   src/torch/call.cpp
-  src/torch/operands.cpp
-  src/torch/operators.cpp)
+  src/torch/forward_operators.cpp
+  src/torch/operands.cpp)
 target_include_directories(freenorm_torch PRIVATE src)
 target_include_directories(freenorm_torch SYSTEM PRIVATE ${torch_dir}/include)
 target_compile_definitions(freenorm_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

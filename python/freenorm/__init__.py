@@ -1,9 +1,8 @@
 """LayerNorm and RMSNorm that run inside the GEMM beside them."""
 
 from freenorm import nn
-from freenorm._attention import flash_norm_attention, gdpa
-from freenorm._compile import registration as _registration
 from freenorm._compile.report import FusionReport, record_fusions
+from freenorm._functional.attention import flash_norm_attention, gdpa
 from freenorm._functional.explain import explain
 from freenorm._functional.fold import FoldedLinear, fold
 from freenorm._functional.linear_norm import linear_norm
@@ -13,6 +12,7 @@ from freenorm._functional.mlp_norm import mlp_norm
 from freenorm._functional.norm_linear import norm_linear
 from freenorm._functional.norm_mlp import norm_mlp
 from freenorm._functional.norms import layer_norm, rms_norm
+from freenorm._functional.sandwich_mlp import sandwich_mlp
 from freenorm._plan import Plan
 
 __version__ = "0.1.0"
@@ -35,6 +35,5 @@ __all__ = [
     "norm_mlp",
     "record_fusions",
     "rms_norm",
+    "sandwich_mlp",
 ]
-
-_registration.register_backend()

@@ -1,18 +1,15 @@
 """The plan for a call, and the means for tests and benchmarks to force one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
 
-from torch import Tensor
-
-# In the order of freenorm::Path.
+# A request has an index into these. src/torch/stages.h has the same list.
 PATHS = ("fastest", "fused", "one_tile", "cluster", "global", "unfused", "lazy", "decode")
 
-# Empty, or the fields of freenorm::PlanRequest in order.
-request: tuple[int, ...] = ()
-backward_request: tuple[int, ...] = ()
+# Each is empty, or has the fields of freenorm::PlanRequest in order.
+request: list[int] = []
+backward_request: list[int] = []
 
 
 @dataclass(frozen=True)
@@ -33,25 +30,22 @@ def pytorch_plan(reason: str) -> Plan:
     return Plan(False, "PyTorch operators", reason)
 
 
-def of_halves(first: Sequence[Any], second: Sequence[Any], norm_half: Literal[0, 1]) -> Plan:
-    """Joins two operators' plans. The half with the norm says whether it fuses, and why."""
-    fused, _, reason = (first, second)[norm_half]
-    return Plan(fused, f"{first[1]}; then {second[1]}", reason)
+def path_of(fields: list[int]) -> str:
+    return PATHS[fields[0] if fields else 0]
 
 
-def stand_in(x: Tensor, weight: Tensor) -> Tensor:
-    """Has the shape and dtype of a linear layer's result, to plan with, and takes no memory."""
-    return weight.new_empty(()).expand(*x.shape[:-1], weight.shape[0])
+def sm_count_of(fields: list[int]) -> int:
+    return fields[4] if fields else 0
 
 
-def without_norm(fields: Sequence[int], keeps_tile: bool = False) -> tuple[int, ...]:
-    """What a request means for the plain GEMMs of a call: only that they are cuBLASLt's or free.
+def for_other_links(fields: list[int], *, keeps_tile: bool = False) -> list[int]:
+    """What a request means for a call's other GEMMs: only that they are cuBLASLt's, or else free.
 
     With `keeps_tile`, an unfused path that names a tile means our own GEMM with that tile.
     """
-    if not fields or PATHS[fields[0]] != "unfused":
-        return ()
-    return tuple(fields) if keeps_tile else (fields[0], 0, 0, 0, 0, 0)
+    if path_of(fields) != "unfused":
+        return []
+    return fields if keeps_tile else [fields[0], 0, 0, 0, 0, 0]
 
 
 @contextmanager
@@ -70,7 +64,7 @@ def forced(
     """
     global request, backward_request
     previous = request, backward_request
-    fields = (PATHS.index(path), *tile, cluster_size, sm_count, band_width)
+    fields = [PATHS.index(path), *tile, cluster_size, sm_count, band_width]
     request, backward_request = (request, fields) if backward else (fields, backward_request)
     try:
         yield

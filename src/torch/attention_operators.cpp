@@ -1,8 +1,7 @@
-// The CUDA kernels of the attention operators. See operators.cpp.
-#include <torch/csrc/stable/library.h>
-
+// The CUDA kernels of the operators that python/freenorm/_attention/reference.py declares.
 #include "host/attention/wide_stream.h"
-#include "torch/call.h"
+#include "torch/binding.h"
+#include "torch/stages.h"
 
 namespace freenorm::detail {
 namespace {
@@ -16,165 +15,146 @@ constexpr CoreOperation<FlashNormAttentionArguments> kWideAttention{plan_wide_at
 constexpr CoreOperation<FlashNormAttentionBackwardArguments> kWideAttentionBackward{
     plan_wide_attention_backward, wide_attention_backward};
 
-// The arguments with which both operators begin.
-struct Call {
-  const Tensor& q;
-  const Tensor& k;
-  const Tensor& v;
-  const OptionalTensor& offsets;
-  const OptionalTensor& key_offsets;
-  const OptionalTensor& pre_norm_weight;
-  const OptionalTensor& pre_norm_bias;
-  const OptionalTensor& post_norm_weight;
-  std::int64_t activation;
-  bool is_softmax;
-  double scale;
-  Window window;
-  double eps;
-  bool has_pre_norm;
-  bool subtracts_mean;
-  bool has_post_norm;
-  bool inner_residual;
-  bool outer_residual;
+// Under autocast, q may be an fp32 stream.
+bool is_wide(const Tensor& q) { return q.scalar_type() == ScalarType::Float; }
 
-  [[nodiscard]] bool is_wide() const { return q.scalar_type() == ScalarType::Float; }
+struct AttentionStage {
+  Tensor k;
+  Tensor v;
+  OptionalTensor offsets;
+  OptionalTensor key_offsets;
+  std::int64_t activation{};
+  bool is_softmax{};
+  double scale{};
+  std::int64_t left{};
+  std::int64_t right{};
+  std::int64_t max_keys{};  // Only PyTorch's operators use it.
+  FREENORM_FIELDS(k, v, offsets, key_offsets, activation, is_softmax, scale, left, right, max_keys)
 
-  AttentionInputs inputs(Operands& operands) const {
-    return {operands.heads(q, is_wide()),
-            operands.heads(k),
-            operands.heads(v),
-            operands.offsets(offsets),
-            static_cast<Activation>(activation),
-            static_cast<float>(scale),
-            operands.offsets(key_offsets),
-            window,
-            is_softmax};
+  AttentionInputs lowered(Operands& operands, const Tensor& q) const {
+    return {.q = operands.heads(q, is_wide(q)),
+            .k = operands.heads(k),
+            .v = operands.heads(v),
+            .q_offsets = operands.offsets(offsets),
+            .activation = activation_of(activation),
+            .scale = static_cast<float>(scale),
+            .k_offsets = operands.offsets(key_offsets),
+            .window = {left, right},
+            .softmax = is_softmax};
   }
+};
+
+struct NormAttentionLink {
+  AttentionStage attention;
+  NormStage pre_norm;
+  NormStage post_norm;
+  bool inner_residual{};
+  bool outer_residual{};
+  FREENORM_FIELDS(attention, pre_norm, post_norm, inner_residual, outer_residual)
 
   AttentionNorms norms(Operands& operands) const {
-    AttentionNorms norms{std::nullopt, std::nullopt, inner_residual, outer_residual};
-    if (has_pre_norm) {
-      norms.pre_norm =
-          norm_of(operands, pre_norm_weight, pre_norm_bias, subtracts_mean, eps, false);
-    }
-    if (has_post_norm) {
-      norms.post_norm = norm_of(operands, post_norm_weight, {}, false, eps, false);
-    }
-    return norms;
+    const auto if_present = [&](const NormStage& norm) {
+      return norm.is_present ? std::optional(norm.lowered(operands)) : std::nullopt;
+    };
+    return {.pre_norm = if_present(pre_norm),
+            .post_norm = if_present(post_norm),
+            .inner_residual = inner_residual,
+            .outer_residual = outer_residual};
   }
 };
 
-template <Purpose kPurpose>
-auto attention(const Call& call, const Integers& request, bool keeps) {
-  const DeviceGuard guard(call.q.get_device_index());
-  Operands operands(call.q, kPurpose, "q");
-  const AttentionInputs inputs = call.inputs(operands);
-  const auto statistic = [&](bool is_kept, std::int64_t per_token = 1) {
-    return operands.vector_result(inputs.q.batch * inputs.q.tokens * per_token,
-                                  is_kept ? OptionalType(ScalarType::Float) : std::nullopt);
-  };
-  const auto& operation = call.is_wide() ? kWideAttention : kAttention;
-  const bool keeps_norms = keeps && !call.is_wide();
-  const Tensor& like_output = call.inner_residual || call.outer_residual ? call.q : call.k;
-  const FlashNormAttentionArguments arguments{
-      .inputs = inputs,
-      .norms = call.norms(operands),
-      .output = operands.heads_result(call.q, like_output.scalar_type()),
-      .normalized =
-          operands.heads_result(call.q, dtype_if(keeps_norms && call.has_post_norm, call.k)),
-      .pre_mean = statistic(keeps_norms && call.has_pre_norm && call.subtracts_mean),
-      .pre_rstd = statistic(keeps_norms && call.has_pre_norm),
-      .post_rstd = statistic(keeps_norms && call.has_post_norm),
-      .request = request_of(request),
-      .attended = operands.heads_result(
-          call.q, dtype_if(keeps && (call.is_softmax || call.is_wide()), call.k)),
-      .log_sums = statistic(keeps && call.is_softmax, inputs.q.heads)};
-  if constexpr (kPurpose == Purpose::kRun) {
-    operation.run(arguments, operands, current_stream(call.q));
-    return operands.results<7>();
-  } else {
-    return operation.describe(arguments);
-  }
-}
-
-// Each bit of `wanted` asks for one result.
-auto attention_backward(const Call& call, const Integers& request, const Tensor& grad,
-                        const OptionalTensor& normalized, const OptionalTensor& pre_mean,
-                        const OptionalTensor& pre_rstd, const OptionalTensor& post_rstd,
-                        const OptionalTensor& attended, const OptionalTensor& log_sums,
-                        std::int64_t wanted, bool deterministic) {
-  const DeviceGuard guard(call.q.get_device_index());
-  Operands operands(call.q, Purpose::kRun, "q");
-  const auto wants = [&](int result) { return (wanted >> result & 1) != 0; };
-  const auto of_parameter = [&](int result, const OptionalTensor& parameter) {
-    return parameter && wants(result)
-               ? operands.vector_result(parameter->numel(), parameter->scalar_type())
-               : operands.vector_result(0, std::nullopt);
-  };
-  const auto of_input = [&](int result, const Tensor& input) {
-    return operands.heads_result(input, dtype_if(wants(result), input));
-  };
-  const auto& operation = call.is_wide() ? kWideAttentionBackward : kAttentionBackward;
-  operation.run({.inputs = call.inputs(operands),
-                 .norms = call.norms(operands),
-                 .grad_output = operands.heads(grad, call.is_wide()),
-                 .normalized = operands.heads(normalized),
-                 .pre_mean = operands.vector(pre_mean),
-                 .pre_rstd = operands.vector(pre_rstd),
-                 .post_rstd = operands.vector(post_rstd),
-                 .gradients = {of_input(0, call.q), of_input(1, call.k), of_input(2, call.v)},
-                 .grad_pre_norm_weight = of_parameter(3, call.pre_norm_weight),
-                 .grad_pre_norm_bias = of_parameter(4, call.pre_norm_bias),
-                 .grad_post_norm_weight = of_parameter(5, call.post_norm_weight),
-                 .request = request_of(request),
-                 .attended = operands.heads(attended, call.is_wide()),
-                 .log_sums = operands.vector(log_sums),
-                 .deterministic = deterministic},
-                operands, current_stream(call.q));
-  return operands.optional_results<6>();
-}
-
-// Gives a function that takes a Call the flat signature of its operator.
-template <auto kFunction>
-struct Flat;
-
-template <class Result, class... Rest, Result (*kFunction)(const Call&, Rest...)>
-struct Flat<kFunction> {
-  static Result run(const Tensor& q, const Tensor& k, const Tensor& v,
-                    const OptionalTensor& offsets, const OptionalTensor& key_offsets,
-                    const OptionalTensor& pre_norm_weight, const OptionalTensor& pre_norm_bias,
-                    const OptionalTensor& post_norm_weight, std::int64_t activation,
-                    bool is_softmax, double scale, std::int64_t left, std::int64_t right,
-                    std::int64_t /*max_keys*/, double eps, bool has_pre_norm, bool subtracts_mean,
-                    bool has_post_norm, bool inner_residual, bool outer_residual, Rest... rest) {
-    return kFunction({q,
-                      k,
-                      v,
-                      offsets,
-                      key_offsets,
-                      pre_norm_weight,
-                      pre_norm_bias,
-                      post_norm_weight,
-                      activation,
-                      is_softmax,
-                      scale,
-                      {left, right},
-                      eps,
-                      has_pre_norm,
-                      subtracts_mean,
-                      has_post_norm,
-                      inner_residual,
-                      outer_residual},
-                     rest...);
-  }
+struct AttentionResults {
+  OptionalTensor output, normalized, pre_mean, pre_rstd, post_rstd, attended, lse;
+  FREENORM_FIELDS(output, normalized, pre_mean, pre_rstd, post_rstd, attended, lse)
 };
+
+struct AttentionForward {
+  Tensor q;
+  NormAttentionLink link;
+  Integers request;
+  bool saves{};
+  FREENORM_FIELDS(q, link, request, saves)
+};
+
+void attention_operator(const AttentionForward& in, Call& call, AttentionResults& results) {
+  const NormAttentionLink& link = in.link;
+  const AttentionInputs inputs = link.attention.lowered(call, in.q);
+  const std::int64_t tokens = inputs.q.batch * inputs.q.tokens;
+  const ScalarType dtype = link.attention.k.scalar_type();
+  const auto statistic = [&](OptionalTensor& result, bool is_saved, std::int64_t size) {
+    return call.vector_result(result, size, dtype_if(is_saved, ScalarType::Float));
+  };
+  const auto heads = [&](OptionalTensor& result, bool is_saved) {
+    return call.heads_result(result, in.q, dtype_if(is_saved, dtype));
+  };
+  const bool has_residual = link.inner_residual || link.outer_residual;
+  const bool saves_pre = in.saves && link.pre_norm.is_present && !is_wide(in.q);
+  const bool saves_post = in.saves && link.post_norm.is_present && !is_wide(in.q);
+  const bool saves_softmax = in.saves && link.attention.is_softmax;
+  call.submit(
+      is_wide(in.q) ? kWideAttention : kAttention,
+      {.inputs = inputs,
+       .norms = link.norms(call),
+       .output = call.heads_result(results.output.emplace(), in.q,
+                                   has_residual ? in.q.scalar_type() : dtype),
+       .normalized = heads(results.normalized, saves_post),
+       .pre_mean = statistic(results.pre_mean, saves_pre && link.pre_norm.subtracts_mean, tokens),
+       .pre_rstd = statistic(results.pre_rstd, saves_pre, tokens),
+       .post_rstd = statistic(results.post_rstd, saves_post, tokens),
+       .request = request_of(in.request),
+       .attended = heads(results.attended, saves_softmax || (in.saves && is_wide(in.q))),
+       .log_sums = statistic(results.lse, saves_softmax, tokens * inputs.q.heads)});
+}
+
+// With OptionalType these ask for the gradients, and with OptionalTensor they are the gradients.
+template <class T>
+struct AttentionGrads {
+  T q, k, v, pre_gain, pre_shift, post_gain;
+  FREENORM_FIELDS(q, k, v, pre_gain, pre_shift, post_gain)
+};
+
+struct AttentionBackward {
+  Tensor q;
+  NormAttentionLink link;
+  AttentionGrads<OptionalType> dtypes;
+  Tensor grad;
+  AttentionResults saved;
+  Integers request;
+  bool deterministic{};
+  FREENORM_FIELDS(q, link, dtypes, grad, saved, request, deterministic)
+};
+
+void attention_backward_operator(const AttentionBackward& in, Call& call,
+                                 AttentionGrads<OptionalTensor>& grads) {
+  const AttentionStage& attention = in.link.attention;
+  const AttentionInputs inputs = attention.lowered(call, in.q);
+  const std::int64_t width = inputs.q.heads * inputs.q.head_size;
+  call.submit(
+      is_wide(in.q) ? kWideAttentionBackward : kAttentionBackward,
+      {.inputs = inputs,
+       .norms = in.link.norms(call),
+       .grad_output = call.heads(in.grad, is_wide(in.q)),
+       .normalized = call.heads(in.saved.normalized),
+       .pre_mean = call.vector(in.saved.pre_mean),
+       .pre_rstd = call.vector(in.saved.pre_rstd),
+       .post_rstd = call.vector(in.saved.post_rstd),
+       .gradients = {call.heads_result(grads.q, in.q, in.dtypes.q),
+                     call.heads_result(grads.k, attention.k, in.dtypes.k),
+                     call.heads_result(grads.v, attention.v, in.dtypes.v)},
+       .grad_pre_norm_weight = call.vector_result(grads.pre_gain, width, in.dtypes.pre_gain),
+       .grad_pre_norm_bias = call.vector_result(grads.pre_shift, width, in.dtypes.pre_shift),
+       .grad_post_norm_weight = call.vector_result(grads.post_gain, width, in.dtypes.post_gain),
+       .request = request_of(in.request),
+       .attended = call.heads(in.saved.attended, is_wide(in.q)),
+       .log_sums = call.vector(in.saved.lse),
+       .deterministic = in.deterministic});
+}
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(freenorm, CUDA, library) {
-  library.impl("_attention", TORCH_BOX(&Flat<&attention<Purpose::kRun>>::run));
-  library.impl("_plan_attention", TORCH_BOX(&Flat<&attention<Purpose::kPlan>>::run));
-  library.impl("_attention_backward", TORCH_BOX(&Flat<&attention_backward>::run));
+  Binding<&attention_operator>::bind_with_planner(library, "attention");
+  Binding<&attention_backward_operator>::bind(library, "attention_backward");
 }
 
 }  // namespace freenorm::detail

@@ -1,149 +1,182 @@
-// The CUDA kernels of the backward operators. See operators.cpp.
-#include <torch/csrc/stable/library.h>
-
-#include "torch/call.h"
+// The CUDA kernels of the operators that python/freenorm/_reference/backward.py declares.
+#include "torch/binding.h"
+#include "torch/stages.h"
 
 namespace freenorm::detail {
 namespace {
 
-constexpr CoreOperation<LinearNormBackwardArguments> kLinearNormBackward{plan_linear_norm_backward,
-                                                                         linear_norm_backward};
 constexpr CoreOperation<NormalizeBackwardArguments> kNormalizeBackward{plan_normalize_backward,
                                                                        normalize_backward};
+constexpr CoreOperation<LinearNormBackwardArguments> kLinearNormBackward{plan_linear_norm_backward,
+                                                                         linear_norm_backward};
 constexpr CoreOperation<LinearActivationBackwardArguments> kLinearActivationBackward{
     plan_linear_activation_backward, linear_activation_backward};
 constexpr CoreOperation<FoldBackwardArguments> kFoldBackward{plan_fold_backward, fold_backward};
 constexpr CoreOperation<ProductArguments> kProduct{plan_product, product};
 
-template <Purpose kPurpose>
-auto linear_norm_backward_operator(const Tensors& grads, const Tensors& weights,
-                                   const Tensor& normalized, const Tensor& rstd,
-                                   const OptionalTensor& norm_weight,
-                                   const OptionalTensor& grad_sum, bool subtracts_mean,
-                                   bool zero_centered, ScalarType dtype, const Integers& request,
-                                   std::optional<double> eps) {
-  const DeviceGuard guard(normalized.get_device_index());
-  Operands operands(normalized, kPurpose);
-  std::vector<LinearGradient> linears;
-  for (std::size_t i = 0; i < weights.size(); ++i) {
-    linears.push_back({operands.matrix(grads.at(i)), operands.weight(weights[i])});
-  }
-  const ConstMatrix rows = operands.matrix(normalized);
-  const LinearNormBackwardArguments arguments{
-      .linears = linears,
-      .normalized = rows,
-      .rstd = operands.vector(rstd),
-      .norm = norm_of(operands, norm_weight, {}, subtracts_mean, eps.value_or(0), zero_centered),
-      .grad_sum = operands.matrix(grad_sum),
-      .grad_input = operands.result(rows.columns, dtype),
-      .request = request_of(request),
-      .corrects_rounding = eps.has_value()};
-  if constexpr (kPurpose == Purpose::kRun) {
-    kLinearNormBackward.run(arguments, operands, current_stream(normalized));
-    return operands.present_results().front();
-  } else {
-    return kLinearNormBackward.describe(arguments);
-  }
+struct SavedRows {
+  Tensor values;
+  OptionalTensor mean;
+  Tensor rstd;
+  bool is_normalized{};
+  FREENORM_FIELDS(values, mean, rstd, is_normalized)
+};
+
+// With OptionalType these ask for the gradients, and with OptionalTensor they are the gradients.
+template <class T>
+struct NormGrads {
+  T input, input_copy, gain, shift, sums;
+  FREENORM_FIELDS(input, input_copy, gain, shift, sums)
+};
+
+struct NormBackward {
+  Tensor grad;
+  SavedRows rows;
+  NormStage norm;
+  OptionalTensor grad_sum;
+  NormGrads<OptionalType> dtypes;
+  FREENORM_FIELDS(grad, rows, norm, grad_sum, dtypes)
+};
+
+void norm_backward_operator(const NormBackward& in, Call& call, NormGrads<OptionalTensor>& grads) {
+  const ConstMatrix rows = call.matrix(in.rows.values);
+  const std::int64_t n = rows.columns;
+  call.submit(kNormalizeBackward,
+              {.grad_output = call.matrix(in.grad),
+               .x = rows,
+               .is_normalized = in.rows.is_normalized,
+               .mean = call.vector(in.rows.mean),
+               .rstd = call.vector(in.rows.rstd),
+               .norm = in.norm.without_bias(call),
+               .grad_sum = call.matrix(in.grad_sum),
+               .grad_input = call.result(grads.input, n, in.dtypes.input),
+               .grad_input_copy = call.result(grads.input_copy, n, in.dtypes.input_copy),
+               .grad_norm_weight = call.vector_result(grads.gain, n, in.dtypes.gain),
+               .grad_norm_bias = call.vector_result(grads.shift, n, in.dtypes.shift),
+               .grad_bias = call.vector_result(grads.sums, n, in.dtypes.sums)});
 }
 
-// Returns the gradients of `up` and of the gate, and then their column sums.
-template <Purpose kPurpose>
-auto linear_activation_backward_operator(const Tensor& grad, const Tensor& weight, const Tensor& up,
-                                         const OptionalTensor& gate, std::int64_t activation,
-                                         bool sums, const Integers& request) {
-  const DeviceGuard guard(up.get_device_index());
-  Operands operands(up, kPurpose);
-  const std::int64_t n = weight.size(1);
-  const auto sums_if = [&](bool is_wanted) {
-    return operands.vector_result(n, is_wanted ? OptionalType(ScalarType::Float) : std::nullopt);
+struct NormalizedRows {
+  Tensor values;
+  Tensor rstd;
+  bool corrects_rounding{};
+  FREENORM_FIELDS(values, rstd, corrects_rounding)
+};
+
+struct LinearNormBackward {
+  NormalizedRows rows;
+  Tensors grads;
+  Tensors weights;
+  NormStage norm;
+  OptionalTensor grad_sum;
+  ScalarType dtype{};
+  Integers request;
+  FREENORM_FIELDS(rows, grads, weights, norm, grad_sum, dtype, request)
+};
+
+void linear_norm_backward_operator(const LinearNormBackward& in, Call& call, Tensor& grad_input) {
+  std::vector<LinearGradient> linears(in.weights.size());
+  for (std::size_t i = 0; i < linears.size(); ++i) {
+    linears[i] = {call.matrix(in.grads.at(i)), call.weight(in.weights[i])};
+  }
+  const ConstMatrix rows = call.matrix(in.rows.values);
+  call.submit(kLinearNormBackward, {.linears = linears,
+                                    .normalized = rows,
+                                    .rstd = call.vector(in.rows.rstd),
+                                    .norm = in.norm.without_bias(call),
+                                    .grad_sum = call.matrix(in.grad_sum),
+                                    .grad_input = call.result(grad_input, rows.columns, in.dtype),
+                                    .request = request_of(in.request),
+                                    .corrects_rounding = in.rows.corrects_rounding});
+}
+
+struct LinearActivationBackward {
+  Tensor grad;
+  Tensor weight;
+  Tensors inputs;  // The up projection, and the gate if there is one.
+  std::int64_t activation{};
+  Integers request;
+  OptionalType sums_dtype;
+  FREENORM_FIELDS(grad, weight, inputs, activation, request, sums_dtype)
+};
+
+struct ProductGrads {
+  Tensors grads;
+  Tensors sums;
+  FREENORM_FIELDS(grads, sums)
+};
+
+void linear_activation_backward_operator(const LinearActivationBackward& in, Call& call,
+                                         ProductGrads& results) {
+  const std::int64_t n = in.weight.size(1);
+  const auto gradient_of = [&](const Tensor& input) {
+    Projection gradient{call.matrix(input),
+                        call.result(results.grads.emplace_back(), n, input.scalar_type())};
+    if (in.sums_dtype) {
+      gradient.grad_bias = call.vector_result(results.sums.emplace_back(), n, *in.sums_dtype);
+    }
+    return gradient;
   };
-  const Matrix grad_up = operands.result(n, up.scalar_type());
-  const auto grad_gate = operands.result(n, gate ? OptionalType(up.scalar_type()) : std::nullopt);
   LinearActivationBackwardArguments arguments{
-      .down = {operands.matrix(grad), operands.weight(weight)},
-      .activation = static_cast<Activation>(activation),
-      .up = {operands.matrix(up), grad_up, sums_if(sums)},
-      .request = request_of(request)};
-  const auto gate_sums = sums_if(sums && gate);
-  if (gate && grad_gate) {
-    arguments.gate = {operands.matrix(*gate), *grad_gate, gate_sums};
+      .down = {call.matrix(in.grad), call.weight(in.weight)},
+      .activation = activation_of(in.activation),
+      .up = gradient_of(in.inputs.at(0)),
+      .request = request_of(in.request)};
+  if (in.inputs.size() > 1) {
+    arguments.gate = gradient_of(in.inputs[1]);
   }
-  if constexpr (kPurpose == Purpose::kRun) {
-    kLinearActivationBackward.run(arguments, operands, current_stream(up));
-    return operands.results<4>();
-  } else {
-    return kLinearActivationBackward.describe(arguments);
-  }
+  call.submit(kLinearActivationBackward, arguments);
 }
 
-auto norm_backward_operator(const Tensor& grad, const Tensor& x, const OptionalTensor& mean,
-                            const Tensor& rstd, bool is_normalized,
-                            const OptionalTensor& norm_weight, const OptionalTensor& grad_sum,
-                            bool subtracts_mean, double eps, bool zero_centered,
-                            OptionalType input_dtype, OptionalType copy_dtype,
-                            OptionalType gain_dtype, OptionalType shift_dtype,
-                            OptionalType bias_dtype) {
-  const DeviceGuard guard(x.get_device_index());
-  Operands operands(x, Purpose::kRun);
-  const ConstMatrix rows = operands.matrix(x);
-  kNormalizeBackward.run(
-      {.grad_output = operands.matrix(grad),
-       .x = rows,
-       .is_normalized = is_normalized,
-       .mean = operands.vector(mean),
-       .rstd = operands.vector(rstd),
-       .norm = norm_of(operands, norm_weight, {}, subtracts_mean, eps, zero_centered),
-       .grad_sum = operands.matrix(grad_sum),
-       .grad_input = operands.result(rows.columns, input_dtype),
-       .grad_input_copy = operands.result(rows.columns, copy_dtype),
-       .grad_norm_weight = operands.vector_result(rows.columns, gain_dtype),
-       .grad_norm_bias = operands.vector_result(rows.columns, shift_dtype),
-       .grad_bias = operands.vector_result(rows.columns, bias_dtype)},
-      operands, current_stream(x));
-  return operands.optional_results<5>();
+template <class T>
+struct FoldGrads {
+  T weight, gain, shift;
+  FREENORM_FIELDS(weight, gain, shift)
+};
+
+struct FoldBackward {
+  Tensor weight;
+  OptionalTensor grad_folded;
+  OptionalTensor grad_bias;
+  NormStage norm;
+  FoldGrads<OptionalType> dtypes;
+  FREENORM_FIELDS(weight, grad_folded, grad_bias, norm, dtypes)
+};
+
+void fold_backward_operator(const FoldBackward& in, Call& call, FoldGrads<OptionalTensor>& grads) {
+  const ConstMatrix weight = call.matrix(in.weight);
+  const std::int64_t k = weight.columns;
+  call.submit(kFoldBackward,
+              {.norm = in.norm.lowered(call),
+               .weight = weight,
+               .grad_folded = call.matrix(in.grad_folded),
+               .grad_bias = call.vector(in.grad_bias),
+               .grad_weight = call.result(grads.weight, k, in.dtypes.weight),
+               .grad_norm_weight = call.vector_result(grads.gain, k, in.dtypes.gain),
+               .grad_norm_bias = call.vector_result(grads.shift, k, in.dtypes.shift)});
 }
 
-auto fold_backward_operator(const Tensor& weight, const OptionalTensor& grad_folded,
-                            const OptionalTensor& grad_bias, const OptionalTensor& norm_weight,
-                            const OptionalTensor& norm_bias, bool zero_centered,
-                            OptionalType weight_dtype, OptionalType gain_dtype,
-                            OptionalType shift_dtype) {
-  const DeviceGuard guard(weight.get_device_index());
-  Operands operands(weight, Purpose::kRun);
-  const ConstMatrix rows = operands.matrix(weight);
-  kFoldBackward.run({.norm = norm_of(operands, norm_weight, norm_bias, false, 0, zero_centered),
-                     .weight = rows,
-                     .grad_folded = operands.matrix(grad_folded),
-                     .grad_bias = operands.vector(grad_bias),
-                     .grad_weight = operands.result(rows.columns, weight_dtype),
-                     .grad_norm_weight = operands.vector_result(rows.columns, gain_dtype),
-                     .grad_norm_bias = operands.vector_result(rows.columns, shift_dtype)},
-                    operands, current_stream(weight));
-  return operands.optional_results<3>();
-}
+struct Product {
+  Tensor left;
+  Tensor right;
+  ScalarType dtype{};
+  FREENORM_FIELDS(left, right, dtype)
+};
 
-Tensors product_operator(const Tensor& left, const Tensor& right, ScalarType dtype) {
-  const DeviceGuard guard(left.get_device_index());
-  Operands operands(left, Purpose::kRun, "left");
-  kProduct.run(
-      {operands.weight(left), operands.weight(right), operands.result(right.size(1), dtype)},
-      operands, current_stream(left));
-  return operands.present_results();
+void product_operator(const Product& in, Call& call, Tensor& output) {
+  call.submit(kProduct, {call.weight(in.left), call.weight(in.right),
+                         call.result(output, in.right.size(1), in.dtype)});
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(freenorm, CUDA, library) {
-  library.impl("_linear_norm_backward", TORCH_BOX(&linear_norm_backward_operator<Purpose::kRun>));
-  library.impl("_plan_linear_norm_backward",
-               TORCH_BOX(&linear_norm_backward_operator<Purpose::kPlan>));
-  library.impl("_linear_activation_backward",
-               TORCH_BOX(&linear_activation_backward_operator<Purpose::kRun>));
-  library.impl("_plan_linear_activation_backward",
-               TORCH_BOX(&linear_activation_backward_operator<Purpose::kPlan>));
-  library.impl("_norm_backward", TORCH_BOX(&norm_backward_operator));
-  library.impl("_fold_backward", TORCH_BOX(&fold_backward_operator));
-  library.impl("_product", TORCH_BOX(&product_operator));
+  Binding<&norm_backward_operator>::bind(library, "norm_backward");
+  Binding<&linear_norm_backward_operator>::bind_with_planner(library, "linear_norm_backward");
+  Binding<&linear_activation_backward_operator>::bind_with_planner(library,
+                                                                   "linear_activation_backward");
+  Binding<&fold_backward_operator>::bind(library, "fold_backward");
+  Binding<&product_operator>::bind(library, "product");
 }
 
 }  // namespace freenorm::detail

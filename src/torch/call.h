@@ -4,23 +4,19 @@
 #include <torch/csrc/stable/accelerator.h>
 
 #include <string>
+#include <utility>
 
 #include "freenorm/freenorm.h"
 #include "torch/operands.h"
 
 namespace freenorm::detail {
 
-using torch::stable::accelerator::DeviceGuard;
-using Tensors = std::vector<Tensor>;
-using Integers = std::vector<std::int64_t>;
-
-Stream current_stream(const Tensor& tensor);
-
-Norm norm_of(Operands& operands, const OptionalTensor& weight, const OptionalTensor& bias,
-             bool subtracts_mean, double eps, bool zero_centered);
-
-// No numbers, or the fields of PlanRequest in order.
-PlanRequest request_of(const Integers& fields);
+// One of the core's operations, and the function that plans it.
+template <class Arguments>
+struct CoreOperation {
+  Status (*plan)(const Arguments&, Plan&);
+  Status (*launch)(const Arguments&, Workspace, Stream);
+};
 
 // Turns a free request into one for a path whose CTAs need not all be resident, if there is one.
 template <class Arguments>
@@ -34,37 +30,36 @@ bool avoid_whole_grid(Arguments& arguments) {
   }
 }
 
-// One of the core's operations, and the function that plans it.
-template <class Arguments>
-struct CoreOperation {
-  Status (*plan)(const Arguments&, Plan&);
-  Status (*launch)(const Arguments&, Workspace, Stream);
+// One call of an operator, on the device of its input.
+class Call : public Operands {
+ public:
+  Call(const Tensor& input, Purpose purpose, const char* name)
+      : Operands(input, purpose, name), guard_(input.get_device_index()) {}
 
-  // Whether the plan is fused, its kernel and its reason.
-  [[nodiscard]] std::tuple<bool, std::string, std::string> describe(
-      const Arguments& arguments) const {
-    const Plan chosen = plan_for(arguments);
-    return {chosen.fused(), chosen.kernel(), chosen.reason};
-  }
-
-  void run(Arguments arguments, Operands& operands, Stream stream) const {
-    const auto attempt = [&] {
-      return launch(arguments, operands.workspace(plan_for(arguments).workspace_bytes), stream);
+  // Runs the operation or, for Purpose::kPlan, only plans it.
+  template <class Arguments>
+  void submit(const CoreOperation<Arguments>& operation, Arguments arguments) {
+    raise_unless_ok(operation.plan(arguments, plan_));
+    if (purpose() == Purpose::kPlan) {
+      return;
+    }
+    const auto launch = [&] {
+      return operation.launch(arguments, workspace(plan_.workspace_bytes), stream());
     };
-    Status status = attempt();
-    Plan other;
+    Status status = launch();
     if (status.code == StatusCode::kLaunchRefused && avoid_whole_grid(arguments) &&
-        plan(arguments, other).ok()) {
-      status = attempt();
+        operation.plan(arguments, plan_).ok()) {
+      status = launch();
     }
     raise_unless_ok(status);
   }
 
-  [[nodiscard]] Plan plan_for(const Arguments& arguments) const {
-    Plan chosen;
-    raise_unless_ok(plan(arguments, chosen));
-    return chosen;
-  }
+  [[nodiscard]] Stream stream() const;
+  [[nodiscard]] const Plan& plan() const { return plan_; }
+
+ private:
+  torch::stable::accelerator::DeviceGuard guard_;
+  Plan plan_;
 };
 
 }  // namespace freenorm::detail

@@ -12,11 +12,16 @@ namespace freenorm::detail {
 namespace {
 
 DType dtype_of(ScalarType type) {
-  require(type == ScalarType::BFloat16 || type == ScalarType::Half || type == ScalarType::Float,
-          "a tensor is not bf16, fp16 or fp32");
-  return type == ScalarType::BFloat16 ? DType::kBFloat16
-         : type == ScalarType::Half   ? DType::kFloat16
-                                      : DType::kFloat32;
+  switch (type) {
+    case ScalarType::BFloat16:
+      return DType::kBFloat16;
+    case ScalarType::Half:
+      return DType::kFloat16;
+    case ScalarType::Float:
+      return DType::kFloat32;
+    default:
+      fail(StatusCode::kInvalidArgument, "a tensor is not bf16, fp16 or fp32");
+  }
 }
 
 // The tensor's shape as a contiguous matrix, with no data.
@@ -181,64 +186,49 @@ std::optional<Offsets> Operands::offsets(const OptionalTensor& tensor) {
                  type == ScalarType::Int ? IndexType::kInt32 : IndexType::kInt64, tensor->numel()};
 }
 
-void* Operands::add_result(const std::vector<std::int64_t>& sizes, ScalarType dtype) {
-  OptionalTensor& tensor = results_.emplace_back();
+void* Operands::allocate_result(Tensor& tensor, torch::headeronly::IntHeaderOnlyArrayRef sizes,
+                                ScalarType dtype) {
   if (purpose_ == Purpose::kPlan) {
     return nullptr;
   }
-  return tensor.emplace(allocate(x_, sizes, dtype)).mutable_data_ptr();
+  tensor = allocate(x_, sizes, dtype);
+  return tensor.mutable_data_ptr();
 }
 
-Matrix Operands::result(std::int64_t columns, ScalarType dtype) {
+Matrix Operands::result(Tensor& tensor, std::int64_t columns, ScalarType dtype) {
   std::vector<std::int64_t> sizes = x_.sizes().vec();
   sizes.back() = columns;
-  return {add_result(sizes, dtype), dtype_of(dtype), packed_like(x_).rows, columns};
+  return {allocate_result(tensor, sizes, dtype), dtype_of(dtype), packed_like(x_).rows, columns};
 }
 
-std::optional<Matrix> Operands::result(std::int64_t columns, OptionalType dtype) {
-  if (!dtype) {
-    results_.emplace_back();
-    return std::nullopt;
-  }
-  return result(columns, *dtype);
+Vector Operands::vector_result(Tensor& tensor, std::int64_t size, ScalarType dtype) {
+  return {allocate_result(tensor, {size}, dtype), dtype_of(dtype), size};
 }
 
-std::optional<Vector> Operands::vector_result(std::int64_t size, OptionalType dtype) {
-  if (!dtype) {
-    results_.emplace_back();
-    return std::nullopt;
-  }
-  return Vector{add_result({size}, *dtype), dtype_of(*dtype), size};
-}
-
-Heads Operands::heads_result(const Tensor& like, ScalarType dtype) {
+Heads Operands::heads_result(Tensor& tensor, const Tensor& like, ScalarType dtype) {
   Heads view = packed_heads_like(like);
-  view.data = add_result(like.sizes().vec(), dtype);
+  view.data = allocate_result(tensor, like.sizes(), dtype);
   view.dtype = dtype_of(dtype);
   return view;
 }
 
-std::optional<Heads> Operands::heads_result(const Tensor& like, OptionalType dtype) {
-  if (!dtype) {
-    results_.emplace_back();
-    return std::nullopt;
-  }
-  return heads_result(like, *dtype);
+std::optional<Matrix> Operands::result(OptionalTensor& tensor, std::int64_t columns,
+                                       OptionalType dtype) {
+  return dtype ? std::optional(result(tensor.emplace(), columns, *dtype)) : std::nullopt;
 }
 
-std::optional<Vector> Operands::statistic(bool is_wanted) {
-  return vector_result(packed_like(x_).rows,
-                       is_wanted ? OptionalType(ScalarType::Float) : std::nullopt);
+std::optional<Vector> Operands::vector_result(OptionalTensor& tensor, std::int64_t size,
+                                              OptionalType dtype) {
+  return dtype ? std::optional(vector_result(tensor.emplace(), size, *dtype)) : std::nullopt;
 }
 
-std::vector<Tensor> Operands::present_results() const {
-  std::vector<Tensor> present;
-  for (const OptionalTensor& tensor : results_) {
-    if (tensor) {
-      present.push_back(*tensor);
-    }
-  }
-  return present;
+std::optional<Heads> Operands::heads_result(OptionalTensor& tensor, const Tensor& like,
+                                            OptionalType dtype) {
+  return dtype ? std::optional(heads_result(tensor.emplace(), like, *dtype)) : std::nullopt;
+}
+
+std::optional<Vector> Operands::statistic(OptionalTensor& tensor, bool is_wanted) {
+  return vector_result(tensor, packed_like(x_).rows, dtype_if(is_wanted, ScalarType::Float));
 }
 
 Workspace Operands::workspace(std::size_t bytes) {

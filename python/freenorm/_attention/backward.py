@@ -1,4 +1,4 @@
-"""The operator's node in autograd's graph."""
+"""The backward link of attention."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,70 +8,59 @@ from torch import Tensor
 
 from freenorm import _plan
 from freenorm._attention import operator, reference
-from freenorm._attention.call import DIFFERENTIABLE, AttentionCall, as_bits, split
-from freenorm._autograd.node import Gradients, Node, Tensors, any_wanted, differentiable
-
-_TENSOR_COUNT = len(operator.attention.tensor_arguments)
-
-
-def _wanted(call: AttentionCall) -> list[str]:
-    return [name for name in DIFFERENTIABLE if any_wanted(getattr(call, name))]
-
-
-def _kernel_serves(call: AttentionCall, grad: Tensor) -> bool:
-    """It has no derivative, and `is_grads_batched` takes no operator with optional results."""
-    return not (
-        torch.is_grad_enabled()
-        or torch._C._functorch.is_legacy_batchedtensor(grad)
-        or (call.request and _plan.PATHS[call.request[0]] == "unfused")
-    )
+from freenorm._attention.stages import (
+    Attention,
+    AttentionGradDtypes,
+    AttentionResults,
+    NormAttention,
+)
+from freenorm._autograd.link import NO_FLOW, BackwardLink, Flow, Gradients, Inputs, Links
 
 
-def _through_reference(call: AttentionCall, names: Sequence[str], grad: Tensor) -> Gradients:
-    with torch.enable_grad():
-        # Aliases, so that a tensor that is both k and v gets each of its two gradients once.
-        wanted = {name: getattr(call, name).view_as(getattr(call, name)) for name in names}
-        output = reference.attention(call._replace(**wanted))
-    found = torch.autograd.grad(
-        output, list(wanted.values()), grad, create_graph=torch.is_grad_enabled()
-    )
-    return dict(zip(names, found, strict=True))
+class _ThroughAttention(BackwardLink):
+    """Saves its inputs, and whichever further results its norms and its softmax have.
 
-
-class Attention(Node):
-    """Saves its inputs, and whichever fields of `Kept` its norms and its softmax have.
-
-    A backward pass that will be differentiated starts again from the inputs, so what was kept
-    never gets a gradient.
+    A backward pass that will be differentiated starts again from the inputs, so those further
+    results never get a gradient.
     """
 
-    operator = operator.attention
-    call_type = AttentionCall
+    def __init__(self, inputs: Inputs, q: Tensor, link: NormAttention, request: list[int]) -> None:
+        parameters, attention = link.parameters(), link.attention
+        self._slots = [inputs.x, *inputs.add(*parameters)]
+        self._dtypes = AttentionGradDtypes._make([inputs.dtypes[slot] for slot in self._slots])
+        self._options, self._residuals, self._request = attention[4:], link[3:], request
+        self._norms = link.pre_norm.with_affine(), link.post_norm.with_affine()
+        self.saves = link.has_norm() or attention.is_softmax or link.is_wide(q)
+        self.held = [q, *parameters, attention.offsets, attention.key_offsets]
 
-    @staticmethod
-    def keeps(call: AttentionCall) -> tuple[Any, ...]:
-        has_use = call.has_norm() or call.is_softmax or call.is_wide()
-        return (True,) if has_use and _wanted(call) else ()
+    def hold(self, results: AttentionResults) -> None:
+        self.held += results[1:]
 
-    def save(self, call: AttentionCall, results: Tensors) -> Tensors:
-        self._options = call[_TENSOR_COUNT:]
-        self._wanted = _wanted(call)
-        inputs: Any = call[:_TENSOR_COUNT]
-        return *inputs, *results[1:]
-
-    def backward(self, saved: Tensors, grads: Tensors) -> Gradients:
-        grad = grads[0]
-        if grad is None:
-            return {}
-        call, kept = split([*saved[:_TENSOR_COUNT], *self._options, *saved[_TENSOR_COUNT:]])
-        call = call._replace(request=_plan.backward_request or call.request)
-        if not _kernel_serves(call, grad):
-            return _through_reference(call, self._wanted, grad)
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        found = operator.attention_backward(
-            *call, grad, *kept, as_bits(self._wanted), deterministic
+    def run(self, held: list[Any], grads: Any, flow: Flow, found: Gradients) -> Flow:
+        q, k, v, pre_gain, pre_shift, post_gain, offsets, key_offsets, *saved = held
+        link = NormAttention(
+            Attention(k, v, offsets, key_offsets, *self._options),
+            self._norms[0].with_affine(pre_gain, pre_shift),
+            self._norms[1].with_affine(post_gain),
+            *self._residuals,
         )
-        return dict(zip(DIFFERENTIABLE, found, strict=True))
+        grad, request = grads.output, _plan.backward_request or self._request
+        # The kernel has no derivative, and `is_grads_batched` takes no optional results.
+        if (
+            torch.is_grad_enabled()
+            or torch._C._functorch.is_legacy_batchedtensor(grad)
+            or _plan.path_of(request) == "unfused"
+        ):
+            results = reference.gradients(q, link, self._dtypes, grad)
+        else:
+            deterministic = torch.are_deterministic_algorithms_enabled()
+            results = operator.attention_backward(
+                q, link, self._dtypes, grad, AttentionResults(None, *saved), request, deterministic
+            )
+        for slot, result in zip(self._slots, results, strict=True):
+            found.add(slot, result)
+        return NO_FLOW
 
 
-attention = differentiable(Attention)
+def backward_links(inputs: Inputs, q: Tensor, links: Sequence[Any], request: list[int]) -> Links:
+    return [_ThroughAttention(inputs, q, links[0], request)]

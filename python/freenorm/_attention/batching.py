@@ -29,19 +29,18 @@ class _Side:
         return tokens if self._order is None else tokens.index_select(0, self._order)
 
     def by_sample(self, tokens: Tensor) -> Tensor:
-        """The inverse of `joined`."""
+        """Undoes `joined`."""
         if self._order is not None:
             tokens = tokens.index_select(0, self._order.argsort())
         return tokens.view(*self._shape, *tokens.shape[1:])
 
 
 class Sequences(Merger):
-    names = ("q", "k", "v", "offsets", "key_offsets")
+    names = ("x", *(f"link_attention_{name}" for name in ("k", "v", "offsets", "key_offsets")))
 
     def run(self, operator: Callable[..., Any], arguments: Arguments) -> Any:
         q, k, v, offsets, key_offsets = (arguments[name] for name in self.names)
         queries, keys = _Side(q, offsets), _Side(k, key_offsets)
         joined = (queries.joined(q), keys.joined(k), keys.joined(v), queries.offsets, keys.offsets)
-        output, *kept = operator(*(arguments | dict(zip(self.names, joined, strict=True))).values())
-        # Only autograd's node reads what was kept, and it belongs to the joined call.
-        return queries.by_sample(output), *[None] * len(kept)
+        (output,) = operator(*(arguments | dict(zip(self.names, joined, strict=True))).values())
+        return [queries.by_sample(output)]

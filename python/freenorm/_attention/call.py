@@ -1,84 +1,60 @@
-"""A checked call, and the tensors that its two passes hand on."""
+"""A checked attention call, which chooses between the kernels and PyTorch's operators."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
-
-import torch
 from torch import Tensor
 
-from freenorm._calls import stages as _calls
+from freenorm import _plan
+from freenorm._attention import backward, operator
+from freenorm._attention.batching import Sequences
+from freenorm._attention.stages import NormAttention
+from freenorm._autograd.chain import Chain, ChainCall, make_differentiable
+from freenorm._calls.checks import Operands
+from freenorm._calls.nested import is_nested
+from freenorm._ops import library
 
-UNBOUNDED = -1  # A side of a window, as in FlashAttention.
+HEAD_SIZES = (64, 128)
+WIDEST_STREAM = 8192  # One block of the streaming kernels holds a whole token.
 
-
-class AttentionCall(NamedTuple):
-    """The arguments of the operator `attention`."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    offsets: Tensor | None
-    key_offsets: Tensor | None
-    pre_norm_weight: Tensor | None
-    pre_norm_bias: Tensor | None
-    post_norm_weight: Tensor | None
-    activation: int  # None's, under softmax.
-    is_softmax: bool
-    scale: float
-    left: int
-    right: int
-    max_keys: int  # The caller's bound on a sequence of jagged keys, or 0. It may be too small.
-    eps: float
-    has_pre_norm: bool
-    subtracts_mean: bool
-    has_post_norm: bool
-    inner_residual: bool
-    outer_residual: bool
-    request: Sequence[int]
-
-    def batch(self) -> int:
-        """The number of sequences. The keys tell it, since they may all share one q."""
-        return self.k.shape[0] if self.key_offsets is None else self.key_offsets.shape[0] - 1
-
-    def has_norm(self) -> bool:
-        return self.has_pre_norm or self.has_post_norm
-
-    def is_wide(self) -> bool:
-        """Under autocast, q may be an fp32 stream. Only the attention itself is then rounded."""
-        return self.q.dtype != self.k.dtype
-
-    def result_dtype(self) -> torch.dtype:
-        return self.q.dtype if self.inner_residual or self.outer_residual else self.k.dtype
+make_differentiable(operator.attention, backward.backward_links)
+_CHAIN = Chain(
+    "attention", wiring=backward.backward_links, merger=Sequences(), link=operator.attention
+)
 
 
-# The tensors that have gradients, in the order of the results of `attention_backward`.
-DIFFERENTIABLE = ("q", "k", "v", "pre_norm_weight", "pre_norm_bias", "post_norm_weight")
+def _beyond_the_kernels(q: Tensor, link: NormAttention) -> str | None:
+    heads, size = q.shape[-2:]
+    if size not in HEAD_SIZES:
+        return "the kernels take only a head size of 64 or 128"
+    sm_count = library.hopper_sm_count(q)
+    if sm_count is None:
+        return "the attention kernels need a Hopper GPU"
+    if link.is_wide(q):
+        is_held = heads * size <= WIDEST_STREAM
+        return None if is_held else f"an fp32 stream may be at most {WIDEST_STREAM} wide"
+    if link.has_norm() and min(sm_count, _plan.sm_count_of(_plan.request) or sm_count) < heads:
+        return "a norm needs an SM for each head"
+    return None
 
 
-def as_bits(names: Iterable[str]) -> int:
-    """Asks `attention_backward` for the gradients of these."""
-    return sum(1 << DIFFERENTIABLE.index(name) for name in names)
+class AttentionCall(ChainCall[Tensor]):
+    def __init__(self, given_q: Tensor, operands: Operands, link: NormAttention) -> None:
+        q = operands.x
+        is_stream = link.pre_norm.is_present or link.inner_residual or link.outer_residual
+        q = q.float() if is_stream and q.dtype != operands.dtype else operands.cast(q)
+        super().__init__(_CHAIN, operands, q, link)
+        self.nested_like = given_q if is_nested(given_q) else None
 
+    def unsupported_reason(self) -> str | None:
+        path = _plan.path_of(_plan.request)
+        if path == "unfused":
+            return "the unfused path was requested"
+        found = super().unsupported_reason() or _beyond_the_kernels(self.x, self.links[0])
+        if found and path != "fastest":
+            raise RuntimeError(f"the requested path, {path}, cannot take this call: {found}")
+        return found
 
-def results_for(call: AttentionCall, wanted: int) -> list[Tensor | None]:
-    """For each result of `attention_backward`, the tensor that it is like, if it is `wanted`."""
-    return [getattr(call, name) if wanted & as_bits([name]) else None for name in DIFFERENTIABLE]
-
-
-def split(arguments: Sequence[Any]) -> tuple[AttentionCall, Sequence[Any]]:
-    return _calls.split(AttentionCall, arguments)
-
-
-class Kept(NamedTuple):
-    """What a backward pass needs of each norm and of softmax. Unspecified in no sequence's rows.
-
-    A wide call keeps nothing of its norms, and always keeps `attended`.
-    """
-
-    normalized: Tensor | None = None  # The post-norm's output before its gain, like q.
-    pre_mean: Tensor | None = None  # Each statistic is a vector, with one value for each token.
-    pre_rstd: Tensor | None = None
-    post_rstd: Tensor | None = None
-    attended: Tensor | None = None  # The attention before any residual, in the dtype of k.
-    # log2 of the sum of each query's exponentials: all tokens of one head, then those of the next.
-    log_sums: Tensor | None = None
+    def kernel_input(self) -> Tensor:
+        """The operators take a shared q as an expanded view, so autograd sums its gradient."""
+        attention = self.links[0].attention
+        if attention.offsets is not None or self.x.shape[0] == attention.batch():
+            return self.x
+        return self.x.expand(attention.batch(), -1, -1, -1)

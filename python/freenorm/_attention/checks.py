@@ -1,16 +1,17 @@
-"""Checks the arguments of attention, and lowers them to an `AttentionCall`."""
+"""Checks the arguments of attention, and makes its stages of them."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from freenorm import _plan
 from freenorm._attention import nested
-from freenorm._attention.call import UNBOUNDED, AttentionCall
-from freenorm._calls import activations as _activations
-from freenorm._calls import checks as _checks
+from freenorm._attention.stages import UNBOUNDED, Attention
+from freenorm._calls import activations, checks
+from freenorm._calls.checks import Operands
+from freenorm._calls.stages import NO_NORM, Norm
 
+_ACTIVATIONS = (*activations.NAMES, "softmax")
 _LONGEST = 2**62  # Past any sequence, and within the operators' integers.
 
 
@@ -24,7 +25,7 @@ def _is_readable(offsets: Tensor) -> bool:
     )
 
 
-def _offsets(operands: _checks.Operands, name: str, offsets: Tensor, packed: Tensor) -> int:
+def _offsets(operands: Operands, name: str, offsets: Tensor, packed: Tensor) -> int:
     """Returns the number of sequences."""
     operands.offsets(name, offsets)
     if _is_readable(offsets):
@@ -54,7 +55,7 @@ def _rank(name: str, tensor: Tensor, offsets_name: str, offsets: Tensor | None) 
 
 
 def _shapes(
-    operands: _checks.Operands,
+    operands: Operands,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -91,42 +92,48 @@ def _max_keys(value: int | None, key_offsets: Tensor | None) -> int:
         return 0
     if value is None:
         return 0
-    if not _checks.is_integer(value):
+    if not checks.is_integer(value):
         raise TypeError(f"max_seqlen_k is {value!r}; expected an integer")
     if value < 0:
         raise ValueError(f"max_seqlen_k is {value}; expected None or at least 0")
     return value if isinstance(value, torch.SymInt) else min(value, _LONGEST)
 
 
-def _window(window: Any, causal: bool) -> tuple[int, int]:
+def _window(window: Any) -> tuple[int, int]:
     left = right = UNBOUNDED
     if window is not None:
         is_pair = isinstance(window, tuple | list) and len(window) == 2
-        if not is_pair or not all(_checks.is_integer(side) for side in window):
+        if not is_pair or not all(checks.is_integer(side) for side in window):
             raise TypeError(f"window is {window!r}; expected None or two integers, (left, right)")
         left, right = window
         if left < UNBOUNDED or right < UNBOUNDED:
             raise ValueError(f"window is {window!r}; expected sides of -1 (unbounded) or more")
         left, right = min(left, _LONGEST), min(right, _LONGEST)
-    return left, 0 if _checks.flag("causal", causal) else right
+    return left, right
 
 
-def _norm(
-    operands: _checks.Operands,
+def checked_norm(
+    operands: Operands,
     name: str,
     kind: str | None,
     kinds: tuple[str | None, ...],
-    width: int,
-    parameters: dict[str, Tensor | None],
-) -> None:
-    _checks.choice(name, kind, kinds)
-    for role, parameter in parameters.items():
-        if parameter is not None and kind is None:
-            raise ValueError(f"{name}_{role} is given; expected None, as {name} is None")
-        operands.optional(f"{name}_{role}", parameter, (width,))
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Norm:
+    """A norm over all the heads of a token."""
+    checks.choice(name, kind, kinds)
+    if kind is not None:
+        width = operands.x.shape[-2] * operands.width
+        return Norm.checked(operands, width, kind, weight, bias, eps, pattern=f"{name}_%s")
+    if weight is not None or bias is not None:
+        role = "bias" if weight is None else "weight"
+        raise ValueError(f"{name}_{role} is given; expected None, as {name} is None")
+    checks.eps(eps)
+    return NO_NORM
 
 
-def lower(
+def checked_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -135,52 +142,27 @@ def lower(
     max_seqlen_k: int | None,
     activation: str | None,
     scale: float | None,
-    causal: bool,
     window: tuple[int, int] | None,
-    eps: float = 0.0,
-    pre_norm: str | None = None,
-    pre_norm_weight: Tensor | None = None,
-    pre_norm_bias: Tensor | None = None,
-    post_norm: str | None = None,
-    post_norm_weight: Tensor | None = None,
-    inner_residual: bool = False,
-    outer_residual: bool = False,
-) -> AttentionCall:
-    """The defaults are those that make `flash_norm_attention` into `gdpa`."""
+    *,
+    causal: bool,
+) -> tuple[Operands, Attention]:
+    """The input of the operands is q, or the rows of a nested q."""
     q, offsets = nested.unpack("q", q, "cu_seqlens_q", cu_seqlens_q)
     k, v, key_offsets, max_keys = nested.unpack_keys(k, v, cu_seqlens_k, max_seqlen_k)
-    operands = _checks.Operands(q, "q")
+    operands = Operands(q, "q")
     _shapes(operands, q, k, v, offsets, key_offsets)
-    width = q.shape[-2] * q.shape[-1]
-    affine = {"weight": pre_norm_weight, "bias": pre_norm_bias}
-    _norm(operands, "pre_norm", pre_norm, ("layer", "rms", None), width, affine)
-    _norm(operands, "post_norm", post_norm, ("rms", None), width, {"weight": post_norm_weight})
-    _checks.choice("activation", activation, (*_activations.NAMES, "softmax"))
+    checks.choice("activation", activation, _ACTIVATIONS)
     is_softmax = activation == "softmax"
-    left, right = _window(window, causal)
-    has_residual = _checks.flag("inner_residual", inner_residual)
-    has_residual |= _checks.flag("outer_residual", outer_residual)
-    stays_wide = q.dtype != operands.result_dtype and (has_residual or pre_norm is not None)
-    return AttentionCall(
-        q.float() if stays_wide else operands.cast(q),
+    left, right = _window(window)
+    return operands, Attention(
         operands.cast(k),
         operands.cast(v),
         offsets,
         key_offsets,
-        pre_norm_weight,
-        pre_norm_bias,
-        post_norm_weight,
-        _checks.activation(None if is_softmax else activation),
-        is_softmax,
-        q.shape[-1] ** -0.5 if scale is None else _checks.finite("scale", scale),
-        left,
-        right,
-        _max_keys(max_keys, key_offsets),
-        _checks.eps(eps),
-        pre_norm is not None,
-        pre_norm == "layer",
-        post_norm is not None,
-        inner_residual,
-        outer_residual,
-        _plan.request,
+        activation=0 if is_softmax else _ACTIVATIONS.index(activation),
+        is_softmax=is_softmax,
+        scale=operands.width**-0.5 if scale is None else checks.finite("scale", scale),
+        left=left,
+        right=0 if checks.flag("causal", causal) else right,
+        max_keys=_max_keys(max_keys, key_offsets),
     )

@@ -22,7 +22,7 @@ def take_once(rows: Tensor, index: Tensor) -> Tensor:
 
 
 def take(rows: Tensor, index: Tensor) -> Tensor:
-    """The same for any index. Its backward pass sorts, where that of `index_select` would race."""
+    """`rows[index]` for any index. Its backward pass sorts, where `index_select`'s would race."""
     return _with_spare_row(rows)[index]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freenorm._ops.operators import Operator
+from freenorm._ops import compiler
 
 _NAME = "freenorm::_key_positions"
 # A GPU works through this many scores and padded keys in less time than launching the call takes.
@@ -75,9 +75,8 @@ torch.library.define(
     "(Tensor lengths, SymInt rows, SymInt bound, SymInt elements_per_key) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
 )
-Operator.names.append(_NAME)
 torch.library.impl(_NAME, "default", _positions)
-torch.library.register_fake(_NAME, _traced_positions)
+compiler.register_fake(_NAME, _traced_positions)
 torch.library.register_vmap(_NAME, _positions_for_all)
 _operator = torch.ops.freenorm._key_positions.default
 

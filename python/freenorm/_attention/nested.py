@@ -28,7 +28,7 @@ def unpack(
 def unpack_keys(
     k: Any, v: Any, offsets: Tensor | None, max_keys: int | None
 ) -> tuple[Tensor, Tensor, Tensor | None, int | None]:
-    """The same for keys and values, which may also know the length of their longest sequence."""
+    """Unpacks keys and values, which may also know the length of their longest sequence."""
     if not is_nested(k):
         return k, v, offsets, max_keys
     keys, key_offsets = unpack("k", k, "cu_seqlens_k", offsets)

@@ -1,37 +1,37 @@
 """Every attention call as PyTorch operators: in fp32 or better, with the result rounded once."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from freenorm._attention.call import AttentionCall, Kept
 from freenorm._attention.layout import Layout
-from freenorm._calls.activations import ACTIVATIONS
-from freenorm._reference.forward import (
-    Results,
-    affine,
-    affine_norm,
-    norm,
-    rounded,
-    wide_dtype,
-    without_autocast,
+from freenorm._attention.stages import (
+    Attention,
+    AttentionGradDtypes,
+    AttentionGrads,
+    AttentionResults,
+    NormAttention,
 )
+from freenorm._calls.activations import ACTIVATIONS
+from freenorm._calls.arithmetic import rounded, widened
+from freenorm._calls.autocast import without_autocast
+from freenorm._calls.stages import Norm
 
 
-class _Steps(NamedTuple):
+class _Values(NamedTuple):
     scores: Tensor
     attended: Tensor
     total: Tensor  # The post-norm's input.
     output: Tensor
 
 
-def select(condition: Tensor | None, tensor: Tensor, otherwise: float = 0) -> Tensor:
+def _select(condition: Tensor | None, tensor: Tensor, otherwise: float = 0) -> Tensor:
     return tensor if condition is None else torch.where(condition, tensor, otherwise)
 
 
-def product(by_query: Tensor, matrices: Tensor) -> Tensor:
+def _product(by_query: Tensor, matrices: Tensor) -> Tensor:
     """`by_query @ matrices`, in which the heads of a group share a matrix without copying it."""
     return torch.einsum("bhgqi,bhij->bhgqj", by_query, matrices)
 
@@ -40,79 +40,88 @@ def _softmax(scores: Tensor, visible: Tensor | None) -> Tensor:
     if visible is None:
         return scores.softmax(-1)
     # A row of nothing but -inf would give NaNs.
-    scores = select(visible.any(-1, keepdim=True), select(visible, scores, -torch.inf))
-    return select(visible, scores.softmax(-1))
+    scores = _select(visible.any(-1, keepdim=True), _select(visible, scores, -torch.inf))
+    return _select(visible, scores.softmax(-1))
 
 
-def _weights(scores: Tensor, visible: Tensor | None, call: AttentionCall) -> Tensor:
-    if call.is_softmax:
+def _probs(scores: Tensor, visible: Tensor | None, attention: Attention) -> Tensor:
+    if attention.is_softmax:
         return _softmax(scores, visible)
     # Every activation is zero at zero.
-    return ACTIVATIONS[call.activation].forward(select(visible, scores))
+    return ACTIVATIONS[attention.activation].forward(_select(visible, scores))
 
 
-def _norm(
-    tokens: Tensor,
-    is_token: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    subtracts_mean: bool,
-    eps: float,
-) -> Tensor:
+def _norm(tokens: Tensor, is_token: Tensor | None, norm: Norm) -> Tensor:
+    if not norm.is_present:
+        return tokens
     # Padding may hold NaNs, or make them if eps is 0. They must reach no gradient.
-    rows = select(is_token, tokens.flatten(-2))
-    rows = affine_norm(rows, None, None, subtracts_mean, eps, False)
-    rows = affine(rows if weight is None else select(is_token, rows), weight, bias, False)
+    rows = norm.with_affine().apply(_select(is_token, tokens.flatten(-2)))
+    rows = norm.affine(rows if norm.weight is None else _select(is_token, rows))
     return rows.reshape(tokens.shape)
 
 
-def _block(call: AttentionCall, layout: Layout) -> _Steps:
-    wide, is_token = wide_dtype(call.q.dtype), layout.is_token
-    with without_autocast(call.q.device):
-        q = normed = call.q.to(wide)
-        if call.has_pre_norm:
-            normed = _norm(
-                q, is_token, call.pre_norm_weight, call.pre_norm_bias, call.subtracts_mean, call.eps
-            )
-        scores = product(layout.queries(normed), layout.keys(call.k.to(wide)).mT) * call.scale
-        attended = layout.like_q(
-            product(_weights(scores, layout.visible, call), layout.keys(call.v.to(wide)))
-        )
-        output = total = attended + normed if call.inner_residual else attended
-        if call.has_post_norm:
-            output = _norm(total, is_token, call.post_norm_weight, None, False, call.eps)
-        if call.outer_residual:
-            output = output + q
-        output = output.to(call.result_dtype())
-        output = select(None if is_token is None else is_token[..., None], output)
-        return _Steps(scores, attended, total, output.contiguous())
+def _values(q: Tensor, link: NormAttention, layout: Layout) -> _Values:
+    attention, is_token, dtype = link.attention, layout.is_token, link.output_dtype(q)
+    with without_autocast(q):
+        q = widened(q)
+        normed = _norm(q, is_token, link.pre_norm)
+        k, v = layout.keys(widened(attention.k)), layout.keys(widened(attention.v))
+        scores = _product(layout.queries(normed), k.mT) * attention.scale
+        attended = layout.like_q(_product(_probs(scores, layout.visible, attention), v))
+        total = attended + normed if link.inner_residual else attended
+        output = _norm(total, is_token, link.post_norm)
+        output = (output + q if link.outer_residual else output).to(dtype)
+        output = _select(None if is_token is None else is_token[..., None], output)
+        return _Values(scores, attended, total, output.contiguous())
 
 
-def attention(call: AttentionCall) -> Tensor:
-    return _block(call, Layout(call)).output
+def attention(q: Tensor, link: NormAttention, request: list[int], saves: bool) -> AttentionResults:
+    layout = Layout(q, link.attention)
+    values = _values(q, link, layout)
+    if not saves:
+        return AttentionResults(values.output)
+    saved: dict[str, Tensor | None] = {}
+    if link.pre_norm.is_present and not link.is_wide(q):
+        _, mean, rstd = link.pre_norm.normalized(widened(q).flatten(-2))
+        saved.update(pre_mean=None if mean is None else mean.flatten(), pre_rstd=rstd.flatten())
+    if link.post_norm.is_present and not link.is_wide(q):
+        rows, _, rstd = link.post_norm.normalized(values.total.flatten(-2))
+        saved.update(normalized=rounded(rows.view_as(q), q.dtype), post_rstd=rstd.flatten())
+    if link.attention.is_softmax or link.is_wide(q):
+        saved["attended"] = rounded(values.attended, link.attention.k.dtype)
+    if link.attention.is_softmax:
+        by_query = _select(layout.visible, values.scores, -torch.inf).logsumexp(-1, keepdim=True)
+        saved["lse"] = layout.like_q(by_query).movedim(-2, 0).flatten() / math.log(2)
+    return AttentionResults(values.output, **saved)
 
 
-def _kept(call: AttentionCall, layout: Layout, steps: _Steps) -> Kept:
-    def of_norm(tokens: Tensor, subtracts_mean: bool, dtype: torch.dtype | None) -> Results:
-        options = (subtracts_mean, call.eps, False, False, tokens.dtype, True, dtype)
-        return norm(tokens.flatten(-2), None, None, None, *options)[2:]
-
-    rows = pre_mean = pre_rstd = post_rstd = attended = log_sums = None
-    if call.has_pre_norm and not call.is_wide():
-        _, pre_mean, pre_rstd = of_norm(call.q, call.subtracts_mean, None)
-    if call.has_post_norm and not call.is_wide():
-        rows, _, post_rstd = of_norm(steps.total, False, call.q.dtype)
-    if call.is_softmax or call.is_wide():
-        attended = rounded(steps.attended, call.k.dtype)
-    if call.is_softmax:
-        by_query = select(layout.visible, steps.scores, -torch.inf).logsumexp(-1, keepdim=True)
-        log_sums = layout.like_q(by_query).movedim(-2, 0).flatten() / math.log(2)
-    normalized = None if rows is None else rows.view_as(steps.output)
-    return Kept(normalized, pre_mean, pre_rstd, post_rstd, attended, log_sums)
+def gradients(
+    q: Tensor, link: NormAttention, dtypes: AttentionGradDtypes, grad: Tensor
+) -> AttentionGrads:
+    """Runs the forward pass again, and lets autograd differentiate it."""
+    is_differentiable = torch.is_grad_enabled()
+    tensors: list[Any] = [q, *link.parameters()]
+    wanted = [index for index, dtype in enumerate(dtypes) if dtype is not None]
+    with torch.enable_grad():
+        for index in wanted:  # A tensor that is both k and v must get each gradient once.
+            it = tensors[index]
+            tensors[index] = it.view_as(it) if is_differentiable else it.detach().requires_grad_()
+        output: Any = attention(tensors[0], link.with_parameters(*tensors[1:]), [], False).output
+    inputs = [tensors[index] for index in wanted]
+    found = torch.autograd.grad(output, inputs, grad, create_graph=is_differentiable)
+    return AttentionGrads._make(map(dict(zip(wanted, found, strict=True)).get, range(len(dtypes))))
 
 
-def attention_and_kept(call: AttentionCall, keeps: bool = False) -> Results:
-    """The operator `attention`."""
-    layout = Layout(call)
-    steps = _block(call, layout)
-    return steps.output, *(_kept(call, layout, steps) if keeps else Kept())
+def attention_backward(
+    q: Tensor,
+    link: NormAttention,
+    dtypes: AttentionGradDtypes,
+    grad: Tensor,
+    saved: AttentionResults,
+    request: list[int],
+    deterministic: bool,
+) -> AttentionGrads:
+    """An operator's kernel runs below autograd, which this one has to turn on again."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+        found = gradients(q, link, dtypes, grad)
+    return AttentionGrads._make(it if it is None else rounded(it, it.dtype) for it in found)

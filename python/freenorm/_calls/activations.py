@@ -41,7 +41,7 @@ def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return (grad * sigmoid * (1 + x * (1 - sigmoid))).to(grad.dtype)
 
 
-# In the order of freenorm::Activation. The operators take an index.
+# The operators take an index into these. src/torch/stages.h has the same list.
 ACTIVATIONS = (
     Activation(None, lambda x: x, lambda grad, _: grad, needs_input=False),
     Activation("relu", F.relu, lambda grad, is_cut: grad.masked_fill(is_cut, 0), needs_input=False),

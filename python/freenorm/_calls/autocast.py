@@ -1,7 +1,22 @@
-"""Casts for autocast, from the cache that PyTorch's own operators use."""
+"""Tells whether autocast is on, and casts through the cache that PyTorch's own operators use."""
+
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
+from torch.amp.autocast_mode import is_autocast_available
+
+
+def enabled_for(tensor: Tensor) -> str | None:
+    """The type of the tensor's device, if autocast is on there."""
+    kind = "cuda" if tensor.is_cuda else tensor.device.type  # The latter is slow to ask for.
+    is_available = kind in ("cuda", "cpu") or is_autocast_available(kind)
+    return kind if is_available and torch.is_autocast_enabled(kind) else None
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    kind = enabled_for(tensor)
+    return nullcontext() if kind is None else torch.autocast(kind, enabled=False)
 
 
 def _is_cached(tensor: Tensor) -> bool:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from freenorm._calls import linears as _linears
+from freenorm._calls.stages import AddNorm, PerRow, is_several
 
-# Each of these has a row for each of the input's. Any other tensor serves all rows.
-_ROWS = ("x", "q", "residual", "post_residual")
+# The arguments with a row for each of the input's. Any other tensor serves all rows.
+_ROWS = ("x", "q", *(name for name, it in AddNorm.__annotations__.items() if it == PerRow | None))
 _KEYS = ("k", "v")
 
 
@@ -75,14 +75,14 @@ class Split:
 
     def local(self, name: str, value: Any) -> Any:
         """This rank's part of an argument."""
-        if name in ("weight", "bias") and _linears.is_several(value):
+        if name in ("weight", "bias") and is_several(value):
             return [self.local(f"{name}[{index}]", each) for index, each in enumerate(value)]
         if not isinstance(value, Tensor):
             return value
         if name.startswith("cu_seqlens") and not isinstance(value, DTensor):
             return value
         if name in _ROWS and value is self._input:
-            return self._local_input  # `mlp_norm` tells by identity that its residual is x.
+            return self._local_input  # A chain tells by identity that a residual is its input.
         self._check(name, value)
         return self._part(name, value)
 

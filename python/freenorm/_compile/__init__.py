@@ -3,6 +3,6 @@
 Dynamo's graph comes before autograd, so the operations that replace its nodes bring their own
 backward passes. It also comes before autocast and functionalization, which `hazards` allows for.
 
-Only `registration`, `caches` and `report` are imported with the package: the rest loads Dynamo and
-SymPy.
+`torch.compile` finds `backend` through an entry point. Only `report` is imported with the package,
+as the rest loads Dynamo and SymPy.
 """

@@ -1,18 +1,32 @@
 """The function that `torch.compile` calls with each graph."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.package import CompilePackage
 from torch.fx import GraphModule
 
 from freenorm._compile import report
 from freenorm._compile.report import NormDecision
 from freenorm._compile.rewrite import fuse_norms, graph_modules
+from freenorm._ops import compiler
 
 _log = logging.getLogger("freenorm")
+_source_id = CompilePackage.source_id_from_fn
+
+
+def _source_id_with_digest(function: Callable[..., Any]) -> str:
+    return hashlib.sha256(f"{_source_id(function)}{compiler.SOURCE}".encode()).hexdigest()
+
+
+# Under `caching_precompile`, Dynamo loads a function's compiled code by this name alone, without
+# calling the backend. It loads this module through the entry point before that.
+CompilePackage.source_id_from_fn = staticmethod(_source_id_with_digest)  # type: ignore[assignment]
+compiler.prepare()
 
 
 def _compile_fused(

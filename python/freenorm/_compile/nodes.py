@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from freenorm._ops.library import HALF_DTYPES
+from freenorm._calls.checks import HALF_DTYPES
 
 _NAMESPACES = (torch, F, operator, Tensor, torch.ops.aten)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from freenorm._calls.arithmetic import wide_dtype
 from freenorm._calls.checks import NormKind
 from freenorm._compile import nodes, sizes
 from freenorm._compile.nodes import arguments, either_order, value
-from freenorm._reference.forward import wide_dtype
 
 
 @dataclass

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from freenorm._calls.autocast import without_autocast
 from freenorm._compile import sizes
 from freenorm._compile.fusions import Fusion
 from freenorm._compile.linears import Weight
 from freenorm._compile.nodes import value
 from freenorm._functional.explain import explain
 from freenorm._plan import Plan, pytorch_plan
-from freenorm._reference.forward import without_autocast
 
 
 def _weight_stand_in(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
@@ -47,7 +47,7 @@ def plan(fusion: Fusion) -> Plan:
         for name, argument in fusion.arguments.items()
     }
     try:
-        with without_autocast(call["x"].device):
+        with without_autocast(call["x"]):
             return explain(fusion.function, **call)
     except (TypeError, ValueError) as error:
         return pytorch_plan(str(error))

@@ -1,1 +1,1 @@
-"""The public functions, apart from attention."""
+"""The public functions."""

@@ -7,10 +7,9 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from freenorm._calls import checks as _checks
-from freenorm._calls import linears as _linears
-from freenorm._calls.checks import NormKind
-from freenorm._reference import forward as _reference
+from freenorm._calls.checks import NormKind, Operands
+from freenorm._calls.stages import Norm, is_several, pair_up
+from freenorm._reference import forward
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,20 +68,16 @@ def fold(
     and no other parameters. Later changes to the parameters do not show, and they get no gradients.
     The result has the weight's dtype, or under autocast that of the region.
     """
-    linears = _linears.pair_up(weight, bias)
-    operands = _checks.Operands(linears[0].weight, f"weight{linears[0].subscript}")
-    k = linears[0].weight.shape[-1]
-    for linear in linears:
-        operands.linear(linear, k)
-    operands.optional("norm_weight", norm_weight, (k,))
-    operands.optional("norm_bias", norm_bias, (k,))
-    _checks.subtracts_mean(norm)
-    affine = (norm_weight, norm_bias, _checks.flag("zero_centered", zero_centered))
-    with torch.no_grad():
-        folded = tuple(
-            FoldedLinear(
-                norm, *_reference.fold(each.weight, each.bias, *affine, operands.result_dtype)
-            )
-            for each in linears
-        )
-    return folded if _linears.is_several(weight) else folded[0]
+    layers = pair_up(weight, bias)
+    operands = Operands(layers[0].weight, layers[0].pattern % "weight")
+    width, dtype = operands.width, operands.dtype
+    stage = Norm.checked(
+        operands, width, norm, norm_weight, norm_bias, 0.0, zero_centered=zero_centered
+    )
+    for each in layers:
+        operands.weight(each.pattern % "weight", each.weight, width)
+        operands.optional(each.pattern % "bias", each.bias, each.weight.shape[:1])
+    with torch.no_grad():  # The weights are folded as they were given, and rounded only then.
+        folded = [forward.fold(each.weight, each.bias, stage, dtype) for each in layers]
+    results = tuple(FoldedLinear(norm, *each) for each in folded)
+    return results if is_several(weight) else results[0]

@@ -1,57 +1,22 @@
 """A linear layer with the norm that follows it."""
 
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 from torch import Tensor
+from typing_extensions import Unpack
 
-from freenorm import _autograd, _plan
-from freenorm._calls import checks as _checks
-from freenorm._calls.checks import NormKind
-from freenorm._calls.sharding import takes_dtensors
-from freenorm._calls.stages import LinearNormCall
-from freenorm._ops import library as _library
-from freenorm._ops import operators as _operators
-from freenorm._reference import forward as _reference
+from freenorm._autograd.chain import Chain, ChainCall
+from freenorm._calls.checks import NormKind, Operands
+from freenorm._calls.links import LinearNorm
+from freenorm._calls.operation import Call, operation
+from freenorm._calls.stages import AddNorm, AddNormOptions, Layer, Linears, Norm
+from freenorm._ops import operators
+
+_CHAIN = Chain("linear_norm", link=operators.linear_norm)
 
 
-def _lower(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    norm: str,
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    eps: float,
-    zero_centered: bool,
-    residual: Tensor | None,
-    return_sum: bool,
-    post_residual: Tensor | None,
-) -> tuple[LinearNormCall, str | None]:
-    """Checks a call. Returns it, and why our kernels cannot take it."""
-    operands = _checks.Operands(x)
-    operands.weight("weight", weight, x.shape[-1])
-    row = weight.shape[:1]
-    operands.optional("bias", bias, row)
-    operands.optional("norm_weight", norm_weight, row)
-    operands.optional("norm_bias", norm_bias, row)
-    operands.optional("residual", residual, x.shape[:-1] + row)
-    operands.optional("post_residual", post_residual, x.shape[:-1] + row)
-    call = LinearNormCall(
-        operands.cast(x),
-        operands.cast(weight),
-        bias,
-        norm_weight,
-        norm_bias,
-        residual,
-        post_residual,
-        _checks.subtracts_mean(norm),
-        _checks.eps(eps),
-        _checks.flag("zero_centered", zero_centered),
-        _checks.flag("return_sum", return_sum),
-        operands.sum_dtype(post_residual),
-        _plan.request,
-    )
-    return call, _library.obstacle(x, operands.result_dtype)
+class _Options(AddNormOptions, total=False):
+    post_residual: Tensor | None
 
 
 @overload
@@ -61,13 +26,8 @@ def linear_norm(
     bias: Tensor | None = ...,
     *,
     norm: NormKind,
-    norm_weight: Tensor | None = ...,
-    norm_bias: Tensor | None = ...,
-    eps: float = ...,
-    zero_centered: bool = ...,
-    residual: Tensor | None = ...,
     return_sum: Literal[False] = ...,
-    post_residual: Tensor | None = ...,
+    **options: Unpack[_Options],
 ) -> Tensor: ...
 
 
@@ -78,17 +38,12 @@ def linear_norm(
     bias: Tensor | None = ...,
     *,
     norm: NormKind,
-    norm_weight: Tensor | None = ...,
-    norm_bias: Tensor | None = ...,
-    eps: float = ...,
-    zero_centered: bool = ...,
-    residual: Tensor | None = ...,
     return_sum: Literal[True],
-    post_residual: Tensor | None = ...,
+    **options: Unpack[_Options],
 ) -> tuple[Tensor, Tensor]: ...
 
 
-@takes_dtensors
+@operation
 def linear_norm(
     x: Tensor,
     weight: Tensor,
@@ -102,7 +57,7 @@ def linear_norm(
     residual: Tensor | None = None,
     return_sum: bool = False,
     post_residual: Tensor | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Call[Tensor | tuple[Tensor, Tensor]]:
     """Computes `h = x @ weight.T + bias + residual` and `y = norm(h) + post_residual`.
 
     Args:
@@ -122,26 +77,18 @@ def linear_norm(
         `y`, or `(y, h)`. `y` has the dtype of `x`. Under autocast it has that of the region,
         promoted with that of `post_residual`, so an fp32 residual stream stays in fp32.
     """
-    call, obstacle = _lower(
-        x,
-        weight,
-        bias,
-        norm,
-        norm_weight,
-        norm_bias,
-        eps,
-        zero_centered,
-        residual,
-        return_sum,
-        post_residual,
+    operands = Operands(x)
+    linear = Linears.checked(operands, operands.width, Layer(weight, bias))
+    width = linear.width()
+    stage = Norm.checked(
+        operands, width, norm, norm_weight, norm_bias, eps, zero_centered=zero_centered
     )
-    results: Any = _reference.linear_norm(*call) if obstacle else _autograd.linear_norm(call)
-    output: Tensor = results[0]
-    return (output, results[1]) if return_sum else output
-
-
-def plan_linear_norm(**call: Any) -> _plan.Plan:
-    arguments, obstacle = _lower(**call)
-    if obstacle:
-        return _plan.pytorch_plan(obstacle)
-    return _plan.Plan(*_operators.linear_norm.plan(*arguments))
+    tail = AddNorm.checked(
+        operands,
+        width,
+        stage,
+        residual=residual,
+        post_residual=post_residual,
+        return_sum=return_sum,
+    )
+    return ChainCall(_CHAIN, operands, operands.cast(x), LinearNorm(linear, tail))

@@ -1,52 +1,35 @@
 """A norm's backward pass, inside the input-gradient GEMM of the linear layer that follows it."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from freenorm import _plan
-from freenorm._calls import checks as _checks
-from freenorm._calls.checks import NormKind
-from freenorm._ops import library as _library
-from freenorm._ops import operators as _operators
+from freenorm._calls.checks import NormKind, Operands
+from freenorm._calls.operation import Call, operation
+from freenorm._calls.stages import Norm
+from freenorm._ops import library, operators
+from freenorm._reference.backward import NormalizedRows
 
 
-def _lower(
-    grad_output: Tensor,
-    weight: Tensor,
-    normalized: Tensor,
-    rstd: Tensor,
-    norm: str,
-    norm_weight: Tensor | None,
-    grad_sum: Tensor | None,
-    zero_centered: bool,
-    eps: float | None,
-) -> tuple[tuple[Any, ...], str | None]:
-    """Checks a call. Returns the operator's arguments, and why our kernels cannot take them."""
-    operands = _checks.Operands(grad_output, "grad_output")
-    operands.matrix("weight", weight, grad_output.shape[-1])
-    rows, row = grad_output.shape[:-1], weight.shape[1:]
-    operands.required("normalized", normalized, rows + row)
-    operands.statistic("rstd", rstd, rows)
-    operands.optional("norm_weight", norm_weight, row)
-    operands.optional("grad_sum", grad_sum, rows + row)
-    arguments = (
-        [operands.cast(grad_output)],
-        [operands.cast(weight)],
-        normalized,
-        rstd.flatten(),
-        norm_weight,
-        grad_sum,
-        _checks.subtracts_mean(norm),
-        _checks.flag("zero_centered", zero_centered),
-        operands.result_dtype if grad_sum is None else grad_sum.dtype,
-        _plan.backward_request,
-        None if eps is None else _checks.eps(eps),
-    )
-    return arguments, _library.obstacle(grad_output, operands.result_dtype)
+class _Call(Call[Tensor]):
+    def __init__(self, operands: Operands, *arguments: object) -> None:
+        self._arguments = arguments
+        self._unsupported_reason = library.unsupported_reason(operands.x, operands.dtype)
+
+    def run(self) -> Tensor:
+        operator = operators.linear_norm_backward
+        run = operator.reference if self._unsupported_reason else operator
+        with torch.no_grad():
+            result: Tensor = run(*self._arguments)
+        return result
+
+    def plan(self) -> _plan.Plan:
+        if self._unsupported_reason:
+            return _plan.pytorch_plan(self._unsupported_reason)
+        return operators.linear_norm_backward.plan(*self._arguments)
 
 
+@operation
 def linear_norm_backward(
     grad_output: Tensor,
     weight: Tensor,
@@ -58,7 +41,7 @@ def linear_norm_backward(
     grad_sum: Tensor | None = None,
     zero_centered: bool = False,
     eps: float | None = None,
-) -> Tensor:
+) -> Call[Tensor]:
     """For `z = (normalized * norm_weight) @ weight.T`, the gradient of the norm's input.
 
     A building block for hand-written backward passes. The result does not require a gradient.
@@ -78,17 +61,22 @@ def linear_norm_backward(
         `[..., N]`, in the dtype of `grad_sum` if there is one. Otherwise it has that of
         `grad_output`, or under autocast that of the region.
     """
-    operator = _operators.linear_norm_backward
-    with torch.no_grad():
-        arguments, obstacle = _lower(
-            grad_output, weight, normalized, rstd, norm, norm_weight, grad_sum, zero_centered, eps
-        )
-        result: Tensor = operator.reference(*arguments) if obstacle else operator(*arguments)
-    return result
-
-
-def plan_linear_norm_backward(**call: Any) -> _plan.Plan:
-    arguments, obstacle = _lower(**call)
-    if obstacle:
-        return _plan.pytorch_plan(obstacle)
-    return _plan.Plan(*_operators.linear_norm_backward.plan(*arguments))
+    operands = Operands(grad_output, "grad_output")
+    operands.matrix("weight", weight, operands.width)
+    width = weight.shape[1]
+    operands.required("normalized", normalized, (*grad_output.shape[:-1], width))
+    operands.statistic("rstd", rstd, grad_output.shape[:-1])
+    operands.rows("grad_sum", grad_sum, width)
+    known_eps = 0.0 if eps is None else eps
+    return _Call(
+        operands,
+        NormalizedRows(normalized, rstd.flatten(), corrects_rounding=eps is not None),
+        [operands.cast(grad_output)],
+        [operands.cast(weight)],
+        Norm.checked(
+            operands, width, norm, norm_weight, None, known_eps, zero_centered=zero_centered
+        ),
+        grad_sum,
+        operands.dtype if grad_sum is None else grad_sum.dtype,
+        _plan.backward_request,
+    )

@@ -1,52 +1,24 @@
 """A plain or gated MLP with the norm that follows it."""
 
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 from torch import Tensor
+from typing_extensions import Unpack
 
-from freenorm import _autograd, _plan
-from freenorm._calls import checks as _checks
+from freenorm._autograd.chain import Chain, ChainCall
 from freenorm._calls.activations import ActivationName
-from freenorm._calls.checks import NormKind
-from freenorm._calls.sharding import takes_dtensors
-from freenorm._calls.stages import MLP, MLPNormCall
-from freenorm._ops import library as _library
-from freenorm._ops import operators as _operators
+from freenorm._calls.checks import NormKind, Operands
+from freenorm._calls.links import LinearNorm, checked_mlp
+from freenorm._calls.operation import Call, operation
+from freenorm._calls.stages import NO_NORM, AddNorm, AddNormOptions, Norm
+from freenorm._ops import operators
+
+_CHAIN = Chain("mlp_norm", up=operators.norm_linear, down=operators.linear_norm)
 
 
-def _lower(
-    x: Tensor,
-    mlp: MLP,
-    norm: str,
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    eps: float,
-    zero_centered: bool,
-    activation: str | None,
-    residual: Tensor | None,
-    return_sum: bool,
-) -> tuple[MLPNormCall, str | None]:
-    """Checks a call. Returns it, and why our kernels cannot take it."""
-    operands = _checks.Operands(x)
-    mlp = operands.mlp(mlp, x.shape[-1])
-    row = mlp.down_weight.shape[:1]
-    operands.optional("norm_weight", norm_weight, row)
-    operands.optional("norm_bias", norm_bias, row)
-    operands.optional("residual", residual, x.shape[:-1] + row)
-    call = MLPNormCall(
-        operands.cast(x),
-        *mlp,
-        norm_weight,
-        norm_bias,
-        residual,
-        _checks.subtracts_mean(norm),
-        _checks.eps(eps),
-        _checks.flag("zero_centered", zero_centered),
-        _checks.flag("return_sum", return_sum),
-        _checks.activation(activation),
-        _plan.request,
-    )
-    return call, _library.obstacle(x, operands.result_dtype)
+class _Options(AddNormOptions, total=False):
+    gate_weight: Tensor | None
+    gate_bias: Tensor | None
 
 
 @overload
@@ -58,15 +30,9 @@ def mlp_norm(
     down_bias: Tensor | None = ...,
     *,
     norm: NormKind,
-    norm_weight: Tensor | None = ...,
-    norm_bias: Tensor | None = ...,
-    eps: float = ...,
-    zero_centered: bool = ...,
     activation: ActivationName | None,
-    gate_weight: Tensor | None = ...,
-    gate_bias: Tensor | None = ...,
-    residual: Tensor | None = ...,
     return_sum: Literal[False] = ...,
+    **options: Unpack[_Options],
 ) -> Tensor: ...
 
 
@@ -79,19 +45,13 @@ def mlp_norm(
     down_bias: Tensor | None = ...,
     *,
     norm: NormKind,
-    norm_weight: Tensor | None = ...,
-    norm_bias: Tensor | None = ...,
-    eps: float = ...,
-    zero_centered: bool = ...,
     activation: ActivationName | None,
-    gate_weight: Tensor | None = ...,
-    gate_bias: Tensor | None = ...,
-    residual: Tensor | None = ...,
     return_sum: Literal[True],
+    **options: Unpack[_Options],
 ) -> tuple[Tensor, Tensor]: ...
 
 
-@takes_dtensors
+@operation
 def mlp_norm(
     x: Tensor,
     up_weight: Tensor,
@@ -109,7 +69,7 @@ def mlp_norm(
     gate_bias: Tensor | None = None,
     residual: Tensor | None = None,
     return_sum: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Call[Tensor | tuple[Tensor, Tensor]]:
     """Computes `h = down(a) + residual` and `y = norm(h)`.
 
     Here, `a` is `activation(up(x))`, or `activation(gate(x)) * up(x)`. The activation and the
@@ -131,20 +91,12 @@ def mlp_norm(
     Returns:
         `y`, or `(y, h)`. `y` has the dtype of `x`, or under autocast that of the region.
     """
-    mlp = MLP(up_weight, gate_weight, down_weight, up_bias, gate_bias, down_bias)
-    call, obstacle = _lower(
-        x, mlp, norm, norm_weight, norm_bias, eps, zero_centered, activation, residual, return_sum
+    operands = Operands(x)
+    layers = (up_weight, up_bias), (gate_weight, gate_bias), (down_weight, down_bias)
+    up, down = checked_mlp(operands, NO_NORM, activation, *layers)
+    width = down.width()
+    stage = Norm.checked(
+        operands, width, norm, norm_weight, norm_bias, eps, zero_centered=zero_centered
     )
-    results = _operators.mlp_norm.reference(*call) if obstacle else _autograd.mlp_norm(call)
-    output: Tensor = results[0]
-    return (output, results[1]) if return_sum else output
-
-
-def plan_mlp_norm(**arguments: Any) -> _plan.Plan:
-    mlp = MLP(*map(arguments.pop, MLP._fields))
-    call, obstacle = _lower(mlp=mlp, **arguments)
-    if obstacle:
-        return _plan.pytorch_plan(obstacle)
-    first = _operators.hidden.plan(*call.first_half())
-    second = _operators.linear_norm.plan(*call.second_half(_plan.stand_in(call.x, call.up_weight)))
-    return _plan.of_halves(first, second, norm_half=1)
+    tail = AddNorm.checked(operands, width, stage, residual=residual, return_sum=return_sum)
+    return ChainCall(_CHAIN, operands, operands.cast(x), up, LinearNorm(down, tail))

@@ -3,52 +3,32 @@
 from collections.abc import Sequence
 from typing import Any, overload
 
+import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from freenorm import _autograd, _plan
-from freenorm._calls import checks as _checks
-from freenorm._calls import linears as _linears
+from freenorm._autograd.chain import Chain, ChainCall
+from freenorm._calls import checks
 from freenorm._calls.activations import ActivationName
-from freenorm._calls.checks import NormKind
-from freenorm._calls.sharding import takes_dtensors
-from freenorm._calls.stages import NormLinearCall
+from freenorm._calls.checks import NormKind, Operands
+from freenorm._calls.links import NormLinear
+from freenorm._calls.operation import Call, operation
+from freenorm._calls.stages import (
+    Layer,
+    Linears,
+    Norm,
+    NormOptions,
+    is_several,
+    pair_up,
+)
 from freenorm._functional.fold import FoldedLinear
-from freenorm._ops import library as _library
-from freenorm._ops import operators as _operators
-from freenorm._reference import forward as _reference
+from freenorm._ops import operators
+
+_CHAIN = Chain("norm_linear", link=operators.norm_linear)
 
 
-def _lower_plain(
-    linears: Sequence[_linears.Linear], operands: _checks.Operands, k: int
-) -> tuple[list[Tensor], list[Tensor]]:
-    for linear in linears:
-        operands.linear(linear, k)
-    weights = [operands.cast(each.weight) for each in linears]
-    if all(linear.bias is None for linear in linears):
-        return weights, []
-    return weights, [
-        weights[0].new_empty(0) if each.bias is None else each.bias for each in linears
-    ]
-
-
-def _lower_folded(
-    linears: Sequence[_linears.Linear], operands: _checks.Operands, k: int, norm: str
-) -> tuple[list[Tensor], list[Tensor]]:
-    for folded, bias, subscript in linears:
-        name = f"weight{subscript}"
-        if not isinstance(folded, FoldedLinear):
-            raise TypeError(
-                f"{name} is a {type(folded).__name__}; expected a FoldedLinear, like the first"
-            )
-        if folded.norm != norm:
-            raise ValueError(f"{name} was folded for norm {folded.norm!r}; expected {norm!r}")
-        if folded._weight.dtype != operands.result_dtype:
-            raise TypeError(
-                f"{name} was folded in {folded._weight.dtype}; expected {operands.result_dtype}"
-            )
-        operands.weight(name, folded._weight, k)
-        _require_folded_in(f"bias{subscript}", bias)
-    return [each.weight._weight for each in linears], [each.weight._terms for each in linears]
+class _Options(NormOptions, total=False):
+    activation: ActivationName | None
 
 
 def _require_folded_in(name: str, tensor: Tensor | None) -> None:
@@ -58,44 +38,19 @@ def _require_folded_in(name: str, tensor: Tensor | None) -> None:
         )
 
 
-def _lower(
-    x: Tensor,
-    weight: Any,
-    bias: Any,
-    norm: str,
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    eps: float,
-    zero_centered: bool,
-    activation: str | None,
-) -> tuple[NormLinearCall, str | None]:
-    """Checks a call. Returns it, and why our kernels cannot take it."""
-    operands = _checks.Operands(x)
-    subtracts_mean = _checks.subtracts_mean(norm)
-    linears = _linears.pair_up(weight, bias)
-    folded = isinstance(linears[0].weight, FoldedLinear)
-    if folded:
-        weights, biases = _lower_folded(linears, operands, x.shape[-1], norm)
-        _require_folded_in("norm_weight", norm_weight)
-        _require_folded_in("norm_bias", norm_bias)
-    else:
-        weights, biases = _lower_plain(linears, operands, x.shape[-1])
-        operands.optional("norm_weight", norm_weight, x.shape[-1:])
-        operands.optional("norm_bias", norm_bias, x.shape[-1:])
-    call = NormLinearCall(
-        x,  # Not cast under autocast: it is normalized first.
-        weights,
-        biases,
-        norm_weight,
-        norm_bias,
-        subtracts_mean,
-        _checks.eps(eps),
-        _checks.flag("zero_centered", zero_centered),
-        _checks.activation(activation),
-        folded,
-        _plan.request,
-    )
-    return call, _library.obstacle(x, operands.result_dtype)
+def _unpacked(layer: Layer, norm: str, dtype: torch.dtype) -> Layer:
+    """A layer whose weight is a `FoldedLinear`, with the folded tensor in its place."""
+    folded, name = layer.weight, layer.pattern % "weight"
+    if not isinstance(folded, FoldedLinear):
+        raise TypeError(
+            f"{name} is a {type(folded).__name__}; expected a FoldedLinear, like the first"
+        )
+    if folded.norm != norm:
+        raise ValueError(f"{name} was folded for norm {folded.norm!r}; expected {norm!r}")
+    if folded._weight.dtype != dtype:
+        raise TypeError(f"{name} was folded in {folded._weight.dtype}; expected {dtype}")
+    _require_folded_in(layer.pattern % "bias", layer.bias)
+    return Layer(folded._weight, None, layer.pattern)
 
 
 @overload
@@ -105,11 +60,7 @@ def norm_linear(
     bias: Tensor | None = ...,
     *,
     norm: NormKind,
-    norm_weight: Tensor | None = ...,
-    norm_bias: Tensor | None = ...,
-    eps: float = ...,
-    zero_centered: bool = ...,
-    activation: ActivationName | None = ...,
+    **options: Unpack[_Options],
 ) -> Tensor: ...
 
 
@@ -120,15 +71,11 @@ def norm_linear(
     bias: Sequence[Tensor | None] | None = ...,
     *,
     norm: NormKind,
-    norm_weight: Tensor | None = ...,
-    norm_bias: Tensor | None = ...,
-    eps: float = ...,
-    zero_centered: bool = ...,
-    activation: ActivationName | None = ...,
+    **options: Unpack[_Options],
 ) -> tuple[Tensor, ...]: ...
 
 
-@takes_dtensors
+@operation
 def norm_linear(
     x: Tensor,
     weight: Tensor | FoldedLinear | Sequence[Tensor] | Sequence[FoldedLinear],
@@ -140,7 +87,7 @@ def norm_linear(
     eps: float = 1e-5,
     zero_centered: bool = False,
     activation: ActivationName | None = None,
-) -> Tensor | tuple[Tensor, ...]:
+) -> Call[Tensor | tuple[Tensor, ...]]:
     """Computes `activation(norm(x) @ weight.T + bias)`.
 
     Args:
@@ -160,16 +107,19 @@ def norm_linear(
         `[..., N]`, or a tuple with one for each weight. They have the dtype of `x`, or under
         autocast that of the region.
     """
-    call, obstacle = _lower(
-        x, weight, bias, norm, norm_weight, norm_bias, eps, zero_centered, activation
+    operands = Operands(x)
+    width, layers, terms = operands.width, pair_up(weight, bias), []
+    stage = Norm.checked(
+        operands, width, norm, norm_weight, norm_bias, eps, zero_centered=zero_centered
     )
-    results = _reference.norm_linear(*call) if obstacle else _autograd.norm_linear(call)
-    outputs: list[Tensor] = results[:: len(results) // len(call.weights)]  # Not what it keeps.
-    return tuple(outputs) if _linears.is_several(weight) else outputs[0]
-
-
-def plan_norm_linear(**call: Any) -> _plan.Plan:
-    arguments, obstacle = _lower(**call)
-    if obstacle:
-        return _plan.pytorch_plan(obstacle)
-    return _plan.Plan(*_operators.norm_linear.plan(*arguments))
+    if isinstance(layers[0].weight, FoldedLinear):
+        _require_folded_in("norm_weight", norm_weight)
+        _require_folded_in("norm_bias", norm_bias)
+        folded, layers = layers, [_unpacked(layer, norm, operands.dtype) for layer in layers]
+        terms = [layer.weight._terms for layer in folded]
+    linears = Linears.checked(operands, width, *layers)
+    # Under autocast, x is not cast: it is normalized first.
+    link = NormLinear(linears, terms, stage, checks.activation(activation))
+    call: ChainCall[Any] = ChainCall(_CHAIN, operands, x, link)
+    call.returns_tuple = is_several(weight)
+    return call

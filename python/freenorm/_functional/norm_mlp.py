@@ -1,58 +1,20 @@
 """A norm with the plain or gated MLP that follows it."""
 
-from typing import Any
-
 from torch import Tensor
 
-from freenorm import _autograd, _plan
-from freenorm._calls import checks as _checks
+from freenorm._autograd.chain import Chain, ChainCall
+from freenorm._calls import checks
 from freenorm._calls.activations import ActivationName
-from freenorm._calls.checks import NormKind
-from freenorm._calls.sharding import takes_dtensors
-from freenorm._calls.stages import MLP, NormMLPCall
-from freenorm._ops import library as _library
-from freenorm._ops import operators as _operators
+from freenorm._calls.checks import NormKind, Operands
+from freenorm._calls.links import NormLinear, checked_mlp, require_input_width
+from freenorm._calls.operation import Call, operation
+from freenorm._calls.stages import Norm
+from freenorm._ops import operators
+
+_CHAIN = Chain("norm_mlp", up=operators.norm_linear, down=operators.norm_linear)
 
 
-def _lower(
-    x: Tensor,
-    mlp: MLP,
-    norm: str,
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    eps: float,
-    zero_centered: bool,
-    activation: str | None,
-    add_input: bool,
-) -> tuple[NormMLPCall, str | None]:
-    """Checks a call. Returns it, and why our kernels cannot take it."""
-    operands = _checks.Operands(x)
-    row = x.shape[-1:]
-    mlp = operands.mlp(mlp, row[0])
-    operands.optional("norm_weight", norm_weight, row)
-    operands.optional("norm_bias", norm_bias, row)
-    down_shape = mlp.down_weight.shape
-    if _checks.flag("add_input", add_input) and down_shape[0] != row[0]:
-        raise ValueError(
-            f"down_weight has shape {list(down_shape)};"
-            f" expected {[row[0], down_shape[1]]}, as add_input is True"
-        )
-    call = NormMLPCall(
-        x,  # Not cast under autocast: it is normalized first.
-        *mlp,
-        norm_weight,
-        norm_bias,
-        _checks.subtracts_mean(norm),
-        _checks.eps(eps),
-        _checks.flag("zero_centered", zero_centered),
-        add_input,
-        _checks.activation(activation),
-        _plan.request,
-    )
-    return call, _library.obstacle(x, operands.result_dtype)
-
-
-@takes_dtensors
+@operation
 def norm_mlp(
     x: Tensor,
     up_weight: Tensor,
@@ -69,7 +31,7 @@ def norm_mlp(
     gate_weight: Tensor | None = None,
     gate_bias: Tensor | None = None,
     add_input: bool = True,
-) -> Tensor:
+) -> Call[Tensor]:
     """Computes `down(a) + x`, where `a` is `activation(up(n))` or `activation(gate(n)) * up(n)`.
 
     Here, `n = norm(x)`. The norm, the activation and the gating run inside the first GEMM, and the
@@ -91,20 +53,15 @@ def norm_mlp(
         `[..., P]`, in the dtype of `x`. Under autocast, `down(a)` has the region's dtype, and the
         sum is promoted as in PyTorch, so an fp32 residual stream stays in fp32.
     """
-    mlp = MLP(up_weight, gate_weight, down_weight, up_bias, gate_bias, down_bias)
-    call, obstacle = _lower(
-        x, mlp, norm, norm_weight, norm_bias, eps, zero_centered, activation, add_input
+    operands = Operands(x)
+    width = operands.width
+    stage = Norm.checked(
+        operands, width, norm, norm_weight, norm_bias, eps, zero_centered=zero_centered
     )
-    results = _operators.norm_mlp.reference(*call) if obstacle else _autograd.norm_mlp(call)
-    output: Tensor = results[0]
-    return output
-
-
-def plan_norm_mlp(**arguments: Any) -> _plan.Plan:
-    mlp = MLP(*map(arguments.pop, MLP._fields))
-    call, obstacle = _lower(mlp=mlp, **arguments)
-    if obstacle:
-        return _plan.pytorch_plan(obstacle)
-    first = _operators.hidden.plan(*call.first_half())
-    second = _operators.linear.plan(*call.second_half(_plan.stand_in(call.x, call.up_weight)))
-    return _plan.of_halves(first, second, norm_half=0)
+    layers = (up_weight, up_bias), (gate_weight, gate_bias), (down_weight, down_bias)
+    up, down = checked_mlp(operands, stage, activation, *layers)
+    if checks.flag("add_input", add_input):
+        require_input_width(operands, down, "add_input is True")
+    return ChainCall(
+        _CHAIN, operands, x, up, NormLinear(down, [], residual=x if add_input else None)
+    )

@@ -1,55 +1,49 @@
 """LayerNorm and RMSNorm on their own."""
 
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, overload
 
-import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from freenorm import _autograd, _plan
-from freenorm._calls import checks as _checks
-from freenorm._calls import nested as _nested
-from freenorm._calls.sharding import takes_dtensors
-from freenorm._calls.stages import NormCall
-from freenorm._ops import library as _library
-from freenorm._reference import forward as _reference
+from freenorm._autograd.chain import Chain, ChainCall
+from freenorm._calls import nested
+from freenorm._calls.checks import NormKind, Operands
+from freenorm._calls.operation import Call, operation
+from freenorm._calls.stages import AddNorm, Norm
+from freenorm._ops import operators
+
+_CHAIN = Chain("norm", link=operators.norm)
 
 
-def _lower(
+class _Options(TypedDict, total=False):
+    eps: float
+    zero_centered: bool
+    residual: Tensor | None
+
+
+def _norm(
+    kind: NormKind,
     x: Tensor,
     weight: Tensor | None,
+    bias: Tensor | None,
     eps: float,
-    zero_centered: bool,
     residual: Tensor | None,
+    *,
+    zero_centered: bool,
     return_sum: bool,
-    bias: Tensor | None = None,
-    subtracts_mean: bool = False,
-) -> tuple[NormCall, str | None]:
-    """Checks a call. Returns it, and why our kernels cannot take it."""
-    x, residual = _nested.unpack_rows(x, residual)
-    operands = _checks.Operands(x)
-    operands.optional("weight", weight, x.shape[-1:])
-    operands.optional("bias", bias, x.shape[-1:])
-    operands.optional("residual", residual, x.shape)
-    call = NormCall(
-        x,
-        weight,
-        bias,
-        residual,
-        subtracts_mean,
-        _checks.eps(eps),
-        _checks.flag("zero_centered", zero_centered),
-        _checks.flag("return_sum", return_sum),
-        operands.result_dtype,
+) -> Call[Any]:
+    rows, residual = nested.unpack_rows(x, residual)
+    operands = Operands(rows)
+    width = operands.width
+    norm = Norm.checked(
+        operands, width, kind, weight, bias, eps, zero_centered=zero_centered, pattern="%s"
     )
-    return call, _library.obstacle(x, operands.result_dtype)
-
-
-def _run(x: Tensor, call: NormCall, obstacle: str | None) -> Tensor | tuple[Tensor, Tensor]:
-    # torch.jit.trace cannot record an operator with optional results.
-    is_pytorchs = obstacle or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    results: Any = _reference.norm(*call) if is_pytorchs else _autograd.norm(call)
-    output = _nested.pack_like(x, results[0])
-    return (output, _nested.pack_like(x, results[1])) if call.return_sum else output
+    link = AddNorm.checked(
+        operands, width, norm, residual=residual, return_sum=return_sum, input_dtype=rows.dtype
+    )
+    call: ChainCall[Any] = ChainCall(_CHAIN, operands, rows, link)
+    call.nested_like = None if rows is x else x
+    return call
 
 
 @overload
@@ -57,10 +51,8 @@ def rms_norm(
     x: Tensor,
     weight: Tensor | None = ...,
     *,
-    eps: float = ...,
-    zero_centered: bool = ...,
-    residual: Tensor | None = ...,
     return_sum: Literal[False] = ...,
+    **options: Unpack[_Options],
 ) -> Tensor: ...
 
 
@@ -69,14 +61,12 @@ def rms_norm(
     x: Tensor,
     weight: Tensor | None = ...,
     *,
-    eps: float = ...,
-    zero_centered: bool = ...,
-    residual: Tensor | None = ...,
     return_sum: Literal[True],
+    **options: Unpack[_Options],
 ) -> tuple[Tensor, Tensor]: ...
 
 
-@takes_dtensors
+@operation
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -85,14 +75,16 @@ def rms_norm(
     zero_centered: bool = False,
     residual: Tensor | None = None,
     return_sum: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Call[Tensor | tuple[Tensor, Tensor]]:
     """Computes `h = x + residual` and `y = h / sqrt(mean(h^2) + eps) * weight`.
 
     The mean is over the last dimension. With `zero_centered`, the gain is `1 + weight`.
     `x` may be a nested tensor, and then `residual` and the results are nested like it.
     Returns `y`, or with `return_sum` `(y, h)`, where `h` has the dtype of `residual`.
     """
-    return _run(x, *_lower(x, weight, eps, zero_centered, residual, return_sum))
+    return _norm(
+        "rms", x, weight, None, eps, residual, zero_centered=zero_centered, return_sum=return_sum
+    )
 
 
 @overload
@@ -101,10 +93,8 @@ def layer_norm(
     weight: Tensor | None = ...,
     bias: Tensor | None = ...,
     *,
-    eps: float = ...,
-    zero_centered: bool = ...,
-    residual: Tensor | None = ...,
     return_sum: Literal[False] = ...,
+    **options: Unpack[_Options],
 ) -> Tensor: ...
 
 
@@ -114,14 +104,12 @@ def layer_norm(
     weight: Tensor | None = ...,
     bias: Tensor | None = ...,
     *,
-    eps: float = ...,
-    zero_centered: bool = ...,
-    residual: Tensor | None = ...,
     return_sum: Literal[True],
+    **options: Unpack[_Options],
 ) -> tuple[Tensor, Tensor]: ...
 
 
-@takes_dtensors
+@operation
 def layer_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -131,18 +119,13 @@ def layer_norm(
     zero_centered: bool = False,
     residual: Tensor | None = None,
     return_sum: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Call[Tensor | tuple[Tensor, Tensor]]:
     """Computes `h = x + residual` and `y = (h - mean(h)) / sqrt(var(h) + eps) * weight + bias`.
 
     The statistics are over the last dimension. With `zero_centered`, the gain is `1 + weight`.
     `x` may be a nested tensor, and then `residual` and the results are nested like it.
     Returns `y`, or with `return_sum` `(y, h)`, where `h` has the dtype of `residual`.
     """
-    return _run(x, *_lower(x, weight, eps, zero_centered, residual, return_sum, bias, True))
-
-
-def plan_norm(**call: Any) -> _plan.Plan:
-    _, obstacle = _lower(**call)
-    if obstacle:
-        return _plan.pytorch_plan(obstacle)
-    return _plan.Plan(False, "the streaming norm", "there is no GEMM to fuse with")
+    return _norm(
+        "layer", x, weight, bias, eps, residual, zero_centered=zero_centered, return_sum=return_sum
+    )

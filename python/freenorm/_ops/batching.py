@@ -29,7 +29,7 @@ class Rows(Merger):
     row. Every result is of one of those two kinds: none is a sum over the rows.
     """
 
-    def __init__(self, *tensors: str, statistics: Sequence[str] = ()) -> None:
+    def __init__(self, tensors: Sequence[str], statistics: Sequence[str]) -> None:
         self.names = (*tensors, *statistics)
         self._first, self._statistics = tensors[0], statistics
 
@@ -51,8 +51,8 @@ def vmap_rule(
     dims: Sequence[Any],
     *values: Any,
 ) -> tuple[Any, Any]:
-    """`names` are those of the operator's arguments. Defaults may be missing from `values`."""
-    given = list(zip(names[: len(values)], values, dims, strict=True))
+    """`names` are those of the operator's arguments."""
+    given = list(zip(names, values, dims, strict=True))
     batched = {name for name, _, dim in given if any(it is not None for it in tree_leaves(dim))}
     if merger is not None and batched.issubset(merger.names):
         arguments = {

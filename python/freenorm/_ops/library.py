@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-HALF_DTYPES = (torch.bfloat16, torch.float16)
+from freenorm._calls.checks import HALF_DTYPES
 
 
 def _load() -> str | None:
@@ -27,13 +27,13 @@ LOAD_FAILURE = _load()
 _remembered_properties = cache(torch.cuda.get_device_properties)
 
 
-def _properties(device: torch.device) -> Any:
+def _properties(x: Tensor) -> Any:
     if torch.compiler.is_compiling():  # It warns of a cache, and folds this to a constant.
-        return torch.cuda.get_device_properties(device)
-    return _remembered_properties(device)
+        return torch.cuda.get_device_properties(x.device)
+    return _remembered_properties(x.get_device())
 
 
-def obstacle(x: Tensor, result_dtype: torch.dtype) -> str | None:
+def unsupported_reason(x: Tensor, result_dtype: torch.dtype) -> str | None:
     """Why a call on `x` runs as PyTorch operators, or None if our kernels take it."""
     if not x.is_cuda:
         return "the tensors are not on an NVIDIA GPU"
@@ -41,12 +41,12 @@ def obstacle(x: Tensor, result_dtype: torch.dtype) -> str | None:
         return "the kernels produce only bf16 and fp16"
     if LOAD_FAILURE:
         return LOAD_FAILURE
-    if _properties(x.device).major < 8:
+    if _properties(x).major < 8:
         return "the kernels need an Ampere GPU or a later one"
     return None
 
 
 def hopper_sm_count(x: Tensor) -> int | None:
     """That of the GPU that holds `x`, or None if it is of another architecture."""
-    properties = _properties(x.device)
+    properties = _properties(x)
     return properties.multi_processor_count if properties.major == 9 else None

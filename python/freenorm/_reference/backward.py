@@ -1,177 +1,193 @@
-"""The backward operators as PyTorch operators, which can be differentiated in turn.
+"""The backward operators, whose formulas are in include/freenorm/backward.h.
 
-The signatures are those in `_operators`, and include/freenorm/backward.h has the formulas.
+The kernels have no derivatives, so these also serve a backward pass that will be differentiated.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from freenorm._calls.activations import ACTIVATIONS, without_overflow
-from freenorm._reference.forward import add, affine, as_rows, rounded, wide_dtype, without_autocast
-
-OptionalType = torch.dtype | None
+from freenorm._calls.arithmetic import add, as_rows, rounded, rounded_if, wide_dtype, widened
+from freenorm._calls.autocast import without_autocast
+from freenorm._calls.stages import Norm, NormResults, PerRow, Statistic
 
 
 def _per_row(statistic: Tensor, like: Tensor) -> Tensor:
     return statistic.reshape(*like.shape[:-1], 1)
 
 
-def _normalized(x: Tensor, mean: Tensor | None, rstd: Tensor, is_normalized: bool) -> Tensor:
-    x = x.to(rstd.dtype)
-    if is_normalized:
-        return x
-    return (x if mean is None else x - _per_row(mean, x)) * _per_row(rstd, x)
+class SavedRows(NamedTuple):
+    """What a norm's backward pass needs: its input or the normalized rows, and their statistics."""
+
+    values: Tensor
+    mean: Tensor | None
+    rstd: Tensor
+    is_normalized: bool
+
+    def normalized(self) -> Tensor:
+        rows = self.values.to(self.rstd.dtype)
+        if self.is_normalized:
+            return rows
+        centered = rows if self.mean is None else rows - _per_row(self.mean, rows)
+        return centered * _per_row(self.rstd, rows)
 
 
 def _input_gradient(
-    grad: Tensor, normalized: Tensor, rstd: Tensor, subtracts_mean: bool, eps: float | None = None
+    grad: Tensor, normalized: Tensor, rstd: Tensor, norm: Norm, *, corrects_rounding: bool
 ) -> Tensor:
-    """From the gradient of the normalized rows. Given `eps`, it makes up for their rounding."""
-    if eps is not None and subtracts_mean:
+    """`grad` is that of the normalized rows."""
+    if corrects_rounding and norm.subtracts_mean:
         normalized = normalized - normalized.mean(-1, keepdim=True)
-    overlap = (grad * normalized).mean(-1, keepdim=True)
-    if eps is not None:
-        squares = normalized.square().mean(-1, keepdim=True) + eps * _per_row(rstd, grad).square()
+    overlap, rstd = (grad * normalized).mean(-1, keepdim=True), _per_row(rstd, grad)
+    if corrects_rounding:
+        squares = normalized.square().mean(-1, keepdim=True) + norm.eps * rstd.square()
         overlap = overlap / squares.clamp(min=0.5)
     along_rows = normalized * overlap
-    if subtracts_mean:
+    if norm.subtracts_mean:
         grad = grad - grad.mean(-1, keepdim=True)
-    return (grad - along_rows) * _per_row(rstd, grad)
+    return (grad - along_rows) * rstd
 
 
-def through_kept(
-    x: Tensor,
-    mean: Tensor | None,
-    rstd: Tensor,
-    is_normalized: bool,
-    subtracts_mean: bool,
-    grad_rows: Tensor | None,
-    grad_mean: Tensor | None,
-    grad_rstd: Tensor | None,
-) -> Tensor:
-    """The gradient of a norm's input, from those of what its forward operator kept."""
-    normalized = _normalized(x, mean, rstd, is_normalized)
-    total = torch.zeros_like(normalized)
-    if grad_rows is not None:
-        total = grad_rows.to(rstd.dtype)
-        if is_normalized:
-            total = _input_gradient(total, normalized, rstd, subtracts_mean)
-    if grad_mean is not None:
-        total = total + _per_row(grad_mean, x) / x.shape[-1]
-    if grad_rstd is not None:
-        total = total - normalized * _per_row(grad_rstd * rstd.square(), x) / x.shape[-1]
-    return total
+def sum_gradient(rows: SavedRows, norm: Norm, grads: NormResults) -> Tensor | None:
+    """What reaches a norm's input through every result but the output.
+
+    The saved rows and their statistics have gradients only in a backward pass of the second order.
+    """
+    if grads.rows is None and grads.mean is None and grads.rstd is None:
+        return grads.sum
+    normalized, rstd = rows.normalized(), rows.rstd
+    total, width = torch.zeros_like(normalized), normalized.shape[-1]
+    if grads.rows is not None:
+        total = grads.rows.to(rstd.dtype)
+        if rows.is_normalized:
+            total = _input_gradient(total, normalized, rstd, norm, corrects_rounding=False)
+    if grads.mean is not None:
+        total = total + _per_row(grads.mean, total) / width
+    if grads.rstd is not None:
+        total = total - normalized * _per_row(grads.rstd * rstd.square(), total) / width
+    return add(total, grads.sum)
+
+
+class NormGradDtypes(NamedTuple):
+    """Asks for each of `NormGrads` that has a dtype here."""
+
+    input: torch.dtype | None = None
+    input_copy: torch.dtype | None = None
+    gain: torch.dtype | None = None
+    shift: torch.dtype | None = None
+    sums: torch.dtype | None = None
+
+
+class NormGrads(NamedTuple):
+    input: Tensor | None
+    input_copy: Tensor | None
+    gain: Tensor | None
+    shift: Tensor | None
+    sums: Tensor | None  # The column sums of `input`, which a bias before the norm gets.
+
+
+def norm_backward(
+    grad: Tensor, rows: SavedRows, norm: Norm, grad_sum: Tensor | None, dtypes: NormGradDtypes
+) -> NormGrads:
+    grad, normalized = grad.to(rows.rstd.dtype), rows.normalized()
+    total = _input_gradient(
+        norm.scaled(grad), normalized, rows.rstd, norm, corrects_rounding=rows.is_normalized
+    )
+    total = add(total, grad_sum)
+    sums = [as_rows(each).sum(0) for each in (grad * normalized, grad, total)]
+    return NormGrads._make(map(rounded_if, (total, total, *sums), dtypes))
+
+
+class NormalizedRows(NamedTuple):
+    values: PerRow
+    rstd: Statistic
+    corrects_rounding: bool  # It needs the eps with which the rows were normalized.
 
 
 def linear_norm_backward(
-    grads: Sequence[Tensor],
-    weights: Sequence[Tensor],
-    normalized: Tensor,
-    rstd: Tensor,
-    norm_weight: Tensor | None,
-    grad_sum: Tensor | None,
-    subtracts_mean: bool,
-    zero_centered: bool,
+    rows: NormalizedRows,
+    grads: list[PerRow],
+    weights: list[Tensor],
+    norm: Norm,
+    grad_sum: PerRow | None,
     dtype: torch.dtype,
-    request: Sequence[int],
-    eps: float | None = None,
+    request: list[int],
 ) -> Tensor:
     wide = wide_dtype(weights[0].dtype)
-    with without_autocast(normalized.device):
+    with without_autocast(rows.values):
         products = [g.to(wide) @ w.to(wide) for g, w in zip(grads, weights, strict=True)]
-        grad = affine(add(*products), norm_weight, None, zero_centered)
-        total = _input_gradient(grad, normalized.to(wide), rstd, subtracts_mean, eps)
+        grad, normalized = norm.scaled(add(*products)), rows.values.to(wide)
+        total = _input_gradient(
+            grad, normalized, rows.rstd, norm, corrects_rounding=rows.corrects_rounding
+        )
         return add(total, grad_sum).to(dtype).contiguous()
 
 
-def through_hidden(
-    grad: Tensor, up: Tensor, gate: Tensor | None, activation: int
-) -> tuple[Tensor, Tensor | None]:
-    """The gradients of an MLP's preactivations, unrounded, from that of its hidden tensor."""
-    function = ACTIVATIONS[activation]
-    x = without_overflow(up if gate is None else gate).to(wide_dtype(up.dtype))
+def through_activation(grad: Tensor, inputs: Sequence[Tensor], activation: int) -> list[Tensor]:
+    """The unrounded gradients of an activation's input, or of an up projection and its gate."""
+    function, x = ACTIVATIONS[activation], widened(without_overflow(inputs[-1]))
     grad, saved = grad.to(x.dtype), function.saved(x, x)
-    if gate is None:
-        return function.backward(grad, saved), None
-    return grad * function.forward(x), function.backward(grad * up, saved)
+    if len(inputs) == 1:
+        return [function.backward(grad, saved)]
+    return [grad * function.forward(x), function.backward(grad * inputs[0], saved)]
+
+
+class ProductGrads(NamedTuple):
+    """The gradient of each product of some linear layers, and its column sums if they are known."""
+
+    grads: list[Tensor]
+    sums: list[Tensor]
 
 
 def linear_activation_backward(
     grad: Tensor,
     weight: Tensor,
-    up: Tensor,
-    gate: Tensor | None,
+    inputs: list[Tensor],
     activation: int,
-    sums: bool,
-    request: Sequence[int],
-) -> tuple[Tensor | None, ...]:
-    wide = wide_dtype(weight.dtype)
-    with without_autocast(grad.device):
-        grads = through_hidden(grad.to(wide) @ weight.to(wide), up, gate, activation)
-        return (
-            *[None if each is None else rounded(each, weight.dtype) for each in grads],
-            *[as_rows(each).sum(0) if sums and each is not None else None for each in grads],
-        )
+    request: list[int],
+    sums_dtype: torch.dtype | None,
+) -> ProductGrads:
+    """Where the activation's slope depends only on a sign, its output may stand for its input."""
+    with without_autocast(grad):
+        grads = through_activation(widened(grad) @ widened(weight), inputs, activation)
+        sums = [as_rows(each).sum(0).to(sums_dtype) for each in grads] if sums_dtype else []
+        return ProductGrads([rounded(each, weight.dtype) for each in grads], sums)
 
 
-def norm_backward(
-    grad: Tensor,
-    x: Tensor,
-    mean: Tensor | None,
-    rstd: Tensor,
-    is_normalized: bool,
-    norm_weight: Tensor | None,
-    grad_sum: Tensor | None,
-    subtracts_mean: bool,
-    eps: float,
-    zero_centered: bool,
-    input_dtype: OptionalType,
-    copy_dtype: OptionalType,
-    gain_dtype: OptionalType,
-    shift_dtype: OptionalType,
-    bias_dtype: OptionalType,
-) -> tuple[Tensor | None, ...]:
-    grad = grad.to(rstd.dtype)
-    normalized = _normalized(x, mean, rstd, is_normalized)
-    scaled = affine(grad, norm_weight, None, zero_centered)
-    total = _input_gradient(
-        scaled, normalized, rstd, subtracts_mean, eps if is_normalized else None
-    )
-    total = add(total, grad_sum)
-    return (
-        rounded(total, input_dtype),
-        rounded(total, copy_dtype),
-        rounded(as_rows(grad * normalized).sum(0), gain_dtype),
-        rounded(as_rows(grad).sum(0), shift_dtype),
-        rounded(as_rows(total).sum(0), bias_dtype),
-    )
+class FoldGradDtypes(NamedTuple):
+    """Asks for each of `FoldGrads` that has a dtype here."""
+
+    weight: torch.dtype | None
+    gain: torch.dtype | None
+    shift: torch.dtype | None
+
+
+class FoldGrads(NamedTuple):
+    weight: Tensor | None
+    gain: Tensor | None
+    shift: Tensor | None
 
 
 def fold_backward(
     weight: Tensor,
     grad_folded: Tensor | None,
     grad_bias: Tensor | None,
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    zero_centered: bool,
-    weight_dtype: OptionalType,
-    gain_dtype: OptionalType,
-    shift_dtype: OptionalType,
-) -> tuple[Tensor | None, ...]:
-    weight = weight.to(wide_dtype(weight.dtype))
+    norm: Norm,
+    dtypes: FoldGradDtypes,
+) -> FoldGrads:
+    weight = widened(weight)
     grad_folded = torch.zeros_like(weight) if grad_folded is None else grad_folded
     per_row = weight.new_zeros(1, 1) if grad_bias is None else grad_bias[:, None]
-    shifts = None if norm_bias is None else per_row * norm_bias
-    return (
-        rounded(affine(grad_folded, norm_weight, shifts, zero_centered), weight_dtype),
-        rounded((weight * grad_folded).sum(0), gain_dtype),
-        rounded((weight * per_row).sum(0), shift_dtype),
-    )
+    grad_weight = add(norm.scaled(grad_folded), None if norm.bias is None else per_row * norm.bias)
+    grads = grad_weight, (weight * grad_folded).sum(0), (weight * per_row).sum(0)
+    return FoldGrads._make(map(rounded_if, grads, dtypes))
 
 
-def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> list[Tensor]:
+def product(left: PerRow, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """In the operands' dtype or in fp32. include/freenorm/product.h says why it is not `mm`."""
     wide = wide_dtype(dtype)
-    with without_autocast(left.device):
-        return [(left.to(wide) @ right.to(wide)).to(dtype)]
+    with without_autocast(left):
+        return (left.to(wide) @ right.to(wide)).to(dtype)

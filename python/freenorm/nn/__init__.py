@@ -2,7 +2,7 @@
 
 from freenorm.nn._attention import FlashNormAttention
 from freenorm.nn._linears import LinearNorm, LinearNormLinear, NormLinear
-from freenorm.nn._mlp import NormMLP
+from freenorm.nn._mlp import MLPNorm, NormMLP, SandwichMLP
 from freenorm.nn._norms import LayerNorm, RMSNorm
 
 __all__ = [
@@ -10,7 +10,9 @@ __all__ = [
     "LayerNorm",
     "LinearNorm",
     "LinearNormLinear",
+    "MLPNorm",
     "NormLinear",
     "NormMLP",
     "RMSNorm",
+    "SandwichMLP",
 ]

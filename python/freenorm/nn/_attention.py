@@ -5,10 +5,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from freenorm._attention import checks, flash_norm_attention
 from freenorm._calls.activations import ActivationName
+from freenorm._calls.arithmetic import widened
 from freenorm._calls.checks import NormKind
-from freenorm._reference import forward as _reference
+from freenorm._calls.operation import OPERATIONS
+from freenorm._functional.attention import flash_norm_attention
 from freenorm.nn import _norms
 from freenorm.nn._children import Device, Fused, require_width, size
 from freenorm.nn._norms import Norm
@@ -19,9 +20,7 @@ _OPTIONS = ("activation", "scale", "causal", "window", "inner_residual", "outer_
 
 def _gain(norm: Norm) -> Tensor | None:
     weight = norm.weight
-    if not _norms.is_zero_centered(norm):
-        return weight
-    return _reference.gain(weight, True, _reference.wide_dtype(weight.dtype))
+    return 1 + widened(weight) if _norms.is_zero_centered(norm) else weight
 
 
 def _require_fusable(pre_norm: Norm | None, post_norm: Norm | None, dtype: Any) -> None:
@@ -70,17 +69,8 @@ class FlashNormAttention(Fused):
         self.inner_residual, self.outer_residual = inner_residual, outer_residual
         # Lets the function reject a wrong option now, rather than at the first call.
         token = torch.empty(1, 1, 1, 1, device="meta")
-        checks.lower(
-            token,
-            token,
-            token,
-            None,
-            None,
-            None,
-            **self._options(),
-            pre_norm=pre_norm,
-            post_norm=post_norm,
-        )
+        norms = {"pre_norm": pre_norm, "post_norm": post_norm}
+        OPERATIONS[flash_norm_attention](token, token, token, **self._options(), **norms)
         width = size("embed_dim", embed_dim)
         parts = Parts(bias, eps, elementwise_affine, False, device, dtype)
         self.pre_norm = None if pre_norm is None else parts.norm(pre_norm, width)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from freenorm._calls import checks as _checks
+from freenorm._calls import checks
 from freenorm.nn import _fast_path
 
 Device = Any  # Whatever `torch.empty` takes.
@@ -26,7 +26,7 @@ def require_plain(name: str, module: Any, kinds: Sequence[type[nn.Module]], expe
         raise ValueError(f"{name} has a replaced forward, which would be skipped; expected none")
     if (
         module._forward_hooks
-        or (module._forward_pre_hooks and _fast_path.other_pre_hooks(module))
+        or _fast_path.has_other_pre_hooks(module)
         or module._backward_hooks
         or module._backward_pre_hooks
     ):
@@ -42,7 +42,7 @@ def linear(name: str, module: Any) -> nn.Linear:
 
 
 def size(name: str, value: Any) -> int:
-    if not _checks.is_integer(value):
+    if not checks.is_integer(value):
         raise TypeError(f"{name} is {value!r}; expected an integer")
     if value < 0:
         raise ValueError(f"{name} is {value}; expected a size that is not negative")
@@ -62,6 +62,13 @@ class Fused(nn.Module):
             each: Any
             for each in child if isinstance(child, nn.ModuleList) else [child]:
                 each.reset_parameters()
+
+    def _linear(self, name: str) -> nn.Linear:
+        """This and `_norm` read `_modules`, as a module is slow to give a child by attribute."""
+        return linear(name, self._modules[name])
+
+    def _norm(self, name: str = "norm") -> Any:
+        return self._modules[name]
 
     def _adopt(self, **children: nn.Module | None) -> None:
         """Replaces children that were made on the meta device, and takes on their mode."""

@@ -21,6 +21,11 @@ def avoid(norm: nn.Module) -> None:
     norm._forward_pre_hooks[_HOOK_ID] = _do_nothing
 
 
+def has_other_pre_hooks(module: nn.Module) -> bool:
+    hooks = module._forward_pre_hooks
+    return len(hooks) > (_HOOK_ID in hooks)
+
+
 def other_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     """A module's forward pre-hooks, without the one that `avoid` adds."""
     hooks = module._forward_pre_hooks

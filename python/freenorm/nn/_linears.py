@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from freenorm._calls import checks as _checks
+from freenorm._calls import checks
 from freenorm._calls.activations import ActivationName
 from freenorm._calls.checks import NormKind
 from freenorm._functional.linear_norm import linear_norm
@@ -40,7 +40,7 @@ class NormLinear(Fused):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _checks.activation(activation)
+        checks.activation(activation)
         self.activation = activation
         parts = Parts(bias, eps, elementwise_affine, zero_centered, device, dtype)
         self.norm = parts.norm(norm, size("in_features", in_features))
@@ -77,14 +77,14 @@ class NormLinear(Fused):
 
     def forward(self, x: Tensor) -> Any:
         """See `freenorm.norm_linear`."""
-        linear = self.linear
+        linear: Any = self._modules["linear"]
         parameters: tuple[Any, Any]
         if isinstance(linear, nn.ModuleList):
             linears = [_children.linear("linear", each) for each in linear]
             parameters = [each.weight for each in linears], [each.bias for each in linears]
         else:
             parameters = _children.linear("linear", linear).weight, linear.bias
-        norm = _norms.arguments_of(self.norm, x)
+        norm = _norms.arguments_of(self._norm(), x)
         return norm_linear(x, *parameters, **norm, activation=self.activation)
 
     def extra_repr(self) -> str:
@@ -132,8 +132,8 @@ class LinearNorm(Fused):
         post_residual: Tensor | None = None,
     ) -> Any:
         """See `freenorm.linear_norm`."""
-        linear = _children.linear("linear", self.linear)
-        options = _norms.arguments_of(self.norm, x)
+        linear = self._linear("linear")
+        options = _norms.arguments_of(self._norm(), x)
         options |= {"residual": residual, "return_sum": return_sum, "post_residual": post_residual}
         return linear_norm(x, linear.weight, linear.bias, **options)
 
@@ -157,7 +157,7 @@ class LinearNormLinear(Fused):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _checks.activation(activation)
+        checks.activation(activation)
         self.activation = activation
         parts = Parts(bias, eps, elementwise_affine, zero_centered, device, dtype)
         hidden = size("hidden_features", hidden_features)
@@ -188,9 +188,8 @@ class LinearNormLinear(Fused):
         self, x: Tensor, residual: Tensor | None = None, *, return_sum: bool = False
     ) -> Any:
         """See `freenorm.linear_norm_linear`."""
-        first = _children.linear("linear1", self.linear1)
-        second = _children.linear("linear2", self.linear2)
-        options = _norms.arguments_of(self.norm, x)
+        first, second = self._linear("linear1"), self._linear("linear2")
+        options = _norms.arguments_of(self._norm(), x)
         options |= {"residual": residual, "return_sum": return_sum, "activation": self.activation}
         return linear_norm_linear(
             x, first.weight, second.weight, first.bias, second.bias, **options

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from freenorm._calls import checks as _checks
-from freenorm._calls import nested as _nested
+from freenorm._calls import checks, nested
+from freenorm._calls.arithmetic import wide_dtype
 from freenorm._calls.checks import NormKind
 from freenorm._functional.norms import layer_norm, rms_norm
-from freenorm._reference.forward import wide_dtype
 from freenorm.nn import _children, _small_calls
 
 _FLOAT32_EPS, _FLOAT64_EPS = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
@@ -37,7 +36,7 @@ def _gain_for(x: Tensor, weight: Tensor | None) -> Tensor | None:
     """`nn.RMSNorm` takes a weight of any floating dtype, and `rms_norm` only some."""
     if weight is None or weight.dtype in (torch.float32, getattr(x, "dtype", None)):
         return weight
-    if weight.dtype == _checks.Operands(x).result_dtype or not weight.is_floating_point():
+    if weight.dtype == checks.Operands(x).dtype or not weight.is_floating_point():
         return weight
     return weight.to(wide_dtype(x.dtype))
 
@@ -61,7 +60,7 @@ def normalize(
         pytorchs: Any = torch.layer_norm if kind == "layer" else torch.rms_norm
         return pytorchs(x, shape, *parameters, eps)
 
-    rows, residual = _nested.unpack_rows(x, residual, len(shape))
+    rows, residual = nested.unpack_rows(x, residual, len(shape))
     if len(shape) > 1:
         rows, residual = _flattened("x", rows, shape), _flattened("residual", residual, shape)
         named = zip(("weight", "bias"), parameters, strict=False)
@@ -80,9 +79,11 @@ def normalize(
         residual=residual,
         return_sum=return_sum,
     )
+    if rows is x:
+        return results
 
     def like_x(result: Tensor) -> Tensor:
         shaped = torch.unflatten(result, -1, shape) if len(shape) > 1 else result
-        return _nested.pack_like(x, shaped)
+        return nested.pack_like(x, shaped)
 
     return (like_x(results[0]), like_x(results[1])) if return_sum else like_x(results)

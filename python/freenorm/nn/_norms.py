@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from freenorm._calls import checks as _checks
+from freenorm._calls import checks
 from freenorm._calls.checks import NormKind
 from freenorm.nn import _children, _fast_path, _norm_forward
 from freenorm.nn._children import Device
@@ -25,7 +25,7 @@ def _sizes(shape: int | Sequence[int]) -> list[int]:
 
 
 def _is_zero_centered(zero_centered: bool, elementwise_affine: bool) -> bool:
-    if _checks.flag("zero_centered", zero_centered) and not elementwise_affine:
+    if checks.flag("zero_centered", zero_centered) and not elementwise_affine:
         raise ValueError("zero_centered is True; expected False, as elementwise_affine is False")
     return zero_centered
 
@@ -59,7 +59,7 @@ class RMSNorm(nn.RMSNorm):
         zero_centered: bool = False,
     ) -> None:
         self.zero_centered = _is_zero_centered(zero_centered, elementwise_affine)
-        eps = None if eps is None else _checks.eps(eps)
+        eps = None if eps is None else checks.eps(eps)
         super().__init__(_sizes(normalized_shape), eps, elementwise_affine, device, dtype)
         self.register_parameter("bias", None)  # `nn.TransformerEncoder` reads any norm's bias.
         _fast_path.avoid(self)
@@ -104,7 +104,7 @@ class LayerNorm(nn.LayerNorm):
         zero_centered: bool = False,
     ) -> None:
         shape = _sizes(normalized_shape)
-        super().__init__(shape, _checks.eps(eps), elementwise_affine, bias, device, dtype)
+        super().__init__(shape, checks.eps(eps), elementwise_affine, bias, device, dtype)
         if _is_zero_centered(zero_centered, elementwise_affine):
             self.zero_centered = True
             self.reset_parameters()
@@ -206,9 +206,9 @@ def kind_of(norm: Norm) -> NormKind:
     return "layer" if isinstance(norm, nn.LayerNorm) else "rms"
 
 
-def arguments_of(norm: Norm, x: Tensor) -> dict[str, Any]:
+def arguments_of(norm: Norm, x: Tensor, name: str = "norm") -> dict[str, Any]:
     """What tells a function of this norm. It is read on every call, as children may change."""
-    width_of("norm", norm)
+    width_of(name, norm)
     return {
         "norm": kind_of(norm),
         "norm_weight": norm.weight,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from freenorm._calls import checks as _checks
+from freenorm._calls import checks
 from freenorm.nn._children import Device
 from freenorm.nn._norms import LayerNorm, Norm, RMSNorm
 
@@ -22,11 +22,11 @@ class Parts:
         device: Device,
         dtype: torch.dtype | None,
     ) -> None:
-        self._bias = _checks.flag("bias", bias)
+        self._bias = checks.flag("bias", bias)
         self._factory: dict[str, Any] = {"device": device, "dtype": dtype}
         self._norm: dict[str, Any] = {
-            "eps": _checks.eps(eps),
-            "elementwise_affine": _checks.flag("elementwise_affine", elementwise_affine),
+            "eps": checks.eps(eps),
+            "elementwise_affine": checks.flag("elementwise_affine", elementwise_affine),
             "zero_centered": zero_centered,
         }
 
@@ -34,6 +34,6 @@ class Parts:
         return nn.Linear(in_features, out_features, self._bias, **self._factory)
 
     def norm(self, kind: str, width: int) -> Norm:
-        if _checks.subtracts_mean(kind):
+        if checks.subtracts_mean(kind):
             return LayerNorm(width, bias=self._bias, **self._norm, **self._factory)
         return RMSNorm(width, **self._norm, **self._factory)

@@ -9,10 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from freenorm._autograd.node import is_watched
-from freenorm._calls.checks import MAX_FLOAT32
-from freenorm._ops.library import HALF_DTYPES
-from freenorm._reference.forward import is_forward_mode
+from freenorm._calls.checks import HALF_DTYPES, MAX_FLOAT32
+from freenorm._calls.tracing import is_forward_mode, is_traced
 
 SMALL_ELEMENTS = 1 << 24
 _PLAIN_TYPES = (nn.Parameter, Tensor)
@@ -27,7 +25,7 @@ def suits_pytorch(
 ) -> bool:
     """False for any invalid call, so that our checks raise its error."""
     # This comes first, so that torch.compile puts no guard on the size.
-    if is_watched() or is_forward_mode() or not _is_plain(x) or not x.is_cuda:
+    if is_traced() or is_forward_mode() or not _is_plain(x) or not x.is_cuda:
         return False
     dtype, device = x.dtype, x.device
     for each in parameters:

@@ -1,17 +1,18 @@
-"""The public functions."""
+"""Attention, alone or between two norms."""
 
 from typing import Literal
 
 from torch import Tensor
 
-from freenorm._attention import checks, paths
+from freenorm._attention.call import AttentionCall
+from freenorm._attention.checks import checked_attention, checked_norm
+from freenorm._attention.stages import NormAttention
 from freenorm._calls.activations import ActivationName
-from freenorm._calls.checks import NormKind
-from freenorm._calls.nested import pack_like
-from freenorm._calls.sharding import takes_dtensors
+from freenorm._calls.checks import NormKind, flag
+from freenorm._calls.operation import Call, operation
 
 
-@takes_dtensors
+@operation
 def gdpa(
     q: Tensor,
     k: Tensor,
@@ -24,7 +25,7 @@ def gdpa(
     scale: float | None = None,
     causal: bool = False,
     window: tuple[int, int] | None = None,
-) -> Tensor:
+) -> Call[Tensor]:
     """Computes `activation(scale * q @ k.T) @ v` for each sequence and head.
 
     Args:
@@ -34,25 +35,25 @@ def gdpa(
             tensor. `H_k` divides `H`, and consecutive heads of `q` share one of `k`.
         v: Like `k`.
         cu_seqlens_q: `[B + 1]` offsets into `q`, int32 or int64, on its device.
-        cu_seqlens_k: The same for `k` and `v`.
+        cu_seqlens_k: Such offsets into `k` and `v`.
         max_seqlen_k: For jagged keys, an optional bound on the length of a sequence. No result
             depends on it. It sizes a large unfused call that a CUDA graph captures.
         activation: An elementwise one, None, or `"softmax"`.
         scale: `D ** -0.5` unless given.
         causal: A query sees no later key. Its sequence and the keys are aligned at their ends.
-        window: A query sees `(left, right)` keys beside its own, aligned likewise. -1 is all.
+        window: A query sees `(left, right)` keys around its own, as `causal` aligns it. -1 is all.
 
     Returns:
         A tensor like `q`, with batch `B`. A query that sees no key gets zeros, and so does a row
         that lies in no sequence. Under autocast it has the dtype of the region.
     """
-    call = checks.lower(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_k, activation, scale, causal, window
+    operands, attention = checked_attention(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_k, activation, scale, window, causal=causal
     )
-    return pack_like(q, paths.run(call))
+    return AttentionCall(q, operands, NormAttention(attention))
 
 
-@takes_dtensors
+@operation
 def flash_norm_attention(
     q: Tensor,
     k: Tensor,
@@ -73,7 +74,7 @@ def flash_norm_attention(
     post_norm_weight: Tensor | None = None,
     inner_residual: bool = True,
     outer_residual: bool = True,
-) -> Tensor:
+) -> Call[Tensor]:
     """Computes `n = pre_norm(q)` and `post_norm(gdpa(n, k, v) + n) + q`.
 
     Both norms span all heads of a token. The arguments up to `window` are those of `gdpa`.
@@ -93,24 +94,17 @@ def flash_norm_attention(
         has the dtype of the region, which a residual promotes with that of `q`. So an fp32
         residual stream stays in fp32.
     """
-    call = checks.lower(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        max_seqlen_k,
-        activation,
-        scale,
-        causal,
-        window,
-        eps,
-        pre_norm,
-        pre_norm_weight,
-        pre_norm_bias,
-        post_norm,
-        post_norm_weight,
-        inner_residual,
-        outer_residual,
+    operands, attention = checked_attention(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_k, activation, scale, window, causal=causal
     )
-    return pack_like(q, paths.run(call))
+    pre_kinds, post_kinds = ("layer", "rms", None), ("rms", None)
+    link = NormAttention(
+        attention,
+        checked_norm(
+            operands, "pre_norm", pre_norm, pre_kinds, pre_norm_weight, pre_norm_bias, eps
+        ),
+        checked_norm(operands, "post_norm", post_norm, post_kinds, post_norm_weight, None, eps),
+        inner_residual=flag("inner_residual", inner_residual),
+        outer_residual=flag("outer_residual", outer_residual),
+    )
+    return AttentionCall(q, operands, link)

@@ -1,0 +1,214 @@
+"""Runs the links of an operation: eagerly, for a tracer, or as PyTorch operators."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freenorm import _plan
+from freenorm._autograd import checkpointing
+from freenorm._autograd.link import Inputs, Links
+from freenorm._autograd.node import Node
+from freenorm._autograd.wiring import backward_links
+from freenorm._calls import nested
+from freenorm._calls.checks import Operands
+from freenorm._calls.links import LinearResults, NormLinear
+from freenorm._calls.operation import Call, Result
+from freenorm._calls.stages import NormResults, PerRow
+from freenorm._calls.tracing import is_forward_mode, is_traced
+from freenorm._ops import compiler, library, operators
+from freenorm._ops.batching import Merger
+from freenorm._ops.operator import NativeOperator, Operator
+
+Wiring = Callable[[Inputs, Tensor, Sequence[Any], list[int]], Links]
+
+
+def _next_input(results: Any) -> Tensor:
+    output: Tensor = results[0][0] if isinstance(results, LinearResults) else results[0]
+    return output
+
+
+def _returned(results: Sequence[Any]) -> list[Tensor]:
+    """What the caller gets of the links' results: the last one's outputs, and then any sums."""
+    last = results[-1]
+    outputs = list(last.outputs) if isinstance(last, LinearResults) else [last.output]
+    for each in results:
+        if isinstance(each, NormResults) and each.sum is not None:
+            outputs.append(each.sum)
+    return outputs
+
+
+def _has_norm(link: Any) -> bool:
+    return not isinstance(link, NormLinear) or link.norm.is_present
+
+
+def _requests(links: Sequence[Any], request: list[int]) -> list[list[int]]:
+    """A request is meant for the last link that has a norm."""
+    if not request or len(links) == 1:
+        return [request] * len(links)
+    meant = max(index for index, link in enumerate(links) if _has_norm(link))
+    return [
+        request if index == meant else _plan.for_other_links(request, keeps_tile=index < meant)
+        for index in range(len(links))
+    ]
+
+
+def _requires_grad(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(_requires_grad, value))
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+class _Kernels:
+    """Forward operators, each of which takes the output of the one before."""
+
+    def __init__(self, name: str, kernels: Sequence[NativeOperator], wiring: Wiring) -> None:
+        self.kernels, self.wiring = kernels, wiring
+        self.no_saves = [kernel.parameters["saves"]() for kernel in kernels]
+        title = f"Freenorm{name.title().replace('_', '')}"
+        self._node: Any = type(title, (Node,), {})
+        self._tail: Any = type(f"{title}Tail", (checkpointing.Tail,), {})
+
+    def through_references(self, x: Tensor, links: Sequence[Any]) -> list[Any]:
+        results = []
+        for kernel, link, own in zip(self.kernels, links, self.no_saves, strict=True):
+            results.append(kernel.reference(x, link, [], own))
+            x = _next_input(results[-1])
+        return results
+
+    def run(self, x: Tensor, links: Sequence[Any], request: list[int]) -> list[Any]:
+        """Returns every link's results, behind one node if anything gets a gradient."""
+        if not (torch.is_grad_enabled() and (x.requires_grad or _requires_grad(links))):
+            return self._launch(x, links, _requests(links, request), self.no_saves)
+        inputs, requests = Inputs(x), _requests(links, request)
+        backward = self.wiring(inputs, x, links, request)
+        saves = [link.saves for link in backward[-len(links) :]]
+        stand_ins = backward[-1].stand_ins(x, links[-1]) if checkpointing.has_hooks() else None
+        if stand_ins is None:
+            results = self._launch(x, links, requests, saves)
+            self._node.record(inputs, backward, results)
+            return results
+        results = self._launch(x, links[:-1], requests, saves)
+        self._node.record(inputs, backward, [*results, stand_ins])
+        x = _next_input(results[-1]) if results else x
+        last = partial(self.kernels[-1], x, links[-1], requests[-1], saves[-1])
+        return [*results, LinearResults(list(self._tail.apply(last, *stand_ins.outputs)), [])]
+
+    def _launch(
+        self, x: Tensor, links: Sequence[Any], requests: Sequence[Any], saves: Sequence[Any]
+    ) -> list[Any]:
+        results: list[Any] = []
+        with torch._C._AutoDispatchBelowAutograd():
+            for index, link in enumerate(links):
+                x = _next_input(results[-1]) if index else x
+                own = self.kernels[index](x, link, requests[index], saves[index])
+                results.append(checkpointing.savable(own))
+        return results
+
+
+def _is_transformed() -> bool:
+    """A node has no forward-mode derivative, and `torch.func` cannot see into it."""
+    return is_forward_mode() or torch._C._are_functorch_transforms_active()
+
+
+def make_differentiable(kernel: NativeOperator, wiring: Wiring = backward_links) -> None:
+    """Gives a forward operator a node of its own, for a graph that was traced below autograd."""
+    alone = _Kernels(kernel.name.removeprefix("freenorm::_"), [kernel], wiring)
+
+    @kernel.structured
+    def with_gradients(x: Tensor, link: Any, request: list[int], saves: Any) -> Any:
+        # The node chooses what is saved. Only the reference can differentiate any other choice.
+        needed = wiring(Inputs(x), x, [link], request)[-1].saves
+        if _is_transformed() or saves not in (needed, *alone.no_saves):
+            return kernel.reference(x, link, request, saves)
+        return alone.run(x, [link], request)[0]
+
+    def autograd_kernel(*flat: object) -> Any:
+        if is_forward_mode() or (torch.is_grad_enabled() and _requires_grad(flat)):
+            return with_gradients(*flat)
+        with torch._C._AutoDispatchBelowAutograd():
+            return kernel.call_flat(*flat)
+
+    torch.library.impl(kernel.name, "Autograd", autograd_kernel)
+
+
+for _kernel in (operators.norm, operators.linear_norm, operators.norm_linear):
+    make_differentiable(_kernel)
+
+
+class Chain(_Kernels):
+    """An operation. Tracers and `vmap` see it as one operator, which is derived from its links."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        wiring: Wiring = backward_links,
+        merger: Merger | None = None,
+        **kernels: NativeOperator,
+    ) -> None:
+        """Each keyword names a link, and gives the operator that runs it."""
+        super().__init__(name, list(kernels.values()), wiring)
+        links = {role: kernel.parameters["link"] for role, kernel in kernels.items()}
+        # Dynamo guards on `source`, so even code that it loads without tracing is of this source.
+        parameters = {"x": PerRow, **links, "request": list[int], "source": int}
+        self.operator = Operator(f"{name}_chain", parameters, list[Tensor], merger)
+
+        @self.operator.structured
+        def decomposition(x: Tensor, *rest: Any) -> list[Tensor]:
+            *links, request, _ = rest
+            if _is_transformed():
+                return _returned(self.through_references(x, links))
+            return _returned(self.run(x, links, request))
+
+        torch.library.impl(self.operator.name, "CompositeImplicitAutograd", decomposition)
+
+
+class ChainCall(Call[Result]):
+    """A chain with its input and its links. The attributes' defaults suit most functions."""
+
+    nested_like: Any = None  # A nested tensor, like which the results are nested.
+    returns_tuple = False  # If not, a single result is returned by itself.
+
+    def __init__(self, chain: Chain, operands: Operands, x: Tensor, *links: Any) -> None:
+        self.chain, self.operands, self.x, self.links = chain, operands, x, links
+
+    def unsupported_reason(self) -> str | None:
+        """Why the call runs as PyTorch operators, or None if our kernels take it."""
+        return library.unsupported_reason(self.x, self.operands.dtype)
+
+    def kernel_input(self) -> Tensor:
+        return self.x
+
+    def run(self) -> Any:
+        chain, links, request = self.chain, self.links, _plan.request
+        # Only the first tracer of torch.compile can tell forward mode, so it decides here.
+        if self.unsupported_reason() or is_forward_mode():
+            outputs = _returned(chain.through_references(self.x, links))
+        elif is_traced():
+            outputs = chain.operator(self.kernel_input(), *links, request, compiler.SOURCE)
+        else:  # This saves a round trip through the dispatcher.
+            outputs = _returned(chain.run(self.kernel_input(), links, request))
+        if self.nested_like is not None:
+            outputs = [nested.pack_like(self.nested_like, each) for each in outputs]
+        return tuple(outputs) if self.returns_tuple or len(outputs) > 1 else outputs[0]
+
+    def plan(self) -> _plan.Plan:
+        """Lists every link's kernels. The first norm that is not fused, or the last, says why."""
+        if reason := self.unsupported_reason():
+            return _plan.pytorch_plan(reason)
+        x, chain, plans = self.kernel_input(), self.chain, []
+        if not chain.kernels[0].has_planner:
+            return _plan.Plan(False, "the streaming norm", "there is no GEMM to fuse with")
+        requests = _requests(self.links, _plan.request)
+        for index, link in enumerate(self.links):
+            if index > 0:
+                weight = self.links[index - 1].linears.weights[0]
+                x = checkpointing.stand_in(x, weight, weight.dtype)
+            plans.append(chain.kernels[index].plan(x, link, requests[index], chain.no_saves[index]))
+        norms = [plan for plan, link in zip(plans, self.links, strict=True) if _has_norm(link)]
+        deciding = next((plan for plan in norms if not plan.fused), norms[-1])
+        kernels = "; then ".join(plan.kernel for plan in plans)
+        return _plan.Plan(deciding.fused, kernels, deciding.reason)

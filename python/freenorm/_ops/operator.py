@@ -1,0 +1,82 @@
+"""Registers a private PyTorch operator, which takes and returns records."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import register_flop_formula
+
+from freenorm._calls.stages import PerRow, Statistic
+from freenorm._ops import compiler, schema
+from freenorm._ops.batching import Merger, Rows, vmap_rule
+from freenorm._plan import Plan
+
+# Any strides would be right, but others than the traced ones might cost a copy.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+
+
+class Operator:
+    def __init__(
+        self, name: str, parameters: Mapping[str, Any], result: Any, merger: Merger | None = None
+    ) -> None:
+        """Under `vmap`, it takes a batch of `PerRow` arguments as more rows, or asks `merger`."""
+        self.name, self.parameters = f"freenorm::_{name}", parameters
+        self.arguments, self.flatten = (
+            schema.flat_arguments(parameters),
+            schema.flattener(parameters),
+        )
+        self._record = result if schema.is_record(result) else None
+        torch.library.define(self.name, schema.signature(self.arguments, result), tags=_TAGS)
+        self.overload = getattr(torch.ops.freenorm, f"_{name}").default
+        if rows := schema.marked(self.arguments, PerRow):
+            merger = merger or Rows(rows, schema.marked(self.arguments, Statistic))
+        rule = partial(vmap_rule, self.call_flat, list(self.arguments), merger)
+        torch.library.register_vmap(self.name, rule)
+
+    def structured(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Adapts a function of this operator's parameters to the dispatcher's flat arguments."""
+        return lambda *flat, **_: function(*schema.unflatten(self.parameters, iter(flat)))
+
+    def call_flat(self, *flat: object) -> Any:
+        try:
+            return self.overload(*flat)
+        except RuntimeError as error:
+            # The stable ABI cannot raise this type, which programs catch to shrink their batch.
+            if str(error).startswith("CUDA out of memory"):
+                raise torch.OutOfMemoryError(str(error)) from None
+            raise
+
+    def __call__(self, *arguments: object) -> Any:
+        results = self.call_flat(*self.flatten(*arguments))
+        return results if self._record is None else tuple.__new__(self._record, results)
+
+
+class NativeOperator(Operator):
+    """An operator with a CUDA kernel in src/torch. Its reference gives its name and its schema."""
+
+    def __init__(
+        self,
+        reference: Callable[..., Any],
+        *,
+        flops: Callable[..., int] | None = None,
+        shapes: Callable[..., Any] | None = None,
+        has_planner: bool = False,
+    ) -> None:
+        """`flops` gets the arguments, with shapes for tensors. `shapes` makes empty results."""
+        name, parameters = reference.__name__, dict(reference.__annotations__)
+        result = parameters.pop("return")
+        super().__init__(name, parameters, result)
+        self.reference, self.has_planner = reference, has_planner
+        # A CPU kernel lets a graph that was exported on a GPU run anywhere.
+        torch.library.impl(self.name, "cpu", self.structured(reference))
+        # A reference's results are contiguous like the kernel's, so it can serve for tracing.
+        compiler.register_fake(self.name, self.structured(shapes or reference))
+        if flops:
+            register_flop_formula(self.overload.overloadpacket)(self.structured(flops))
+        if has_planner:
+            torch.library.define(f"freenorm::_plan_{name}", schema.signature(self.arguments, Plan))
+            self._planner = getattr(torch.ops.freenorm, f"_plan_{name}").default
+
+    def plan(self, *arguments: object) -> Plan:
+        return Plan(*self._planner(*self.flatten(*arguments)))

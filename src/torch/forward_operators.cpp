@@ -1,0 +1,134 @@
+// The CUDA kernels of the operators that python/freenorm/_reference/forward.py declares.
+#include <algorithm>
+
+#include "torch/binding.h"
+#include "torch/stages.h"
+
+namespace freenorm::detail {
+namespace {
+
+constexpr CoreOperation<LinearNormArguments> kLinearNorm{plan_linear_norm, linear_norm};
+constexpr CoreOperation<NormLinearArguments> kNormLinear{plan_norm_linear, norm_linear};
+
+struct NormSaves {
+  bool statistics{};
+  OptionalType rows_dtype;
+  bool is_normalized{};
+  FREENORM_FIELDS(statistics, rows_dtype, is_normalized)
+};
+
+struct NormResults {
+  Tensor output;
+  OptionalTensor sum;
+  OptionalTensor rows;
+  OptionalTensor mean;
+  OptionalTensor rstd;
+  FREENORM_FIELDS(output, sum, rows, mean, rstd)
+};
+
+// Fills in what NormalizeArguments and LinearNormArguments share.
+void lower_add_norm(const AddNormStage& stage, const NormSaves& saves, std::int64_t width,
+                    Call& call, NormResults& results, auto& arguments) {
+  const bool saves_mean = saves.statistics && stage.norm.subtracts_mean && !saves.is_normalized;
+  arguments.norm = stage.norm.lowered(call);
+  arguments.residual = call.matrix(stage.residual);
+  arguments.output = call.result(results.output, width, stage.output_dtype);
+  arguments.sum = call.result(results.sum, width, stage.sum_dtype);
+  arguments.normalized = call.result(results.rows, width, saves.rows_dtype);
+  arguments.mean = call.statistic(results.mean, saves_mean);
+  arguments.rstd = call.statistic(results.rstd, saves.statistics);
+}
+
+void norm_operator(const ForwardArguments<AddNormStage, NormSaves>& in, Call& call,
+                   NormResults& results) {
+  require(!in.link.post_residual, "a norm without a GEMM takes no post_residual");
+  require(in.saves.is_normalized || !in.saves.rows_dtype, "a norm without a GEMM copies no sum");
+  NormalizeArguments arguments{.x = call.matrix(in.x)};
+  lower_add_norm(in.link, in.saves, arguments.x.columns, call, results, arguments);
+  raise_unless_ok(normalize(arguments, call.stream()));
+}
+
+struct LinearNormLink {
+  LinearsStage linears;
+  AddNormStage tail;
+  FREENORM_FIELDS(linears, tail)
+};
+
+void linear_norm_operator(const ForwardArguments<LinearNormLink, NormSaves>& in, Call& call,
+                          NormResults& results) {
+  LinearNormArguments arguments{.x = call.matrix(in.x),
+                                .weight = call.weight(in.link.linears.weights.at(0)),
+                                .bias = in.link.linears.bias(call, 0),
+                                .post_residual = call.matrix(in.link.tail.post_residual),
+                                .request = request_of(in.request)};
+  lower_add_norm(in.link.tail, in.saves, arguments.weight.rows, call, results, arguments);
+  if (!in.saves.is_normalized) {
+    arguments.sum_copy = std::exchange(arguments.normalized, std::nullopt);
+  }
+  call.submit(kLinearNorm, arguments);
+}
+
+struct NormLinearLink {
+  LinearsStage linears;
+  Tensors terms;
+  NormStage norm;
+  std::int64_t activation{};
+  bool is_gated{};
+  OptionalTensor residual;
+  FREENORM_FIELDS(linears, terms, norm, activation, is_gated, residual)
+
+  // A residual promotes the output, and any two of our dtypes promote to fp32.
+  [[nodiscard]] ScalarType output_dtype() const {
+    const ScalarType dtype = linears.weights.at(0).scalar_type();
+    return !residual || residual->scalar_type() == dtype ? dtype : ScalarType::Float;
+  }
+};
+
+struct LinearResults {
+  Tensors outputs;
+  Tensors preactivations;
+  FREENORM_FIELDS(outputs, preactivations)
+};
+
+void norm_linear_operator(const ForwardArguments<NormLinearLink, bool>& in, Call& call,
+                          LinearResults& results) {
+  const NormLinearLink& link = in.link;
+  const ScalarType dtype = link.output_dtype();
+  std::vector<Linear> linears(link.linears.weights.size());
+  for (std::size_t i = 0; i < linears.size(); ++i) {
+    Linear& linear = linears[i];
+    linear.weight = call.weight(link.linears.weights[i]);
+    linear.bias = link.linears.bias(call, i);
+    if (!link.terms.empty()) {
+      linear.terms = call.matrix(link.terms.at(i));
+    }
+    if (!link.is_gated || i == 1) {
+      linear.output = call.result(results.outputs.emplace_back(), linear.weight.rows, dtype);
+    }
+    if (in.saves) {
+      Tensor& saved = results.preactivations.emplace_back();
+      linear.preactivation = call.result(saved, linear.weight.rows, dtype);
+    }
+  }
+  if (link.is_gated) {  // The core takes the gate first.
+    std::ranges::reverse(linears);
+  }
+  call.submit(kNormLinear, {.x = call.matrix(in.x),
+                            .norm = link.norm.lowered(call),
+                            .linears = linears,
+                            .activation = activation_of(link.activation),
+                            .request = request_of(in.request),
+                            .skips_norm = !link.norm.is_present,
+                            .is_gated = link.is_gated,
+                            .residual = call.matrix(link.residual)});
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(freenorm, CUDA, library) {
+  Binding<&norm_operator>::bind(library, "norm");
+  Binding<&linear_norm_operator>::bind_with_planner(library, "linear_norm");
+  Binding<&norm_linear_operator>::bind_with_planner(library, "norm_linear");
+}
+
+}  // namespace freenorm::detail
