@@ -34,16 +34,16 @@ def find_sanitizer() -> str | None:
     return shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
 
 
-def gpu_obstacle() -> str | None:
+def why_no_kernels() -> str | None:
     import torch
 
-    from freenorm._ops import library as _library
+    from freenorm._ops import library
 
     if not torch.cuda.is_available():
         return "PyTorch finds no GPU"
     if torch.cuda.get_device_capability()[0] != 9:
         return "the fused kernels need a Hopper GPU"
-    return _library.LOAD_FAILURE
+    return library.LOAD_FAILURE
 
 
 def short_name(function: str) -> str:
@@ -136,8 +136,8 @@ def main() -> int:
     if sanitizer is None:
         print("Nothing was checked: compute-sanitizer is not on PATH or in the CUDA toolkit.")
         return CANNOT_RUN
-    if obstacle := gpu_obstacle():
-        print(f"Nothing was checked: {obstacle}.")
+    if reason := why_no_kernels():
+        print(f"Nothing was checked: {reason}.")
         return CANNOT_RUN
 
     arguments.logs.mkdir(parents=True, exist_ok=True)

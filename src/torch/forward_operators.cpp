@@ -75,13 +75,8 @@ struct NormLinearLink {
   std::int64_t activation{};
   bool is_gated{};
   OptionalTensor residual;
-  FREENORM_FIELDS(linears, terms, norm, activation, is_gated, residual)
-
-  // A residual promotes the output, and any two of our dtypes promote to fp32.
-  [[nodiscard]] ScalarType output_dtype() const {
-    const ScalarType dtype = linears.weights.at(0).scalar_type();
-    return !residual || residual->scalar_type() == dtype ? dtype : ScalarType::Float;
-  }
+  OptionalType sum_dtype;
+  FREENORM_FIELDS(linears, terms, norm, activation, is_gated, residual, sum_dtype)
 };
 
 struct LinearResults {
@@ -93,7 +88,7 @@ struct LinearResults {
 void norm_linear_operator(const ForwardArguments<NormLinearLink, bool>& in, Call& call,
                           LinearResults& results) {
   const NormLinearLink& link = in.link;
-  const ScalarType dtype = link.output_dtype();
+  const ScalarType dtype = link.sum_dtype.value_or(link.linears.weights.at(0).scalar_type());
   std::vector<Linear> linears(link.linears.weights.size());
   for (std::size_t i = 0; i < linears.size(); ++i) {
     Linear& linear = linears[i];

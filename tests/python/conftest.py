@@ -5,7 +5,15 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from support.operations import LINEAR, OPERATIONS
-from support.paths import CPU, PATHS, PLANNED, UNFUSED, gpu_obstacle, pretend_hopper, set_obstacle
+from support.paths import (
+    CPU,
+    PATHS,
+    PLANNED,
+    UNFUSED,
+    pretend_hopper,
+    set_unsupported,
+    why_no_kernels,
+)
 
 settings.register_profile(
     "seeded",
@@ -30,8 +38,8 @@ def pytest_runtest_setup(item):
         return
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if obstacle := gpu_obstacle():
-        pytest.skip(obstacle)
+    if reason := why_no_kernels():
+        pytest.skip(reason)
     if needs_hopper and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
 
@@ -44,7 +52,7 @@ def _seed():
 @pytest.fixture
 def through_the_operators(monkeypatch):
     """The operators have CPU kernels, so their backward passes are tested without a GPU."""
-    set_obstacle(monkeypatch, None)
+    set_unsupported(monkeypatch, None)
 
 
 @pytest.fixture(params=PATHS)

@@ -122,6 +122,7 @@ def attention_backward(
     deterministic: bool,
 ) -> AttentionGrads:
     """An operator's kernel runs below autograd, which this one has to turn on again."""
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+    autograd = torch._C.DispatchKey.AutogradFunctionality
+    with torch.no_grad(), torch._C._SetExcludeDispatchKeyGuard(autograd, False):
         found = gradients(q, link, dtypes, grad)
     return AttentionGrads._make(it if it is None else rounded(it, it.dtype) for it in found)

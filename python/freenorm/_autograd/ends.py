@@ -119,7 +119,7 @@ class LastActivation(BackwardLink):
             if grad is not None:
                 found.add(self._residual, grad)
                 # An fp32 stream's gradient is rounded once for the GEMMs.
-                if self._dtype not in (None, grad.dtype):
+                if self._dtype is not None and grad.dtype != self._dtype:
                     grad = rounded(grad, self._dtype)
                 grad = backward(grad, saved)
             results.append(grad if own is None else sum_of(grad, own))

@@ -82,7 +82,7 @@ class _NormThenLinears(ThroughLinears):
         )
         if self._is_fused and norm.bias is not None and (self._shift or any(self.weights)):
             self.sums_dtype = wide_dtype(self.dtype)
-        weights = linears.weights if needs_norm or trains_folded else [None] * len(self.weights)
+        weights = [it if needs_norm or trains_folded else None for it in linears.weights]
         self.held = [None, None, norm.weight, norm.bias, *weights, *terms]
 
     def _output(self, held: list[Any], norm: Norm) -> tuple[Tensor, SavedRows]:

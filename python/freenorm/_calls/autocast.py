@@ -1,6 +1,7 @@
 """Tells whether autocast is on, and casts through the cache that PyTorch's own operators use."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +49,8 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if found.dtype != dtype or (node is None and torch.is_grad_enabled()):
         return tensor.to(dtype)  # The cache is from an enclosing region, or from `no_grad`.
     version = tensor._version
-    if node is None or node.metadata.setdefault("freenorm_version", version) == version:
+    metadata: Any = {} if node is None else node.metadata
+    if metadata.setdefault("freenorm_version", version) == version:
         return found
     torch.clear_autocast_cache()  # An optimizer has stepped inside the region.
     return cast(tensor, dtype)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from freenorm._calls import checks
-from freenorm._calls.arithmetic import promoted
 from freenorm._calls.checks import Operands
 from freenorm._calls.stages import NO_NORM, AddNorm, Layer, Linears, Norm, PerRow
 
@@ -30,9 +29,10 @@ class NormLinear(NamedTuple):
     activation: int = 0  # An index into `ACTIVATIONS`.
     is_gated: bool = False  # The one output is the first product times the second's activation.
     residual: PerRow | None = None  # Only for one layer, with no norm and no activation.
+    sum_dtype: torch.dtype | None = None  # A residual's sum may be wider than the weight.
 
     def output_dtype(self) -> torch.dtype:
-        return promoted(self.linears.weights[0].dtype, self.residual)
+        return self.sum_dtype or self.linears.weights[0].dtype
 
 
 class LinearResults(NamedTuple):

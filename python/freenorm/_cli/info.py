@@ -9,8 +9,7 @@ import torch
 
 import freenorm
 from freenorm._bench.report import why_no_gpu
-from freenorm._ops import library as _library
-from freenorm._ops import operators as _operators
+from freenorm._ops import library, operators
 
 
 def _print_paths(device: torch.device) -> None:
@@ -36,10 +35,10 @@ def run(_: argparse.Namespace) -> None:
     print(f"freenorm {freenorm.__version__}")
     print(f"Python   {platform.python_version()}")
     print(f"PyTorch  {torch.__version__}")
-    if _library.LOAD_FAILURE:
-        print(f"Kernels  none: {_library.LOAD_FAILURE}")
+    if library.LOAD_FAILURE:
+        print(f"Kernels  none: {library.LOAD_FAILURE}")
     else:
-        major, rest = divmod(_operators.cuda_version(), 1000)
+        major, rest = divmod(operators.cuda_version(), 1000)
         print(f"Kernels  built with CUDA {major}.{rest // 10}")
     if not torch.cuda.is_available():
         print(f"GPU      none: {why_no_gpu()}")

@@ -60,8 +60,8 @@ def norm_mlp(
     )
     layers = (up_weight, up_bias), (gate_weight, gate_bias), (down_weight, down_bias)
     up, down = checked_mlp(operands, stage, activation, *layers)
-    if checks.flag("add_input", add_input):
-        require_input_width(operands, down, "add_input is True")
-    return ChainCall(
-        _CHAIN, operands, x, up, NormLinear(down, [], residual=x if add_input else None)
-    )
+    if not checks.flag("add_input", add_input):
+        return ChainCall(_CHAIN, operands, x, up, NormLinear(down, []))
+    require_input_width(operands, down, "add_input is True")
+    last = NormLinear(down, [], residual=x, sum_dtype=operands.sum_dtype(x))
+    return ChainCall(_CHAIN, operands, x, up, last)

@@ -31,7 +31,7 @@ SOURCE = source_digest(Path(__file__).parents[1])
 
 @cache
 def prepare() -> None:
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         from torch._inductor import codecache, lowering
 
     # For an operator that it has not met, Inductor describes the operands. In PyTorch 2.11, that

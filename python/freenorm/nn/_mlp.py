@@ -17,12 +17,14 @@ from freenorm.nn._norms import Norm
 from freenorm.nn._parts import Parts
 
 
-def _widths(up: nn.Linear, down: nn.Linear, gate: nn.Linear | None) -> tuple[int, int, int]:
-    """Checks that three layers make an MLP. Returns its input, hidden and output features."""
+def _widths(
+    up: nn.Linear, down: nn.Linear, gate: nn.Linear | None, source: str = "norm"
+) -> tuple[int, int, int]:
+    """The input, hidden and output features of an MLP. `source` names what sets the first."""
     width, hidden = _children.linear("up", up).in_features, up.out_features
     require_width("down.in_features", _children.linear("down", down).in_features, "up", hidden)
     if gate is not None:
-        require_width("gate.in_features", _children.linear("gate", gate).in_features, "up", width)
+        require_width("gate.in_features", _children.linear("gate", gate).in_features, source, width)
         require_width("gate.out_features", gate.out_features, "up", hidden)
     return width, hidden, down.out_features
 
@@ -154,7 +156,7 @@ class MLPNorm(_MLP):
         gate: nn.Linear | None = None,
     ) -> "MLPNorm":
         """Holds these modules."""
-        widths, gated = _widths(up, down, gate), gate is not None
+        widths, gated = _widths(up, down, gate, "up"), gate is not None
         require_width("down.out_features", widths[2], "norm", _norms.width_of("norm", norm))
         fused = cls(*widths, norm="rms", activation=activation, gated=gated, device="meta")
         fused._adopt(gate=gate, up=up, down=down, norm=norm)

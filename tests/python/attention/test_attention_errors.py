@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from freenorm._ops import library as _library
+from freenorm._ops import library
 from freenorm._plan import forced
 from support.attention import (
     AFFINE,
@@ -202,7 +202,7 @@ def test_explain_names_the_device_and_the_dtype(device):
 
 
 def test_explain_names_another_architecture(hopper, monkeypatch):
-    monkeypatch.setattr(_library, "hopper_sm_count", lambda x: None)
+    monkeypatch.setattr(library, "hopper_sm_count", lambda x: None)
     assert_runs_unfused(make_call(hopper, keys=4), "Hopper")
 
 

@@ -8,7 +8,6 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from freenorm._attention.call import Kept, split
 from freenorm._plan import PATHS, forced
 from support.attention import (
     AFFINE,
@@ -178,7 +177,7 @@ def test_the_backward_pass_can_be_forced_on_its_own(path, call, name):
     with forced(name, sm_count=9, backward=True), OperatorCalls() as calls:
         grads = backward([upstream])
     assert_gradients_match(grads, call, upstream)
-    requests = [list(split(arguments)[0].request) for arguments in calls.arguments.values()]
+    requests = [arguments["request"] for arguments in calls.named.values()]
     assert requests == ([] if name == "unfused" else [[PATHS.index(name), 0, 0, 0, 9, 0]])
 
 
@@ -189,7 +188,7 @@ def test_the_backward_pass_follows_the_deterministic_mode_of_its_own_time(path, 
         backward = forward(path.run, call, TENSORS)
     with deterministic(is_on), OperatorCalls() as calls:
         backward([call["q"]])
-    assert calls.arguments["attention_backward"][-1] is is_on
+    assert calls.named["attention_backward"]["deterministic"] is is_on
 
 
 def test_a_gradient_penalty(path, call):
@@ -247,12 +246,13 @@ def test_the_bytes_that_the_node_saves_beyond_its_inputs(path, norms, row_bytes,
 
 @through_the_node
 @pytest.mark.parametrize("requires_grad", [False, True])
-def test_nothing_is_kept_where_no_gradient_is_needed(path, call, requires_grad):
+def test_nothing_is_saved_where_no_gradient_is_needed(path, call, requires_grad):
     call["q"].requires_grad_(requires_grad)
     with OperatorCalls() as calls, torch.set_grad_enabled(not requires_grad):
         path.run(call)
-    _, *kept = torch.ops.freenorm._attention(*calls.arguments["attention"])
-    assert kept == [None] * len(Kept._fields)
+    with torch.no_grad():
+        _, *saved = torch.ops.freenorm._attention(*calls.arguments["attention"])
+    assert saved == [None] * 6
 
 
 @through_the_node

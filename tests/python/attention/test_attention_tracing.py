@@ -93,7 +93,7 @@ def test_a_compiled_backward_pass_follows_the_deterministic_mode(path):
             backward = forward(compiled, call, ["q"])
             with OperatorCalls() as calls:
                 backward([call["q"]])
-        assert calls.arguments["attention_backward"][-1] is is_on
+        assert calls.named["attention_backward"]["deterministic"] is is_on
 
 
 @on_routes(OPERATOR, FUSED)

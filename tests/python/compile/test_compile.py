@@ -1,6 +1,7 @@
 """The backend's registration, its report, its questions to the planner, and Inductor after it."""
 
 import re
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
@@ -26,22 +27,19 @@ pytest_plugins = ["support.compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
-def test_importing_the_package_registers_the_backend_and_loads_no_dynamo():
+def test_importing_the_package_loads_no_dynamo_and_hooks_no_import():
     assert_passes_in_a_fresh_process(
         "import sys, torch, freenorm\n"
         "assert 'torch._dynamo' not in sys.modules and 'sympy' not in sys.modules\n"
+        "assert not any('freenorm' in type(each).__module__ for each in sys.meta_path)\n"
         "torch.compile(torch.neg, backend='freenorm')"
     )
 
 
-def test_the_entry_point_needs_no_import(tmp_path, monkeypatch):
+def test_a_checkout_has_the_packages_entry_point_which_needs_no_import():
     project = (Path(__file__).parents[3] / "pyproject.toml").read_text()
     (target,) = re.findall(r'torch_dynamo_backends\]\nfreenorm = "(.*)"', project)
-    metadata = tmp_path / "freenorm-0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: freenorm\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text(f"[torch_dynamo_backends]\nfreenorm = {target}\n")
-    monkeypatch.syspath_prepend(tmp_path)
+    assert distribution("freenorm-checkout").entry_points["freenorm"].value == target
     assert_passes_in_a_fresh_process("import torch; torch.compile(torch.neg, backend='freenorm')")
 
 
@@ -99,7 +97,9 @@ def test_only_what_the_planner_accepts_is_fused(accepted, function, monkeypatch)
 def test_the_planner_is_told_the_layout_of_a_weight(linear, is_column_major, graphs, monkeypatch):
     seen, plan = [], _operators.linear_norm.plan
     monkeypatch.setattr(
-        _operators.linear_norm, "plan", lambda *call: seen.append(call[1].stride()) or plan(*call)
+        _operators.linear_norm,
+        "plan",
+        lambda *call: seen.append(call[1].linears.weights[0].stride()) or plan(*call),
     )
     check(Block(lambda m, x: m.norm(linear(m.a, x))), rows())
     assert seen == [(1, WIDTH) if is_column_major else (0, 0)]
@@ -130,7 +130,7 @@ def test_inductor_compiles_the_rewritten_graph(planner):
         report = check(model, rows(), dynamic=True, options=SCALAR_CODE)
     assert functions(report) == ["linear_norm", "mlp_norm", "norm_mlp"]
     ran = {event.name for event in profile.events()}
-    operators = ("mlp_norm", "hidden", "linear_activation_backward", "linear_norm_backward")
+    operators = ("linear_norm", "norm_linear", "linear_activation_backward", "linear_norm_backward")
     assert {f"freenorm::_{name}" for name in operators} <= ran
 
 
@@ -138,13 +138,13 @@ def test_inductor_knows_every_operator_before_it_meets_one():
     """In PyTorch 2.11, it would otherwise never finish the backward pass of a deep model."""
     assert_passes_in_a_fresh_process("""
 import torch, freenorm
-from freenorm._ops.operators import Operator
+from freenorm._ops.compiler import NAMES
 from support.paths import as_hopper
 
 x = torch.randn(4, 8, requires_grad=True)
 options = {"implicit_fallbacks": False, "fx_graph_cache": False}
 with as_hopper():
     torch.compile(freenorm.layer_norm, options=options)(x).backward(torch.ones(4, 8))
-assert "freenorm::_attention_backward" in Operator.names
-assert set(Operator.names) <= set(torch._inductor.lowering.FALLBACK_ALLOW_LIST)
+assert "freenorm::_attention_backward" in NAMES
+assert set(NAMES) <= set(torch._inductor.lowering.FALLBACK_ALLOW_LIST)
 """)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import freenorm
-from freenorm._compile.caches import source_digest
+from freenorm._ops.compiler import source_digest
 from support.runtime import LET_AUTOGRAD_SETTLE
 
 # Compiles a step twice. Its only operators are ours, so Inductor has no C++ to compile.
@@ -22,7 +22,7 @@ from torch._dynamo.utils import counters
 
 assert torch.compiler.config.cache_key_tag == "from the environment"
 torch.compiler.config.cache_key_tag = "the user's"
-freenorm._ops.library.obstacle = lambda x, dtype: None
+freenorm._ops.library.unsupported_reason = lambda x, dtype: None
 torch.manual_seed(0)
 x, grad = torch.randn(4, 8, requires_grad=True), torch.randn(4, 8)
 (expected,), hits = torch.autograd.grad(freenorm.layer_norm(x), x, grad), []
@@ -34,14 +34,15 @@ for _ in range(2):
     torch.testing.assert_close(found, expected)
     autograd, inductor = counters["aot_autograd"], counters["inductor"]
     hits.append([autograd["autograd_cache_hit"] > 0, inductor["fxgraph_cache_hit"] > 0])
+import freenorm._compile.backend
 frame = CompilePackage.source_id_from_fn(freenorm.layer_norm)
 print(json.dumps({"gradient": found.tolist(), "hits": hits, "frame": frame}))
 """
 
 # A release with the same version number, whose backward pass is applied twice.
 OTHER_BACKWARD = """
-_once = _Function.backward
-_Function.backward = staticmethod(lambda ctx, y, *rest: _once(ctx, _once(ctx, y, *rest)[1], *rest))
+_once = Node.backward
+Node.backward = staticmethod(lambda ctx, y, *rest: _once(ctx, _once(ctx, y, *rest)[1], *rest))
 """
 
 

@@ -10,8 +10,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import checkpoint
 
 import freenorm
-from freenorm import _autograd
 from freenorm._compile import rewrite
+from freenorm._functional import norm_mlp
 from support.backend import Block, check, functions, residual_block, rows, two_mlps
 
 pytest_plugins = ["support.compile_fixtures"]
@@ -55,14 +55,14 @@ def test_a_graph_with_nothing_to_fuse_reaches_inductor_itself(traced_graphs):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(torch.fx.Graph, "lint"), (_autograd, "norm_mlp")], ids=["ours", "traced"]
+    ("owner", "name"), [(torch.fx.Graph, "lint"), (norm_mlp, "checked_mlp")], ids=["ours", "traced"]
 )
 def test_a_rewrite_that_fails_leaves_every_graph_as_it_was(owner, name, monkeypatch, traced_graphs):
     """By the time of either failure, the outer graph has been rewritten."""
     works = getattr(owner, name)
 
-    def fails(subject):
-        is_ours = not isinstance(subject, torch.fx.Graph) or "freenorm__norm_mlp" in str(
+    def fails(subject, *_):
+        is_ours = not isinstance(subject, torch.fx.Graph) or "functional_norm_mlp" in str(
             subject.python_code("self").src
         )
         if is_ours:

@@ -29,6 +29,11 @@ def counting(function, *arguments):
     return results, sum(name in calls.arguments for name in calls.order)
 
 
+def links_of(name):
+    """How many operators one call runs."""
+    return max(1, OPERATIONS[name].linears)
+
+
 def make_samples(name, device):
     settings = {"norm": "layer", "options": EVERYTHING, "activation": "gelu"}
     return [OPERATIONS[name].make(device, 5, 16, 24, **settings) for _ in range(SAMPLES)]
@@ -46,7 +51,7 @@ def test_a_batch_of_rows_is_one_call(hopper, name, dim):
     samples = make_samples(name, hopper)
     names = [each for each in ("x", *MATRICES) if each in samples[0]]
     results, count = counting(vmapped, run, samples[0], stacked(samples, names, dim), dim)
-    assert count == 1
+    assert count == links_of(name)
     assert_each_accurate(results, samples[0], samples, names)
 
 
@@ -57,7 +62,7 @@ def test_a_batch_of_rows_is_one_call(hopper, name, dim):
 def test_samples_may_share_rows(hopper, name, varies):
     samples = make_samples(name, hopper)
     results, count = counting(vmapped, run, samples[0], stacked(samples, [varies]))
-    assert count == 1
+    assert count == links_of(name)
     assert_each_accurate(results, samples[0], samples, [varies])
 
 
@@ -71,7 +76,7 @@ def test_nested_maps_over_single_rows_train_as_the_whole_batch_does(hopper, name
         return torch.vmap(torch.vmap(lambda row: run(call | {"x": row})))(call["x"])
 
     results, count = counting(by_row, call)
-    assert count == 1
+    assert count == links_of(name)
     assert_equal(results, run(call))
     assert_equal(*(gradients(each, call, results, [trains]) for each in (by_row, run)))
 
@@ -80,7 +85,7 @@ def test_nested_maps_over_single_rows_train_as_the_whole_batch_does(hopper, name
 def test_a_batch_of_parameters_is_a_call_for_each(hopper, name):
     samples, names = make_samples(name, hopper), ["x", "norm_weight"]
     results, count = counting(vmapped, run, samples[0], stacked(samples, names))
-    assert count == SAMPLES
+    assert count == SAMPLES * links_of(name)
     assert_each_accurate(results, samples[0], samples, names)
 
 

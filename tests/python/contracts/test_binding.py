@@ -31,7 +31,9 @@ def test_each_argument_and_result_has_the_same_name_type_and_place(description):
 
 
 def test_every_operator_that_needs_a_cuda_kernel_has_one(description):
-    ours = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("freenorm::_")]
+    ours = [
+        name for name in torch._C._dispatch_get_all_op_names() if name.startswith("freenorm::_")
+    ]
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     native = {name for name in ours if has_kernel(name, "CPU") or "::_plan_" in name}
     assert native == {"freenorm::" + re.match(r"\w+", line)[0] for line in description[2:]}

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import freenorm
 from support.baselines import unfused
-from support.calls import VECTORS, map_tensors, run
+from support.calls import VECTORS, map_tensors, run, without
 from support.gradients import assert_equal, correlated_upstream, gradients, tensors_of
 from support.operations import OPERATIONS
 
@@ -35,6 +35,7 @@ LAYERS = {
     "linear_norm_linear": {"n": 4 * WIDTH, "p": WIDTH},
     "norm_mlp": {"n": 4 * WIDTH, "gated": True, "activation": "silu"},
     "mlp_norm": {"n": 4 * WIDTH, "p": WIDTH, "activation": "silu"},
+    "sandwich_mlp": {"n": 4 * WIDTH, "gated": True, "activation": "gelu_tanh"},
 }
 ENDING_IN_A_LINEAR = ["norm_linear", "linear_norm_linear", "norm_mlp"]
 
@@ -95,7 +96,7 @@ def assert_no_dearer(ours, theirs, layers):
     torch.testing.assert_close(grad, their_grad, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", [*ENDING_IN_A_LINEAR, "mlp_norm"])
+@pytest.mark.parametrize("name", [*ENDING_IN_A_LINEAR, "mlp_norm", "sandwich_mlp"])
 def test_eager_recomputation_stops_where_pytorchs_does(name):
     layers = make_layers(name)
     assert_no_dearer(stack(run, layers), stack(unfused, layers), layers)
@@ -127,6 +128,15 @@ def test_a_postponed_gemm_changes_no_result_or_derivative(device, name, is_autoc
         assert_equal(step(), expected)
 
 
+def link_by_link(call):
+    """A graph from below autograd has a node for each link, so it regroups none."""
+    if "weight1" not in call:
+        return run(call)
+    first = without(call, "weight1", "weight2", "bias1", "bias2", "activation")
+    (normed,) = run(first | {"weight": call["weight1"], "bias": call["bias1"]})
+    return (torch.nn.functional.linear(normed, call["weight2"]) + call["bias2"],)
+
+
 @pytest.mark.parametrize("name", ENDING_IN_A_LINEAR)
 def test_a_graph_that_is_traced_without_its_backward_pass_still_trains(name):
     (call,) = make_layers(name, 1)
@@ -134,12 +144,12 @@ def test_a_graph_that_is_traced_without_its_backward_pass_still_trains(name):
     traced = make_fx(lambda tensors: run(call | tensors))({each: call[each] for each in names})
     upstream = correlated_upstream(call)
     found = gradients(lambda c: traced({each: c[each] for each in names}), call, upstream)
-    assert_equal(found, gradients(run, call, upstream))
+    assert_equal(found, gradients(link_by_link, call, upstream))
 
 
 def as_inductor_runs_it(module, _inputs):
     """Drops the copies that Inductor would not make."""
-    savable = torch.ops.freenorm._savable.default
+    savable = torch.ops.freenorm._identity.default
     for node in module.graph.find_nodes(op="call_function", target=savable):
         node.replace_all_uses_with(node.args[0])
         module.graph.erase_node(node)

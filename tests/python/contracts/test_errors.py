@@ -217,5 +217,5 @@ def test_norms_name_the_argument(function, name, value, error):
 
 
 def test_explain_takes_only_our_functions():
-    with pytest.raises(TypeError, match=r"^function is .*expected one of freenorm\.linear_norm"):
+    with pytest.raises(TypeError, match=r"^function is .*expected one of .*freenorm\.linear_norm,"):
         freenorm.explain(torch.relu, torch.ones(2))

@@ -1,6 +1,6 @@
 """cuBLASLt drops the last terms of some products whose depth it splits. Our products keep them.
 
-The inputs are zero but for those terms. See src/host/runtime/split_depth.h.
+The inputs are zero but for those terms. See src/host/runtime/split_k.h.
 """
 
 import itertools
@@ -8,8 +8,8 @@ import itertools
 import pytest
 import torch
 
-from freenorm._autograd.product import product
-from freenorm._ops import operators as _operators
+from freenorm._autograd.products import weight_gradient
+from freenorm._ops import operators
 from support.baselines import assert_accurate, exact, unfused
 from support.calls import VECTORS, make_call, make_pre_norm_call, map_tensors, run
 from support.gradients import OperatorCalls, assert_equal, forward
@@ -40,7 +40,7 @@ def test_a_sweep_of_shapes(dtype, is_wide, layout):
         left, right = map(
             laid_out, [only_the_tail(rows, depth, dtype) for rows in (m, n)], layout.split("_")
         )
-        (result,) = _operators.product(left, right.T, torch.float32 if is_wide else dtype)
+        result = operators.product(left, right.T, torch.float32 if is_wide else dtype)
         if not (result == depth % 64).all():
             wrong.append((m, depth, n))
     assert not wrong
@@ -51,7 +51,7 @@ def test_a_sweep_of_shapes(dtype, is_wide, layout):
 def test_another_split_counts_no_term_twice(dtype, depth):
     left, right = torch.randint(-2, 3, (2, depth, 128), device="cuda").to(dtype)
     poison_free_memory()
-    (result,) = _operators.product(left.T, right[:, :64], torch.float32)
+    result = operators.product(left.T, right[:, :64], torch.float32)
     assert_equal(result.double(), left.double().T @ right[:, :64].double())
 
 
@@ -90,7 +90,10 @@ def test_a_weights_gradient_is_summed_in_fp32_under_any_settings(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
     left, right = torch.rand(2, 1 << 16, 64, device="cuda").half() / 4
     truth = left.double().T @ right.double()
-    assert_accurate([product(left.T, right)], [truth], [truth.half()])
+    for is_differentiable in (False, True):
+        with torch.set_grad_enabled(is_differentiable):
+            found = weight_gradient(left, right, is_transposed=False)
+        assert_accurate([found], [truth], [truth.half()])
 
 
 @pytest.mark.parametrize(
@@ -101,6 +104,12 @@ def test_empty_and_odd_products_and_their_gradients(device, shape):
     left, right, upstream = (
         torch.randint(-3, 4, size, device=device).bfloat16() for size in [(m, k), (k, n), (m, n)]
     )
+
+    def product(left, right):
+        return weight_gradient(left.T, right, is_transposed=False)
+
+    with torch.no_grad():
+        assert_equal(product(left, right), left @ right)
     found, expected = (
         (result, *torch.autograd.grad(result, [left, right], upstream))
         for multiply in (product, torch.mm)

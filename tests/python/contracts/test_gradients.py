@@ -18,6 +18,7 @@ from support.gradients import (
     correlated_upstream,
     exact_gradients,
     gradients,
+    gradients_into_poison,
     subsets,
     tensors_of,
 )
@@ -130,7 +131,10 @@ def test_long_sums_are_taken_in_fp32(device, name, frozen):
         "linear_norm_linear": ["bias2"],
         "norm_mlp": ["up_bias", "down_bias"],
     }
-    sums = [*later_biases.get(name, []), "norm_bias"]
+    sums = [
+        *later_biases.get(name, []),
+        "post_norm_bias" if "post_norm_bias" in call else "norm_bias",
+    ]
     wanted = sums if frozen else [*sums, *TENSORS]
     grads = gradients(run, call, [torch.ones(4096, 64, device=device)], wanted)
     assert torch.stack(grads[: len(sums)]).eq(4096).all()
@@ -289,6 +293,15 @@ def test_random_calls_match_fp64(device, name, m, widths, choices, frozen):
     if "mlp" in name and choices["activation"] == "relu":
         # Hardly a row would be clear of its kink.
         choices = choices | {"activation": "relu2"}
-    call = OPERATIONS[name].make(device, m, *widths, **choices)
-    wanted = [each for each in tensors_of(call) if each not in frozen]
-    check_gradients(run, call, wanted=wanted or ["x"])
+    # The errors of a short fp32 vector are too few to compare, so several draws are pooled.
+    draws = -(-256 // min(widths)) if choices["fp32"] & set(VECTORS) else 1
+    found = []
+    for _ in range(draws):
+        call = OPERATIONS[name].make(device, m, *widths, **choices)
+        wanted = [each for each in tensors_of(call) if each not in frozen] or ["x"]
+        upstream = correlated_upstream(call)
+        grads, _ = gradients_into_poison(run, call, upstream, wanted)
+        truths = exact_gradients(call, upstream, wanted)
+        found.append((grads, truths, gradients(unfused, call, upstream, wanted)))
+    pooled = (map(torch.stack, zip(*side, strict=True)) for side in zip(*found, strict=True))
+    assert_accurate(*pooled)

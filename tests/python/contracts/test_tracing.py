@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import freenorm
-from freenorm._calls.stages import NormMLPCall
-from freenorm._ops import operators as _operators
+from freenorm._ops import operators
+from freenorm._ops.operator import NativeOperator
 from support.attention import AFFINE
 from support.baselines import assert_accurate, exact, unfused
 from support.calls import (
@@ -154,9 +154,7 @@ def test_a_program_exported_without_gradients_runs_and_trains(device, name):
     OPERATIONS[name].check_traced(exported, call)
 
 
-OPERATORS = [
-    name for name, each in vars(_operators).items() if isinstance(each, _operators.Operator)
-]
+OPERATORS = [name for name, each in vars(operators).items() if isinstance(each, NativeOperator)]
 
 
 def arguments_in_training(device):
@@ -167,9 +165,7 @@ def arguments_in_training(device):
             n = (16, 8) if name == "norm_linear" else 16
             call = OPERATIONS[name].make(device, 48, 32, n, norm="layer", **settings)
             gradients(run, call, correlated_upstream(call))
-    # A mode does not see the operators inside another.
-    hidden = (*NormMLPCall(*calls.arguments["norm_mlp"][:-1]).first_half(), True)
-    return calls.arguments | {"hidden": hidden}
+    return calls.arguments
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from support.gradients import OperatorCalls, assert_equal
 from support.operations import ATTENTION, FUNCTIONS, OPERATIONS
 
 SUBJECTS = [*FUNCTIONS, "flash_norm_attention"]
-JIT_TRACEABLE = ["norm_linear", "norm_mlp"]
 
 
 class Subject(NamedTuple):
@@ -77,7 +76,6 @@ def test_vmap_alone_keeps_the_kernels(subject):
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("subject", JIT_TRACEABLE, indirect=True)
 def test_a_jit_trace_follows_its_input(subject):
     x = subject.x.clone().requires_grad_()
     traced = torch.jit.trace(subject.ours, x, check_trace=False)

@@ -124,7 +124,7 @@ def test_explain_says_that_a_cpu_runs_pytorch_operators():
 
 
 @pytest.mark.hopper
-def test_explain_names_the_epilogue_or_the_obstacle():
+def test_explain_names_the_epilogue_or_the_reason():
     plan = explain(make_backward_call("cuda", 65536, norm="rms"))
     assert plan.fused
     assert plan.kernel.startswith("GEMM with a norm-backward epilogue")

@@ -13,7 +13,7 @@ import freenorm
 from support.backend import perturb_vectors
 from support.baselines import ERROR_ALLOWANCE
 from support.mlp import plain_and_gated
-from support.paths import set_obstacle
+from support.paths import set_unsupported
 
 WIDTH, HIDDEN = 64, 136
 # With many rows, the norm's backward pass runs in the GEMM.
@@ -25,7 +25,7 @@ FEW_ROWS, MANY_ROWS = 48, 320
 )
 def _route(request, monkeypatch):
     if request.param == "cpu_operators":
-        set_obstacle(monkeypatch, None)
+        set_unsupported(monkeypatch, None)
     return request.param.removesuffix("_operators")
 
 
@@ -135,7 +135,7 @@ def test_backward_casts_the_gradient_once_and_adds_it_in_the_gemm(gated):
     layers = make_layers("cpu", 1, gated=gated)
     with torch.autocast("cpu", torch.bfloat16):
         y = layers(x)
-    assert y.grad_fn.name() == "FreenormNormMLPBackward"
+    assert y.grad_fn.name() == "FreenormNormMlpBackward"
     upstream = torch.randn_like(y)
     with StreamPasses(x, upstream) as passes:
         grad_x, *_ = torch.autograd.grad(y, [x, *layers.parameters()], upstream)

@@ -15,7 +15,7 @@ from support.gradients import (
 )
 from support.mlp import plain_and_gated
 from support.operations import OPERATIONS
-from support.paths import kernels_run, set_obstacle
+from support.paths import kernels_run, set_unsupported
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")
 
@@ -86,11 +86,11 @@ def test_the_down_weight_comes_first_and_no_pass_sums_the_wide_gradients(make, o
     assert calls.order.index("product") < calls.order.index("linear_activation_backward")
     assert "sum" not in calls.order
     has_use = "bias" in options or ("norm_bias" in options and "add_input" in call)
-    assert calls.arguments["linear_activation_backward"][5] == has_use
+    assert (calls.named["linear_activation_backward"]["sums_dtype"] is not None) == has_use
 
 
 def test_where_no_kernel_applies_nothing_more_is_saved_than_by_pytorch(make, monkeypatch):
-    set_obstacle(monkeypatch, "no kernel")
+    set_unsupported(monkeypatch, "no kernel")
     call = make("cpu", 600, 16, 256, norm="rms", dtype=torch.float32, options=["bias"])
     assert explain(call).kernel == "PyTorch operators"
 

@@ -226,7 +226,7 @@ def test_column_sums_have_the_same_bits_on_every_run(path):
     call = BACKWARD.make("cuda", 20000, 64, 776, gated=True, activation="silu")
     expected = BACKWARD.check(path, call)
     arguments = BACKWARD.arguments(call, request_of(path))
-    repeated = assert_repeats_beside_a_busy_stream(lambda: BACKWARD.operator(*arguments))
+    repeated = assert_repeats_beside_a_busy_stream(lambda: BACKWARD.launch(arguments))
     assert_equal(list(repeated), expected)
 
 

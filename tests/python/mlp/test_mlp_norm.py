@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import freenorm
-from freenorm._ops import operators as _operators
+from freenorm._ops import operators
 from support.baselines import unfused
 from support.calls import VECTORS, explain, map_tensors, run
 from support.gradients import (
@@ -98,7 +98,7 @@ def test_the_inputs_gradient_is_summed_inside_the_gemms(device):
     (output,) = adding_its_input(run)(leaves)
     with OperatorCalls() as calls:
         output.backward(torch.ones_like(output))
-    assert calls.order.count("linear") == 2
+    assert calls.order.count("norm_linear") == 2
     assert not {"add", "sum"} & set(calls.order)
 
 
@@ -112,8 +112,12 @@ def test_an_unused_result(device, used):
 
 
 def test_explain_lists_both_halves_and_follows_the_second(monkeypatch):
-    monkeypatch.setattr(_operators.hidden, "plan", lambda *_: (False, "up", "no norm"))
-    monkeypatch.setattr(_operators.linear_norm, "plan", lambda *_: (True, "down", "a reason"))
+    monkeypatch.setattr(
+        operators.norm_linear, "plan", lambda *_: freenorm.Plan(False, "up", "no norm")
+    )
+    monkeypatch.setattr(
+        operators.linear_norm, "plan", lambda *_: freenorm.Plan(True, "down", "a reason")
+    )
     assert explain(make("cpu")) == freenorm.Plan(True, "up; then down", "a reason")
 
 

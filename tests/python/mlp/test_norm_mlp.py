@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import freenorm
-from freenorm._ops import operators as _operators
+from freenorm._ops import operators
 from support.baselines import assert_accurate, exact, unfused
 from support.calls import VECTORS, explain, run
 from support.gradients import OperatorCalls, check_gradients, correlated_upstream, forward
@@ -78,8 +78,8 @@ def test_an_fp32_inputs_gradient_joins_in_fp32():
         backward = forward(run, call)
     with OperatorCalls() as calls:
         backward(correlated_upstream(call))
-    arguments = calls.arguments["linear_norm_backward"]
-    assert arguments[5].dtype == arguments[8] == torch.float32
+    arguments = calls.named["linear_norm_backward"]
+    assert arguments["grad_sum"].dtype == arguments["dtype"] == torch.float32
 
 
 @plain_and_gated
@@ -100,8 +100,8 @@ def test_the_input_is_added_only_to_a_result_of_its_width():
 
 @with_operators
 def test_explain_lists_both_halves_and_follows_the_first(monkeypatch):
-    monkeypatch.setattr(_operators.hidden, "plan", lambda *_: (True, "up", "a reason"))
-    monkeypatch.setattr(_operators.linear, "plan", lambda *_: (False, "down", "no norm"))
+    plans = iter([freenorm.Plan(True, "up", "a reason"), freenorm.Plan(False, "down", "no norm")])
+    monkeypatch.setattr(operators.norm_linear, "plan", lambda *_: next(plans))
     assert explain(make("cpu", True)) == freenorm.Plan(True, "up; then down", "a reason")
 
 

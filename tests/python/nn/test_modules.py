@@ -15,6 +15,7 @@ from support.calls import as_tuple
 from support.modules import CASES, by_children, inputs_for, randomized
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "modules_format_1.pt"
+LATER_THAN_FORMAT_1 = {"MLPNorm", "SandwichMLP"}
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")
 
@@ -47,7 +48,7 @@ def test_a_module_in_16_bits_matches_fp64(make, device, dtype):
 
 def test_a_state_dict_of_format_1_loads_and_gives_its_output():
     saved = torch.load(FORMAT_1, weights_only=True)
-    assert {type(CASES[name]()).__name__ for name in saved} == set(nn.__all__)
+    assert {type(CASES[name]()).__name__ for name in saved} == set(nn.__all__) - LATER_THAN_FORMAT_1
     for name, case in saved.items():
         module = CASES[name]()
         module.load_state_dict(case["state_dict"])
@@ -136,6 +137,8 @@ def test_a_norm_without_parameters_still_checks_the_width(name):
         ("activation", lambda: nn.NormLinear(4, 4, norm="rms", activation=torch.nn.GELU())),
         ("hidden_features", lambda: nn.LinearNormLinear(4, -1, 4, norm="rms")),
         ("out_features", lambda: nn.NormMLP(4, 8, 2, norm="rms", activation="relu")),
+        ("hidden_features", lambda: nn.MLPNorm(4, -8, norm="rms", activation="relu")),
+        ("gated", lambda: nn.SandwichMLP(4, 8, norm="rms", activation="relu", gated=1)),
         ("post_norm", lambda: nn.FlashNormAttention(4, post_norm="layer")),
         ("window", lambda: nn.FlashNormAttention(4, window=3)),
     ],

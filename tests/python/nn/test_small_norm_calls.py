@@ -84,7 +84,7 @@ def test_a_compiled_call_is_ours(make, x):
 
     torch.compiler.reset()
     torch.compile(make(), backend=backend, fullgraph=True)(x)
-    assert "freenorm._norm.default" in targets
+    assert "freenorm._norm_chain.default" in targets
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def pretend_planner(monkeypatch, accepts=lambda operator, x: True):
         return plan
 
     with torch.library._scoped_library("freenorm", "FRAGMENT") as library:
-        for operator in ("linear", "linear_norm", "norm_linear", "hidden"):
+        for operator in ("linear_norm", "norm_linear"):
             library.impl(f"_plan_{operator}", planner_of(operator), "CPU")
         yield
 

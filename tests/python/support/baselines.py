@@ -42,7 +42,7 @@ def unfused_linear_norm_linear(call):
 def unfused_hidden(call):
     """An MLP's hidden tensor, its up projection, and its gate's if it has one."""
     x, dtype = call["x"], call["up_weight"].dtype
-    if "add_input" in call:
+    if "add_input" in call or "post_norm_weight" in call:
         (x,) = unfused(without(call, "up_weight", "activation"))
     up, *gate = [
         projected(call, name, x.to(dtype)) for name in ("up", "gate") if f"{name}_weight" in call
@@ -60,7 +60,12 @@ def unfused_mlp(call):
     output = projected(call, "down", unfused_hidden(call)[0])
     if "add_input" in call:
         return (output + call["x"] if call["add_input"] else output,)
-    return unfused(without(call, "up_weight", "activation") | {"x": output})
+    norm = without(call, "up_weight", "activation") | {"x": output}
+    if "post_norm_weight" not in call:
+        return unfused(norm)
+    names = [name for name in ("norm_weight", "norm_bias") if f"post_{name}" in call]
+    (normed,) = unfused(norm | {name: call[f"post_{name}"] for name in names})
+    return (normed + call["x"],)
 
 
 def unfused_backward(call):

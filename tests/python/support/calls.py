@@ -20,6 +20,7 @@ def function_of(call):
         ("grad_output", freenorm.linear_norm_backward),
         ("weight1", freenorm.linear_norm_linear),
         ("add_input", freenorm.norm_mlp),
+        ("post_norm_weight", freenorm.sandwich_mlp),
         ("up_weight", freenorm.mlp_norm),
         ("activation", freenorm.norm_linear),
         ("weight", freenorm.linear_norm),

@@ -28,7 +28,16 @@ LINEAR_TENSORS = (
     *MATRICES,
 )
 # Every argument that has a gradient, in the order in which the gradients are returned.
-TENSORS = (*LINEAR_TENSORS, "q", "k", "v", "pre_norm_weight", "pre_norm_bias", "post_norm_weight")
+TENSORS = (
+    *LINEAR_TENSORS,
+    "q",
+    "k",
+    "v",
+    "pre_norm_weight",
+    "pre_norm_bias",
+    "post_norm_weight",
+    "post_norm_bias",
+)
 # Where an activation's derivative jumps.
 KINKS = {"relu": [0], "leaky_relu": [0], "hardswish": [-3, 3]}
 
@@ -103,31 +112,39 @@ def assert_step_matches(found, call, upstream, wanted):
 class OperatorCalls(TorchDispatchMode):
     """Keeps the arguments of the last call of each of our operators, by its name.
 
+    `named` has them by their own names.
     `order` has the names of all operators, PyTorch's too, as they ran.
     """
 
     def __init__(self):
         super().__init__()
-        self.arguments, self.order = {}, []
+        self.arguments, self.named, self.order = {}, {}, []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         self.order.append(operator.overloadpacket.__name__.strip("_"))
         if operator.namespace == "freenorm":
             self.arguments[self.order[-1]] = args
+            names = [argument.name for argument in operator._schema.arguments]
+            self.named[self.order[-1]] = dict(zip(names, args, strict=True))
         return operator(*args, **kwargs or {})
 
 
-def check_gradients(function, call, upstream=None, wanted=TENSORS):
-    """Returns the names of our operators that the backward pass ran."""
-    upstream = upstream or correlated_upstream(call)
+def gradients_into_poison(function, call, upstream, wanted):
+    """Returns the gradients, and the names of our operators that the backward pass ran."""
     poison = poison_free_memory if call["x"].is_cuda else lambda: None
     poison()
     backward = forward(function, call, wanted)
     poison()
     with OperatorCalls() as calls:
-        grads = backward(upstream)
+        return backward(upstream), set(calls.arguments)
+
+
+def check_gradients(function, call, upstream=None, wanted=TENSORS):
+    """Returns the names of our operators that the backward pass ran."""
+    upstream = upstream or correlated_upstream(call)
+    grads, operators = gradients_into_poison(function, call, upstream, wanted)
     assert_gradients_accurate(grads, call, upstream, wanted)
-    return set(calls.arguments)
+    return operators
 
 
 def check_both_directions(call):

@@ -52,6 +52,15 @@ def make_norm_mlp_call(device, m, k, n, *, gated=False, activation=None, **setti
     return norm | mlp | {"activation": activation, "add_input": True}
 
 
+def make_sandwich_mlp_call(device, m, k, n, *, options=(), **settings):
+    """It always has a `post_norm_weight`, which tells it from the other MLPs."""
+    call = make_norm_mlp_call(device, m, k, n, options=options, **settings)
+    settings = without(settings, "gated", "activation")
+    post = make_call(device, 0, 0, k, options=(*options, "norm_weight"), **settings)
+    affine = {f"post_{name}": post[name] for name in ("norm_weight", "norm_bias") if name in post}
+    return without(call, "add_input") | affine
+
+
 def make_mlp_norm_call(device, m, k, n, p=None, *, gated=True, activation=None, **settings):
     """P is N unless it is given."""
     p = n if p is None else p

@@ -1,4 +1,4 @@
-"""Runs the three operators of an MLP on a chosen path, and compares them with fp64.
+"""Runs the three GEMMs of an MLP on a chosen path, and compares them with fp64.
 
 Each has a maker of calls, a function that runs one, and a baseline of PyTorch operators.
 """
@@ -10,8 +10,12 @@ import pytest
 import torch
 
 from freenorm import _plan
-from freenorm._calls import activations as _activations
-from freenorm._ops import operators as _operators
+from freenorm._calls import activations
+from freenorm._calls.checks import Operands
+from freenorm._calls.links import NormLinear
+from freenorm._calls.stages import NO_NORM, Layer, Linears, Norm
+from freenorm._ops import operators
+from freenorm._ops.operator import NativeOperator
 from support.baselines import ACTIVATIONS, assert_accurate, projected, unfused_hidden
 from support.calls import make_call, map_tensors, without
 from support.linear_calls import make_norm_mlp_call
@@ -26,20 +30,22 @@ def request_of(path):
 
 
 class Subject(NamedTuple):
-    operator: _operators.Operator
+    operator: NativeOperator
     make: Callable[..., dict]
     arguments: Callable[[dict, tuple], tuple]  # From a call and a request.
     unfused: Callable[[dict], tuple]
 
+    def launch(self, arguments):
+        return [each for results in self.operator(*arguments) for each in results]
+
     def run(self, path, call):
-        """Returns the results that are not None."""
         arguments = self.arguments(call, request_of(path))
         if path.device == "cuda":
             is_ours = path.name != "fastest" and (path.name != "unfused" or any(path.tile))
             if is_ours and arguments[0].numel() > 0:
-                assert "cuBLASLt" not in self.operator.plan(*arguments)[1]
+                assert "cuBLASLt" not in self.operator.plan(*arguments).kernel
             poison_free_memory()
-        return [each for each in self.operator(*arguments) if each is not None]
+        return self.launch(arguments)
 
     def check(self, path, call):
         results = self.run(path, call)
@@ -49,7 +55,7 @@ class Subject(NamedTuple):
 
 
 def _index(call):
-    return _activations.NAMES.index(call["activation"])
+    return activations.NAMES.index(call["activation"])
 
 
 def _make_hidden(device, m, k, n, *, norm=None, keeps=True, options=(), **settings):
@@ -60,10 +66,25 @@ def _make_hidden(device, m, k, n, *, norm=None, keeps=True, options=(), **settin
     return call | {"keeps": keeps}
 
 
+def _linears(call, *roles):
+    roles = [role for role in roles if f"{role}_weight" in call]
+    layers = [Layer(call[f"{role}_weight"], call.get(f"{role}_bias")) for role in roles]
+    return Linears.checked(Operands(layers[0].weight), call["x"].shape[-1], *layers)
+
+
 def _hidden_arguments(call, request):
-    names = ("x", "up_weight", "gate_weight", "up_bias", "gate_bias", "norm_weight", "norm_bias")
-    norm = (call["norm"] is not None, call["norm"] == "layer", 1e-5, "zero_centered" in call)
-    return *map(call.get, names), *norm, _index(call), request, call["keeps"]
+    norm = Norm(
+        call.get("norm_weight"),
+        call.get("norm_bias"),
+        is_present=True,
+        subtracts_mean=call["norm"] == "layer",
+        eps=1e-5,
+        zero_centered="zero_centered" in call,
+    )
+    linears = _linears(call, "up", "gate")
+    norm = norm if call["norm"] else NO_NORM
+    link = NormLinear(linears, [], norm, _index(call), is_gated="gate_weight" in call)
+    return call["x"], link, request, call["keeps"]
 
 
 def _unfused_hidden(call):
@@ -76,8 +97,12 @@ def _make_down(device, m, k, n, *, options=(), **settings):
 
 
 def _down_arguments(call, request):
-    linear = call["x"], call["down_weight"], call.get("down_bias")
-    return *linear, 0, request, False, call["residual"]
+    return (
+        call["x"],
+        NormLinear(_linears(call, "down"), [], residual=call["residual"]),
+        request,
+        False,
+    )
 
 
 def _unfused_down(call):
@@ -99,7 +124,9 @@ def _make_backward(
 
 
 def _backward_arguments(call, request):
-    return *map(call.get, ("x", "weight", "up", "gate")), _index(call), call["sums"], request
+    inputs = [call[name] for name in ("up", "gate") if name in call]
+    sums_dtype = torch.float32 if call["sums"] else None
+    return call["x"], call["weight"], inputs, _index(call), request, sums_dtype
 
 
 def _unfused_backward(call):
@@ -113,8 +140,8 @@ def _unfused_backward(call):
     return *grads, *[grad.sum(0, dtype=wide) for grad in grads if call["sums"]]
 
 
-HIDDEN = Subject(_operators.hidden, _make_hidden, _hidden_arguments, _unfused_hidden)
-DOWN = Subject(_operators.linear, _make_down, _down_arguments, _unfused_down)
+HIDDEN = Subject(operators.norm_linear, _make_hidden, _hidden_arguments, _unfused_hidden)
+DOWN = Subject(operators.norm_linear, _make_down, _down_arguments, _unfused_down)
 BACKWARD = Subject(
-    _operators.linear_activation_backward, _make_backward, _backward_arguments, _unfused_backward
+    operators.linear_activation_backward, _make_backward, _backward_arguments, _unfused_backward
 )

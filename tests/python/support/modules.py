@@ -22,6 +22,10 @@ CASES = {
     "NormMLP_gated": partial(
         nn.NormMLP, 16, 24, bias=False, norm="rms", activation="silu", gated=True
     ),
+    "MLPNorm": partial(nn.MLPNorm, 16, 24, 8, norm="layer", activation="gelu"),
+    "SandwichMLP": partial(
+        nn.SandwichMLP, 16, 24, norm="rms", activation="gelu_tanh", gated=True, zero_centered=True
+    ),
     "FlashNormAttention": partial(nn.FlashNormAttention, 16),
 }
 
@@ -59,13 +63,21 @@ def by_children(module, x, *keys):
         total = freenorm.gdpa(normed, *keys) + normed
         return normalize(module.post_norm, total.flatten(-2)).view(x.shape) + x
     activation = ACTIVATIONS[module.activation]
+
+    def mlp(rows):
+        up = module.up(rows)
+        hidden = activation(up) if module.gate is None else activation(module.gate(rows)) * up
+        return module.down(hidden)
+
+    if isinstance(module, nn.MLPNorm):
+        return normalize(module.norm, mlp(x))
     if isinstance(module, nn.LinearNormLinear):
         return activation(module.linear2(normalize(module.norm, module.linear1(x))))
     normed = normalize(module.norm, x)
     if isinstance(module, nn.NormMLP):
-        up = module.up(normed)
-        hidden = activation(up) if module.gate is None else activation(module.gate(normed)) * up
-        return module.down(hidden) + x
+        return mlp(normed) + x
+    if isinstance(module, nn.SandwichMLP):
+        return normalize(module.post_norm, mlp(normed)) + x
     if isinstance(module.linear, torch.nn.ModuleList):
         return tuple(activation(linear(normed)) for linear in module.linear)
     return activation(module.linear(normed))

@@ -38,6 +38,7 @@ from support.linear_calls import (
     make_mlp_norm_call,
     make_norm_call,
     make_norm_mlp_call,
+    make_sandwich_mlp_call,
 )
 from support.paths import CPU, FUSED, NORM_PATHS, PATHS, PRE_NORM_PATHS, UNFUSED, poison_free_memory
 
@@ -220,6 +221,9 @@ OPERATIONS = {
         _NORM_MLP, maker=partial(make_norm_mlp_call, gated=True), rows=300
     ),
     "mlp_norm": replace(_LINEAR_NORM_LINEAR, maker=make_mlp_norm_call, has_gate=True),
+    "sandwich_mlp": replace(
+        _NORM_MLP, maker=make_sandwich_mlp_call, paths=PATHS, norm_alone=None, rows=300
+    ),
     "linear_norm_backward": Operation(
         make_backward_call, (*BACKWARD_OPTIONS, "transposed"), PATHS, "grad_output", norm_alone=None
     ),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from freenorm._ops import library as _library
+from freenorm._ops import library
 from freenorm._plan import forced
 from support.baselines import assert_accurate, exact, unfused
 from support.calls import explain, run
@@ -74,7 +74,7 @@ class CPUOperators(Path):
     @contextmanager
     def forced(self, backward=False):
         with pytest.MonkeyPatch.context() as monkeypatch:
-            set_obstacle(monkeypatch, None)
+            set_unsupported(monkeypatch, None)
             yield
 
 
@@ -136,20 +136,20 @@ def kernels_run(function):
     return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
 
 
-def gpu_obstacle():
+def why_no_kernels():
     """Why the kernels cannot run on this machine's GPU, or None."""
-    return _library.obstacle(torch.empty(0, device="cuda"), torch.bfloat16)
+    return library.unsupported_reason(torch.empty(0, device="cuda"), torch.bfloat16)
 
 
-def set_obstacle(monkeypatch, reason):
+def set_unsupported(monkeypatch, reason):
     """Sends every call to PyTorch's operators for this `reason`, or with None to our operators."""
-    monkeypatch.setattr(_library, "obstacle", lambda x, dtype: reason)
+    monkeypatch.setattr(library, "unsupported_reason", lambda x, dtype: reason)
 
 
 def pretend_hopper(monkeypatch):
     """Sends what the kernels would take to the operator, which has a CPU kernel too."""
-    set_obstacle(monkeypatch, None)
-    monkeypatch.setattr(_library, "hopper_sm_count", lambda x: 132)
+    set_unsupported(monkeypatch, None)
+    monkeypatch.setattr(library, "hopper_sm_count", lambda x: 132)
 
 
 @contextmanager

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from support import kernel_tour
-from support.calls import as_tuple, map_tensors
+from support.calls import map_tensors
 from support.runtime import DELAY_CYCLES
 
 THREADS = 4
@@ -31,7 +32,7 @@ class Launch:
         self.expected = self.bits()
 
     def bits(self):
-        results = as_tuple(self._operator(*self._arguments))[self._first_compared :]
+        results = tree_leaves(self._operator(*self._arguments))[self._first_compared :]
         return [result.view(torch.int16) for result in results if result is not None]
 
 

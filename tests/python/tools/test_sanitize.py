@@ -37,13 +37,13 @@ def script():
 def sanitize(script, monkeypatch, tmp_path, capsys):
     """Returns the exit status and the summary, given what the sanitizer prints and then does."""
 
-    def sanitize(log, ending="exit 0", timeout=60, obstacle=None, flags=()):
+    def sanitize(log, ending="exit 0", timeout=60, reason=None, flags=()):
         (tmp_path / "output").write_text(log)
         stand_in = tmp_path / "sanitizer"
         stand_in.write_text(f"#!/bin/sh\ncat '{tmp_path}/output'\n{ending}\n")
         stand_in.chmod(0o755)
         monkeypatch.setattr(script, "find_sanitizer", lambda: str(stand_in))
-        monkeypatch.setattr(script, "gpu_obstacle", lambda: obstacle)
+        monkeypatch.setattr(script, "why_no_kernels", lambda: reason)
         monkeypatch.setattr(sys, "argv", ["", f"--logs={tmp_path}", f"--timeout={timeout}", *flags])
         return script.main(), capsys.readouterr().out
 
@@ -86,7 +86,7 @@ def test_a_run_that_does_not_finish_fails(sanitize, log, ending, timeout, words)
 
 
 def test_it_says_what_is_missing(script, sanitize, monkeypatch, capsys):
-    assert sanitize(CLEAN, obstacle="no GPU") == (2, "Nothing was checked: no GPU.\n")
+    assert sanitize(CLEAN, reason="no GPU") == (2, "Nothing was checked: no GPU.\n")
     monkeypatch.setattr(script, "find_sanitizer", lambda: None)
     assert script.main() == 2
     assert "compute-sanitizer is not on PATH" in capsys.readouterr().out

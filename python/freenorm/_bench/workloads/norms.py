@@ -10,9 +10,10 @@ import freenorm
 from freenorm._bench.timing import Inputs
 from freenorm._bench.workloads.rows import RowWorkload
 from freenorm._bench.workloads.workload import EPS, Results, Way
+from freenorm._calls import stages
 from freenorm._calls.checks import NormKind
-from freenorm._ops import library as _library
-from freenorm._ops import operators as _operators
+from freenorm._ops import library, operators
+from freenorm._reference.backward import NormGradDtypes, SavedRows
 
 
 def input_gradient(norm: NormKind, grad: Tensor, normalized: Tensor, inputs: Inputs) -> Tensor:
@@ -88,12 +89,14 @@ class NormBackward(RowWorkload):
         return _with_stream(found[0], inputs), *found[1:]
 
     def ours(self, inputs: Inputs) -> Results:
-        operator, is_layer = _operators.norm_backward, self.norm == "layer"
-        run = operator.reference if _library.obstacle(inputs["x"], self.dtype) else operator
-        rows = inputs["x"], inputs.get("mean"), inputs["rstd"], False
-        norm = inputs["norm_weight"], inputs.get("grad_sum"), is_layer, EPS, False
-        dtypes = self.dtype, None, self.dtype, self.dtype if is_layer else None, None
-        found = run(inputs["grad_output"], *rows, *norm, *dtypes)
+        operator, is_layer = operators.norm_backward, self.norm == "layer"
+        run = (
+            operator.reference if library.unsupported_reason(inputs["x"], self.dtype) else operator
+        )
+        rows = SavedRows(inputs["x"], inputs.get("mean"), inputs["rstd"], is_normalized=False)
+        norm = stages.Norm(inputs["norm_weight"], is_present=True, subtracts_mean=is_layer, eps=EPS)
+        dtypes = NormGradDtypes(self.dtype, gain=self.dtype, shift=self.dtype if is_layer else None)
+        found = run(inputs["grad_output"], rows, norm, inputs.get("grad_sum"), dtypes)
         return tuple(gradient for gradient in found if gradient is not None)
 
     def eager_ways(self) -> dict[str, Way]:
