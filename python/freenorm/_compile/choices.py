@@ -82,6 +82,7 @@ class _Choices:
 
     def preferred(self, norm: Norm) -> Iterator[Fusion]:
         """All but `norm_linear`, best first."""
+        # An MLP goes with the norm after it. In Llama, the norm before it makes for a slower step.
         after = list(fusions.with_mlp_after(norm, self._linears, self._mlps))
         yield from fusions.with_mlp_before(norm, self._linears, self._mlps)
         yield from (fusion for fusion in after if self._claimed.isdisjoint(fusion.linears))
