@@ -18,9 +18,10 @@ from freenorm._calls.links import LinearResults, NormLinear
 from freenorm._calls.operation import Call, Result
 from freenorm._calls.stages import NormResults, PerRow
 from freenorm._calls.tracing import is_forward_mode, is_traced
-from freenorm._ops import compiler, library, operators
+from freenorm._ops import compiler, library
 from freenorm._ops.batching import Merger
 from freenorm._ops.operator import NativeOperator, Operator
+from freenorm._ops.operators import linear_norm, norm, norm_linear
 
 Wiring = Callable[[Inputs, Tensor, Sequence[Any], list[int]], Links]
 
@@ -61,20 +62,20 @@ def _requires_grad(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-class _Kernels:
+class _Sequence:
     """Forward operators, each of which takes the output of the one before."""
 
-    def __init__(self, name: str, kernels: Sequence[NativeOperator], wiring: Wiring) -> None:
-        self.kernels, self.wiring = kernels, wiring
-        self.no_saves = [kernel.parameters["saves"]() for kernel in kernels]
+    def __init__(self, name: str, operators: Sequence[NativeOperator], wiring: Wiring) -> None:
+        self.operators, self.wiring = operators, wiring
+        self.no_saves = [operator.parameters["saves"]() for operator in operators]
         title = f"Freenorm{name.title().replace('_', '')}"
         self._node: Any = type(title, (Node,), {})
         self._tail: Any = type(f"{title}Tail", (checkpointing.Tail,), {})
 
     def through_references(self, x: Tensor, links: Sequence[Any]) -> list[Any]:
         results = []
-        for kernel, link, own in zip(self.kernels, links, self.no_saves, strict=True):
-            results.append(kernel.reference(x, link, [], own))
+        for operator, link, own in zip(self.operators, links, self.no_saves, strict=True):
+            results.append(operator.reference(x, link, [], own))
             x = _next_input(results[-1])
         return results
 
@@ -93,7 +94,7 @@ class _Kernels:
         results = self._launch(x, links[:-1], requests, saves)
         self._node.record(inputs, backward, [*results, stand_ins])
         x = _next_input(results[-1]) if results else x
-        last = partial(self.kernels[-1], x, links[-1], requests[-1], saves[-1])
+        last = partial(self.operators[-1], x, links[-1], requests[-1], saves[-1])
         return [*results, LinearResults(list(self._tail.apply(last, *stand_ins.outputs)), [])]
 
     def _launch(
@@ -103,7 +104,7 @@ class _Kernels:
         with torch._C._AutoDispatchBelowAutograd():
             for index, link in enumerate(links):
                 x = _next_input(results[-1]) if index else x
-                own = self.kernels[index](x, link, requests[index], saves[index])
+                own = self.operators[index](x, link, requests[index], saves[index])
                 results.append(checkpointing.savable(own))
         return results
 
@@ -113,32 +114,32 @@ def _is_transformed() -> bool:
     return is_forward_mode() or torch._C._are_functorch_transforms_active()
 
 
-def make_differentiable(kernel: NativeOperator, wiring: Wiring = backward_links) -> None:
+def make_differentiable(operator: NativeOperator, wiring: Wiring = backward_links) -> None:
     """Gives a forward operator a node of its own, for a graph that was traced below autograd."""
-    alone = _Kernels(kernel.name.removeprefix("freenorm::_"), [kernel], wiring)
+    alone = _Sequence(operator.name.removeprefix("freenorm::_"), [operator], wiring)
 
-    @kernel.structured
+    @operator.structured
     def with_gradients(x: Tensor, link: Any, request: list[int], saves: Any) -> Any:
         # The node chooses what is saved. Only the reference can differentiate any other choice.
         needed = wiring(Inputs(x), x, [link], request)[-1].saves
         if _is_transformed() or saves not in (needed, *alone.no_saves):
-            return kernel.reference(x, link, request, saves)
+            return operator.reference(x, link, request, saves)
         return alone.run(x, [link], request)[0]
 
     def autograd_kernel(*flat: object) -> Any:
         if is_forward_mode() or (torch.is_grad_enabled() and _requires_grad(flat)):
             return with_gradients(*flat)
         with torch._C._AutoDispatchBelowAutograd():
-            return kernel.call_flat(*flat)
+            return operator.call_flat(*flat)
 
-    torch.library.impl(kernel.name, "Autograd", autograd_kernel)
-
-
-for _kernel in (operators.norm, operators.linear_norm, operators.norm_linear):
-    make_differentiable(_kernel)
+    torch.library.impl(operator.name, "Autograd", autograd_kernel)
 
 
-class Chain(_Kernels):
+for _operator in (norm, linear_norm, norm_linear):
+    make_differentiable(_operator)
+
+
+class Chain(_Sequence):
     """An operation. Tracers and `vmap` see it as one operator, which is derived from its links."""
 
     def __init__(
@@ -147,23 +148,23 @@ class Chain(_Kernels):
         *,
         wiring: Wiring = backward_links,
         merger: Merger | None = None,
-        **kernels: NativeOperator,
+        **operators: NativeOperator,
     ) -> None:
         """Each keyword names a link, and gives the operator that runs it."""
-        super().__init__(name, list(kernels.values()), wiring)
-        links = {role: kernel.parameters["link"] for role, kernel in kernels.items()}
+        super().__init__(name, list(operators.values()), wiring)
+        links = {role: operator.parameters["link"] for role, operator in operators.items()}
         # Dynamo guards on `source`, so even code that it loads without tracing is of this source.
         parameters = {"x": PerRow, **links, "request": list[int], "source": int}
-        self.operator = Operator(f"{name}_chain", parameters, list[Tensor], merger)
+        self.entry = Operator(f"{name}_chain", parameters, list[Tensor], merger)
 
-        @self.operator.structured
+        @self.entry.structured
         def decomposition(x: Tensor, *rest: Any) -> list[Tensor]:
             *links, request, _ = rest
             if _is_transformed():
                 return _returned(self.through_references(x, links))
             return _returned(self.run(x, links, request))
 
-        torch.library.impl(self.operator.name, "CompositeImplicitAutograd", decomposition)
+        torch.library.impl(self.entry.name, "CompositeImplicitAutograd", decomposition)
 
 
 class ChainCall(Call[Result]):
@@ -188,7 +189,7 @@ class ChainCall(Call[Result]):
         if self.unsupported_reason() or is_forward_mode():
             outputs = _returned(chain.through_references(self.x, links))
         elif is_traced():
-            outputs = chain.operator(self.kernel_input(), *links, request, compiler.SOURCE)
+            outputs = chain.entry(self.kernel_input(), *links, request, compiler.SOURCE)
         else:  # This saves a round trip through the dispatcher.
             outputs = _returned(chain.run(self.kernel_input(), links, request))
         if self.nested_like is not None:
@@ -200,15 +201,17 @@ class ChainCall(Call[Result]):
         if reason := self.unsupported_reason():
             return _plan.pytorch_plan(reason)
         x, chain, plans = self.kernel_input(), self.chain, []
-        if not chain.kernels[0].has_planner:
+        if not chain.operators[0].has_planner:
             return _plan.Plan(False, "the streaming norm", "there is no GEMM to fuse with")
         requests = _requests(self.links, _plan.request)
         for index, link in enumerate(self.links):
             if index > 0:
                 weight = self.links[index - 1].linears.weights[0]
                 x = checkpointing.stand_in(x, weight, weight.dtype)
-            plans.append(chain.kernels[index].plan(x, link, requests[index], chain.no_saves[index]))
+            plans.append(
+                chain.operators[index].plan(x, link, requests[index], chain.no_saves[index])
+            )
         norms = [plan for plan, link in zip(plans, self.links, strict=True) if _has_norm(link)]
         deciding = next((plan for plan in norms if not plan.fused), norms[-1])
-        kernels = "; then ".join(plan.kernel for plan in plans)
+        kernels = "; then ".join(plan.operator for plan in plans)
         return _plan.Plan(deciding.fused, kernels, deciding.reason)

@@ -20,6 +20,8 @@ class Node(torch.autograd.Function):
     @classmethod
     def record(cls, inputs: Inputs, links: Links, results: Sequence[Any]) -> None:
         """`results` are those of the forward links, to which the last backward links belong."""
+        # Autograd takes flat tuples. Each layout says where a link's part of them begins, and for
+        # `LinearResults` where the outputs are split from the preactivations.
         saved: list[Tensor | None] = []
         outputs: list[Tensor | None] = []
         layouts, index = [], len(results) - len(links)
@@ -50,10 +52,8 @@ class Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         saved, found, flow = list(ctx.saved_tensors), Gradients([None] * ctx.slots), NO_FLOW
-        for any_grad in grads:
-            if any_grad is not None:
-                break
-        else:
+        any_grad = next((grad for grad in grads if grad is not None), None)
+        if any_grad is None:
             return tuple(found)
         with without_autocast(any_grad):
             for link, first_saved, record, start, split in reversed(ctx.layouts):

@@ -13,14 +13,7 @@ from freenorm._calls.activations import ActivationName
 from freenorm._calls.checks import NormKind, Operands
 from freenorm._calls.links import NormLinear
 from freenorm._calls.operation import Call, operation
-from freenorm._calls.stages import (
-    Layer,
-    Linears,
-    Norm,
-    NormOptions,
-    is_several,
-    pair_up,
-)
+from freenorm._calls.stages import Layer, Linears, Norm, NormOptions, is_several, pair_up
 from freenorm._functional.fold import FoldedLinear
 from freenorm._ops import operators
 

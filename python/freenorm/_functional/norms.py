@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, TypedDict, overload
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
@@ -19,6 +20,13 @@ class _Options(TypedDict, total=False):
     eps: float
     zero_centered: bool
     residual: Tensor | None
+
+
+class _NormCall(ChainCall[Any]):
+    def unsupported_reason(self) -> str | None:
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            return "a TorchScript trace of a plain norm should load without freenorm"
+        return super().unsupported_reason()
 
 
 def _norm(
@@ -41,7 +49,7 @@ def _norm(
     link = AddNorm.checked(
         operands, width, norm, residual=residual, return_sum=return_sum, input_dtype=rows.dtype
     )
-    call: ChainCall[Any] = ChainCall(_CHAIN, operands, rows, link)
+    call = _NormCall(_CHAIN, operands, rows, link)
     call.nested_like = None if rows is x else x
     return call
 

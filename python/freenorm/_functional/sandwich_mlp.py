@@ -9,10 +9,7 @@ from freenorm._calls.activations import ActivationName
 from freenorm._calls.checks import NormKind, Operands
 from freenorm._calls.links import LinearNorm, checked_mlp, require_input_width
 from freenorm._calls.operation import Call, operation
-from freenorm._calls.stages import (
-    AddNorm,
-    Norm,
-)
+from freenorm._calls.stages import AddNorm, Norm
 from freenorm._ops import operators
 
 _CHAIN = Chain("sandwich_mlp", up=operators.norm_linear, down=operators.linear_norm)

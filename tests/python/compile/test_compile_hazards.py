@@ -153,7 +153,7 @@ CASES = [
     (input_reshaped_earlier, ["norm_linear"]),
     (broken_graph, ["linear_norm", "norm_linear"]),
 ]
-# The same, for programs that autograd refuses.
+# Hazards in programs that autograd refuses.
 INFERENCE_CASES = [
     (input_reshaped_later, "shape is later changed"),
     (weight_transposed_later, "shape is later changed"),
