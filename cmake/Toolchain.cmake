@@ -14,7 +14,8 @@ if(FREENORM_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${FREENORM_CCACHE})
 endif()
 
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow>")
+# A switch that forgets a new dtype is an error in every build.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow;-Werror=switch>")
 if(FREENORM_STRICT)
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror>)
 endif()

@@ -14,7 +14,16 @@ using Stream = CUstream_st*;
 
 enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32 };
 
-constexpr int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+constexpr int size_of(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return 4;
+    case DType::kBFloat16:
+    case DType::kFloat16:
+      break;
+  }
+  return 2;
+}
 
 // Element (i, j) is `i * row_stride + j * column_stride` elements past `data`.
 template <class Void>
