@@ -54,7 +54,7 @@ struct AttentionForwardParams {
 // What the host needs to launch an attention kernel. The kernel takes two arguments: parameters
 // that derive from AttentionParams, and those of its forward or backward pass.
 struct AttentionKernel {
-  const void* function;
+  const void* function;  // Null if this build has no such kernel.
   int threads;
   int shared_bytes;
 };

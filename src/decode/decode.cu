@@ -6,6 +6,7 @@
 #include "decode/register_norm.cuh"
 #include "decode/split_sum.cuh"
 #include "device/activation.h"
+#include "device/built_dtypes.h"
 #include "hopper/pipeline.cuh"
 #include "hopper/tma.cuh"
 #include "hopper/wgmma.cuh"
@@ -246,17 +247,17 @@ __global__ __launch_bounds__(DecodeShape::kThreads,
   DecodeCta<Element, kColumns>(params, shared_memory).run();
 }
 
-template <class Element>
-const void* kernel_for(int columns) {
-  return reinterpret_cast<const void*>(columns <= kBoxRows
-                                           ? decode_kernel<Element, kBoxRows>
-                                           : decode_kernel<Element, DecodeShape::kMaxColumns>);
-}
+// The widths of the wgmma that have an instance.
+constexpr std::array kWidths{kBoxRows, DecodeShape::kMaxColumns};
 
 }  // namespace
 
-const void* decode_kernel_for(DType dtype, int columns) {
-  return dtype == DType::kBFloat16 ? kernel_for<BFloat16>(columns) : kernel_for<Float16>(columns);
+const void* find_decode_kernel(DType dtype, int columns) {
+  return find_instance<kBuiltDTypes>(dtype, [&]<DType kDType>() {
+    return find_instance<kWidths>(round_up(columns, kBoxRows), [&]<int kColumns>() {
+      return reinterpret_cast<const void*>(decode_kernel<ElementOf<kDType>, kColumns>);
+    });
+  });
 }
 
 }  // namespace freenorm::detail

@@ -32,6 +32,7 @@ struct DecodeParams {
   ColumnTerms terms[kMaxLinears];
 };
 
-const void* decode_kernel_for(DType dtype, int columns);
+// Returns null if this build has no such kernel.
+const void* find_decode_kernel(DType dtype, int columns);
 
 }  // namespace freenorm::detail

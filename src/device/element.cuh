@@ -16,6 +16,11 @@ namespace freenorm::detail {
 using BFloat16 = __nv_bfloat16;
 using Float16 = __half;
 
+// The C++ type of a kernel's operands. A dtype that has none fails to compile.
+template <DType kDType>
+  requires(kDType == DType::kBFloat16 || kDType == DType::kFloat16)
+using ElementOf = std::conditional_t<kDType == DType::kBFloat16, BFloat16, Float16>;
+
 // The element types that pack two to a register. Code that chooses between bf16 and fp16 asserts
 // this first, so that a new type fails to compile and is not taken for one of them.
 template <class Element>

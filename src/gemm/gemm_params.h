@@ -35,12 +35,4 @@ struct GemmParams {
   bool pairs_linears;
 };
 
-// What the host needs to launch one instance of the kernel.
-struct GemmKernel {
-  const void* function;
-  TileShape tile;
-  int shared_bytes;
-  bool sums_linears;
-};
-
 }  // namespace freenorm::detail

@@ -206,22 +206,4 @@ __global__ __launch_bounds__((TileShape{kRows, kColumns}.threads()), 1) void gem
   GemmCta<kTile, Element, Epilogue>(params, epilogue_params, storage, pipeline).run();
 }
 
-// Instantiates the kernel for every one of kTiles, and returns the instance for `tile`.
-template <template <TileShape, class> class EpilogueFor, class Element,
-          const auto& kTiles = kTileShapes, std::size_t kIndex = 0>
-GemmKernel gemm_kernel_for(TileShape tile) {
-  constexpr TileShape kTile = kTiles[kIndex];
-  if constexpr (kIndex + 1 < kTiles.size()) {
-    if (tile != kTile) {
-      return gemm_kernel_for<EpilogueFor, Element, kTiles, kIndex + 1>(tile);
-    }
-  }
-  using Epilogue = EpilogueFor<kTile, Element>;
-  constexpr int kSharedBytes = sizeof(GemmStorage<kTile, Epilogue>);
-  static_assert(kSharedBytes <= kMaxSharedBytes);
-  auto* function =
-      gemm_kernel<EpilogueFor, Element, kTile.rows, kTile.columns, typename Epilogue::Params>;
-  return {reinterpret_cast<const void*>(function), kTile, kSharedBytes, Epilogue::kSumsLinears};
-}
-
 }  // namespace freenorm::detail

@@ -1,6 +1,7 @@
 // A CTA folds all of K for a few outputs. For fp16, it first finds their peak magnitudes.
 #include <algorithm>
 
+#include "device/built_dtypes.h"
 #include "device/chunk.cuh"
 #include "device/launch.cuh"
 #include "device/layout.h"
@@ -26,7 +27,10 @@ struct Totals {
   float offset;  // The product with the norm's bias.
 };
 
-FREENORM_DEVICE float combined(float peak, float other) { return fmaxf(peak, other); }
+// Only fp16 has peaks, and a build may leave fp16 out.
+[[maybe_unused]] FREENORM_DEVICE float combined(float peak, float other) {
+  return fmaxf(peak, other);
+}
 
 FREENORM_DEVICE Totals combined(Totals a, Totals b) { return {a.sum + b.sum, a.offset + b.offset}; }
 
@@ -233,9 +237,9 @@ cudaError_t launch(std::span<const FoldTask> tasks, const NormParams& norm, cuda
   const Grid grid{.ctas = {static_cast<unsigned>(ctas), static_cast<unsigned>(tasks.size())},
                   .threads = static_cast<unsigned>(warps * kWarpSize),
                   .mode = LaunchMode::kProgrammatic};
-  return launch_plain(weight.dtype == DType::kBFloat16 ? fold_kernel<BFloat16, kTransposed>
-                                                       : fold_kernel<Float16, kTransposed>,
-                      grid, stream, params);
+  const auto kernel = find_instance<kBuiltDTypes>(
+      weight.dtype, [&]<DType kDType>() { return &fold_kernel<ElementOf<kDType>, kTransposed>; });
+  return launch_plain(kernel, grid, stream, params);
 }
 
 }  // namespace

@@ -6,15 +6,6 @@
 namespace freenorm::detail {
 namespace {
 
-constexpr CoreOperation<FlashNormAttentionArguments> kAttention{plan_flash_norm_attention,
-                                                                flash_norm_attention};
-constexpr CoreOperation<FlashNormAttentionBackwardArguments> kAttentionBackward{
-    plan_flash_norm_attention_backward, flash_norm_attention_backward};
-constexpr CoreOperation<FlashNormAttentionArguments> kWideAttention{plan_wide_attention,
-                                                                    wide_attention};
-constexpr CoreOperation<FlashNormAttentionBackwardArguments> kWideAttentionBackward{
-    plan_wide_attention_backward, wide_attention_backward};
-
 // Under autocast, q may be an fp32 stream.
 bool is_wide(const Tensor& q) { return q.scalar_type() == ScalarType::Float; }
 
@@ -91,19 +82,19 @@ void attention_operator(const AttentionForward& in, Call& call, AttentionResults
   const bool saves_pre = in.saves && link.pre_norm.is_present && !is_wide(in.q);
   const bool saves_post = in.saves && link.post_norm.is_present && !is_wide(in.q);
   const bool saves_softmax = in.saves && link.attention.is_softmax;
-  call.submit(
-      is_wide(in.q) ? kWideAttention : kAttention,
-      {.inputs = inputs,
-       .norms = link.norms(call),
-       .output = call.heads_result(results.output.emplace(), in.q,
-                                   has_residual ? in.q.scalar_type() : dtype),
-       .normalized = heads(results.normalized, saves_post),
-       .pre_mean = statistic(results.pre_mean, saves_pre && link.pre_norm.subtracts_mean, tokens),
-       .pre_rstd = statistic(results.pre_rstd, saves_pre, tokens),
-       .post_rstd = statistic(results.post_rstd, saves_post, tokens),
-       .request = request_of(in.request),
-       .attended = heads(results.attended, saves_softmax || (in.saves && is_wide(in.q))),
-       .log_sums = statistic(results.lse, saves_softmax, tokens * inputs.q.heads)});
+  const FlashNormAttentionArguments arguments{
+      .inputs = inputs,
+      .norms = link.norms(call),
+      .output = call.heads_result(results.output.emplace(), in.q,
+                                  has_residual ? in.q.scalar_type() : dtype),
+      .normalized = heads(results.normalized, saves_post),
+      .pre_mean = statistic(results.pre_mean, saves_pre && link.pre_norm.subtracts_mean, tokens),
+      .pre_rstd = statistic(results.pre_rstd, saves_pre, tokens),
+      .post_rstd = statistic(results.post_rstd, saves_post, tokens),
+      .request = request_of(in.request),
+      .attended = heads(results.attended, saves_softmax || (in.saves && is_wide(in.q))),
+      .log_sums = statistic(results.lse, saves_softmax, tokens * inputs.q.heads)};
+  is_wide(in.q) ? call.submit(WideAttentionArguments{arguments}) : call.submit(arguments);
 }
 
 // With OptionalType these ask for the gradients, and with OptionalTensor they are the gradients.
@@ -129,25 +120,25 @@ void attention_backward_operator(const AttentionBackward& in, Call& call,
   const AttentionStage& attention = in.link.attention;
   const AttentionInputs inputs = attention.lowered(call, in.q);
   const std::int64_t width = inputs.q.heads * inputs.q.head_size;
-  call.submit(
-      is_wide(in.q) ? kWideAttentionBackward : kAttentionBackward,
-      {.inputs = inputs,
-       .norms = in.link.norms(call),
-       .grad_output = call.heads(in.grad, is_wide(in.q)),
-       .normalized = call.heads(in.saved.normalized),
-       .pre_mean = call.vector(in.saved.pre_mean),
-       .pre_rstd = call.vector(in.saved.pre_rstd),
-       .post_rstd = call.vector(in.saved.post_rstd),
-       .gradients = {call.heads_result(grads.q, in.q, in.dtypes.q),
-                     call.heads_result(grads.k, attention.k, in.dtypes.k),
-                     call.heads_result(grads.v, attention.v, in.dtypes.v)},
-       .grad_pre_norm_weight = call.vector_result(grads.pre_gain, width, in.dtypes.pre_gain),
-       .grad_pre_norm_bias = call.vector_result(grads.pre_shift, width, in.dtypes.pre_shift),
-       .grad_post_norm_weight = call.vector_result(grads.post_gain, width, in.dtypes.post_gain),
-       .request = request_of(in.request),
-       .attended = call.heads(in.saved.attended, is_wide(in.q)),
-       .log_sums = call.vector(in.saved.lse),
-       .deterministic = in.deterministic});
+  const FlashNormAttentionBackwardArguments arguments{
+      .inputs = inputs,
+      .norms = in.link.norms(call),
+      .grad_output = call.heads(in.grad, is_wide(in.q)),
+      .normalized = call.heads(in.saved.normalized),
+      .pre_mean = call.vector(in.saved.pre_mean),
+      .pre_rstd = call.vector(in.saved.pre_rstd),
+      .post_rstd = call.vector(in.saved.post_rstd),
+      .gradients = {call.heads_result(grads.q, in.q, in.dtypes.q),
+                    call.heads_result(grads.k, attention.k, in.dtypes.k),
+                    call.heads_result(grads.v, attention.v, in.dtypes.v)},
+      .grad_pre_norm_weight = call.vector_result(grads.pre_gain, width, in.dtypes.pre_gain),
+      .grad_pre_norm_bias = call.vector_result(grads.pre_shift, width, in.dtypes.pre_shift),
+      .grad_post_norm_weight = call.vector_result(grads.post_gain, width, in.dtypes.post_gain),
+      .request = request_of(in.request),
+      .attended = call.heads(in.saved.attended, is_wide(in.q)),
+      .log_sums = call.vector(in.saved.lse),
+      .deterministic = in.deterministic};
+  is_wide(in.q) ? call.submit(WideAttentionBackwardArguments{arguments}) : call.submit(arguments);
 }
 
 }  // namespace

@@ -1,18 +1,13 @@
 // The CUDA kernels of the operators that python/freenorm/_reference/backward.py declares.
+#include "host/activation_backward/operation.h"
+#include "host/linear_norm/operation.h"
+#include "host/normalize/operation.h"
+#include "host/product/operation.h"
 #include "torch/binding.h"
 #include "torch/stages.h"
 
 namespace freenorm::detail {
 namespace {
-
-constexpr CoreOperation<NormalizeBackwardArguments> kNormalizeBackward{plan_normalize_backward,
-                                                                       normalize_backward};
-constexpr CoreOperation<LinearNormBackwardArguments> kLinearNormBackward{plan_linear_norm_backward,
-                                                                         linear_norm_backward};
-constexpr CoreOperation<LinearActivationBackwardArguments> kLinearActivationBackward{
-    plan_linear_activation_backward, linear_activation_backward};
-constexpr CoreOperation<FoldBackwardArguments> kFoldBackward{plan_fold_backward, fold_backward};
-constexpr CoreOperation<ProductArguments> kProduct{plan_product, product};
 
 struct SavedRows {
   Tensor values;
@@ -41,19 +36,19 @@ struct NormBackward {
 void norm_backward_operator(const NormBackward& in, Call& call, NormGrads<OptionalTensor>& grads) {
   const ConstMatrix rows = call.matrix(in.rows.values);
   const std::int64_t n = rows.columns;
-  call.submit(kNormalizeBackward,
-              {.grad_output = call.matrix(in.grad),
-               .x = rows,
-               .is_normalized = in.rows.is_normalized,
-               .mean = call.vector(in.rows.mean),
-               .rstd = call.vector(in.rows.rstd),
-               .norm = in.norm.without_bias(call),
-               .grad_sum = call.matrix(in.grad_sum),
-               .grad_input = call.result(grads.input, n, in.dtypes.input),
-               .grad_input_copy = call.result(grads.input_copy, n, in.dtypes.input_copy),
-               .grad_norm_weight = call.vector_result(grads.gain, n, in.dtypes.gain),
-               .grad_norm_bias = call.vector_result(grads.shift, n, in.dtypes.shift),
-               .grad_bias = call.vector_result(grads.sums, n, in.dtypes.sums)});
+  call.submit(NormalizeBackwardArguments{
+      .grad_output = call.matrix(in.grad),
+      .x = rows,
+      .is_normalized = in.rows.is_normalized,
+      .mean = call.vector(in.rows.mean),
+      .rstd = call.vector(in.rows.rstd),
+      .norm = in.norm.without_bias(call),
+      .grad_sum = call.matrix(in.grad_sum),
+      .grad_input = call.result(grads.input, n, in.dtypes.input),
+      .grad_input_copy = call.result(grads.input_copy, n, in.dtypes.input_copy),
+      .grad_norm_weight = call.vector_result(grads.gain, n, in.dtypes.gain),
+      .grad_norm_bias = call.vector_result(grads.shift, n, in.dtypes.shift),
+      .grad_bias = call.vector_result(grads.sums, n, in.dtypes.sums)});
 }
 
 struct NormalizedRows {
@@ -80,14 +75,15 @@ void linear_norm_backward_operator(const LinearNormBackward& in, Call& call, Ten
     linears[i] = {call.matrix(in.grads.at(i)), call.weight(in.weights[i])};
   }
   const ConstMatrix rows = call.matrix(in.rows.values);
-  call.submit(kLinearNormBackward, {.linears = linears,
-                                    .normalized = rows,
-                                    .rstd = call.vector(in.rows.rstd),
-                                    .norm = in.norm.without_bias(call),
-                                    .grad_sum = call.matrix(in.grad_sum),
-                                    .grad_input = call.result(grad_input, rows.columns, in.dtype),
-                                    .request = request_of(in.request),
-                                    .corrects_rounding = in.rows.corrects_rounding});
+  call.submit(
+      LinearNormBackwardArguments{.linears = linears,
+                                  .normalized = rows,
+                                  .rstd = call.vector(in.rows.rstd),
+                                  .norm = in.norm.without_bias(call),
+                                  .grad_sum = call.matrix(in.grad_sum),
+                                  .grad_input = call.result(grad_input, rows.columns, in.dtype),
+                                  .request = request_of(in.request),
+                                  .corrects_rounding = in.rows.corrects_rounding});
 }
 
 struct LinearActivationBackward {
@@ -125,7 +121,7 @@ void linear_activation_backward_operator(const LinearActivationBackward& in, Cal
   if (in.inputs.size() > 1) {
     arguments.gate = gradient_of(in.inputs[1]);
   }
-  call.submit(kLinearActivationBackward, arguments);
+  call.submit(arguments);
 }
 
 template <class T>
@@ -146,14 +142,14 @@ struct FoldBackward {
 void fold_backward_operator(const FoldBackward& in, Call& call, FoldGrads<OptionalTensor>& grads) {
   const ConstMatrix weight = call.matrix(in.weight);
   const std::int64_t k = weight.columns;
-  call.submit(kFoldBackward,
-              {.norm = in.norm.lowered(call),
-               .weight = weight,
-               .grad_folded = call.matrix(in.grad_folded),
-               .grad_bias = call.vector(in.grad_bias),
-               .grad_weight = call.result(grads.weight, k, in.dtypes.weight),
-               .grad_norm_weight = call.vector_result(grads.gain, k, in.dtypes.gain),
-               .grad_norm_bias = call.vector_result(grads.shift, k, in.dtypes.shift)});
+  call.submit(
+      FoldBackwardArguments{.norm = in.norm.lowered(call),
+                            .weight = weight,
+                            .grad_folded = call.matrix(in.grad_folded),
+                            .grad_bias = call.vector(in.grad_bias),
+                            .grad_weight = call.result(grads.weight, k, in.dtypes.weight),
+                            .grad_norm_weight = call.vector_result(grads.gain, k, in.dtypes.gain),
+                            .grad_norm_bias = call.vector_result(grads.shift, k, in.dtypes.shift)});
 }
 
 struct Product {
@@ -164,8 +160,8 @@ struct Product {
 };
 
 void product_operator(const Product& in, Call& call, Tensor& output) {
-  call.submit(kProduct, {call.weight(in.left), call.weight(in.right),
-                         call.result(output, in.right.size(1), in.dtype)});
+  call.submit(ProductArguments{call.weight(in.left), call.weight(in.right),
+                               call.result(output, in.right.size(1), in.dtype)});
 }
 
 }  // namespace

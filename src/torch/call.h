@@ -6,17 +6,10 @@
 #include <string>
 #include <utility>
 
-#include "freenorm/freenorm.h"
+#include "host/planner/operation.h"
 #include "torch/operands.h"
 
 namespace freenorm::detail {
-
-// One of the core's operations, and the function that plans it.
-template <class Arguments>
-struct CoreOperation {
-  Status (*plan)(const Arguments&, Plan&);
-  Status (*launch)(const Arguments&, Workspace, Stream);
-};
 
 // Turns a free request into one for a path whose CTAs need not all be resident, if there is one.
 template <class Arguments>
@@ -36,20 +29,13 @@ class Call : public Operands {
   Call(const Tensor& input, Purpose purpose, const char* name)
       : Operands(input, purpose, name), guard_(input.get_device_index()) {}
 
-  // Runs the operation or, for Purpose::kPlan, only plans it.
+  // Runs the operation that takes these arguments or, for Purpose::kPlan, only plans it.
   template <class Arguments>
-  void submit(const CoreOperation<Arguments>& operation, Arguments arguments) {
-    raise_unless_ok(operation.plan(arguments, plan_));
-    if (purpose() == Purpose::kPlan) {
-      return;
-    }
-    const auto launch = [&] {
-      return operation.launch(arguments, workspace(plan_.workspace_bytes), stream());
-    };
-    Status status = launch();
+  void submit(Arguments arguments) {
+    Status status = attempt(arguments);
     if (status.code == StatusCode::kLaunchRefused && avoid_whole_grid(arguments) &&
-        operation.plan(arguments, plan_).ok()) {
-      status = launch();
+        plan_operation(arguments, plan_).ok()) {
+      status = attempt(arguments);
     }
     raise_unless_ok(status);
   }
@@ -58,6 +44,19 @@ class Call : public Operands {
   [[nodiscard]] const Plan& plan() const { return plan_; }
 
  private:
+  template <class Arguments>
+  Status attempt(const Arguments& arguments) {
+    return status_of([&] {
+      const auto prepared = prepare(arguments, purpose());
+      plan_ = prepared.plan;
+      if (purpose() == Purpose::kRun) {
+        const Workspace memory = workspace(plan_.workspace_bytes);
+        validate(memory, plan_.workspace_bytes);  // A custom allocator may misalign it.
+        launch(arguments, prepared, memory, stream());
+      }
+    });
+  }
+
   torch::stable::accelerator::DeviceGuard guard_;
   Plan plan_;
 };

@@ -1,14 +1,13 @@
 // The CUDA kernels of the operators that python/freenorm/_reference/forward.py declares.
 #include <algorithm>
 
+#include "host/linear_norm/operation.h"
+#include "host/norm_linear/operation.h"
 #include "torch/binding.h"
 #include "torch/stages.h"
 
 namespace freenorm::detail {
 namespace {
-
-constexpr CoreOperation<LinearNormArguments> kLinearNorm{plan_linear_norm, linear_norm};
-constexpr CoreOperation<NormLinearArguments> kNormLinear{plan_norm_linear, norm_linear};
 
 struct NormSaves {
   bool statistics{};
@@ -65,7 +64,7 @@ void linear_norm_operator(const ForwardArguments<LinearNormLink, NormSaves>& in,
   if (!in.saves.is_normalized) {
     arguments.sum_copy = std::exchange(arguments.normalized, std::nullopt);
   }
-  call.submit(kLinearNorm, arguments);
+  call.submit(arguments);
 }
 
 struct NormLinearLink {
@@ -108,14 +107,14 @@ void norm_linear_operator(const ForwardArguments<NormLinearLink, bool>& in, Call
   if (link.is_gated) {  // The core takes the gate first.
     std::ranges::reverse(linears);
   }
-  call.submit(kNormLinear, {.x = call.matrix(in.x),
-                            .norm = link.norm.lowered(call),
-                            .linears = linears,
-                            .activation = activation_of(link.activation),
-                            .request = request_of(in.request),
-                            .skips_norm = !link.norm.is_present,
-                            .is_gated = link.is_gated,
-                            .residual = call.matrix(link.residual)});
+  call.submit(NormLinearArguments{.x = call.matrix(in.x),
+                                  .norm = link.norm.lowered(call),
+                                  .linears = linears,
+                                  .activation = activation_of(link.activation),
+                                  .request = request_of(in.request),
+                                  .skips_norm = !link.norm.is_present,
+                                  .is_gated = link.is_gated,
+                                  .residual = call.matrix(link.residual)});
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "host/validate/validate.h"
+#include "host/validate/checker.h"
 #include "torch/record.h"
 
 namespace freenorm::detail {

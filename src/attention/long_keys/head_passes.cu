@@ -1,6 +1,7 @@
 // Elementwise passes over heads. A thread has one chunk, and the threads along x have one head of
 // one token.
 #include "attention/long_keys/head_passes.h"
+#include "device/built_dtypes.h"
 #include "device/chunk.cuh"
 #include "device/launch.cuh"
 
@@ -100,8 +101,9 @@ cudaError_t launch_add_heads(const Heads& sum, const ConstHeads& a, const ConstH
 
 cudaError_t launch_dot_heads(float* dots, const ConstHeads& a, const ConstHeads& b,
                              cudaStream_t stream) {
-  return launch_over(a, a.dtype == DType::kBFloat16 ? dot_heads<BFloat16> : dot_heads<Float16>,
-                     stream, dots, a, b);
+  const auto kernel = find_instance<kBuiltDTypes>(
+      a.dtype, [&]<DType kDType>() { return &dot_heads<ElementOf<kDType>>; });
+  return launch_over(a, kernel, stream, dots, a, b);
 }
 
 }  // namespace freenorm::detail

@@ -2,23 +2,20 @@
 #pragma once
 
 #include "attention/long_keys/params.h"
+#include "device/built_dtypes.h"
 #include "device/element.cuh"
 
 namespace freenorm::detail {
 
-// Returns `kernel.operator()<Element, kSize, kSoftmax>()`.
+// Returns `kernel.operator()<Element, kSize, kSoftmax>()`, or a null kernel for an unknown kind.
 template <class Kernel>
 AttentionKernel with_kind(LongKeysKind kind, Kernel kernel) {
-  const auto of_shape = [&]<class Element, int kSize>() {
-    return kind.softmax ? kernel.template operator()<Element, kSize, true>()
-                        : kernel.template operator()<Element, kSize, false>();
-  };
-  const auto of_element = [&]<class Element>() {
-    return kind.head_size == kSmallHead ? of_shape.template operator()<Element, kSmallHead>()
-                                        : of_shape.template operator()<Element, kLargeHead>();
-  };
-  return kind.dtype == DType::kBFloat16 ? of_element.template operator()<BFloat16>()
-                                        : of_element.template operator()<Float16>();
+  return find_instance<kBuiltDTypes>(kind.dtype, [&]<DType kDType>() {
+    return find_instance<kHeadSizes>(kind.head_size, [&]<int kSize>() {
+      return kind.softmax ? kernel.template operator()<ElementOf<kDType>, kSize, true>()
+                          : kernel.template operator()<ElementOf<kDType>, kSize, false>();
+    });
+  });
 }
 
 }  // namespace freenorm::detail

@@ -1,12 +1,16 @@
 // The sizes that the long-KV attention kernels are made for.
 #pragma once
 
+#include <array>
+
 #include "attention/tiles.h"
 
 namespace freenorm::detail {
 
 inline constexpr int kSmallHead = kBoxColumns;
 inline constexpr int kLargeHead = 2 * kBoxColumns;
+// The head sizes that the kernels are compiled for, and that the planner accepts.
+inline constexpr std::array kHeadSizes{kSmallHead, kLargeHead};
 
 // There are two consumer warpgroups. Each has a tile of queries going forward, and half of a KV
 // block going backward.

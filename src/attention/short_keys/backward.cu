@@ -7,6 +7,7 @@
 #include "attention/peer_cta.cuh"
 #include "attention/short_keys/backward_keys.cuh"
 #include "attention/short_keys/backward_rows.cuh"
+#include "device/built_dtypes.h"
 
 namespace freenorm::detail {
 namespace {
@@ -45,9 +46,11 @@ __global__ __launch_bounds__(kThreads, 1) void short_attention_backward(
 }  // namespace
 
 AttentionKernel short_keys_backward_kernel(DType dtype) {
-  auto* function = dtype == DType::kBFloat16 ? short_attention_backward<BFloat16>
-                                             : short_attention_backward<Float16>;
-  return {reinterpret_cast<const void*>(function), kThreads, sizeof(BackwardStorage)};
+  return find_instance<kBuiltDTypes>(dtype, [&]<DType kDType>() {
+    return AttentionKernel{
+        reinterpret_cast<const void*>(short_attention_backward<ElementOf<kDType>>), kThreads,
+        sizeof(BackwardStorage)};
+  });
 }
 
 }  // namespace freenorm::detail

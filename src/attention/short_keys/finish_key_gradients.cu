@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "attention/short_keys/params.h"
+#include "device/built_dtypes.h"
 #include "device/chunk.cuh"
 #include "device/launch.cuh"
 
@@ -111,9 +112,9 @@ cudaError_t launch_finish_key_gradients(const AttentionSchedule& schedule,
   const dim3 ctas(params.schedule.peer_groups * view.heads,
                   ceil_div<std::int64_t>(view.tokens, kSliceKeys),
                   grad_k.wanted() && grad_v.wanted() ? 2 : 1);
-  return launch_plain(view.dtype == DType::kBFloat16 ? finish_key_gradients<BFloat16>
-                                                     : finish_key_gradients<Float16>,
-                      {ctas, kSliceKeys * kRowChunks}, stream, params);
+  const auto kernel = find_instance<kBuiltDTypes>(
+      view.dtype, [&]<DType kDType>() { return &finish_key_gradients<ElementOf<kDType>>; });
+  return launch_plain(kernel, {ctas, kSliceKeys * kRowChunks}, stream, params);
 }
 
 }  // namespace freenorm::detail

@@ -9,6 +9,7 @@
 #include "attention/short_keys/forward_producer.cuh"
 #include "attention/tile_norms.cuh"
 #include "attention/widen.cuh"
+#include "device/built_dtypes.h"
 
 namespace freenorm::detail {
 namespace {
@@ -159,9 +160,11 @@ __global__ __launch_bounds__(kThreads, 1) void short_attention_forward(
 }  // namespace
 
 AttentionKernel short_keys_forward_kernel(DType dtype) {
-  auto* function = dtype == DType::kBFloat16 ? short_attention_forward<BFloat16>
-                                             : short_attention_forward<Float16>;
-  return {reinterpret_cast<const void*>(function), kThreads, sizeof(ForwardStorage)};
+  return find_instance<kBuiltDTypes>(dtype, [&]<DType kDType>() {
+    return AttentionKernel{
+        reinterpret_cast<const void*>(short_attention_forward<ElementOf<kDType>>), kThreads,
+        sizeof(ForwardStorage)};
+  });
 }
 
 }  // namespace freenorm::detail

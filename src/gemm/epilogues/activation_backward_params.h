@@ -1,4 +1,4 @@
-// The parameters of the activation-backward epilogue, and the kernels that use it.
+// The parameters of the activation-backward epilogue.
 #pragma once
 
 #include "freenorm/activation.h"
@@ -31,9 +31,5 @@ struct ActivationBackwardParams {
     return tile.panels() * (is_gated ? kGatedSteps : kPlainSteps);
   }
 };
-
-// `tile` is one of kGateTileShapes.
-GemmKernel activation_backward_kernel_bf16(TileShape tile);
-GemmKernel activation_backward_kernel_fp16(TileShape tile);
 
 }  // namespace freenorm::detail

@@ -1,4 +1,4 @@
-// The parameters of the norm-backward epilogue, and the kernels that use it.
+// The parameters of the norm-backward epilogue.
 #pragma once
 
 #include "gemm/gemm_params.h"
@@ -29,9 +29,5 @@ struct NormBackwardParams {
     return 1 + tile.panels() * (is_fp32 ? 2 : 1);
   }
 };
-
-// `tile` is one of kTileShapes.
-GemmKernel norm_backward_kernel_bf16(TileShape tile);
-GemmKernel norm_backward_kernel_fp16(TileShape tile);
 
 }  // namespace freenorm::detail

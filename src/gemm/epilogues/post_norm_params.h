@@ -1,4 +1,4 @@
-// The parameters of the post-norm epilogue, and the kernels that use it.
+// The parameters of the post-norm epilogue.
 #pragma once
 
 #include "gemm/epilogue_ops/residual_stream_params.h"
@@ -32,9 +32,5 @@ struct PostNormParams {
     return 1 + tile.panels() * (stores_normalized ? 2 : 1);
   }
 };
-
-// `tile` is one of kTileShapes.
-GemmKernel post_norm_kernel_bf16(TileShape tile);
-GemmKernel post_norm_kernel_fp16(TileShape tile);
 
 }  // namespace freenorm::detail

@@ -1,4 +1,4 @@
-// The parameters of the pre-norm epilogue, and the kernels that use it.
+// The parameters of the pre-norm epilogue.
 #pragma once
 
 #include "gemm/epilogue_ops/activated_output_params.h"
@@ -26,18 +26,26 @@ struct PreNormParams {
   [[nodiscard]] int epilogue_steps(TileShape tile) const { return activation.epilogue_steps(tile); }
 };
 
+// The distance from 1 to the next number.
+constexpr float epsilon_of(DType dtype) {
+  switch (dtype) {
+    case DType::kBFloat16:
+      return 0x1p-7F;
+    case DType::kFloat16:
+      return 0x1p-10F;
+    case DType::kFloat32:
+      break;
+  }
+  return 0x1p-23F;
+}
+
 // The least share of a product that must be left after its mean is subtracted. The tensor cores
 // truncate their sums, so the product errs by up to about 2^-26 of itself for each term. With less
 // left, that would show beside the rounding of the result.
 constexpr float cancellation_limit(std::int64_t k, DType dtype) {
   // The errors of the mean and of the weights' sum count as this many more terms.
   constexpr std::int64_t kOtherErrors = 256;
-  const float result_eps = dtype == DType::kBFloat16 ? 0x1p-7F : 0x1p-10F;
-  return static_cast<float>(k + kOtherErrors) * 0x1p-26F / result_eps;
+  return static_cast<float>(k + kOtherErrors) * 0x1p-26F / epsilon_of(dtype);
 }
-
-// `tile` is one of kTileShapes.
-GemmKernel pre_norm_kernel_bf16(TileShape tile);
-GemmKernel pre_norm_kernel_fp16(TileShape tile);
 
 }  // namespace freenorm::detail

@@ -1,4 +1,4 @@
-// The parameters of the residual epilogue, and the kernels that use it.
+// The parameters of the residual epilogue.
 #pragma once
 
 #include "gemm/epilogue_ops/residual_stream_params.h"
@@ -15,9 +15,5 @@ struct ResidualParams {
   // There is one step for each panel of the output.
   [[nodiscard]] static int epilogue_steps(TileShape tile) { return tile.panels(); }
 };
-
-// `tile` is one of kTileShapes.
-GemmKernel residual_kernel_bf16(TileShape tile);
-GemmKernel residual_kernel_fp16(TileShape tile);
 
 }  // namespace freenorm::detail

@@ -5,9 +5,8 @@
 
 #include "device/layout.h"
 #include "gemm/epilogues/activation_backward_params.h"
-#include "host/activation_backward/planner.h"
+#include "host/activation_backward/operation.h"
 #include "host/gemm/launch.h"
-#include "host/gemm/operation.h"
 #include "host/runtime/column_parts.h"
 #include "host/runtime/cublaslt.h"
 #include "host/runtime/cuda_check.h"
@@ -22,18 +21,20 @@ namespace {
 class ActivationBackwardCall {
  public:
   ActivationBackwardCall(const LinearActivationBackwardArguments& arguments,
-                         const ActivationBackwardChoice& choice, Workspace workspace, Stream stream)
+                         const PreparedActivationBackward& prepared, Workspace workspace,
+                         Stream stream)
       : down_(arguments.down),
         activation_(arguments.activation),
         input_(arguments.gate.value_or(arguments.up)),
         factor_(arguments.gate ? arguments.up : Projection{}),
         is_gated_(arguments.gate.has_value()),
-        choice_(choice),
-        workspace_(workspace),
-        sums_{sums_of(input_), sums_of(factor_)},
+        choice_(prepared),
+        parts_(lay_out(prepared.problem, prepared, workspace.data)),
+        sums_{column_sums(input_.grad_bias, parts_.bias_parts[0]),
+              column_sums(factor_.grad_bias, parts_.bias_parts[input_.grad_bias ? 1 : 0])},
         stream_(stream) {}
 
-  void run() {
+  void run() const {
     if (choice_.fused) {
       run_fused(*choice_.fused);
     } else if (down_.grad_output.rows > 0) {
@@ -44,15 +45,9 @@ class ActivationBackwardCall {
   }
 
  private:
-  ColumnSums sums_of(const Projection& projection) {
-    return allocate_column_sums(workspace_, projection.grad_bias, choice_.parts_bytes());
-  }
-
   void run_fused(const GemmConfig& config) const {
     const ConstMatrix weight = down_.weight.transposed();
-    const GemmLauncher launcher(weight.dtype == DType::kBFloat16
-                                    ? activation_backward_kernel_bf16(config.tile)
-                                    : activation_backward_kernel_fp16(config.tile));
+    const GemmLauncher launcher(find_kernel<ActivationBackward>({weight.dtype, config.tile}));
     const auto lower = [](const Projection& projection, const ColumnSums& sums) {
       return ActivationOperand{tensor_map(projection.preactivation, kWarpRows),
                                tensor_map(projection.grad, kWarpRows), sums.parts};
@@ -72,14 +67,13 @@ class ActivationBackwardCall {
                          stream_);
   }
 
-  void run_unfused() {
+  void run_unfused() const {
     ConstMatrix product;
     if (down_.weight.rows > 0) {
       const Matrix& grad = is_gated_ ? factor_.grad : input_.grad;
       require_suits_cublas("down.grad_output", down_.grad_output);
       require_suits_cublas("up.grad", grad);
-      multiply(down_.grad_output, down_.weight.transposed(), {}, grad,
-               workspace_.allocate_workspace(choice_.scratch_bytes), stream_);
+      multiply(down_.grad_output, down_.weight.transposed(), {}, grad, parts_.scratch, stream_);
       product = grad;
     }
     const auto lower = [&](const Projection& projection, const ColumnSums& sums) {
@@ -100,28 +94,36 @@ class ActivationBackwardCall {
   Projection factor_;
   bool is_gated_;
   const ActivationBackwardChoice& choice_;
-  WorkspaceAllocator workspace_;
+  ActivationBackwardWorkspace parts_;
   std::array<ColumnSums, 2> sums_;  // The input's sums, and then the factor's.
   Stream stream_;
 };
 
-void launch(const LinearActivationBackwardArguments& arguments,
-            const ActivationBackwardProblem& /*problem*/, const ActivationBackwardChoice& choice,
-            Workspace workspace, Stream stream) {
-  ActivationBackwardCall(arguments, choice, workspace, stream).run();
+}  // namespace
+
+PreparedActivationBackward prepare(const LinearActivationBackwardArguments& arguments,
+                                   Purpose purpose) {
+  validate(arguments, purpose);
+  return PreparedActivationBackward::of(problem_of(arguments), arguments.request, purpose);
 }
 
-}  // namespace
+void launch(const LinearActivationBackwardArguments& arguments,
+            const PreparedActivationBackward& prepared, Workspace workspace, Stream stream) {
+  if (!prepared.problem.empty()) {
+    ActivationBackwardCall(arguments, prepared, workspace, stream).run();
+  }
+}
+
 }  // namespace detail
 
 Status plan_linear_activation_backward(const LinearActivationBackwardArguments& arguments,
                                        Plan& plan) {
-  return detail::plan_gemm_operation(arguments, plan);
+  return detail::plan_operation(arguments, plan);
 }
 
 Status linear_activation_backward(const LinearActivationBackwardArguments& arguments,
                                   Workspace workspace, Stream stream) {
-  return detail::run_gemm_operation(arguments, workspace, stream, detail::launch);
+  return detail::run_operation(arguments, workspace, stream);
 }
 
 }  // namespace freenorm

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "host/planner/cost_model.h"
+#include "host/norm_linear/cost.h"
 #include "host/runtime/workspace.h"
 
 namespace freenorm::detail {
@@ -37,26 +37,34 @@ std::size_t ActivationBackwardChoice::parts_bytes() const {
   return padded(std::int64_t{parts} * part_columns * 4);
 }
 
+ActivationBackwardWorkspace lay_out(const ActivationBackwardProblem& problem,
+                                    const ActivationBackwardChoice& choice, void* workspace) {
+  WorkspaceAllocator parts(workspace);
+  const auto of_bias = [&](int index) {
+    return index < problem.bias_gradients ? parts.allocate<float>(choice.parts_bytes()) : nullptr;
+  };
+  return {.bias_parts = {of_bias(0), of_bias(1)},
+          .scratch = parts.allocate_workspace(choice.scratch_bytes),
+          .bytes = parts.used()};
+}
+
 ActivationBackwardChoice choose(const ActivationBackwardProblem& problem,
                                 const DeviceFacts& whole_device, const PlanRequest& request) {
   const DeviceFacts device = as_requested(whole_device, request);
   const NormLinearProblem& gemm = problem.gemm;
   const auto completed = [&](ActivationBackwardChoice choice, const char* reason) {
-    choice.plan.workspace_bytes =
-        problem.bias_gradients * choice.parts_bytes() + choice.scratch_bytes;
+    choice.plan.workspace_bytes = lay_out(problem, choice, nullptr).bytes;
     choice.plan.reason = reason;
     choice.plan.operation = Operation::kLinearActivationBackward;
     return choice;
   };
-  if (const char* reason =
-          reason_not_to_fuse(request, device, gemm.empty(), gemm.unsupported_reason)) {
+  if (const char* reason = reason_not_to_fuse(request, device, gemm, gemm.unsupported_reason)) {
     return completed(unfused(gemm), reason);
   }
   BestCandidate<GemmConfig> best(request);
-  for (const GemmConfig& config : lazy_candidates(gemm.m, gemm, device)) {
-    if (can_gate(config.tile)) {
-      best.consider(config, config.plan(Path::kOneTile), plain_microseconds(gemm.m, gemm, config));
-    }
+  for (const GemmConfig& config :
+       lazy_candidates(gemm.m, gemm, device, GemmRow<ActivationBackward>::kTiles)) {
+    best.consider(config, config.plan(Path::kOneTile), plain_microseconds(gemm.m, gemm, config));
   }
   const Decision decision =
       decide(request, best.microseconds(), microseconds_to_beat_cublas(gemm, device));

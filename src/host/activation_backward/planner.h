@@ -1,12 +1,13 @@
 // Chooses how to run linear_activation_backward. The planner is pure, and needs no GPU.
 #pragma once
 
-#include "host/gemm/problem.h"
+#include <array>
+
+#include "host/activation_backward/problem.h"
 #include "host/planner/planning.h"
 
 namespace freenorm::detail {
 
-// The workspace holds the parts of each bias's gradient, and then any scratch for cuBLASLt.
 struct ActivationBackwardChoice {
   Plan plan;
   std::optional<GemmConfig> fused = {};
@@ -16,6 +17,16 @@ struct ActivationBackwardChoice {
 
   [[nodiscard]] std::size_t parts_bytes() const;
 };
+
+// The layout of the workspace.
+struct ActivationBackwardWorkspace {
+  std::array<float*, 2> bias_parts;  // For each of the problem's bias_gradients, in order.
+  Workspace scratch;                 // For cuBLASLt.
+  std::size_t bytes;
+};
+
+ActivationBackwardWorkspace lay_out(const ActivationBackwardProblem& problem,
+                                    const ActivationBackwardChoice& choice, void* workspace);
 
 // Throws if nothing satisfies the request.
 ActivationBackwardChoice choose(const ActivationBackwardProblem& problem, const DeviceFacts& device,

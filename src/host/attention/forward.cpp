@@ -1,9 +1,7 @@
 // gdpa and flash_norm_attention: validate, plan, launch.
 #include "device/layout.h"
 #include "host/attention/launch.h"
-#include "host/runtime/errors.h"
-#include "host/runtime/workspace.h"
-#include "host/validate/validate.h"
+#include "host/attention/operation.h"
 
 namespace freenorm {
 namespace detail {
@@ -18,21 +16,20 @@ AttentionForwardParams results_of(const FlashNormAttentionArguments& arguments) 
 }
 
 void launch_short(const FlashNormAttentionArguments& arguments, const AttentionConfig& config,
-                  Workspace workspace, Stream stream) {
+                  const AttentionWorkspace& parts, Stream stream) {
   const AttentionLauncher launcher(short_keys_forward_kernel(arguments.inputs.q.dtype));
   ShortKeysParams params =
-      short_keys_params(arguments.inputs, arguments.norms, config, workspace.data);
+      short_keys_params(arguments.inputs, arguments.norms, config, parts.mailboxes);
   AttentionForwardParams results = results_of(arguments);
   launcher.launch_attention(config, &params, &results, stream);
 }
 
 void launch_long(const FlashNormAttentionArguments& arguments, const AttentionConfig& config,
-                 Workspace workspace, Stream stream) {
+                 const AttentionWorkspace& parts, Stream stream) {
   const AttentionLauncher launcher(long_keys_forward_kernel(kind_of(arguments.inputs)));
-  WorkspaceAllocator parts(workspace);
-  LongKeysParams params = long_keys_params(arguments.inputs, arguments.norms, config,
-                                           parts.allocate(config.mailbox_bytes));
-  params.queue = parts.allocate<int>(config.queue_bytes);
+  LongKeysParams params =
+      long_keys_params(arguments.inputs, arguments.norms, config, parts.mailboxes);
+  params.queue = parts.queue;
   LongKeysResults results{results_of(arguments), arguments.attended.value_or(Heads{}),
                           floats_of(arguments.log_sums)};
   for (Heads* result : {&results.output, &results.normalized, &results.attended}) {
@@ -51,28 +48,29 @@ FlashNormAttentionArguments alone(const GdpaArguments& arguments) {
 }
 
 }  // namespace
+
+AttentionConfig prepare(const FlashNormAttentionArguments& arguments, Purpose purpose) {
+  validate(arguments, purpose);
+  return attention_config(arguments, current_device_facts());
+}
+
+void launch(const FlashNormAttentionArguments& arguments, const AttentionConfig& prepared,
+            Workspace workspace, Stream stream) {
+  if (prepared.plan.ctas > 0) {
+    const auto launch_kernel = prepared.plan.has_long_keys ? launch_long : launch_short;
+    launch_kernel(arguments, prepared, lay_out(prepared, workspace.data), stream);
+  }
+}
+
 }  // namespace detail
 
 Status plan_flash_norm_attention(const FlashNormAttentionArguments& arguments, Plan& plan) {
-  using namespace detail;
-  return status_of([&] {
-    validate(arguments, Purpose::kPlan);
-    plan = attention_config(arguments, current_device_facts()).plan;
-  });
+  return detail::plan_operation(arguments, plan);
 }
 
 Status flash_norm_attention(const FlashNormAttentionArguments& arguments, Workspace workspace,
                             Stream stream) {
-  using namespace detail;
-  return status_of([&] {
-    validate(arguments, Purpose::kRun);
-    const AttentionConfig config = attention_config(arguments, current_device_facts());
-    validate(workspace, config.plan.workspace_bytes);
-    if (config.plan.ctas > 0) {
-      (config.plan.has_long_keys ? launch_long : launch_short)(arguments, config, workspace,
-                                                               stream);
-    }
-  });
+  return detail::run_operation(arguments, workspace, stream);
 }
 
 Status plan_gdpa(const GdpaArguments& arguments, Plan& plan) {

@@ -10,7 +10,10 @@
 
 namespace freenorm::detail {
 
-inline constexpr AttentionNorms kNothingAround{std::nullopt, std::nullopt, false, false};
+inline constexpr AttentionNorms kNothingAround{.pre_norm = std::nullopt,
+                                               .post_norm = std::nullopt,
+                                               .inner_residual = false,
+                                               .outer_residual = false};
 
 NormOptions options_of(const AttentionNorms& norms);
 

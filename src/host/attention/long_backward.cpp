@@ -49,8 +49,7 @@ void launch_long_backward(const FlashNormAttentionBackwardArguments& arguments,
   };
   const auto through_norm = [&](const std::optional<NormBackwardLaunch>& launch) {
     if (launch) {
-      launch_norm_backward(launch->arguments, launch->config, queries,
-                           WorkspaceAllocator(launch->workspace), stream);
+      launch_norm_backward(launch->arguments, launch->config, queries, launch->workspace, stream);
     }
   };
 

@@ -14,7 +14,7 @@ class LongBackwardPlanner {
                       const DeviceFacts& device, void* workspace)
       : call_(arguments),
         device_(device),
-        workspace_({workspace, 0}),
+        workspace_(workspace),
         q_(arguments.inputs.q),
         grad_output_(arguments.grad_output) {}
 

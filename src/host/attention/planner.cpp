@@ -14,17 +14,18 @@
 namespace freenorm::detail {
 namespace {
 
-// The costs of one kernel, measured on an H200.
-struct PassCosts {
+// One of the kernels with peer groups, and its costs as measured on an H200.
+struct KernelTraits {
   int gap;                 // What starting a sequence costs, in rows.
   double global_slowdown;  // The factor by which an exchange through global memory slows a group.
+  bool is_long = false;
 };
 
-constexpr PassCosts kForward{64, 1.05};
+constexpr KernelTraits kForward{.gap = 64, .global_slowdown = 1.05};
 // When the forward pass saves `normalized`, its messages queue behind twice the stores.
-constexpr PassCosts kSavingForward{64, 1.2};
-constexpr PassCosts kBackward{96, 1.05};
-constexpr PassCosts kLongForward{0, 1.02};
+constexpr KernelTraits kSavingForward{.gap = 64, .global_slowdown = 1.2};
+constexpr KernelTraits kBackward{.gap = 96, .global_slowdown = 1.05};
+constexpr KernelTraits kLongForward{.gap = 0, .global_slowdown = 1.02, .is_long = true};
 
 template <class... Parts>
 void require_supported(bool condition, const Parts&... parts) {
@@ -43,7 +44,8 @@ void require_readable(const char* name, const std::optional<View>& view) {
 void require_kernel(const AttentionInputs& inputs, const DeviceFacts& device) {
   const ConstHeads& q = inputs.q;
   require_supported(device.is_hopper(), "the attention kernel needs a Hopper GPU");
-  require_supported(q.head_size == kSmallHead || q.head_size == kLargeHead, "the head size is ",
+  require_supported(device.is_built(q.dtype), kDTypeLeftOut);
+  require_supported(std::ranges::count(kHeadSizes, q.head_size) > 0, "the head size is ",
                     q.head_size, "; the attention kernel needs 64 or 128");
   require_supported(q.heads > 0, "there are 0 heads; the attention kernel needs at least 1");
   require_readable("q", std::optional(q));
@@ -99,11 +101,11 @@ std::int64_t most_tiles(const AttentionInputs& inputs, int tile_rows) {
        device.sm_count, " SMs matches the request");
 }
 
-const char* reason_for(const PlanRequest& request, const AttentionNorms& norms, bool is_long) {
+const char* reason_for(const Plan& plan, const PlanRequest& request, const AttentionNorms& norms) {
   if (request.path != Path::kFastest) {
     return "it was requested";
   }
-  return is_long && (norms.pre_norm || norms.post_norm)
+  return plan.has_long_keys && (norms.pre_norm || norms.post_norm)
              ? "the kernel takes this shape; the backward pass runs the norms as streaming kernels"
              : "the kernel takes this shape";
 }
@@ -111,8 +113,9 @@ const char* reason_for(const PlanRequest& request, const AttentionNorms& norms, 
 // Serves every kernel but the long-KV backward. In the long-KV forward, heads form a peer group
 // only if they exchange statistics.
 AttentionConfig choose_peer_groups(const AttentionInputs& inputs, const AttentionNorms& norms,
-                                   const PlanRequest& request, PassCosts costs, bool is_long,
+                                   const PlanRequest& request, KernelTraits kernel,
                                    const DeviceFacts& device) {
+  const bool is_long = kernel.is_long;
   const auto heads = static_cast<int>(inputs.q.heads);
   const bool exchanges = heads > 1 && (norms.pre_norm || norms.post_norm);
   const int peer_count = is_long && !exchanges ? 1 : heads;
@@ -132,19 +135,19 @@ AttentionConfig choose_peer_groups(const AttentionInputs& inputs, const Attentio
                     .tile_columns = static_cast<int>(inputs.q.head_size),
                     .cluster_size = transport == Transport::kCluster ? heads : 1,
                     .ctas = peer_groups * peer_count,
-                    .workspace_bytes = padded(mailboxes * mailbox_bytes(mailbox_rows)),
-                    .reason = reason_for(request, norms, is_long),
                     .operation = Operation::kAttention,
                     .has_long_keys = is_long};
-    best.consider(
-        {{queries_of(inputs), peer_groups, costs.gap}, transport, plan, plan.workspace_bytes}, plan,
-        slowdown / std::max(peer_groups, 1));
+    const AttentionConfig config{.schedule = {queries_of(inputs), peer_groups, kernel.gap},
+                                 .transport = transport,
+                                 .plan = plan,
+                                 .mailbox_bytes = padded(mailboxes * mailbox_bytes(mailbox_rows))};
+    best.consider(config, plan, slowdown / std::max(peer_groups, 1));
   };
   if (exchanges) {
     consider(Path::kCluster, Transport::kCluster,
              heads <= kMaxClusterSize ? device.resident_clusters[heads] : 0, 1);
     consider(Path::kGlobal, Transport::kGlobal,
-             device.launches_cooperatively ? device.sm_count / heads : 0, costs.global_slowdown);
+             device.launches_cooperatively ? device.sm_count / heads : 0, kernel.global_slowdown);
   } else {
     consider(Path::kOneTile, Transport::kNone, std::max(device.sm_count / peer_count, 1), 1);
   }
@@ -152,7 +155,9 @@ AttentionConfig choose_peer_groups(const AttentionInputs& inputs, const Attentio
   if (!winner) {
     refuse(inputs, device);
   }
-  return winner->config;
+  AttentionConfig config = winner->config;
+  config.plan.reason = reason_for(config.plan, request, norms);
+  return config;
 }
 
 // Adds the work tiles and the memory of DynamicTileScheduler.
@@ -162,22 +167,17 @@ void add_queue(AttentionConfig& config, const AttentionInputs& inputs) {
   const std::int64_t relays =
       has_peers ? config.schedule.peer_groups + config.work_tiles.capacity() : 0;
   config.queue_bytes = padded((1 + relays) * std::int64_t{sizeof(int)});
-  config.plan.workspace_bytes += config.queue_bytes;
 }
 
 AttentionConfig short_backward_config(const FlashNormAttentionBackwardArguments& arguments,
                                       const DeviceFacts& device) {
-  AttentionConfig config = choose_peer_groups(arguments.inputs, arguments.norms, arguments.request,
-                                              kBackward, false, device);
+  AttentionConfig config =
+      choose_peer_groups(arguments.inputs, arguments.norms, arguments.request, kBackward, device);
   const std::int64_t bytes_per_cta_float =
       std::int64_t{config.plan.ctas} * std::int64_t{sizeof(float)};
   config.key_parts_bytes = padded(bytes_per_cta_float * kKeyPartsPerCta * kKeyPartElements);
   config.parameter_parts_bytes = padded(bytes_per_cta_float * kWarpsPerGroup * kHeadSize);
-  config.plan.workspace_bytes +=
-      config.key_parts_bytes * count_present(arguments.gradients.k, arguments.gradients.v) +
-      config.parameter_parts_bytes * count_present(arguments.grad_pre_norm_weight,
-                                                   arguments.grad_pre_norm_bias,
-                                                   arguments.grad_post_norm_weight);
+  config.plan.workspace_bytes = lay_out(arguments, config, nullptr).bytes;
   config.plan.operation = Operation::kAttentionBackward;
   return config;
 }
@@ -186,16 +186,16 @@ AttentionConfig short_backward_config(const FlashNormAttentionBackwardArguments&
 // any transport.
 AttentionConfig long_backward_config(const FlashNormAttentionBackwardArguments& arguments,
                                      const DeviceFacts& device, const DeviceFacts& actual_device) {
-  const Plan plan{
+  Plan plan{
       .path = Path::kOneTile,
       .tile_rows = kWorkTileRows,
       .tile_columns = static_cast<int>(arguments.inputs.q.head_size),
       .cluster_size = 1,
       .ctas = device.sm_count,
       .workspace_bytes = long_backward_plan(arguments, actual_device, nullptr).workspace_bytes,
-      .reason = reason_for(arguments.request, arguments.norms, true),
       .operation = Operation::kAttentionBackward,
       .has_long_keys = true};
+  plan.reason = reason_for(plan, arguments.request, arguments.norms);
   PlanRequest request = arguments.request;
   request.cluster_size = 0;
   if (request.path > Path::kGlobal || !has_requested_shape(plan, request)) {
@@ -205,6 +205,27 @@ AttentionConfig long_backward_config(const FlashNormAttentionBackwardArguments& 
 }
 
 }  // namespace
+
+AttentionWorkspace lay_out(const AttentionConfig& config, void* workspace) {
+  WorkspaceAllocator parts(workspace);
+  return {.mailboxes = parts.allocate(config.mailbox_bytes),
+          .queue = parts.allocate<int>(config.queue_bytes),
+          .bytes = parts.used()};
+}
+
+ShortBackwardWorkspace lay_out(const FlashNormAttentionBackwardArguments& arguments,
+                               const AttentionConfig& config, void* workspace) {
+  WorkspaceAllocator parts(workspace);
+  const std::size_t parameter_bytes = config.parameter_parts_bytes;
+  return {
+      .mailboxes = parts.allocate(config.mailbox_bytes),
+      .grad_pre_norm_weight = parts.allocate_for(arguments.grad_pre_norm_weight, parameter_bytes),
+      .grad_pre_norm_bias = parts.allocate_for(arguments.grad_pre_norm_bias, parameter_bytes),
+      .grad_post_norm_weight = parts.allocate_for(arguments.grad_post_norm_weight, parameter_bytes),
+      .grad_k = parts.allocate_for(arguments.gradients.k, config.key_parts_bytes),
+      .grad_v = parts.allocate_for(arguments.gradients.v, config.key_parts_bytes),
+      .bytes = parts.used()};
+}
 
 Sequences queries_of(const AttentionInputs& inputs) {
   return sequences_of(inputs.q, inputs.q_offsets);
@@ -226,12 +247,13 @@ AttentionConfig attention_config(const FlashNormAttentionArguments& arguments,
   require_readable("normalized", arguments.normalized);
   require_readable("attended", arguments.attended);
   const bool is_long = !takes_short_keys(arguments.inputs, arguments.request);
-  const PassCosts& short_costs = arguments.normalized ? kSavingForward : kForward;
+  const KernelTraits& short_kernel = arguments.normalized ? kSavingForward : kForward;
   AttentionConfig config = choose_peer_groups(arguments.inputs, arguments.norms, arguments.request,
-                                              is_long ? kLongForward : short_costs, is_long, seen);
+                                              is_long ? kLongForward : short_kernel, seen);
   if (is_long) {
     add_queue(config, arguments.inputs);
   }
+  config.plan.workspace_bytes = lay_out(config, nullptr).bytes;
   return config;
 }
 

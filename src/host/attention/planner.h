@@ -9,8 +9,6 @@
 
 namespace freenorm::detail {
 
-// The workspace holds any mailboxes, and then the long-KV forward kernel's queue, or the short-KV
-// backward kernel's parts of each wanted gradient. For the rest, see LongBackwardPlan.
 struct AttentionConfig {
   // The schedule of a short-KV kernel. It has no peer groups if nothing is written.
   AttentionSchedule schedule = {};
@@ -23,6 +21,29 @@ struct AttentionConfig {
   WorkTileList work_tiles = {};  // The work of a long-KV kernel.
   std::size_t queue_bytes = 0;
 };
+
+// The layout of the workspace for a forward kernel, and for the short-KV backward kernel. For the
+// long-KV backward, see LongBackwardPlan.
+struct AttentionWorkspace {
+  void* mailboxes;
+  int* queue;  // Only the long-KV kernel has one.
+  std::size_t bytes;
+};
+
+struct ShortBackwardWorkspace {
+  void* mailboxes;
+  // Each gradient that is wanted has room for its partial sums.
+  float* grad_pre_norm_weight;
+  float* grad_pre_norm_bias;
+  float* grad_post_norm_weight;
+  float* grad_k;
+  float* grad_v;
+  std::size_t bytes;
+};
+
+AttentionWorkspace lay_out(const AttentionConfig& config, void* workspace);
+ShortBackwardWorkspace lay_out(const FlashNormAttentionBackwardArguments& arguments,
+                               const AttentionConfig& config, void* workspace);
 
 Sequences queries_of(const AttentionInputs& inputs);
 Sequences keys_of(const AttentionInputs& inputs);

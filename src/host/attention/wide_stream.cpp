@@ -5,24 +5,18 @@
 #include "host/attention/launch.h"
 #include "host/runtime/column_parts.h"
 #include "host/runtime/cuda_check.h"
-#include "host/validate/checker.h"
+#include "host/runtime/workspace.h"
 
 namespace freenorm::detail {
 namespace {
 
 constexpr const char* kReason = "the norms and the residuals of an fp32 stream are separate passes";
 
-void require_ok(const Status& status) {
-  if (!status.ok()) {
-    fail(status.code, status.message);
-  }
-}
-
 // What the two directions share. The passes' temporaries come first in the workspace, and GDPA's
 // come last.
 class WideCall {
  public:
-  WideCall(const AttentionInputs& inputs, const AttentionNorms& norms, Workspace workspace)
+  WideCall(const AttentionInputs& inputs, const AttentionNorms& norms, void* workspace)
       : inputs_(inputs),
         parts_(workspace),
         params_{.q = as_matrix(inputs.q),
@@ -50,8 +44,18 @@ class WideCall {
     return {data, inputs_.k.dtype, q.batch, q.tokens, q.heads, q.head_size};
   }
 
-  ColumnSums column_sums(const std::optional<Vector>& totals) {
-    return allocate_column_sums(parts_, totals, padded(shape_.parts_bytes()));
+  ColumnSums sums_of(const std::optional<Vector>& totals) {
+    return column_sums(totals, parts_.allocate_for(totals, padded(shape_.parts_bytes())));
+  }
+
+  // The temporaries have no memory yet, so the GDPA's arguments are checked as those of a plan.
+  template <class Arguments>
+  [[nodiscard]] PreparedWideAttention prepared_around(const Arguments& gdpa) const {
+    const AttentionConfig config = prepare(gdpa, Purpose::kPlan);
+    Plan plan = config.plan;
+    plan.workspace_bytes += parts_.used();
+    plan.reason = kReason;
+    return {plan, config};
   }
 
   void run_pass(WidePass pass, const Heads& result, Stream stream, const ColumnSums& gain = {},
@@ -71,43 +75,41 @@ class WideCall {
 
 class Forward : WideCall {
  public:
-  Forward(const FlashNormAttentionArguments& arguments, Workspace workspace)
+  Forward(const FlashNormAttentionArguments& arguments, void* workspace)
       : WideCall(arguments.inputs, arguments.norms, workspace),
         output_(arguments.output),
-        gdpa_{inputs_, arguments.attended ? *arguments.attended : temporary(), arguments.request,
-              arguments.log_sums} {
+        gdpa_{.inputs = inputs_,
+              .norms = kNothingAround,
+              .output = arguments.attended ? *arguments.attended : temporary(),
+              .request = arguments.request,
+              .log_sums = arguments.log_sums} {
     params_.attended = as_matrix(gdpa_.output);
   }
 
-  [[nodiscard]] Plan plan() const {
-    Plan plan;
-    require_ok(plan_gdpa(gdpa_, plan));
-    plan.workspace_bytes += parts_.used();
-    plan.reason = kReason;
-    return plan;
-  }
+  [[nodiscard]] PreparedWideAttention prepared() const { return prepared_around(gdpa_); }
 
-  void run(std::size_t workspace_bytes, Stream stream) {
+  void run(const AttentionConfig& config, Stream stream) {
     run_pass(WidePass::kQueries, queries_, stream);
-    require_ok(gdpa(gdpa_, parts_.allocate_workspace(workspace_bytes - parts_.used()), stream));
+    launch(gdpa_, config, parts_.allocate_workspace(config.plan.workspace_bytes), stream);
     run_pass(WidePass::kOutput, output_, stream);
   }
 
  private:
   Heads output_;
-  GdpaArguments gdpa_;
+  FlashNormAttentionArguments gdpa_;
 };
 
 class Backward : WideCall {
  public:
-  Backward(const FlashNormAttentionBackwardArguments& arguments, Workspace workspace)
+  Backward(const FlashNormAttentionBackwardArguments& arguments, void* workspace)
       : WideCall(arguments.inputs, arguments.norms, workspace),
         grad_q_(arguments.gradients.q.value_or(Heads{})),
         grad_attended_(temporary()),
-        pre_gain_(column_sums(arguments.grad_pre_norm_weight)),
-        pre_bias_(column_sums(arguments.grad_pre_norm_bias)),
-        post_gain_(column_sums(arguments.grad_post_norm_weight)),
+        pre_gain_(sums_of(arguments.grad_pre_norm_weight)),
+        pre_bias_(sums_of(arguments.grad_pre_norm_bias)),
+        post_gain_(sums_of(arguments.grad_post_norm_weight)),
         gdpa_{.inputs = inputs_,
+              .norms = kNothingAround,
               .grad_output = grad_attended_,
               .gradients = {std::nullopt, arguments.gradients.k, arguments.gradients.v},
               .request = arguments.request,
@@ -123,18 +125,11 @@ class Backward : WideCall {
     }
   }
 
-  [[nodiscard]] Plan plan() const {
-    Plan plan;
-    require_ok(plan_gdpa_backward(gdpa_, plan));
-    plan.workspace_bytes += parts_.used();
-    plan.reason = kReason;
-    return plan;
-  }
+  [[nodiscard]] PreparedWideAttention prepared() const { return prepared_around(gdpa_); }
 
-  void run(std::size_t workspace_bytes, Stream stream) {
+  void run(const AttentionConfig& config, Stream stream) {
     run_pass(WidePass::kGradAttended, grad_attended_, stream, post_gain_);
-    require_ok(
-        gdpa_backward(gdpa_, parts_.allocate_workspace(workspace_bytes - parts_.used()), stream));
+    launch(gdpa_, config, parts_.allocate_workspace(config.plan.workspace_bytes), stream);
     if (gdpa_.gradients.q) {
       run_pass(WidePass::kGradQ, grad_q_, stream, pre_gain_, pre_bias_);
     }
@@ -146,37 +141,28 @@ class Backward : WideCall {
   ColumnSums pre_gain_;
   ColumnSums pre_bias_;
   ColumnSums post_gain_;
-  GdpaBackwardArguments gdpa_;
+  FlashNormAttentionBackwardArguments gdpa_;
 };
-
-template <class Call, class Arguments>
-Status run(const Arguments& arguments, Workspace workspace, Stream stream) {
-  return status_of([&] {
-    Call call(arguments, workspace);
-    validate(workspace, call.plan().workspace_bytes);
-    call.run(workspace.bytes, stream);
-  });
-}
 
 }  // namespace
 
-Status plan_wide_attention(const FlashNormAttentionArguments& arguments, Plan& plan) {
-  return status_of([&] { plan = Forward(arguments, {}).plan(); });
+PreparedWideAttention prepare(const WideAttentionArguments& arguments, Purpose /*purpose*/) {
+  return Forward(arguments, nullptr).prepared();
 }
 
-Status wide_attention(const FlashNormAttentionArguments& arguments, Workspace workspace,
-                      Stream stream) {
-  return run<Forward>(arguments, workspace, stream);
+void launch(const WideAttentionArguments& arguments, const PreparedWideAttention& prepared,
+            Workspace workspace, Stream stream) {
+  Forward(arguments, workspace.data).run(prepared.gdpa, stream);
 }
 
-Status plan_wide_attention_backward(const FlashNormAttentionBackwardArguments& arguments,
-                                    Plan& plan) {
-  return status_of([&] { plan = Backward(arguments, {}).plan(); });
+PreparedWideAttention prepare(const WideAttentionBackwardArguments& arguments,
+                              Purpose /*purpose*/) {
+  return Backward(arguments, nullptr).prepared();
 }
 
-Status wide_attention_backward(const FlashNormAttentionBackwardArguments& arguments,
-                               Workspace workspace, Stream stream) {
-  return run<Backward>(arguments, workspace, stream);
+void launch(const WideAttentionBackwardArguments& arguments, const PreparedWideAttention& prepared,
+            Workspace workspace, Stream stream) {
+  Backward(arguments, workspace.data).run(prepared.gdpa, stream);
 }
 
 }  // namespace freenorm::detail

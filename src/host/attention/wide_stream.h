@@ -1,22 +1,30 @@
 // flash_norm_attention on an fp32 residual stream, for PyTorch's autocast.
 //
-// The functions here take the arguments of their public namesakes, but q and its gradient are fp32,
-// and the output and its gradient may be fp32. All four must satisfy is_matrix. Only the
-// attention's operands and its result are rounded. The backward pass always needs `attended`, but
-// nothing that the norms saved.
+// The arguments are those of the public operations, but q and its gradient are fp32, and the output
+// and its gradient may be fp32. All four must satisfy is_matrix. Only the attention's operands and
+// its result are rounded. The backward pass always needs `attended`, but nothing that the norms
+// saved.
 #pragma once
 
-#include "freenorm/attention_backward.h"
+#include "host/attention/operation.h"
 
 namespace freenorm::detail {
 
-Status plan_wide_attention(const FlashNormAttentionArguments& arguments, Plan& plan);
-Status wide_attention(const FlashNormAttentionArguments& arguments, Workspace workspace,
-                      Stream stream);
+// Types of their own select the overloads below. See host/planner/operation.h.
+struct WideAttentionArguments : FlashNormAttentionArguments {};
+struct WideAttentionBackwardArguments : FlashNormAttentionBackwardArguments {};
 
-Status plan_wide_attention_backward(const FlashNormAttentionBackwardArguments& arguments,
-                                    Plan& plan);
-Status wide_attention_backward(const FlashNormAttentionBackwardArguments& arguments,
-                               Workspace workspace, Stream stream);
+struct PreparedWideAttention {
+  Plan plan;
+  AttentionConfig gdpa;  // The attention between the passes.
+};
+
+PreparedWideAttention prepare(const WideAttentionArguments& arguments, Purpose purpose);
+void launch(const WideAttentionArguments& arguments, const PreparedWideAttention& prepared,
+            Workspace workspace, Stream stream);
+
+PreparedWideAttention prepare(const WideAttentionBackwardArguments& arguments, Purpose purpose);
+void launch(const WideAttentionBackwardArguments& arguments, const PreparedWideAttention& prepared,
+            Workspace workspace, Stream stream);
 
 }  // namespace freenorm::detail

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "gemm/gemm_params.h"
+#include "gemm/kernel_table.h"
 #include "host/runtime/launch.h"
 
 namespace freenorm::detail {

@@ -1,7 +1,8 @@
 // The cost model of linear_norm. See cost_terms.h.
+#include "host/linear_norm/cost.h"
+
 #include <algorithm>
 
-#include "host/planner/cost_model.h"
 #include "host/planner/cost_terms.h"
 
 namespace freenorm::detail {

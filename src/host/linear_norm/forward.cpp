@@ -1,13 +1,11 @@
 // linear_norm: validate, plan, launch.
 #include "device/layout.h"
-#include "freenorm/linear_norm.h"
 #include "gemm/epilogues/post_norm_params.h"
 #include "host/gemm/launch.h"
-#include "host/gemm/operation.h"
-#include "host/linear_norm/planner.h"
+#include "host/linear_norm/operation.h"
 #include "host/runtime/cublaslt.h"
 #include "host/runtime/cuda_check.h"
-#include "host/runtime/workspace.h"
+#include "host/runtime/row_batches.h"
 #include "streaming/streaming_norm.h"
 #include "streaming/unfused_epilogue.h"
 
@@ -37,10 +35,8 @@ ResidualStreamParams stream_of(const LinearNormArguments& arguments, TileShape t
 }
 
 void run_fused(const LinearNormArguments& arguments, const LinearNormFusedConfig& config,
-               Workspace workspace, Stream stream) {
-  const GemmLauncher launcher(arguments.x.dtype == DType::kBFloat16
-                                  ? post_norm_kernel_bf16(config.tile)
-                                  : post_norm_kernel_fp16(config.tile));
+               void* mailboxes, Stream stream) {
+  const GemmLauncher launcher(find_kernel<PostNorm>({arguments.x.dtype, config.tile}));
   PostNormParams epilogue{
       .output = tensor_map(arguments.output, kWarpRows),
       .addend = optional_map(arguments.post_residual, kWarpRows),
@@ -48,7 +44,7 @@ void run_fused(const LinearNormArguments& arguments, const LinearNormFusedConfig
       .stream = stream_of(arguments, config.tile),
       .norm = lower(arguments.norm),
       .bias = arguments.bias.value_or(ConstVector{}),
-      .exchange = {config.transport, static_cast<int>(arguments.weight.rows), workspace.data},
+      .exchange = {config.transport, static_cast<int>(arguments.weight.rows), mailboxes},
       .mean = floats_of(arguments.mean),
       .rstd = floats_of(arguments.rstd),
       .statistics_rows = arguments.mean || arguments.rstd ? static_cast<int>(arguments.x.rows) : 0,
@@ -67,16 +63,15 @@ void run_fused(const LinearNormArguments& arguments, const LinearNormFusedConfig
 
 // The normalized rows are rounded once, as PyTorch's product is. The fp32 residual stream is never
 // rounded.
-void run_fused_then_add(const LinearNormArguments& arguments, const LinearNormProblem& problem,
-                        const LinearNormFusedConfig& config, Workspace workspace, Stream stream) {
-  WorkspaceAllocator parts(workspace);
+void run_fused_then_add(const LinearNormArguments& arguments, const LinearNormFusedConfig& config,
+                        const LinearNormFusedWorkspace& parts, Stream stream) {
   LinearNormArguments bare = arguments;
   bare.output = std::exchange(bare.normalized, {})
-                    .value_or(with_aligned_rows(parts.allocate(normalized_bytes(problem)),
-                                                arguments.x.dtype, problem.m, problem.n));
+                    .value_or(with_aligned_rows(parts.normalized, arguments.x.dtype,
+                                                arguments.x.rows, arguments.weight.rows));
   bare.norm = {.kind = arguments.norm.kind, .eps = arguments.norm.eps};
   const ConstMatrix post_residual = std::exchange(bare.post_residual, {}).value_or(ConstMatrix{});
-  run_fused(bare, config, parts.allocate_workspace(workspace.bytes - parts.used()), stream);
+  run_fused(bare, config, parts.mailboxes, stream);
   const NormParams norm = lower(arguments.norm);
   check(launch_unfused_epilogue({.product = bare.output,
                                  .terms = {.scale = norm.weight, .offset = norm.bias},
@@ -90,51 +85,54 @@ void run_fused_then_add(const LinearNormArguments& arguments, const LinearNormPr
 void run_unfused(const LinearNormArguments& arguments, const LinearNormProblem& problem,
                  Workspace workspace, Stream stream) {
   const LinearNormUnfusedConfig config = unfused_config(problem);
-  WorkspaceAllocator parts(workspace);
-  void* product_data = parts.allocate(config.product_bytes);
-  const Workspace scratch = parts.allocate_workspace(config.scratch_bytes);
-  for (std::int64_t first = 0; first < problem.m; first += config.row_batch_size) {
-    const std::int64_t rows = std::min(config.row_batch_size, problem.m - first);
-    const auto row_batch = [&](auto matrix) { return rows_of(matrix, first, rows); };
-    const Matrix product = with_aligned_rows(product_data, DType::kFloat32, rows, problem.n);
-    multiply(row_batch(arguments.x), arguments.weight, {}, product, scratch, stream);
-    check(launch_streaming_norm(
-              {.x = product,
-               .bias = arguments.bias.value_or(ConstVector{}),
-               .residual = row_batch(arguments.residual.value_or(ConstMatrix{})),
-               .norm = lower(arguments.norm),
-               .post_residual = row_batch(arguments.post_residual.value_or(ConstMatrix{})),
-               .output = row_batch(arguments.output),
-               .sum = row_batch(arguments.sum.value_or(Matrix{})),
-               .normalized = row_batch(arguments.normalized.value_or(Matrix{})),
-               .sum_copy = row_batch(arguments.sum_copy.value_or(Matrix{})),
-               .mean = floats_of(arguments.mean, first),
-               .rstd = floats_of(arguments.rstd, first)},
-              stream),
+  const LinearNormUnfusedWorkspace parts = lay_out(config, workspace.data);
+  for_each_row_batch(problem.m, config.row_batch_size, [&](RowBatch batch) {
+    const Matrix product = with_aligned_rows(parts.product, DType::kFloat32, batch.rows, problem.n);
+    multiply(batch.of(arguments.x), arguments.weight, {}, product, parts.scratch, stream);
+    check(launch_streaming_norm({.x = product,
+                                 .bias = arguments.bias.value_or(ConstVector{}),
+                                 .residual = batch.of(arguments.residual),
+                                 .norm = lower(arguments.norm),
+                                 .post_residual = batch.of(arguments.post_residual),
+                                 .output = batch.of(arguments.output),
+                                 .sum = batch.of(arguments.sum),
+                                 .normalized = batch.of(arguments.normalized),
+                                 .sum_copy = batch.of(arguments.sum_copy),
+                                 .mean = floats_of(arguments.mean, batch.first),
+                                 .rstd = floats_of(arguments.rstd, batch.first)},
+                                stream),
           "launching the streaming norm");
-  }
+  });
 }
 
-void launch(const LinearNormArguments& arguments, const LinearNormProblem& problem,
-            const LinearNormChoice& choice, Workspace workspace, Stream stream) {
-  if (choice.fused && problem.has_fp32_output) {
-    run_fused_then_add(arguments, problem, *choice.fused, workspace, stream);
-  } else if (choice.fused) {
-    run_fused(arguments, *choice.fused, workspace, stream);
-  } else {
+}  // namespace
+
+PreparedLinearNorm prepare(const LinearNormArguments& arguments, Purpose purpose) {
+  validate(arguments, purpose);
+  return PreparedLinearNorm::of(problem_of(arguments), arguments.request, purpose);
+}
+
+void launch(const LinearNormArguments& arguments, const PreparedLinearNorm& prepared,
+            Workspace workspace, Stream stream) {
+  const LinearNormProblem& problem = prepared.problem;
+  if (prepared.fused) {
+    const LinearNormFusedConfig& config = *prepared.fused;
+    const LinearNormFusedWorkspace parts = lay_out(problem, config, workspace.data);
+    problem.has_fp32_output ? run_fused_then_add(arguments, config, parts, stream)
+                            : run_fused(arguments, config, parts.mailboxes, stream);
+  } else if (!problem.empty()) {
     run_unfused(arguments, problem, workspace, stream);
   }
 }
 
-}  // namespace
 }  // namespace detail
 
 Status plan_linear_norm(const LinearNormArguments& arguments, Plan& plan) {
-  return detail::plan_gemm_operation(arguments, plan);
+  return detail::plan_operation(arguments, plan);
 }
 
 Status linear_norm(const LinearNormArguments& arguments, Workspace workspace, Stream stream) {
-  return detail::run_gemm_operation(arguments, workspace, stream, detail::launch);
+  return detail::run_operation(arguments, workspace, stream);
 }
 
 }  // namespace freenorm

@@ -1,8 +1,9 @@
 // Plans linear_norm and its backward: lists the candidates, costs them, and takes the cheapest.
 #include "host/linear_norm/planner.h"
 
+#include "gemm/kernel_table.h"
+#include "host/linear_norm/cost.h"
 #include "host/normalize/planner.h"
-#include "host/planner/cost_model.h"
 #include "host/runtime/workspace.h"
 
 namespace freenorm::detail {
@@ -24,22 +25,24 @@ Operation operation_of(const LinearNormProblem& problem) {
   return problem.is_backward ? Operation::kLinearNormBackward : Operation::kForward;
 }
 
+std::span<const TileShape> tiles_for(const LinearNormProblem& problem) {
+  if (problem.is_backward) {
+    return GemmRow<NormBackward>::kTiles;
+  }
+  return GemmRow<PostNorm>::kTiles;
+}
+
 LinearNormChoice unfused(const LinearNormProblem& problem, const char* reason) {
-  const LinearNormUnfusedConfig config = unfused_config(problem);
-  return {
-      {.workspace_bytes = config.product_bytes + config.scratch_bytes + config.segment_sums_bytes,
-       .reason = reason,
-       .operation = operation_of(problem)},
-      {}};
+  return {{.workspace_bytes = lay_out(unfused_config(problem), nullptr).bytes,
+           .reason = reason,
+           .operation = operation_of(problem)},
+          {}};
 }
 
 Plan plan_of(const LinearNormProblem& problem, const LinearNormFusedConfig& config) {
   Plan plan = config.plan(path_of(config.transport));
   plan.operation = operation_of(problem);
-  if (config.transport == Transport::kGlobal) {
-    plan.workspace_bytes = static_cast<std::size_t>(plan.ctas) * mailbox_bytes(config.tile.rows);
-  }
-  plan.workspace_bytes += normalized_bytes(problem);
+  plan.workspace_bytes = lay_out(problem, config, nullptr).bytes;
   return plan;
 }
 
@@ -48,7 +51,7 @@ Plan plan_of(const LinearNormProblem& problem, const LinearNormFusedConfig& conf
 std::vector<LinearNormFusedConfig> fused_candidates(const LinearNormProblem& problem,
                                                     const DeviceFacts& device) {
   std::vector<LinearNormFusedConfig> candidates;
-  for (const TileShape tile : kTileShapes) {
+  for (const TileShape tile : tiles_for(problem)) {
     const auto row_tiles = static_cast<int>(ceil_div<std::int64_t>(problem.m, tile.rows));
     const auto column_tiles = static_cast<int>(ceil_div<std::int64_t>(problem.n, tile.columns));
     if (is_too_thin(tile, problem.n)) {
@@ -85,16 +88,29 @@ LinearNormUnfusedConfig unfused_config(const LinearNormProblem& problem) {
           problem.is_backward ? segment_sums_bytes(rows, most_segments) : 0};
 }
 
-std::size_t normalized_bytes(const LinearNormProblem& problem) {
-  const bool has_use = problem.has_fp32_output && !problem.saves_normalized;
-  return has_use ? padded(problem.m * problem.n * 2) : 0;
+LinearNormFusedWorkspace lay_out(const LinearNormProblem& problem,
+                                 const LinearNormFusedConfig& config, void* workspace) {
+  const bool needs_rows = problem.has_fp32_output && !problem.saves_normalized;
+  const std::size_t mailboxes = config.transport == Transport::kGlobal ? config.schedule.ctas() : 0;
+  WorkspaceAllocator parts(workspace);
+  return {.normalized = parts.allocate(needs_rows ? padded(problem.m * problem.n * 2) : 0),
+          .mailboxes = parts.allocate(mailboxes * mailbox_bytes(config.tile.rows)),
+          .bytes = parts.used()};
+}
+
+LinearNormUnfusedWorkspace lay_out(const LinearNormUnfusedConfig& config, void* workspace) {
+  WorkspaceAllocator parts(workspace);
+  return {.product = parts.allocate(config.product_bytes),
+          .scratch = parts.allocate_workspace(config.scratch_bytes),
+          .segment_sums = parts.allocate<SegmentSums>(config.segment_sums_bytes),
+          .bytes = parts.used()};
 }
 
 LinearNormChoice choose(const LinearNormProblem& problem, const DeviceFacts& whole_device,
                         const PlanRequest& request) {
   const DeviceFacts device = as_requested(whole_device, request);
   if (const char* reason =
-          reason_not_to_fuse(request, device, problem.empty(), problem.unsupported_reason)) {
+          reason_not_to_fuse(request, device, problem, problem.unsupported_reason)) {
     return unfused(problem, reason);
   }
   const std::vector<LinearNormFusedConfig> candidates = fused_candidates(problem, device);

@@ -6,9 +6,10 @@
 #include <optional>
 #include <vector>
 
-#include "host/gemm/problem.h"
+#include "host/linear_norm/problem.h"
 #include "host/planner/planning.h"
 #include "norm/mailbox.h"
+#include "norm/row_gradient.h"
 
 namespace freenorm::detail {
 
@@ -20,7 +21,6 @@ struct LinearNormFusedConfig : GemmConfig {
 // range. It takes the rows in row batches, to bound that temporary.
 struct LinearNormUnfusedConfig {
   std::int64_t row_batch_size;
-  // The workspace holds the product, the scratch and the segments' sums, in that order.
   std::size_t product_bytes;
   std::size_t scratch_bytes;  // The scratch is for cuBLASLt.
   std::size_t segment_sums_bytes;
@@ -37,9 +37,23 @@ std::vector<LinearNormFusedConfig> fused_candidates(const LinearNormProblem& pro
 
 LinearNormUnfusedConfig unfused_config(const LinearNormProblem& problem);
 
-// The bytes at the start of a fused kernel's workspace that hold the normalized rows, from which an
-// fp32 output is made.
-std::size_t normalized_bytes(const LinearNormProblem& problem);
+// The layout of the workspace on each path.
+struct LinearNormFusedWorkspace {
+  void* normalized;  // The rows from which an fp32 output is made, unless the call saves them.
+  void* mailboxes;
+  std::size_t bytes;
+};
+
+struct LinearNormUnfusedWorkspace {
+  void* product;
+  Workspace scratch;
+  SegmentSums* segment_sums;
+  std::size_t bytes;
+};
+
+LinearNormFusedWorkspace lay_out(const LinearNormProblem& problem,
+                                 const LinearNormFusedConfig& config, void* workspace);
+LinearNormUnfusedWorkspace lay_out(const LinearNormUnfusedConfig& config, void* workspace);
 
 // Throws if nothing satisfies the request.
 LinearNormChoice choose(const LinearNormProblem& problem, const DeviceFacts& device,

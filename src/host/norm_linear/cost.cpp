@@ -1,8 +1,9 @@
 // The cost model of norm_linear. See cost_terms.h.
+#include "host/norm_linear/cost.h"
+
 #include <algorithm>
 #include <limits>
 
-#include "host/planner/cost_model.h"
 #include "host/planner/cost_terms.h"
 
 namespace freenorm::detail {

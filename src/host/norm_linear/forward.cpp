@@ -1,21 +1,26 @@
 // norm_linear and fold: validate, plan, launch.
 #include <array>
 
-#include "freenorm/norm_linear.h"
-#include "host/gemm/operation.h"
-#include "host/norm_linear/launch.h"
+#include "host/norm_linear/operation.h"
 #include "host/runtime/cuda_check.h"
-#include "host/validate/validate.h"
 #include "streaming/fold.h"
 
 namespace freenorm {
+namespace detail {
+
+PreparedNormLinear prepare(const NormLinearArguments& arguments, Purpose purpose) {
+  validate(arguments, purpose);
+  return PreparedNormLinear::of(problem_of(arguments), arguments.request, purpose);
+}
+
+}  // namespace detail
 
 Status plan_norm_linear(const NormLinearArguments& arguments, Plan& plan) {
-  return detail::plan_gemm_operation(arguments, plan);
+  return detail::plan_operation(arguments, plan);
 }
 
 Status norm_linear(const NormLinearArguments& arguments, Workspace workspace, Stream stream) {
-  return detail::run_gemm_operation(arguments, workspace, stream, detail::launch_norm_linear);
+  return detail::run_operation(arguments, workspace, stream);
 }
 
 Status fold(const FoldArguments& arguments, Stream stream) {
@@ -25,9 +30,9 @@ Status fold(const FoldArguments& arguments, Stream stream) {
     if (arguments.weight.rows == 0) {
       return;
     }
-    if (const char* unsupported_reason = current_device_facts().is_hopper()
-                                             ? why_fold_unsupported(arguments)
-                                             : "the fused kernels need a Hopper GPU") {
+    const char* no_kernels = current_device_facts().why_no_kernels(arguments.weight.dtype);
+    if (const char* unsupported_reason =
+            no_kernels != nullptr ? no_kernels : why_fold_unsupported(arguments)) {
       fail(StatusCode::kUnsupported, "there is no use in folding, as ", unsupported_reason);
     }
     const std::array tasks{FoldTask{arguments.weight, arguments.bias.value_or(ConstVector{}),

@@ -1,5 +1,5 @@
 // The kernels of each of norm_linear's paths, and their parameters.
-#include "host/norm_linear/launch.h"
+#include "host/gemm/launch.h"
 
 #include <algorithm>
 #include <array>
@@ -11,10 +11,10 @@
 #include "device/layout.h"
 #include "gemm/epilogues/pre_norm_params.h"
 #include "gemm/epilogues/residual_params.h"
-#include "host/gemm/launch.h"
+#include "host/norm_linear/operation.h"
 #include "host/runtime/cublaslt.h"
 #include "host/runtime/cuda_check.h"
-#include "host/runtime/workspace.h"
+#include "host/runtime/row_batches.h"
 #include "streaming/fold.h"
 #include "streaming/streaming_norm.h"
 #include "streaming/unfused_epilogue.h"
@@ -22,10 +22,10 @@
 namespace freenorm::detail {
 namespace {
 
-Linear row_batch_of(Linear linear, std::int64_t first_row, std::int64_t rows) {
-  linear.output = rows_of(linear.output, first_row, rows);
+Linear row_batch_of(Linear linear, RowBatch batch) {
+  linear.output = batch.of(linear.output);
   if (linear.preactivation) {
-    linear.preactivation = rows_of(*linear.preactivation, first_row, rows);
+    linear.preactivation = batch.of(linear.preactivation);
   }
   return linear;
 }
@@ -41,8 +41,9 @@ class NormLinearCall {
         is_gated_(arguments.is_gated),
         residual_(arguments.residual),
         problem_(problem),
-        workspace_(workspace),
+        workspace_(workspace.data),
         stream_(stream) {
+    linears_.reserve(problem.widths.size());
     std::ranges::copy_if(arguments.linears, std::back_inserter(linears_),
                          [](const Linear& linear) { return linear.weight.rows > 0; });
   }
@@ -55,8 +56,7 @@ class NormLinearCall {
   }
 
   void run(const DecodeShape& shape) {
-    void* factor = workspace_.allocate(factor_bytes(problem_, x_.rows));
-    with_gate_apart(0, x_.rows, factor,
+    with_gate_apart({0, x_.rows}, workspace_,
                     [&](std::span<const Linear> linears, Activation activation) {
                       run_decode(shape, linears, activation);
                     });
@@ -68,36 +68,30 @@ class NormLinearCall {
         require_suits_cublas("weight", as_stored(linear.weight));
       }
     }
-    void* normalized_data = workspace_.allocate(config.normalized_bytes);
-    rest_ = problem_.splits_norm ? workspace_.allocate<RowScaling>(config.rest_bytes) : nullptr;
-    void* product = workspace_.allocate(config.product_bytes);
-    void* factor = workspace_.allocate(config.factor_bytes);
-    const Workspace scratch = workspace_.allocate_workspace(config.scratch_bytes);
-    for (std::int64_t first = 0; first < x_.rows; first += config.row_batch_size) {
-      const std::int64_t rows = std::min(config.row_batch_size, x_.rows - first);
-      const ConstMatrix normalized = normalize(rows_of(x_, first, rows), normalized_data);
-      const auto residual =
-          residual_ ? std::optional(rows_of(*residual_, first, rows)) : std::nullopt;
+    const NormThenGemmWorkspace parts = lay_out(config, workspace_);
+    for_each_row_batch(x_.rows, config.row_batch_size, [&](RowBatch batch) {
+      const ConstMatrix normalized = normalize(batch.of(x_), parts);
+      const auto residual = residual_ ? std::optional(batch.of(residual_)) : std::nullopt;
       if (config.gemm && residual) {
-        run_residual_gemm(*config.gemm, normalized, row_batch_of(linears_.front(), first, rows),
+        run_residual_gemm(*config.gemm, normalized, row_batch_of(linears_.front(), batch),
                           *residual);
       } else if (config.gemm) {
-        run_gemm(*config.gemm, normalized, first, Normalizes::kNo);
+        run_gemm(*config.gemm, normalized, batch.first, Normalizes::kNo);
       } else {
-        with_gate_apart(first, rows, factor,
+        with_gate_apart(batch, parts.factor,
                         [&](std::span<const Linear> linears, Activation activation) {
                           for (const Linear& linear : linears) {
-                            run_cublas(normalized, linear, activation, residual, product, scratch);
+                            run_cublas(normalized, linear, activation, residual, parts);
                           }
                         });
       }
-    }
+    });
   }
 
  private:
   enum class Normalizes : bool { kNo, kYes };
 
-  [[nodiscard]] DType dtype() const { return linears_.front().weight.dtype; }
+  [[nodiscard]] DType dtype() const { return problem_.dtype; }
 
   [[nodiscard]] ColumnTerms terms_of(const Linear& linear) const {
     if (!linear.terms) {
@@ -111,13 +105,15 @@ class NormLinearCall {
             row(kOffsetRow, !problem_.needs_fold || linear.bias || norm_.bias.size > 0)};
   }
 
-  [[nodiscard]] ConstMatrix normalize(const ConstMatrix& row_batch, void* data) const {
+  [[nodiscard]] ConstMatrix normalize(const ConstMatrix& row_batch,
+                                      const NormThenGemmWorkspace& parts) const {
     if (problem_.skips_norm || row_batch.columns == 0) {
       return row_batch;
     }
-    const Matrix normalized = with_aligned_rows(data, dtype(), row_batch.rows, row_batch.columns);
+    const Matrix normalized =
+        with_aligned_rows(parts.normalized, dtype(), row_batch.rows, row_batch.columns);
     check(launch_streaming_norm(
-              {.x = row_batch, .norm = norm_, .output = normalized, .rest = rest_}, stream_),
+              {.x = row_batch, .norm = norm_, .output = normalized, .rest = parts.rest}, stream_),
           "launching the streaming norm");
     return normalized;
   }
@@ -125,12 +121,11 @@ class NormLinearCall {
   // Serves kernels that cannot gate. Calls `run_linears(linears, activation)` for one row batch. A
   // gate becomes two plain linears, and then a pass over their products.
   template <class RunLinears>
-  void with_gate_apart(std::int64_t first_row, std::int64_t rows, void* factor_data,
-                       RunLinears run_linears) const {
-    std::vector<Linear> linears;
-    std::ranges::transform(linears_, std::back_inserter(linears), [&](const Linear& linear) {
-      return row_batch_of(linear, first_row, rows);
-    });
+  void with_gate_apart(RowBatch batch, void* factor_data, RunLinears run_linears) const {
+    std::vector<Linear> linears = linears_;
+    for (Linear& linear : linears) {
+      linear = row_batch_of(linear, batch);
+    }
     if (!is_gated_) {
       run_linears(linears, activation_);
       return;
@@ -140,7 +135,7 @@ class NormLinearCall {
     const Matrix output = gate.output;
     gate.output = std::exchange(gate.preactivation, {}).value_or(output);
     up.output = std::exchange(up.preactivation, {})
-                    .value_or(with_aligned_rows(factor_data, dtype(), rows, output.columns));
+                    .value_or(with_aligned_rows(factor_data, dtype(), batch.rows, output.columns));
     run_linears(linears, Activation::kNone);
     const UnfusedEpilogueParams pass{
         .product = gate.output, .activation = activation_, .output = output, .factor = up.output};
@@ -149,34 +144,33 @@ class NormLinearCall {
 
   // Replaces the linears by folded ones in the workspace.
   void fold_linears() {
-    std::vector<FoldTask> tasks;
-    for (Linear& linear : linears_) {
+    const FoldWorkspace parts = lay_out_fold(problem_, workspace_);
+    std::array<FoldTask, kMaxLinears> tasks;
+    for (std::size_t i = 0; i < linears_.size(); ++i) {
+      Linear& linear = linears_[i];
       const ConstMatrix stored = as_stored(linear.weight);
-      const std::int64_t n = linear.weight.rows;
-      const Matrix packed{workspace_.allocate(folded_weight_bytes(n, x_.columns)), dtype(),
-                          stored.rows, stored.columns};
-      const FoldTask& task = tasks.emplace_back(
-          FoldTask{linear.weight,
-                   linear.bias.value_or(ConstVector{}),
-                   is_row_major(linear.weight) ? packed : packed.transposed(),
-                   {workspace_.allocate(folded_terms_bytes(n)), DType::kFloat32, kFoldedTerms, n}});
+      const Matrix packed{parts.weights.at(i), dtype(), stored.rows, stored.columns};
+      FoldTask& task = tasks.at(i);
+      task = {.weight = linear.weight,
+              .bias = linear.bias.value_or(ConstVector{}),
+              .folded = is_row_major(linear.weight) ? packed : packed.transposed(),
+              .terms = {parts.terms.at(i), DType::kFloat32, kFoldedTerms, linear.weight.rows}};
       linear.weight = task.folded;
       if (!problem_.only_scales) {
         // If the norm only scales, the terms say no more than the bias does.
         linear.terms = task.terms;
       }
     }
-    check(launch_fold(tasks, norm_, stream_), "launching the fold");
+    check(launch_fold({tasks.data(), linears_.size()}, norm_, stream_), "launching the fold");
   }
 
   // `x` stands for the rows from `first_row` on.
   void run_gemm(const GemmConfig& config, const ConstMatrix& x, std::int64_t first_row,
                 Normalizes normalizes) const {
-    const GemmLauncher launcher(dtype() == DType::kBFloat16 ? pre_norm_kernel_bf16(config.tile)
-                                                            : pre_norm_kernel_fp16(config.tile));
+    const GemmLauncher launcher(find_kernel<PreNorm>({dtype(), config.tile}));
     PreNormParams epilogue{};
     for (std::size_t i = 0; i < linears_.size(); ++i) {
-      const Linear linear = row_batch_of(linears_[i], first_row, x.rows);
+      const Linear linear = row_batch_of(linears_[i], {first_row, x.rows});
       epilogue.weights[i] = linear.weight;
       if (i == 0 || !is_gated_) {
         epilogue.outputs[i] = tensor_map(linear.output, kWarpRows);
@@ -209,8 +203,7 @@ class NormLinearCall {
 
   void run_residual_gemm(const GemmConfig& config, const ConstMatrix& x, const Linear& linear,
                          const ConstMatrix& residual) const {
-    const GemmLauncher launcher(dtype() == DType::kBFloat16 ? residual_kernel_bf16(config.tile)
-                                                            : residual_kernel_fp16(config.tile));
+    const GemmLauncher launcher(find_kernel<Residual>({dtype(), config.tile}));
     ResidualParams epilogue{};
     epilogue.output = tensor_map(linear.output, kWarpRows);
     epilogue.stream.residual = tensor_map(residual, config.tile.rows);
@@ -228,7 +221,7 @@ class NormLinearCall {
 
   void run_decode(const DecodeShape& shape, std::span<const Linear> linears,
                   Activation activation) const {
-    const Launcher launcher(decode_kernel_for(dtype(), shape.columns), DecodeShape::kThreads,
+    const Launcher launcher(find_decode_kernel(dtype(), shape.columns), DecodeShape::kThreads,
                             shape.shared_bytes());
     DecodeParams params{};
     for (std::size_t i = 0; i < linears.size(); ++i) {
@@ -254,22 +247,22 @@ class NormLinearCall {
   }
 
   void run_cublas(const ConstMatrix& normalized, const Linear& linear, Activation activation,
-                  const std::optional<ConstMatrix>& residual, void* product_data,
-                  Workspace scratch) const {
+                  const std::optional<ConstMatrix>& residual,
+                  const NormThenGemmWorkspace& parts) const {
     const Matrix& output = linear.output;
     const Matrix rounded = linear.preactivation.value_or(output);
     UnfusedEpilogueParams pass{.product = rounded, .activation = activation, .output = output};
     if (problem_.second_pass == SecondPass::kFromFp32) {
       const Matrix product =
-          with_aligned_rows(product_data, DType::kFloat32, output.rows, output.columns);
-      multiply(normalized, linear.weight, {}, product, scratch, stream_);
+          with_aligned_rows(parts.product, DType::kFloat32, output.rows, output.columns);
+      multiply(normalized, linear.weight, {}, product, parts.scratch, stream_);
       pass.product = product;
       pass.terms = terms_of(linear);
-      pass.rest = rest_;
+      pass.rest = parts.rest;
       pass.preactivation = linear.preactivation.value_or(Matrix{});
       pass.residual = residual.value_or(ConstMatrix{});
     } else {
-      multiply(normalized, linear.weight, linear.bias, rounded, scratch, stream_, residual);
+      multiply(normalized, linear.weight, linear.bias, rounded, parts.scratch, stream_, residual);
     }
     if (problem_.second_pass != SecondPass::kNone) {
       check(launch_unfused_epilogue(pass, stream_), "launching the bias and the activation");
@@ -283,17 +276,18 @@ class NormLinearCall {
   bool is_gated_;
   std::optional<ConstMatrix> residual_;
   const NormLinearProblem& problem_;
-  WorkspaceAllocator workspace_;
-  RowScaling* rest_ = nullptr;  // SplitNorm::rest for each row of the batch, if the norm is split.
+  void* workspace_;
   Stream stream_;
 };
 
 }  // namespace
 
-void launch_norm_linear(const NormLinearArguments& arguments, const NormLinearProblem& problem,
-                        const NormLinearChoice& choice, Workspace workspace, Stream stream) {
-  NormLinearCall call(arguments, problem, workspace, stream);
-  std::visit([&](const auto& config) { call.run(config); }, choice.config);
+void launch(const NormLinearArguments& arguments, const PreparedNormLinear& prepared,
+            Workspace workspace, Stream stream) {
+  if (!prepared.problem.empty()) {
+    NormLinearCall call(arguments, prepared.problem, workspace, stream);
+    std::visit([&](const auto& config) { call.run(config); }, prepared.config);
+  }
 }
 
 }  // namespace freenorm::detail

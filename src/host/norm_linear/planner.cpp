@@ -4,10 +4,9 @@
 #include <algorithm>
 
 #include "device/linear_table.h"
-#include "host/planner/cost_model.h"
+#include "host/norm_linear/cost.h"
 #include "host/runtime/errors.h"
 #include "host/runtime/workspace.h"
-#include "norm/moments.h"
 
 namespace freenorm::detail {
 namespace {
@@ -60,8 +59,16 @@ NormThenGemm with_cublas(const NormLinearProblem& problem, const DeviceFacts& de
                                   .product_bytes = padded(rows * product_row),
                                   .factor_bytes = factor_bytes(problem, rows),
                                   .scratch_bytes = cublas_scratch_bytes(rows * widest)};
-  return {{{.workspace_bytes = config.workspace_bytes()}, config},
+  return {{{.workspace_bytes = lay_out(config, nullptr).bytes}, config},
           microseconds_to_beat_cublas(problem, device)};
+}
+
+// The tiles of the kernel that multiplies rows which are normalized already.
+std::span<const TileShape> plain_tiles(const NormLinearProblem& problem) {
+  if (problem.adds_residual) {
+    return GemmRow<Residual>::kTiles;
+  }
+  return GemmRow<PreNorm>::kTiles;
 }
 
 // Our own GEMM takes several linears, any bias and the activation in one launch. A request for the
@@ -71,14 +78,14 @@ NormThenGemm best_norm_then_gemm(const NormLinearProblem& problem, const DeviceF
                                  const PlanRequest& request) {
   const NormThenGemm cublas = with_cublas(problem, device);
   const bool is_requested = request.path == Path::kUnfused && request.tile_rows > 0;
-  if (!device.is_hopper() || problem.unsupported_reason != nullptr || problem.splits_norm ||
-      (request.path == Path::kUnfused && !is_requested)) {
+  if (device.why_no_kernels(problem.dtype) != nullptr || problem.unsupported_reason != nullptr ||
+      problem.splits_norm || (request.path == Path::kUnfused && !is_requested)) {
     return cublas;
   }
   const std::int64_t rows = row_batch_size(problem.m, normalized_row_bytes(problem));
   const auto row_batches = static_cast<double>(ceil_div(problem.m, rows));
   BestCandidate<GemmConfig> best(request);
-  for (const GemmConfig& config : lazy_candidates(rows, problem, device)) {
+  for (const GemmConfig& config : lazy_candidates(rows, problem, device, plain_tiles(problem))) {
     best.consider(
         config, config.plan(Path::kUnfused),
         norm_microseconds(problem) + row_batches * plain_microseconds(rows, problem, config));
@@ -93,7 +100,7 @@ NormThenGemm best_norm_then_gemm(const NormLinearProblem& problem, const DeviceF
   const NormThenGemmConfig config{rows, winner->config,
                                   padded(rows * normalized_row_bytes(problem))};
   Plan plan = winner->plan;
-  plan.workspace_bytes = config.workspace_bytes();
+  plan.workspace_bytes = lay_out(config, nullptr).bytes;
   return {{plan, config}, best.microseconds()};
 }
 
@@ -124,10 +131,32 @@ std::size_t factor_bytes(const NormLinearProblem& problem, std::int64_t rows) {
   return padded(rows * factor_row_bytes(problem));
 }
 
+NormThenGemmWorkspace lay_out(const NormThenGemmConfig& config, void* workspace) {
+  WorkspaceAllocator parts(workspace);
+  return {.normalized = parts.allocate(config.normalized_bytes),
+          .rest = config.rest_bytes > 0 ? parts.allocate<RowScaling>(config.rest_bytes) : nullptr,
+          .product = parts.allocate(config.product_bytes),
+          .factor = parts.allocate(config.factor_bytes),
+          .scratch = parts.allocate_workspace(config.scratch_bytes),
+          .bytes = parts.used()};
+}
+
+FoldWorkspace lay_out_fold(const NormLinearProblem& problem, void* workspace) {
+  FoldWorkspace layout{};
+  WorkspaceAllocator parts(workspace);
+  for (std::size_t i = 0; problem.needs_fold && i < problem.widths.size(); ++i) {
+    layout.weights.at(i) = parts.allocate(folded_weight_bytes(problem.widths[i], problem.k));
+    layout.terms.at(i) = parts.allocate(folded_terms_bytes(problem.widths[i]));
+  }
+  layout.bytes = parts.used();
+  return layout;
+}
+
 std::vector<GemmConfig> lazy_candidates(std::int64_t m, const NormLinearProblem& problem,
-                                        const DeviceFacts& device) {
+                                        const DeviceFacts& device,
+                                        std::span<const TileShape> tiles) {
   std::vector<GemmConfig> candidates;
-  for (const TileShape tile : kTileShapes) {
+  for (const TileShape tile : tiles) {
     if (problem.is_gated && !can_gate(tile)) {
       continue;
     }
@@ -184,18 +213,13 @@ NormLinearChoice choose(const NormLinearProblem& problem, const DeviceFacts& who
   const char* unsupported_reason = problem.unsupported_reason != nullptr
                                        ? problem.unsupported_reason
                                        : problem.x_unsupported_reason;
-  if (const char* reason =
-          reason_not_to_fuse(request, device, problem.empty(), unsupported_reason)) {
+  if (const char* reason = reason_not_to_fuse(request, device, problem, unsupported_reason)) {
     return unfused(
         problem.empty() ? NormLinearChoice{} : best_norm_then_gemm(problem, device, request).choice,
         reason);
   }
 
-  std::size_t fold_bytes = 0;
-  for (const std::int64_t n : problem.widths) {
-    fold_bytes +=
-        problem.needs_fold ? folded_weight_bytes(n, problem.k) + folded_terms_bytes(n) : 0;
-  }
+  const std::size_t fold_bytes = lay_out_fold(problem, nullptr).bytes;
   BestCandidate<decltype(NormLinearChoice::config)> best(request);
   for (const GemmConfig& config : lazy_candidates(problem.m, problem, device)) {
     Plan plan = config.plan(Path::kLazy);

@@ -2,18 +2,20 @@
 // no GPU involved.
 #pragma once
 
+#include <array>
+#include <span>
 #include <variant>
 #include <vector>
 
 #include "decode/decode_shape.h"
-#include "host/gemm/problem.h"
+#include "gemm/kernel_table.h"
+#include "host/norm_linear/problem.h"
 #include "host/planner/planning.h"
+#include "norm/moments.h"
 
 namespace freenorm::detail {
 
-// The unfused path: the streaming norm and then a GEMM, a row batch at a time. The workspace holds
-// the normalized batch; then any SplitNorm::rest, fp32 product and gate's factor; and then
-// cuBLASLt's scratch.
+// The unfused path: the streaming norm and then a GEMM, a row batch at a time.
 struct NormThenGemmConfig {
   std::int64_t row_batch_size = 0;
   std::optional<GemmConfig> gemm = {};  // Absent if cuBLASLt runs the GEMM.
@@ -22,10 +24,6 @@ struct NormThenGemmConfig {
   std::size_t product_bytes = 0;
   std::size_t factor_bytes = 0;
   std::size_t scratch_bytes = 0;
-
-  [[nodiscard]] std::size_t workspace_bytes() const {
-    return normalized_bytes + rest_bytes + product_bytes + factor_bytes + scratch_bytes;
-  }
 };
 
 struct NormLinearChoice {
@@ -34,16 +32,37 @@ struct NormLinearChoice {
 };
 
 // The workspace for `rows` of a gate's second product, where the gate is a pass of its own. It is
-// zero if the caller saves that product.
+// zero if the caller saves that product. The decode path has no other workspace.
 std::size_t factor_bytes(const NormLinearProblem& problem, std::int64_t rows);
 
-// The workspace of a fold holds, for each linear in turn, its folded weight and its terms.
 std::size_t folded_weight_bytes(std::int64_t n, std::int64_t k);
 std::size_t folded_terms_bytes(std::int64_t n);
 
-// Every way to run each kernel that fits the device.
-std::vector<GemmConfig> lazy_candidates(std::int64_t m, const NormLinearProblem& problem,
-                                        const DeviceFacts& device);
+// The layout of the workspace on the unfused path. Each part serves one row batch at a time.
+struct NormThenGemmWorkspace {
+  void* normalized;
+  RowScaling* rest;   // SplitNorm::rest for each row, or null if the norm is not split.
+  void* product;      // In fp32.
+  void* factor;       // A gate's second product.
+  Workspace scratch;  // For cuBLASLt.
+  std::size_t bytes;
+};
+
+NormThenGemmWorkspace lay_out(const NormThenGemmConfig& config, void* workspace);
+
+// The layout of the workspace on the lazy path, which is empty unless the problem needs a fold.
+struct FoldWorkspace {
+  std::array<void*, kMaxLinears> weights;
+  std::array<void*, kMaxLinears> terms;
+  std::size_t bytes;
+};
+
+FoldWorkspace lay_out_fold(const NormLinearProblem& problem, void* workspace);
+
+// Every way to run each kernel that fits the device. `tiles` are those of the kernel's GemmRow.
+std::vector<GemmConfig> lazy_candidates(
+    std::int64_t m, const NormLinearProblem& problem, const DeviceFacts& device,
+    std::span<const TileShape> tiles = GemmRow<PreNorm>::kTiles);
 std::vector<DecodeShape> decode_candidates(const NormLinearProblem& problem,
                                            const DeviceFacts& device);
 

@@ -3,7 +3,6 @@
 
 #include "device/sequences.h"
 #include "host/normalize/planner.h"
-#include "host/runtime/workspace.h"
 
 namespace freenorm::detail {
 
@@ -11,6 +10,6 @@ namespace freenorm::detail {
 // them all.
 void launch_norm_backward(const NormalizeBackwardArguments& arguments,
                           const StreamingConfig& config, const Sequences& sequences,
-                          WorkspaceAllocator workspace, Stream stream);
+                          Workspace workspace, Stream stream);
 
 }  // namespace freenorm::detail

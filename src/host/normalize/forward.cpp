@@ -1,8 +1,8 @@
 // normalize: validate, launch.
 #include "device/layout.h"
 #include "freenorm/norm.h"
+#include "host/normalize/operation.h"
 #include "host/runtime/cuda_check.h"
-#include "host/validate/validate.h"
 #include "streaming/streaming_norm.h"
 
 namespace freenorm {

@@ -3,23 +3,38 @@
 
 #include "device/layout.h"
 #include "host/runtime/workspace.h"
-#include "norm/row_gradient.h"
 
 namespace freenorm::detail {
 namespace {
 
-StreamingConfig sized(Operation operation, const StreamingGrid& shape, std::size_t row_bytes,
-                      int sums) {
-  const std::size_t parts_bytes = padded(shape.parts_bytes());
-  return {shape,
-          row_bytes,
-          parts_bytes,
-          {.workspace_bytes = row_bytes + sums * parts_bytes,
-           .reason = "there is no GEMM to fuse with",
-           .operation = operation}};
+template <class Arguments>
+StreamingConfig with_plan(StreamingConfig config, const Arguments& arguments, Operation operation) {
+  config.parts_bytes = padded(config.shape.parts_bytes());
+  config.plan = {.workspace_bytes = lay_out(arguments, config, nullptr).bytes,
+                 .reason = "there is no GEMM to fuse with",
+                 .operation = operation};
+  return config;
 }
 
 }  // namespace
+
+StreamingWorkspace lay_out(const NormalizeBackwardArguments& arguments,
+                           const StreamingConfig& config, void* workspace) {
+  WorkspaceAllocator parts(workspace);
+  return {.segment_sums = parts.allocate<SegmentSums>(config.segment_sums_bytes),
+          .grad_norm_weight = parts.allocate_for(arguments.grad_norm_weight, config.parts_bytes),
+          .grad_norm_bias = parts.allocate_for(arguments.grad_norm_bias, config.parts_bytes),
+          .grad_bias = parts.allocate_for(arguments.grad_bias, config.parts_bytes),
+          .bytes = parts.used()};
+}
+
+StreamingWorkspace lay_out(const FoldBackwardArguments& arguments, const StreamingConfig& config,
+                           void* workspace) {
+  WorkspaceAllocator parts(workspace);
+  return {.grad_norm_weight = parts.allocate_for(arguments.grad_norm_weight, config.parts_bytes),
+          .grad_norm_bias = parts.allocate_for(arguments.grad_norm_bias, config.parts_bytes),
+          .bytes = parts.used()};
+}
 
 std::size_t segment_sums_bytes(std::int64_t rows, const StreamingGrid& shape) {
   return shape.takes_two_passes()
@@ -35,9 +50,10 @@ StreamingConfig streaming_config(const NormalizeBackwardArguments& arguments,
                     arguments.grad_input_copy, arguments.norm.weight);
   const StreamingGrid shape =
       StreamingGrid::of(x.rows, x.columns, in_chunks, device.sm_count, device.is_hopper());
-  return sized(
-      Operation::kNormalizeBackward, shape, segment_sums_bytes(x.rows, shape),
-      count_present(arguments.grad_norm_weight, arguments.grad_norm_bias, arguments.grad_bias));
+  return with_plan({.shape = shape,
+                    .segment_sums_bytes = segment_sums_bytes(x.rows, shape),
+                    .shared_bytes = device.shared_bytes},
+                   arguments, Operation::kNormalizeBackward);
 }
 
 StreamingConfig streaming_config(const FoldBackwardArguments& arguments,
@@ -46,9 +62,9 @@ StreamingConfig streaming_config(const FoldBackwardArguments& arguments,
   const bool in_chunks =
       allows_chunks(weight.columns, weight, arguments.grad_folded, arguments.grad_weight,
                     arguments.norm.weight, arguments.norm.bias);
-  return sized(Operation::kFoldBackward,
-               StreamingGrid::of(weight.rows, weight.columns, in_chunks, device.sm_count), 0,
-               count_present(arguments.grad_norm_weight, arguments.grad_norm_bias));
+  return with_plan(
+      {.shape = StreamingGrid::of(weight.rows, weight.columns, in_chunks, device.sm_count)},
+      arguments, Operation::kFoldBackward);
 }
 
 }  // namespace freenorm::detail

@@ -55,20 +55,6 @@ const char* cannot_fuse(const PlanRequest& request, const char* reason) {
   return reason;
 }
 
-const char* reason_not_to_fuse(const PlanRequest& request, const DeviceFacts& device, bool is_empty,
-                               const char* unsupported_reason) {
-  if (request.path == Path::kUnfused) {
-    return "it was requested";
-  }
-  if (is_empty) {
-    return "there is nothing to compute";
-  }
-  if (!device.is_hopper()) {
-    return cannot_fuse(request, "the fused kernels need a Hopper GPU");
-  }
-  return unsupported_reason == nullptr ? nullptr : cannot_fuse(request, unsupported_reason);
-}
-
 Decision decide(const PlanRequest& request, double fused_microseconds, double to_beat) {
   if (std::isinf(fused_microseconds)) {
     return {false, cannot_fuse(request, "no kernel for this shape matches the request")};

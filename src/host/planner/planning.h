@@ -71,13 +71,25 @@ class BestCandidate {
   double microseconds_ = std::numeric_limits<double>::infinity();
 };
 
-// Why a call goes unfused whatever the kernels would cost, or null. Throws if that denies the
-// request.
-const char* reason_not_to_fuse(const PlanRequest& request, const DeviceFacts& device, bool is_empty,
-                               const char* unsupported_reason);
-
 // Returns `reason`, or throws if the request is for a fused kernel.
 const char* cannot_fuse(const PlanRequest& request, const char* reason);
+
+// Why a call goes unfused whatever the kernels would cost, or null. Throws if that denies the
+// request.
+template <class Problem>
+const char* reason_not_to_fuse(const PlanRequest& request, const DeviceFacts& device,
+                               const Problem& problem, const char* unsupported_reason) {
+  if (request.path == Path::kUnfused) {
+    return "it was requested";
+  }
+  if (problem.empty()) {
+    return "there is nothing to compute";
+  }
+  if (const char* reason = device.why_no_kernels(problem.dtype)) {
+    return cannot_fuse(request, reason);
+  }
+  return unsupported_reason == nullptr ? nullptr : cannot_fuse(request, unsupported_reason);
+}
 
 struct Decision {
   bool fuses;

@@ -1,11 +1,9 @@
 // product: validate, plan, launch.
 #include "device/layout.h"
-#include "freenorm/product.h"
 #include "host/planner/planning.h"
+#include "host/product/operation.h"
 #include "host/runtime/cublaslt.h"
-#include "host/runtime/errors.h"
 #include "host/runtime/split_k.h"
-#include "host/validate/validate.h"
 
 namespace freenorm {
 namespace detail {
@@ -26,33 +24,35 @@ std::size_t scratch_bytes(const ProductArguments& arguments) {
 }
 
 }  // namespace
+
+PreparedProduct prepare(const ProductArguments& arguments, Purpose purpose) {
+  validate(arguments, purpose);
+  return {{.workspace_bytes = scratch_bytes(arguments),
+           .reason = "there is no norm",
+           .operation = Operation::kLinear}};
+}
+
+void launch(const ProductArguments& arguments, const PreparedProduct& prepared, Workspace workspace,
+            Stream stream) {
+  const auto& [left, right, output] = arguments;
+  if (output.rows == 0 || output.columns == 0) {
+    return;
+  }
+  require_suits_cublas("left", as_stored(left));
+  require_suits_cublas("right", as_stored(right));
+  require_suits_cublas("output", output);
+  multiply(left, right.transposed(), {}, output, {workspace.data, prepared.plan.workspace_bytes},
+           stream);
+}
+
 }  // namespace detail
 
 Status plan_product(const ProductArguments& arguments, Plan& plan) {
-  using namespace detail;
-  return status_of([&] {
-    validate(arguments, Purpose::kPlan);
-    plan = {.workspace_bytes = scratch_bytes(arguments),
-            .reason = "there is no norm",
-            .operation = Operation::kLinear};
-  });
+  return detail::plan_operation(arguments, plan);
 }
 
 Status product(const ProductArguments& arguments, Workspace workspace, Stream stream) {
-  using namespace detail;
-  return status_of([&] {
-    validate(arguments, Purpose::kRun);
-    const auto& [left, right, output] = arguments;
-    if (output.rows == 0 || output.columns == 0) {
-      return;
-    }
-    validate(workspace, scratch_bytes(arguments));
-    require_suits_cublas("left", as_stored(left));
-    require_suits_cublas("right", as_stored(right));
-    require_suits_cublas("output", output);
-    multiply(left, right.transposed(), {}, output, {workspace.data, scratch_bytes(arguments)},
-             stream);
-  });
+  return detail::run_operation(arguments, workspace, stream);
 }
 
 }  // namespace freenorm

@@ -11,9 +11,12 @@ inline void check(cudaError_t error, const char* action) {
   if (error != cudaSuccess) {
     // Clears the error, so that the caller's next check does not find it again.
     cudaGetLastError();
+    const bool lacks_code =
+        error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction;
     fail(error == cudaErrorCooperativeLaunchTooLarge ? StatusCode::kLaunchRefused
                                                      : StatusCode::kCudaError,
-         action, " failed: ", cudaGetErrorString(error));
+         action, " failed: ", cudaGetErrorString(error),
+         lacks_code ? "; the CMake option FREENORM_ARCHITECTURES may lack this GPU" : "");
   }
 }
 

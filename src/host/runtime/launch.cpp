@@ -28,6 +28,18 @@ PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
   return encoder;
 }
 
+// TMA adds only in fp32. Otherwise it moves bits, and only their number matters.
+CUtensorMapDataType map_type_of(DType dtype) {
+  switch (dtype) {
+    case DType::kBFloat16:
+    case DType::kFloat16:
+      return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    case DType::kFloat32:
+      return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  }
+  fail(StatusCode::kInvalidArgument, "a tensor map's operand has an unknown dtype");
+}
+
 // The innermost dimension comes first, and has no pitch. A box has one line of it.
 template <std::size_t kRank>
 CUtensorMap encode(const void* data, DType dtype, std::array<std::int64_t, kRank> extents,
@@ -40,13 +52,11 @@ CUtensorMap encode(const void* data, DType dtype, std::array<std::int64_t, kRank
   std::array<cuuint32_t, kRank> box{static_cast<cuuint32_t>(kLineBytes / size_of(dtype))};
   std::ranges::copy(box_extents, box.begin() + 1);
   const std::array<cuuint32_t, 4> element_strides{1, 1, 1, 1};
-  // TMA adds only in fp32. Otherwise it moves bits, and only their number matters.
-  const auto type =
-      size_of(dtype) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   CUtensorMap map;
   const CUresult result = tensor_map_encoder()(
-      &map, type, kRank, const_cast<void*>(data), unsigned_extents.data(), unsigned_pitches.data(),
-      box.data(), element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      &map, map_type_of(dtype), kRank, const_cast<void*>(data), unsigned_extents.data(),
+      unsigned_pitches.data(), box.data(), element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B,
       promotion == Promotion::kOneLine ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
                                        : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
@@ -79,6 +89,9 @@ CUtensorMap interleaved_map(const ConstMatrix& matrix) {
 
 Launcher::Launcher(const void* function, int threads, int shared_bytes)
     : function_(function), threads_(threads), shared_bytes_(shared_bytes) {
+  if (function == nullptr) {
+    fail(StatusCode::kUnsupported, "this build has no kernel for the call's dtype and sizes");
+  }
   // Every launch sets the same limit, so that host threads cannot lower each other's.
   check(
       cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),

@@ -37,7 +37,7 @@ constexpr LaunchMode launch_mode_for(Transport transport) {
 
 class Launcher {
  public:
-  // The constructor also gives a new thread its current context.
+  // Throws if `function` is null. The constructor also gives a new thread its current context.
   Launcher(const void* function, int threads, int shared_bytes);
 
   // How many clusters of this size can be resident at once: zero if the device cannot run them.

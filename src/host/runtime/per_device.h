@@ -15,7 +15,7 @@ class PerDevice {
  public:
   // The current device's value. If it has none, `make(device)` provides it.
   template <class Make>
-  Value get(Make make) {
+  const Value& get(Make make) {
     int device = 0;
     check(cudaGetDevice(&device), "finding the current GPU");
     const std::lock_guard lock(mutex_);

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <utility>
 
 #include "device/portable.h"
@@ -15,22 +16,22 @@ constexpr std::size_t padded(std::int64_t bytes) {
   return round_up<std::int64_t>(bytes, Workspace::kAlignment);
 }
 
-// How many of these optional results are wanted, and so need a part each.
-template <class... Optionals>
-constexpr int count_present(const Optionals&... optionals) {
-  return (static_cast<int>(optionals.has_value()) + ...);
-}
-
-// Hands out consecutive parts. If the workspace has no data, every part is null.
+// Hands out consecutive parts. Each layout is one function that uses an allocator. The launch calls
+// it with the workspace. The planner calls it with null, gets null parts, and reads only `used()`.
 class WorkspaceAllocator {
  public:
-  explicit WorkspaceAllocator(Workspace workspace)
-      : data_(static_cast<std::byte*>(workspace.data)) {}
+  explicit WorkspaceAllocator(void* workspace) : data_(static_cast<std::byte*>(workspace)) {}
 
   template <class Element = void>
   Element* allocate(std::size_t bytes) {
     const std::size_t offset = std::exchange(used_, used_ + bytes);
     return static_cast<Element*>(static_cast<void*>(data_ == nullptr ? data_ : data_ + offset));
+  }
+
+  // Room for the fp32 partial sums of a result. A result that is not wanted takes nothing.
+  template <class View>
+  float* allocate_for(const std::optional<View>& result, std::size_t bytes) {
+    return result ? allocate<float>(bytes) : nullptr;
   }
 
   Workspace allocate_workspace(std::size_t bytes) { return {allocate(bytes), bytes}; }

@@ -1,15 +1,24 @@
-// The checks that the validation of every operation is made of.
+// The checks that the validation of every operation is made of. Each throws an Error that names
+// the argument at fault.
 #pragma once
 
 #include <cmath>
+#include <cstdint>
+#include <span>
 
 #include "device/layout.h"
+#include "freenorm/norm_linear.h"
 #include "host/runtime/errors.h"
-#include "host/validate/validate.h"
 
 namespace freenorm::detail {
 
-inline const char* name_of(DType dtype) {
+// Planning reads no memory, and so may be given null pointers.
+enum class Purpose : std::uint8_t { kPlan, kRun };
+
+void validate_extents(const char* name, std::int64_t rows, std::int64_t columns);
+void validate(Workspace workspace, std::size_t needed_bytes);
+
+constexpr const char* name_of(DType dtype) {
   switch (dtype) {
     case DType::kBFloat16:
       return "bf16";
@@ -21,8 +30,27 @@ inline const char* name_of(DType dtype) {
   return "an unknown dtype";
 }
 
+// Checks that `dtype` is one of those that any tensor may have.
+inline void require_known(const char* name, DType dtype) {
+  switch (dtype) {
+    case DType::kBFloat16:
+    case DType::kFloat16:
+    case DType::kFloat32:
+      return;
+  }
+  fail(StatusCode::kInvalidArgument, name, " has ", name_of(dtype),
+       "; expected bf16, fp16 or fp32");
+}
+
 inline void require_half(const char* name, DType dtype) {
-  require(dtype != DType::kFloat32, name, " is fp32; expected bf16 or fp16");
+  switch (dtype) {
+    case DType::kBFloat16:
+    case DType::kFloat16:
+      return;
+    case DType::kFloat32:
+      break;
+  }
+  fail(StatusCode::kInvalidArgument, name, " is ", name_of(dtype), "; expected bf16 or fp16");
 }
 
 inline void require_fp32(const char* name, DType dtype) {
@@ -117,8 +145,7 @@ class Checker {
   }
 
   void memory(const char* name, const void* data, DType dtype, std::int64_t elements) const {
-    require(dtype <= DType::kFloat32, name, " has ", name_of(dtype),
-            "; expected bf16, fp16 or fp32");
+    require_known(name, dtype);
     memory(name, data, size_of(dtype), elements);
   }
 

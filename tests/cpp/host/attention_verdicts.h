@@ -5,9 +5,8 @@
 
 #include <string>
 
-#include "host/attention/planner.h"
+#include "host/attention/operation.h"
 #include "host/runtime/errors.h"
-#include "host/validate/validate.h"
 #include "imagined_devices.h"
 #include "imagined_operands.h"
 

@@ -5,8 +5,8 @@
 #include <random>
 
 #include "../support/log_uniform.h"
+#include "host/linear_norm/cost.h"
 #include "host/linear_norm/planner.h"
-#include "host/planner/cost_model.h"
 #include "host/runtime/errors.h"
 #include "imagined_devices.h"
 #include "norm/row_gradient.h"

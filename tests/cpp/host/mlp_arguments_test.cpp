@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "device/layout.h"
-#include "host/gemm/problem.h"
-#include "host/validate/validate.h"
+#include "host/activation_backward/operation.h"
+#include "host/norm_linear/operation.h"
 #include "imagined_operands.h"
 
 namespace freenorm::detail {

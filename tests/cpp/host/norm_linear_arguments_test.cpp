@@ -7,8 +7,7 @@
 #include <vector>
 
 #include "device/linear_table.h"
-#include "host/gemm/problem.h"
-#include "host/validate/validate.h"
+#include "host/norm_linear/operation.h"
 #include "imagined_operands.h"
 
 namespace freenorm::detail {

@@ -3,8 +3,10 @@
 
 #include "backward_arguments.h"
 #include "device/linear_table.h"
-#include "host/gemm/problem.h"
-#include "host/validate/validate.h"
+#include "host/activation_backward/operation.h"
+#include "host/linear_norm/operation.h"
+#include "host/normalize/operation.h"
+#include "host/product/operation.h"
 
 namespace freenorm::detail {
 namespace {

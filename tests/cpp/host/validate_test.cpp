@@ -1,13 +1,13 @@
 // Invalid arguments are named, and awkward ones are kept from the fused kernels.
-#include "host/validate/validate.h"
-
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <functional>
 #include <vector>
 
-#include "host/gemm/problem.h"
+#include "host/linear_norm/operation.h"
+#include "host/normalize/operation.h"
+#include "host/product/operation.h"
 #include "host/runtime/errors.h"
 #include "imagined_operands.h"
 

@@ -148,7 +148,7 @@ TEST_P(OnSimulatedGpu, WorkspaceAndLaunchesGrowAtMostLinearlyWithTheRows) {
 TEST(Simulation, FailsATestWhoseOperandLeavesItsMemory) {
   Simulation gpu(0);
   const auto matrix = [&](std::int64_t bytes) {
-    return Matrix{gpu.allocate(bytes), DType::kBFloat16, 128, 128};
+    return Matrix{gpu.allocate(bytes), kBuiltDTypes.front(), 128, 128};
   };
   const LinearNormArguments arguments{.x = matrix(32768),
                                       .weight = matrix(32768),

@@ -221,11 +221,11 @@ Outcome RandomCaller::wide_attention(Extents extents) {
   forward.attended = heads_like(forward.inputs.q);
   forward.inputs.q.dtype = forward.output.dtype = kFloat;  // No tensor map reads these.
   if (one_in(2)) {
-    return run(plan_wide_attention, detail::wide_attention, forward);
+    return run(plan_operation, run_operation, WideAttentionArguments{forward});
   }
   FlashNormAttentionBackwardArguments backward = backward_after(forward);
   backward.gradients = {maybe(forward.output), heads_like(forward.inputs.k)};
-  return run(plan_wide_attention_backward, wide_attention_backward, backward);
+  return run(plan_operation, run_operation, WideAttentionBackwardArguments{backward});
 }
 
 Outcome RandomCaller::attention_backward(Extents extents) {

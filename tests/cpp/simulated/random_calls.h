@@ -4,6 +4,7 @@
 #include <array>
 #include <random>
 
+#include "device/built_dtypes.h"
 #include "freenorm/freenorm.h"
 #include "simulation.h"
 
@@ -62,7 +63,7 @@ class RandomCaller {
 
   Simulation& gpu_;
   std::mt19937 random_;
-  DType dtype_ = one_in(2) ? DType::kBFloat16 : DType::kFloat16;
+  DType dtype_ = one_in(2) ? kBuiltDTypes.front() : kBuiltDTypes.back();
   bool transposes_weights_ = one_in(3);
   bool may_misalign_ = one_in(4);
 };

@@ -3,7 +3,7 @@
 #include <array>
 #include <ostream>
 
-#include "host/validate/checker.h"
+#include "host/attention/operation.h"
 
 namespace freenorm::detail {
 namespace {

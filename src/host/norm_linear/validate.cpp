@@ -1,6 +1,5 @@
-// Checks of the forward operations' arguments.
-#include "host/validate/checker.h"
-#include "host/validate/validate.h"
+// Checks the arguments of norm_linear and fold.
+#include "host/norm_linear/operation.h"
 
 namespace freenorm::detail {
 namespace {
@@ -8,12 +7,6 @@ namespace {
 void require_in_all_or_none(const char* name, bool is_present, bool is_in_first) {
   require(is_present == is_in_first, name, " is ", is_present ? "present" : "absent",
           "; expected them in every linear or in none");
-}
-
-void require_output_dtype(const Matrix& output, const char* model, DType dtype, bool may_be_fp32) {
-  if (!may_be_fp32 || output.dtype != DType::kFloat32) {
-    require_dtype("output", output.dtype, model, dtype);
-  }
 }
 
 void validate_gate(std::span<const Linear> linears) {
@@ -28,34 +21,6 @@ void validate_gate(std::span<const Linear> linears) {
 }
 
 }  // namespace
-
-void validate_extents(const char* name, std::int64_t rows, std::int64_t columns) {
-  require(0 <= rows && rows <= kMaxExtent && 0 <= columns && columns <= kMaxExtent, name,
-          " has shape [", rows, ", ", columns, "]; expected extents from 0 to ", kMaxExtent);
-}
-
-void validate(const LinearNormArguments& arguments, Purpose purpose) {
-  const Checker check(purpose);
-  const ConstMatrix& x = arguments.x;
-  const ConstMatrix& weight = arguments.weight;
-  const std::int64_t m = x.rows;
-  const std::int64_t n = weight.rows;
-  check.matrix("x", x, m, x.columns);
-  require_half("x", x.dtype);
-  check.weight("weight", weight, x.columns);
-  check.vector("bias", arguments.bias, n);
-  check.norm(arguments.norm, n);
-  check.matrix("residual", arguments.residual, m, n);
-  check.matrix("post_residual", arguments.post_residual, m, n);
-  check.matrix("output", arguments.output, m, n);
-  check.matrix("sum", arguments.sum, m, n);
-  check.matrix("normalized", arguments.normalized, m, n);
-  check.matrix("sum_copy", arguments.sum_copy, m, n);
-  check.fp32_vector("mean", arguments.mean, m);
-  check.fp32_vector("rstd", arguments.rstd, m);
-  require_dtype("weight", weight.dtype, "x", x.dtype);
-  require_output_dtype(arguments.output, "x", x.dtype, arguments.post_residual.has_value());
-}
 
 void validate(const NormLinearArguments& arguments, Purpose purpose) {
   const Checker check(purpose);
@@ -81,8 +46,9 @@ void validate(const NormLinearArguments& arguments, Purpose purpose) {
     require_dtype("weight", linear.weight.dtype, "the first", first.weight.dtype);
     if (!arguments.is_gated || &linear == &first) {
       check.matrix("output", linear.output, x.rows, n);
-      require_output_dtype(linear.output, "the weight", linear.weight.dtype,
-                           arguments.residual.has_value());
+      if (!arguments.residual || linear.output.dtype != DType::kFloat32) {
+        require_dtype("output", linear.output.dtype, "the weight", linear.weight.dtype);
+      }
     }
     require_in_all_or_none("terms", linear.terms.has_value(), first.terms.has_value());
     if (linear.terms) {
@@ -123,43 +89,6 @@ void validate(const FoldArguments& arguments) {
                is_row_major(weight) ? folded : folded.transposed(), stored.rows, stored.columns);
   require_dtype("folded_weight", folded.dtype, "weight", weight.dtype);
   check.terms("terms", arguments.terms, weight.rows);
-}
-
-void validate(const NormalizeArguments& arguments) {
-  const Checker check(Purpose::kRun);
-  const std::int64_t rows = arguments.x.rows;
-  const std::int64_t columns = arguments.x.columns;
-  check.matrix("x", arguments.x, rows, columns);
-  check.norm(arguments.norm, columns);
-  check.matrix("residual", arguments.residual, rows, columns);
-  check.matrix("output", arguments.output, rows, columns);
-  check.matrix("sum", arguments.sum, rows, columns);
-  check.matrix("normalized", arguments.normalized, rows, columns);
-  check.fp32_vector("mean", arguments.mean, rows);
-  check.fp32_vector("rstd", arguments.rstd, rows);
-}
-
-void validate(const ProductArguments& arguments, Purpose purpose) {
-  const Checker check(purpose);
-  const auto& [left, right, output] = arguments;
-  check.weight("left", left, left.columns);
-  require_half("left", left.dtype);
-  require(right.rows == left.columns, "right has shape [", right.rows, ", ", right.columns,
-          "]; expected [", left.columns, ", ", right.columns, "] to match left");
-  check.weight("right", right, right.columns);
-  require_dtype("right", right.dtype, "left", left.dtype);
-  check.matrix("output", output, left.rows, right.columns);
-  require_output_dtype(output, "left", left.dtype, true);
-}
-
-void validate(Workspace workspace, std::size_t needed_bytes) {
-  if (needed_bytes > 0) {
-    require(workspace.bytes >= needed_bytes, "workspace has ", workspace.bytes,
-            " bytes; expected the plan's ", needed_bytes);
-    require(workspace.data != nullptr && is_aligned(workspace.data, Workspace::kAlignment),
-            "workspace starts at ", workspace.data, "; expected device memory aligned to ",
-            Workspace::kAlignment, " bytes");
-  }
 }
 
 }  // namespace freenorm::detail

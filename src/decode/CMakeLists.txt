@@ -1,0 +1,1 @@
+target_sources(freenorm_hopper PRIVATE decode.cu)

@@ -1,8 +1,0 @@
-// The bf16 instances of the pre-norm GEMM. One file per dtype lets them compile in parallel.
-#include "gemm/epilogues/pre_norm.cuh"
-
-namespace freenorm::detail {
-
-GemmKernel pre_norm_kernel_bf16(TileShape tile) { return gemm_kernel_for<PreNorm, BFloat16>(tile); }
-
-}  // namespace freenorm::detail

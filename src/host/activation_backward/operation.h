@@ -1,0 +1,18 @@
+// linear_activation_backward. See host/planner/operation.h.
+#pragma once
+
+#include "host/activation_backward/planner.h"
+#include "host/gemm/prepared.h"
+
+namespace freenorm::detail {
+
+using PreparedActivationBackward =
+    PreparedGemm<ActivationBackwardProblem, ActivationBackwardChoice>;
+
+void validate(const LinearActivationBackwardArguments& arguments, Purpose purpose);
+PreparedActivationBackward prepare(const LinearActivationBackwardArguments& arguments,
+                                   Purpose purpose);
+void launch(const LinearActivationBackwardArguments& arguments,
+            const PreparedActivationBackward& prepared, Workspace workspace, Stream stream);
+
+}  // namespace freenorm::detail

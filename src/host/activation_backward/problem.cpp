@@ -1,0 +1,36 @@
+// What the fused kernel and cuBLASLt require of linear_activation_backward.
+#include "host/activation_backward/problem.h"
+
+#include "host/gemm/requirements.h"
+
+namespace freenorm::detail {
+
+ActivationBackwardProblem problem_of(const LinearActivationBackwardArguments& arguments) {
+  const auto& [grad_output, weight] = arguments.down;
+  ActivationBackwardProblem problem{
+      {.m = grad_output.rows,
+       .k = weight.rows,
+       .suits_cublas = suits_cublas(grad_output) && suits_cublas(as_stored(weight)) &&
+                       suits_cublas(arguments.up.grad),
+       .second_pass = SecondPass::kInPlace,
+       .unsupported_reason = why_weight_unsupported(weight.transposed()),
+       .skips_norm = true,
+       .dtype = weight.dtype}};
+  if (weight.columns > 0) {
+    problem.gemm.widths = {weight.columns};
+  }
+  bool is_aligned = suits_tensor_map(grad_output);
+  for (const auto& projection : {std::optional(arguments.up), arguments.gate}) {
+    if (projection) {
+      is_aligned &=
+          suits_tensor_map(projection->preactivation) && suits_tensor_map(projection->grad);
+      problem.bias_gradients += projection->grad_bias ? 1 : 0;
+    }
+  }
+  if (problem.gemm.unsupported_reason == nullptr && !is_aligned) {
+    problem.gemm.unsupported_reason = kMisaligned;
+  }
+  return problem;
+}
+
+}  // namespace freenorm::detail

@@ -1,0 +1,21 @@
+// A call of linear_activation_backward, reduced to what decides its plan.
+#pragma once
+
+#include "freenorm/backward.h"
+#include "host/norm_linear/problem.h"
+
+namespace freenorm::detail {
+
+struct ActivationBackwardProblem {
+  NormLinearProblem gemm;  // The GEMM, as a norm_linear that skips the norm.
+  int bias_gradients = 0;
+
+  // With no rows, there are still the biases' gradients to clear.
+  [[nodiscard]] bool empty() const { return gemm.widths.empty(); }
+
+  bool operator==(const ActivationBackwardProblem&) const = default;
+};
+
+ActivationBackwardProblem problem_of(const LinearActivationBackwardArguments& arguments);
+
+}  // namespace freenorm::detail

@@ -1,0 +1,3 @@
+target_sources(freenorm_planner PRIVATE long_backward_plan.cpp planner.cpp validate.cpp)
+target_sources(freenorm PRIVATE
+  backward.cpp forward.cpp launch.cpp long_backward.cpp wide_stream.cpp)

@@ -1,0 +1,19 @@
+// flash_norm_attention and its backward. See host/planner/operation.h.
+#pragma once
+
+#include "host/attention/planner.h"
+#include "host/planner/operation.h"
+
+namespace freenorm::detail {
+
+void validate(const FlashNormAttentionArguments& arguments, Purpose purpose);
+AttentionConfig prepare(const FlashNormAttentionArguments& arguments, Purpose purpose);
+void launch(const FlashNormAttentionArguments& arguments, const AttentionConfig& prepared,
+            Workspace workspace, Stream stream);
+
+void validate(const FlashNormAttentionBackwardArguments& arguments, Purpose purpose);
+AttentionConfig prepare(const FlashNormAttentionBackwardArguments& arguments, Purpose purpose);
+void launch(const FlashNormAttentionBackwardArguments& arguments, const AttentionConfig& prepared,
+            Workspace workspace, Stream stream);
+
+}  // namespace freenorm::detail

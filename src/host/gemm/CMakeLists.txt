@@ -1,0 +1,2 @@
+target_sources(freenorm_planner PRIVATE requirements.cpp)
+target_sources(freenorm PRIVATE launch.cpp)

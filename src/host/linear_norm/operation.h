@@ -1,0 +1,21 @@
+// linear_norm and linear_norm_backward. See host/planner/operation.h.
+#pragma once
+
+#include "host/gemm/prepared.h"
+#include "host/linear_norm/planner.h"
+
+namespace freenorm::detail {
+
+using PreparedLinearNorm = PreparedGemm<LinearNormProblem, LinearNormChoice>;
+
+void validate(const LinearNormArguments& arguments, Purpose purpose);
+PreparedLinearNorm prepare(const LinearNormArguments& arguments, Purpose purpose);
+void launch(const LinearNormArguments& arguments, const PreparedLinearNorm& prepared,
+            Workspace workspace, Stream stream);
+
+void validate(const LinearNormBackwardArguments& arguments, Purpose purpose);
+PreparedLinearNorm prepare(const LinearNormBackwardArguments& arguments, Purpose purpose);
+void launch(const LinearNormBackwardArguments& arguments, const PreparedLinearNorm& prepared,
+            Workspace workspace, Stream stream);
+
+}  // namespace freenorm::detail

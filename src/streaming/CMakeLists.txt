@@ -1,0 +1,8 @@
+target_sources(freenorm_hopper PRIVATE fold.cu)
+target_sources(freenorm PRIVATE
+  column_sums.cu
+  fold_backward.cu
+  streaming_backward.cu
+  streaming_norm.cu
+  unfused_activation_backward.cu
+  unfused_epilogue.cu)
