@@ -46,6 +46,7 @@ if(FREENORM_HAS_CUDA)
   freenorm_add_hopper_objects(freenorm_hopper)
   add_subdirectory(src/attention)
   add_subdirectory(src/decode)
+  add_subdirectory(src/device)
   add_subdirectory(src/gemm)
   add_subdirectory(src/streaming)
 

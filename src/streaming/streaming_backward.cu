@@ -3,6 +3,7 @@
 // finds the sums of each segment, and one applies them.
 #include <array>
 
+#include "device/kernel_limits.h"
 #include "streaming/row_prefetcher.cuh"
 #include "streaming/split_row_group.cuh"
 #include "streaming/streaming_backward.h"
@@ -236,7 +237,7 @@ cudaError_t launch_pass(const StreamingBackwardParams& params, const StreamingGr
     const auto kernel = shape.in_clusters ? streaming_backward_kernel<constant.value, SplitRowGroup>
                                           : streaming_backward_kernel<constant.value, RowGroup>;
     const cudaError_t error =
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room);
+        raise_limits(reinterpret_cast<const void*>(kernel), {.shared_bytes = room});
     return error != cudaSuccess ? error : launch_plain(kernel, grid, stream, params, lowered);
   });
 }

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "attention/wide_stream/passes.h"
+#include "device/kernel_limits.h"
 #include "norm/row_gradient.h"
 #include "streaming/row_group.cuh"
 #include "streaming/row_prefetcher.cuh"
@@ -200,8 +201,8 @@ __global__ __launch_bounds__(kMaxThreadsPerRow, 1) void wide_pass_kernel(
 template <WidePass kPass>
 cudaError_t launch(const WidePassParams& params, const StreamingGrid& shape, cudaStream_t stream) {
   const Grid grid = grid_of(shape, kStages * WideRowLoop<kPass>::kStageBytes);
-  const cudaError_t error = cudaFuncSetAttribute(
-      wide_pass_kernel<kPass>, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes);
+  const cudaError_t error = raise_limits(reinterpret_cast<const void*>(wide_pass_kernel<kPass>),
+                                         {.shared_bytes = grid.shared_bytes});
   return error != cudaSuccess ? error : launch_plain(wide_pass_kernel<kPass>, grid, stream, params);
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 
+#include "device/kernel_limits.h"
 #include "device/layout.h"
 #include "hopper/geometry.h"
 #include "host/runtime/cuda_check.h"
@@ -92,12 +93,8 @@ Launcher::Launcher(const void* function, int threads, int shared_bytes)
   if (function == nullptr) {
     fail(StatusCode::kUnsupported, "this build has no kernel for the call's dtype and sizes");
   }
-  // Every launch sets the same limit, so that host threads cannot lower each other's.
-  check(
-      cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
-      "reserving shared memory");
-  check(cudaFuncSetAttribute(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-        "allowing large clusters");
+  check(raise_limits(function, {.shared_bytes = kMaxSharedBytes, .allows_large_clusters = true}),
+        "reserving shared memory");
 }
 
 Grid Launcher::grid(int ctas, int cluster_size, LaunchMode mode) const {

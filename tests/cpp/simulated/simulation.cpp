@@ -7,6 +7,7 @@
 #include <gtest/gtest.h>
 
 #include <span>
+#include <string_view>
 
 #include "device/layout.h"
 
@@ -39,9 +40,26 @@ struct FunctionAttributes {
 
 Simulation& gpu() { return *Simulation::current; }
 
+using ContextId = unsigned long long;
+
+// Each reset moves the id on, to a number that no device has had.
+ContextId& context_of(int device) {
+  static std::map<int, ContextId> all;
+  return all.try_emplace(device, device).first->second;
+}
+
+// The runtime makes a context current when it first needs one. The driver's functions never do.
+thread_local bool has_context = false;
+
+CUresult get_context_id(CUcontext context, ContextId* id) {
+  EXPECT_EQ(context, nullptr);
+  *id = context_of(gpu().device());
+  return has_context ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
 FunctionAttributes& attributes_of(const void* function) {
-  static std::map<std::pair<int, const void*>, FunctionAttributes> all;
-  return all[{gpu().device(), function}];
+  static std::map<std::pair<ContextId, const void*>, FunctionAttributes> all;
+  return all[{context_of(gpu().device()), function}];
 }
 
 void check_attribute(const cudaLaunchAttribute& attribute, const cudaLaunchConfig_t& config,
@@ -67,6 +85,7 @@ CUresult encode_tiled(CUtensorMap* /*map*/, CUtensorMapDataType type, cuuint32_t
                       const cuuint32_t* /*element_strides*/, CUtensorMapInterleave,
                       CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
   const unsigned element = type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32 ? 4 : 2;
+  EXPECT_TRUE(has_context);
   EXPECT_TRUE(gpu().facts().is_hopper());
   EXPECT_TRUE(is_aligned(data, 16));
   EXPECT_TRUE(box[0] * element % 16 == 0 && box[0] * element <= 128);
@@ -122,10 +141,13 @@ void check_split(cublasLtMatmulDesc_t operation, Layout b, const cublasLtMatmulA
 
 }  // namespace
 
+void Simulation::reset_device() const { context_of(device_) += kSimulatedGpus.size(); }
+
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the linker's names.
 extern "C" {
 
 cudaError_t __wrap_cudaGetDevice(int* device) {
+  ++gpu().device_queries;
   *device = gpu().device();
   return cudaSuccess;
 }
@@ -142,6 +164,8 @@ cudaError_t __wrap_cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int 
 }
 
 cudaError_t __wrap_cudaFuncSetAttribute(const void* function, cudaFuncAttribute which, int value) {
+  has_context = true;
+  ++gpu().attributes_set;
   if (which == cudaFuncAttributeMaxDynamicSharedMemorySize) {
     EXPECT_LE(value, gpu().facts().shared_bytes);
     attributes_of(function).dynamic_shared_bytes = value;
@@ -184,6 +208,7 @@ cudaError_t __wrap_cudaMemset2DAsync(void* data, std::size_t pitch, int value, s
 }
 
 cudaError_t __wrap_cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  has_context = true;
   *status = cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
@@ -195,18 +220,26 @@ cudaError_t __wrap_cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*
 cudaError_t __wrap_cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
                                                     unsigned long long,
                                                     cudaDriverEntryPointQueryResult*) {
+  if (std::string_view(name) == "cuCtxGetId") {
+    *function = reinterpret_cast<void*>(PFN_cuCtxGetId_v12000{get_context_id});
+    return cudaSuccess;
+  }
   EXPECT_STREQ(name, "cuTensorMapEncodeTiled");
   *function = reinterpret_cast<void*>(PFN_cuTensorMapEncodeTiled_v12000{encode_tiled});
   return cudaSuccess;
 }
 
-cublasStatus_t __wrap_cublasLtCreate(cublasLtHandle_t* /*handle*/) { return CUBLAS_STATUS_SUCCESS; }
+cublasStatus_t __wrap_cublasLtCreate(cublasLtHandle_t* handle) {
+  *handle = reinterpret_cast<cublasLtHandle_t>(&context_of(gpu().device()));  // Any unique address.
+  return CUBLAS_STATUS_SUCCESS;
+}
 
 cublasStatus_t __wrap_cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t, Layout,
                                                      Layout, Layout, Layout,
                                                      cublasLtMatmulPreference_t, int /*wanted*/,
                                                      cublasLtMatmulHeuristicResult_t* best,
                                                      int* found) {
+  ++gpu().heuristics_asked;
   *found = 1;
   const std::int32_t splits = 16;
   return cublasLtMatmulAlgoConfigSetAttribute(&best->algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits,
@@ -225,6 +258,7 @@ cublasStatus_t __wrap_cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t oper
                                      const void* c, Layout c_layout, void* d, Layout d_layout,
                                      const cublasLtMatmulAlgo_t* algorithm, void* scratch,
                                      std::size_t scratch_bytes, cudaStream_t) {
+  EXPECT_TRUE(has_context);
   check_matrix(a, a_layout);
   check_matrix(b, b_layout);
   check_matrix(c, c_layout);

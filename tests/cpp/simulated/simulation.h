@@ -52,7 +52,14 @@ class Simulation {
   [[nodiscard]] int device() const { return device_; }
   [[nodiscard]] const DeviceFacts& facts() const { return kSimulatedGpus.at(device_).facts; }
 
+  // Like cudaDeviceReset, gives the device a new context, in which no kernel has its attributes.
+  void reset_device() const;
+
+  // The calls so far.
   int launches = 0;  // Of kernels, cuBLASLt's among them.
+  int attributes_set = 0;
+  int heuristics_asked = 0;
+  int device_queries = 0;  // Of which device is current.
 
  private:
   int device_;

@@ -1,0 +1,1 @@
+target_sources(freenorm PRIVATE kernel_limits.cpp)

@@ -1,0 +1,70 @@
+// A kernel's attributes belong to a context. A device usually has one, but cudaDeviceReset replaces
+// it, and the driver's API can add more. So the record of what has been set is kept by context.
+#include "device/kernel_limits.h"
+
+#include <cudaTypedefs.h>
+
+#include <mutex>
+#include <optional>
+#include <set>
+#include <utility>
+
+namespace freenorm::detail {
+namespace {
+
+using ContextId = unsigned long long;  // The driver never gives out the same one twice.
+
+// A thread has no current context before its first use of the GPU.
+std::optional<ContextId> current_context() {
+  static const auto get_id = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<PFN_cuCtxGetId_v12000>(function);
+  }();
+  ContextId id = 0;
+  const bool has_id = get_id != nullptr && get_id(nullptr, &id) == CUDA_SUCCESS;
+  return has_id ? std::optional(id) : std::nullopt;
+}
+
+cudaError_t set_attributes(const void* function, KernelLimits limits) {
+  const cudaError_t error = cudaFuncSetAttribute(
+      function, cudaFuncAttributeMaxDynamicSharedMemorySize, limits.shared_bytes);
+  return error == cudaSuccess && limits.allows_large_clusters
+             ? cudaFuncSetAttribute(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)
+             : error;
+}
+
+class RaisedKernels {
+ public:
+  bool contains(ContextId context, const void* function) {
+    const std::lock_guard lock(mutex_);
+    return kernels_.contains({context, function});
+  }
+
+  void insert(ContextId context, const void* function) {
+    const std::lock_guard lock(mutex_);
+    kernels_.insert({context, function});
+  }
+
+ private:
+  std::mutex mutex_;
+  std::set<std::pair<ContextId, const void*>> kernels_;
+};
+
+}  // namespace
+
+cudaError_t raise_limits(const void* function, KernelLimits limits) {
+  static RaisedKernels raised;
+  const std::optional<ContextId> context = current_context();
+  if (context && raised.contains(*context, function)) {
+    return cudaSuccess;
+  }
+  // No lock is held here, since loading a kernel may wait for the GPU.
+  const cudaError_t error = set_attributes(function, limits);
+  if (context && error == cudaSuccess) {
+    raised.insert(*context, function);
+  }
+  return error;
+}
+
+}  // namespace freenorm::detail
