@@ -4,11 +4,11 @@
 
 #include <cublasLt.h>
 
-#include <array>
 #include <bit>
 
 #include "device/layout.h"
 #include "host/runtime/per_device.h"
+#include "host/runtime/recent_results.h"
 #include "host/runtime/split_k.h"
 
 namespace freenorm::detail {
@@ -31,52 +31,95 @@ cublasLtHandle_t current_handle() {
   });
 }
 
-cublasLtMatrixLayoutOpaque_t layout_of(const ConstMatrix& matrix) {
-  const cudaDataType type = matrix.dtype == DType::kFloat32   ? CUDA_R_32F
-                            : matrix.dtype == DType::kFloat16 ? CUDA_R_16F
-                                                              : CUDA_R_16BF;
-  cublasLtMatrixLayoutOpaque_t layout;
-  check(cublasLtMatrixLayoutInit(&layout, type, matrix.columns, matrix.rows,
-                                 pitch(matrix) / size_of(matrix.dtype)),
-        "describing a matrix");
-  return layout;
+cudaDataType type_of(DType dtype) {
+  switch (dtype) {
+    case DType::kBFloat16:
+      return CUDA_R_16BF;
+    case DType::kFloat16:
+      return CUDA_R_16F;
+    case DType::kFloat32:
+      return CUDA_R_32F;
+  }
+  fail(StatusCode::kInvalidArgument, "an operand of cuBLASLt has an unknown dtype");
 }
 
-// The alignment to tell cuBLASLt's heuristic, which otherwise assumes 256 bytes.
-std::uint32_t alignment_of(const ConstMatrix& matrix) {
-  const std::uintptr_t bits = reinterpret_cast<std::uintptr_t>(matrix.data) |
-                              static_cast<std::uintptr_t>(pitch(matrix)) | 256U;
+// The largest power of two that divides the address and the pitch, up to the 256 bytes that
+// cuBLASLt's heuristic assumes unless it is told otherwise.
+std::uint32_t alignment_of(const void* data, std::int64_t pitch_bytes = 0) {
+  const std::uintptr_t bits =
+      reinterpret_cast<std::uintptr_t>(data) | static_cast<std::uintptr_t>(pitch_bytes) | 256U;
   return 1U << std::countr_zero(bits);
 }
 
-// One product in cuBLASLt's terms: d = a @ b + c.
+// A matrix as cuBLASLt sees it.
+struct Operand {
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t leading_dimension;
+  cudaDataType type;
+  std::uint32_t alignment;
+
+  static Operand of(const ConstMatrix& stored) {
+    return {stored.columns, stored.rows, pitch(stored) / size_of(stored.dtype),
+            type_of(stored.dtype), alignment_of(stored.data, pitch(stored))};
+  }
+
+  [[nodiscard]] cublasLtMatrixLayoutOpaque_t layout() const {
+    cublasLtMatrixLayoutOpaque_t layout;
+    check(cublasLtMatrixLayoutInit(&layout, type, rows, columns, leading_dimension),
+          "describing a matrix");
+    return layout;
+  }
+
+  bool operator==(const Operand&) const = default;
+};
+
+// All that the choice of an algorithm for `d = a @ b + c` depends on. Gemm describes the product to
+// cuBLASLt from these fields, so that an algorithm is reused only where it would be chosen again.
+struct Question {
+  Operand a;
+  Operand b;
+  Operand c;
+  Operand d;
+  cublasOperation_t on_a;
+  cublasOperation_t on_b;
+  std::uint32_t bias_alignment;  // Zero if there is no bias.
+  std::size_t workspace_bytes;
+  cublasLtHandle_t handle;  // Each GPU has its own.
+
+  bool operator==(const Question&) const = default;
+};
+
+// The memory of one product.
+struct Addresses {
+  const void* a;
+  const void* b;
+  const void* c;
+  void* d;
+  const void* bias;
+  void* workspace;
+};
+
 class Gemm {
  public:
-  Gemm(const ConstMatrix& x, const ConstMatrix& weight, const std::optional<ConstVector>& bias,
-       const ConstMatrix& addend, const Matrix& product, Workspace workspace)
-      : matrices_{as_stored(weight), as_stored(x), addend},
-        product_(product),
-        k_(x.columns),
-        workspace_(workspace),
-        a_(layout_of(matrices_[0])),
-        b_(layout_of(matrices_[1])),
-        c_(layout_of(addend)),
-        d_(layout_of(product)) {
+  Gemm(const Question& question, const Addresses& data) : question_(question), data_(data) {
     check(cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a GEMM");
-    describe(CUBLASLT_MATMUL_DESC_TRANSA, is_row_major(weight) ? CUBLAS_OP_T : CUBLAS_OP_N);
-    describe(CUBLASLT_MATMUL_DESC_TRANSB, is_row_major(x) ? CUBLAS_OP_N : CUBLAS_OP_T);
-    if (bias) {
+    describe(CUBLASLT_MATMUL_DESC_TRANSA, question.on_a);
+    describe(CUBLASLT_MATMUL_DESC_TRANSB, question.on_b);
+    if (question.bias_alignment != 0) {
       describe(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-      describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, reinterpret_cast<std::uintptr_t>(bias->data));
+      describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, reinterpret_cast<std::uintptr_t>(data.bias));
     }
   }
 
   void run(float share_of_addend, Stream stream) {
-    const cublasLtMatmulAlgo_t algorithm = with_every_term(fastest_algorithm());
+    thread_local RecentResults<Question, cublasLtMatmulAlgo_t> algorithms;
+    const cublasLtMatmulAlgo_t algorithm =
+        algorithms.get(question_, [&] { return with_every_term(fastest_algorithm()); });
     const float one = 1;
-    check(cublasLtMatmul(handle_, &operation_, &one, matrices_[0].data, &a_, matrices_[1].data, &b_,
-                         &share_of_addend, matrices_[2].data, &c_, product_.data, &d_, &algorithm,
-                         workspace_.data, workspace_.bytes, stream),
+    check(cublasLtMatmul(question_.handle, &operation_, &one, data_.a, &a_, data_.b, &b_,
+                         &share_of_addend, data_.c, &c_, data_.d, &d_, &algorithm, data_.workspace,
+                         question_.workspace_bytes, stream),
           "the GEMM");
   }
 
@@ -94,19 +137,19 @@ class Gemm {
       check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value),
             "setting preferences");
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{workspace_.bytes});
-    if (product_.dtype != DType::kFloat32) {  // Other reduction schemes might round partial sums.
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{question_.workspace_bytes});
+    if (question_.d.type != CUDA_R_32F) {  // Other reduction schemes might round partial sums.
       prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     }
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(matrices_[0]));
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(matrices_[1]));
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(matrices_[2]));
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(product_));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, question_.a.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, question_.b.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, question_.c.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, question_.d.alignment);
 
     cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
-    check(cublasLtMatmulAlgoGetHeuristic(handle_, &operation_, &a_, &b_, &c_, &d_, &preference, 1,
-                                         &best, &found),
+    check(cublasLtMatmulAlgoGetHeuristic(question_.handle, &operation_, &a_, &b_, &c_, &d_,
+                                         &preference, 1, &best, &found),
           "choosing an algorithm");
     check(found > 0 ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED, "choosing an algorithm");
     return best.algo;
@@ -119,10 +162,11 @@ class Gemm {
     check(cublasLtMatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits,
                                                sizeof splits, &written),
           "reading an algorithm");
-    if (!drops_terms(k_, splits)) {
+    const std::int64_t k = question_.on_b == CUBLAS_OP_N ? question_.b.rows : question_.b.columns;
+    if (!drops_terms(k, splits)) {
       return algorithm;
     }
-    return split(algorithm, nearest_whole_split(k_, splits, [&](int other) {
+    return split(algorithm, nearest_whole_split(k, splits, [&](int other) {
                    return can_run(split(algorithm, other));
                  }));
   }
@@ -141,21 +185,18 @@ class Gemm {
 
   bool can_run(const cublasLtMatmulAlgo_t& algorithm) {
     cublasLtMatmulHeuristicResult_t needs{};
-    return cublasLtMatmulAlgoCheck(handle_, &operation_, &a_, &b_, &c_, &d_, &algorithm, &needs) ==
-               CUBLAS_STATUS_SUCCESS &&
-           needs.workspaceSize <= workspace_.bytes;
+    return cublasLtMatmulAlgoCheck(question_.handle, &operation_, &a_, &b_, &c_, &d_, &algorithm,
+                                   &needs) == CUBLAS_STATUS_SUCCESS &&
+           needs.workspaceSize <= question_.workspace_bytes;
   }
 
-  cublasLtHandle_t handle_ = current_handle();
-  std::array<ConstMatrix, 3> matrices_;  // a, b and c, as they are stored.
-  Matrix product_;
-  std::int64_t k_;
-  Workspace workspace_;
+  Question question_;
+  Addresses data_;
   cublasLtMatmulDescOpaque_t operation_{};
-  cublasLtMatrixLayoutOpaque_t a_;
-  cublasLtMatrixLayoutOpaque_t b_;
-  cublasLtMatrixLayoutOpaque_t c_;
-  cublasLtMatrixLayoutOpaque_t d_;
+  cublasLtMatrixLayoutOpaque_t a_ = question_.a.layout();
+  cublasLtMatrixLayoutOpaque_t b_ = question_.b.layout();
+  cublasLtMatrixLayoutOpaque_t c_ = question_.c.layout();
+  cublasLtMatrixLayoutOpaque_t d_ = question_.d.layout();
 };
 
 }  // namespace
@@ -188,7 +229,23 @@ void multiply(const ConstMatrix& x, const ConstMatrix& weight,
   // Gives a new thread its current context, without which cuBLASLt fails to launch some kernels.
   cudaStreamCaptureStatus unused{};
   detail::check(cudaStreamIsCapturing(stream, &unused), "using the stream");
-  Gemm(x, weight, bias, addend.value_or(product), product, workspace).run(addend ? 1 : 0, stream);
+  const ConstMatrix c = addend.value_or(product);
+  const Question question{.a = Operand::of(as_stored(weight)),
+                          .b = Operand::of(as_stored(x)),
+                          .c = Operand::of(c),
+                          .d = Operand::of(product),
+                          .on_a = is_row_major(weight) ? CUBLAS_OP_T : CUBLAS_OP_N,
+                          .on_b = is_row_major(x) ? CUBLAS_OP_N : CUBLAS_OP_T,
+                          .bias_alignment = bias ? alignment_of(bias->data) : 0,
+                          .workspace_bytes = workspace.bytes,
+                          .handle = current_handle()};
+  const Addresses data{.a = weight.data,
+                       .b = x.data,
+                       .c = c.data,
+                       .d = product.data,
+                       .bias = bias ? bias->data : nullptr,
+                       .workspace = workspace.data};
+  Gemm(question, data).run(addend ? 1 : 0, stream);
 }
 
 }  // namespace freenorm::detail
