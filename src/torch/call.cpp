@@ -15,7 +15,7 @@ Stream Call::stream() const {
     return reinterpret_cast<Getter>(dlsym(library, "aoti_torch_get_current_cuda_stream"));
   }();
   void* stream = nullptr;
-  if (getter == nullptr || getter(input().get_device_index(), &stream) != AOTI_TORCH_SUCCESS) {
+  if (getter == nullptr || getter(device_index(), &stream) != AOTI_TORCH_SUCCESS) {
     fail(StatusCode::kCudaError, "PyTorch did not give its current CUDA stream");
   }
   return static_cast<Stream>(stream);

@@ -27,7 +27,7 @@ bool avoid_whole_grid(Arguments& arguments) {
 class Call : public Operands {
  public:
   Call(const Tensor& input, Purpose purpose, const char* name)
-      : Operands(input, purpose, name), guard_(input.get_device_index()) {}
+      : Operands(input, purpose, name), guard_(device_index()) {}
 
   // Runs the operation that takes these arguments or, for Purpose::kPlan, only plans it.
   template <class Arguments>

@@ -24,6 +24,14 @@ DType dtype_of(ScalarType type) {
   }
 }
 
+// Tensor::scalar_type asks PyTorch for the code of each dtype in turn, and bf16 is the thirteenth.
+DType dtype_of(const Tensor& tensor) {
+  static const std::int32_t bfloat16_code = aoti_torch_dtype_bfloat16();
+  std::int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  return code == bfloat16_code ? DType::kBFloat16 : dtype_of(tensor.scalar_type());
+}
+
 // The tensor's shape as a contiguous matrix, with no data.
 Matrix packed_like(const Tensor& tensor) {
   const auto sizes = tensor.sizes();
@@ -32,16 +40,15 @@ Matrix packed_like(const Tensor& tensor) {
   for (std::size_t dim = 0; dim + 1 < sizes.size(); ++dim) {
     rows *= sizes[dim];
   }
-  return {nullptr, dtype_of(tensor.scalar_type()), rows, sizes.back()};
+  return {nullptr, dtype_of(tensor), rows, sizes.back()};
 }
 
 Heads packed_heads_like(const Tensor& tensor) {
   const auto sizes = tensor.sizes();
   require(sizes.size() == 3 || sizes.size() == 4, "a tensor has neither 3 nor 4 dimensions");
   const auto* last = sizes.end();
-  return {
-      nullptr, dtype_of(tensor.scalar_type()), sizes.size() == 4 ? sizes[0] : 1, last[-3], last[-2],
-      last[-1]};
+  return {nullptr,  dtype_of(tensor), sizes.size() == 4 ? sizes[0] : 1,
+          last[-3], last[-2],         last[-1]};
 }
 
 // A copy helps a misaligned matrix only if its own rows would be aligned.
@@ -71,8 +78,7 @@ Tensor allocate(const Tensor& like, torch::headeronly::IntHeaderOnlyArrayRef siz
 }
 
 // The core would refuse it too, but only after the results had been allocated.
-void require_valid_extents(const char* name, const Tensor& tensor) {
-  const Matrix shape = packed_like(tensor);
+void require_valid_extents(const char* name, const ConstMatrix& shape) {
   raise_unless_ok(status_of([&] { validate_extents(name, shape.rows, shape.columns); }));
 }
 
@@ -87,12 +93,13 @@ void raise_unless_ok(const Status& status) {
   }
 }
 
-Operands::Operands(const Tensor& x, Purpose purpose, const char* name) : x_(x), purpose_(purpose) {
-  require_valid_extents(name, x);
+Operands::Operands(const Tensor& x, Purpose purpose, const char* name)
+    : x_(x), x_shape_(packed_like(x)), device_index_(x.get_device_index()), purpose_(purpose) {
+  require_valid_extents(name, x_shape_);
 }
 
 void Operands::require_same_device(const Tensor& tensor) const {
-  require(tensor.is_cuda() && tensor.get_device_index() == x_.get_device_index(),
+  require(tensor.is_cuda() && tensor.get_device_index() == device_index_,
           "a tensor is not on the GPU of x");
 }
 
@@ -137,7 +144,7 @@ ConstMatrix Operands::matrix(const Tensor& tensor) {
 }
 
 ConstMatrix Operands::weight(const Tensor& tensor) {
-  require_valid_extents("weight", tensor);
+  require_valid_extents("weight", packed_like(tensor));
   const auto view = in_place(tensor);
   return view && is_best_left(as_stored(*view)) ? *view : packed_copy(tensor);
 }
@@ -196,9 +203,12 @@ void* Operands::allocate_result(Tensor& tensor, torch::headeronly::IntHeaderOnly
 }
 
 Matrix Operands::result(Tensor& tensor, std::int64_t columns, ScalarType dtype) {
+  if (columns == x_shape_.columns) {
+    return {allocate_result(tensor, x_.sizes(), dtype), dtype_of(dtype), x_shape_.rows, columns};
+  }
   std::vector<std::int64_t> sizes = x_.sizes().vec();
   sizes.back() = columns;
-  return {allocate_result(tensor, sizes, dtype), dtype_of(dtype), packed_like(x_).rows, columns};
+  return {allocate_result(tensor, sizes, dtype), dtype_of(dtype), x_shape_.rows, columns};
 }
 
 Vector Operands::vector_result(Tensor& tensor, std::int64_t size, ScalarType dtype) {
@@ -228,7 +238,7 @@ std::optional<Heads> Operands::heads_result(OptionalTensor& tensor, const Tensor
 }
 
 std::optional<Vector> Operands::statistic(OptionalTensor& tensor, bool is_wanted) {
-  return vector_result(tensor, packed_like(x_).rows, dtype_if(is_wanted, ScalarType::Float));
+  return vector_result(tensor, x_shape_.rows, dtype_if(is_wanted, ScalarType::Float));
 }
 
 Workspace Operands::workspace(std::size_t bytes) {

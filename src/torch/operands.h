@@ -50,7 +50,7 @@ class Operands {
   Workspace workspace(std::size_t bytes);
 
  protected:
-  [[nodiscard]] const Tensor& input() const { return x_; }
+  [[nodiscard]] std::int32_t device_index() const { return device_index_; }
   [[nodiscard]] Purpose purpose() const { return purpose_; }
 
  private:
@@ -62,6 +62,8 @@ class Operands {
   [[nodiscard]] std::optional<ConstMatrix> in_place(const Tensor& tensor) const;
 
   const Tensor& x_;
+  ConstMatrix x_shape_;  // Has no data.
+  std::int32_t device_index_;
   Purpose purpose_;
   std::vector<Tensor> temporaries_;
 };
