@@ -26,12 +26,14 @@ add_executable(host_tests
   host/attention_backward_planner_test.cpp
   host/attention_planner_test.cpp
   host/gate_planner_test.cpp
+  host/left_out_dtype_test.cpp
   host/linear_norm_planner_test.cpp
   host/long_attention_planner_test.cpp
   host/long_backward_plan_test.cpp
   host/mlp_arguments_test.cpp
   host/norm_linear_arguments_test.cpp
   host/norm_linear_planner_test.cpp
+  host/recent_results_test.cpp
   host/split_k_test.cpp
   host/streaming_planner_test.cpp
   host/validate_attention_backward_test.cpp
@@ -71,6 +73,8 @@ if(FREENORM_HAS_CUDA)
     cudaStreamIsCapturing cudaThreadExchangeStreamCaptureMode)
   list(TRANSFORM simulated PREPEND LINKER:--wrap=)
   add_executable(simulated_tests
+    simulated/driver_calls_test.cpp
+    simulated/kernel_table_test.cpp
     simulated/launch_test.cpp
     simulated/random_calls.cpp
     simulated/simulation.cpp)
