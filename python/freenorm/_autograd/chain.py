@@ -213,5 +213,5 @@ class ChainCall(Call[Result]):
             )
         norms = [plan for plan, link in zip(plans, self.links, strict=True) if _has_norm(link)]
         deciding = next((plan for plan in norms if not plan.fused), norms[-1])
-        kernels = "; then ".join(plan.operator for plan in plans)
+        kernels = "; then ".join(plan.kernel for plan in plans)
         return _plan.Plan(deciding.fused, kernels, deciding.reason)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function
 from torch.utils.flop_counter import register_flop_formula
 
 from freenorm._calls.stages import PerRow, Statistic
@@ -26,6 +27,7 @@ class Operator:
             schema.flat_arguments(parameters),
             schema.flattener(parameters),
         )
+        self._tensors = schema.tensor_picker(self.arguments)
         self._record = result if schema.is_record(result) else None
         torch.library.define(self.name, schema.signature(self.arguments, result), tags=_TAGS)
         self.overload = getattr(torch.ops.freenorm, f"_{name}").default
@@ -40,7 +42,10 @@ class Operator:
 
     def call_flat(self, *flat: object) -> Any:
         try:
-            return self.overload(*flat)
+            if torch.compiler.is_compiling() or has_torch_function(self._tensors(*flat)):
+                return self.overload(*flat)
+            # This skips the overload's own search for `__torch_function__`, which is slower.
+            return torch._C._dispatch_call_boxed(self.overload._handle, *flat)
         except RuntimeError as error:
             # The stable ABI cannot raise this type, which programs catch to shrink their batch.
             if str(error).startswith("CUDA out of memory"):

@@ -1,12 +1,13 @@
 """Derives an operator's flat schema from annotations, in which a NamedTuple is a record."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import Annotated, Any, get_args, get_origin
 
 import torch
 
 Size = Annotated[int, "may be symbolic"]
+Getter = Callable[..., tuple[Any, ...]]
 
 _RENAMED = {torch.dtype: "ScalarType", Size: "SymInt"}
 
@@ -53,14 +54,22 @@ def signature(arguments: Mapping[str, Any], result: Any) -> str:
     return f"{_declarations(arguments)} -> {results}"
 
 
-def flattener(parameters: Mapping[str, Any]) -> Callable[..., tuple[Any, ...]]:
-    """Generates a function from the parameters to the flat arguments, as `namedtuple` would.
-
-    Every eager call pays for it, and walking the records would take five times as long.
-    """
-    source = f"lambda {', '.join(parameters)}: ({', '.join(_paths(parameters))},)"
-    function: Callable[..., tuple[Any, ...]] = eval(source, {})
+def _generated(parameters: Iterable[str], items: Iterable[str]) -> Getter:
+    """Every eager call pays for these functions, so they are generated and have no loops."""
+    function: Getter = eval(f"lambda {', '.join(parameters)}: ({', '.join(items)},)", {})
     return function
+
+
+def flattener(parameters: Mapping[str, Any]) -> Getter:
+    """Makes a function from the parameters to the flat arguments."""
+    return _generated(parameters, _paths(parameters))
+
+
+def tensor_picker(arguments: Mapping[str, Any]) -> Getter:
+    """Makes a function from the flat arguments to their tensors, those in lists too."""
+    spellings = {name: _spelling(each) for name, each in arguments.items()}
+    items = ["*" * it.endswith("[]") + name for name, it in spellings.items() if "Tensor" in it]
+    return _generated(arguments, items)
 
 
 def unflatten(annotations: Mapping[str, Any], flat: Iterator[Any]) -> list[Any]:

@@ -202,9 +202,12 @@ TEST_F(MlpOnHopper, EveryPathTakesFoldedGatedWeights) {
         PlanRequest{Path::kUnfused, 64}}) {
     SCOPED_TRACE(testing::Message() << "path " << static_cast<int>(request.path)
                                     << " with tiles of " << request.tile_rows << " rows");
-    check({.rows = 37, .is_folded = true, .up = request});
+    // On the unfused path, a folded LayerNorm always takes cuBLASLt.
+    const NormKind kind = request.tile_rows > 0 ? NormKind::kRms : NormKind::kLayer;
+    check({.rows = 37, .kind = kind, .is_folded = true, .up = request});
     check({.rows = 37,
            .dtype = DType::kFloat16,
+           .kind = kind,
            .is_transposed = true,
            .is_folded = true,
            .saves_preactivations = false,

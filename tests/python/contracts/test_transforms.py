@@ -80,3 +80,20 @@ def test_a_jit_trace_follows_its_input(subject):
     x = subject.x.clone().requires_grad_()
     traced = torch.jit.trace(subject.ours, x, check_trace=False)
     assert_equal(traced(-x), subject.ours(-x))
+
+
+@pytest.mark.parametrize("name", ["x", "weight"])
+def test_a_subclass_sees_the_operator_in_its_torch_function(hopper, name):
+    seen = []
+
+    class Watching(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return super().__torch_function__(function, types, args, kwargs or {})
+
+    call = OPERATIONS["linear_norm"].make(hopper, 16, norm="rms")
+    (result,) = run(call | {name: call[name].as_subclass(Watching).requires_grad_()})
+    assert "freenorm._linear_norm.default" in seen
+    assert type(result) is Watching
+    assert result.grad_fn is not None
