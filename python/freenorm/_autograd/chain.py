@@ -47,9 +47,7 @@ def _has_norm(link: Any) -> bool:
 
 def _requests(links: Sequence[Any], request: list[int]) -> list[list[int]]:
     """A request is meant for the last link that has a norm."""
-    if not request or len(links) == 1:
-        return [request] * len(links)
-    meant = max(index for index, link in enumerate(links) if _has_norm(link))
+    meant = max((index for index, link in enumerate(links) if _has_norm(link)), default=0)
     return [
         request if index == meant else _plan.for_other_links(request, keeps_tile=index < meant)
         for index in range(len(links))
@@ -68,6 +66,7 @@ class _Sequence:
     def __init__(self, name: str, operators: Sequence[NativeOperator], wiring: Wiring) -> None:
         self.operators, self.wiring = operators, wiring
         self.no_saves = [operator.parameters["saves"]() for operator in operators]
+        self._no_requests: list[list[int]] = [[] for _ in operators]
         title = f"Freenorm{name.title().replace('_', '')}"
         self._node: Any = type(title, (Node,), {})
         self._tail: Any = type(f"{title}Tail", (checkpointing.Tail,), {})
@@ -81,9 +80,10 @@ class _Sequence:
 
     def run(self, x: Tensor, links: Sequence[Any], request: list[int]) -> list[Any]:
         """Returns every link's results, behind one node if anything gets a gradient."""
+        requests = _requests(links, request) if request else self._no_requests
         if not (torch.is_grad_enabled() and (x.requires_grad or _requires_grad(links))):
-            return self._launch(x, links, _requests(links, request), self.no_saves)
-        inputs, requests = Inputs(x), _requests(links, request)
+            return self._launch(x, links, requests, self.no_saves)
+        inputs = Inputs(x)
         backward = self.wiring(inputs, x, links, request)
         saves = [link.saves for link in backward[-len(links) :]]
         stand_ins = backward[-1].stand_ins(x, links[-1]) if checkpointing.has_hooks() else None
@@ -130,7 +130,7 @@ def make_differentiable(operator: NativeOperator, wiring: Wiring = backward_link
         if is_forward_mode() or (torch.is_grad_enabled() and _requires_grad(flat)):
             return with_gradients(*flat)
         with torch._C._AutoDispatchBelowAutograd():
-            return operator.call_flat(*flat)
+            return operator.call_flat(flat)
 
     torch.library.impl(operator.name, "Autograd", autograd_kernel)
 

@@ -10,8 +10,10 @@ from torch.amp.autocast_mode import is_autocast_available
 
 def enabled_for(tensor: Tensor) -> str | None:
     """The type of the tensor's device, if autocast is on there."""
-    kind = "cuda" if tensor.is_cuda else tensor.device.type  # The latter is slow to ask for.
-    is_available = kind in ("cuda", "cpu") or is_autocast_available(kind)
+    if tensor.is_cuda:  # Asking for a device's type, and passing it, are slow.
+        return "cuda" if torch.is_autocast_enabled() else None
+    kind = tensor.device.type
+    is_available = kind == "cpu" or is_autocast_available(kind)
     return kind if is_available and torch.is_autocast_enabled(kind) else None
 
 

@@ -40,9 +40,7 @@ def is_integer(value: object) -> bool:
 
 
 def _number(name: str, value: object) -> float:
-    if type(value) is float:
-        return value
-    if isinstance(value, bool) or not isinstance(value, torch.SymFloat | Real):
+    if isinstance(value, bool) or not isinstance(value, (float, torch.SymFloat, Real)):
         raise TypeError(f"{name} is {value!r}; expected a number")
     return float(value)
 
@@ -55,7 +53,7 @@ def finite(name: str, value: object) -> float:
 
 
 def eps(value: object) -> float:
-    number = _number("eps", value)
+    number = value if type(value) is float else _number("eps", value)
     if not 0 <= number <= MAX_FLOAT32:
         raise ValueError(f"eps is {value}; expected a finite number that is not negative")
     return number
@@ -75,7 +73,7 @@ class Operands:
         self._check(name, x, FLOAT_DTYPES)
         if not (shape := x.shape):
             raise ValueError(f"{name} has shape []; expected at least one dimension")
-        self.x, self.width = x, shape[-1]
+        self.x, self._shape, self.width = x, shape, shape[-1]
         # As in PyTorch, autocast leaves fp64 alone.
         region = None if x.dtype == torch.float64 else autocast.enabled_for(x)
         self._is_autocast = region is not None
@@ -106,17 +104,13 @@ class Operands:
             expected = f"[out, {in_features}] to match {source or self._name}"
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
 
-    def rows(self, name: str, tensor: Tensor | None, width: int) -> None:
-        """An optional addend with a row for each row of the input."""
-        if tensor is not None:
-            self._check(name, tensor, self._addend_dtypes, (*self.x.shape[:-1], width))
-
-    def optional(self, name: str, tensor: Tensor | None, shape: Shape) -> None:
+    def addend(self, name: str, tensor: Tensor, shape: Shape) -> None:
         """A bias, a norm's parameter or a residual. These may always be fp32."""
-        if tensor is not None:
-            self._check(name, tensor, self._addend_dtypes, shape)
+        self._check(name, tensor, self._addend_dtypes, shape)
 
-    def required(self, name: str, tensor: Tensor, shape: Shape) -> None:
+    def rows(self, name: str, tensor: Tensor, width: int) -> None:
+        """An addend with a row for each row of the input."""
+        shape = self._shape if width == self.width else (*self._shape[:-1], width)
         self._check(name, tensor, self._addend_dtypes, shape)
 
     def matrix(self, name: str, tensor: Tensor, rows: int) -> None:

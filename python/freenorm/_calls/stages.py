@@ -65,7 +65,7 @@ class Linears(NamedTuple):
             operands.weight(pattern % "weight", weight, width, source)
             weights.append(operands.cast(weight))
             if bias is not None:
-                operands.required(pattern % "bias", bias, (weight.shape[0],))
+                operands.addend(pattern % "bias", bias, (weight.shape[0],))
                 has_bias = True
         if not has_bias:
             return Linears(weights, [])
@@ -114,8 +114,10 @@ class Norm(NamedTuple):
         zero_centered: bool = False,
         pattern: str = "norm_%s",
     ) -> "Norm":
-        operands.optional(pattern % "weight", weight, (width,))
-        operands.optional(pattern % "bias", bias, (width,))
+        if weight is not None:
+            operands.addend(pattern % "weight", weight, (width,))
+        if bias is not None:
+            operands.addend(pattern % "bias", bias, (width,))
         return Norm(
             weight,
             bias,
@@ -207,12 +209,15 @@ class AddNorm(NamedTuple):
         input_dtype: torch.dtype | None = None,
     ) -> "AddNorm":
         """Unless `input_dtype` is given, the input is a product."""
-        operands.rows("residual", residual, width)
-        operands.rows("post_residual", post_residual, width)
-        sum_dtype = None
+        sum_dtype, output_dtype = None, operands.dtype
+        if residual is not None:
+            operands.rows("residual", residual, width)
+        if post_residual is not None:
+            operands.rows("post_residual", post_residual, width)
+            output_dtype = operands.sum_dtype(post_residual)
         if checks.flag("return_sum", return_sum):
             sum_dtype = (input_dtype or operands.dtype) if residual is None else residual.dtype
-        return AddNorm(norm, residual, post_residual, sum_dtype, operands.sum_dtype(post_residual))
+        return AddNorm(norm, residual, post_residual, sum_dtype, output_dtype)
 
     def apply(self, term: Tensor, saves: NormSaves) -> NormResults:
         total = add(widened(term), self.residual)

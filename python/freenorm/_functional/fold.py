@@ -76,7 +76,8 @@ def fold(
     )
     for each in layers:
         operands.weight(each.pattern % "weight", each.weight, width)
-        operands.optional(each.pattern % "bias", each.bias, each.weight.shape[:1])
+        if each.bias is not None:
+            operands.addend(each.pattern % "bias", each.bias, each.weight.shape[:1])
     with torch.no_grad():  # The weights are folded as they were given, and rounded only then.
         folded = [forward.fold(each.weight, each.bias, stage, dtype) for each in layers]
     results = tuple(FoldedLinear(norm, *each) for each in folded)

@@ -64,9 +64,10 @@ def linear_norm_backward(
     operands = Operands(grad_output, "grad_output")
     operands.matrix("weight", weight, operands.width)
     width = weight.shape[1]
-    operands.required("normalized", normalized, (*grad_output.shape[:-1], width))
+    operands.rows("normalized", normalized, width)
     operands.statistic("rstd", rstd, grad_output.shape[:-1])
-    operands.rows("grad_sum", grad_sum, width)
+    if grad_sum is not None:
+        operands.rows("grad_sum", grad_sum, width)
     known_eps = 0.0 if eps is None else eps
     return _Call(
         operands,

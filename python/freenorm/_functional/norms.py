@@ -11,7 +11,7 @@ from freenorm._calls import nested
 from freenorm._calls.checks import NormKind, Operands
 from freenorm._calls.operation import Call, operation
 from freenorm._calls.stages import AddNorm, Norm
-from freenorm._ops import operators
+from freenorm._ops import library, operators
 
 _CHAIN = Chain("norm", link=operators.norm)
 
@@ -24,9 +24,9 @@ class _Options(TypedDict, total=False):
 
 class _NormCall(ChainCall[Any]):
     def unsupported_reason(self) -> str | None:
-        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        if not torch.compiler.is_compiling() and torch._C._is_tracing():
             return "a TorchScript trace of a plain norm should load without freenorm"
-        return super().unsupported_reason()
+        return library.unsupported_reason(self.x, self.operands.dtype)
 
 
 def _norm(

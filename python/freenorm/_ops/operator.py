@@ -33,14 +33,14 @@ class Operator:
         self.overload = getattr(torch.ops.freenorm, f"_{name}").default
         if rows := schema.marked(self.arguments, PerRow):
             merger = merger or Rows(rows, schema.marked(self.arguments, Statistic))
-        rule = partial(vmap_rule, self.call_flat, list(self.arguments), merger)
+        rule = partial(vmap_rule, lambda *flat: self.call_flat(flat), list(self.arguments), merger)
         torch.library.register_vmap(self.name, rule)
 
     def structured(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Adapts a function of this operator's parameters to the dispatcher's flat arguments."""
         return lambda *flat, **_: function(*schema.unflatten(self.parameters, iter(flat)))
 
-    def call_flat(self, *flat: object) -> Any:
+    def call_flat(self, flat: tuple[object, ...]) -> Any:
         try:
             if torch.compiler.is_compiling() or has_torch_function(self._tensors(*flat)):
                 return self.overload(*flat)
@@ -53,7 +53,7 @@ class Operator:
             raise
 
     def __call__(self, *arguments: object) -> Any:
-        results = self.call_flat(*self.flatten(*arguments))
+        results = self.call_flat(self.flatten(*arguments))
         return results if self._record is None else tuple.__new__(self._record, results)
 
 

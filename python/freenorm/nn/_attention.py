@@ -11,7 +11,7 @@ from freenorm._calls.checks import NormKind
 from freenorm._calls.operation import OPERATIONS
 from freenorm._functional.attention import flash_norm_attention
 from freenorm.nn import _norms
-from freenorm.nn._children import Device, Fused, require_width, size
+from freenorm.nn._children import Device, Fused, parameter, require_width, size
 from freenorm.nn._norms import Norm
 from freenorm.nn._parts import Parts
 
@@ -19,7 +19,7 @@ _OPTIONS = ("activation", "scale", "causal", "window", "inner_residual", "outer_
 
 
 def _gain(norm: Norm) -> Tensor | None:
-    weight = norm.weight
+    weight = parameter(norm, "weight")
     return 1 + widened(weight) if _norms.is_zero_centered(norm) else weight
 
 
@@ -115,7 +115,8 @@ class FlashNormAttention(Fused):
         max_seqlen_k: int | None = None,
     ) -> Tensor:
         """See `freenorm.flash_norm_attention`."""
-        pre_norm, post_norm, dtype = self.pre_norm, self.post_norm, getattr(q, "dtype", None)
+        pre_norm, post_norm = self._norm("pre_norm"), self._norm("post_norm")
+        dtype = getattr(q, "dtype", None)
         _require_fusable(pre_norm, post_norm, dtype)
         options = self._options()
         for name, norm in (("pre_norm", pre_norm), ("post_norm", post_norm)):
@@ -130,7 +131,9 @@ class FlashNormAttention(Fused):
             cu_seqlens_q=cu_seqlens_q,
             cu_seqlens_k=cu_seqlens_k,
             max_seqlen_k=max_seqlen_k,
-            pre_norm_bias=pre_norm.bias if isinstance(pre_norm, nn.LayerNorm) else None,
+            pre_norm_bias=parameter(pre_norm, "bias")
+            if isinstance(pre_norm, nn.LayerNorm)
+            else None,
             **options,
         )
 

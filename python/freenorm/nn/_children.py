@@ -41,6 +41,17 @@ def linear(name: str, module: Any) -> nn.Linear:
     return checked
 
 
+def parameter(module: Any, name: str) -> Any:
+    """`getattr` finds a registered parameter only after a failed search, which is slow."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def weight_and_bias(name: str, module: Any) -> tuple[Any, Any]:
+    require_plain(name, module, (nn.Linear,), "an nn.Linear")
+    return parameter(module, "weight"), parameter(module, "bias")
+
+
 def size(name: str, value: Any) -> int:
     if not checks.is_integer(value):
         raise TypeError(f"{name} is {value!r}; expected an integer")
@@ -63,12 +74,12 @@ class Fused(nn.Module):
             for each in child if isinstance(child, nn.ModuleList) else [child]:
                 each.reset_parameters()
 
-    def _linear(self, name: str) -> nn.Linear:
-        """This and `_norm` read `_modules`, as a module is slow to give a child by attribute."""
-        return linear(name, self._modules[name])
+    def _linear(self, name: str) -> tuple[Any, Any]:
+        """A child's weight and bias. Children are as slow to get by attribute as parameters are."""
+        return weight_and_bias(name, self._modules[name])
 
     def _norm(self, name: str = "norm") -> Any:
-        return self._modules[name]
+        return self._modules.get(name)
 
     def _adopt(self, **children: nn.Module | None) -> None:
         """Replaces children that were made on the meta device, and takes on their mode."""

@@ -78,12 +78,11 @@ class NormLinear(Fused):
     def forward(self, x: Tensor) -> Any:
         """See `freenorm.norm_linear`."""
         linear: Any = self._modules["linear"]
-        parameters: tuple[Any, Any]
         if isinstance(linear, nn.ModuleList):
-            linears = [_children.linear("linear", each) for each in linear]
-            parameters = [each.weight for each in linears], [each.bias for each in linears]
+            pairs = [_children.weight_and_bias("linear", each) for each in linear]
+            parameters: Any = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         else:
-            parameters = _children.linear("linear", linear).weight, linear.bias
+            parameters = _children.weight_and_bias("linear", linear)
         norm = _norms.arguments_of(self._norm(), x)
         return norm_linear(x, *parameters, **norm, activation=self.activation)
 
@@ -132,10 +131,9 @@ class LinearNorm(Fused):
         post_residual: Tensor | None = None,
     ) -> Any:
         """See `freenorm.linear_norm`."""
-        linear = self._linear("linear")
         options = _norms.arguments_of(self._norm(), x)
         options |= {"residual": residual, "return_sum": return_sum, "post_residual": post_residual}
-        return linear_norm(x, linear.weight, linear.bias, **options)
+        return linear_norm(x, *self._linear("linear"), **options)
 
 
 class LinearNormLinear(Fused):
@@ -188,12 +186,10 @@ class LinearNormLinear(Fused):
         self, x: Tensor, residual: Tensor | None = None, *, return_sum: bool = False
     ) -> Any:
         """See `freenorm.linear_norm_linear`."""
-        first, second = self._linear("linear1"), self._linear("linear2")
+        (weight1, bias1), (weight2, bias2) = self._linear("linear1"), self._linear("linear2")
         options = _norms.arguments_of(self._norm(), x)
         options |= {"residual": residual, "return_sum": return_sum, "activation": self.activation}
-        return linear_norm_linear(
-            x, first.weight, second.weight, first.bias, second.bias, **options
-        )
+        return linear_norm_linear(x, weight1, weight2, bias1, bias2, **options)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"

@@ -46,12 +46,11 @@ class _MLP(Fused):
         self.down = parts.linear(hidden, outputs)
 
     def _run(self, function: Any, x: Tensor, options: dict[str, Any]) -> Any:
-        up, down = self._linear("up"), self._linear("down")
-        if (gate := self._modules.get("gate")) is not None:
-            options["gate_weight"] = _children.linear("gate", gate).weight
-            options["gate_bias"] = gate.bias
+        (up, up_bias), (down, down_bias) = self._linear("up"), self._linear("down")
+        if self._modules.get("gate") is not None:
+            options["gate_weight"], options["gate_bias"] = self._linear("gate")
         options["activation"] = self.activation
-        return function(x, up.weight, down.weight, up.bias, down.bias, **options)
+        return function(x, up, down, up_bias, down_bias, **options)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"

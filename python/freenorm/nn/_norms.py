@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from freenorm._calls import checks
 from freenorm._calls.checks import NormKind
 from freenorm.nn import _children, _fast_path, _norm_forward
-from freenorm.nn._children import Device
+from freenorm.nn._children import Device, parameter
 
 Norm = nn.LayerNorm | nn.RMSNorm
 _NormT = TypeVar("_NormT", bound=Norm)
@@ -35,7 +35,7 @@ def eps_of(norm: Norm, dtype: torch.dtype | None) -> float:
 
 
 def is_zero_centered(norm: Norm) -> bool:
-    return isinstance(norm, LayerNorm | RMSNorm) and norm.zero_centered
+    return isinstance(norm, (LayerNorm, RMSNorm)) and norm.zero_centered
 
 
 def require_input(norm: Norm, name: str, x: Tensor, dimensions: int = 1) -> None:
@@ -78,7 +78,7 @@ class RMSNorm(nn.RMSNorm):
         self, x: Tensor, residual: Tensor | None = None, *, return_sum: bool = False
     ) -> Any:
         """See `freenorm.rms_norm`."""
-        return _forward("rms", self, x, (self.weight,), residual, return_sum)
+        return _forward("rms", self, x, (parameter(self, "weight"),), residual, return_sum)
 
     def __prepare_scriptable__(self) -> nn.Module:
         return _for_torchscript(self, nn.RMSNorm)
@@ -129,7 +129,8 @@ class LayerNorm(nn.LayerNorm):
         self, input: Tensor, residual: Tensor | None = None, *, return_sum: bool = False
     ) -> Any:
         """See `freenorm.layer_norm`."""
-        return _forward("layer", self, input, (self.weight, self.bias), residual, return_sum)
+        affine = parameter(self, "weight"), parameter(self, "bias")
+        return _forward("layer", self, input, affine, residual, return_sum)
 
     def __prepare_scriptable__(self) -> nn.Module:
         return _for_torchscript(self, nn.LayerNorm)
@@ -181,10 +182,10 @@ def _sharing(kind: type[_NormT], norm: Any) -> _NormT:
         zero_centered=is_zero_centered(norm),
     )
     for name in list(shared._parameters):
-        parameter = getattr(norm, name, None)
-        if not isinstance(parameter, nn.Parameter | None):
+        own = getattr(norm, name, None)
+        if not isinstance(own, nn.Parameter | None):
             raise TypeError(f"norm.{name} is computed or a buffer; expected an nn.Parameter")
-        setattr(shared, name, parameter)
+        setattr(shared, name, own)
     shared.training = norm.training
     return shared
 
@@ -211,8 +212,8 @@ def arguments_of(norm: Norm, x: Tensor, name: str = "norm") -> dict[str, Any]:
     width_of(name, norm)
     return {
         "norm": kind_of(norm),
-        "norm_weight": norm.weight,
-        "norm_bias": norm.bias if isinstance(norm, nn.LayerNorm) else None,
+        "norm_weight": parameter(norm, "weight"),
+        "norm_bias": parameter(norm, "bias") if isinstance(norm, nn.LayerNorm) else None,
         "eps": eps_of(norm, getattr(x, "dtype", None)),
         "zero_centered": is_zero_centered(norm),
     }

@@ -37,7 +37,9 @@ def test_each_tensor_in_each_layout(case, name, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("function", MLPS)
 def test_each_tensor_of_an_mlp_in_each_layout(path, function, layout):
-    settings = {"norm": "layer", "options": EVERYTHING, "activation": "silu", "gated": True}
+    # Behind a sandwich's LayerNorm, an expanded down weight would leave gradients of exactly zero.
+    norm = "rms" if function == "sandwich_mlp" else "layer"
+    settings = {"norm": norm, "options": EVERYTHING, "activation": "silu", "gated": True}
     call = OPERATIONS[function].make(path.device, 280, 72, 136, **settings)
     for name in tensors_of(call):
         changed = call | {name: LAYOUTS[layout](call[name])}

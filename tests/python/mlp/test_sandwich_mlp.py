@@ -10,7 +10,7 @@ import freenorm
 from freenorm import Plan, nn
 from freenorm._ops import operators
 from support.calls import VECTORS, explain, map_tensors, run
-from support.gradients import OperatorCalls
+from support.gradients import OperatorCalls, check_gradients
 from support.modules import by_children, randomized
 from support.operations import OPERATIONS
 from support.paths import kernels_run
@@ -44,6 +44,13 @@ def test_it_computes_the_second_half_of_a_gemma_layer():
         zero_centered=True,
     )
     assert_close(found, x + second(mlp(first(x))))
+
+
+def test_each_path_of_the_second_norm_matches_fp64(path, norm):
+    call = make(path.device, 600, 392, 136, norm=norm)
+    path.check(call)
+    with path.forced():
+        check_gradients(run, call)
 
 
 def test_it_is_one_node_whose_gemm_adds_the_streams_gradient(device):

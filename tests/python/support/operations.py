@@ -222,7 +222,11 @@ OPERATIONS = {
     ),
     "mlp_norm": replace(_LINEAR_NORM_LINEAR, maker=make_mlp_norm_call, has_gate=True),
     "sandwich_mlp": replace(
-        _NORM_MLP, maker=make_sandwich_mlp_call, paths=PATHS, norm_alone=None, rows=300
+        _NORM_MLP,
+        maker=make_sandwich_mlp_call,
+        paths=(CPU, UNFUSED, FUSED),
+        norm_alone=None,
+        rows=300,
     ),
     "linear_norm_backward": Operation(
         make_backward_call, (*BACKWARD_OPTIONS, "transposed"), PATHS, "grad_output", norm_alone=None
