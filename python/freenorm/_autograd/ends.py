@@ -40,8 +40,9 @@ class LastNorm(BackwardLink):
         has_gemm = isinstance(before, ThroughLinears)
         norm, residual, dtypes = stage.norm, stage.residual, inputs.dtypes
         self._norm = norm.with_affine()
-        slots = inputs.add(norm.weight, norm.bias, residual, stage.post_residual)
-        self._gain, self._shift, self._residual, self._post_residual = slots
+        self._gain, self._shift = inputs.add(norm.weight, norm.bias)
+        self._residual = inputs.add_residual(residual) if has_gemm else inputs.add(residual)[0]
+        self._post_residual = inputs.add_residual(stage.post_residual)
         self._is_shared = dtypes[self._residual] == before.grad_dtype
         self._dtypes = NormGradDtypes(
             input=before.grad_dtype,
@@ -95,7 +96,7 @@ class LastActivation(BackwardLink):
 
     def __init__(self, inputs: Inputs, before: BackwardLink, link: NormLinear) -> None:
         self._activation, self._is_gated = link.activation, link.is_gated
-        (self._residual,), self._dtype = inputs.add(link.residual), before.grad_dtype
+        self._residual, self._dtype = inputs.add_residual(link.residual), before.grad_dtype
         self.saves, self.held = needs_preactivations(link), []
 
     def stand_ins(self, x: Tensor, link: NormLinear) -> LinearResults | None:

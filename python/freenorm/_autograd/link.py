@@ -18,18 +18,21 @@ class Inputs:
         (self.x,) = self.add(x)
 
     def add(self, *tensors: Tensor | None) -> list[int]:
-        """A residual that is `x` shares its slot, so that a GEMM can add up their gradients."""
-        slots, known = [], self.tensors
+        slots = []
         for tensor in tensors:
-            if tensor is None or not tensor.requires_grad:
-                slots.append(0)
-            elif known and tensor is known[0]:
-                slots.append(1)
-            else:
-                known.append(tensor)
+            if tensor is not None and tensor.requires_grad:
+                self.tensors.append(tensor)
                 self.dtypes.append(tensor.dtype)
-                slots.append(len(known))
+                slots.append(len(self.tensors))
+            else:
+                slots.append(0)
         return slots
+
+    def add_residual(self, tensor: Tensor | None) -> int:
+        """A residual that is `x` shares its slot, so that a GEMM can add up their gradients."""
+        if tensor is None:
+            return 0
+        return self.x if self.x and tensor is self.tensors[0] else self.add(tensor)[0]
 
 
 class Gradients(list[Tensor | None]):

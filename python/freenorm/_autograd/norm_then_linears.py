@@ -214,7 +214,7 @@ class InnerNormThenLinears(_NormThenLinears):
         self, inputs: Inputs, x: Tensor, before: BackwardLink, stage: AddNorm, linears: Linears
     ) -> None:
         dtype, residual = stage.output_dtype, stage.residual
-        (self._residual,) = inputs.add(residual)
+        self._residual = inputs.add_residual(residual)
         self._input_dtype = dtype if self._residual or before.needs_flow() else None
         self._stream_dtype = promoted(dtype, residual)
         super().__init__(inputs, x, stage.norm, linears)

@@ -42,13 +42,11 @@ class LinearResults(NamedTuple):
 
 def checked_mlp(
     operands: Operands,
-    norm: Norm,
-    activation: str | None,
     up: tuple[Tensor, Tensor | None],
     gate: tuple[Tensor | None, Tensor | None],
     down: tuple[Tensor, Tensor | None],
-) -> tuple[NormLinear, Linears]:
-    """From each layer's weight and bias, makes an MLP's first link and its down projection."""
+) -> tuple[Linears, Linears]:
+    """From each layer's weight and bias, makes the layers on each side of the activation."""
     layers = [Layer(*up, "up_%s")]
     if gate[0] is not None:
         operands.weight("up_weight", up[0], operands.width)
@@ -58,8 +56,12 @@ def checked_mlp(
         raise ValueError("gate_bias is given; expected None, as gate_weight is None")
     first = Linears.checked(operands, operands.width, *layers)
     second = Linears.checked(operands, first.width(), Layer(*down, "down_%s"), source="up_weight")
-    index = checks.activation(activation)
-    return NormLinear(first, [], norm, index, is_gated=len(layers) == 2), second
+    return first, second
+
+
+def hidden_link(up: Linears, activation: str | None, norm: Norm = NO_NORM) -> NormLinear:
+    """An MLP's first link, in which a second layer is the gate."""
+    return NormLinear(up, [], norm, checks.activation(activation), is_gated=len(up.weights) == 2)
 
 
 def require_input_width(operands: Operands, down: Linears, reason: str) -> None:

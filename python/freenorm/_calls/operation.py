@@ -54,6 +54,7 @@ def operation(describe: Callable[_Parameters, Call[Result]]) -> Callable[_Parame
     function: Any = wraps(describe)(run)
     (result,) = get_args(signature.return_annotation)
     function.__signature__ = signature.replace(return_annotation=result)
+    function.__annotations__ = describe.__annotations__ | {"return": result}
     OPERATIONS[function] = describe
     public: Callable[_Parameters, Result] = function
     return public

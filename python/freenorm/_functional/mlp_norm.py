@@ -8,9 +8,9 @@ from typing_extensions import Unpack
 from freenorm._autograd.chain import Chain, ChainCall
 from freenorm._calls.activations import ActivationName
 from freenorm._calls.checks import NormKind, Operands
-from freenorm._calls.links import LinearNorm, checked_mlp
+from freenorm._calls.links import LinearNorm, checked_mlp, hidden_link
 from freenorm._calls.operation import Call, operation
-from freenorm._calls.stages import NO_NORM, AddNorm, AddNormOptions, Norm
+from freenorm._calls.stages import AddNorm, AddNormOptions, Norm
 from freenorm._ops import operators
 
 _CHAIN = Chain("mlp_norm", up=operators.norm_linear, down=operators.linear_norm)
@@ -93,10 +93,11 @@ def mlp_norm(
     """
     operands = Operands(x)
     layers = (up_weight, up_bias), (gate_weight, gate_bias), (down_weight, down_bias)
-    up, down = checked_mlp(operands, NO_NORM, activation, *layers)
+    up, down = checked_mlp(operands, *layers)
     width = down.width()
     stage = Norm.checked(
         operands, width, norm, norm_weight, norm_bias, eps, zero_centered=zero_centered
     )
     tail = AddNorm.checked(operands, width, stage, residual=residual, return_sum=return_sum)
-    return ChainCall(_CHAIN, operands, operands.cast(x), up, LinearNorm(down, tail))
+    first = hidden_link(up, activation)
+    return ChainCall(_CHAIN, operands, operands.cast(x), first, LinearNorm(down, tail))

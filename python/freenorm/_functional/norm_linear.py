@@ -102,15 +102,15 @@ def norm_linear(
     """
     operands = Operands(x)
     width, layers, terms = operands.width, pair_up(weight, bias), []
-    stage = Norm.checked(
-        operands, width, norm, norm_weight, norm_bias, eps, zero_centered=zero_centered
-    )
     if isinstance(layers[0].weight, FoldedLinear):
         _require_folded_in("norm_weight", norm_weight)
         _require_folded_in("norm_bias", norm_bias)
         folded, layers = layers, [_unpacked(layer, norm, operands.dtype) for layer in layers]
         terms = [layer.weight._terms for layer in folded]
     linears = Linears.checked(operands, width, *layers)
+    stage = Norm.checked(
+        operands, width, norm, norm_weight, norm_bias, eps, zero_centered=zero_centered
+    )
     # Under autocast, x is not cast: it is normalized first.
     link = NormLinear(linears, terms, stage, checks.activation(activation))
     call: ChainCall[Any] = ChainCall(_CHAIN, operands, x, link)

@@ -6,7 +6,7 @@ from freenorm._autograd.chain import Chain, ChainCall
 from freenorm._calls import checks
 from freenorm._calls.activations import ActivationName
 from freenorm._calls.checks import NormKind, Operands
-from freenorm._calls.links import NormLinear, checked_mlp, require_input_width
+from freenorm._calls.links import NormLinear, checked_mlp, hidden_link, require_input_width
 from freenorm._calls.operation import Call, operation
 from freenorm._calls.stages import Norm
 from freenorm._ops import operators
@@ -54,14 +54,15 @@ def norm_mlp(
         sum is promoted as in PyTorch, so an fp32 residual stream stays in fp32.
     """
     operands = Operands(x)
+    layers = (up_weight, up_bias), (gate_weight, gate_bias), (down_weight, down_bias)
+    up, down = checked_mlp(operands, *layers)
     width = operands.width
     stage = Norm.checked(
         operands, width, norm, norm_weight, norm_bias, eps, zero_centered=zero_centered
     )
-    layers = (up_weight, up_bias), (gate_weight, gate_bias), (down_weight, down_bias)
-    up, down = checked_mlp(operands, stage, activation, *layers)
-    if not checks.flag("add_input", add_input):
-        return ChainCall(_CHAIN, operands, x, up, NormLinear(down, []))
-    require_input_width(operands, down, "add_input is True")
-    last = NormLinear(down, [], residual=x, sum_dtype=operands.sum_dtype(x))
-    return ChainCall(_CHAIN, operands, x, up, last)
+    if checks.flag("add_input", add_input):
+        require_input_width(operands, down, "add_input is True")
+        last = NormLinear(down, [], residual=x, sum_dtype=operands.sum_dtype(x))
+    else:
+        last = NormLinear(down, [])
+    return ChainCall(_CHAIN, operands, x, hidden_link(up, activation, stage), last)

@@ -7,7 +7,7 @@ from torch import Tensor
 from freenorm._autograd.chain import Chain, ChainCall
 from freenorm._calls.activations import ActivationName
 from freenorm._calls.checks import NormKind, Operands
-from freenorm._calls.links import LinearNorm, checked_mlp, require_input_width
+from freenorm._calls.links import LinearNorm, checked_mlp, hidden_link, require_input_width
 from freenorm._calls.operation import Call, operation
 from freenorm._calls.stages import AddNorm, Norm
 from freenorm._ops import operators
@@ -40,10 +40,11 @@ def sandwich_mlp(
     `zero_centered`, and the second has `post_norm_weight` and `post_norm_bias`, each `[K]`.
     """
     operands = Operands(x)
-    norm_of = partial(Norm.checked, operands, operands.width, norm, zero_centered=zero_centered)
     layers = (up_weight, up_bias), (gate_weight, gate_bias), (down_weight, down_bias)
-    up, down = checked_mlp(operands, norm_of(norm_weight, norm_bias, eps), activation, *layers)
+    up, down = checked_mlp(operands, *layers)
     require_input_width(operands, down, "x is added")
+    norm_of = partial(Norm.checked, operands, operands.width, norm, zero_centered=zero_centered)
+    first = hidden_link(up, activation, norm_of(norm_weight, norm_bias, eps))
     post_norm = norm_of(post_norm_weight, post_norm_bias, eps, pattern="post_norm_%s")
     tail = AddNorm.checked(operands, operands.width, post_norm, post_residual=x)
-    return ChainCall(_CHAIN, operands, x, up, LinearNorm(down, tail))
+    return ChainCall(_CHAIN, operands, x, first, LinearNorm(down, tail))

@@ -23,6 +23,7 @@ def linear_norm(x: PerRow, link: LinearNorm, request: list[int], saves: NormSave
 
 
 def norm_linear(x: PerRow, link: NormLinear, request: list[int], saves: bool) -> LinearResults:
+    """If it `saves`, it also returns the products before their activation."""
     activate, dtype = ACTIVATIONS[link.activation].forward, link.output_dtype()
     with without_autocast(x):
         products = link.linears.apply(link.norm.apply(widened(x)))

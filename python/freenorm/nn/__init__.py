@@ -1,5 +1,6 @@
 """Modules that hold ordinary linear layers and norms, and run them fused."""
 
+from freenorm.nn import _children
 from freenorm.nn._attention import FlashNormAttention
 from freenorm.nn._linears import LinearNorm, LinearNormLinear, NormLinear
 from freenorm.nn._mlp import MLPNorm, NormMLP, SandwichMLP
@@ -16,3 +17,5 @@ __all__ = [
     "RMSNorm",
     "SandwichMLP",
 ]
+
+_children.PLAIN_TYPES += [globals()[name] for name in __all__]

@@ -115,7 +115,7 @@ class FlashNormAttention(Fused):
         max_seqlen_k: int | None = None,
     ) -> Tensor:
         """See `freenorm.flash_norm_attention`."""
-        pre_norm, post_norm = self._norm("pre_norm"), self._norm("post_norm")
+        pre_norm, post_norm = self._child("pre_norm"), self._child("post_norm")
         dtype = getattr(q, "dtype", None)
         _require_fusable(pre_norm, post_norm, dtype)
         options = self._options()

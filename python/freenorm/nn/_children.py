@@ -9,6 +9,9 @@ from freenorm._calls import checks
 from freenorm.nn import _fast_path
 
 Device = Any  # Whatever `torch.empty` takes.
+# Classes that find their parameters and children as `nn.Module` does. A subclass may not: some
+# gather a sharded weight in a property. `freenorm.nn` adds its own classes.
+PLAIN_TYPES: list[type] = [nn.Linear, nn.LayerNorm, nn.RMSNorm]
 
 
 def require_plain(name: str, module: Any, kinds: Sequence[type[nn.Module]], expected: str) -> None:
@@ -43,8 +46,9 @@ def linear(name: str, module: Any) -> nn.Linear:
 
 def parameter(module: Any, name: str) -> Any:
     """`getattr` finds a registered parameter only after a failed search, which is slow."""
-    parameters = module._parameters
-    return parameters[name] if name in parameters else getattr(module, name)
+    if type(module) in PLAIN_TYPES and name in module._parameters:
+        return module._parameters[name]
+    return getattr(module, name)
 
 
 def weight_and_bias(name: str, module: Any) -> tuple[Any, Any]:
@@ -74,12 +78,14 @@ class Fused(nn.Module):
             for each in child if isinstance(child, nn.ModuleList) else [child]:
                 each.reset_parameters()
 
-    def _linear(self, name: str) -> tuple[Any, Any]:
-        """A child's weight and bias. Children are as slow to get by attribute as parameters are."""
-        return weight_and_bias(name, self._modules[name])
+    def _child(self, name: str) -> Any:
+        """Gets a child as quickly as `parameter` gets a parameter."""
+        if type(self) in PLAIN_TYPES and name in self._modules:
+            return self._modules[name]
+        return getattr(self, name)
 
-    def _norm(self, name: str = "norm") -> Any:
-        return self._modules.get(name)
+    def _linear(self, name: str) -> tuple[Any, Any]:
+        return weight_and_bias(name, self._child(name))
 
     def _adopt(self, **children: nn.Module | None) -> None:
         """Replaces children that were made on the meta device, and takes on their mode."""

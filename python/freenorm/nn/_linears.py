@@ -77,13 +77,13 @@ class NormLinear(Fused):
 
     def forward(self, x: Tensor) -> Any:
         """See `freenorm.norm_linear`."""
-        linear: Any = self._modules["linear"]
+        linear = self._child("linear")
         if isinstance(linear, nn.ModuleList):
             pairs = [_children.weight_and_bias("linear", each) for each in linear]
             parameters: Any = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         else:
             parameters = _children.weight_and_bias("linear", linear)
-        norm = _norms.arguments_of(self._norm(), x)
+        norm = _norms.arguments_of(self._child("norm"), x)
         return norm_linear(x, *parameters, **norm, activation=self.activation)
 
     def extra_repr(self) -> str:
@@ -131,7 +131,7 @@ class LinearNorm(Fused):
         post_residual: Tensor | None = None,
     ) -> Any:
         """See `freenorm.linear_norm`."""
-        options = _norms.arguments_of(self._norm(), x)
+        options = _norms.arguments_of(self._child("norm"), x)
         options |= {"residual": residual, "return_sum": return_sum, "post_residual": post_residual}
         return linear_norm(x, *self._linear("linear"), **options)
 
@@ -187,7 +187,7 @@ class LinearNormLinear(Fused):
     ) -> Any:
         """See `freenorm.linear_norm_linear`."""
         (weight1, bias1), (weight2, bias2) = self._linear("linear1"), self._linear("linear2")
-        options = _norms.arguments_of(self._norm(), x)
+        options = _norms.arguments_of(self._child("norm"), x)
         options |= {"residual": residual, "return_sum": return_sum, "activation": self.activation}
         return linear_norm_linear(x, weight1, weight2, bias1, bias2, **options)
 

@@ -47,7 +47,7 @@ class _MLP(Fused):
 
     def _run(self, function: Any, x: Tensor, options: dict[str, Any]) -> Any:
         (up, up_bias), (down, down_bias) = self._linear("up"), self._linear("down")
-        if self._modules.get("gate") is not None:
+        if self._child("gate") is not None:
             options["gate_weight"], options["gate_bias"] = self._linear("gate")
         options["activation"] = self.activation
         return function(x, up, down, up_bias, down_bias, **options)
@@ -111,7 +111,7 @@ class NormMLP(_MLP):
 
     def forward(self, x: Tensor) -> Any:
         """See `freenorm.norm_mlp`."""
-        options = _norms.arguments_of(self._norm(), x) | {"add_input": self.add_input}
+        options = _norms.arguments_of(self._child("norm"), x) | {"add_input": self.add_input}
         return self._run(norm_mlp, x, options)
 
     def extra_repr(self) -> str:
@@ -165,7 +165,7 @@ class MLPNorm(_MLP):
         self, x: Tensor, residual: Tensor | None = None, *, return_sum: bool = False
     ) -> Any:
         """See `freenorm.mlp_norm`."""
-        options = _norms.arguments_of(self._norm(), x)
+        options = _norms.arguments_of(self._child("norm"), x)
         return self._run(mlp_norm, x, options | {"residual": residual, "return_sum": return_sum})
 
 
@@ -216,8 +216,8 @@ class SandwichMLP(_MLP):
         return fused
 
     def _norm_options(self, x: Tensor) -> dict[str, Any]:
-        options = _norms.arguments_of(self._norm(), x)
-        post = _norms.arguments_of(self._norm("post_norm"), x, "post_norm")
+        options = _norms.arguments_of(self._child("norm"), x)
+        post = _norms.arguments_of(self._child("post_norm"), x, "post_norm")
         for name in ("norm", "eps", "zero_centered"):
             if post[name] != options[name]:
                 found, expected = f"{name} {post[name]!r}", f"{options[name]!r}, like norm"

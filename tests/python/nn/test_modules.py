@@ -146,3 +146,29 @@ def test_a_norm_without_parameters_still_checks_the_width(name):
 def test_an_invalid_constructor_call_names_the_argument(name, make):
     with pytest.raises((TypeError, ValueError), match=f"^{name} is"):
         make()
+
+
+def test_a_property_in_front_of_a_parameter_is_honoured(make):
+    """Sharding wrappers keep a shard in `_parameters`, and gather it in such a property."""
+    module, doubled = randomized(make()), make()
+    state = module.state_dict()
+    doubled.load_state_dict({key: it * (1 + key.endswith("weight")) for key, it in state.items()})
+    for each in module.modules():
+        if "weight" in each._parameters:
+            gather = property(lambda self: 2 * self._parameters["weight"])
+            each.__class__ = type("Sharded", (type(each),), {"weight": gather})
+    inputs = inputs_for(module)
+    assert_close(module(*inputs), doubled(*inputs))
+
+
+def test_a_child_that_is_not_registered_is_still_used():
+    module, x = randomized(CASES["NormMLP_gated"]()), torch.randn(3, 16)
+    expected = module(x)
+    module.__dict__["gate"] = module._modules.pop("gate")
+    assert_close(module(x), expected)
+
+
+@pytest.mark.parametrize("name", ["NormLinear", "NormMLP", "SandwichMLP"])
+def test_an_input_of_another_width_is_named_as_the_cause(name):
+    with pytest.raises(ValueError, match=r"expected \[out, 3\] to match x"):
+        CASES[name]()(torch.randn(2, 3))
