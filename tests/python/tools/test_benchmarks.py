@@ -80,6 +80,17 @@ def test_an_unknown_model_is_refused(program, capsys):
     assert "'resnet'; expected one of recommender, bert" in capsys.readouterr().err
 
 
+@pytest.mark.gpu
+def test_a_call_is_timed_alone_and_beside_a_neighbour(program):
+    pytest.importorskip("cupy")
+    neighbours = program("neighbours")
+    spin, starts = neighbours.spinning_neighbour(), []
+    row = neighbours.measure(NormLinear("rms", 4096, 256, 256), lambda: starts.append(spin()))
+    assert len(starts) == 2 * neighbours.ROUNDS
+    assert row.keys() == neighbours.TABLE.formats.keys()
+    assert min(row.values()) > 0
+
+
 def test_each_module_is_timed_beside_calls_that_give_its_result(program, device):
     host_cost = program("host_cost")
     x = torch.randn(2, 4, host_cost.WIDTH, device=device)
