@@ -151,7 +151,7 @@ def checked_attention(
     k, v, key_offsets, max_keys = nested.unpack_keys(k, v, cu_seqlens_k, max_seqlen_k)
     operands = Operands(q, "q")
     _shapes(operands, q, k, v, offsets, key_offsets)
-    checks.choice("activation", activation, _ACTIVATIONS)
+    index = checks.choice("activation", activation, _ACTIVATIONS)
     is_softmax = activation == "softmax"
     left, right = _window(window)
     return operands, Attention(
@@ -159,7 +159,7 @@ def checked_attention(
         operands.cast(v),
         offsets,
         key_offsets,
-        activation=0 if is_softmax else _ACTIVATIONS.index(activation),
+        activation=0 if is_softmax else index,
         is_softmax=is_softmax,
         scale=operands.width**-0.5 if scale is None else checks.finite("scale", scale),
         left=left,

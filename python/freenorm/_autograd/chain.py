@@ -27,7 +27,7 @@ Wiring = Callable[[Inputs, Tensor, Sequence[Any], list[int]], Links]
 
 
 def _next_input(results: Any) -> Tensor:
-    output: Tensor = results[0][0] if isinstance(results, LinearResults) else results[0]
+    output: Tensor = results.outputs[0] if isinstance(results, LinearResults) else results.output
     return output
 
 

@@ -51,12 +51,12 @@ class LastNorm(BackwardLink):
             shift=dtypes[self._shift],
             sums=before.sums_dtype,
         )
-        self.held = [norm.weight]
+        self.held = [norm.weight, None]
         if not (self._gain or self._residual or before.needs_flow()):
             self.saves = NormSaves()
         elif residual is None and not has_gemm:
             self.saves = NormSaves(statistics=True)
-            self.held.append(x)
+            self.held[1] = x
         else:
             dtype = before.dtype if isinstance(before, ThroughLinears) else x.dtype
             wide = promoted(dtype, residual)
@@ -64,8 +64,8 @@ class LastNorm(BackwardLink):
             self.saves = NormSaves(statistics=True, rows_dtype=wide, is_normalized=is_normalized)
 
     def hold(self, results: NormResults) -> None:
-        if len(self.held) == 1:
-            self.held.append(results.rows)
+        if results.rows is not None:
+            self.held[1] = results.rows
         self.held += (results.mean, results.rstd)
 
     def run(self, held: list[Any], grads: Any, flow: Flow, found: Gradients) -> Flow:

@@ -11,7 +11,7 @@ from freenorm._calls import nested
 from freenorm._calls.checks import NormKind, Operands
 from freenorm._calls.operation import Call, operation
 from freenorm._calls.stages import AddNorm, Norm
-from freenorm._ops import library, operators
+from freenorm._ops import operators
 
 _CHAIN = Chain("norm", link=operators.norm)
 
@@ -26,7 +26,7 @@ class _NormCall(ChainCall[Any]):
     def unsupported_reason(self) -> str | None:
         if not torch.compiler.is_compiling() and torch._C._is_tracing():
             return "a TorchScript trace of a plain norm should load without freenorm"
-        return library.unsupported_reason(self.x, self.operands.dtype)
+        return super().unsupported_reason()
 
 
 def _norm(

@@ -23,10 +23,8 @@ class Operator:
     ) -> None:
         """Under `vmap`, it takes a batch of `PerRow` arguments as more rows, or asks `merger`."""
         self.name, self.parameters = f"freenorm::_{name}", parameters
-        self.arguments, self.flatten = (
-            schema.flat_arguments(parameters),
-            schema.flattener(parameters),
-        )
+        self.arguments = schema.flat_arguments(parameters)
+        self.flatten = schema.flattener(parameters)
         self._tensors = schema.tensor_picker(self.arguments)
         self._record = result if schema.is_record(result) else None
         torch.library.define(self.name, schema.signature(self.arguments, result), tags=_TAGS)

@@ -52,8 +52,7 @@ def parameter(module: Any, name: str) -> Any:
 
 
 def weight_and_bias(name: str, module: Any) -> tuple[Any, Any]:
-    require_plain(name, module, (nn.Linear,), "an nn.Linear")
-    return parameter(module, "weight"), parameter(module, "bias")
+    return parameter(linear(name, module), "weight"), parameter(module, "bias")
 
 
 def size(name: str, value: Any) -> int:
