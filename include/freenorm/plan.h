@@ -33,7 +33,7 @@ enum class Operation : std::uint8_t {
 // Limits on the planner. A number that is zero is left to the planner.
 //
 // With kUnfused, `tile_rows` asks norm_linear for our GEMM in place of cuBLASLt's. That is only a
-// preference: a GPU or a layout that our GEMM cannot take gets cuBLASLt's.
+// preference: a GPU, a layout or a folded LayerNorm that our GEMM cannot take gets cuBLASLt's.
 struct PlanRequest {
   Path path = Path::kFastest;
   int tile_rows = 0;
