@@ -22,13 +22,25 @@ HELD_SMS = 16
 HOLD_NANOSECONDS = 20_000_000
 WORK_MICROSECONDS = 3000  # On an idle GPU, the timed calls take about this long together.
 ROUNDS = 5
-SPIN = r"""extern "C" __global__ void spin(unsigned long long nanoseconds) {
+RELEASED = 2  # A CTA's state is 1 while it spins, and 3 if it reached its time limit.
+SPIN = r"""extern "C" __global__ void spin(unsigned long long nanoseconds, volatile int* release,
+                                           volatile int* states) {
+  const bool reports = states && threadIdx.x == 0;
+  if (reports) {
+    states[blockIdx.x] = 1;
+    __threadfence_system();
+  }
   unsigned long long start, now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+  bool is_released;
   do {
     __nanosleep(1000);
+    is_released = reports && *release;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  } while (now - start < nanoseconds);
+  } while (!__syncthreads_or(is_released || now - start >= nanoseconds));
+  if (reports) {
+    states[blockIdx.x] = is_released ? 2 : 3;
+  }
 }"""
 TABLE = Table(
     dict.fromkeys(("compiled_idle", "freenorm_idle", "compiled", "freenorm"), "14.1f"),
@@ -49,16 +61,22 @@ WORKLOADS: list[Workload] = [
 ]
 
 
-def spinning_neighbour() -> Callable[[], None]:
-    """Returns a function that starts the neighbour. Its CTAs leave a GEMM no room on their SMs."""
+def spinning_neighbour(
+    sms: int = HELD_SMS, nanoseconds: int = HOLD_NANOSECONDS, addresses: tuple[int, int] = (0, 0)
+) -> Callable[[], None]:
+    """Returns a function that starts the neighbour. Its CTAs leave a GEMM no room on their SMs.
+
+    The tests give it the `addresses` of a flag that ends it early, and of a state for each CTA.
+    """
     import cupy
 
     kernel, stream = cupy.RawKernel(SPIN, "spin"), cupy.cuda.Stream(non_blocking=True)
     kernel.max_dynamic_shared_size_bytes = shared_bytes = 100 << 10
+    arguments = tuple(map(cupy.uint64, (nanoseconds, *addresses)))
 
     def start() -> None:
         with stream:
-            kernel((HELD_SMS,), (1024,), (cupy.uint64(HOLD_NANOSECONDS),), shared_mem=shared_bytes)
+            kernel((sms,), (1024,), arguments, shared_mem=shared_bytes)
 
     return start
 
