@@ -58,6 +58,7 @@ else()
   add_custom_target(freenorm)  # Takes the launches' sources, and compiles none.
 endif()
 add_subdirectory(src/host)
+add_subdirectory(src/scheduler)
 
 if(FREENORM_TESTS)
   enable_testing()

@@ -4,7 +4,7 @@
 // 16 bytes, and with a norm an SM for each head. Otherwise a call returns kUnsupported, and says
 // why.
 //
-// Each operation has a function that finds its plan and its workspace for the current device.
+// Each operation has a function that finds its plan and its workspace for the stream's SMs.
 // Planning reads no tensor: of each pointer, only the alignment counts, and null passes as aligned.
 // The operation itself is enqueued on `stream`. It neither allocates device memory nor waits, and
 // can be captured in a graph, and a replay reads the offsets afresh. Outputs overlap nothing.
@@ -97,7 +97,7 @@ struct GdpaArguments {
   std::optional<Vector> log_sums = {};
 };
 
-Status plan_gdpa(const GdpaArguments& arguments, Plan& plan);
+Status plan_gdpa(const GdpaArguments& arguments, Plan& plan, Stream stream = nullptr);
 Status gdpa(const GdpaArguments& arguments, Workspace workspace, Stream stream);
 
 // The norms and the residuals around the attention. A norm spans all heads of a token, so its
@@ -117,7 +117,7 @@ struct FlashNormAttentionArguments {
   Heads output = {};  // Has the shape of q.
   // The backward pass needs `normalized`, `pre_mean`, `pre_rstd` and `post_rstd`. Each may be
   // present only with the norm that it comes from. The vectors have an fp32 value for each token of
-  // q. Tokens that belong to no sequence are not written.
+  // q. Their tokens outside any sequence are unspecified.
   std::optional<Heads> normalized = {};  // The post-norm's output, before its gain.
   std::optional<Vector> pre_mean = {};   // Zero for an RMSNorm.
   std::optional<Vector> pre_rstd = {};
@@ -129,7 +129,8 @@ struct FlashNormAttentionArguments {
   std::optional<Vector> log_sums = {};  // The LSE, as in GdpaArguments.
 };
 
-Status plan_flash_norm_attention(const FlashNormAttentionArguments& arguments, Plan& plan);
+Status plan_flash_norm_attention(const FlashNormAttentionArguments& arguments, Plan& plan,
+                                 Stream stream = nullptr);
 Status flash_norm_attention(const FlashNormAttentionArguments& arguments, Workspace workspace,
                             Stream stream);
 

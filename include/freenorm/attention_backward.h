@@ -33,7 +33,8 @@ struct GdpaBackwardArguments {
   bool deterministic = true;
 };
 
-Status plan_gdpa_backward(const GdpaBackwardArguments& arguments, Plan& plan);
+Status plan_gdpa_backward(const GdpaBackwardArguments& arguments, Plan& plan,
+                          Stream stream = nullptr);
 Status gdpa_backward(const GdpaBackwardArguments& arguments, Workspace workspace, Stream stream);
 
 struct FlashNormAttentionBackwardArguments {
@@ -59,7 +60,7 @@ struct FlashNormAttentionBackwardArguments {
 };
 
 Status plan_flash_norm_attention_backward(const FlashNormAttentionBackwardArguments& arguments,
-                                          Plan& plan);
+                                          Plan& plan, Stream stream = nullptr);
 Status flash_norm_attention_backward(const FlashNormAttentionBackwardArguments& arguments,
                                      Workspace workspace, Stream stream);
 

@@ -4,7 +4,7 @@
 // was scaled by. The forward calls can write both. Pass the `norm` that the forward call had. Every
 // sum is taken in fp32 and in a fixed order.
 //
-// Each operation has a function that finds its plan and its workspace for the current device.
+// Each operation has a function that finds its plan and its workspace for the stream's SMs.
 // Planning reads no tensor: of each pointer, only the alignment counts, and null passes as aligned.
 // The operation itself is enqueued on `stream`. It neither allocates device memory nor waits, and
 // can be captured in a graph. Outputs overlap nothing.
@@ -44,7 +44,8 @@ struct LinearNormBackwardArguments {
   bool corrects_rounding = false;
 };
 
-Status plan_linear_norm_backward(const LinearNormBackwardArguments& arguments, Plan& plan);
+Status plan_linear_norm_backward(const LinearNormBackwardArguments& arguments, Plan& plan,
+                                 Stream stream = nullptr);
 Status linear_norm_backward(const LinearNormBackwardArguments& arguments, Workspace workspace,
                             Stream stream);
 
@@ -69,7 +70,8 @@ struct NormalizeBackwardArguments {
   std::optional<Vector> grad_bias = {};
 };
 
-Status plan_normalize_backward(const NormalizeBackwardArguments& arguments, Plan& plan);
+Status plan_normalize_backward(const NormalizeBackwardArguments& arguments, Plan& plan,
+                               Stream stream = nullptr);
 Status normalize_backward(const NormalizeBackwardArguments& arguments, Workspace workspace,
                           Stream stream);
 
@@ -92,7 +94,8 @@ struct FoldBackwardArguments {
   std::optional<Vector> grad_norm_bias = {};    // [N]
 };
 
-Status plan_fold_backward(const FoldBackwardArguments& arguments, Plan& plan);
+Status plan_fold_backward(const FoldBackwardArguments& arguments, Plan& plan,
+                          Stream stream = nullptr);
 Status fold_backward(const FoldBackwardArguments& arguments, Workspace workspace, Stream stream);
 
 // The output of one of an MLP's first linear layers, and its gradients.
@@ -117,7 +120,7 @@ struct LinearActivationBackwardArguments {
 };
 
 Status plan_linear_activation_backward(const LinearActivationBackwardArguments& arguments,
-                                       Plan& plan);
+                                       Plan& plan, Stream stream = nullptr);
 Status linear_activation_backward(const LinearActivationBackwardArguments& arguments,
                                   Workspace workspace, Stream stream);
 

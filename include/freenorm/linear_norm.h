@@ -34,9 +34,9 @@ struct LinearNormArguments {
   std::optional<Vector> rstd = {};        // [M], in fp32.
 };
 
-// Finds how linear_norm would run on the current device, and the workspace that it needs. Reads
+// Finds how linear_norm would run on the stream's SMs, and the workspace that it needs. Reads
 // no tensor: of each pointer, only the alignment counts, and null passes as aligned.
-Status plan_linear_norm(const LinearNormArguments& arguments, Plan& plan);
+Status plan_linear_norm(const LinearNormArguments& arguments, Plan& plan, Stream stream = nullptr);
 
 // Enqueues the operation on `stream`, which belongs to the current device. It neither allocates
 // device memory nor waits, and can be captured in a graph.

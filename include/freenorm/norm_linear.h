@@ -52,9 +52,9 @@ struct NormLinearArguments {
   std::optional<ConstMatrix> residual = {};
 };
 
-// Finds how norm_linear would run on the current device, and the workspace that it needs. Reads
+// Finds how norm_linear would run on the stream's SMs, and the workspace that it needs. Reads
 // no tensor: of each pointer, only the alignment counts, and null passes as aligned.
-Status plan_norm_linear(const NormLinearArguments& arguments, Plan& plan);
+Status plan_norm_linear(const NormLinearArguments& arguments, Plan& plan, Stream stream = nullptr);
 
 // Enqueues the operation on `stream`, which belongs to the current device. It neither allocates
 // device memory nor waits, and can be captured in a graph.

@@ -39,7 +39,7 @@ struct PlanRequest {
   int tile_rows = 0;
   int tile_columns = 0;
   int cluster_size = 0;
-  int sm_count = 0;  // Plan for this many SMs, such as a share of the device.
+  int sm_count = 0;  // Plan for this many SMs, as when some are to be left for other work.
   int band_width = 0;
 
   bool operator==(const PlanRequest&) const = default;
@@ -59,6 +59,7 @@ struct Plan {
   Operation operation = Operation::kForward;
   // Attention uses the long-KV kernel, which loops over blocks of keys.
   bool has_long_keys = false;
+  bool folds = false;  // On the lazy path, a kernel first folds the norm into the weights.
 
   [[nodiscard]] bool fused() const { return path != Path::kUnfused; }
 

@@ -20,10 +20,10 @@ struct ProductArguments {
   Matrix output = {};      // [M, N]
 };
 
-// plan_product finds the workspace for the current device, and reads no tensor. product enqueues
+// plan_product finds the workspace for the stream's SMs, and reads no tensor. product enqueues
 // the operation on `stream`. It neither allocates device memory nor waits, and can be captured in a
 // graph.
-Status plan_product(const ProductArguments& arguments, Plan& plan);
+Status plan_product(const ProductArguments& arguments, Plan& plan, Stream stream = nullptr);
 Status product(const ProductArguments& arguments, Workspace workspace, Stream stream);
 
 }  // namespace freenorm

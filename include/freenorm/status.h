@@ -9,11 +9,9 @@ namespace freenorm {
 enum class StatusCode : std::uint8_t {
   kOk,
   kInvalidArgument,  // The message names the argument. Nothing was enqueued.
-  kUnsupported,  // This device, or the requested path, cannot run the call. Nothing was enqueued.
-  // Too few SMs were granted. Nothing was enqueued; retry with Path::kUnfused, or for attention
-  // with Path::kCluster.
-  kLaunchRefused,
-  kCudaError,  // CUDA or cuBLASLt failed.
+  kUnsupported,    // This device, or the requested path, cannot run the call. Nothing was enqueued.
+  kLaunchRefused,  // CUDA finds no SMs that could run a kernel's CTAs.
+  kCudaError,      // CUDA or cuBLASLt failed.
 };
 
 struct [[nodiscard]] Status {

@@ -34,10 +34,6 @@ def path_of(fields: list[int]) -> str:
     return PATHS[fields[0] if fields else 0]
 
 
-def sm_count_of(fields: list[int]) -> int:
-    return fields[4] if fields else 0
-
-
 def for_other_links(fields: list[int], *, keeps_tile: bool = False) -> list[int]:
     """What a request means for a call's other GEMMs: only that they are cuBLASLt's, or else free.
 

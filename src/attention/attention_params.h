@@ -6,6 +6,7 @@
 #include "freenorm/attention.h"
 #include "norm/mailbox.h"
 #include "norm/norm_params.h"
+#include "scheduler/work_queues.h"
 
 namespace freenorm::detail {
 
@@ -34,6 +35,7 @@ struct AttentionParams {
   CUtensorMap q;  // The maps of q, k and v move one box at a time.
   CUtensorMap k;
   CUtensorMap v;
+  WorkQueues queues;
   ExchangeParams exchange;
   NormParams pre_norm;
   NormParams post_norm;

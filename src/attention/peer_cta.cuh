@@ -1,11 +1,10 @@
 // How a CTA of an attention kernel joins its peer group, and leaves it.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include "attention/head_norms.cuh"
 #include "attention/padding.cuh"
 #include "norm/row_exchange.cuh"
+#include "scheduler/peer_group.cuh"
 
 namespace freenorm::detail {
 
@@ -13,16 +12,17 @@ namespace freenorm::detail {
 template <class Exchange, int kSize, int kConsumerWarps>
 struct PeerCta {
   const AttentionParams& params;
+  int seat;
   int warp;
   PeerGroup peers;
   Exchange exchange;
 
-  FREENORM_DEVICE PeerCta(const AttentionParams& all, int peer_count,
+  FREENORM_DEVICE PeerCta(const AttentionParams& all, int own_seat, int peer_count,
                           typename Exchange::Mailbox& mailbox)
       : params(all),
+        seat(own_seat),
         warp(uniform_warp_index()),
-        peers{peer_count, static_cast<int>(blockIdx.x % peer_count),
-              static_cast<int>(blockIdx.x / peer_count)},
+        peers{peer_count, seat % peer_count, seat / peer_count},
         exchange(all.exchange, peers, mailbox, warp) {
     __builtin_assume(warp >= 0);
   }
@@ -54,11 +54,7 @@ struct PeerCta {
     }
     // All threads of the peer group sync. Guards the use of its barriers, mailboxes and all that
     // was prepared.
-    if (exchange.needs_whole_grid()) {
-      cooperative_groups::this_grid().sync();
-    } else {
-      in_cluster() ? cute::cluster_sync() : __syncthreads();
-    }
+    in_cluster() ? cute::cluster_sync() : sync_seated_peers(params.queues, seat, warp);
   }
 
   // Zeroes the padding of `result`. In each CTA of all `peer_groups`, `threads` threads call this.

@@ -1,1 +1,1 @@
-target_sources(freenorm PRIVATE kernel_limits.cpp)
+target_sources(freenorm PRIVATE context.cpp kernel_limits.cpp)

@@ -37,6 +37,10 @@ FREENORM_DEVICE void prefetch_to_l1(const void* global) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
 
+FREENORM_DEVICE void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 // Ends a group of copies, which may be empty.
 FREENORM_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -1,30 +1,15 @@
-// A kernel's attributes belong to a context. A device usually has one, but cudaDeviceReset replaces
-// it, and the driver's API can add more. So the record of what has been set is kept by context.
+// A kernel's attributes belong to a context, so the record of what has been set is kept by context.
 #include "device/kernel_limits.h"
-
-#include <cudaTypedefs.h>
 
 #include <mutex>
 #include <optional>
 #include <set>
 #include <utility>
 
+#include "device/context.h"
+
 namespace freenorm::detail {
 namespace {
-
-using ContextId = unsigned long long;  // The driver never gives out the same one twice.
-
-// A thread has no current context before its first use of the GPU.
-std::optional<ContextId> current_context() {
-  static const auto get_id = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuCtxGetId_v12000>(function);
-  }();
-  ContextId id = 0;
-  const bool has_id = get_id != nullptr && get_id(nullptr, &id) == CUDA_SUCCESS;
-  return has_id ? std::optional(id) : std::nullopt;
-}
 
 cudaError_t set_attributes(const void* function, KernelLimits limits) {
   const cudaError_t error = cudaFuncSetAttribute(
@@ -55,7 +40,7 @@ class RaisedKernels {
 
 cudaError_t raise_limits(const void* function, KernelLimits limits) {
   static RaisedKernels raised;
-  const std::optional<ContextId> context = current_context();
+  const std::optional<ContextId> context = context_of(nullptr);
   if (context && raised.contains(*context, function)) {
     return cudaSuccess;
   }

@@ -13,7 +13,6 @@ enum class LaunchMode : std::uint8_t {
   // Programmatic dependent launch (PDL). The kernel may start before the previous one ends, so it
   // must call cudaGridDependencySynchronize.
   kProgrammatic,
-  kCooperative,  // A cooperative launch: every CTA is resident, or the launch is refused.
 };
 
 // The shape and the mode of a launch. Clusters and PDL need Hopper.
@@ -42,8 +41,6 @@ class LaunchConfig {
     if (grid.mode == LaunchMode::kProgrammatic) {
       add(cudaLaunchAttributeProgrammaticStreamSerialization,
           {.programmaticStreamSerializationAllowed = 1});
-    } else if (grid.mode == LaunchMode::kCooperative) {
-      add(cudaLaunchAttributeCooperative, {.cooperative = 1});
     }
   }
 

@@ -3,8 +3,10 @@
 // An epilogue derives from EpilogueDefaults, hides the members that it needs, and adds:
 //
 //   Params, Storage     Its parameters, and its part of shared memory.
-//   hold(tile, place)   Consumers: called with each finished tile. The tensor cores wait for it, so
-//                       it does little but move the tile out of the accumulator.
+//   hold(tile, place, next)
+//                       Consumers: called with each finished tile, and the place of the next, which
+//                       may not exist. The tensor cores wait for it, so it does little but move the
+//                       tile out of the accumulator.
 //   store_held(advance_mainloop)
 //                       Consumers: finishes and stores the held tile, in epilogue steps that run
 //                       under the next tile's MMAs. It calls advance_mainloop(epilogue_step) before
@@ -27,10 +29,9 @@ struct EpilogueDefaults {
   // Consumers: initialize barriers, before the cluster first syncs.
   FREENORM_DEVICE void prepare() const {}
 
-  // Consumers: make the first use of global memory, before the second sync. That sync spans the CTA
-  // or, if the epilogue needs_whole_grid, the grid.
+  // Consumers: make the first use of global memory, before the second sync. That sync spans the
+  // CTA, and its peers if they exchange through global memory.
   FREENORM_DEVICE void start() const {}
-  [[nodiscard]] FREENORM_DEVICE bool needs_whole_grid() const { return false; }
 
   // Producer: fill stages of the epilogue's own, which follow each tile's operands through the
   // pipeline.

@@ -26,6 +26,7 @@ struct GemmParams {
   // Counts the linears' columns of tiles or, if they are summed, their K-blocks.
   LinearTable linears;
   TileSchedule schedule;
+  WorkQueues queues;
   Interleave interleave;
   int k_blocks;  // The K-blocks of one tile.
   // The K-blocks of x that each CTA brings into L2 before the previous kernel has finished.

@@ -1,14 +1,15 @@
 // The persistent, warp-specialised GEMM that every fusion runs on.
 //
-// Consumer warpgroups multiply 64 rows each. The last warpgroup has the producer thread and a
-// helper warp. A fusion is an epilogue class: see epilogue.cuh.
+// Consumer warpgroups multiply 64 rows each. The last warpgroup has the producer thread, a
+// helper warp and the scheduler warp. A fusion is an epilogue class: see epilogue.cuh.
 #pragma once
 
-#include <cooperative_groups.h>
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "gemm/epilogue.cuh"
 #include "gemm/mainloop.cuh"
+#include "gemm/tile_scheduler.cuh"
+#include "scheduler/peer_group.cuh"
 
 namespace freenorm::detail {
 
@@ -17,6 +18,8 @@ struct GemmStorage {
   alignas(kSwizzleBytes) std::byte stages[kTile.stages()][kTile.stage_bytes()];
   typename Epilogue::Storage epilogue;
   PipelineBarriers<kTile.stages()> barriers;
+  TilePipeline tiles;
+  int ticket;
 };
 
 // The producer's warpgroup keeps this many registers, the fewest with which it does not spill, and
@@ -35,13 +38,15 @@ class GemmCta {
  public:
   FREENORM_DEVICE GemmCta(const GemmParams& params,
                           const typename Epilogue::Params& epilogue_params,
-                          GemmStorage<kTile, Epilogue>& storage, Pipeline& pipeline)
+                          GemmStorage<kTile, Epilogue>& storage, Pipeline& pipeline, int seat)
       : params_(params),
         storage_(storage),
         warp_(uniform_warp_index()),
-        work_(params.schedule.assignment(blockIdx.x)),
+        seat_(seat),
+        first_(as_uniform_struct(params.schedule.assignment(seat).first)),
         pipeline_(pipeline),
-        epilogue_(epilogue_params, storage.epilogue, pipeline, params.schedule, work_, warp_) {}
+        scheduler_(params, storage.tiles, seat),
+        epilogue_(epilogue_params, storage.epilogue, pipeline, params.schedule, first_, warp_) {}
 
   FREENORM_DEVICE void run() {
     set_up();
@@ -57,7 +62,9 @@ class GemmCta {
       if (warp_ == kProducerWarp) {
         elect_one([&] { produce(); });
       } else if (warp_ == kHelperWarp && epilogue_.needs_helper()) {
-        help();
+        storage_.tiles.for_each([&](TilePlace tile) { epilogue_.help(tile, params_.k_blocks); });
+      } else if (warp_ == kSchedulerWarp) {
+        scheduler_.run();
       }
     }
     // No CTA may exit while another can still reach into its shared memory.
@@ -67,8 +74,11 @@ class GemmCta {
   }
 
  private:
+  using Tiles = TileScheduler<kTile, Epilogue>;
+
   static constexpr int kProducerWarp = kTile.consumer_warps();
   static constexpr int kHelperWarp = kProducerWarp + 1;
+  static constexpr int kSchedulerWarp = kProducerWarp + 2;
 
   [[nodiscard]] FREENORM_DEVICE bool is_consumer() const { return warp_ < kProducerWarp; }
   [[nodiscard]] FREENORM_DEVICE bool in_cluster() const {
@@ -78,33 +88,8 @@ class GemmCta {
     return min(params_.k_blocks, kTile.stages());
   }
 
-  [[nodiscard]] FREENORM_DEVICE bool keeps_column() const {
-    return Epilogue::kNeedsWholeRows || work_.keeps_column();
-  }
-
-  [[nodiscard]] FREENORM_DEVICE TilePlace place(TileIndex tile) const {
-    if constexpr (Epilogue::kNeedsWholeRows) {
-      return {tile.row * kTile.rows, 0, tile.column * kTile.columns, true};
-    } else {
-      const auto [linear, column_tile] = params_.linears.locate(tile.column);
-      const int columns =
-          Loader<kTile, Epilogue>::pairs_linears(params_) ? kTile.columns / 2 : kTile.columns;
-      return {tile.row * kTile.rows, linear, column_tile * columns, work_.ends_row(tile)};
-    }
-  }
-
-  // Calls `function(index, place)` for each of the CTA's tiles.
-  template <class Function>
-  FREENORM_DEVICE void for_each_tile(Function function) const {
-    TileIndex iteration{};
-    for (int index = 0; index < work_.tiles; ++index) {
-      function(index, place(work_.at(iteration)));
-      iteration = Epilogue::kNeedsWholeRows ? TileIndex{index + 1, 0} : work_.after(iteration);
-    }
-  }
-
   [[nodiscard]] FREENORM_DEVICE Loader<kTile, Epilogue> loader(Pipeline& pipeline) const {
-    return {params_, pipeline, keeps_column() && !epilogue_.shares_pipeline()};
+    return {params_, pipeline, !epilogue_.shares_pipeline()};
   }
 
   FREENORM_DEVICE void set_up() {
@@ -112,10 +97,12 @@ class GemmCta {
       epilogue_.prepare();
     } else if (warp_ == kProducerWarp) {
       elect_one([&] {
-        cute::prefetch_tma_descriptor(&params_.x[0]);
-        cute::prefetch_tma_descriptor(&params_.weights[place(work_.first).linear]);
+        cute::prefetch_tma_descriptor(&params_.weights[Tiles::place(params_, first_).linear]);
         storage_.barriers.initialize(kTile.consumer_warps(), params_.schedule.cluster_size);
       });
+    } else if (warp_ == kSchedulerWarp) {
+      const int readers = kTile.consumer_warps() + 1 + (epilogue_.needs_helper() ? 1 : 0);
+      elect_one([&] { storage_.tiles.initialize(readers); });
     }
     // All threads sync. Guards the use of any barrier in the cluster.
     cutlass::arch::fence_barrier_init();
@@ -123,6 +110,8 @@ class GemmCta {
 
     if (warp_ == kHelperWarp) {
       elect_one([&] { warm_x(); });
+    } else if (warp_ == kSchedulerWarp) {
+      scheduler_.start();
     }
     // With PDL, everything up to here may overlap the previous kernel in the stream.
     cudaGridDependencySynchronize();
@@ -134,11 +123,11 @@ class GemmCta {
       elect_one([&] {
         // This works on a copy, so that the compiler knows pipeline_ to be uniform.
         Pipeline pipeline = pipeline_;
-        loader(pipeline).load(0, place(work_.first), 0, early_k_blocks());
+        loader(pipeline).load(Tiles::place(params_, first_), 0, early_k_blocks());
       });
     }
     // All threads sync, while those loads are in flight. Guards reading what the epilogue set up.
-    epilogue_.needs_whole_grid() ? cooperative_groups::this_grid().sync() : __syncthreads();
+    sync_seated_peers(params_.queues, seat_, warp_);
   }
 
   // Prefetches the first K-blocks of x into L2. That is safe whatever the previous kernel writes,
@@ -146,7 +135,7 @@ class GemmCta {
   FREENORM_DEVICE void warm_x() const {
 #pragma unroll 1
     for (int k_block = 0; k_block < params_.warm_k_blocks; ++k_block) {
-      const int row_tile = work_.at({k_block / params_.k_blocks, 0}).row;
+      const int row_tile = first_.row + k_block / params_.k_blocks * params_.schedule.wave_height;
       if (row_tile < params_.schedule.row_tiles) {
         tma_prefetch(params_.x[0], {row_tile * kTile.rows, k_block % params_.k_blocks * kBlockK});
       }
@@ -156,29 +145,46 @@ class GemmCta {
   FREENORM_DEVICE void produce() {
     const Loader<kTile, Epilogue> operands = loader(pipeline_);
     pipeline_.skip(early_k_blocks());
-    for_each_tile([&](int index, TilePlace tile) {
-      operands.load(index, tile, index == 0 ? early_k_blocks() : 0, params_.k_blocks);
+#pragma unroll 1
+    for (std::uint32_t count = 0;; ++count) {
+      const TilePlace tile = storage_.tiles.take_alone(count);
+      if (!tile.exists()) {
+        return;
+      }
+      operands.load(tile, count == 0 ? early_k_blocks() : 0, params_.k_blocks);
       epilogue_.load(tile);
-    });
-  }
-
-  FREENORM_DEVICE void help() {
-    for_each_tile([&](int, TilePlace tile) { epilogue_.help(tile, params_.k_blocks); });
+    }
   }
 
   FREENORM_DEVICE void consume() {
     Mainloop<kTile, Element, Epilogue> mainloop(params_, pipeline_, epilogue_, warp_);
     const WarpGroupInterleave& interleave =
         params_.interleave.warpgroups[warp_ / kWarpsPerGroup % 2];
+    std::uint32_t count = 0;  // The first tile was posted before the last sync.
+    TilePlace next;
     mainloop.begin();
-    for_each_tile([&](int index, TilePlace tile) FREENORM_INLINE_LAMBDA {
-      epilogue_.hold(mainloop.finish(), tile);
-      if (index + 1 < work_.tiles) {
+#pragma unroll 1
+    do {
+      mainloop.start_remaining_k_blocks();
+      // The places are read while the MMAs run, since no register could keep them through the
+      // steps.
+      const TilePlace place = storage_.tiles.read(count);
+      const bool knows_next = storage_.tiles.is_posted(count + 1);
+      next = storage_.tiles.read(knows_next ? count + 1 : count);
+      auto& product = mainloop.finish([&] {
+        if (__builtin_expect(!knows_next, 0)) {
+          storage_.tiles.wait_for(count + 1);
+          next = storage_.tiles.read(count + 1);
+        }
+        storage_.tiles.release(count++);
+      });
+      epilogue_.hold(product, place, next);
+      if (next.exists()) {
         mainloop.begin();
       }
       epilogue_.store_held(
           [&](int epilogue_step) { mainloop.advance_to(interleave.due(epilogue_step)); });
-    });
+    } while (next.exists());
     cute::warpgroup_wait<0>();  // Nothing is in flight, but ptxas cannot see that.
     tma_store_wait();
   }
@@ -186,8 +192,10 @@ class GemmCta {
   const GemmParams& params_;
   GemmStorage<kTile, Epilogue>& storage_;
   int warp_;
-  Assignment work_;
+  int seat_;
+  TileIndex first_;  // The first tile of the CTA's own queue, which it takes without a claim.
   Pipeline& pipeline_;
+  Tiles scheduler_;
   Epilogue epilogue_;
 };
 
@@ -203,7 +211,18 @@ __global__ __launch_bounds__((TileShape{kRows, kColumns}.threads()), 1) void gem
   auto& storage = *reinterpret_cast<GemmStorage<kTile, Epilogue>*>(shared_memory);
   Pipeline pipeline({storage.stages, kTile.stages(), kTile.stage_bytes()}, storage.barriers,
                     {0, params.schedule.cluster_size});
-  GemmCta<kTile, Element, Epilogue>(params, epilogue_params, storage, pipeline).run();
+  if (threadIdx.x == kTile.consumer_threads()) {
+    cute::prefetch_tma_descriptor(&params.x[0]);
+    cute::prefetch_tma_descriptor(&params.weights[0]);
+  }
+  if constexpr (!Epilogue::kNeedsWholeRows) {
+    prefetch_queues(params.queues);
+  }
+  const int seat = Epilogue::kNeedsWholeRows
+                       ? take_seat(params.queues, storage.ticket,
+                                   [&](int queue) { return params.schedule.units(queue); })
+                       : blockIdx.x;
+  GemmCta<kTile, Element, Epilogue>(params, epilogue_params, storage, pipeline, seat).run();
 }
 
 }  // namespace freenorm::detail

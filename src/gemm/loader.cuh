@@ -11,12 +11,20 @@
 
 namespace freenorm::detail {
 
-// Where a tile lies, in elements.
-struct TilePlace {
-  int row;
+// Where a tile lies, in elements, and how it follows from the CTA's earlier tiles.
+struct alignas(16) TilePlace {
+  int row;  // Negative if there is no such tile.
   int linear;
-  int column;     // Counted within that linear's output.
-  bool ends_row;  // The CTA's next tile has other rows of x.
+  int column;  // Counted within that linear's output.
+  // These share a word. As bit fields, nvcc would split them into bytes.
+  enum History : int { kHasNewRows = 1, kRepeat = 2 };
+  int history;
+
+  [[nodiscard]] FREENORM_DEVICE bool exists() const { return row >= 0; }
+  [[nodiscard]] FREENORM_DEVICE bool has_new_rows() const { return (history & kHasNewRows) != 0; }
+  [[nodiscard]] FREENORM_DEVICE bool has_new_columns() const { return history < kRepeat; }
+  // How many tiles right before this one had its columns, up to the number of stages.
+  [[nodiscard]] FREENORM_DEVICE int repeats() const { return history / unsigned{kRepeat}; }
 };
 
 // This CTA's part in loading an operand.
@@ -48,22 +56,21 @@ class OperandShare {
 template <TileShape kTile, class Epilogue>
 class Loader {
  public:
-  // `has_one_weight_column` says that the pipeline carries nothing but the operands of one column
-  // of tiles.
-  FREENORM_DEVICE Loader(const GemmParams& params, Pipeline& pipeline, bool has_one_weight_column)
+  // `has_only_operands` says that the pipeline carries nothing else.
+  FREENORM_DEVICE Loader(const GemmParams& params, Pipeline& pipeline, bool has_only_operands)
       : params_(params),
         pipeline_(pipeline),
         x_(params.x_split, cute::block_rank_in_cluster(), params.schedule.cluster_size),
         weights_(params.weight_split, cute::block_rank_in_cluster(), params.schedule.cluster_size),
-        weights_stay_(has_one_weight_column && kTile.stages() % params.k_blocks == 0) {}
+        weights_stay_(has_only_operands && kTile.stages() % params.k_blocks == 0) {}
 
   [[nodiscard]] static FREENORM_DEVICE bool pairs_linears(const GemmParams& params) {
     return kMayPair && params.pairs_linears;
   }
 
-  // Loads the K-blocks from `first` to before `end` of the CTA's `index`th tile.
-  FREENORM_DEVICE void load(int index, TilePlace tile, int first, int end) const {
-    const bool has_weights = weights_stay_ && index * params_.k_blocks >= kTile.stages();
+  // Loads the K-blocks from `first` to before `end` of a tile.
+  FREENORM_DEVICE void load(TilePlace tile, int first, int end) const {
+    const bool has_weights = weights_stay_ && tile.repeats() * params_.k_blocks >= kTile.stages();
     if constexpr (Epilogue::kSumsLinears) {
 #pragma unroll 1
       while (first < end) {
@@ -122,7 +129,7 @@ class Loader {
   OperandShare x_;
   OperandShare weights_;
   // Set when the pipeline's stages hold a whole number of tiles. A stage then always gets the same
-  // K-block of the CTA's one column of weights, so the weights are loaded only once.
+  // K-block, so the weights need no load while the tiles keep to one column.
   bool weights_stay_;
 };
 

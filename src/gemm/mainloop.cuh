@@ -36,19 +36,6 @@ class Mainloop {
     }
   }
 
-  FREENORM_DEVICE Accumulator<kTile.columns>& finish() {
-    start_remaining_k_blocks();
-    retire_older_k_block();
-    observer_.conclude();
-    wgmma_wait(tile_);
-    pipeline_.consumer_release(pipeline_.latest());
-    return tile_;
-  }
-
- private:
-  // Warpgroup 0 arrives and warpgroup 1 waits. Guards no data: see kSkewKBlocks.
-  static constexpr std::uint32_t kSkewBarrier = 0;
-
   FREENORM_DEVICE void start_remaining_k_blocks() {
     const bool skews = kTile.consumer_warpgroups() == 2 && params_.interleave.skews;
     if (skews && warpgroup_ == 1) {
@@ -60,6 +47,21 @@ class Mainloop {
       cutlass::arch::NamedBarrier::arrive(kTile.consumer_threads(), kSkewBarrier);
     }
   }
+
+  // Follows start_remaining_k_blocks. Calls `meanwhile` while the last K-block is being multiplied.
+  template <class Meanwhile>
+  FREENORM_DEVICE Accumulator<kTile.columns>& finish(Meanwhile meanwhile) {
+    retire_older_k_block();
+    meanwhile();
+    observer_.conclude();
+    wgmma_wait(tile_);
+    pipeline_.consumer_release(pipeline_.latest());
+    return tile_;
+  }
+
+ private:
+  // Warpgroup 0 arrives and warpgroup 1 waits. Guards no data: see kSkewKBlocks.
+  static constexpr std::uint32_t kSkewBarrier = 0;
 
   FREENORM_DEVICE void start_k_block(int k_block) {
     older_stage_ = pipeline_.latest();

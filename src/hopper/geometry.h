@@ -39,6 +39,7 @@ inline constexpr int kPanelBytes = kWarpRows * kLineBytes;
 inline constexpr int kInterleavedRows = kSwizzleLines / 2;
 
 inline constexpr int kMaxClusterSize = 16;  // Not every device has room for one this large.
+inline constexpr int kPortableClusterSize = 8;
 inline constexpr int kMaxSharedBytes = 227 * 1024;
 
 // A launch divides an SM's 64K registers evenly. Warpgroups may then pass them to each other.

@@ -16,8 +16,9 @@ namespace freenorm::detail {
 template <std::uint32_t kStages, std::uint32_t kMaxStride>
 struct PipelineState {
   // When a count is full, all counts that are at least kStages older have been released, and so
-  // have been full too.
-  static constexpr std::uint32_t kFullBarriers = std::bit_ceil(kStages + kMaxStride);
+  // have been full too. A consumer that skips nothing has seen that for itself.
+  static constexpr std::uint32_t kFullBarriers =
+      std::bit_ceil(kMaxStride == 1 ? kStages : kStages + kMaxStride);
 
   static FREENORM_HOST_DEVICE std::uint32_t stage_of(std::uint32_t count) {
     return count % kStages;

@@ -53,13 +53,16 @@ class RoundRobinPipeline {
     }
   }
 
-  // Called from the `start` of `produce`. Releases the stage on behalf of warps that will not read
-  // it.
+  // Called by one thread. Releases the stage on behalf of warps that will not read it any more.
   FREENORM_DEVICE void release_for(int warps, std::uint32_t count) {
 #pragma unroll 1
     for (int warp = 0; warp < warps; ++warp) {
       empty_[stage_of(count)].arrive();
     }
+  }
+
+  [[nodiscard]] FREENORM_DEVICE bool is_full(std::uint32_t count) const {
+    return full_[State::full_barrier_of(count)].test_wait(State::full_phase(count));
   }
 
   FREENORM_DEVICE void consumer_wait(std::uint32_t count) const {

@@ -18,6 +18,13 @@ FREENORM_DEVICE int fresh_lane_index() {
   return lane;
 }
 
+// Returns the value, but hides from nvcc where it came from. What is derived from it is then
+// computed here, and not ahead of a loop.
+FREENORM_DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // The warp's index in its CTA. The shuffle proves to the compiler that the result is uniform, so
 // that addresses derived from it stay in uniform registers. Call it once, and pass the result on.
 FREENORM_DEVICE int uniform_warp_index() {

@@ -62,9 +62,8 @@ class BoxMoments {
   // Sums take a line's chunks in any order. In the order chosen here, eight adjacent lanes never
   // share a bank, and the two lanes of a row, whose indices differ in bit 1, split the line between
   // them.
-  static FREENORM_DEVICE int position(int load) {
-    return lane_index() % kLineChunks ^ (load + (load & 2));
-  }
+  static FREENORM_DEVICE int position(int load) { return lane_index() % kLineChunks ^ flips(load); }
+  static FREENORM_DEVICE int flips(int load) { return load + (load & 2); }
 
   static FREENORM_DEVICE int column_at(int position) {
     return (position ^ quad_index()) * kChunkElements;
@@ -80,11 +79,14 @@ class BoxMoments {
   template <int kUnroll = kLoads, class Meanwhile, class Add>
   FREENORM_DEVICE Sums sum_over(const std::byte* box, Meanwhile meanwhile, Add add) const {
     Sums chains[2];
-    const auto* line =
-        reinterpret_cast<const Chunk<Element>*>(box + (warp_ * kWarpRows + own_row()) * kLineBytes);
+    constexpr int kChunkBytes = sizeof(Chunk<Element>);
+    // Only this offset keeps a register between boxes. Any more would slow an activation.
+    const int first =
+        opaque((warp_ * kWarpRows + own_row()) * kLineBytes + position(0) * kChunkBytes);
 #pragma unroll kUnroll
     for (int load = 0; load < kLoads; ++load) {
-      const Chunk<Element> chunk = line[position(load)];
+      const auto chunk =
+          *reinterpret_cast<const Chunk<Element>*>(box + (first ^ flips(load) * kChunkBytes));
       meanwhile(load);
       WideChunk values;
       chunk.unpack_to(values);

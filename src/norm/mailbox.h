@@ -13,14 +13,14 @@ namespace freenorm::detail {
 enum class Transport : std::uint32_t {
   kNone,     // One CTA has the whole row.
   kCluster,  // Mailboxes are in the shared memory of a cluster's CTAs.
-  kGlobal,   // Mailboxes are in global memory. Every CTA must be resident.
+  kGlobal,   // Mailboxes are in global memory, and the scheduler forms the peer groups.
 };
 
 struct ExchangeParams {
   Transport transport;
   // The columns of a whole row. Every CTA but the row's last has a whole tile of them.
   int columns;
-  void* mailboxes;  // One mailbox for each CTA, if the transport is kGlobal.
+  void* mailboxes;  // One mailbox for each seat, if the transport is kGlobal.
 };
 
 // Two floats, written and read as one atomic word. A tag takes the lowest bit of the second, so a

@@ -78,15 +78,11 @@ class RowExchange {
     return params_.transport != Transport::kNone;
   }
 
-  [[nodiscard]] FREENORM_DEVICE bool needs_whole_grid() const {
-    return params_.transport == Transport::kGlobal;
-  }
-
   // Lanes with the same part write the same bits, which spares them a branch.
   template <class Part>
   FREENORM_DEVICE void send(Part part) const {
     if (has_peers()) {
-      slot(peers_.rank, slot_of(round_), fresh_lane_index())
+      slot(opaque(peers_.rank), slot_of(round_), fresh_lane_index())
           .store(seal(payload_of(part), round_), cuda::memory_order_relaxed);
     }
   }

@@ -10,7 +10,7 @@
 
 namespace freenorm::detail {
 
-// Each CTA of a row loop leaves a row of `parts`, and a second kernel adds those in a fixed order.
+// Each unit of work leaves a row of `parts`, and a second kernel adds those in a fixed order.
 struct ColumnSums {
   Vector totals = {};      // Has size zero when not wanted.
   float* parts = nullptr;  // Has StreamingGrid::parts_bytes() bytes.
@@ -20,14 +20,14 @@ struct ColumnSums {
 
 inline constexpr int kMaxColumnSums = 3;
 
-// Adds up each of `sums`, which has `parts` rows that are `part_columns` apart. Launches nothing if
-// none is wanted.
+// Adds up each of `sums`, which has `parts` rows that are `part_columns` apart. That may overwrite
+// them. Launches nothing if none is wanted.
 cudaError_t launch_add_parts(std::span<const ColumnSums> sums, int parts, int part_columns,
                              cudaStream_t stream);
 
 inline cudaError_t launch_add_parts(std::span<const ColumnSums> sums, const StreamingGrid& shape,
                                     cudaStream_t stream) {
-  return launch_add_parts(sums, shape.parts, shape.segments * shape.segment_columns(), stream);
+  return launch_add_parts(sums, shape.parts(), shape.segments * shape.segment_columns(), stream);
 }
 
 }  // namespace freenorm::detail

@@ -8,10 +8,8 @@ namespace freenorm::detail {
 namespace {
 
 template <Access kAccess>
-__global__ __launch_bounds__(kMaxThreadsPerRow, 1) void fold_backward_kernel(
-    const __grid_constant__ FoldBackwardParams params) {
-  extern __shared__ __align__(16) std::byte scratch[];
-  const RowLoop<kAccess> row_loop(params.weight);
+FREENORM_DEVICE void run_part(const FoldBackwardParams& params, const RowLoop<kAccess>& row_loop,
+                              std::byte* scratch) {
   const auto gain = row_loop.columns_of(params.norm.weight, params.norm.gain_offset);
   const auto shift = row_loop.columns_of(params.norm.bias, 0);
   auto grad_gain = row_loop.at(0);
@@ -36,14 +34,24 @@ __global__ __launch_bounds__(kMaxThreadsPerRow, 1) void fold_backward_kernel(
   row_loop.leave_part(params.grad_norm_bias, grad_shift, scratch);
 }
 
+template <Access kAccess>
+__global__ __launch_bounds__(kMaxThreadsPerRow, 1) void fold_backward_kernel(
+    const __grid_constant__ FoldBackwardParams params, const __grid_constant__ RowQueues queues) {
+  extern __shared__ __align__(16) std::byte scratch[];
+  PartScheduler::for_each_part(queues, [&](int part) FREENORM_INLINE_LAMBDA {
+    run_part<kAccess>(params, {queues, part, params.weight}, scratch);
+  });
+}
+
 }  // namespace
 
 cudaError_t launch_fold_backward(const FoldBackwardParams& params, const StreamingGrid& shape,
                                  cudaStream_t stream) {
   const auto kernel = shape.in_chunks ? fold_backward_kernel<Access::kChunks>
                                       : fold_backward_kernel<Access::kElements>;
-  const cudaError_t error =
-      shape.parts > 0 ? launch_plain(kernel, grid_of(shape), stream, params) : cudaSuccess;
+  const cudaError_t error = shape.parts() > 0 ? launch_plain(kernel, grid_of(shape), stream, params,
+                                                             RowQueues(shape, params.queues))
+                                              : cudaSuccess;
   const std::array sums{params.grad_norm_weight, params.grad_norm_bias};
   return error != cudaSuccess ? error : launch_add_parts(sums, shape, stream);
 }

@@ -17,6 +17,7 @@ struct FoldBackwardParams {
   Matrix grad_weight;
   ColumnSums grad_norm_weight;
   ColumnSums grad_norm_bias;
+  void* queues;  // The memory of StreamingGrid::queues().
 };
 
 // Launches one kernel, and one more for any column sums.

@@ -12,8 +12,8 @@ template <std::size_t kCount>
 using Floats = cuda::std::array<float, kCount>;
 
 // Of two lanes that differ in `bit`, the lower gets the sum of `low`, and the upper that of `high`.
-FREENORM_DEVICE float trade(float low, float high, unsigned bit) {
-  const bool is_upper = (threadIdx.x & bit) != 0;
+FREENORM_DEVICE float trade(float low, float high, unsigned bit, unsigned lane = threadIdx.x) {
+  const bool is_upper = (lane & bit) != 0;
   return (is_upper ? high : low) + __shfl_xor_sync(kWholeWarp, is_upper ? low : high, bit);
 }
 
@@ -78,7 +78,8 @@ class SharedSums {
 // A row group of more than a warp has up to 16 subgroups, which are whole warps if possible and
 // otherwise half warps.
 class RowGroup {
-  using Buffers = float[2][kMaxThreadsPerRow / kHalfWarp * SharedSums<4>::kRoles];
+  // Row groups that share warps come in pairs, and never fill a CTA.
+  using Buffers = float[2][(kMaxThreadsPerRow / kHalfWarp - 2) * SharedSums<4>::kRoles];
 
  public:
   static constexpr int kSharedBytes = sizeof(Buffers);

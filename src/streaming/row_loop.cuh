@@ -4,6 +4,7 @@
 #include "device/launch.cuh"
 #include "device/sequences.h"
 #include "streaming/column_sums.h"
+#include "streaming/part_scheduler.cuh"
 #include "streaming/row_segment.cuh"
 
 namespace freenorm::detail {
@@ -13,10 +14,11 @@ inline constexpr int kRowLoopScratchBytes =
     kMaxThreadsPerRow * StreamingGrid::thread_columns(true) * sizeof(float);
 
 inline Grid grid_of(const StreamingGrid& shape, int shared_bytes = 0) {
-  return {dim3(shape.segments, shape.parts), dim3(shape.threads_per_row, shape.row_groups),
+  return {dim3(shape.segments, shape.ctas_down), dim3(shape.threads_per_row, shape.row_groups),
           std::max(shared_bytes, kRowLoopScratchBytes)};
 }
 
+// The loop over one part. The parts take the rows in turn, one for each row group at a time.
 template <Access kAccess>
 class RowLoop {
  public:
@@ -24,26 +26,35 @@ class RowLoop {
   using Segment = RowSegment<kAccess, kThreadColumns>;
 
   // With varlen `sequences`, the loop skips the rows that lie outside them all.
-  FREENORM_DEVICE explicit RowLoop(const ConstMatrix& shape, const Sequences& sequences = {})
-      : begin_(sequences.is_varlen() ? sequences.offset(0) : 0),
+  FREENORM_DEVICE RowLoop(const RowQueues& queues, int part, const ConstMatrix& shape,
+                          const Sequences& sequences = {})
+      : queues_(queues),
+        part_(part),
+        begin_(sequences.is_varlen() ? sequences.offset(0) : 0),
         end_(sequences.is_varlen() ? sequences.offset(sequences.count)
                                    : static_cast<int>(shape.rows)),
         columns_(static_cast<int>(shape.columns)) {}
+
+  // The same part of all the matrix's rows.
+  [[nodiscard]] FREENORM_DEVICE RowLoop with_padding(const ConstMatrix& shape) const {
+    return {queues_, part_, shape};
+  }
 
   [[nodiscard]] FREENORM_DEVICE bool has(int row) const { return row < end_; }
 
   // The row group starts at first_row(), and moves down by row_increment().
   [[nodiscard]] FREENORM_DEVICE int first_row() const {
-    return begin_ + blockIdx.y * blockDim.y + threadIdx.y;
+    return begin_ + part_ * blockDim.y + threadIdx.y;
   }
-  [[nodiscard]] static FREENORM_DEVICE int row_increment() { return gridDim.y * blockDim.y; }
+  [[nodiscard]] FREENORM_DEVICE int row_increment() const { return queues_.row_increment; }
 
   // Calls `function(row)` equally often in all of a CTA's row groups, so some rows lie past the
-  // last.
+  // last. The caller should have requested the first rows.
   template <class Function>
   FREENORM_DEVICE void for_each_row(Function function) const {
+    PartScheduler::claim_next(queues_);
 #pragma unroll 1
-    for (int top = begin_ + blockIdx.y * blockDim.y; has(top); top += row_increment()) {
+    for (int top = begin_ + part_ * blockDim.y; has(top); top += row_increment()) {
       function(top + static_cast<int>(threadIdx.y));
     }
   }
@@ -69,9 +80,8 @@ class RowLoop {
     __barrier_sync_count(1 + (threadIdx.y >> is_paired), blockDim.x << is_paired);
   }
 
-  // Called by the whole CTA. Writes the CTA's part of `sums`, given each thread's `own`.
-  static FREENORM_DEVICE void leave_part(const ColumnSums& sums, const Segment& own,
-                                         void* scratch) {
+  // Called by the whole CTA. Writes this part of `sums`, given each thread's `own`.
+  FREENORM_DEVICE void leave_part(const ColumnSums& sums, const Segment& own, void* scratch) const {
     if (!sums.wanted()) {
       return;
     }
@@ -80,7 +90,7 @@ class RowLoop {
     __syncthreads();  // Guards overwriting the scratch.
     placed.write_from(static_cast<float*>(scratch) + threadIdx.y * span() + own_column());
     __syncthreads();  // Guards reading the scratch.
-    float* part = sums.parts + std::int64_t{blockIdx.y} * gridDim.x * span() + first_column();
+    float* part = sums.parts + std::int64_t{part_} * gridDim.x * span() + first_column();
     for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < span(); i += blockDim.x * blockDim.y) {
       float total = 0;
 #pragma unroll 8
@@ -99,6 +109,8 @@ class RowLoop {
   static FREENORM_DEVICE int own_column() { return threadIdx.x * Segment::kWidth; }
   static FREENORM_DEVICE int chunk_stride() { return blockDim.x * Segment::kWidth; }
 
+  const RowQueues& queues_;
+  int part_;
   int begin_;
   int end_;
   int columns_;

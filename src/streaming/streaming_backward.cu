@@ -17,10 +17,13 @@ constexpr int kGradOutputOffset = StatisticsPrefetcher::kStageBytes;
 
 // A stage of three fp32 operands fits the least shared memory that a GPU from Ampere on has for a
 // CTA.
-static_assert(kGradOutputOffset + 3 * kRowLoopScratchBytes + RowGroup::kSharedBytes <= 99 * 1024);
+static_assert(kGradOutputOffset + 3 * kRowLoopScratchBytes + RowGroup::kSharedBytes +
+                  PartScheduler::kSharedBytes <=
+              99 * 1024);
 
 // What the kernel would otherwise work out for every row.
 struct Lowered {
+  RowQueues queues;
   Pass pass;
   int stages;
   int stage_bytes;  // A stage holds one row of each operand.
@@ -36,11 +39,12 @@ class BackwardRowLoop {
 
  public:
   FREENORM_DEVICE BackwardRowLoop(const StreamingBackwardParams& params, const Lowered& lowered,
-                                  std::byte* shared)
+                                  std::byte* shared, AnyRowGroup& row_group, int part)
       : params_(params),
         lowered_(lowered),
         shared_(shared),
-        row_loop_(params.x, params.sequences) {}
+        row_loop_(lowered.queues, part, params.x, params.sequences),
+        row_group_(row_group) {}
 
   FREENORM_DEVICE void run() {
     for (int stage = 0; stage < lowered_.stages; ++stage) {
@@ -49,7 +53,6 @@ class BackwardRowLoop {
       finish_stage(row);
     }
     gain_ = row_loop_.columns_of(params_.norm.weight, params_.norm.gain_offset);
-    row_group_.prepare();
     row_loop_.for_each_row([&](int row) { process_row(row); });
     cp_async_wait<0>();  // Frees the stages, so that they can serve as scratch.
     if (lowered_.pass != Pass::kMeasure) {
@@ -189,7 +192,7 @@ class BackwardRowLoop {
   const Lowered& lowered_;
   std::byte* shared_;
   RowLoop<kAccess> row_loop_;
-  AnyRowGroup row_group_;
+  AnyRowGroup& row_group_;
   int stage_offset_ = 0;
   Segment gain_ = row_loop_.at(0);
   Segment grad_norm_weight_ = row_loop_.at(0);
@@ -202,7 +205,11 @@ __global__ __launch_bounds__(kMaxThreadsPerRow, 1) void streaming_backward_kerne
     const __grid_constant__ StreamingBackwardParams params,
     const __grid_constant__ Lowered lowered) {
   extern __shared__ __align__(16) std::byte shared_memory[];
-  BackwardRowLoop<kAccess, AnyRowGroup>(params, lowered, shared_memory).run();
+  AnyRowGroup row_group;
+  row_group.prepare();
+  PartScheduler::for_each_part(lowered.queues, [&](int part) FREENORM_INLINE_LAMBDA {
+    BackwardRowLoop<kAccess, AnyRowGroup>(params, lowered, shared_memory, row_group, part).run();
+  });
 }
 
 cudaError_t launch_pass(const StreamingBackwardParams& params, const StreamingGrid& shape,
@@ -213,7 +220,7 @@ cudaError_t launch_pass(const StreamingBackwardParams& params, const StreamingGr
   const int x_offset = kGradOutputOffset + stage_bytes_of(params.grad_output);
   const int grad_sum_offset = x_offset + stage_bytes_of(params.x);
   const int stage_bytes = grad_sum_offset + stage_bytes_of(params.grad_sum);
-  const int room = params.shared_bytes -
+  const int room = params.shared_bytes - PartScheduler::kSharedBytes -
                    (shape.in_clusters ? SplitRowGroup::kSharedBytes : RowGroup::kSharedBytes);
   const int stages = 2 * stage_bytes <= room ? 2 : 1;
   // Two whole stages of kFullBytes in flight are more than DRAM needs, and cost it a tenth of its
@@ -222,6 +229,7 @@ cudaError_t launch_pass(const StreamingBackwardParams& params, const StreamingGr
   const std::int64_t cta_bytes = shape.row_groups * params.x.columns / shape.segments *
                                  (size_of(params.grad_output.dtype) + size_of(params.x.dtype));
   const Lowered lowered{
+      .queues = {shape, params.queues},
       .pass = pass,
       .stages = stages,
       .stage_bytes = stage_bytes,
@@ -257,7 +265,7 @@ cudaError_t launch_passes(const StreamingBackwardParams& params, const Streaming
 
 cudaError_t launch_streaming_backward(const StreamingBackwardParams& params,
                                       const StreamingGrid& shape, cudaStream_t stream) {
-  const cudaError_t error = shape.parts > 0 ? launch_passes(params, shape, stream) : cudaSuccess;
+  const cudaError_t error = shape.parts() > 0 ? launch_passes(params, shape, stream) : cudaSuccess;
   const std::array sums{params.grad_norm_weight, params.grad_norm_bias, params.grad_bias};
   return error != cudaSuccess ? error : launch_add_parts(sums, shape, stream);
 }

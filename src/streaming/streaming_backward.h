@@ -29,6 +29,7 @@ struct StreamingBackwardParams {
   ColumnSums grad_bias = {};
   // Room for the sums of each segment of each row, if the rows take two passes.
   SegmentSums* segment_sums = nullptr;
+  void* queues;  // The memory of StreamingGrid::queues().
   // The most shared memory that a CTA can have. Every GPU from Ampere on has enough.
   int shared_bytes;
   Sequences sequences = {};  // With varlen sequences, other rows are neither read nor written.

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "device/portable.h"
+#include "scheduler/work_queues.h"
 
 namespace freenorm::detail {
 
@@ -24,8 +24,8 @@ constexpr int row_group_size(std::int64_t wanted) {
 }
 
 // In a persistent row loop, one CTA for each SM moves down the matrix, and a thread keeps its
-// columns throughout. So it can sum them in registers, and each CTA leaves just one part of their
-// sums.
+// columns throughout. So it can sum them in registers. A unit of work is a part of the rows, which
+// leaves one part of those sums.
 struct StreamingGrid {
   // Single elements take more registers to load than chunks do.
   static constexpr int thread_columns(bool in_chunks) { return in_chunks ? 16 : 8; }
@@ -34,8 +34,9 @@ struct StreamingGrid {
   int threads_per_row;  // blockDim.x.
   int row_groups;       // blockDim.y: the rows that a CTA takes at once.
   int segments;         // gridDim.x: the CTAs across a row.
-  int parts;            // gridDim.y: the CTAs down a column. Zero for an empty matrix.
+  int ctas_down;        // gridDim.y. Zero for an empty matrix.
   bool in_clusters;     // The two CTAs across a row form a cluster. See SplitRowGroup.
+  int parts_per_cta = 1;
 
   static constexpr StreamingGrid of(std::int64_t rows, std::int64_t columns, bool in_chunks,
                                     int sm_count, bool may_cluster = false) {
@@ -52,11 +53,45 @@ struct StreamingGrid {
       threads_per_row = halved;
       row_groups = paired;
     }
-    const auto parts =
+    const auto ctas_down =
         std::min<std::int64_t>(std::max(sm_count / segments, 1),
                                columns > 0 ? ceil_div<std::int64_t>(rows, row_groups) : 0);
-    return {in_chunks, threads_per_row,         row_groups,
-            segments,  static_cast<int>(parts), may_cluster && segments == 2};
+    StreamingGrid grid{in_chunks,
+                       threads_per_row,
+                       row_groups,
+                       segments,
+                       static_cast<int>(ctas_down),
+                       may_cluster && segments == 2};
+    if (ctas_down > 1) {
+      grid.parts_per_cta = parts_in(rows / ctas_down, columns / segments);
+    }
+    return grid;
+  }
+
+  // Each part costs a few microseconds, and writes and reads its sums. Beside another kernel, about
+  // one part's time is lost. So the best number grows as the root of a CTA's elements.
+  static constexpr int parts_in(std::int64_t rows, std::int64_t columns) {
+    constexpr std::int64_t kFewestRows = 48;
+    constexpr std::int64_t kElementsForOne = std::int64_t{96} * 1024;
+    constexpr int kMostParts = 8;
+    int parts = kMostParts;
+    while (parts > 1 &&
+           (rows < kFewestRows * parts || rows * columns < kElementsForOne * parts * parts)) {
+      --parts;
+    }
+    return parts;
+  }
+
+  [[nodiscard]] constexpr int parts() const { return ctas_down * parts_per_cta; }
+
+  // A CTA helps only those that have its columns.
+  [[nodiscard]] constexpr WorkQueues queues() const {
+    const int group_size = in_clusters ? segments : 1;
+    return {.groups = ctas_down * segments / group_size,
+            .group_size = group_size,
+            .cluster_size = group_size,
+            .kinds = segments / group_size,
+            .has_claims = parts_per_cta > 1};
   }
 
   // Whether the segments of a row must leave their sums in memory.
@@ -68,7 +103,7 @@ struct StreamingGrid {
 
   // The size of the fp32 parts of one set of column sums.
   [[nodiscard]] constexpr std::int64_t parts_bytes() const {
-    return std::int64_t{sizeof(float)} * parts * segments * segment_columns();
+    return std::int64_t{sizeof(float)} * parts() * segments * segment_columns();
   }
 };
 

@@ -9,6 +9,7 @@ namespace freenorm::detail {
 namespace {
 
 std::int64_t cuda_version() { return CUDART_VERSION; }
+std::int64_t seen_sm_carveout() { return sm_carveout(); }
 
 std::string line_of_names(std::string line, const auto& list) {
   for (const auto& [name, value] : list) {
@@ -35,6 +36,7 @@ std::vector<std::function<std::string()>>& signatures() {
 
 STABLE_TORCH_LIBRARY_IMPL(freenorm, CompositeExplicitAutograd, library) {
   library.impl("_cuda_version", TORCH_BOX(&cuda_version));
+  library.impl("_sm_carveout", TORCH_BOX(&seen_sm_carveout));
   library.impl("_describe_binding", TORCH_BOX(&describe_binding));
 }
 

@@ -3,25 +3,13 @@
 
 #include <torch/csrc/stable/accelerator.h>
 
-#include <string>
-#include <utility>
-
 #include "host/planner/operation.h"
 #include "torch/operands.h"
 
 namespace freenorm::detail {
 
-// Turns a free request into one for a path whose CTAs need not all be resident, if there is one.
-template <class Arguments>
-bool avoid_whole_grid(Arguments& arguments) {
-  if constexpr (requires { arguments.request; }) {
-    constexpr bool kIsAttention = requires { arguments.norms; };
-    const PlanRequest without{.path = kIsAttention ? Path::kCluster : Path::kUnfused};
-    return std::exchange(arguments.request, without).path == Path::kFastest;
-  } else {
-    return false;
-  }
-}
+// How many SMs PyTorch has been told to leave free of its GEMMs.
+int sm_carveout();
 
 // One call of an operator, on the device of its input.
 class Call : public Operands {
@@ -31,32 +19,23 @@ class Call : public Operands {
 
   // Runs the operation that takes these arguments or, for Purpose::kPlan, only plans it.
   template <class Arguments>
-  void submit(Arguments arguments) {
-    Status status = attempt(arguments);
-    if (status.code == StatusCode::kLaunchRefused && avoid_whole_grid(arguments) &&
-        plan_operation(arguments, plan_).ok()) {
-      status = attempt(arguments);
-    }
-    raise_unless_ok(status);
+  void submit(const Arguments& arguments) {
+    raise_unless_ok(status_of([&] {
+      const Site site{stream(), sm_carveout()};
+      const auto prepared = prepare(arguments, purpose(), site);
+      plan_ = prepared.plan;
+      if (purpose() == Purpose::kRun) {
+        const Workspace memory = workspace(plan_.workspace_bytes);
+        validate(memory, plan_.workspace_bytes);  // A custom allocator may misalign it.
+        launch(arguments, prepared, memory, site);
+      }
+    }));
   }
 
   [[nodiscard]] Stream stream() const;
   [[nodiscard]] const Plan& plan() const { return plan_; }
 
  private:
-  template <class Arguments>
-  Status attempt(const Arguments& arguments) {
-    return status_of([&] {
-      const auto prepared = prepare(arguments, purpose());
-      plan_ = prepared.plan;
-      if (purpose() == Purpose::kRun) {
-        const Workspace memory = workspace(plan_.workspace_bytes);
-        validate(memory, plan_.workspace_bytes);  // A custom allocator may misalign it.
-        launch(arguments, prepared, memory, stream());
-      }
-    });
-  }
-
   torch::stable::accelerator::DeviceGuard guard_;
   Plan plan_;
 };

@@ -40,12 +40,14 @@ add_executable(host_tests
   host/validate_attention_test.cpp
   host/validate_backward_test.cpp
   host/validate_test.cpp
+  host/work_queues_test.cpp
   norm/held_part_test.cpp
   norm/mailbox_test.cpp
   norm/moments_test.cpp
   norm/pivoted_sums_test.cpp
   norm/row_gradient_test.cpp
   norm/split_norm_test.cpp
+  scheduler/protocol_test.cpp
   streaming/streaming_grid_test.cpp)
 target_link_libraries(host_tests PRIVATE freenorm_planner GTest::gtest_main)
 gtest_discover_tests(host_tests)
@@ -61,7 +63,9 @@ if(FREENORM_HAS_CUDA)
     gpu/long_attention_test.cpp
     gpu/mlp_test.cpp
     gpu/norm_linear_test.cpp
-    gpu/normalize_backward_test.cpp)
+    gpu/normalize_backward_test.cpp
+    gpu/norms_apart_test.cpp
+    gpu/workspace_test.cpp)
   target_link_libraries(gpu_tests PRIVATE freenorm::freenorm CUDA::cudart_static GTest::gtest_main)
   gtest_discover_tests(gpu_tests)
 
@@ -70,13 +74,14 @@ if(FREENORM_HAS_CUDA)
     cublasLtCreate cublasLtMatmul cublasLtMatmulAlgoCheck cublasLtMatmulAlgoGetHeuristic
     cudaDeviceGetAttribute cudaFuncSetAttribute cudaGetDevice cudaGetDriverEntryPointByVersion
     cudaLaunchKernelExC cudaMemset2DAsync cudaMemsetAsync cudaOccupancyMaxActiveClusters
-    cudaStreamIsCapturing cudaThreadExchangeStreamCaptureMode)
+    cudaSetDevice cudaStreamIsCapturing cudaThreadExchangeStreamCaptureMode)
   list(TRANSFORM simulated PREPEND LINKER:--wrap=)
   add_executable(simulated_tests
     simulated/driver_calls_test.cpp
     simulated/kernel_table_test.cpp
     simulated/launch_test.cpp
     simulated/random_calls.cpp
+    simulated/shared_gpu_test.cpp
     simulated/simulation.cpp)
   target_include_directories(simulated_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(simulated_tests PRIVATE

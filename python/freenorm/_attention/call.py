@@ -24,14 +24,11 @@ def _beyond_the_kernels(q: Tensor, link: NormAttention) -> str | None:
     heads, size = q.shape[-2:]
     if size not in HEAD_SIZES:
         return "the kernels take only a head size of 64 or 128"
-    sm_count = library.hopper_sm_count(q)
-    if sm_count is None:
+    if not library.is_hopper(q):
         return "the attention kernels need a Hopper GPU"
     if link.is_wide(q):
         is_held = heads * size <= WIDEST_STREAM
         return None if is_held else f"an fp32 stream may be at most {WIDEST_STREAM} wide"
-    if link.has_norm() and min(sm_count, _plan.sm_count_of(_plan.request) or sm_count) < heads:
-        return "a norm needs an SM for each head"
     return None
 
 

@@ -46,7 +46,5 @@ def unsupported_reason(x: Tensor, result_dtype: torch.dtype) -> str | None:
     return None
 
 
-def hopper_sm_count(x: Tensor) -> int | None:
-    """That of the GPU that holds `x`, or None if it is of another architecture."""
-    properties = _properties(x)
-    return properties.multi_processor_count if properties.major == 9 else None
+def is_hopper(x: Tensor) -> bool:
+    return bool(_properties(x).major == 9)

@@ -40,6 +40,8 @@ product = NativeOperator(backward.product, flops=lambda left, right, _: _product
 
 torch.library.define("freenorm::_cuda_version", "() -> int")
 cuda_version = torch.ops.freenorm._cuda_version.default
+# For the tests, what the kernels see of PyTorch's SM carve-out.
+torch.library.define("freenorm::_sm_carveout", "() -> int")
 
 # Lists the signatures and the enumerations that src/torch was built with, for a test to compare.
 torch.library.define("freenorm::_describe_binding", "() -> str")

@@ -11,6 +11,7 @@
 #include "attention/padding.cuh"
 #include "attention/row_writer.cuh"
 #include "attention/score_activation.h"
+#include "scheduler/peer_group.cuh"
 
 namespace freenorm::detail {
 namespace {
@@ -169,6 +170,7 @@ __global__ __launch_bounds__(kLongThreads, 1) void long_attention_backward(
   auto& buffers = *reinterpret_cast<BackwardBuffers<kSize>*>(shared_memory);
   const int warp = uniform_warp_index();
   __builtin_assume(warp >= 0);
+  prefetch_queues(params.queues);
   if (threadIdx.x == 0) {
     buffers.initialize();
     cutlass::arch::fence_barrier_init();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <climits>
+#include <cuda/atomic>
 
 #include "attention/kv_block.cuh"
 #include "attention/long_keys/backward_storage.cuh"
@@ -39,6 +40,8 @@ class Progress {
   }
 
  private:
+  using GlobalCounter = cuda::atomic_ref<int, cuda::thread_scope_device>;
+
   int* q_tiles_done_;  // Every tile of queries with a lower number than this is done.
 };
 
@@ -53,22 +56,21 @@ class LongBackwardProducer {
   // Claims work tiles and loads their queries. It claims only a few tiles of queries ahead, so work
   // tiles start roughly in the order of their slots.
   FREENORM_DEVICE void load_tiles() {
-    DynamicTileScheduler scheduler(params_, {1, 0, 0});
     std::uint32_t posted = 0;
-    while (scheduler.claim()) {
-      const WorkTileInfo info = params_.work_tiles.at(scheduler.index());
+    for_each_claimed_slot(params_, blockIdx.x, [&](int slot) FREENORM_INLINE_LAMBDA {
+      const WorkTileInfo info = params_.work_tiles.at(slot);
       if (info.is_valid()) {
-        const BackwardWorkTile work_tile = work_tile_at(info, scheduler.index());
+        const BackwardWorkTile work_tile = work_tile_at(info, slot);
         buffers_.work_tiles.post(posted++, work_tile);
         work_tile.for_each_q_tile(params_.q_heads_per_kv_head, [&](const QueryTileRef& q_tile) {
           load_q_tile(work_tile, q_tile);
         });
       } else {  // The slot is empty, but if the offsets decrease, a work tile might wait for it.
         for (int warpgroup = 0; warpgroup < kLongWarpGroups; ++warpgroup) {
-          Progress(grads_, scheduler.index(), warpgroup).report(Progress::kDone);
+          Progress(grads_, slot, warpgroup).report(Progress::kDone);
         }
       }
-    }
+    });
     buffers_.work_tiles.post(posted, {});
   }
 

@@ -93,7 +93,7 @@ struct BackwardBuffers {
   TileTerms terms[kTileStages];  // Guarded by the stages of tile_pipeline.
 
   // The warp that loads the tiles passes work tiles to all the other warps.
-  WorkPipeline<BackwardWorkTile> work_tiles;
+  WorkTilePipeline<BackwardWorkTile> work_tiles;
   // The consumer warps read K and V through kv_pipeline, and the tiles through tile_pipeline. A
   // work tile that no query sees does not use kv_pipeline.
   RoundRobinPipeline<1, 1> kv_pipeline;
@@ -104,7 +104,7 @@ struct BackwardBuffers {
   RoundRobinPipeline<1, 1> sum_pipelines[kLongWarpGroups];
 
   FREENORM_DEVICE void initialize() {
-    work_tiles.stages.initialize(kLongConsumerWarps + 1 + kLongWarpGroups);
+    work_tiles.initialize(kLongConsumerWarps + 1 + kLongWarpGroups);
     kv_pipeline.initialize(kLongConsumerWarps);
     tile_pipeline.initialize(kLongConsumerWarps);
     score_pipeline.initialize(kLongConsumerWarps, kLongConsumerWarps);

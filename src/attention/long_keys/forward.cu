@@ -26,6 +26,7 @@ struct ForwardStorage {
   WarpScalings scalings[kLongConsumerWarps];
   typename Exchange::Mailbox mailbox;
   HeadNormStorage<kSize> norms;
+  int ticket;
 };
 static_assert(sizeof(ForwardStorage<kLargeHead>) <= kMaxSharedBytes);
 
@@ -212,8 +213,9 @@ __global__ __launch_bounds__(kLongThreads, 1) void long_attention_forward(
   using Storage = ForwardStorage<kSize>;
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<Storage*>(shared_memory);
+  const int seat = take_seat(params.queues, storage.ticket, slots_in_queue(params));
   const PeerCta<typename Storage::Exchange, kSize, kLongConsumerWarps> cta(
-      params, params.peer_count, storage.mailbox);
+      params, seat, params.peer_count, storage.mailbox);
   cta.join(storage.norms, [&] { storage.producer.initialize(); }, [] {});
   if (cta.warp < kLongConsumerWarps) {
     cutlass::arch::warpgroup_reg_alloc<kLongConsumerRegisters>();
@@ -222,7 +224,7 @@ __global__ __launch_bounds__(kLongThreads, 1) void long_attention_forward(
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kLongProducerRegisters>();
     if (cta.warp == kLongConsumerWarps) {
-      storage.producer.load_queries(params, cta.peers);
+      storage.producer.load_queries(params, seat, cta.peers.rank);
     } else if (cta.warp == kLongConsumerWarps + 1) {
       storage.producer.load_keys(params);
     } else {

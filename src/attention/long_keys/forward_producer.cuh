@@ -36,28 +36,27 @@ struct LongForwardProducer {
   std::byte kv_blocks[kKeyStages][HeadShape<kSize>::kKvBlockBytes];
   Queries queries;
   RoundRobinPipeline<kKeyStages, 1> keys;  // K and V alternate.
-  WorkPipeline<KvRange> kv_ranges;
+  WorkTilePipeline<KvRange> kv_ranges;
 
   FREENORM_DEVICE void initialize() {
     queries.initialize();
     keys.initialize(kLongConsumerWarps);
-    kv_ranges.stages.initialize(1);
+    kv_ranges.initialize(1);
   }
 
   // load_queries and load_keys each take a whole warp.
-  FREENORM_DEVICE void load_queries(const LongKeysParams& params, PeerGroup peers) {
+  FREENORM_DEVICE void load_queries(const LongKeysParams& params, int seat, int peer_rank) {
     // Claiming two work tiles ahead hides the latency, but if they have many KV blocks, a peer
     // group might finish late.
     constexpr int kMostKvBlocksToClaimEarly = 4;
-    DynamicTileScheduler scheduler(params, peers);
     std::uint32_t count = 0;
-    while (scheduler.claim()) {
-      const WorkTileInfo info = params.work_tiles.at(scheduler.index());
+    for_each_claimed_slot(params, seat, [&](int slot) FREENORM_INLINE_LAMBDA {
+      const WorkTileInfo info = params.work_tiles.at(slot);
       if (info.is_valid() &&
-          load_work_tile(params, info, peers.rank, count++) > kMostKvBlocksToClaimEarly) {
+          load_work_tile(params, info, peer_rank, count++) > kMostKvBlocksToClaimEarly) {
         queries.stages.producer_acquire(count * kLongWarpGroups);
       }
-    }
+    });
     kv_ranges.post(count, {});
     queries.close(count * kLongWarpGroups);
   }

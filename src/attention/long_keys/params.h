@@ -10,7 +10,6 @@ struct LongKeysParams : AttentionParams {
   Sequences queries;
   Sequences keys;
   WorkTileList work_tiles;
-  int* queue;         // The zeroed memory of DynamicTileScheduler.
   WindowMask window;  // The mask's rows are the queries.
   int peer_count;
   int q_heads_per_kv_head;  // Above 1 with GQA.

@@ -9,8 +9,8 @@
 #include <cstdint>
 
 #include "attention/long_keys/window_mask.h"
-#include "attention/warp_search.h"
 #include "device/sequences.h"
+#include "device/warp.h"
 
 namespace freenorm::detail {
 

@@ -24,12 +24,14 @@ __global__ __launch_bounds__(kThreads, 1) void short_attention_backward(
     const __grid_constant__ ShortKeysGradients grads) {
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<BackwardStorage*>(shared_memory);
-  const PeerCta<BackwardExchange, kHeadSize, kShortWarps> cta(params, params.heads,
+  const int seat =
+      take_seat(params.queues, storage.ticket, [&](int) { return params.schedule.units(); });
+  const PeerCta<BackwardExchange, kHeadSize, kShortWarps> cta(params, seat, params.heads,
                                                               storage.mailbox);
   const bool owns_keys = cta.warp < kKeyWarps;
   cta.join(
       storage.norms, [&] { storage.initialize(); },
-      [&] { storage.work_range = params.schedule.work_range(cta.peers.index); });
+      [&] { storage.source.start(params, seat, clearing_parts(params, grads, cta.head())); });
   if (owns_keys) {
     cutlass::arch::warpgroup_reg_alloc<kKeyRegisters>();
     // The key warps zero the padding while the first tile is on its way.
@@ -38,7 +40,9 @@ __global__ __launch_bounds__(kThreads, 1) void short_attention_backward(
     KeyOwner<Element>(params, grads, storage, cta.exchange, cta.head(), cta.warp).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kRowRegisters>();
-    RowPreparer<Element>(params, grads, storage, cta.exchange, cta.head(), cta.warp).run();
+    // Sharing cta.warp with the key warps would cost these warps a register.
+    const int warp = uniform_warp_index();
+    RowPreparer<Element>(params, grads, storage, cta.exchange, cta.head(), warp).run();
   }
   cta.leave();
 }

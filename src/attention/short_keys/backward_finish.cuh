@@ -78,20 +78,16 @@ class RowFinisher {
   }
 
   // The totals are the gradients of the pre-norm's parameters. Call clear_totals before the first
-  // tile, and write_totals after the last.
+  // tile, and leave_totals after each segment.
   FREENORM_DEVICE void clear_totals() const {
     storage_.grad_pre_gain[warp_].clear();
     storage_.grad_pre_bias[warp_].clear();
   }
 
-  FREENORM_DEVICE void write_totals() const {
-    const auto write = [&](const ColumnTotals<kBoxColumns>& totals, float* parts) {
-      if (parts != nullptr) {
-        totals.write(parameter_part(parts, warp_) + box() * kBoxColumns);
-      }
-    };
-    write(storage_.grad_pre_gain[warp_], grads_.pre_gain_parts);
-    write(storage_.grad_pre_bias[warp_], grads_.pre_bias_parts);
+  FREENORM_DEVICE void leave_totals(int slice, int head) const {
+    const ParameterPart part(params_, slice, head, warp_);
+    part.take(storage_.grad_pre_gain[warp_], box(), grads_.pre_gain_parts);
+    part.take(storage_.grad_pre_bias[warp_], box(), grads_.pre_bias_parts);
   }
 
  private:

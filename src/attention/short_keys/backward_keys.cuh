@@ -48,16 +48,16 @@ class KeyOwner {
       if (info_.rows == 0) {
         break;
       }
-      if (info_.starts_segment) {
+      if (info_.tag.starts_segment()) {
         storage_.keys.consumer_wait(segments_++);
       }
       differentiate();
       if (ends_segment()) {
         store(grads_.grad_v, grad_v_);
         store(grads_.grad_k, grad_k_);
+        finisher_.leave_totals(info_.tag.slice(), head_);
       }
     }
-    finisher_.write_totals();
   }
 
  private:
@@ -101,7 +101,7 @@ class KeyOwner {
     const PackedPanel probs = pack<Element>(scores);
     const PackedPanel grad_z = finisher_.panel_of(stage().grad_z).read_all();
     if (grads_.grad_v.wanted()) {
-      Keys::start_adding(grad_v_, probs, stage().grad_z, !info_.starts_segment);
+      Keys::start_adding(grad_v_, probs, stage().grad_z, !info_.tag.starts_segment());
     }
     tma_store_fence();  // Lets the tensor cores read the gradient of the scores.
     Square grad_n = widen<Element>(grad_z);
@@ -129,7 +129,7 @@ class KeyOwner {
   FREENORM_DEVICE void start_grad_k() {
     const BoxDescriptor grad_scores(storage_.grad_scores[warpgroup_ * kWarpsPerGroup]);
     grads_.grad_k.wanted()
-        ? Keys::start_adding(grad_k_, grad_scores, stage().n, !info_.starts_segment)
+        ? Keys::start_adding(grad_k_, grad_scores, stage().n, !info_.tag.starts_segment())
         : wgmma_commit_empty();
   }
 
@@ -156,13 +156,14 @@ class KeyOwner {
     if (!gradient.wanted()) {
       return;
     }
-    if (info_.starts_sequence && info_.ends_sequence) {
+    if (info_.tag.starts_sequence() && info_.tag.ends_sequence()) {
       RowWriter<Element>(gradient.view, {info_.sequence, head_, warp_ * kWarpRows, 0},
                          static_cast<int>(gradient.view.tokens), panel_)
           .store(total);
       return;
     }
-    float* part = gradient.part_of(blockIdx.x, info_.starts_sequence) +
+    const int stretch = info_.tag.slice() / params_.schedule.slices_per_stretch;
+    float* part = gradient.part_of(stretch * params_.heads + head_, info_.tag.starts_sequence()) +
                   (warp_ * kWarpRows + fragment_row(0)) * kHeadSize + fragment_column(0);
     total.for_each([&](float2 pair, int group, int half) {
       const int place = half * kWarpRows / kHalves * kHeadSize + group * kGroupColumns;

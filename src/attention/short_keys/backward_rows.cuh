@@ -23,46 +23,64 @@ class RowPreparer {
         storage_(storage),
         exchange_(exchange),
         stages_(storage.tile_pipeline()),
-        loads_(storage.tile_pipeline()),
         head_(head),
         warp_(warp % kWarpsPerGroup) {}
 
   FREENORM_DEVICE void run() {
     for_each_box([&](int box) { storage_.grad_post_gain[warp_][box].clear(); });
-    params_.schedule.for_each_segment(
-        storage_.work_range, [&](SequenceSegment segment) FREENORM_INLINE_LAMBDA {
-          BackwardTileInfo info{
-              segment.sequence,        segment.begin,        segment.end - segment.begin, true,
-              segment.starts_sequence, segment.ends_sequence};
+    if (is_scheduler()) {
+      post_segment();
+    }
 #pragma unroll 1
-          for (; info.rows > 0; info = info.next()) {
-            if (is_producer()) {
-              load_tile(info);
-            }
-            prepare(info);
-            if (is_producer() && info.starts_segment) {
-              // The previous segment is about to release its keys.
-              storage_.keys.produce(segments_++, 2 * kKeysBytes, [&](Barrier& full) {
-                for_each_key_box(info.sequence, into({storage_.k, &full}));
-              });
-            }
-          }
-        });
+    for (std::uint32_t count = 0;; ++count) {
+      const SequenceSegment segment = storage_.segments.take(count);
+      if (!segment.exists()) {
+        break;
+      }
+      prepare(segment, count);
+    }
     if (is_producer()) {
-      loads_.produce(0, [&](Stage) { storage_.tile_infos[loads_.latest()] = {}; });
+      produce({}, 0, [](Stage) {});
     }
     stages_.consumer_wait();
     pass_on();
-
-    if (grads_.post_gain_parts != nullptr) {
-      float* part = parameter_part(grads_.post_gain_parts, warp_);
-      for_each_box(
-          [&](int box) { storage_.grad_post_gain[warp_][box].write(part + box * kBoxColumns); });
+    if (is_scheduler()) {
+      Scheduler::leave(params_.queues);
     }
   }
 
  private:
   [[nodiscard]] FREENORM_DEVICE bool is_producer() const { return warp_ == 0; }
+  [[nodiscard]] FREENORM_DEVICE bool is_scheduler() const { return warp_ == 1; }
+
+  FREENORM_DEVICE void post_segment() const {
+    storage_.source.post_next(params_, storage_.segments, clearing_parts(params_, grads_, head_));
+  }
+
+  FREENORM_DEVICE void prepare(SequenceSegment segment, std::uint32_t count) {
+    BackwardTileInfo info{segment.sequence, segment.begin, segment.end - segment.begin,
+                          segment.tag};
+#pragma unroll 1
+    for (; info.rows > 0; info = info.next()) {
+      if (is_producer()) {
+        load_tile(info);
+      } else if (is_scheduler() && info.rows <= kTileRows) {
+        post_segment();  // The warp would otherwise wait for the tile to land.
+      }
+      prepare(info);
+      if (is_producer() && info.tag.starts_segment()) {
+        // The previous segment is about to release its keys.
+        storage_.keys.produce(as_uniform(count), 2 * kKeysBytes, [&](Barrier& full) {
+          for_each_key_box(info.sequence, into({storage_.k, &full}));
+        });
+      }
+    }
+    const int warp = threadIdx.x / kWarpSize % kWarpsPerGroup;  // warp_ would take a register.
+    const ParameterPart part(params_, info.tag.slice(), head_, warp);
+    for_each_box([&](int box) {
+      part.take(storage_.grad_post_gain[warp][box], box, grads_.post_gain_parts);
+    });
+  }
 
   // Calls `function(map, coord, its place in a stage)`.
   template <class Function>
@@ -90,10 +108,19 @@ class RowPreparer {
     }
   }
 
-  FREENORM_DEVICE void load_tile(BackwardTileInfo info) {
-    loads_.produce((params_.options.has_post_norm ? 3 : 2) * kTileBytes, [&](Stage stage) {
+  // Fills the stage that the warp will wait for next.
+  template <class Start>
+  FREENORM_DEVICE void produce(BackwardTileInfo info, std::uint32_t bytes, Start start) const {
+    Pipeline loads = stages_;
+    loads.produce(bytes, [&](Stage stage) {
+      start(stage);
+      storage_.tile_infos[loads.latest()] = info;
+    });
+  }
+
+  FREENORM_DEVICE void load_tile(BackwardTileInfo info) const {
+    produce(info, (params_.options.has_post_norm ? 3 : 2) * kTileBytes, [&](Stage stage) {
       for_each_tile_box(info.sequence, info.row, into(stage));
-      storage_.tile_infos[loads_.latest()] = info;
       prefetch_after(info);
     });
   }
@@ -103,7 +130,7 @@ class RowPreparer {
     const auto prefetch = [](const CUtensorMap& map, HeadCoord coord, int) {
       tma_prefetch_head(map, coord);
     };
-    if (info.starts_segment) {
+    if (info.tag.starts_segment()) {
       for_each_key_box(info.sequence, prefetch);
     }
     const bool wraps = info.rows <= kTileRows && !params_.schedule.sequences.is_varlen();
@@ -274,9 +301,6 @@ class RowPreparer {
   BackwardStorage& storage_;
   BackwardExchange exchange_;
   Pipeline stages_;
-  // Only the producer warp uses loads_ and segments_.
-  Pipeline loads_;
-  std::uint32_t segments_ = 0;
   int head_;
   int warp_;
   TileStage* stage_ = nullptr;

@@ -3,9 +3,8 @@
 
 #include "attention/head_norms.cuh"
 #include "attention/short_keys/column_totals.cuh"
-#include "attention/short_keys/params.h"
+#include "attention/short_keys/segment_source.cuh"
 #include "hopper/pipeline.cuh"
-#include "hopper/round_robin_pipeline.cuh"
 #include "norm/fragment_norm.cuh"
 #include "norm/row_exchange.cuh"
 #include "norm/strip_gradient.cuh"
@@ -34,13 +33,10 @@ struct alignas(16) BackwardTileInfo {
   // The rows left in the segment, which may be more than a tile has. Zero marks the end of the
   // tiles.
   int rows;
-  std::uint32_t starts_segment : 1;
-  // starts_sequence and ends_sequence describe the segment, and not the tile.
-  std::uint32_t starts_sequence : 1;
-  std::uint32_t ends_sequence : 1;
+  SegmentTag tag;
 
   [[nodiscard]] FREENORM_DEVICE BackwardTileInfo next() const {
-    return {sequence, row + kTileRows, rows - kTileRows, false, starts_sequence, ends_sequence};
+    return {sequence, row + kTileRows, rows - kTileRows, tag.continued()};
   }
 };
 
@@ -56,13 +52,15 @@ struct BackwardStorage {
   BackwardTileInfo tile_infos[kTileStages];
   RowScaling scalings[kTileStages][kTileRows];
   GradientSums half_sums[kKeyBoxes][kTileRows];
-  WorkRange work_range;
+  SegmentSource source;
+  int ticket;
   BackwardExchange::Mailbox mailbox;
   HeadNormStorage<kHeadSize> norms;
   ColumnTotals<kBoxColumns> grad_pre_gain[kKeyWarps];
   ColumnTotals<kBoxColumns> grad_pre_bias[kKeyWarps];
   ColumnTotals<kBoxColumns> grad_post_gain[kWarpsPerGroup][kHeadBoxes];
 
+  SegmentPipeline segments;  // The preparing warps read it.
   // Guards k and v together, and is used once for each segment. The key warps are the consumers.
   RoundRobinPipeline<1, 1> keys;
   // The preparing warps wait for a stage to be full, and the key warps release it. In between, each
@@ -72,6 +70,7 @@ struct BackwardStorage {
   Barrier prepared[kTileStages];
 
   FREENORM_DEVICE void initialize() {
+    segments.initialize(kWarpsPerGroup);
     keys.initialize(kKeyWarps);
     stage_barriers.initialize(kKeyWarps, 1);
     for (Barrier& barrier : prepared) {
@@ -85,9 +84,43 @@ struct BackwardStorage {
 };
 static_assert(sizeof(BackwardStorage) <= kMaxSharedBytes);
 
-// Where a warp writes its partial sums of a parameter's gradient, for the CTA's head.
-FREENORM_DEVICE float* parameter_part(float* parts, int warp) {
-  return parts + (warp % kWarpsPerGroup * gridDim.x + blockIdx.x) * kHeadSize;
+// Where a warp adds its partial sums of a parameter's gradient, for one head of a slice.
+class ParameterPart {
+ public:
+  FREENORM_DEVICE ParameterPart(const ShortKeysParams& params, int slice, int head, int warp)
+      : pitch_(params.heads * kHeadSize),
+        offset_((slice * kWarpsPerGroup + warp % kWarpsPerGroup) * pitch_ + head * kHeadSize) {}
+
+  // A whole warp calls each member, which does nothing if `parts` is null. This one is for the part
+  // of warp 0, and clears the other warps' too.
+  FREENORM_DEVICE void clear_all_warps(float* parts) const {
+    static_assert(kHeadSize * sizeof(float) == kWarpSize * sizeof(float4));
+#pragma unroll 1
+    for (int warp = 0; parts != nullptr && warp < kWarpsPerGroup; ++warp) {
+      reinterpret_cast<float4*>(parts + offset_ + warp * pitch_)[fresh_lane_index()] = {};
+    }
+  }
+
+  FREENORM_DEVICE void take(ColumnTotals<kBoxColumns>& totals, int box, float* parts) const {
+    if (parts != nullptr) {
+      totals.move_to(parts + offset_ + box * kBoxColumns);
+    }
+  }
+
+ private:
+  int pitch_;
+  int offset_;
+};
+
+// The SegmentSource's `on_slice`.
+FREENORM_DEVICE auto clearing_parts(const ShortKeysParams& params, const ShortKeysGradients& grads,
+                                    int head) {
+  return [&params, &grads, head](int slice) {
+    const ParameterPart part(params, slice, head, 0);
+    part.clear_all_warps(grads.pre_gain_parts);
+    part.clear_all_warps(grads.pre_bias_parts);
+    part.clear_all_warps(grads.post_gain_parts);
+  };
 }
 
 }  // namespace freenorm::detail

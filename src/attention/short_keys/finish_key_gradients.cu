@@ -1,6 +1,6 @@
-// Completes the gradients of K and V for the sequences that no single peer group had whole.
+// Completes the gradients of K and V for the sequences that no single stretch had whole.
 //
-// A CTA has a slice of one head's keys. It takes the sequence that its peer group began but did not
+// A CTA has some of one head's keys. It takes the sequence that its stretch began but did not
 // finish, if there is one, and its share of the empty sequences.
 #include <algorithm>
 
@@ -13,7 +13,7 @@ namespace freenorm::detail {
 namespace {
 
 constexpr int kRowChunks = kHeadSize / kChunkElements;
-constexpr int kSliceKeys = 16;
+constexpr int kCtaKeys = 16;
 
 struct FinishParams {
   AttentionSchedule schedule;
@@ -27,14 +27,14 @@ class KeyChunk {
   FREENORM_DEVICE explicit KeyChunk(const KeyGradient& gradient)
       : gradient_(gradient),
         heads_(static_cast<int>(gradient.view.heads)),
-        key_(blockIdx.y * kSliceKeys + threadIdx.x / kRowChunks),
+        key_(blockIdx.y * kCtaKeys + threadIdx.x / kRowChunks),
         column_(threadIdx.x % kRowChunks * kChunkElements) {}
 
-  [[nodiscard]] FREENORM_DEVICE int peer_group() const { return blockIdx.x / heads_; }
+  [[nodiscard]] FREENORM_DEVICE int stretch() const { return blockIdx.x / heads_; }
 
-  FREENORM_DEVICE void add_part(WideChunk& total, int groups_on) const {
+  FREENORM_DEVICE void add_part(WideChunk& total, int stretches_on) const {
     WideChunk part;
-    read_chunk(gradient_.part_of(blockIdx.x + groups_on * heads_, groups_on == 0) +
+    read_chunk(gradient_.part_of(blockIdx.x + stretches_on * heads_, stretches_on == 0) +
                    key_ * kHeadSize + column_,
                part);
     for_each_element([&](int i) { total[i] += part[i]; });
@@ -57,21 +57,22 @@ class KeyChunk {
 };
 
 template <class Element>
-__global__ __launch_bounds__(kSliceKeys* kRowChunks) void finish_key_gradients(
+__global__ __launch_bounds__(kCtaKeys* kRowChunks) void finish_key_gradients(
     const __grid_constant__ FinishParams params) {
   const AttentionSchedule& schedule = params.schedule;
   const KeyChunk<Element> chunk(params.gradients[blockIdx.z]);
 
+  cudaGridDependencySynchronize();
   __shared__ SplitSequence open;
   if (threadIdx.x < kWarpSize) {
-    open = schedule.left_open(chunk.peer_group());
+    open = schedule.left_open(chunk.stretch());
   }
-  // Sequences are assigned to the peer groups in round-robin order. This calls `function(sequence)`
-  // for the empty ones among this group's, from its `first` on.
+  // Sequences are assigned to the stretches in round-robin order. This calls `function(sequence)`
+  // for the empty ones among this one's, from its `first` on.
   const auto for_each_empty = [&](int first, int step, auto function) {
     const Sequences& all = schedule.sequences;
-    for (std::int64_t turn = chunk.peer_group() + std::int64_t{first} * schedule.peer_groups;
-         turn < all.count; turn += step * schedule.peer_groups) {
+    for (std::int64_t turn = chunk.stretch() + std::int64_t{first} * schedule.stretches();
+         turn < all.count; turn += step * schedule.stretches()) {
       if (const auto sequence = static_cast<int>(turn);
           all.offset(sequence + 1) <= all.offset(sequence)) {
         function(sequence);
@@ -84,11 +85,11 @@ __global__ __launch_bounds__(kSliceKeys* kRowChunks) void finish_key_gradients(
     for_each_empty(0, 1, [&](int sequence) { chunk.write(sequence, {}); });
   }
 
-  if (open.peer_groups > 0) {
+  if (open.stretches > 0) {
     WideChunk total = {};
 #pragma unroll 4
-    for (int groups_on = 0; groups_on < open.peer_groups; ++groups_on) {
-      chunk.add_part(total, groups_on);
+    for (int stretches_on = 0; stretches_on < open.stretches; ++stretches_on) {
+      chunk.add_part(total, stretches_on);
     }
     chunk.write(open.sequence, total);
   }
@@ -104,17 +105,19 @@ cudaError_t launch_finish_key_gradients(const AttentionSchedule& schedule,
   if (!params.gradients[0].wanted() || view.batch == 0) {
     return cudaSuccess;
   }
-  if (schedule.peer_groups ==
-      0) {  // There are no tokens, but the sequences still need their zeros.
+  if (schedule.peer_groups == 0) {
+    // There are no tokens, but the sequences still need their zeros.
     constexpr int kEnoughPeerGroups = 128;
     params.schedule.peer_groups = std::min(schedule.sequences.count, kEnoughPeerGroups);
   }
-  const dim3 ctas(params.schedule.peer_groups * view.heads,
-                  ceil_div<std::int64_t>(view.tokens, kSliceKeys),
+  const dim3 ctas(params.schedule.stretches() * view.heads,
+                  ceil_div<std::int64_t>(view.tokens, kCtaKeys),
                   grad_k.wanted() && grad_v.wanted() ? 2 : 1);
   const auto kernel = find_instance<kBuiltDTypes>(
       view.dtype, [&]<DType kDType>() { return &finish_key_gradients<ElementOf<kDType>>; });
-  return launch_plain(kernel, {ctas, kSliceKeys * kRowChunks}, stream, params);
+  return launch_plain(
+      kernel, {.ctas = ctas, .threads = kCtaKeys * kRowChunks, .mode = LaunchMode::kProgrammatic},
+      stream, params);
 }
 
 }  // namespace freenorm::detail

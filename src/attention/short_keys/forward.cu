@@ -14,7 +14,7 @@
 namespace freenorm::detail {
 namespace {
 
-// The last warpgroup has the two producers, and two warps that zero any padding rows.
+// The last warpgroup has the two producers, the scheduler, and a warp that zeroes any padding rows.
 constexpr int kThreads = (kShortWarpGroups + 1) * kWarpGroupSize;
 constexpr int kConsumerRegisters = 160;
 constexpr int kProducerRegisters = 32;
@@ -26,7 +26,8 @@ struct ForwardStorage {
   std::byte panels[kShortWarps][kPanelBytes];
   WarpScalings scalings[kShortWarps];
   ForwardExchange<Queries>::Mailbox mailbox;
-  WorkRange work_range;
+  SegmentSource segments;
+  int ticket;
   HeadNormStorage<kHeadSize> norms;
   ForwardPipelines pipelines;
 };
@@ -133,12 +134,13 @@ __global__ __launch_bounds__(kThreads, 1) void short_attention_forward(
     const __grid_constant__ AttentionForwardParams results) {
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<ForwardStorage*>(shared_memory);
-  const PeerCta<ForwardExchange<Queries>, kHeadSize, kShortWarps> cta(params, params.heads,
+  const int seat =
+      take_seat(params.queues, storage.ticket, [&](int) { return params.schedule.units(); });
+  const PeerCta<ForwardExchange<Queries>, kHeadSize, kShortWarps> cta(params, seat, params.heads,
                                                                       storage.mailbox);
-  // The work range is kept in shared memory, since the warps that go through it have few registers.
   cta.join(
       storage.norms, [&] { storage.pipelines.initialize(); },
-      [&] { storage.work_range = params.schedule.work_range(cta.peers.index); });
+      [&] { storage.segments.start(params, seat, [](int) {}); });
   if (cta.warp < kShortWarps) {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     ForwardConsumer<Element>(params, results, storage, cta.exchange, cta.head(), cta.warp).run();
@@ -146,12 +148,14 @@ __global__ __launch_bounds__(kThreads, 1) void short_attention_forward(
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     ShortForwardProducer producer(params, storage.stages, storage.pipelines, cta.head());
     if (cta.warp == kShortWarps) {
-      producer.load_queries(storage.work_range);
+      producer.load_queries();
     } else if (cta.warp == kShortWarps + 1) {
-      producer.load_keys(storage.work_range);
+      producer.load_keys();
+    } else if (cta.warp == kShortWarps + 2) {
+      producer.schedule(storage.segments);
     } else {
       cta.zero_padding(results.output, params.schedule.sequences, params.schedule.peer_groups,
-                       kThreads - 1 - threadIdx.x, 2 * kWarpSize);
+                       lane_index(), kWarpSize);
     }
   }
   cta.leave();

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "attention/query_pipeline.cuh"
-#include "attention/short_keys/params.h"
+#include "attention/short_keys/segment_source.cuh"
 
 namespace freenorm::detail {
 
@@ -37,37 +37,58 @@ struct ForwardStages {
 struct ForwardPipelines {
   Queries queries;
   RoundRobinPipeline<kKeyStages, 2 * kShortWarpGroups> keys;
+  SegmentPipeline segments;
 
   FREENORM_DEVICE void initialize() {
     queries.initialize();
     keys.initialize(kShortWarps);
+    segments.initialize(2);
   }
 };
 
-// load_queries and load_keys each take a whole warp. One warp could not do both: a warpgroup waits
-// for its next tile while it still holds keys, and the next tile's keys may need those stages.
+// Each public member takes a whole warp. One warp could not load both queries and keys: a warpgroup
+// waits for its next tile while it still holds keys, and the next tile's keys may need those
+// stages.
 class ShortForwardProducer {
  public:
   FREENORM_DEVICE ShortForwardProducer(const ShortKeysParams& params, ForwardStages& stages,
                                        ForwardPipelines& pipelines, int head)
       : params_(params), stages_(stages), pipelines_(pipelines), head_(head) {}
 
-  FREENORM_DEVICE void load_queries(const WorkRange& work_range) {
-    std::uint32_t kv_count = 0;
-    params_.schedule.for_each_segment(work_range, [&](SequenceSegment segment) {
+  FREENORM_DEVICE void schedule(SegmentSource& source) {
+#pragma unroll 1
+    while (source.post_next(params_, pipelines_.segments, [](int) {})) {
+    }
+    Scheduler::leave(params_.queues);
+  }
+
+  // It releases a segment late, which tells the scheduler that the CTA will soon be idle.
+  FREENORM_DEVICE void load_queries() {
+    constexpr int kTilesToHideAClaim = 3;
+#pragma unroll 1
+    for (std::uint32_t index = 0;; ++index) {
+      pipelines_.segments.wait_for(index);
+      const SequenceSegment segment = as_uniform_struct(pipelines_.segments.read(index));
+      if (!segment.exists()) {
+        break;
+      }
       const int entry = params_.schedule.sequences.batch_entry(segment.sequence);
+      const int releases_at =
+          segment.begin + max(segment.tiles() - kTilesToHideAClaim, 0) * kTileRows;
 #pragma unroll 1
       for (int row = segment.begin; row < segment.end; row += kTileRows) {
+        if (row == releases_at) {
+          pipelines_.segments.release(index);
+        }
         pipelines_.queries.load(count_++, params_.q, {entry, head_, row, 0}, stages_.queries,
-                                {segment.sequence, row, segment.end - row, kv_count});
+                                {segment.sequence, row, segment.end - row, 2 * index});
       }
-      kv_count += 2;
-    });
+    }
     pipelines_.queries.close(count_);
   }
 
-  FREENORM_DEVICE void load_keys(const WorkRange& work_range) {
-    params_.schedule.for_each_segment(work_range, [&](SequenceSegment segment) {
+  FREENORM_DEVICE void load_keys() {
+    pipelines_.segments.for_each([&](SequenceSegment segment) {
       load_matrix<Major::K>(params_.k, segment);
       load_matrix<Major::MN>(params_.v, segment);
     });

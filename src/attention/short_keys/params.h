@@ -22,11 +22,11 @@ struct KeyGradient {
 
   [[nodiscard]] FREENORM_HOST_DEVICE bool wanted() const { return view.data != nullptr; }
 
-  // A peer group that has only a segment of a sequence leaves its sum in fp32, as a contiguous
-  // matrix. That can happen in the group's first segment and in its last, and only the last of
-  // those starts its sequence.
-  [[nodiscard]] FREENORM_HOST_DEVICE float* part_of(int cta, bool starts_sequence) const {
-    const std::int64_t part = cta * kKeyPartsPerCta + (starts_sequence ? 1 : 0);
+  // A stretch that has only a segment of a sequence leaves its sum in fp32, as a contiguous matrix.
+  // That can happen in its first segment and in its last, and only the last of those starts its
+  // sequence. `head` counts the heads of all the stretches.
+  [[nodiscard]] FREENORM_HOST_DEVICE float* part_of(int head, bool starts_sequence) const {
+    const std::int64_t part = head * kKeyPartsPerHead + (starts_sequence ? 1 : 0);
     return parts + part * kKeyPartElements;
   }
 };
@@ -39,7 +39,7 @@ struct ShortKeysGradients {
   KeyGradient grad_k;
   KeyGradient grad_v;
   TokenStatistics<const float> statistics;
-  // Each warp's column sums, in kWarpsPerGroup rows for each peer group. A pointer is null if its
+  // Each warp's column sums, in kWarpsPerGroup rows for each slice. A pointer is null if its
   // gradient is not wanted.
   float* pre_gain_parts;
   float* pre_bias_parts;
@@ -52,8 +52,8 @@ struct ShortKeysGradients {
 
 AttentionKernel short_keys_backward_kernel(DType dtype);
 
-// Runs after the backward kernel. Adds up the parts of each sequence that was split among peer
-// groups, in the order of the groups, and zeroes the gradients of sequences that are empty.
+// Runs after the backward kernel. Adds up the parts of each sequence that was split among
+// stretches, in their order, and zeroes the gradients of sequences that are empty.
 cudaError_t launch_finish_key_gradients(const AttentionSchedule& schedule,
                                         const KeyGradient& grad_k, const KeyGradient& grad_v,
                                         cudaStream_t stream);

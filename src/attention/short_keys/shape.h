@@ -13,8 +13,8 @@ inline constexpr int kHeadBoxes = HeadShape<kHeadSize>::kBoxes;
 inline constexpr int kTileBytes = HeadShape<kHeadSize>::kTileBytes;
 inline constexpr int kKeysBytes = HeadShape<kHeadSize>::kKvBlockBytes;
 
-// Room for the partial sums of sequences that are split among peer groups. See KeyGradient.
-inline constexpr int kKeyPartsPerCta = 2;
+// Room for the partial sums of sequences that are split among stretches. See KeyGradient.
+inline constexpr int kKeyPartsPerHead = 2;
 inline constexpr int kKeyPartElements = kMaxKeys * kHeadSize;
 
 // The warpgroups of a CTA that compute, and the rows that they have between them.

@@ -31,11 +31,12 @@ class WideRowLoop {
  public:
   static constexpr int kStageBytes = offset_of(kOperands);
 
-  FREENORM_DEVICE WideRowLoop(const WidePassParams& params, std::byte* shared)
+  FREENORM_DEVICE WideRowLoop(const WidePassParams& params, const RowQueues& queues, int part,
+                              std::byte* shared)
       : params_(params),
         options_(params.options),
         shared_(shared),
-        row_loop_(params.q, params.sequences),
+        row_loop_(queues, part, params.q, params.sequences),
         count_(static_cast<float>(params.q.columns)) {}
 
   FREENORM_DEVICE void run() {
@@ -153,12 +154,12 @@ class WideRowLoop {
   FREENORM_DEVICE void clear_padding() const {
     if (params_.sequences.is_varlen()) {
       const int first_token = params_.sequences.offset(0);
-      const Rows all(params_.q);
-      all.for_each_row([&](int row) {
+      const Rows all = row_loop_.with_padding(params_.q);
+      for (int row = all.first_row(); all.has(row); row += all.row_increment()) {
         if (row < first_token || !row_loop_.has(row)) {
           all.at(row).write(params_.result);
         }
-      });
+      }
     }
   }
 
@@ -192,10 +193,13 @@ class WideRowLoop {
 };
 
 template <WidePass kPass>
-__global__ __launch_bounds__(kMaxThreadsPerRow, 1) void wide_pass_kernel(
-    const __grid_constant__ WidePassParams params) {
+__global__ __launch_bounds__(kMaxThreadsPerRow,
+                             1) void wide_pass_kernel(const __grid_constant__ WidePassParams params,
+                                                      const __grid_constant__ RowQueues queues) {
   extern __shared__ __align__(16) std::byte shared_memory[];
-  WideRowLoop<kPass>(params, shared_memory).run();
+  PartScheduler::for_each_part(queues, [&](int part) FREENORM_INLINE_LAMBDA {
+    WideRowLoop<kPass>(params, queues, part, shared_memory).run();
+  });
 }
 
 template <WidePass kPass>
@@ -203,7 +207,9 @@ cudaError_t launch(const WidePassParams& params, const StreamingGrid& shape, cud
   const Grid grid = grid_of(shape, kStages * WideRowLoop<kPass>::kStageBytes);
   const cudaError_t error = raise_limits(reinterpret_cast<const void*>(wide_pass_kernel<kPass>),
                                          {.shared_bytes = grid.shared_bytes});
-  return error != cudaSuccess ? error : launch_plain(wide_pass_kernel<kPass>, grid, stream, params);
+  return error != cudaSuccess ? error
+                              : launch_plain(wide_pass_kernel<kPass>, grid, stream, params,
+                                             RowQueues(shape, params.queues));
 }
 
 }  // namespace
@@ -214,7 +220,7 @@ cudaError_t launch_wide_pass(WidePass pass, const WidePassParams& params,
   constexpr std::array kLaunches{launch<kQueries>, launch<kOutput>, launch<kGradAttended>,
                                  launch<kGradQ>};
   const cudaError_t error =
-      shape.parts > 0 ? kLaunches[static_cast<int>(pass)](params, shape, stream) : cudaSuccess;
+      shape.parts() > 0 ? kLaunches[static_cast<int>(pass)](params, shape, stream) : cudaSuccess;
   const std::array sums{params.gain_sums, params.bias_sums};
   return error != cudaSuccess ? error : launch_add_parts(sums, shape, stream);
 }

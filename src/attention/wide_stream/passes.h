@@ -28,6 +28,7 @@ struct WidePassParams {
   NormParams pre_norm;
   NormParams post_norm;
   NormOptions options;
+  void* queues = nullptr;  // The memory of StreamingGrid::queues().
   Matrix result = {};
   Matrix queries = {};
   ColumnSums gain_sums = {};

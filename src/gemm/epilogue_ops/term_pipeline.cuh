@@ -7,7 +7,8 @@
 
 namespace freenorm::detail {
 
-// The terms have a pipeline of their own, from the helper warp to the consumers.
+// The terms have a pipeline of their own, from the helper warp to the consumers. Consecutive tiles
+// with the same columns share a stage.
 template <TileShape kTile>
 class TermPipeline {
   static constexpr int kStages = 2;
@@ -31,47 +32,42 @@ class TermPipeline {
     }
   };
 
-  // A CTA that `keeps_column` needs only the first tile's terms.
-  FREENORM_DEVICE TermPipeline(Storage& storage, bool keeps_column)
+  FREENORM_DEVICE explicit TermPipeline(Storage& storage)
       : pipeline_({storage.stages, kStages, sizeof(Terms)}, storage.barriers,
-                  Sharers::only_this_cta()),
-        keeps_column_(keeps_column) {}
+                  Sharers::only_this_cta()) {}
 
   // Called by the helper warp. The `kSources` share the tile's columns evenly.
   template <int kSources = 1>
-  FREENORM_DEVICE void load(const ColumnTerms* sources, int first_column) {
+  FREENORM_DEVICE void load(const ColumnTerms* sources, TilePlace place) {
     constexpr int kColumns = kTile.columns / kSources;
-    if (has_the_next()) {
+    if (!place.has_new_columns()) {
       return;
     }
     pipeline_.fill([&](std::byte* stage) {
       Terms& terms = *reinterpret_cast<Terms*>(stage);
 #pragma unroll 1
       for (int i = 0; i < kSources; ++i) {
-        terms.sum.template part<kColumns>(i).load(sources[i].sum, first_column);
-        terms.scale.template part<kColumns>(i).load(sources[i].scale, first_column);
-        terms.offset.template part<kColumns>(i).load(sources[i].offset, first_column);
+        terms.sum.template part<kColumns>(i).load(sources[i].sum, place.column);
+        terms.scale.template part<kColumns>(i).load(sources[i].scale, place.column);
+        terms.offset.template part<kColumns>(i).load(sources[i].offset, place.column);
       }
     });
   }
 
-  // Called by a consumer warp. Calls `function(terms)` with the next tile's terms.
+  // Called by a consumer warp. Calls `function(terms)` with the terms of the tile at `place`.
   template <class Function>
-  FREENORM_DEVICE void use(Function function) {
-    function(*reinterpret_cast<const Terms*>(has_the_next() ? pipeline_.data(0)
-                                                            : pipeline_.consumer_wait()));
+  FREENORM_DEVICE void use(TilePlace place, TilePlace next, Function function) {
+    if (place.has_new_columns()) {
+      pipeline_.consumer_wait();
+    }
+    function(*reinterpret_cast<const Terms*>(pipeline_.data(pipeline_.latest())));
     __syncwarp();
-    pipeline_.consumer_release(pipeline_.latest(), !keeps_column_);
+    pipeline_.consumer_release(pipeline_.latest(), next.has_new_columns());
     __syncwarp();  // Lets the lanes rejoin here. See elect_one.
   }
 
  private:
-  [[nodiscard]] FREENORM_DEVICE bool has_the_next() const {
-    return keeps_column_ && pipeline_.latest() == 0;
-  }
-
   Pipeline pipeline_;
-  bool keeps_column_;
 };
 
 }  // namespace freenorm::detail

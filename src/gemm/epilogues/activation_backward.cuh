@@ -30,16 +30,15 @@ class ActivationBackward : public EpilogueDefaults {
   };
 
   FREENORM_DEVICE ActivationBackward(const Params& params, Storage& storage, Pipeline&,
-                                     const TileSchedule&, const Assignment& work, int warp)
+                                     const TileSchedule&, TileIndex, int warp)
       : params_(params),
         panels_(storage.panels[warp % kWarps][0]),
         loader_(storage.landed[warp % kWarps]),
-        warp_row_(warp * kWarpRows),
-        first_row_(work.first.row * kTile.rows + warp_row_) {}
+        warp_row_(warp * kWarpRows) {}
 
   FREENORM_DEVICE void prepare() const { loader_.prepare(); }
 
-  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace place) {
+  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace place, TilePlace) {
     held_.hold(pack<Element>(tile), {place.row + warp_row_, place.column});
   }
 
@@ -149,9 +148,6 @@ class ActivationBackward : public EpilogueDefaults {
 
   // Stores a panel of an operand's gradient, and adds up its columns. The fence also orders the
   // warp's reads of the panel before the TMA load that overwrites it.
-  //
-  // No other thread adds to a lane's column sums, so their order is fixed. The addition is atomic
-  // only so that the warp need not wait for a load.
   FREENORM_DEVICE void store(const ActivationOperand& operand, std::byte* panel) const {
     const TileCoord coord = held_.coord();
     const int lane = fresh_lane_index();
@@ -162,22 +158,17 @@ class ActivationBackward : public EpilogueDefaults {
     }
     tma_store_fence();
     issue_tma_stores([&] { tma_store(operand.grad, coord, panel); });
-    if (operand.parts != nullptr) {
-      float* row = operand.parts + std::int64_t{first_row_ / kWarpRows} * params_.part_columns;
-      float2* own = reinterpret_cast<float2*>(row + coord.column) + lane;
-      if (coord.row == first_row_) {
-        *own = sums;
-      } else {
-        atomicAdd(own, sums);
-      }
+    if (const unsigned part = coord.row / unsigned{kWarpRows};
+        operand.parts != nullptr && part < params_.parts) {
+      float* row = operand.parts + std::int64_t{part} * params_.part_columns;
+      reinterpret_cast<float2*>(row + coord.column)[lane] = sums;
     }
   }
 
   const Params& params_;
   std::byte* panels_;
   PanelLoader loader_;
-  int warp_row_;   // The warp's first row within a tile.
-  int first_row_;  // The warp's first row in the output, in the CTA's first tile.
+  int warp_row_;  // The warp's first row within a tile.
   Held held_;
 };
 

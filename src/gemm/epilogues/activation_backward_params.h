@@ -10,14 +10,15 @@ namespace freenorm::detail {
 struct ActivationOperand {
   CUtensorMap values;  // A box of `values` or of `grad` is one panel.
   CUtensorMap grad;
-  // Null, or a row of `part_columns` for each consumer warp down the wave, which receives the
-  // column sums of that warp's rows of `grad`.
+  // Null, or a row of `part_columns` for each kWarpRows rows of `grad`, which receives their column
+  // sums. So the sums do not depend on which CTA had which tile.
   float* parts;
 };
 
 struct ActivationBackwardParams {
   ActivationOperand input;
   ActivationOperand factor;
+  unsigned parts;
   int part_columns;  // The output's width, rounded up to whole tiles.
   Activation activation;
   bool is_gated;  // Without a gate, there is no factor.

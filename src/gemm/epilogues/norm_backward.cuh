@@ -41,17 +41,15 @@ class NormBackward : public EpilogueDefaults {
   static constexpr bool kSumsLinears = true;
 
   FREENORM_DEVICE NormBackward(const Params& params, Storage& storage, Pipeline& pipeline,
-                               const TileSchedule& schedule, const Assignment& work, int warp)
+                               const TileSchedule& schedule, TileIndex first, int warp)
       : params_(params),
         storage_(storage),
         normalized_({params.normalized_slabs, params.normalized_panels}, storage.normalized,
                     storage.normalized_barriers, pipeline, warp),
         writer_(storage.output, warp),
-        exchange_(params.exchange, {schedule.column_tiles, work.first.column, work.first.row},
+        exchange_(params.exchange, {schedule.column_tiles, first.column, first.row},
                   storage.small.mailbox, warp),
-        row_increment_(schedule.wave_height * kTile.rows),
-        tiles_left_(work.tiles),
-        coord_{work.first.row * kTile.rows + warp * kWarpRows, work.first.column * kTile.columns} {}
+        coord_{first.row * kTile.rows + warp * kWarpRows, first.column * kTile.columns} {}
 
   FREENORM_DEVICE void prepare() const {
     normalized_.prepare();
@@ -67,10 +65,6 @@ class NormBackward : public EpilogueDefaults {
     }
   }
 
-  [[nodiscard]] FREENORM_DEVICE bool needs_whole_grid() const {
-    return exchange_.needs_whole_grid();
-  }
-
   [[nodiscard]] FREENORM_DEVICE bool shares_pipeline() const { return true; }
 
   FREENORM_DEVICE void load(TilePlace place) const { normalized_.load({place.row, place.column}); }
@@ -82,7 +76,8 @@ class NormBackward : public EpilogueDefaults {
     }
   }
 
-  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace) {
+  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace, TilePlace next) {
+    next_ = next;
     if (has_gain()) {
       for_each_strip(tile,
                      [&](Strip& strip, int group) { storage_.small.gain.scale(strip, group); });
@@ -99,7 +94,6 @@ class NormBackward : public EpilogueDefaults {
         held_.sums() = corrected({held_.sums(), normalized}, own_rstd());
       }
     }
-    --tiles_left_;
     if (finishes_in_hold()) {
       held_.complete(held_.sums(), columns(), own_rstd());
       tma_store_fence();  // TMA will next load the following tile's normalized rows.
@@ -107,7 +101,7 @@ class NormBackward : public EpilogueDefaults {
     }
     // The second condition of each `if` always holds. It separates the two halves from each other
     // and from the code above. Otherwise ptxas would unpack the whole tile at once, and spill.
-    if (finishes_in_hold() && row_increment_ > 0) {
+    if (finishes_in_hold() && coord_.column >= 0) {
       held_.template finish<0>(tile);
     }
     if (finishes_in_hold() && params_.exchange.columns > 0) {
@@ -137,7 +131,7 @@ class NormBackward : public EpilogueDefaults {
                               : store_panels<float, false>(advance_mainloop);
       }
     }
-    coord_.row += row_increment_;
+    coord_.row = next_row();
   }
 
  private:
@@ -145,6 +139,10 @@ class NormBackward : public EpilogueDefaults {
 
   [[nodiscard]] FREENORM_DEVICE bool finishes_in_hold() const {
     return !keeps_rows_in_registers(kTile) && params_.finishes_in_hold;
+  }
+
+  [[nodiscard]] FREENORM_DEVICE int next_row() const {
+    return next_.row + static_cast<unsigned>(coord_.row) % kTile.rows;
   }
 
   [[nodiscard]] FREENORM_DEVICE float columns() const {
@@ -230,8 +228,8 @@ class NormBackward : public EpilogueDefaults {
   FREENORM_DEVICE void request_after(int panel) const {
     if (panel + 1 < kPanels) {
       normalized_.request({coord_.row, coord_.column + (panel + 1) * Panel<Element>::kColumns});
-    } else if (tiles_left_ > 0) {
-      normalized_.request({coord_.row + row_increment_, coord_.column});
+    } else if (next_.exists()) {
+      normalized_.request({next_row(), coord_.column});
     }
   }
 
@@ -240,9 +238,8 @@ class NormBackward : public EpilogueDefaults {
   Normalized normalized_;
   OutputWriter writer_;
   RowExchange<kTile.rows, kTile.columns> exchange_;
-  int row_increment_;
-  int tiles_left_;   // The tiles that are still to be held.
   TileCoord coord_;  // Where the warp's rows lie in the first tile that it has not stored.
+  TilePlace next_;   // The tile after the held one.
 
   HeldGradient<kTile.columns, Element> held_;
 };

@@ -30,24 +30,20 @@ class PostNorm : public EpilogueDefaults {
   static constexpr bool kNeedsWholeRows = true;
 
   FREENORM_DEVICE PostNorm(const Params& params, Storage& storage, Pipeline& pipeline,
-                           const TileSchedule& schedule, const Assignment& work, int warp)
+                           const TileSchedule& schedule, TileIndex first, int warp)
       : params_(params),
         storage_(storage),
         stream_(params.stream, storage.stream, pipeline, warp),
         writer_(storage.output, warp),
-        exchange_(params.exchange, {schedule.column_tiles, work.first.column, work.first.row},
+        exchange_(params.exchange, {schedule.column_tiles, first.column, first.row},
                   storage.mailbox, warp),
         warp_(warp),
-        column_(work.first.column * kTile.columns) {}
+        column_(first.column * kTile.columns) {}
 
   FREENORM_DEVICE void prepare() const {
     stream_.prepare();
     writer_.prepare();
     exchange_.clear(Transport::kCluster);
-  }
-
-  [[nodiscard]] FREENORM_DEVICE bool needs_whole_grid() const {
-    return exchange_.needs_whole_grid();
   }
 
   [[nodiscard]] FREENORM_DEVICE bool shares_pipeline() const { return stream_.active(); }
@@ -71,7 +67,7 @@ class PostNorm : public EpilogueDefaults {
     }
   }
 
-  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace place) {
+  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace place, TilePlace) {
     held_row_ = place.row + warp_ * kWarpRows;
     // The tests are nested, so that a call with no bias and no stream makes one jump and not two.
     if ((params_.bias.size > 0) | stream_.active()) {

@@ -31,10 +31,10 @@ class PreNorm : public EpilogueDefaults {
   static constexpr bool kMayPairLinears = can_gate(kTile);
 
   FREENORM_DEVICE PreNorm(const Params& params, Storage& storage, Pipeline&, const TileSchedule&,
-                          const Assignment& work, int warp)
+                          TileIndex, int warp)
       : params_(params),
         storage_(storage),
-        terms_(storage.terms, work.keeps_column()),
+        terms_(storage.terms),
         writer_(storage.output, warp),
         moments_(warp, params.subtracts_mean),
         warp_(warp),
@@ -45,9 +45,9 @@ class PreNorm : public EpilogueDefaults {
 
   FREENORM_DEVICE void help(TilePlace place, int) {
     if (is_gated()) {
-      terms_.template load<2>(params_.terms, place.column);
+      terms_.template load<2>(params_.terms, place);
     } else {
-      terms_.load(&params_.terms[place.linear], place.column);
+      terms_.load(&params_.terms[place.linear], place);
     }
   }
 
@@ -69,17 +69,18 @@ class PreNorm : public EpilogueDefaults {
     mean_ = share_in_quad(row.mean * varies(row));
   }
 
-  FREENORM_DEVICE void hold(Tile& tile, TilePlace place) {
+  FREENORM_DEVICE void hold(Tile& tile, TilePlace place, TilePlace next) {
     const TileCoord coord{place.row + warp_ * kWarpRows, place.column};
     Packed values;
     if (has_terms()) {
-      terms_.use([&](const Terms& terms) { values = finished(terms, tile, coord, place.linear); });
+      terms_.use(place, next,
+                 [&](const Terms& terms) { values = finished(terms, tile, coord, place.linear); });
     } else {
       values = scaled(tile, rstd_);
     }
     held_.hold(values, coord);
     held_linear_ = place.linear;
-    measures_ = params_.normalizes && place.ends_row;
+    measures_ = params_.normalizes && next.has_new_rows();
   }
 
   template <class AdvanceMainloop>

@@ -21,10 +21,10 @@ class Residual : public EpilogueDefaults {
   };
 
   FREENORM_DEVICE Residual(const Params& params, Storage& storage, Pipeline& pipeline,
-                           const TileSchedule&, const Assignment& work, int warp)
+                           const TileSchedule&, TileIndex, int warp)
       : params_(params),
         storage_(storage),
-        terms_(storage.terms, work.keeps_column()),
+        terms_(storage.terms),
         stream_(params.stream, storage.stream, pipeline, warp),
         writer_(storage.output, warp),
         warp_(warp) {}
@@ -35,11 +35,11 @@ class Residual : public EpilogueDefaults {
   FREENORM_DEVICE void load(TilePlace place) const { stream_.load({place.row, place.column}); }
 
   [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return has_bias(); }
-  FREENORM_DEVICE void help(TilePlace place, int) { terms_.load(&params_.terms, place.column); }
+  FREENORM_DEVICE void help(TilePlace place, int) { terms_.load(&params_.terms, place); }
 
-  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace place) {
+  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace place, TilePlace next) {
     if (has_bias()) {
-      terms_.use([&](const auto& terms) {
+      terms_.use(place, next, [&](const auto& terms) {
         for_each_strip(tile, [&](Strip& strip, int group) { terms.offset.add_to(strip, group); });
       });
     }

@@ -22,7 +22,7 @@ class ActivationBackwardCall {
  public:
   ActivationBackwardCall(const LinearActivationBackwardArguments& arguments,
                          const PreparedActivationBackward& prepared, Workspace workspace,
-                         Stream stream)
+                         const Site& site)
       : down_(arguments.down),
         activation_(arguments.activation),
         input_(arguments.gate.value_or(arguments.up)),
@@ -32,7 +32,7 @@ class ActivationBackwardCall {
         parts_(lay_out(prepared.problem, prepared, workspace.data)),
         sums_{column_sums(input_.grad_bias, parts_.bias_parts[0]),
               column_sums(factor_.grad_bias, parts_.bias_parts[input_.grad_bias ? 1 : 0])},
-        stream_(stream) {}
+        site_(site) {}
 
   void run() const {
     if (choice_.fused) {
@@ -40,7 +40,7 @@ class ActivationBackwardCall {
     } else if (down_.grad_output.rows > 0) {
       run_unfused();
     }
-    check(launch_add_parts(sums_, choice_.parts, choice_.part_columns, stream_),
+    check(launch_add_parts(sums_, choice_.parts, choice_.part_columns, site_.stream),
           "launching the sums for the biases");
   }
 
@@ -55,16 +55,18 @@ class ActivationBackwardCall {
     ActivationBackwardParams epilogue{
         .input = lower(input_, sums_[0]),
         .factor = is_gated_ ? lower(factor_, sums_[1]) : ActivationOperand{},
+        .parts = static_cast<unsigned>(choice_.parts),
         .part_columns = choice_.part_columns,
         .activation = activation_,
         .is_gated = is_gated_};
     launcher.launch_gemm({.x = {&down_.grad_output, 1},
                           .weights = {&weight, 1},
                           .schedule = config.schedule,
+                          .queues = parts_.queues,
                           .epilogue_params = &epilogue,
                           .epilogue_steps = epilogue.epilogue_steps(config.tile),
                           .extra = Extra::kActivating},
-                         stream_);
+                         site_.stream);
   }
 
   void run_unfused() const {
@@ -73,7 +75,7 @@ class ActivationBackwardCall {
       const Matrix& grad = is_gated_ ? factor_.grad : input_.grad;
       require_suits_cublas("down.grad_output", down_.grad_output);
       require_suits_cublas("up.grad", grad);
-      multiply(down_.grad_output, down_.weight.transposed(), {}, grad, parts_.scratch, stream_);
+      multiply(down_.grad_output, down_.weight.transposed(), {}, grad, parts_.scratch, site_);
       product = grad;
     }
     const auto lower = [&](const Projection& projection, const ColumnSums& sums) {
@@ -84,7 +86,7 @@ class ActivationBackwardCall {
     };
     check(launch_unfused_activation_backward({product, activation_, lower(input_, sums_[0]),
                                               lower(factor_, sums_[1]), choice_.parts},
-                                             stream_),
+                                             site_.stream),
           "launching the activation's backward pass");
   }
 
@@ -96,29 +98,29 @@ class ActivationBackwardCall {
   const ActivationBackwardChoice& choice_;
   ActivationBackwardWorkspace parts_;
   std::array<ColumnSums, 2> sums_;  // The input's sums, and then the factor's.
-  Stream stream_;
+  Site site_;
 };
 
 }  // namespace
 
 PreparedActivationBackward prepare(const LinearActivationBackwardArguments& arguments,
-                                   Purpose purpose) {
+                                   Purpose purpose, const Site& site) {
   validate(arguments, purpose);
-  return PreparedActivationBackward::of(problem_of(arguments), arguments.request, purpose);
+  return PreparedActivationBackward::of(problem_of(arguments), arguments.request, purpose, site);
 }
 
 void launch(const LinearActivationBackwardArguments& arguments,
-            const PreparedActivationBackward& prepared, Workspace workspace, Stream stream) {
+            const PreparedActivationBackward& prepared, Workspace workspace, const Site& site) {
   if (!prepared.problem.empty()) {
-    ActivationBackwardCall(arguments, prepared, workspace, stream).run();
+    ActivationBackwardCall(arguments, prepared, workspace, site).run();
   }
 }
 
 }  // namespace detail
 
 Status plan_linear_activation_backward(const LinearActivationBackwardArguments& arguments,
-                                       Plan& plan) {
-  return detail::plan_operation(arguments, plan);
+                                       Plan& plan, Stream stream) {
+  return detail::plan_operation(arguments, plan, stream);
 }
 
 Status linear_activation_backward(const LinearActivationBackwardArguments& arguments,

@@ -11,8 +11,8 @@ using PreparedActivationBackward =
 
 void validate(const LinearActivationBackwardArguments& arguments, Purpose purpose);
 PreparedActivationBackward prepare(const LinearActivationBackwardArguments& arguments,
-                                   Purpose purpose);
+                                   Purpose purpose, const Site& site);
 void launch(const LinearActivationBackwardArguments& arguments,
-            const PreparedActivationBackward& prepared, Workspace workspace, Stream stream);
+            const PreparedActivationBackward& prepared, Workspace workspace, const Site& site);
 
 }  // namespace freenorm::detail

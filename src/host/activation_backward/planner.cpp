@@ -9,10 +9,10 @@
 namespace freenorm::detail {
 namespace {
 
-ActivationBackwardChoice fused(const GemmConfig& config) {
+ActivationBackwardChoice fused(const NormLinearProblem& gemm, const GemmConfig& config) {
   return {.plan = config.plan(Path::kOneTile),
           .fused = config,
-          .parts = config.schedule.wave_height * config.tile.consumer_warps(),
+          .parts = static_cast<int>(ceil_div<std::int64_t>(gemm.m, kWarpRows)),
           .part_columns = config.schedule.column_tiles * config.tile.columns};
 }
 
@@ -43,9 +43,11 @@ ActivationBackwardWorkspace lay_out(const ActivationBackwardProblem& problem,
   const auto of_bias = [&](int index) {
     return index < problem.bias_gradients ? parts.allocate<float>(choice.parts_bytes()) : nullptr;
   };
-  return {.bias_parts = {of_bias(0), of_bias(1)},
-          .scratch = parts.allocate_workspace(choice.scratch_bytes),
-          .bytes = parts.used()};
+  return {
+      .bias_parts = {of_bias(0), of_bias(1)},
+      .queues = parts.allocate_for(choice.fused ? choice.fused->schedule.queues() : WorkQueues{}),
+      .scratch = parts.allocate_workspace(choice.scratch_bytes),
+      .bytes = parts.used()};
 }
 
 ActivationBackwardChoice choose(const ActivationBackwardProblem& problem,
@@ -69,7 +71,7 @@ ActivationBackwardChoice choose(const ActivationBackwardProblem& problem,
   const Decision decision =
       decide(request, best.microseconds(), microseconds_to_beat_cublas(gemm, device));
   const auto& winner = best.winner();
-  return completed(decision.fuses && winner ? fused(winner->config) : unfused(gemm),
+  return completed(decision.fuses && winner ? fused(gemm, winner->config) : unfused(gemm),
                    decision.reason);
 }
 

@@ -21,7 +21,8 @@ struct ActivationBackwardChoice {
 // The layout of the workspace.
 struct ActivationBackwardWorkspace {
   std::array<float*, 2> bias_parts;  // For each of the problem's bias_gradients, in order.
-  Workspace scratch;                 // For cuBLASLt.
+  void* queues;
+  Workspace scratch;  // For cuBLASLt.
   std::size_t bytes;
 };
 

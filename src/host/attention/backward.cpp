@@ -36,12 +36,12 @@ void launch_short_backward(const FlashNormAttentionBackwardArguments& arguments,
           arguments.norms.pre_norm.value_or(Norm{}).weight || sums[0].wanted() || sums[1].wanted()};
   if (config.plan.ctas > 0) {
     ShortKeysParams params =
-        short_keys_params(arguments.inputs, arguments.norms, config, parts.mailboxes);
+        short_keys_params(arguments.inputs, arguments.norms, config, parts.common);
     launcher.launch_attention(config, &params, &grads, stream);
   }
   check(launch_finish_key_gradients(config.schedule, grads.grad_k, grads.grad_v, stream),
         "launching the sums of the keys' gradients");
-  check(launch_add_parts(sums, config.schedule.peer_groups * kWarpsPerGroup,
+  check(launch_add_parts(sums, config.schedule.slices() * kWarpsPerGroup,
                          static_cast<int>(arguments.inputs.q.heads) * kHeadSize, stream),
         "launching the sums of the parameters' gradients");
 }
@@ -59,28 +59,29 @@ FlashNormAttentionBackwardArguments alone(const GdpaBackwardArguments& arguments
 
 }  // namespace
 
-AttentionConfig prepare(const FlashNormAttentionBackwardArguments& arguments, Purpose purpose) {
+AttentionConfig prepare(const FlashNormAttentionBackwardArguments& arguments, Purpose purpose,
+                        const Site& site) {
   validate(arguments, purpose);
-  return attention_config(arguments, current_device_facts());
+  return attention_config(arguments, site.device());
 }
 
 void launch(const FlashNormAttentionBackwardArguments& arguments, const AttentionConfig& prepared,
-            Workspace workspace, Stream stream) {
+            Workspace workspace, const Site& site) {
   if (prepared.plan.has_long_keys) {
-    launch_long_backward(arguments, prepared,
-                         long_backward_plan(arguments, current_device_facts(), workspace.data),
-                         stream);
+    const AttentionWorkspace parts = lay_out(prepared, workspace.data);
+    launch_long_backward(arguments, prepared, parts,
+                         long_backward_plan(arguments, site.device(), parts.rest), site.stream);
   } else {
     launch_short_backward(arguments, prepared, lay_out(arguments, prepared, workspace.data),
-                          stream);
+                          site.stream);
   }
 }
 
 }  // namespace detail
 
 Status plan_flash_norm_attention_backward(const FlashNormAttentionBackwardArguments& arguments,
-                                          Plan& plan) {
-  return detail::plan_operation(arguments, plan);
+                                          Plan& plan, Stream stream) {
+  return detail::plan_operation(arguments, plan, stream);
 }
 
 Status flash_norm_attention_backward(const FlashNormAttentionBackwardArguments& arguments,
@@ -88,8 +89,8 @@ Status flash_norm_attention_backward(const FlashNormAttentionBackwardArguments& 
   return detail::run_operation(arguments, workspace, stream);
 }
 
-Status plan_gdpa_backward(const GdpaBackwardArguments& arguments, Plan& plan) {
-  return plan_flash_norm_attention_backward(detail::alone(arguments), plan);
+Status plan_gdpa_backward(const GdpaBackwardArguments& arguments, Plan& plan, Stream stream) {
+  return plan_flash_norm_attention_backward(detail::alone(arguments), plan, stream);
 }
 
 Status gdpa_backward(const GdpaBackwardArguments& arguments, Workspace workspace, Stream stream) {

@@ -5,18 +5,17 @@
 #include <array>
 #include <cmath>
 
-#include "host/runtime/cuda_check.h"
-
 namespace freenorm::detail {
 namespace {
 
 AttentionParams attention_params(const AttentionInputs& inputs, const AttentionNorms& norms,
-                                 Transport transport, void* mailboxes) {
+                                 const AttentionConfig& config, const AttentionWorkspace& parts) {
   const auto columns = static_cast<int>(inputs.q.heads * inputs.q.head_size);
   return {.q = head_map(inputs.q),
           .k = head_map(inputs.k),
           .v = head_map(inputs.v),
-          .exchange = {transport, columns, mailboxes},
+          .queues = config.queues.in(parts.queues),
+          .exchange = {config.transport, columns, parts.mailboxes},
           .pre_norm = lower(norms.pre_norm.value_or(Norm{})),
           .post_norm = lower(norms.post_norm.value_or(Norm{})),
           .heads = static_cast<int>(inputs.q.heads),
@@ -50,12 +49,12 @@ CUtensorMap head_map(const std::optional<ConstHeads>& view) {
 }
 
 ShortKeysParams short_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,
-                                  const AttentionConfig& config, void* mailboxes) {
-  return {attention_params(inputs, norms, config.transport, mailboxes), config.schedule};
+                                  const AttentionConfig& config, const AttentionWorkspace& parts) {
+  return {attention_params(inputs, norms, config, parts), config.schedule};
 }
 
 LongKeysParams long_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,
-                                const AttentionConfig& config, void* mailboxes) {
+                                const AttentionConfig& config, const AttentionWorkspace& parts) {
   const Sequences queries = queries_of(inputs);
   const Sequences keys = keys_of(inputs);
   AttentionInputs seen = inputs;
@@ -63,11 +62,10 @@ LongKeysParams long_keys_params(const AttentionInputs& inputs, const AttentionNo
   // With no keys at all, the forward kernel loads rows before the first, which any map will give.
   seen.k = keys.rows > 0 ? by_sequence(inputs.k, keys) : seen.q;
   seen.v = keys.rows > 0 ? by_sequence(inputs.v, keys) : seen.q;
-  return {attention_params(seen, norms, config.transport, mailboxes),
+  return {attention_params(seen, norms, config, parts),
           queries,
           keys,
           config.work_tiles,
-          nullptr,
           {window_side(inputs.window.left), window_side(inputs.window.right)},
           static_cast<int>(config.transport == Transport::kNone ? 1 : inputs.q.heads),
           static_cast<int>(inputs.q.heads / inputs.k.heads),
@@ -78,15 +76,10 @@ LongKeysKind kind_of(const AttentionInputs& inputs) {
   return {inputs.q.dtype, static_cast<int>(inputs.q.head_size), inputs.softmax};
 }
 
-void clear(Workspace memory, Stream stream) {
-  check(cudaMemsetAsync(memory.data, 0, memory.bytes, stream), "clearing the workspace");
-}
-
 void AttentionLauncher::launch_attention(const AttentionConfig& config, void* params,
                                          void* pass_params, Stream stream) const {
   std::array<void*, 2> arguments{params, pass_params};
-  launch(config.plan.ctas, config.plan.cluster_size, launch_mode_for(config.transport),
-         arguments.data(), stream);
+  launch(config.plan.ctas, config.plan.cluster_size, arguments.data(), stream);
 }
 
 }  // namespace freenorm::detail

@@ -10,11 +10,6 @@
 
 namespace freenorm::detail {
 
-inline constexpr AttentionNorms kNothingAround{.pre_norm = std::nullopt,
-                                               .post_norm = std::nullopt,
-                                               .inner_residual = false,
-                                               .outer_residual = false};
-
 NormOptions options_of(const AttentionNorms& norms);
 
 // A tensor that is absent or empty gets a blank map, which no kernel uses.
@@ -31,15 +26,12 @@ BasicHeads<Void> by_sequence(BasicHeads<Void> view, const Sequences& sequences) 
 }
 
 ShortKeysParams short_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,
-                                  const AttentionConfig& config, void* mailboxes);
+                                  const AttentionConfig& config, const AttentionWorkspace& parts);
 
-// The caller must set `queue` in the result.
 LongKeysParams long_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,
-                                const AttentionConfig& config, void* mailboxes);
+                                const AttentionConfig& config, const AttentionWorkspace& parts);
 
 LongKeysKind kind_of(const AttentionInputs& inputs);
-
-void clear(Workspace memory, Stream stream);
 
 class AttentionLauncher : public Launcher {
  public:

@@ -13,12 +13,12 @@ namespace {
 
 void launch_attention(const AttentionLauncher& launcher,
                       const FlashNormAttentionBackwardArguments& arguments,
-                      const AttentionConfig& config, const LongBackwardPlan& plan,
-                      const LongBackwardPlan::Attention& attention, Stream stream) {
+                      const AttentionConfig& config, const AttentionWorkspace& parts,
+                      const LongBackwardPlan& plan, const LongBackwardPlan::Attention& attention,
+                      Stream stream) {
   AttentionInputs inputs = arguments.inputs;
   inputs.q = attention.n;
-  LongKeysParams params = long_keys_params(inputs, kNothingAround, config, nullptr);
-  params.queue = attention.queue;
+  LongKeysParams params = long_keys_params(inputs, kNothingAround, config, parts);
   const auto of_keys = [&](const std::optional<Heads>& view) {
     return by_sequence(view.value_or(Heads{}), params.keys);
   };
@@ -39,8 +39,8 @@ void launch_attention(const AttentionLauncher& launcher,
 }  // namespace
 
 void launch_long_backward(const FlashNormAttentionBackwardArguments& arguments,
-                          const AttentionConfig& config, const LongBackwardPlan& plan,
-                          Stream stream) {
+                          const AttentionConfig& config, const AttentionWorkspace& parts,
+                          const LongBackwardPlan& plan, Stream stream) {
   const AttentionLauncher launcher(long_keys_backward_kernel(kind_of(arguments.inputs)));
   const Sequences queries = queries_of(arguments.inputs);
   const auto add = [&](const HeadSum& launch) {
@@ -67,8 +67,10 @@ void launch_long_backward(const FlashNormAttentionBackwardArguments& arguments,
       check(launch_dot_heads(*plan.dots, plan.attention->grad_z, *arguments.attended, stream),
             "launching softmax's dot products");
     }
-    clear(plan.zeroed, stream);
-    launch_attention(launcher, arguments, config, plan, *plan.attention, stream);
+    if (plan.zeroed.bytes > 0) {
+      check(cudaMemsetAsync(plan.zeroed.data, 0, plan.zeroed.bytes, stream), "clearing the sums");
+    }
+    launch_attention(launcher, arguments, config, parts, plan, *plan.attention, stream);
   }
   through_norm(plan.pre_norm_backward);
   if (plan.to_grad_q) {

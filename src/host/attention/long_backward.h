@@ -7,7 +7,7 @@
 namespace freenorm::detail {
 
 void launch_long_backward(const FlashNormAttentionBackwardArguments& arguments,
-                          const AttentionConfig& config, const LongBackwardPlan& plan,
-                          Stream stream);
+                          const AttentionConfig& config, const AttentionWorkspace& parts,
+                          const LongBackwardPlan& plan, Stream stream);
 
 }  // namespace freenorm::detail

@@ -14,7 +14,7 @@ class LongBackwardPlanner {
                       const DeviceFacts& device, void* workspace)
       : call_(arguments),
         device_(device),
-        workspace_(workspace),
+        workspace_(arguments.inputs.q, workspace),
         q_(arguments.inputs.q),
         grad_output_(arguments.grad_output) {}
 
@@ -40,24 +40,7 @@ class LongBackwardPlanner {
   }
 
  private:
-  Heads temporary(DType dtype) {
-    const std::int64_t elements = q_.batch * q_.tokens * q_.heads * q_.head_size;
-    return {workspace_.allocate(padded(elements * size_of(dtype))),
-            dtype,
-            q_.batch,
-            q_.tokens,
-            q_.heads,
-            q_.head_size};
-  }
-
-  // Returns the view as a matrix. If it is not one, plans a copy that is, and points `view` at the
-  // copy.
-  ConstMatrix matrix_of(ConstHeads& view) {
-    if (!is_matrix(view)) {
-      view = plan_.copies.emplace_back(HeadSum{temporary(view.dtype), view}).sum;
-    }
-    return as_matrix(view);
-  }
+  ConstMatrix matrix_of(ConstHeads& view) { return workspace_.matrix_of(view, plan_.copies); }
 
   NormBackwardLaunch norm_backward_launch(const NormalizeBackwardArguments& arguments) {
     const StreamingConfig config = streaming_config(arguments, device_);
@@ -66,9 +49,9 @@ class LongBackwardPlanner {
   }
 
   void plan_attention(bool needs_grad_n) {
-    auto& attention = plan_.attention.emplace(
-        LongBackwardPlan::Attention{q_, grad_output_, {}, nullptr, nullptr});
-    plan_.zeroed.data = attention.queue = workspace_.allocate<int>(padded(sizeof(int)));
+    auto& attention =
+        plan_.attention.emplace(LongBackwardPlan::Attention{q_, grad_output_, {}, nullptr});
+    plan_.zeroed.data = workspace_.allocate(0);
     if (needs_grad_n && call_.deterministic) {
       attention.progress =
           workspace_.allocate<int>(padded(backward_work_tiles(call_.inputs).capacity() *
@@ -79,7 +62,7 @@ class LongBackwardPlanner {
       const std::int64_t columns = q_.heads * q_.head_size;
       attention.grad_n = {workspace_.allocate(kSpareRows * columns * sizeof(float)),
                           DType::kFloat32, kSpareRows + q_.batch * q_.tokens, columns};
-      grad_n_ = temporary(DType::kFloat32);  // Lies right after the spare rows.
+      grad_n_ = workspace_.allocate_heads(DType::kFloat32);  // Lies right after the spare rows.
       plan_.zeroed.bytes = call_.norms.inner_residual ? plan_.zeroed.bytes : workspace_.used();
     }
     if (call_.inputs.softmax && (needs_grad_n || call_.gradients.k)) {
@@ -87,7 +70,7 @@ class LongBackwardPlanner {
           padded(q_.batch * q_.tokens * q_.heads * std::int64_t{sizeof(float)}));
     }
     if (call_.norms.pre_norm) {
-      const Heads n = temporary(q_.dtype);
+      const Heads n = workspace_.allocate_heads(q_.dtype);
       plan_.pre_norm = {.x = matrix_of(q_), .norm = *call_.norms.pre_norm, .output = as_matrix(n)};
       attention.n = n;
     }
@@ -102,7 +85,7 @@ class LongBackwardPlanner {
                                          .norm = norm,
                                          .grad_norm_weight = call_.grad_post_norm_weight};
     if (plan_.attention) {
-      const Heads grad_z = temporary(q_.dtype);
+      const Heads grad_z = workspace_.allocate_heads(q_.dtype);
       arguments.grad_input = as_matrix(grad_z);
       plan_.attention->grad_z = grad_z;
     }
@@ -122,7 +105,7 @@ class LongBackwardPlanner {
         .grad_norm_weight = call_.grad_pre_norm_weight,
         .grad_norm_bias = call_.grad_pre_norm_bias};
     if (const std::optional<Heads>& grad_q = call_.gradients.q) {
-      const Heads written = is_matrix(*grad_q) ? *grad_q : temporary(q_.dtype);
+      const Heads written = is_matrix(*grad_q) ? *grad_q : workspace_.allocate_heads(q_.dtype);
       arguments.grad_input = as_matrix(written);
       if (!is_matrix(*grad_q)) {
         plan_.to_grad_q = {*grad_q, written};
@@ -136,7 +119,7 @@ class LongBackwardPlanner {
 
   const FlashNormAttentionBackwardArguments& call_;
   const DeviceFacts& device_;
-  WorkspaceAllocator workspace_;
+  HeadTemporaries workspace_;
   // q_ and grad_output_ may be replaced by copies.
   ConstHeads q_;
   ConstHeads grad_output_;

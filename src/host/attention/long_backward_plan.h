@@ -12,16 +12,10 @@
 #include <vector>
 
 #include "freenorm/attention_backward.h"
+#include "host/attention/head_temporaries.h"
 #include "host/normalize/planner.h"
 
 namespace freenorm::detail {
-
-// `sum = a + b`, where b may be absent, with null data.
-struct HeadSum {
-  Heads sum;
-  ConstHeads a;
-  ConstHeads b = {};
-};
 
 struct NormBackwardLaunch {
   NormalizeBackwardArguments arguments;
@@ -36,15 +30,13 @@ struct LongBackwardPlan {
   std::optional<NormalizeArguments> pre_norm;
   std::optional<NormBackwardLaunch> post_norm_backward;
   std::optional<float*> dots;
-  // The memory to clear: the queue, any progress counters, and grad_n if no other launch
-  // initializes it.
+  // The memory to clear: any progress counters, and grad_n if no other launch initializes it.
   Workspace zeroed;
 
   struct Attention {
     ConstHeads n;
     ConstHeads grad_z;
     std::optional<Matrix> grad_n;  // Includes the spare rows.
-    int* queue;
     int* progress;
   };
   std::optional<Attention> attention;

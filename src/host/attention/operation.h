@@ -7,13 +7,15 @@
 namespace freenorm::detail {
 
 void validate(const FlashNormAttentionArguments& arguments, Purpose purpose);
-AttentionConfig prepare(const FlashNormAttentionArguments& arguments, Purpose purpose);
+AttentionConfig prepare(const FlashNormAttentionArguments& arguments, Purpose purpose,
+                        const Site& site);
 void launch(const FlashNormAttentionArguments& arguments, const AttentionConfig& prepared,
-            Workspace workspace, Stream stream);
+            Workspace workspace, const Site& site);
 
 void validate(const FlashNormAttentionBackwardArguments& arguments, Purpose purpose);
-AttentionConfig prepare(const FlashNormAttentionBackwardArguments& arguments, Purpose purpose);
+AttentionConfig prepare(const FlashNormAttentionBackwardArguments& arguments, Purpose purpose,
+                        const Site& site);
 void launch(const FlashNormAttentionBackwardArguments& arguments, const AttentionConfig& prepared,
-            Workspace workspace, Stream stream);
+            Workspace workspace, const Site& site);
 
 }  // namespace freenorm::detail

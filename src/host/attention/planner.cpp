@@ -1,12 +1,13 @@
-// Checks what the attention kernels need, and chooses the kernel, its peer groups and their
-// transport.
+// Chooses the attention kernel, its peer groups and their transport.
 #include "host/attention/planner.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "attention/short_keys/shape.h"
 #include "device/layout.h"
 #include "host/attention/long_backward_plan.h"
+#include "host/attention/requirements.h"
 #include "host/planner/planning.h"
 #include "host/runtime/errors.h"
 #include "host/runtime/workspace.h"
@@ -18,51 +19,20 @@ namespace {
 struct KernelTraits {
   int gap;                 // What starting a sequence costs, in rows.
   double global_slowdown;  // The factor by which an exchange through global memory slows a group.
+  int fewest_rows_per_cut = 0;  // In a stretch, so that the cut which starts it costs little.
+  int most_stretches = 0;       // For each peer group.
   bool is_long = false;
 };
 
-constexpr KernelTraits kForward{.gap = 64, .global_slowdown = 1.05};
+constexpr KernelTraits kForward{
+    .gap = 64, .global_slowdown = 1.05, .fewest_rows_per_cut = 1024, .most_stretches = 16};
 // When the forward pass saves `normalized`, its messages queue behind twice the stores.
-constexpr KernelTraits kSavingForward{.gap = 64, .global_slowdown = 1.2};
-constexpr KernelTraits kBackward{.gap = 96, .global_slowdown = 1.05};
+constexpr KernelTraits kSavingForward{
+    .gap = 64, .global_slowdown = 1.2, .fewest_rows_per_cut = 1024, .most_stretches = 16};
+// Going backward, each cut leaves two parts of dk and of dv in fp32.
+constexpr KernelTraits kBackward{
+    .gap = 96, .global_slowdown = 1.05, .fewest_rows_per_cut = 4096, .most_stretches = 4};
 constexpr KernelTraits kLongForward{.gap = 0, .global_slowdown = 1.02, .is_long = true};
-
-template <class... Parts>
-void require_supported(bool condition, const Parts&... parts) {
-  if (!condition) {
-    fail(StatusCode::kUnsupported, parts...);
-  }
-}
-
-template <class View>
-void require_readable(const char* name, const std::optional<View>& view) {
-  require_supported(!view || suits_tensor_map(*view), name,
-                    " is misaligned or too spread out; the attention kernel needs an address and "
-                    "strides that are multiples of 16 bytes, and strides below 2^40");
-}
-
-void require_kernel(const AttentionInputs& inputs, const DeviceFacts& device) {
-  const ConstHeads& q = inputs.q;
-  require_supported(device.is_hopper(), "the attention kernel needs a Hopper GPU");
-  require_supported(device.is_built(q.dtype), kDTypeLeftOut);
-  require_supported(std::ranges::count(kHeadSizes, q.head_size) > 0, "the head size is ",
-                    q.head_size, "; the attention kernel needs 64 or 128");
-  require_supported(q.heads > 0, "there are 0 heads; the attention kernel needs at least 1");
-  require_readable("q", std::optional(q));
-  require_readable("k", std::optional(inputs.k));
-  require_readable("v", std::optional(inputs.v));
-}
-
-// Checks the limits that let the long-KV kernels count in 32 bits.
-void require_countable(const char* name, const ConstHeads& view, const Sequences& sequences) {
-  require_supported(view.tokens <= kMaxLength, name, " has ", view.tokens,
-                    " tokens in a row; the long-KV kernel takes at most ", kMaxLength);
-  const std::int64_t tokens = std::max<std::int64_t>(view.batch * view.tokens, view.head_size);
-  require_supported((tokens + sequences.count) * view.heads <= kMaxExtent, name,
-                    " has too many tokens and sequences; counted once for each head, the long-KV "
-                    "kernel takes at most ",
-                    kMaxExtent);
-}
 
 // The short-KV kernels keep K and V in place, which is faster wherever it is possible.
 bool takes_short_keys(const AttentionInputs& inputs, const PlanRequest& request) {
@@ -71,12 +41,7 @@ bool takes_short_keys(const AttentionInputs& inputs, const PlanRequest& request)
                     k.heads == inputs.q.heads && k.heads <= kMaxHeads && !inputs.k_offsets &&
                     !inputs.softmax && inputs.window.left == Window::kUnbounded &&
                     inputs.window.right == Window::kUnbounded;
-  if (fits && request.tile_rows != kWorkTileRows) {
-    return true;
-  }
-  require_countable("q", inputs.q, queries_of(inputs));
-  require_countable("k", k, keys_of(inputs));
-  return false;
+  return fits && request.tile_rows != kWorkTileRows;
 }
 
 Sequences sequences_of(const ConstHeads& view, const std::optional<Offsets>& offsets) {
@@ -110,11 +75,58 @@ const char* reason_for(const Plan& plan, const PlanRequest& request, const Atten
              : "the kernel takes this shape";
 }
 
+// Divides each peer group's share into units. Where it has enough sequences, none need be cut.
+AttentionSchedule schedule_for(const AttentionInputs& inputs, int peer_groups,
+                               KernelTraits kernel) {
+  constexpr int kMostUnits = 16;
+  constexpr int kFewestRowsPerUnit = 1024;
+  constexpr double kRowsForOneUnit = 192;
+  AttentionSchedule schedule{queries_of(inputs), peer_groups, kernel.gap};
+  if (peer_groups > 1 && !kernel.is_long) {
+    const auto rows = static_cast<int>(inputs.q.batch * inputs.q.tokens / peer_groups);
+    // Each unit costs a claim. Beside another kernel, about one unit's time is lost. So the best
+    // number grows as the root of the rows.
+    const auto best = static_cast<int>(std::sqrt(rows / kRowsForOneUnit));
+    const int units = std::clamp(std::min(best, rows / kFewestRowsPerUnit), 1, kMostUnits);
+    const int sequences = std::clamp(schedule.sequences.count / peer_groups, 1, units);
+    schedule.stretches_per_group = std::clamp(
+        std::min(units / sequences, rows / kernel.fewest_rows_per_cut), 1, kernel.most_stretches);
+    schedule.slices_per_stretch = ceil_div(sequences, schedule.stretches_per_group);
+  }
+  return schedule;
+}
+
+// Heads that exchange nothing are not peers to the scheduler. Each CTA then keeps to its own head.
+WorkQueues short_queues(const AttentionConfig& config, int heads) {
+  const int group_size = config.transport == Transport::kNone ? 1 : heads;
+  return {.groups = config.plan.ctas / group_size,
+          .group_size = group_size,
+          .cluster_size = config.plan.cluster_size,
+          .kinds = heads / group_size,
+          .has_claims = config.schedule.units() > 1};
+}
+
+WorkQueues long_queues(const AttentionConfig& config, int group_size, bool keeps_order) {
+  const int groups = config.plan.ctas / group_size;
+  const bool is_shared = keeps_order || config.work_tiles.capacity() > groups;
+  return {.groups = groups,
+          .group_size = group_size,
+          .cluster_size = config.plan.cluster_size,
+          .is_shared = is_shared,
+          .has_claims = is_shared};
+}
+
+// Whether the planner may run the norms as kernels of their own.
+bool leaves_the_path_open(const PlanRequest& request) {
+  return request.path == Path::kFastest || request.path == Path::kFused;
+}
+
 // Serves every kernel but the long-KV backward. In the long-KV forward, heads form a peer group
-// only if they exchange statistics.
-AttentionConfig choose_peer_groups(const AttentionInputs& inputs, const AttentionNorms& norms,
-                                   const PlanRequest& request, KernelTraits kernel,
-                                   const DeviceFacts& device) {
+// only if they exchange statistics. Fails if they are too many, or if the request cannot be met.
+std::optional<AttentionConfig> choose_peer_groups(const AttentionInputs& inputs,
+                                                  const AttentionNorms& norms,
+                                                  const PlanRequest& request, KernelTraits kernel,
+                                                  const DeviceFacts& device) {
   const bool is_long = kernel.is_long;
   const auto heads = static_cast<int>(inputs.q.heads);
   const bool exchanges = heads > 1 && (norms.pre_norm || norms.post_norm);
@@ -137,7 +149,7 @@ AttentionConfig choose_peer_groups(const AttentionInputs& inputs, const Attentio
                     .ctas = peer_groups * peer_count,
                     .operation = Operation::kAttention,
                     .has_long_keys = is_long};
-    const AttentionConfig config{.schedule = {queries_of(inputs), peer_groups, kernel.gap},
+    const AttentionConfig config{.schedule = schedule_for(inputs, peer_groups, kernel),
                                  .transport = transport,
                                  .plan = plan,
                                  .mailbox_bytes = padded(mailboxes * mailbox_bytes(mailbox_rows))};
@@ -147,36 +159,30 @@ AttentionConfig choose_peer_groups(const AttentionInputs& inputs, const Attentio
     consider(Path::kCluster, Transport::kCluster,
              heads <= kMaxClusterSize ? device.resident_clusters[heads] : 0, 1);
     consider(Path::kGlobal, Transport::kGlobal,
-             device.launches_cooperatively ? device.sm_count / heads : 0, kernel.global_slowdown);
+             heads <= device.most_peers ? device.sm_count / heads : 0, kernel.global_slowdown);
   } else {
     consider(Path::kOneTile, Transport::kNone, std::max(device.sm_count / peer_count, 1), 1);
   }
   const auto& winner = best.winner();
   if (!winner) {
-    refuse(inputs, device);
+    return std::nullopt;
   }
   AttentionConfig config = winner->config;
+  if (is_long) {
+    config.work_tiles = {queries_of(inputs), heads / peer_count};
+  }
+  config.queues = is_long ? long_queues(config, peer_count, false) : short_queues(config, heads);
   config.plan.reason = reason_for(config.plan, request, norms);
   return config;
 }
 
-// Adds the work tiles and the memory of DynamicTileScheduler.
-void add_queue(AttentionConfig& config, const AttentionInputs& inputs) {
-  const bool has_peers = config.transport != Transport::kNone;
-  config.work_tiles = {queries_of(inputs), has_peers ? 1 : static_cast<int>(inputs.q.heads)};
-  const std::int64_t relays =
-      has_peers ? config.schedule.peer_groups + config.work_tiles.capacity() : 0;
-  config.queue_bytes = padded((1 + relays) * std::int64_t{sizeof(int)});
-}
-
 AttentionConfig short_backward_config(const FlashNormAttentionBackwardArguments& arguments,
-                                      const DeviceFacts& device) {
-  AttentionConfig config =
-      choose_peer_groups(arguments.inputs, arguments.norms, arguments.request, kBackward, device);
-  const std::int64_t bytes_per_cta_float =
-      std::int64_t{config.plan.ctas} * std::int64_t{sizeof(float)};
-  config.key_parts_bytes = padded(bytes_per_cta_float * kKeyPartsPerCta * kKeyPartElements);
-  config.parameter_parts_bytes = padded(bytes_per_cta_float * kWarpsPerGroup * kHeadSize);
+                                      AttentionConfig config) {
+  const std::int64_t bytes_per_head_float = arguments.inputs.q.heads * std::int64_t{sizeof(float)};
+  config.key_parts_bytes = padded(bytes_per_head_float * config.schedule.stretches() *
+                                  kKeyPartsPerHead * kKeyPartElements);
+  config.parameter_parts_bytes =
+      padded(bytes_per_head_float * config.schedule.slices() * kWarpsPerGroup * kHeadSize);
   config.plan.workspace_bytes = lay_out(arguments, config, nullptr).bytes;
   config.plan.operation = Operation::kAttentionBackward;
   return config;
@@ -186,6 +192,7 @@ AttentionConfig short_backward_config(const FlashNormAttentionBackwardArguments&
 // any transport.
 AttentionConfig long_backward_config(const FlashNormAttentionBackwardArguments& arguments,
                                      const DeviceFacts& device, const DeviceFacts& actual_device) {
+  require_countable(arguments.inputs);
   Plan plan{
       .path = Path::kOneTile,
       .tile_rows = kWorkTileRows,
@@ -201,7 +208,10 @@ AttentionConfig long_backward_config(const FlashNormAttentionBackwardArguments& 
   if (request.path > Path::kGlobal || !has_requested_shape(plan, request)) {
     refuse(arguments.inputs, device);
   }
-  return {.plan = plan, .work_tiles = backward_work_tiles(arguments.inputs)};
+  AttentionConfig config{.plan = plan, .work_tiles = backward_work_tiles(arguments.inputs)};
+  config.queues = long_queues(config, 1, arguments.deterministic);
+  config.plan.workspace_bytes += lay_out(config, nullptr).bytes;
+  return config;
 }
 
 }  // namespace
@@ -209,22 +219,24 @@ AttentionConfig long_backward_config(const FlashNormAttentionBackwardArguments& 
 AttentionWorkspace lay_out(const AttentionConfig& config, void* workspace) {
   WorkspaceAllocator parts(workspace);
   return {.mailboxes = parts.allocate(config.mailbox_bytes),
-          .queue = parts.allocate<int>(config.queue_bytes),
+          .queues = parts.allocate_for(config.queues),
+          .rest = parts.allocate(0),
           .bytes = parts.used()};
 }
 
 ShortBackwardWorkspace lay_out(const FlashNormAttentionBackwardArguments& arguments,
                                const AttentionConfig& config, void* workspace) {
-  WorkspaceAllocator parts(workspace);
+  const AttentionWorkspace common = lay_out(config, workspace);
+  WorkspaceAllocator parts(common.rest);
   const std::size_t parameter_bytes = config.parameter_parts_bytes;
   return {
-      .mailboxes = parts.allocate(config.mailbox_bytes),
+      .common = common,
       .grad_pre_norm_weight = parts.allocate_for(arguments.grad_pre_norm_weight, parameter_bytes),
       .grad_pre_norm_bias = parts.allocate_for(arguments.grad_pre_norm_bias, parameter_bytes),
       .grad_post_norm_weight = parts.allocate_for(arguments.grad_post_norm_weight, parameter_bytes),
       .grad_k = parts.allocate_for(arguments.gradients.k, config.key_parts_bytes),
       .grad_v = parts.allocate_for(arguments.gradients.v, config.key_parts_bytes),
-      .bytes = parts.used()};
+      .bytes = common.bytes + parts.used()};
 }
 
 Sequences queries_of(const AttentionInputs& inputs) {
@@ -242,34 +254,43 @@ WorkTileList backward_work_tiles(const AttentionInputs& inputs) {
 AttentionConfig attention_config(const FlashNormAttentionArguments& arguments,
                                  const DeviceFacts& device) {
   const DeviceFacts seen = as_requested(device, arguments.request);
-  require_kernel(arguments.inputs, seen);
-  require_readable("output", std::optional(arguments.output));
-  require_readable("normalized", arguments.normalized);
-  require_readable("attended", arguments.attended);
+  require_kernel(arguments, seen);
   const bool is_long = !takes_short_keys(arguments.inputs, arguments.request);
-  const KernelTraits& short_kernel = arguments.normalized ? kSavingForward : kForward;
-  AttentionConfig config = choose_peer_groups(arguments.inputs, arguments.norms, arguments.request,
-                                              is_long ? kLongForward : short_kernel, seen);
   if (is_long) {
-    add_queue(config, arguments.inputs);
+    require_countable(arguments.inputs);
   }
-  config.plan.workspace_bytes = lay_out(config, nullptr).bytes;
-  return config;
+  const KernelTraits& short_kernel = arguments.normalized ? kSavingForward : kForward;
+  const auto choose = [&](const AttentionNorms& norms) {
+    return choose_peer_groups(arguments.inputs, norms, arguments.request,
+                              is_long ? kLongForward : short_kernel, seen);
+  };
+  std::optional<AttentionConfig> config = choose(arguments.norms);
+  if (!config && leaves_the_path_open(arguments.request) && (config = choose(kNothingAround))) {
+    config->has_norms_apart = true;
+    config->plan.reason =
+        "the heads need more than a quarter of the SMs, so the norms run as streaming kernels";
+  }
+  if (!config) {
+    refuse(arguments.inputs, seen);
+  }
+  config->plan.workspace_bytes = lay_out(*config, nullptr).bytes;
+  return *config;
 }
 
 AttentionConfig attention_config(const FlashNormAttentionBackwardArguments& arguments,
                                  const DeviceFacts& device) {
   const DeviceFacts seen = as_requested(device, arguments.request);
-  require_kernel(arguments.inputs, seen);
-  require_readable("grad_output", std::optional(arguments.grad_output));
-  require_readable("normalized", arguments.normalized);
-  require_readable("attended", arguments.attended);
-  require_readable("gradients.q", arguments.gradients.q);
-  require_readable("gradients.k", arguments.gradients.k);
-  require_readable("gradients.v", arguments.gradients.v);
-  return takes_short_keys(arguments.inputs, arguments.request)
-             ? short_backward_config(arguments, seen)
-             : long_backward_config(arguments, seen, device);
+  require_kernel(arguments, seen);
+  if (takes_short_keys(arguments.inputs, arguments.request)) {
+    if (const auto config = choose_peer_groups(arguments.inputs, arguments.norms, arguments.request,
+                                               kBackward, seen)) {
+      return short_backward_config(arguments, *config);
+    }
+    if (!leaves_the_path_open(arguments.request)) {
+      refuse(arguments.inputs, seen);
+    }
+  }
+  return long_backward_config(arguments, seen, device);
 }
 
 }  // namespace freenorm::detail

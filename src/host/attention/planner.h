@@ -6,32 +6,41 @@
 #include "freenorm/attention_backward.h"
 #include "host/runtime/device_facts.h"
 #include "norm/mailbox.h"
+#include "scheduler/work_queues.h"
 
 namespace freenorm::detail {
+
+inline constexpr AttentionNorms kNothingAround{.pre_norm = std::nullopt,
+                                               .post_norm = std::nullopt,
+                                               .inner_residual = false,
+                                               .outer_residual = false};
 
 struct AttentionConfig {
   // The schedule of a short-KV kernel. It has no peer groups if nothing is written.
   AttentionSchedule schedule = {};
   Transport transport = Transport::kNone;
+  WorkQueues queues = {};
   Plan plan = {};
   std::size_t mailbox_bytes = 0;
   // key_parts_bytes and parameter_parts_bytes are each the size for one gradient.
   std::size_t key_parts_bytes = 0;
   std::size_t parameter_parts_bytes = 0;
   WorkTileList work_tiles = {};  // The work of a long-KV kernel.
-  std::size_t queue_bytes = 0;
+  // If set, the forward kernel is planned as a plain GDPA. See norms_apart.h.
+  bool has_norms_apart = false;
 };
 
-// The layout of the workspace for a forward kernel, and for the short-KV backward kernel. For the
-// long-KV backward, see LongBackwardPlan.
+// The layout of the workspace for the short-KV backward kernel, and for the others. The
+// temporaries of a LongBackwardPlan, or of norms that run apart, are the `rest`.
 struct AttentionWorkspace {
   void* mailboxes;
-  int* queue;  // Only the long-KV kernel has one.
+  void* queues;
+  void* rest;
   std::size_t bytes;
 };
 
 struct ShortBackwardWorkspace {
-  void* mailboxes;
+  AttentionWorkspace common;
   // Each gradient that is wanted has room for its partial sums.
   float* grad_pre_norm_weight;
   float* grad_pre_norm_bias;

@@ -2,10 +2,10 @@
 #include "host/attention/wide_stream.h"
 
 #include "attention/wide_stream/passes.h"
+#include "host/attention/head_temporaries.h"
 #include "host/attention/launch.h"
 #include "host/runtime/column_parts.h"
 #include "host/runtime/cuda_check.h"
-#include "host/runtime/workspace.h"
 
 namespace freenorm::detail {
 namespace {
@@ -16,16 +16,17 @@ constexpr const char* kReason = "the norms and the residuals of an fp32 stream a
 // come last.
 class WideCall {
  public:
-  WideCall(const AttentionInputs& inputs, const AttentionNorms& norms, void* workspace)
-      : inputs_(inputs),
-        parts_(workspace),
+  WideCall(const AttentionInputs& inputs, const AttentionNorms& norms, void* workspace,
+           const Site& site)
+      : site_(site),
+        inputs_(inputs),
+        parts_(inputs.q, workspace),
         params_{.q = as_matrix(inputs.q),
                 .sequences = queries_of(inputs),
                 .pre_norm = lower(norms.pre_norm.value_or(Norm{})),
                 .post_norm = lower(norms.post_norm.value_or(Norm{})),
                 .options = options_of(norms)},
-        shape_(StreamingGrid::of(params_.q.rows, params_.q.columns, true,
-                                 current_device_facts().sm_count)),
+        shape_(StreamingGrid::of(params_.q.rows, params_.q.columns, true, site.device().sm_count)),
         queries_(temporary()) {
     if (shape_.segments > 1) {
       fail(StatusCode::kUnsupported, "a token has ", params_.q.columns,
@@ -33,16 +34,12 @@ class WideCall {
            kMaxThreadsPerRow * StreamingGrid::thread_columns(true));
     }
     inputs_.q = queries_;
+    params_.queues = parts_.allocate_for(shape_.queues());
   }
 
  protected:
   // Allocates a tensor with the shape of q and the dtype of the keys.
-  Heads temporary() {
-    const ConstHeads& q = inputs_.q;
-    void* data =
-        parts_.allocate(padded(params_.q.rows * params_.q.columns * size_of(inputs_.k.dtype)));
-    return {data, inputs_.k.dtype, q.batch, q.tokens, q.heads, q.head_size};
-  }
+  Heads temporary() { return parts_.allocate_heads(inputs_.k.dtype); }
 
   ColumnSums sums_of(const std::optional<Vector>& totals) {
     return column_sums(totals, parts_.allocate_for(totals, padded(shape_.parts_bytes())));
@@ -51,23 +48,25 @@ class WideCall {
   // The temporaries have no memory yet, so the GDPA's arguments are checked as those of a plan.
   template <class Arguments>
   [[nodiscard]] PreparedWideAttention prepared_around(const Arguments& gdpa) const {
-    const AttentionConfig config = prepare(gdpa, Purpose::kPlan);
+    const AttentionConfig config = prepare(gdpa, Purpose::kPlan, site_);
     Plan plan = config.plan;
     plan.workspace_bytes += parts_.used();
     plan.reason = kReason;
     return {plan, config};
   }
 
-  void run_pass(WidePass pass, const Heads& result, Stream stream, const ColumnSums& gain = {},
+  void run_pass(WidePass pass, const Heads& result, const ColumnSums& gain = {},
                 const ColumnSums& bias = {}) {
     params_.result = as_matrix(result);
     params_.gain_sums = gain;
     params_.bias_sums = bias;
-    check(launch_wide_pass(pass, params_, shape_, stream), "launching a pass over the stream");
+    check(launch_wide_pass(pass, params_, shape_, site_.stream),
+          "launching a pass over the stream");
   }
 
+  Site site_;
   AttentionInputs inputs_;  // The inputs of the plain GDPA.
-  WorkspaceAllocator parts_;
+  HeadTemporaries parts_;
   WidePassParams params_;
   StreamingGrid shape_;
   Heads queries_;
@@ -75,8 +74,8 @@ class WideCall {
 
 class Forward : WideCall {
  public:
-  Forward(const FlashNormAttentionArguments& arguments, void* workspace)
-      : WideCall(arguments.inputs, arguments.norms, workspace),
+  Forward(const FlashNormAttentionArguments& arguments, void* workspace, const Site& site)
+      : WideCall(arguments.inputs, arguments.norms, workspace, site),
         output_(arguments.output),
         gdpa_{.inputs = inputs_,
               .norms = kNothingAround,
@@ -88,10 +87,10 @@ class Forward : WideCall {
 
   [[nodiscard]] PreparedWideAttention prepared() const { return prepared_around(gdpa_); }
 
-  void run(const AttentionConfig& config, Stream stream) {
-    run_pass(WidePass::kQueries, queries_, stream);
-    launch(gdpa_, config, parts_.allocate_workspace(config.plan.workspace_bytes), stream);
-    run_pass(WidePass::kOutput, output_, stream);
+  void run(const AttentionConfig& config) {
+    run_pass(WidePass::kQueries, queries_);
+    launch(gdpa_, config, parts_.allocate_workspace(config.plan.workspace_bytes), site_);
+    run_pass(WidePass::kOutput, output_);
   }
 
  private:
@@ -101,8 +100,8 @@ class Forward : WideCall {
 
 class Backward : WideCall {
  public:
-  Backward(const FlashNormAttentionBackwardArguments& arguments, void* workspace)
-      : WideCall(arguments.inputs, arguments.norms, workspace),
+  Backward(const FlashNormAttentionBackwardArguments& arguments, void* workspace, const Site& site)
+      : WideCall(arguments.inputs, arguments.norms, workspace, site),
         grad_q_(arguments.gradients.q.value_or(Heads{})),
         grad_attended_(temporary()),
         pre_gain_(sums_of(arguments.grad_pre_norm_weight)),
@@ -127,11 +126,11 @@ class Backward : WideCall {
 
   [[nodiscard]] PreparedWideAttention prepared() const { return prepared_around(gdpa_); }
 
-  void run(const AttentionConfig& config, Stream stream) {
-    run_pass(WidePass::kGradAttended, grad_attended_, stream, post_gain_);
-    launch(gdpa_, config, parts_.allocate_workspace(config.plan.workspace_bytes), stream);
+  void run(const AttentionConfig& config) {
+    run_pass(WidePass::kGradAttended, grad_attended_, post_gain_);
+    launch(gdpa_, config, parts_.allocate_workspace(config.plan.workspace_bytes), site_);
     if (gdpa_.gradients.q) {
-      run_pass(WidePass::kGradQ, grad_q_, stream, pre_gain_, pre_bias_);
+      run_pass(WidePass::kGradQ, grad_q_, pre_gain_, pre_bias_);
     }
   }
 
@@ -146,23 +145,24 @@ class Backward : WideCall {
 
 }  // namespace
 
-PreparedWideAttention prepare(const WideAttentionArguments& arguments, Purpose /*purpose*/) {
-  return Forward(arguments, nullptr).prepared();
+PreparedWideAttention prepare(const WideAttentionArguments& arguments, Purpose /*purpose*/,
+                              const Site& site) {
+  return Forward(arguments, nullptr, site).prepared();
 }
 
 void launch(const WideAttentionArguments& arguments, const PreparedWideAttention& prepared,
-            Workspace workspace, Stream stream) {
-  Forward(arguments, workspace.data).run(prepared.gdpa, stream);
+            Workspace workspace, const Site& site) {
+  Forward(arguments, workspace.data, site).run(prepared.gdpa);
 }
 
-PreparedWideAttention prepare(const WideAttentionBackwardArguments& arguments,
-                              Purpose /*purpose*/) {
-  return Backward(arguments, nullptr).prepared();
+PreparedWideAttention prepare(const WideAttentionBackwardArguments& arguments, Purpose /*purpose*/,
+                              const Site& site) {
+  return Backward(arguments, nullptr, site).prepared();
 }
 
 void launch(const WideAttentionBackwardArguments& arguments, const PreparedWideAttention& prepared,
-            Workspace workspace, Stream stream) {
-  Backward(arguments, workspace.data).run(prepared.gdpa, stream);
+            Workspace workspace, const Site& site) {
+  Backward(arguments, workspace.data, site).run(prepared.gdpa);
 }
 
 }  // namespace freenorm::detail

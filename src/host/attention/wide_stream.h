@@ -19,12 +19,14 @@ struct PreparedWideAttention {
   AttentionConfig gdpa;  // The attention between the passes.
 };
 
-PreparedWideAttention prepare(const WideAttentionArguments& arguments, Purpose purpose);
+PreparedWideAttention prepare(const WideAttentionArguments& arguments, Purpose purpose,
+                              const Site& site);
 void launch(const WideAttentionArguments& arguments, const PreparedWideAttention& prepared,
-            Workspace workspace, Stream stream);
+            Workspace workspace, const Site& site);
 
-PreparedWideAttention prepare(const WideAttentionBackwardArguments& arguments, Purpose purpose);
+PreparedWideAttention prepare(const WideAttentionBackwardArguments& arguments, Purpose purpose,
+                              const Site& site);
 void launch(const WideAttentionBackwardArguments& arguments, const PreparedWideAttention& prepared,
-            Workspace workspace, Stream stream);
+            Workspace workspace, const Site& site);
 
 }  // namespace freenorm::detail

@@ -26,6 +26,7 @@ void GemmLauncher::launch_gemm(const GemmLaunch& gemm, Stream stream) const {
   const TileSchedule& schedule = gemm.schedule;
   GemmParams params{};
   params.schedule = schedule;
+  params.queues = schedule.queues().in(gemm.queues);
   constexpr int kWarmBytes = 64 * 1024;
   params.warm_k_blocks = gemm.follows_fold ? kWarmBytes / (tile.rows * kLineBytes) : 0;
   params.weight_transposed = !is_row_major(gemm.weights.front());
@@ -48,7 +49,7 @@ void GemmLauncher::launch_gemm(const GemmLaunch& gemm, Stream stream) const {
                                kernel_.sums_linears ? kBlockK : columns);
   params.interleave = interleave_for(tile, gemm.epilogue_steps, params.k_blocks, gemm.extra);
   std::array<void*, 2> arguments{&params, gemm.epilogue_params};
-  launch(schedule.ctas(), schedule.cluster_size, gemm.mode, arguments.data(), stream);
+  launch(schedule.ctas(), schedule.cluster_size, arguments.data(), stream);
 }
 
 }  // namespace freenorm::detail

@@ -13,12 +13,12 @@ struct GemmLaunch {
   std::span<const ConstMatrix> x;  // One matrix, or one for each weight if the kernel sums them.
   std::span<const ConstMatrix> weights;  // Up to kMaxLinears, all in one layout.
   TileSchedule schedule;
+  void* queues;  // The memory of schedule.queues().
   void* epilogue_params;
   int epilogue_steps;
   Extra extra;
   // A fold runs just before, and leaves DRAM idle for a few microseconds.
   bool follows_fold = false;
-  LaunchMode mode = LaunchMode::kProgrammatic;
   bool pairs_linears = false;
 };
 

@@ -14,15 +14,16 @@ template <class Problem, class Choice>
 struct PreparedGemm : Choice {
   Problem problem;
 
-  // Calls the problem's own `choose` for the current device. That costs every candidate, which
+  // Calls the problem's own `choose` for the site's device. That costs every candidate, which
   // takes up to tens of microseconds, so each thread remembers its latest choices. Running an empty
   // problem needs no choice, and no GPU.
-  static PreparedGemm of(Problem problem, const PlanRequest& request, Purpose purpose) {
+  static PreparedGemm of(Problem problem, const PlanRequest& request, Purpose purpose,
+                         const Site& site) {
     if (purpose == Purpose::kRun && problem.empty()) {
       return {{}, std::move(problem)};
     }
     thread_local RecentResults<std::tuple<Problem, DeviceFacts, PlanRequest>, Choice> choices;
-    const DeviceFacts& device = current_device_facts();
+    const DeviceFacts device = site.device();
     const Choice choice = choices.get(std::tie(problem, device, request),
                                       [&] { return choose(problem, device, request); });
     return {choice, std::move(problem)};

@@ -28,6 +28,7 @@ void run_fused(const LinearNormBackwardArguments& arguments, const LinearNormPro
     }
   }
   const GemmLauncher launcher(find_kernel<NormBackward>({problem.dtype, config.tile}));
+  const LinearNormFusedWorkspace parts = lay_out(problem, config, workspace.data);
   const bool is_fp32 = arguments.grad_input.dtype == DType::kFloat32;
   // Up to this K, memory sets the speed, and the tensor cores can afford to wait.
   constexpr std::int64_t kSmallK = 512;
@@ -42,7 +43,7 @@ void run_fused(const LinearNormBackwardArguments& arguments, const LinearNormPro
       .rstd = arguments.rstd,
       .norm = lower(arguments.norm),
       .exchange = {config.transport, static_cast<int>(arguments.normalized.columns),
-                   lay_out(problem, config, workspace.data).mailboxes},
+                   parts.mailboxes},
       .corrects_rounding = arguments.corrects_rounding,
       .adds_grad_sum = arguments.grad_sum.has_value(),
       .is_fp32 = is_fp32,
@@ -50,15 +51,16 @@ void run_fused(const LinearNormBackwardArguments& arguments, const LinearNormPro
   launcher.launch_gemm({.x = {grad_outputs.data(), count},
                         .weights = {weights.data(), count},
                         .schedule = config.schedule,
+                        .queues = parts.queues,
                         .epilogue_params = &epilogue,
                         .epilogue_steps = epilogue.epilogue_steps(config.tile),
-                        .extra = finishes_in_hold ? Extra::kMeasuring : Extra::kReloading,
-                        .mode = launch_mode_for(config.transport)},
+                        .extra = finishes_in_hold ? Extra::kMeasuring : Extra::kReloading},
                        stream);
 }
 
 void run_unfused(const LinearNormBackwardArguments& arguments, const LinearNormProblem& problem,
-                 const DeviceFacts& device, Workspace workspace, Stream stream) {
+                 Workspace workspace, const Site& site) {
+  const DeviceFacts device = site.device();
   for (const auto& [grad_output, weight] : arguments.linears) {
     require_suits_cublas("grad_output", grad_output);
     require_suits_cublas("weight", as_stored(weight));
@@ -71,7 +73,7 @@ void run_unfused(const LinearNormBackwardArguments& arguments, const LinearNormP
     const Matrix product = with_aligned_rows(parts.product, DType::kFloat32, batch.rows, problem.n);
     std::optional<ConstMatrix> earlier;
     for (const auto& [grad_output, weight] : arguments.linears) {
-      multiply(batch.of(grad_output), weight.transposed(), {}, product, parts.scratch, stream,
+      multiply(batch.of(grad_output), weight.transposed(), {}, product, parts.scratch, site,
                earlier);
       earlier = product;
     }
@@ -85,34 +87,37 @@ void run_unfused(const LinearNormBackwardArguments& arguments, const LinearNormP
                .grad_sum = batch.of(arguments.grad_sum),
                .grad_input = batch.of(arguments.grad_input),
                .segment_sums = parts.segment_sums,
+               .queues = parts.queues,
                .shared_bytes = device.shared_bytes},
               StreamingGrid::of(batch.rows, problem.n, in_chunks, device.sm_count,
                                 device.is_hopper()),
-              stream),
+              site.stream),
           "launching the streaming backward pass");
   });
 }
 
 }  // namespace
 
-PreparedLinearNorm prepare(const LinearNormBackwardArguments& arguments, Purpose purpose) {
+PreparedLinearNorm prepare(const LinearNormBackwardArguments& arguments, Purpose purpose,
+                           const Site& site) {
   validate(arguments, purpose);
-  return PreparedLinearNorm::of(problem_of(arguments), arguments.request, purpose);
+  return PreparedLinearNorm::of(problem_of(arguments), arguments.request, purpose, site);
 }
 
 void launch(const LinearNormBackwardArguments& arguments, const PreparedLinearNorm& prepared,
-            Workspace workspace, Stream stream) {
+            Workspace workspace, const Site& site) {
   if (prepared.fused) {
-    run_fused(arguments, prepared.problem, *prepared.fused, workspace, stream);
+    run_fused(arguments, prepared.problem, *prepared.fused, workspace, site.stream);
   } else if (!prepared.problem.empty()) {
-    run_unfused(arguments, prepared.problem, current_device_facts(), workspace, stream);
+    run_unfused(arguments, prepared.problem, workspace, site);
   }
 }
 
 }  // namespace detail
 
-Status plan_linear_norm_backward(const LinearNormBackwardArguments& arguments, Plan& plan) {
-  return detail::plan_operation(arguments, plan);
+Status plan_linear_norm_backward(const LinearNormBackwardArguments& arguments, Plan& plan,
+                                 Stream stream) {
+  return detail::plan_operation(arguments, plan, stream);
 }
 
 Status linear_norm_backward(const LinearNormBackwardArguments& arguments, Workspace workspace,

@@ -18,7 +18,7 @@ namespace fused {
 
 constexpr double kLaunch = 2.48;
 constexpr double kClusterLaunch = 0.135;  // Multiplied by the root of the number of other CTAs.
-constexpr double kCooperativeLaunch = 2.41;
+constexpr double kFormGroups = 2.41;
 constexpr double kIssueKBlock = 0.142;
 constexpr double kLoadLine = 0.000409;
 constexpr double kMulticastFactor = 0.431;
@@ -94,7 +94,7 @@ double time(const LinearNormProblem& problem, const LinearNormFusedConfig& confi
                        (waves - 1) * weight_bytes * miss_rate(weight_bytes, kL2Bytes) +
                        outputs(problem) * (2 + problem.stream_bytes + problem.addend_bytes);
   return kLaunch + kClusterLaunch * std::sqrt(schedule.cluster_size - 1) +
-         (transport == Transport::kGlobal ? kCooperativeLaunch : 0) +
+         (transport == Transport::kGlobal ? kFormGroups : 0) +
          (schedule.stack_height() > 1 ? kPairFactor : 1) *
              overlapped(tiles, bytes / kDramBytesPerMicrosecond) +
          epilogue_steps;

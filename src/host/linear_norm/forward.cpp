@@ -35,7 +35,7 @@ ResidualStreamParams stream_of(const LinearNormArguments& arguments, TileShape t
 }
 
 void run_fused(const LinearNormArguments& arguments, const LinearNormFusedConfig& config,
-               void* mailboxes, Stream stream) {
+               const LinearNormFusedWorkspace& parts, Stream stream) {
   const GemmLauncher launcher(find_kernel<PostNorm>({arguments.x.dtype, config.tile}));
   PostNormParams epilogue{
       .output = tensor_map(arguments.output, kWarpRows),
@@ -44,7 +44,7 @@ void run_fused(const LinearNormArguments& arguments, const LinearNormFusedConfig
       .stream = stream_of(arguments, config.tile),
       .norm = lower(arguments.norm),
       .bias = arguments.bias.value_or(ConstVector{}),
-      .exchange = {config.transport, static_cast<int>(arguments.weight.rows), mailboxes},
+      .exchange = {config.transport, static_cast<int>(arguments.weight.rows), parts.mailboxes},
       .mean = floats_of(arguments.mean),
       .rstd = floats_of(arguments.rstd),
       .statistics_rows = arguments.mean || arguments.rstd ? static_cast<int>(arguments.x.rows) : 0,
@@ -54,10 +54,10 @@ void run_fused(const LinearNormArguments& arguments, const LinearNormFusedConfig
   launcher.launch_gemm({.x = {&arguments.x, 1},
                         .weights = {&arguments.weight, 1},
                         .schedule = config.schedule,
+                        .queues = parts.queues,
                         .epilogue_params = &epilogue,
                         .epilogue_steps = epilogue.epilogue_steps(config.tile),
-                        .extra = has_stream ? Extra::kResidual : Extra::kNothing,
-                        .mode = launch_mode_for(config.transport)},
+                        .extra = has_stream ? Extra::kResidual : Extra::kNothing},
                        stream);
 }
 
@@ -71,7 +71,7 @@ void run_fused_then_add(const LinearNormArguments& arguments, const LinearNormFu
                                                 arguments.x.rows, arguments.weight.rows));
   bare.norm = {.kind = arguments.norm.kind, .eps = arguments.norm.eps};
   const ConstMatrix post_residual = std::exchange(bare.post_residual, {}).value_or(ConstMatrix{});
-  run_fused(bare, config, parts.mailboxes, stream);
+  run_fused(bare, config, parts, stream);
   const NormParams norm = lower(arguments.norm);
   check(launch_unfused_epilogue({.product = bare.output,
                                  .terms = {.scale = norm.weight, .offset = norm.bias},
@@ -83,12 +83,12 @@ void run_fused_then_add(const LinearNormArguments& arguments, const LinearNormFu
 }
 
 void run_unfused(const LinearNormArguments& arguments, const LinearNormProblem& problem,
-                 Workspace workspace, Stream stream) {
+                 Workspace workspace, const Site& site) {
   const LinearNormUnfusedConfig config = unfused_config(problem);
   const LinearNormUnfusedWorkspace parts = lay_out(config, workspace.data);
   for_each_row_batch(problem.m, config.row_batch_size, [&](RowBatch batch) {
     const Matrix product = with_aligned_rows(parts.product, DType::kFloat32, batch.rows, problem.n);
-    multiply(batch.of(arguments.x), arguments.weight, {}, product, parts.scratch, stream);
+    multiply(batch.of(arguments.x), arguments.weight, {}, product, parts.scratch, site);
     check(launch_streaming_norm({.x = product,
                                  .bias = arguments.bias.value_or(ConstVector{}),
                                  .residual = batch.of(arguments.residual),
@@ -100,35 +100,36 @@ void run_unfused(const LinearNormArguments& arguments, const LinearNormProblem& 
                                  .sum_copy = batch.of(arguments.sum_copy),
                                  .mean = floats_of(arguments.mean, batch.first),
                                  .rstd = floats_of(arguments.rstd, batch.first)},
-                                stream),
+                                site.stream),
           "launching the streaming norm");
   });
 }
 
 }  // namespace
 
-PreparedLinearNorm prepare(const LinearNormArguments& arguments, Purpose purpose) {
+PreparedLinearNorm prepare(const LinearNormArguments& arguments, Purpose purpose,
+                           const Site& site) {
   validate(arguments, purpose);
-  return PreparedLinearNorm::of(problem_of(arguments), arguments.request, purpose);
+  return PreparedLinearNorm::of(problem_of(arguments), arguments.request, purpose, site);
 }
 
 void launch(const LinearNormArguments& arguments, const PreparedLinearNorm& prepared,
-            Workspace workspace, Stream stream) {
+            Workspace workspace, const Site& site) {
   const LinearNormProblem& problem = prepared.problem;
   if (prepared.fused) {
     const LinearNormFusedConfig& config = *prepared.fused;
     const LinearNormFusedWorkspace parts = lay_out(problem, config, workspace.data);
-    problem.has_fp32_output ? run_fused_then_add(arguments, config, parts, stream)
-                            : run_fused(arguments, config, parts.mailboxes, stream);
+    problem.has_fp32_output ? run_fused_then_add(arguments, config, parts, site.stream)
+                            : run_fused(arguments, config, parts, site.stream);
   } else if (!problem.empty()) {
-    run_unfused(arguments, problem, workspace, stream);
+    run_unfused(arguments, problem, workspace, site);
   }
 }
 
 }  // namespace detail
 
-Status plan_linear_norm(const LinearNormArguments& arguments, Plan& plan) {
-  return detail::plan_operation(arguments, plan);
+Status plan_linear_norm(const LinearNormArguments& arguments, Plan& plan, Stream stream) {
+  return detail::plan_operation(arguments, plan, stream);
 }
 
 Status linear_norm(const LinearNormArguments& arguments, Workspace workspace, Stream stream) {

@@ -9,13 +9,14 @@ namespace freenorm::detail {
 using PreparedLinearNorm = PreparedGemm<LinearNormProblem, LinearNormChoice>;
 
 void validate(const LinearNormArguments& arguments, Purpose purpose);
-PreparedLinearNorm prepare(const LinearNormArguments& arguments, Purpose purpose);
+PreparedLinearNorm prepare(const LinearNormArguments& arguments, Purpose purpose, const Site& site);
 void launch(const LinearNormArguments& arguments, const PreparedLinearNorm& prepared,
-            Workspace workspace, Stream stream);
+            Workspace workspace, const Site& site);
 
 void validate(const LinearNormBackwardArguments& arguments, Purpose purpose);
-PreparedLinearNorm prepare(const LinearNormBackwardArguments& arguments, Purpose purpose);
+PreparedLinearNorm prepare(const LinearNormBackwardArguments& arguments, Purpose purpose,
+                           const Site& site);
 void launch(const LinearNormBackwardArguments& arguments, const PreparedLinearNorm& prepared,
-            Workspace workspace, Stream stream);
+            Workspace workspace, const Site& site);
 
 }  // namespace freenorm::detail

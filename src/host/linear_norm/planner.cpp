@@ -58,9 +58,10 @@ std::vector<LinearNormFusedConfig> fused_candidates(const LinearNormProblem& pro
       continue;
     }
     const auto consider = [&](Transport transport, int cluster_size, ClusterAxis axis) {
-      if (const auto schedule = with_wave_height(
-              {row_tiles, column_tiles, 0, column_tiles, cluster_size, axis}, device)) {
-        candidates.push_back({{tile, *schedule}, transport});
+      const TileSchedule schedule{row_tiles,    column_tiles, 0,   column_tiles,
+                                  cluster_size, axis,         true};
+      if (const auto config = fit_to_device(tile, problem.k, schedule, device)) {
+        candidates.push_back({*config, transport});
       }
     };
     const bool fits_mailbox =
@@ -68,11 +69,9 @@ std::vector<LinearNormFusedConfig> fused_candidates(const LinearNormProblem& pro
     if (1 < column_tiles && column_tiles <= kMaxClusterSize && fits_mailbox) {
       consider(Transport::kCluster, column_tiles, ClusterAxis::kColumns);
     }
-    if (column_tiles == 1 || device.launches_cooperatively) {
-      const Transport transport = column_tiles == 1 ? Transport::kNone : Transport::kGlobal;
-      consider(transport, 1, ClusterAxis::kRows);
-      consider(transport, 2, ClusterAxis::kRows);
-    }
+    const Transport transport = column_tiles == 1 ? Transport::kNone : Transport::kGlobal;
+    consider(transport, 1, ClusterAxis::kRows);
+    consider(transport, 2, ClusterAxis::kRows);
   }
   return candidates;
 }
@@ -85,7 +84,8 @@ LinearNormUnfusedConfig unfused_config(const LinearNormProblem& problem) {
   const std::int64_t rows = row_batch_size(problem.m, columns * 4);
   const StreamingGrid most_segments = StreamingGrid::of(rows, problem.n, false, 1);
   return {rows, padded(rows * columns * 4), cublas_scratch_bytes(rows * columns),
-          problem.is_backward ? segment_sums_bytes(rows, most_segments) : 0};
+          problem.is_backward ? segment_sums_bytes(rows, most_segments) : 0,
+          problem.is_backward ? padded(WorkQueues::bytes_for(kMostSms)) : 0};
 }
 
 LinearNormFusedWorkspace lay_out(const LinearNormProblem& problem,
@@ -94,6 +94,7 @@ LinearNormFusedWorkspace lay_out(const LinearNormProblem& problem,
   const std::size_t mailboxes = config.transport == Transport::kGlobal ? config.schedule.ctas() : 0;
   WorkspaceAllocator parts(workspace);
   return {.normalized = parts.allocate(needs_rows ? padded(problem.m * problem.n * 2) : 0),
+          .queues = parts.allocate_for(config.schedule.queues()),
           .mailboxes = parts.allocate(mailboxes * mailbox_bytes(config.tile.rows)),
           .bytes = parts.used()};
 }
@@ -103,6 +104,7 @@ LinearNormUnfusedWorkspace lay_out(const LinearNormUnfusedConfig& config, void* 
   return {.product = parts.allocate(config.product_bytes),
           .scratch = parts.allocate_workspace(config.scratch_bytes),
           .segment_sums = parts.allocate<SegmentSums>(config.segment_sums_bytes),
+          .queues = parts.allocate(config.queues_bytes),
           .bytes = parts.used()};
 }
 
@@ -115,8 +117,7 @@ LinearNormChoice choose(const LinearNormProblem& problem, const DeviceFacts& who
   }
   const std::vector<LinearNormFusedConfig> candidates = fused_candidates(problem, device);
   if (candidates.empty()) {
-    return unfused(problem,
-                   cannot_fuse(request, "a row needs more CTAs than the GPU can run together"));
+    return unfused(problem, cannot_fuse(request, "a row needs more than a quarter of the SMs"));
   }
   BestCandidate<LinearNormFusedConfig> best(request);
   for (const LinearNormFusedConfig& config : candidates) {

@@ -23,7 +23,9 @@ struct LinearNormUnfusedConfig {
   std::int64_t row_batch_size;
   std::size_t product_bytes;
   std::size_t scratch_bytes;  // The scratch is for cuBLASLt.
+  // These two are for the streaming backward pass, in any grid.
   std::size_t segment_sums_bytes;
+  std::size_t queues_bytes;
 };
 
 struct LinearNormChoice {
@@ -40,6 +42,7 @@ LinearNormUnfusedConfig unfused_config(const LinearNormProblem& problem);
 // The layout of the workspace on each path.
 struct LinearNormFusedWorkspace {
   void* normalized;  // The rows from which an fp32 output is made, unless the call saves them.
+  void* queues;
   void* mailboxes;
   std::size_t bytes;
 };
@@ -48,6 +51,7 @@ struct LinearNormUnfusedWorkspace {
   void* product;
   Workspace scratch;
   SegmentSums* segment_sums;
+  void* queues;
   std::size_t bytes;
 };
 

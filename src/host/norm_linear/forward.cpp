@@ -8,15 +8,16 @@
 namespace freenorm {
 namespace detail {
 
-PreparedNormLinear prepare(const NormLinearArguments& arguments, Purpose purpose) {
+PreparedNormLinear prepare(const NormLinearArguments& arguments, Purpose purpose,
+                           const Site& site) {
   validate(arguments, purpose);
-  return PreparedNormLinear::of(problem_of(arguments), arguments.request, purpose);
+  return PreparedNormLinear::of(problem_of(arguments), arguments.request, purpose, site);
 }
 
 }  // namespace detail
 
-Status plan_norm_linear(const NormLinearArguments& arguments, Plan& plan) {
-  return detail::plan_operation(arguments, plan);
+Status plan_norm_linear(const NormLinearArguments& arguments, Plan& plan, Stream stream) {
+  return detail::plan_operation(arguments, plan, stream);
 }
 
 Status norm_linear(const NormLinearArguments& arguments, Workspace workspace, Stream stream) {
@@ -30,7 +31,7 @@ Status fold(const FoldArguments& arguments, Stream stream) {
     if (arguments.weight.rows == 0) {
       return;
     }
-    const char* no_kernels = current_device_facts().why_no_kernels(arguments.weight.dtype);
+    const char* no_kernels = Site{stream}.device().why_no_kernels(arguments.weight.dtype);
     if (const char* unsupported_reason =
             no_kernels != nullptr ? no_kernels : why_fold_unsupported(arguments)) {
       fail(StatusCode::kUnsupported, "there is no use in folding, as ", unsupported_reason);

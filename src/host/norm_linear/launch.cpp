@@ -34,7 +34,7 @@ Linear row_batch_of(Linear linear, RowBatch batch) {
 class NormLinearCall {
  public:
   NormLinearCall(const NormLinearArguments& arguments, const NormLinearProblem& problem,
-                 Workspace workspace, Stream stream)
+                 Workspace workspace, const Site& site)
       : x_(arguments.x),
         norm_(lower(arguments.norm)),
         activation_(arguments.activation),
@@ -42,17 +42,18 @@ class NormLinearCall {
         residual_(arguments.residual),
         problem_(problem),
         workspace_(workspace.data),
-        stream_(stream) {
+        site_(site) {
     linears_.reserve(problem.widths.size());
     std::ranges::copy_if(arguments.linears, std::back_inserter(linears_),
                          [](const Linear& linear) { return linear.weight.rows > 0; });
   }
 
   void run(const GemmConfig& config) {
+    const LazyWorkspace parts = lay_out(problem_, config, workspace_);
     if (problem_.needs_fold) {
-      fold_linears();
+      fold_linears(parts);
     }
-    run_gemm(config, x_, 0, Normalizes::kYes);
+    run_gemm(config, parts.queues, x_, 0, Normalizes::kYes);
   }
 
   void run(const DecodeShape& shape) {
@@ -73,10 +74,10 @@ class NormLinearCall {
       const ConstMatrix normalized = normalize(batch.of(x_), parts);
       const auto residual = residual_ ? std::optional(batch.of(residual_)) : std::nullopt;
       if (config.gemm && residual) {
-        run_residual_gemm(*config.gemm, normalized, row_batch_of(linears_.front(), batch),
-                          *residual);
+        run_residual_gemm(*config.gemm, parts.queues, normalized,
+                          row_batch_of(linears_.front(), batch), *residual);
       } else if (config.gemm) {
-        run_gemm(*config.gemm, normalized, batch.first, Normalizes::kNo);
+        run_gemm(*config.gemm, parts.queues, normalized, batch.first, Normalizes::kNo);
       } else {
         with_gate_apart(batch, parts.factor,
                         [&](std::span<const Linear> linears, Activation activation) {
@@ -113,7 +114,8 @@ class NormLinearCall {
     const Matrix normalized =
         with_aligned_rows(parts.normalized, dtype(), row_batch.rows, row_batch.columns);
     check(launch_streaming_norm(
-              {.x = row_batch, .norm = norm_, .output = normalized, .rest = parts.rest}, stream_),
+              {.x = row_batch, .norm = norm_, .output = normalized, .rest = parts.rest},
+              site_.stream),
           "launching the streaming norm");
     return normalized;
   }
@@ -139,12 +141,11 @@ class NormLinearCall {
     run_linears(linears, Activation::kNone);
     const UnfusedEpilogueParams pass{
         .product = gate.output, .activation = activation_, .output = output, .factor = up.output};
-    check(launch_unfused_epilogue(pass, stream_), "launching the gate");
+    check(launch_unfused_epilogue(pass, site_.stream), "launching the gate");
   }
 
   // Replaces the linears by folded ones in the workspace.
-  void fold_linears() {
-    const FoldWorkspace parts = lay_out_fold(problem_, workspace_);
+  void fold_linears(const LazyWorkspace& parts) {
     std::array<FoldTask, kMaxLinears> tasks;
     for (std::size_t i = 0; i < linears_.size(); ++i) {
       Linear& linear = linears_[i];
@@ -161,12 +162,12 @@ class NormLinearCall {
         linear.terms = task.terms;
       }
     }
-    check(launch_fold({tasks.data(), linears_.size()}, norm_, stream_), "launching the fold");
+    check(launch_fold({tasks.data(), linears_.size()}, norm_, site_.stream), "launching the fold");
   }
 
   // `x` stands for the rows from `first_row` on.
-  void run_gemm(const GemmConfig& config, const ConstMatrix& x, std::int64_t first_row,
-                Normalizes normalizes) const {
+  void run_gemm(const GemmConfig& config, void* queues, const ConstMatrix& x,
+                std::int64_t first_row, Normalizes normalizes) const {
     const GemmLauncher launcher(find_kernel<PreNorm>({dtype(), config.tile}));
     PreNormParams epilogue{};
     for (std::size_t i = 0; i < linears_.size(); ++i) {
@@ -193,16 +194,17 @@ class NormLinearCall {
     launcher.launch_gemm({.x = {&x, 1},
                           .weights = {epilogue.weights, linears_.size()},
                           .schedule = config.schedule,
+                          .queues = queues,
                           .epilogue_params = &epilogue,
                           .epilogue_steps = epilogue.epilogue_steps(config.tile),
                           .extra = epilogue.normalizes ? Extra::kMeasuring : Extra::kNothing,
                           .follows_fold = epilogue.normalizes && problem_.needs_fold,
                           .pairs_linears = is_gated_},
-                         stream_);
+                         site_.stream);
   }
 
-  void run_residual_gemm(const GemmConfig& config, const ConstMatrix& x, const Linear& linear,
-                         const ConstMatrix& residual) const {
+  void run_residual_gemm(const GemmConfig& config, void* queues, const ConstMatrix& x,
+                         const Linear& linear, const ConstMatrix& residual) const {
     const GemmLauncher launcher(find_kernel<Residual>({dtype(), config.tile}));
     ResidualParams epilogue{};
     epilogue.output = tensor_map(linear.output, kWarpRows);
@@ -213,10 +215,11 @@ class NormLinearCall {
     launcher.launch_gemm({.x = {&x, 1},
                           .weights = {&linear.weight, 1},
                           .schedule = config.schedule,
+                          .queues = queues,
                           .epilogue_params = &epilogue,
                           .epilogue_steps = ResidualParams::epilogue_steps(config.tile),
                           .extra = Extra::kResidual},
-                         stream_);
+                         site_.stream);
   }
 
   void run_decode(const DecodeShape& shape, std::span<const Linear> linears,
@@ -242,8 +245,8 @@ class NormLinearCall {
     params.activation = activation;
     params.weight_transposed = problem_.weights_transposed;
     std::array<void*, 1> arguments{&params};
-    launcher.launch(params.linears.column_tiles() * shape.splits, shape.splits,
-                    LaunchMode::kProgrammatic, arguments.data(), stream_);
+    launcher.launch(params.linears.column_tiles() * shape.splits, shape.splits, arguments.data(),
+                    site_.stream);
   }
 
   void run_cublas(const ConstMatrix& normalized, const Linear& linear, Activation activation,
@@ -255,17 +258,17 @@ class NormLinearCall {
     if (problem_.second_pass == SecondPass::kFromFp32) {
       const Matrix product =
           with_aligned_rows(parts.product, DType::kFloat32, output.rows, output.columns);
-      multiply(normalized, linear.weight, {}, product, parts.scratch, stream_);
+      multiply(normalized, linear.weight, {}, product, parts.scratch, site_);
       pass.product = product;
       pass.terms = terms_of(linear);
       pass.rest = parts.rest;
       pass.preactivation = linear.preactivation.value_or(Matrix{});
       pass.residual = residual.value_or(ConstMatrix{});
     } else {
-      multiply(normalized, linear.weight, linear.bias, rounded, parts.scratch, stream_, residual);
+      multiply(normalized, linear.weight, linear.bias, rounded, parts.scratch, site_, residual);
     }
     if (problem_.second_pass != SecondPass::kNone) {
-      check(launch_unfused_epilogue(pass, stream_), "launching the bias and the activation");
+      check(launch_unfused_epilogue(pass, site_.stream), "launching the bias and the activation");
     }
   }
 
@@ -277,15 +280,15 @@ class NormLinearCall {
   std::optional<ConstMatrix> residual_;
   const NormLinearProblem& problem_;
   void* workspace_;
-  Stream stream_;
+  Site site_;
 };
 
 }  // namespace
 
 void launch(const NormLinearArguments& arguments, const PreparedNormLinear& prepared,
-            Workspace workspace, Stream stream) {
+            Workspace workspace, const Site& site) {
   if (!prepared.problem.empty()) {
-    NormLinearCall call(arguments, prepared.problem, workspace, stream);
+    NormLinearCall call(arguments, prepared.problem, workspace, site);
     std::visit([&](const auto& config) { call.run(config); }, prepared.config);
   }
 }

@@ -9,9 +9,9 @@ namespace freenorm::detail {
 using PreparedNormLinear = PreparedGemm<NormLinearProblem, NormLinearChoice>;
 
 void validate(const NormLinearArguments& arguments, Purpose purpose);
-PreparedNormLinear prepare(const NormLinearArguments& arguments, Purpose purpose);
+PreparedNormLinear prepare(const NormLinearArguments& arguments, Purpose purpose, const Site& site);
 void launch(const NormLinearArguments& arguments, const PreparedNormLinear& prepared,
-            Workspace workspace, Stream stream);
+            Workspace workspace, const Site& site);
 
 void validate(const FoldArguments& arguments);  // fold has no plan.
 

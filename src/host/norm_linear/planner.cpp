@@ -133,7 +133,8 @@ std::size_t factor_bytes(const NormLinearProblem& problem, std::int64_t rows) {
 
 NormThenGemmWorkspace lay_out(const NormThenGemmConfig& config, void* workspace) {
   WorkspaceAllocator parts(workspace);
-  return {.normalized = parts.allocate(config.normalized_bytes),
+  return {.queues = parts.allocate_for(config.gemm ? config.gemm->schedule.queues() : WorkQueues{}),
+          .normalized = parts.allocate(config.normalized_bytes),
           .rest = config.rest_bytes > 0 ? parts.allocate<RowScaling>(config.rest_bytes) : nullptr,
           .product = parts.allocate(config.product_bytes),
           .factor = parts.allocate(config.factor_bytes),
@@ -141,9 +142,9 @@ NormThenGemmWorkspace lay_out(const NormThenGemmConfig& config, void* workspace)
           .bytes = parts.used()};
 }
 
-FoldWorkspace lay_out_fold(const NormLinearProblem& problem, void* workspace) {
-  FoldWorkspace layout{};
+LazyWorkspace lay_out(const NormLinearProblem& problem, const GemmConfig& config, void* workspace) {
   WorkspaceAllocator parts(workspace);
+  LazyWorkspace layout{.queues = parts.allocate_for(config.schedule.queues())};
   for (std::size_t i = 0; problem.needs_fold && i < problem.widths.size(); ++i) {
     layout.weights.at(i) = parts.allocate(folded_weight_bytes(problem.widths[i], problem.k));
     layout.terms.at(i) = parts.allocate(folded_terms_bytes(problem.widths[i]));
@@ -170,9 +171,10 @@ std::vector<GemmConfig> lazy_candidates(std::int64_t m, const NormLinearProblem&
     for (int widest = std::min(column_tiles, device.sm_count); widest > 0;) {
       const int width = ceil_div(column_tiles, ceil_div(column_tiles, widest));
       for (int stack = 1; stack <= std::min(row_tiles, 2); ++stack) {
-        if (const auto schedule = with_wave_height(
-                {row_tiles, column_tiles, 0, width, stack, ClusterAxis::kRows}, device)) {
-          candidates.push_back({tile, *schedule});
+        if (const auto config = fit_to_device(
+                tile, problem.k, {row_tiles, column_tiles, 0, width, stack, ClusterAxis::kRows},
+                device)) {
+          candidates.push_back(*config);
         }
       }
       widest = width - 1;
@@ -219,11 +221,11 @@ NormLinearChoice choose(const NormLinearProblem& problem, const DeviceFacts& who
         reason);
   }
 
-  const std::size_t fold_bytes = lay_out_fold(problem, nullptr).bytes;
   BestCandidate<decltype(NormLinearChoice::config)> best(request);
   for (const GemmConfig& config : lazy_candidates(problem.m, problem, device)) {
     Plan plan = config.plan(Path::kLazy);
-    plan.workspace_bytes = fold_bytes;
+    plan.workspace_bytes = lay_out(problem, config, nullptr).bytes;
+    plan.folds = problem.needs_fold;
     best.consider(config, plan, lazy_microseconds(problem, config));
   }
   for (const DecodeShape& shape : decode_candidates(problem, device)) {

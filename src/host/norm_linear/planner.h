@@ -40,6 +40,7 @@ std::size_t folded_terms_bytes(std::int64_t n);
 
 // The layout of the workspace on the unfused path. Each part serves one row batch at a time.
 struct NormThenGemmWorkspace {
+  void* queues;  // For our own GEMM.
   void* normalized;
   RowScaling* rest;   // SplitNorm::rest for each row, or null if the norm is not split.
   void* product;      // In fp32.
@@ -50,14 +51,16 @@ struct NormThenGemmWorkspace {
 
 NormThenGemmWorkspace lay_out(const NormThenGemmConfig& config, void* workspace);
 
-// The layout of the workspace on the lazy path, which is empty unless the problem needs a fold.
-struct FoldWorkspace {
-  std::array<void*, kMaxLinears> weights;
-  std::array<void*, kMaxLinears> terms;
-  std::size_t bytes;
+// The layout of the workspace on the lazy path.
+struct LazyWorkspace {
+  void* queues;
+  // These are there only if the problem needs a fold.
+  std::array<void*, kMaxLinears> weights = {};
+  std::array<void*, kMaxLinears> terms = {};
+  std::size_t bytes = 0;
 };
 
-FoldWorkspace lay_out_fold(const NormLinearProblem& problem, void* workspace);
+LazyWorkspace lay_out(const NormLinearProblem& problem, const GemmConfig& config, void* workspace);
 
 // Every way to run each kernel that fits the device. `tiles` are those of the kernel's GemmRow.
 std::vector<GemmConfig> lazy_candidates(

@@ -11,23 +11,24 @@
 namespace freenorm {
 namespace detail {
 
-StreamingConfig prepare(const NormalizeBackwardArguments& arguments, Purpose purpose) {
+StreamingConfig prepare(const NormalizeBackwardArguments& arguments, Purpose purpose,
+                        const Site& site) {
   validate(arguments, purpose);
-  return streaming_config(arguments, current_device_facts());
+  return streaming_config(arguments, site.device());
 }
 
-StreamingConfig prepare(const FoldBackwardArguments& arguments, Purpose purpose) {
+StreamingConfig prepare(const FoldBackwardArguments& arguments, Purpose purpose, const Site& site) {
   validate(arguments, purpose);
-  return streaming_config(arguments, current_device_facts());
+  return streaming_config(arguments, site.device());
 }
 
 void launch(const NormalizeBackwardArguments& arguments, const StreamingConfig& prepared,
-            Workspace workspace, Stream stream) {
-  launch_norm_backward(arguments, prepared, {}, workspace, stream);
+            Workspace workspace, const Site& site) {
+  launch_norm_backward(arguments, prepared, {}, workspace, site.stream);
 }
 
 void launch(const FoldBackwardArguments& arguments, const StreamingConfig& prepared,
-            Workspace workspace, Stream stream) {
+            Workspace workspace, const Site& site) {
   const StreamingWorkspace parts = lay_out(arguments, prepared, workspace.data);
   check(launch_fold_backward(
             {.norm = lower(arguments.norm),
@@ -36,8 +37,9 @@ void launch(const FoldBackwardArguments& arguments, const StreamingConfig& prepa
              .grad_bias = floats_of(arguments.grad_bias),
              .grad_weight = arguments.grad_weight.value_or(Matrix{}),
              .grad_norm_weight = column_sums(arguments.grad_norm_weight, parts.grad_norm_weight),
-             .grad_norm_bias = column_sums(arguments.grad_norm_bias, parts.grad_norm_bias)},
-            prepared.shape, stream),
+             .grad_norm_bias = column_sums(arguments.grad_norm_bias, parts.grad_norm_bias),
+             .queues = parts.queues},
+            prepared.shape, site.stream),
         "launching the fold's backward pass");
 }
 
@@ -60,6 +62,7 @@ void launch_norm_backward(const NormalizeBackwardArguments& arguments,
              .grad_norm_bias = column_sums(arguments.grad_norm_bias, parts.grad_norm_bias),
              .grad_bias = column_sums(arguments.grad_bias, parts.grad_bias),
              .segment_sums = parts.segment_sums,
+             .queues = parts.queues,
              .shared_bytes = config.shared_bytes,
              .sequences = sequences},
             config.shape, stream),
@@ -68,8 +71,9 @@ void launch_norm_backward(const NormalizeBackwardArguments& arguments,
 
 }  // namespace detail
 
-Status plan_normalize_backward(const NormalizeBackwardArguments& arguments, Plan& plan) {
-  return detail::plan_operation(arguments, plan);
+Status plan_normalize_backward(const NormalizeBackwardArguments& arguments, Plan& plan,
+                               Stream stream) {
+  return detail::plan_operation(arguments, plan, stream);
 }
 
 Status normalize_backward(const NormalizeBackwardArguments& arguments, Workspace workspace,
@@ -77,8 +81,8 @@ Status normalize_backward(const NormalizeBackwardArguments& arguments, Workspace
   return detail::run_operation(arguments, workspace, stream);
 }
 
-Status plan_fold_backward(const FoldBackwardArguments& arguments, Plan& plan) {
-  return detail::plan_operation(arguments, plan);
+Status plan_fold_backward(const FoldBackwardArguments& arguments, Plan& plan, Stream stream) {
+  return detail::plan_operation(arguments, plan, stream);
 }
 
 Status fold_backward(const FoldBackwardArguments& arguments, Workspace workspace, Stream stream) {

@@ -21,7 +21,8 @@ StreamingConfig with_plan(StreamingConfig config, const Arguments& arguments, Op
 StreamingWorkspace lay_out(const NormalizeBackwardArguments& arguments,
                            const StreamingConfig& config, void* workspace) {
   WorkspaceAllocator parts(workspace);
-  return {.segment_sums = parts.allocate<SegmentSums>(config.segment_sums_bytes),
+  return {.queues = parts.allocate_for(config.shape.queues()),
+          .segment_sums = parts.allocate<SegmentSums>(config.segment_sums_bytes),
           .grad_norm_weight = parts.allocate_for(arguments.grad_norm_weight, config.parts_bytes),
           .grad_norm_bias = parts.allocate_for(arguments.grad_norm_bias, config.parts_bytes),
           .grad_bias = parts.allocate_for(arguments.grad_bias, config.parts_bytes),
@@ -31,7 +32,8 @@ StreamingWorkspace lay_out(const NormalizeBackwardArguments& arguments,
 StreamingWorkspace lay_out(const FoldBackwardArguments& arguments, const StreamingConfig& config,
                            void* workspace) {
   WorkspaceAllocator parts(workspace);
-  return {.grad_norm_weight = parts.allocate_for(arguments.grad_norm_weight, config.parts_bytes),
+  return {.queues = parts.allocate_for(config.shape.queues()),
+          .grad_norm_weight = parts.allocate_for(arguments.grad_norm_weight, config.parts_bytes),
           .grad_norm_bias = parts.allocate_for(arguments.grad_norm_bias, config.parts_bytes),
           .bytes = parts.used()};
 }

@@ -18,6 +18,7 @@ struct StreamingConfig {
 
 // The layout of the workspace. Each gradient that is wanted has room for the parts of its sums.
 struct StreamingWorkspace {
+  void* queues = nullptr;
   SegmentSums* segment_sums = nullptr;
   float* grad_norm_weight = nullptr;
   float* grad_norm_bias = nullptr;

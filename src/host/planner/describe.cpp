@@ -63,7 +63,7 @@ std::string Plan::kernel() const {
     case Path::kGlobal:
       return whole_rows + ", rows reduced through global memory";
     case Path::kLazy:
-      return (workspace_bytes > 0 ? "a fold of the weights, then " : "") +
+      return (folds ? "a fold of the weights, then " : "") +
              ("GEMM with a lazy pre-norm: " + grid + ", " + std::to_string(band_width) +
               " abreast");
     case Path::kDecode:

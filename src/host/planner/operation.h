@@ -1,9 +1,10 @@
 // The course of every operation that has a plan. The operation's own operation.h overloads:
 //
 //   validate(arguments, purpose)   Checks the arguments. It needs no CUDA.
-//   prepare(arguments, purpose)    Validates, and plans for the current device. The result has a
-//                                  member `plan`, and all else that the launch needs.
-//   launch(arguments, prepared, workspace, stream)
+//   prepare(arguments, purpose, site)
+//                                  Validates, and plans for the site's SMs. The result has a member
+//                                  `plan`, and all else that the launch needs.
+//   launch(arguments, prepared, workspace, site)
 //                                  Enqueues the kernels, in a workspace of the plan's size.
 //
 // All three throw Error. The public functions are the two below. A caller that allocates the
@@ -11,22 +12,23 @@
 #pragma once
 
 #include "freenorm/plan.h"
+#include "host/runtime/device_facts.h"
 #include "host/runtime/errors.h"
 #include "host/validate/checker.h"
 
 namespace freenorm::detail {
 
 template <class Arguments>
-Status plan_operation(const Arguments& arguments, Plan& plan) {
-  return status_of([&] { plan = prepare(arguments, Purpose::kPlan).plan; });
+Status plan_operation(const Arguments& arguments, Plan& plan, Stream stream) {
+  return status_of([&] { plan = prepare(arguments, Purpose::kPlan, {stream}).plan; });
 }
 
 template <class Arguments>
 Status run_operation(const Arguments& arguments, Workspace workspace, Stream stream) {
   return status_of([&] {
-    const auto prepared = prepare(arguments, Purpose::kRun);
+    const auto prepared = prepare(arguments, Purpose::kRun, {stream});
     validate(workspace, prepared.plan.workspace_bytes);
-    launch(arguments, prepared, workspace, stream);
+    launch(arguments, prepared, workspace, Site{stream});
   });
 }
 

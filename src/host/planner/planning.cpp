@@ -13,36 +13,49 @@ namespace {
 
 constexpr std::int64_t kMebibyte = 1 << 20;
 
-}  // namespace
-
-DeviceFacts as_requested(DeviceFacts device, const PlanRequest& request) {
-  const int sm_count = request.sm_count;
-  require(0 <= sm_count && sm_count <= 1024, "request.sm_count is ", sm_count,
-          "; expected 0 to 1024");
-  if (sm_count > 0) {
-    device.sm_count = device.resident_clusters[1] = sm_count;
-    for (int size = 2; size <= kMaxClusterSize; ++size) {
-      device.resident_clusters[size] = std::min(device.resident_clusters[size], sm_count / size);
-    }
-  }
-  return device;
+// A unit must last long enough to hide the next claim, which takes a few microseconds when memory
+// is busy. The first takes twice as long, since its code and its counters are cold, and in a short
+// call that would show. The sizes are the bytes that pass through an SM.
+int tiles_in_a_unit(TileShape tile, std::int64_t k, int tiles) {
+  constexpr std::int64_t kUnitBytes = std::int64_t{320} * 1024;
+  constexpr std::int64_t kShortCallBytes = 6 * kMebibyte;
+  const std::int64_t tile_bytes = ceil_div<std::int64_t>(k, kBlockK) * tile.stage_bytes() +
+                                  std::int64_t{2} * tile.rows * tile.columns;
+  const std::int64_t unit_bytes =
+      tiles < kShortCallBytes / tile_bytes ? 2 * kUnitBytes : kUnitBytes;
+  return static_cast<int>(std::min<std::int64_t>(ceil_div(unit_bytes, tile_bytes), kMostUnitTiles));
 }
 
-std::optional<TileSchedule> with_wave_height(TileSchedule schedule, const DeviceFacts& device) {
+}  // namespace
+
+DeviceFacts as_requested(const DeviceFacts& device, const PlanRequest& request) {
+  const int sm_count = request.sm_count;
+  require(0 <= sm_count && sm_count <= kMostSms, "request.sm_count is ", sm_count,
+          "; expected 0 to ", kMostSms);
+  return sm_count > 0 ? device.with_sm_count(sm_count) : device;
+}
+
+std::optional<GemmConfig> fit_to_device(TileShape tile, std::int64_t k, TileSchedule schedule,
+                                        const DeviceFacts& device) {
   const int stack = schedule.stack_height();
   const int resident_ctas = device.resident_clusters[schedule.cluster_size] * schedule.cluster_size;
   const int resident_stacks = resident_ctas / (schedule.wave_width * stack);
-  if (resident_stacks == 0) {
+  const int group_size = schedule.group_size();
+  if (resident_stacks == 0 || group_size > std::max(schedule.cluster_size, device.most_peers)) {
     return std::nullopt;
   }
   const int stacks = ceil_div(schedule.row_tiles, stack);
   schedule.wave_height = ceil_div(stacks, ceil_div(stacks, resident_stacks)) * stack;
-  return schedule;
+  schedule.unit_tiles = tiles_in_a_unit(tile, k, schedule.assignment(0).tiles);
+  return GemmConfig{tile, schedule};
 }
 
 bool has_requested_shape(const Plan& plan, const PlanRequest& request) {
   const auto allows = [](int wanted, int actual) { return wanted == 0 || wanted == actual; };
-  return allows(request.tile_rows, plan.tile_rows) &&
+  // A few SMs that another kernel holds in each GPC would keep a very wide cluster from starting.
+  const bool is_asked_for = request.path == Path::kCluster || request.cluster_size > 0;
+  return (plan.cluster_size <= kPortableClusterSize || is_asked_for) &&
+         allows(request.tile_rows, plan.tile_rows) &&
          allows(request.tile_columns, plan.tile_columns) &&
          allows(request.cluster_size, plan.cluster_size) &&
          allows(request.band_width, plan.band_width);

@@ -27,12 +27,16 @@ struct GemmConfig {
   }
 };
 
-// The device as the request wants it seen. Throws if the request is invalid.
-DeviceFacts as_requested(DeviceFacts device, const PlanRequest& request);
+inline constexpr int kMostSms = 1024;
 
-// Gives the schedule the least wave height that needs no more waves than the greatest height would.
-// Fails if not even one row of clusters fits on the device.
-std::optional<TileSchedule> with_wave_height(TileSchedule schedule, const DeviceFacts& device);
+// The device as the request wants it seen. Throws if the request is invalid.
+DeviceFacts as_requested(const DeviceFacts& device, const PlanRequest& request);
+
+// Gives the schedule its units, and the least wave height that needs no more waves than the
+// greatest height would. Fails if not even one row of clusters fits on the device, or if a peer
+// group is too large for it.
+std::optional<GemmConfig> fit_to_device(TileShape tile, std::int64_t k, TileSchedule schedule,
+                                        const DeviceFacts& device);
 
 // Beside each other, the thinnest tiles would each read all of x for little work.
 constexpr bool is_too_thin(TileShape tile, std::int64_t width) {

@@ -25,7 +25,7 @@ std::size_t scratch_bytes(const ProductArguments& arguments) {
 
 }  // namespace
 
-PreparedProduct prepare(const ProductArguments& arguments, Purpose purpose) {
+PreparedProduct prepare(const ProductArguments& arguments, Purpose purpose, const Site& /*site*/) {
   validate(arguments, purpose);
   return {{.workspace_bytes = scratch_bytes(arguments),
            .reason = "there is no norm",
@@ -33,7 +33,7 @@ PreparedProduct prepare(const ProductArguments& arguments, Purpose purpose) {
 }
 
 void launch(const ProductArguments& arguments, const PreparedProduct& prepared, Workspace workspace,
-            Stream stream) {
+            const Site& site) {
   const auto& [left, right, output] = arguments;
   if (output.rows == 0 || output.columns == 0) {
     return;
@@ -42,13 +42,13 @@ void launch(const ProductArguments& arguments, const PreparedProduct& prepared, 
   require_suits_cublas("right", as_stored(right));
   require_suits_cublas("output", output);
   multiply(left, right.transposed(), {}, output, {workspace.data, prepared.plan.workspace_bytes},
-           stream);
+           site);
 }
 
 }  // namespace detail
 
-Status plan_product(const ProductArguments& arguments, Plan& plan) {
-  return detail::plan_operation(arguments, plan);
+Status plan_product(const ProductArguments& arguments, Plan& plan, Stream stream) {
+  return detail::plan_operation(arguments, plan, stream);
 }
 
 Status product(const ProductArguments& arguments, Workspace workspace, Stream stream) {

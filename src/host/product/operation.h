@@ -11,8 +11,8 @@ struct PreparedProduct {
 };
 
 void validate(const ProductArguments& arguments, Purpose purpose);
-PreparedProduct prepare(const ProductArguments& arguments, Purpose purpose);
+PreparedProduct prepare(const ProductArguments& arguments, Purpose purpose, const Site& site);
 void launch(const ProductArguments& arguments, const PreparedProduct& prepared, Workspace workspace,
-            Stream stream);
+            const Site& site);
 
 }  // namespace freenorm::detail

@@ -7,7 +7,7 @@
 #include <bit>
 
 #include "device/layout.h"
-#include "host/runtime/per_device.h"
+#include "host/runtime/made_once.h"
 #include "host/runtime/recent_results.h"
 #include "host/runtime/split_k.h"
 
@@ -23,8 +23,8 @@ void check(cublasStatus_t status, const char* action) {
 
 // The handles are never destroyed: at exit, the CUDA context may be gone already.
 cublasLtHandle_t current_handle() {
-  static PerDevice<cublasLtHandle_t> handles;
-  return handles.get([](int) {
+  static MadeOnce<int, cublasLtHandle_t> handles;
+  return handles.get(current_device(), [] {
     cublasLtHandle_t handle = nullptr;
     check(cublasLtCreate(&handle), "creating a handle");
     return handle;
@@ -85,6 +85,7 @@ struct Question {
   cublasOperation_t on_b;
   std::uint32_t bias_alignment;  // Zero if there is no bias.
   std::size_t workspace_bytes;
+  std::int32_t sm_count;    // Zero for the whole GPU.
   cublasLtHandle_t handle;  // Each GPU has its own.
 
   bool operator==(const Question&) const = default;
@@ -106,6 +107,7 @@ class Gemm {
     check(cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a GEMM");
     describe(CUBLASLT_MATMUL_DESC_TRANSA, question.on_a);
     describe(CUBLASLT_MATMUL_DESC_TRANSB, question.on_b);
+    describe(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, question.sm_count);
     if (question.bias_alignment != 0) {
       describe(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
       describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, reinterpret_cast<std::uintptr_t>(data.bias));
@@ -214,7 +216,8 @@ void require_suits_cublas(const char* name, const ConstMatrix& matrix) {
 
 void multiply(const ConstMatrix& x, const ConstMatrix& weight,
               const std::optional<ConstVector>& bias, const Matrix& product, Workspace workspace,
-              Stream stream, const std::optional<ConstMatrix>& addend) {
+              const Site& site, const std::optional<ConstMatrix>& addend) {
+  Stream stream = site.stream;
   if (x.columns == 0) {
     if (!addend) {
       detail::check(
@@ -229,6 +232,7 @@ void multiply(const ConstMatrix& x, const ConstMatrix& weight,
   // Gives a new thread its current context, without which cuBLASLt fails to launch some kernels.
   cudaStreamCaptureStatus unused{};
   detail::check(cudaStreamIsCapturing(stream, &unused), "using the stream");
+  const DeviceFacts device = site.device();
   const ConstMatrix c = addend.value_or(product);
   const Question question{.a = Operand::of(as_stored(weight)),
                           .b = Operand::of(as_stored(x)),
@@ -238,6 +242,7 @@ void multiply(const ConstMatrix& x, const ConstMatrix& weight,
                           .on_b = is_row_major(x) ? CUBLAS_OP_N : CUBLAS_OP_T,
                           .bias_alignment = bias ? alignment_of(bias->data) : 0,
                           .workspace_bytes = workspace.bytes,
+                          .sm_count = device.is_share ? device.sm_count : 0,
                           .handle = current_handle()};
   const Addresses data{.a = weight.data,
                        .b = x.data,

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "freenorm/views.h"
+#include "host/runtime/device_facts.h"
 
 namespace freenorm::detail {
 
@@ -15,6 +15,6 @@ void require_suits_cublas(const char* name, const ConstMatrix& matrix);
 // addend may be the product. Only K may be zero. Then there is no bias, and no other addend.
 void multiply(const ConstMatrix& x, const ConstMatrix& weight,
               const std::optional<ConstVector>& bias, const Matrix& product, Workspace workspace,
-              Stream stream, const std::optional<ConstMatrix>& addend = {});
+              const Site& site, const std::optional<ConstMatrix>& addend = {});
 
 }  // namespace freenorm::detail

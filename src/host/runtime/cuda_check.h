@@ -13,9 +13,10 @@ inline void check(cudaError_t error, const char* action) {
     cudaGetLastError();
     const bool lacks_code =
         error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction;
-    fail(error == cudaErrorCooperativeLaunchTooLarge ? StatusCode::kLaunchRefused
-                                                     : StatusCode::kCudaError,
-         action, " failed: ", cudaGetErrorString(error),
+    const bool lacks_sms =
+        error == cudaErrorInvalidClusterSize || error == cudaErrorLaunchOutOfResources;
+    fail(lacks_sms ? StatusCode::kLaunchRefused : StatusCode::kCudaError, action,
+         " failed: ", cudaGetErrorString(error),
          lacks_code ? "; the CMake option FREENORM_ARCHITECTURES may lack this GPU" : "");
   }
 }

@@ -1,9 +1,10 @@
 // Queries the facts that the planner needs.
 #include "host/runtime/device_facts.h"
 
+#include "device/context.h"
 #include "gemm/kernel_table.h"
 #include "host/runtime/launch.h"
-#include "host/runtime/per_device.h"
+#include "host/runtime/made_once.h"
 
 namespace freenorm::detail {
 namespace {
@@ -14,10 +15,17 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
-DeviceFacts query(int device) {
+DeviceFacts narrowed(const DeviceFacts& whole, int sms) {
+  DeviceFacts facts = whole.with_sm_count(std::clamp(sms, 1, whole.sm_count));
+  facts.most_peers = DeviceFacts::peers_within(facts.sm_count);
+  facts.is_share |= facts.sm_count < whole.sm_count;
+  return facts;
+}
+
+DeviceFacts query(Stream stream) {
+  const int device = current_device();
   DeviceFacts facts{.major = attribute(cudaDevAttrComputeCapabilityMajor, device),
                     .sm_count = attribute(cudaDevAttrMultiProcessorCount, device),
-                    .launches_cooperatively = attribute(cudaDevAttrCooperativeLaunch, device) != 0,
                     .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
                     .built_dtypes = 0};
   for (const DType dtype : kBuiltDTypes) {
@@ -32,19 +40,29 @@ DeviceFacts query(int device) {
     const GemmKernel kernel =
         find_kernel<PostNorm>({kBuiltDTypes.front(), GemmRow<PostNorm>::kTiles.front()});
     const Launcher launcher(kernel.function, kernel.tile.threads(), kernel.shared_bytes);
-    facts.resident_clusters[1] = facts.sm_count;
-    for (int size = 2; size <= kMaxClusterSize; ++size) {
-      facts.resident_clusters[size] = launcher.resident_clusters(size);
+    for (int size = 1; size <= kMaxClusterSize; ++size) {
+      facts.resident_clusters[size] = launcher.resident_clusters(size, stream);
     }
+    // The device's attribute counts SMs that a green context does not have.
+    return narrowed(facts, facts.resident_clusters[1]);
   }
   return facts;
 }
 
 }  // namespace
 
-const DeviceFacts& current_device_facts() {
-  static PerDevice<DeviceFacts> facts;
-  return facts.get(query);
+DeviceFacts Site::device() const {
+  std::optional<ContextId> context = context_of(stream);
+  if (!context) {
+    check(cudaSetDevice(current_device()), "starting to use the GPU");
+    context = context_of(stream);
+  }
+  if (!context) {
+    fail(StatusCode::kCudaError, "the stream has no CUDA context");
+  }
+  static MadeOnce<ContextId, DeviceFacts> all;
+  const DeviceFacts& facts = all.get(*context, [&] { return query(stream); });
+  return spare_sms > 0 ? narrowed(facts, facts.sm_count - spare_sms) : facts;
 }
 
 }  // namespace freenorm::detail

@@ -102,8 +102,8 @@ Grid Launcher::grid(int ctas, int cluster_size, LaunchMode mode) const {
           mode};
 }
 
-int Launcher::resident_clusters(int cluster_size) const {
-  LaunchConfig config(grid(cluster_size, cluster_size, LaunchMode::kInOrder), nullptr);
+int Launcher::resident_clusters(int cluster_size, Stream stream) const {
+  LaunchConfig config(grid(cluster_size, cluster_size, LaunchMode::kInOrder), stream);
   int clusters = 0;
   if (cudaOccupancyMaxActiveClusters(&clusters, function_, config.get()) != cudaSuccess) {
     cudaGetLastError();
@@ -112,9 +112,8 @@ int Launcher::resident_clusters(int cluster_size) const {
   return clusters;
 }
 
-void Launcher::launch(int ctas, int cluster_size, LaunchMode mode, void** arguments,
-                      Stream stream) const {
-  LaunchConfig config(grid(ctas, cluster_size, mode), stream);
+void Launcher::launch(int ctas, int cluster_size, void** arguments, Stream stream) const {
+  LaunchConfig config(grid(ctas, cluster_size, LaunchMode::kProgrammatic), stream);
   check(cudaLaunchKernelExC(config.get(), function_, arguments), "launching a kernel");
 }
 

@@ -8,7 +8,6 @@
 
 #include "device/launch_config.h"
 #include "freenorm/attention.h"
-#include "norm/mailbox.h"
 
 namespace freenorm::detail {
 
@@ -31,19 +30,16 @@ CUtensorMap optional_map(const std::optional<View>& view, int box_rows) {
   return view ? tensor_map(*view, box_rows) : CUtensorMap{};
 }
 
-constexpr LaunchMode launch_mode_for(Transport transport) {
-  return transport == Transport::kGlobal ? LaunchMode::kCooperative : LaunchMode::kProgrammatic;
-}
-
 class Launcher {
  public:
   // Throws if `function` is null. The constructor also gives a new thread its current context.
   Launcher(const void* function, int threads, int shared_bytes);
 
-  // How many clusters of this size can be resident at once: zero if the device cannot run them.
-  [[nodiscard]] int resident_clusters(int cluster_size) const;
+  // How many clusters of this size the stream's context has room for, which may be none.
+  [[nodiscard]] int resident_clusters(int cluster_size, Stream stream) const;
 
-  void launch(int ctas, int cluster_size, LaunchMode mode, void** arguments, Stream stream) const;
+  // Launches with PDL.
+  void launch(int ctas, int cluster_size, void** arguments, Stream stream) const;
 
  private:
   [[nodiscard]] Grid grid(int ctas, int cluster_size, LaunchMode mode) const;

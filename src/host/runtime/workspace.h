@@ -8,6 +8,7 @@
 
 #include "device/portable.h"
 #include "freenorm/views.h"
+#include "scheduler/work_queues.h"
 
 namespace freenorm::detail {
 
@@ -32,6 +33,10 @@ class WorkspaceAllocator {
   template <class View>
   float* allocate_for(const std::optional<View>& result, std::size_t bytes) {
     return result ? allocate<float>(bytes) : nullptr;
+  }
+
+  void* allocate_for(const WorkQueues& queues) {
+    return allocate(padded(static_cast<std::int64_t>(queues.bytes())));
   }
 
   Workspace allocate_workspace(std::size_t bytes) { return {allocate(bytes), bytes}; }

@@ -146,6 +146,7 @@ class AttentionBackwardCall {
     return bytes;
   }
 
+  [[nodiscard]] AttentionCall& forward() { return forward_; }
   [[nodiscard]] const AttentionSetting& setting() const { return forward_.setting(); }
 
  private:

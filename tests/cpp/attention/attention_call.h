@@ -51,6 +51,10 @@ class AttentionCall {
       const bool is_nan = setting_.is_padding(token) || setting_.is_in_nan_sequence(token);
       return is_nan ? NAN : setting_.q_mean + value;
     });
+    renew_results();
+  }
+
+  void renew_results() {
     const auto poison = [&](int token) { return setting_.is_padding(token) ? kUntouched : NAN; };
     output_.fill([](int, int) { return NAN; });
     for (GuardedHeads* saved : {&normalized_, &attended_}) {
@@ -70,20 +74,21 @@ class AttentionCall {
         affine(setting_.has_pre_bias, pre_bias_), setting_.pre_eps, setting_.centers_pre_gain};
     const Norm post_norm{NormKind::kRms, affine(setting_.has_post_gain, post_gain_), std::nullopt,
                          setting_.post_eps, setting_.centers_post_gain};
-    return {.inputs = inputs(),
-            .norms = {when(setting_.pre_norm.has_value(), pre_norm),
-                      when(setting_.has_post_norm, post_norm), setting_.inner_residual,
-                      setting_.outer_residual},
-            .output = output_.view(),
-            .normalized = when(saves_post_norm(), normalized_.view()),
-            .pre_mean = when(saves_pre_norm(), pre_mean_.vector()),
-            .pre_rstd = when(saves_pre_norm(), pre_rstd_.vector()),
-            .post_rstd = when(saves_post_norm(), post_rstd_.vector()),
-            .request = {.path = setting_.path,
-                        .tile_rows = setting_.has_long_keys ? 128 : 0,
-                        .sm_count = setting_.peer_groups * setting_.heads},
-            .attended = when(saves_attended(), attended_.view()),
-            .log_sums = when(saves_lse(), lse_.vector())};
+    return {
+        .inputs = inputs(),
+        .norms = {when(setting_.pre_norm.has_value(), pre_norm),
+                  when(setting_.has_post_norm, post_norm), setting_.inner_residual,
+                  setting_.outer_residual},
+        .output = output_.view(),
+        .normalized = when(saves_post_norm(), normalized_.view()),
+        .pre_mean = when(saves_pre_norm(), pre_mean_.vector()),
+        .pre_rstd = when(saves_pre_norm(), pre_rstd_.vector()),
+        .post_rstd = when(saves_post_norm(), post_rstd_.vector()),
+        .request = {.path = setting_.path,
+                    .tile_rows = setting_.has_long_keys ? 128 : 0,
+                    .sm_count = setting_.sm_count.value_or(setting_.peer_groups * setting_.heads)},
+        .attended = when(saves_attended(), attended_.view()),
+        .log_sums = when(saves_lse(), lse_.vector())};
   }
 
   [[nodiscard]] GdpaArguments gdpa_arguments() const {
@@ -96,14 +101,16 @@ class AttentionCall {
     output_.expect("output", [&](int token, int column) {
       return setting_.is_padding(token) ? Expected{0} : exact[token].output[column];
     });
+    // Streaming norms go through all rows, and know nothing of sequences.
+    const Expected in_padding = setting_.has_norms_apart() ? kAnything : Expected{kUntouched};
     const auto expect_statistic = [&](const char* name, GuardedMatrix& actual, auto expected_of) {
       expect_matrix(name, actual, [&](int, int token) {
-        return setting_.is_padding(token) ? Expected{kUntouched} : expected_of(exact[token]);
+        return setting_.is_padding(token) ? in_padding : expected_of(exact[token]);
       });
     };
     const auto expect_rows = [&](const char* name, GuardedHeads& actual, TokenRow which) {
       actual.expect(name, [&](int token, int column) {
-        return setting_.is_padding(token) ? Expected{kUntouched} : (exact[token].*which)[column];
+        return setting_.is_padding(token) ? in_padding : (exact[token].*which)[column];
       });
     };
     if (saves_pre_norm()) {
@@ -180,7 +187,8 @@ class AttentionCall {
             setting_.group,
             setting_.softmax,
             setting_.pre_eps,
-            setting_.post_eps};
+            setting_.post_eps,
+            setting_.has_norms_apart()};
   }
 
   [[nodiscard]] std::vector<ExactToken> exact_tokens() const {

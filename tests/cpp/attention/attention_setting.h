@@ -6,11 +6,12 @@
 
 #include "exact_attention.h"
 #include "guarded_heads.h"
+#include "short_keys/long_queues.h"
 
 namespace freenorm {
 
 struct AttentionSetting {
-  Path path = Path::kOneTile;
+  Path path = Path::kOneTile;  // kFused is for heads so many that the norms run apart.
   int heads = 3;
   int keys = 72;                  // In an entry of k's batch.
   int batch = 3;                  // Without offsets.
@@ -38,6 +39,7 @@ struct AttentionSetting {
   float post_eps = Norm{}.eps;
   bool centers_pre_gain = false;  // On zero.
   bool centers_post_gain = false;
+  std::optional<int> sm_count = {};  // In place of `peer_groups`.
 
   // The remaining members are for the long-KV kernels.
   bool has_long_keys = false;
@@ -94,6 +96,15 @@ struct AttentionSetting {
     return !pre_norm && !has_post_norm && !inner_residual && !outer_residual;
   }
 
+  [[nodiscard]] bool has_norms_apart() const { return path == Path::kFused; }
+
+  // With too few SMs for one peer group.
+  [[nodiscard]] AttentionSetting apart() const {
+    AttentionSetting setting = on(Path::kFused);
+    setting.sm_count = heads - 1;
+    return setting;
+  }
+
   // As gdpa.
   [[nodiscard]] AttentionSetting alone() const {
     AttentionSetting setting = *this;
@@ -125,6 +136,14 @@ struct AttentionSetting {
 // Lengths of 1, 127, 128, 129, 0 and 300, with padding on both sides.
 inline AttentionSetting jagged_setting() {
   return {.tokens = 720, .offsets = {3, 4, 131, 259, 388, 388, 688}};
+}
+
+inline AttentionSetting long_queues_setting() {
+  return {.heads = LongQueues::kHeads,
+          .keys = 8,
+          .tokens = LongQueues::tokens(),
+          .offsets = LongQueues::offsets(),
+          .peer_groups = LongQueues::kPeerGroups};
 }
 
 // In fp16, whose tolerance is the tighter.

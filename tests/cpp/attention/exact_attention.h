@@ -74,6 +74,7 @@ struct ExactNormAttention {
   bool softmax = false;
   double pre_eps = Norm{}.eps;
   double post_eps = Norm{}.eps;
+  bool rounds_attended = false;  // It goes through memory on its way to the post-norm.
 
   [[nodiscard]] ExactToken forward(const Row& q, const ExactKeys& keys, int later_queries) const {
     ExactToken token;
@@ -90,8 +91,11 @@ struct ExactNormAttention {
       attend(token, keys, head);
     }
     token.normalized = token.attended;
-    // The kernels add each residual in 16 bits.
     const double rounding = rounding_of(dtype);
+    for (auto& [value, slack] : token.normalized) {
+      slack += rounds_attended ? rounding * (std::abs(value) + slack) : 0;
+    }
+    // The kernels add each residual in 16 bits.
     for (std::size_t i = 0; inner_residual && i < q.size(); ++i) {
       const double of_norm = kFp32Error * (10 + std::abs(token.pre_mean) * token.pre_rstd);
       token.normalized[i] += {n[i], of_norm + (pre_norm ? rounding * std::abs(n[i]) : 0)};

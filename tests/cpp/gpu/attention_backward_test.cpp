@@ -59,7 +59,7 @@ TEST_P(AttentionBackwardOnGpu, SumsOneLongSequenceOverManyPeerGroups) {
   setting.dtype = DType::kFloat16;
   AttentionBackwardCall call = call_of(setting);
   Plan plan;
-  ASSERT_EQ(kNormAttentionBackward.plan(call.arguments(), plan).message, "");
+  ASSERT_EQ(kNormAttentionBackward.plan(call.arguments(), plan, nullptr).message, "");
   ASSERT_GE(plan.ctas, 4 * setting.heads);
   ASSERT_NO_FATAL_FAILURE(run(call));
   call.check_results();
@@ -67,6 +67,14 @@ TEST_P(AttentionBackwardOnGpu, SumsOneLongSequenceOverManyPeerGroups) {
 
 TEST_P(AttentionBackwardOnGpu, LetsAPeerGroupEndOneSplitSequenceAndStartAnother) {
   check({.heads = 2, .keys = 24, .batch = 2, .tokens = 300, .peer_groups = 3});
+}
+
+TEST_P(AttentionBackwardOnGpu, ClaimsSeveralSlicesOfSeveralStretches) {
+  check(long_queues_setting());
+}
+
+TEST_P(AttentionBackwardOnGpu, ClaimsSeveralSlicesOfDenseSequences) {
+  check({.heads = 2, .keys = 8, .batch = 11, .tokens = 590});
 }
 
 TEST_P(AttentionBackwardOnGpu, KeepsANeighboursNanOut) {
@@ -227,7 +235,7 @@ TEST_F(NormAttentionBackwardOnGpu, LosesNothingToALargeMean) {
 TEST_F(NormAttentionBackwardOnGpu, RefusesAWorkspaceThatIsTooSmall) {
   const AttentionBackwardCall call(small_setting(), {}, random_);
   Plan plan;
-  ASSERT_EQ(kNormAttentionBackward.plan(call.arguments(), plan).message, "");
+  ASSERT_EQ(kNormAttentionBackward.plan(call.arguments(), plan, nullptr).message, "");
   const DeviceMemory memory = poisoned(plan.workspace_bytes);
   EXPECT_EQ(kNormAttentionBackward
                 .run(call.arguments(), {memory.get(), plan.workspace_bytes - 1}, nullptr)

@@ -45,6 +45,12 @@ TEST_P(AttentionOnGpu, WrapsItsPipelinesManyTimes) {
   check({.heads = 2, .keys = 8, .batch = 1, .tokens = 1025, .peer_groups = 1});
 }
 
+TEST_P(AttentionOnGpu, ClaimsSeveralSlicesOfSeveralStretches) { check(long_queues_setting()); }
+
+TEST_P(AttentionOnGpu, ClaimsSeveralSlicesOfDenseSequences) {
+  check({.heads = 2, .keys = 8, .batch = 11, .tokens = 590});
+}
+
 TEST_P(AttentionOnGpu, TakesAnyNumberOfKeys) {
   for (const int keys : {1, 64, 65, 128}) {
     SCOPED_TRACE(testing::Message() << keys << " keys");

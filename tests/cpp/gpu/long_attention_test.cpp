@@ -31,7 +31,7 @@ TEST_F(LongAttentionOnGpu, FollowsTheStridesOfEachTensor) { check_each(strided_l
 
 TEST_F(LongAttentionOnGpu, AppliesAnyOfItsNormsAndResiduals) { check_each(long_settings_of_norms); }
 
-// A replay must clear the queue and the mailboxes that the one before left.
+// A replay finds the queue and the mailboxes as the one before left them.
 TEST_F(LongAttentionOnGpu, ReplaysInAGraphWithNothingSaved) {
   AttentionSetting setting = packed_long_setting(true).on(Path::kGlobal);
   setting.saves_for_backward = false;

@@ -188,6 +188,11 @@ TEST_F(MlpOnHopper, AReplayDoesNotAddToTheSumsThatItFinds) {
   check_gated_and_plain(fused({.backward_launch = Launch::kInGraph}));
 }
 
+// Every 16 rows leave a part. Over 2048 parts are first added in bands, of which the last is short.
+TEST_F(MlpOnHopper, TheBiasesGradientsAddManyPartsInTwoPasses) {
+  check_gated_and_plain(fused({.rows = 35001, .width = 24, .hidden = 40}, {128, 128}));
+}
+
 TEST_F(MlpOnHopper, AGateFollowsTheDecodeKernel) {
   for (const bool saves : {false, true}) {
     for (const NormKind kind : {NormKind::kRms, NormKind::kLayer}) {

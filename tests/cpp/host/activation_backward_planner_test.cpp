@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "../support/log_uniform.h"
+#include "../support/queue_bytes.h"
 #include "host/activation_backward/planner.h"
 #include "host/norm_linear/planner.h"
 #include "host/runtime/errors.h"
@@ -38,31 +39,31 @@ void expect_room_for_parts(const ActivationBackwardProblem& problem,
   EXPECT_EQ(choice.part_columns % 8, 0);
   EXPECT_GE(choice.parts_bytes(), sizeof(float) * choice.parts * choice.part_columns);
   EXPECT_EQ(choice.parts_bytes() % Workspace::kAlignment, 0);
-  EXPECT_EQ(choice.plan.workspace_bytes,
-            problem.bias_gradients * choice.parts_bytes() + choice.scratch_bytes);
+  EXPECT_EQ(choice.plan.workspace_bytes, problem.bias_gradients * choice.parts_bytes() +
+                                             queue_bytes(choice.fused) + choice.scratch_bytes);
 }
 
-// The kernel keeps a CTA's sums in the parts of its first row of tiles. It stores them in that row
-// and adds to them below it, and nothing else clears or orders them.
-void expect_one_owner_that_stores_first(const ActivationBackwardChoice& choice) {
+// Each warp stores the sums of its rows of a tile, if there are any. Nothing else clears them.
+void expect_one_store_to_each_part(const ActivationBackwardProblem& problem,
+                                   const ActivationBackwardChoice& choice) {
   ASSERT_TRUE(choice.fused);
   const auto [shape, schedule] = choice.fused.value_or(GemmConfig{});
-  ASSERT_EQ(choice.parts, schedule.wave_height * shape.consumer_warps());
+  ASSERT_EQ(choice.parts, ceil_div<std::int64_t>(problem.gemm.m, kWarpRows));
   ASSERT_EQ(choice.part_columns, schedule.column_tiles * shape.columns);
-  constexpr int kNobody = -1;
-  std::vector owners(schedule.wave_height, std::vector(schedule.column_tiles, kNobody));
+  std::vector stores(choice.parts, std::vector(schedule.column_tiles, 0));
   for (int cta = 0; cta < schedule.ctas(); ++cta) {
     const Assignment work = schedule.assignment(cta);
-    TileIndex step{};
-    for (int index = 0; index < work.tiles; ++index, step = work.after(step)) {
-      const TileIndex tile = work.at(step);
-      int& owner = owners.at(work.first.row).at(tile.column);
-      ASSERT_EQ(owner, tile.row == work.first.row ? kNobody : cta);
-      owner = cta;
+    for (int index = 0; index < work.tiles; ++index) {
+      const TileIndex tile = work.at(index);
+      const int first = tile.row * shape.consumer_warps();
+      for (int part = first; part < std::min(first + shape.consumer_warps(), choice.parts);
+           ++part) {
+        ++stores[part].at(tile.column);
+      }
     }
   }
-  for (const std::vector<int>& row : owners) {
-    ASSERT_EQ(std::ranges::count(row, kNobody), 0);
+  for (const std::vector<int>& row : stores) {
+    ASSERT_EQ(std::ranges::count(row, 1), schedule.column_tiles);
   }
 }
 
@@ -81,7 +82,7 @@ TEST(ActivationBackwardPlanner, CanFuseAnyShapeOnRequestWithAGateTile) {
   }
 }
 
-TEST(ActivationBackwardPlanner, EveryPartOfTheColumnSumsHasOneOwnerUnderAnySchedule) {
+TEST(ActivationBackwardPlanner, EveryPartOfTheColumnSumsIsStoredOnceUnderAnySchedule) {
   std::mt19937 random(0);
   for (int i = 0; i < 100; ++i) {
     const std::int64_t m = log_uniform(14, random);
@@ -92,7 +93,8 @@ TEST(ActivationBackwardPlanner, EveryPartOfTheColumnSumsHasOneOwnerUnderAnySched
       if (can_gate(tile)) {
         const PlanRequest request{Path::kOneTile,        tile.rows, tile.columns,
                                   schedule.cluster_size, sm_count,  schedule.wave_width};
-        ASSERT_NO_FATAL_FAILURE(expect_one_owner_that_stores_first(choose(problem, kH200, request)))
+        ASSERT_NO_FATAL_FAILURE(
+            expect_one_store_to_each_part(problem, choose(problem, kH200, request)))
             << m << " x " << problem.gemm.n() << " on " << sm_count << " SMs";
       }
     }

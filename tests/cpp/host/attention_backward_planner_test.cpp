@@ -1,5 +1,5 @@
-// Attention's backward pass has the peer groups of its forward pass, and a workspace that only they
-// size.
+// Attention's backward pass has the peer groups of its forward pass, and a workspace that their
+// number bounds.
 #include <gtest/gtest.h>
 
 #include <bit>
@@ -7,6 +7,7 @@
 #include <string>
 
 #include "../support/log_uniform.h"
+#include "../support/queue_bytes.h"
 #include "attention/short_keys/shape.h"
 #include "attention_arguments.h"
 #include "attention_verdicts.h"
@@ -18,12 +19,14 @@ namespace {
 
 using Call = FlashNormAttentionBackwardArguments;
 
-// What a CTA leaves for one gradient: two sums over a head's keys, or each warp's over its columns.
+// What a head leaves for one gradient: two sums over its keys for each stretch, or each warp's over
+// its columns for each slice.
 constexpr std::size_t kKeyBytes = sizeof(float) * 2 * kMaxKeys * kHeadSize;
 constexpr std::size_t kParameterBytes = sizeof(float) * kWarpsPerGroup * kHeadSize;
-constexpr std::size_t kMostBytesPerCta = 2 * kKeyBytes + 3 * kParameterBytes +
+// A queue has at most 4 stretches and 16 slices.
+constexpr std::size_t kMostBytesPerCta = 4 * (2 * kKeyBytes) + 16 * (3 * kParameterBytes) +
                                          sizeof(Mailbox<kForwardMessages * kShortRows>) +
-                                         Workspace::kAlignment;
+                                         2 * Workspace::kAlignment;
 
 // With work for every SM.
 Call large_call(int heads, const PlanRequest& request = {}) {
@@ -34,39 +37,57 @@ Call large_call(int heads, const PlanRequest& request = {}) {
 
 TEST(AttentionBackwardPlanner, LaysOutThePeerGroupsOfTheForwardPassInAWorkspaceThatTheSmsBound) {
   std::mt19937 random(0);
-  for (const DeviceFacts& device : {kH200, kPartition, kNoClusters, kNoCooperation}) {
-    const int most_heads = device.launches_cooperatively ? kMaxHeads : 8;
+  for (const DeviceFacts& device : kHoppers) {
     for (int i = 0; i < 400; ++i) {
       const AttentionExtents extents{.sequences = log_uniform(14, random),
                                      .tokens = log_uniform(16, random),
-                                     .heads = 1 + i % most_heads,
+                                     .heads = 1 + i % kMaxHeads,
                                      .keys = log_uniform(7, random),
                                      .is_varlen = i % 3 == 0};
       FlashNormAttentionArguments inference = attention_arguments(extents);
       inference.normalized.reset();
       const AttentionConfig forward = attention_config(inference, device);
+      if (forward.has_norms_apart) {
+        continue;  // It has no peer groups.
+      }
       const AttentionConfig config =
           attention_config(attention_backward_arguments(extents), device);
       ASSERT_EQ(config.plan.operation, Operation::kAttentionBackward);
+      ASSERT_FALSE(config.plan.has_long_keys);
       ASSERT_EQ(config.plan.path, forward.plan.path);
       ASSERT_EQ(config.plan.ctas, forward.plan.ctas);
       ASSERT_EQ(config.plan.cluster_size, forward.plan.cluster_size);
       ASSERT_EQ(config.transport, forward.transport);
       ASSERT_EQ(config.schedule.peer_groups, forward.schedule.peer_groups);
-      ASSERT_EQ(config.mailbox_bytes, forward.plan.workspace_bytes);
+      ASSERT_EQ(config.mailbox_bytes, forward.mailbox_bytes);
       ASSERT_LE(config.plan.workspace_bytes, device.sm_count * kMostBytesPerCta);
     }
   }
 }
 
 TEST(AttentionBackwardPlanner, NeedsNoMoreWorkspaceForMoreTokensOrSequences) {
-  const std::size_t bytes = plan_of(large_call(4)).workspace_bytes;
-  for (const AttentionExtents& extents :
-       {AttentionExtents{.sequences = 1, .tokens = kMaxExtent, .heads = 4},
-        AttentionExtents{.sequences = 1 << 24, .tokens = 1, .heads = 4},
-        AttentionExtents{.sequences = 1 << 24, .tokens = 1 << 30, .heads = 4, .is_varlen = true}}) {
-    EXPECT_EQ(plan_of(attention_backward_arguments(extents)).workspace_bytes, bytes);
+  const auto bytes = [](const AttentionExtents& extents) {
+    return plan_of(attention_backward_arguments(extents)).workspace_bytes;
+  };
+  const std::size_t of_many = bytes({.sequences = 2048, .tokens = 1000, .heads = 4});
+  EXPECT_EQ(bytes({.sequences = 1 << 24, .tokens = 1, .heads = 4}), of_many);
+  EXPECT_EQ(bytes({.sequences = 1 << 24, .tokens = 1 << 30, .heads = 4, .is_varlen = true}),
+            of_many);
+  // A long sequence is cut more often, and each cut leaves parts of dk and dv.
+  const std::size_t of_one = bytes({.sequences = 1, .tokens = 1 << 20, .heads = 4});
+  EXPECT_EQ(bytes({.sequences = 1, .tokens = kMaxExtent, .heads = 4}), of_one);
+  EXPECT_LE(of_one, 4 * of_many);
+}
+
+TEST(AttentionBackwardPlanner, TakesTheLongKvKernelForHeadsThatCannotBePeers) {
+  for (const Path path : {Path::kFastest, Path::kFused}) {
+    EXPECT_TRUE(plan_of(large_call(12, {.path = path}), kFewSms).has_long_keys);
+    EXPECT_TRUE(plan_of(large_call(12, {.path = path, .sm_count = 8})).has_long_keys);
   }
+  Call call = large_call(12);
+  remove_pre_norm(call);
+  remove_post_norm(call);
+  EXPECT_FALSE(plan_of(call, kFewSms).has_long_keys);
 }
 
 TEST(AttentionBackwardPlanner, HasAlignedPartsForTheWantedGradientsOnly) {
@@ -79,13 +100,15 @@ TEST(AttentionBackwardPlanner, HasAlignedPartsForTheWantedGradientsOnly) {
       const AttentionConfig config = attention_config(call, kH200);
       ASSERT_EQ(config.plan.path, path);
       ASSERT_EQ(config.mailbox_bytes > 0, path == Path::kGlobal);
-      ASSERT_EQ(config.key_parts_bytes, config.plan.ctas * kKeyBytes);
-      ASSERT_EQ(config.parameter_parts_bytes, config.plan.ctas * kParameterBytes);
+      ASSERT_EQ(config.key_parts_bytes,
+                kKeyBytes * config.plan.ctas * config.schedule.stretches_per_group);
+      ASSERT_EQ(config.parameter_parts_bytes,
+                kParameterBytes * config.plan.ctas * config.schedule.units());
       for (const std::size_t bytes :
            {config.mailbox_bytes, config.key_parts_bytes, config.parameter_parts_bytes}) {
         ASSERT_EQ(bytes % Workspace::kAlignment, 0);
       }
-      ASSERT_EQ(config.plan.workspace_bytes, config.mailbox_bytes +
+      ASSERT_EQ(config.plan.workspace_bytes, config.mailbox_bytes + queue_bytes(config.queues) +
                                                  of_keys * config.key_parts_bytes +
                                                  of_parameters * config.parameter_parts_bytes);
     }
@@ -144,7 +167,10 @@ TEST(AttentionBackwardPlanner, SaysWhyNoKernelTakesACall) {
   expect_unsupported("the head size is 96", attention_backward_arguments({.head_size = 96}));
   expect_unsupported("there are 0 heads", large_call(0));
   expect_unsupported("no attention kernel for 4 heads", large_call(4, {.path = Path::kUnfused}));
-  expect_unsupported("no attention kernel for 12 heads on 9 SMs", large_call(12), kNoCooperation);
+  for (const Path path : {Path::kCluster, Path::kGlobal}) {
+    expect_unsupported("no attention kernel for 12 heads on 9 SMs", large_call(12, {.path = path}),
+                       kFewSms);
+  }
 }
 
 TEST(AttentionBackwardPlanner, NamesATensorThatIsMisaligned) {

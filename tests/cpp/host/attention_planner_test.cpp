@@ -5,6 +5,7 @@
 #include <string>
 
 #include "../support/log_uniform.h"
+#include "../support/queue_bytes.h"
 #include "attention/short_keys/shape.h"
 #include "attention_arguments.h"
 #include "attention_verdicts.h"
@@ -23,7 +24,7 @@ Call large_call(int heads, const PlanRequest& request = {}) {
   return call;
 }
 
-// CTAs that wait for each other must all be resident, and have a mailbox each.
+// CTAs that wait for each other must be few enough to start together, and have a mailbox each.
 void expect_runnable(const AttentionConfig& config, int heads, const DeviceFacts& device) {
   const Plan& plan = config.plan;
   ASSERT_EQ(plan.operation, Operation::kAttention);
@@ -33,13 +34,14 @@ void expect_runnable(const AttentionConfig& config, int heads, const DeviceFacts
   ASSERT_EQ(plan.cluster_size, plan.path == Path::kCluster ? heads : 1);
   if (plan.path == Path::kGlobal) {
     ASSERT_EQ(config.transport, Transport::kGlobal);
-    ASSERT_TRUE(device.launches_cooperatively);
+    ASSERT_LE(heads, device.most_peers);
     ASSERT_LE(plan.ctas, device.sm_count);
-    ASSERT_GE(plan.workspace_bytes, plan.ctas * sizeof(Mailbox<kForwardMessages * kShortRows>));
+    ASSERT_GE(plan.workspace_bytes, queue_bytes(config.queues) +
+                                        plan.ctas * sizeof(Mailbox<kForwardMessages * kShortRows>));
     ASSERT_EQ(plan.workspace_bytes % Workspace::kAlignment, 0);
     return;
   }
-  ASSERT_EQ(plan.workspace_bytes, 0);
+  ASSERT_EQ(plan.workspace_bytes, queue_bytes(config.queues));
   if (plan.path == Path::kCluster) {
     ASSERT_EQ(config.transport, Transport::kCluster);
     ASSERT_LE(config.schedule.peer_groups, device.resident_clusters[heads]);
@@ -51,10 +53,9 @@ void expect_runnable(const AttentionConfig& config, int heads, const DeviceFacts
 
 TEST(AttentionPlanner, LaysOutPeerGroupsThatFitTheDevice) {
   std::mt19937 random(0);
-  for (const DeviceFacts& device : {kH200, kPartition, kNoClusters, kNoCooperation}) {
-    const int most_heads = device.launches_cooperatively ? kMaxHeads : 8;
+  for (const DeviceFacts& device : kHoppers) {
     for (int i = 0; i < 400; ++i) {
-      const int heads = 1 + i % most_heads;
+      const int heads = 1 + i % kMaxHeads;
       const Call call = attention_arguments({.sequences = log_uniform(14, random),
                                              .tokens = log_uniform(16, random),
                                              .heads = heads,
@@ -62,7 +63,8 @@ TEST(AttentionPlanner, LaysOutPeerGroupsThatFitTheDevice) {
                                              .is_varlen = i % 3 == 0});
       const AttentionConfig config = attention_config(call, device);
       ASSERT_NO_FATAL_FAILURE(expect_runnable(config, heads, device));
-      ASSERT_EQ(config.transport == Transport::kNone, heads == 1);
+      ASSERT_EQ(config.has_norms_apart, !can_be_peers(heads, device));
+      ASSERT_EQ(config.transport == Transport::kNone, heads == 1 || config.has_norms_apart);
     }
   }
 }
@@ -89,8 +91,9 @@ TEST(AttentionPlanner, PrefersClustersWhereItsMessagesWouldQueueBehindTheSavedRo
 
 TEST(AttentionPlanner, UsesTheOnlyTransportThatADeviceHas) {
   EXPECT_EQ(plan_of(large_call(4), kNoClusters).path, Path::kGlobal);
-  EXPECT_EQ(plan_of(large_call(8), kPartition).path, Path::kGlobal);
-  EXPECT_EQ(plan_of(large_call(4), kNoCooperation).path, Path::kCluster);
+  EXPECT_EQ(plan_of(large_call(4), kGreen16InPairs).path, Path::kGlobal);
+  EXPECT_EQ(plan_of(large_call(8), kGreen16).path, Path::kCluster);
+  EXPECT_EQ(plan_of(large_call(4), kFewSms).path, Path::kCluster);
 }
 
 TEST(AttentionPlanner, FillsTheDeviceOnTheRequestedPath) {
@@ -124,14 +127,54 @@ TEST(AttentionPlanner, HonoursARequestedClusterSizeAndTile) {
   EXPECT_EQ(plan.tile_columns, kHeadSize);
 }
 
-TEST(AttentionPlanner, NeedsAnSmForEachHeadOnlyToExchange) {
-  Call call = large_call(12);
-  expect_unsupported("no attention kernel for 12 heads on 9 SMs", call, kNoCooperation);
-  call.request.sm_count = 8;
-  expect_unsupported("no attention kernel for 12 heads on 8 SMs", call);
+TEST(AttentionPlanner, RunsTheNormsApartFromHeadsThatCannotBePeers) {
+  for (const Path path : {Path::kFastest, Path::kFused}) {
+    for (const AttentionConfig& config :
+         {attention_config(large_call(12, {.path = path}), kFewSms),
+          attention_config(large_call(12, {.path = path, .sm_count = 8}), kH200)}) {
+      EXPECT_TRUE(config.has_norms_apart);
+      EXPECT_EQ(config.plan.path, Path::kOneTile);
+      EXPECT_FALSE(config.plan.has_long_keys);
+      EXPECT_EQ(config.plan.ctas, 12);
+      EXPECT_EQ(config.queues.kinds, 12);
+      EXPECT_TRUE(std::string(config.plan.reason).ends_with("the norms run as streaming kernels"));
+    }
+  }
+  Call call = large_call(12, {.sm_count = 8});
   call.normalized.reset();
   call.norms = {std::nullopt, std::nullopt};
+  EXPECT_FALSE(attention_config(call, kH200).has_norms_apart);
   EXPECT_EQ(plan_of(call).ctas, 12);
+}
+
+TEST(AttentionPlanner, RefusesATransportForHeadsThatCannotBePeers) {
+  for (const Path path : {Path::kOneTile, Path::kCluster, Path::kGlobal}) {
+    expect_unsupported("no attention kernel for 12 heads on 9 SMs", large_call(12, {.path = path}),
+                       kFewSms);
+    expect_unsupported("no attention kernel for 12 heads on 8 SMs",
+                       large_call(12, {.path = path, .sm_count = 8}));
+  }
+}
+
+TEST(AttentionPlanner, TakesAClusterOfMoreThanEightCtasOnlyOnRequest) {
+  for (int heads = 9; heads <= kMaxHeads; ++heads) {
+    EXPECT_EQ(plan_of(large_call(heads)).path, Path::kGlobal);
+    EXPECT_EQ(plan_of(large_call(heads, {.path = Path::kFused})).path, Path::kGlobal);
+    EXPECT_EQ(plan_of(large_call(heads, {.path = Path::kCluster})).cluster_size, heads);
+    EXPECT_EQ(plan_of(large_call(heads, {.cluster_size = heads})).path, Path::kCluster);
+  }
+}
+
+TEST(AttentionPlanner, DividesOnlyALongQueueAndCutsOnlyFewSequences) {
+  const auto schedule = [](std::int64_t sequences, std::int64_t tokens) {
+    const Call call = attention_arguments({.sequences = sequences, .tokens = tokens, .heads = 4});
+    return attention_config(call, kH200).schedule;
+  };
+  EXPECT_EQ(schedule(30, 200).units(), 1);
+  EXPECT_EQ(schedule(768, 1000).stretches_per_group, 1);
+  EXPECT_GT(schedule(768, 1000).slices_per_stretch, 1);
+  EXPECT_GT(schedule(2, 384000).stretches_per_group, 1);
+  EXPECT_EQ(schedule(2, 384000).slices_per_stretch, 1);
 }
 
 TEST(AttentionPlanner, RefusesARequestThatNoKernelMatches) {
@@ -143,7 +186,7 @@ TEST(AttentionPlanner, RefusesARequestThatNoKernelMatches) {
     expect_unsupported(refusal, large_call(4, request));
   }
   expect_unsupported(refusal, large_call(4, {.path = Path::kCluster}), kNoClusters);
-  expect_unsupported(refusal, large_call(4, {.path = Path::kGlobal}), kNoCooperation);
+  expect_unsupported(refusal, large_call(4, {.path = Path::kGlobal}), kFewSms);
   EXPECT_EQ(status_of([] { plan_of(large_call(4, {.sm_count = -1})); }).code,
             StatusCode::kInvalidArgument);
 }

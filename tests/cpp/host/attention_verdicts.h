@@ -34,6 +34,11 @@ Plan plan_of(const Arguments& arguments, const DeviceFacts& device = kH200) {
   return attention_config(arguments, device).plan;
 }
 
+// Whether so many heads can exchange statistics, if the request is for no transport.
+inline bool can_be_peers(std::int64_t heads, const DeviceFacts& device) {
+  return heads <= device.most_peers || (heads <= 8 && device.resident_clusters[heads] > 0);
+}
+
 template <class Arguments>
 void expect_unsupported(const std::string& start, const Arguments& arguments,
                         const DeviceFacts& device = kH200) {

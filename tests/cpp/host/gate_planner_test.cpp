@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "../support/log_uniform.h"
+#include "../support/queue_bytes.h"
 #include "host/norm_linear/planner.h"
 #include "host/runtime/errors.h"
 #include "imagined_devices.h"
@@ -44,10 +45,12 @@ std::size_t bytes_taken(const NormLinearProblem& problem, const NormLinearChoice
   std::size_t bytes = choice.plan.path == Path::kDecode ? factor_bytes(problem, problem.m) : 0;
   if (const auto* config = std::get_if<NormThenGemmConfig>(&choice.config)) {
     bytes += config->normalized_bytes + config->product_bytes + config->factor_bytes +
-             config->scratch_bytes;
-  } else if (choice.plan.path == Path::kLazy && problem.needs_fold) {
+             config->scratch_bytes + queue_bytes(config->gemm);
+  } else if (const auto* lazy = std::get_if<GemmConfig>(&choice.config)) {
     const std::int64_t n = problem.widths.front();
-    bytes += 2 * (folded_weight_bytes(n, problem.k) + folded_terms_bytes(n));
+    bytes += queue_bytes(*lazy);
+    bytes +=
+        problem.needs_fold ? 2 * (folded_weight_bytes(n, problem.k) + folded_terms_bytes(n)) : 0;
   }
   return bytes;
 }

@@ -7,13 +7,29 @@
 
 namespace freenorm::detail {
 
-inline constexpr DeviceFacts kH200{
-    9, 132, true, {0, 132, 66, 39, 30, 22, 17, 15, 15, 7, 7, 7, 7, 7, 7, 7, 7}};
-inline constexpr DeviceFacts kPartition{9, 16, true, {0, 16, 8, 4, 4, 2, 2, 2, 0}};
-inline constexpr DeviceFacts kNoClusters{9, 78, true, {0, 78}};
-inline constexpr DeviceFacts kNoCooperation{9, 9, false, {0, 9, 4, 3, 2, 1, 1, 1, 1}};
-inline constexpr DeviceFacts kA100{8, 108, true};
+constexpr DeviceFacts gpu_of(int major, int sms,
+                             const std::array<int, kMaxClusterSize + 1>& resident_clusters = {}) {
+  return {major, sms, DeviceFacts::peers_within(sms), resident_clusters};
+}
 
-inline constexpr std::array kHoppers{kH200, kPartition, kNoClusters, kNoCooperation};
+constexpr DeviceFacts as_share(DeviceFacts facts) {
+  facts.is_share = true;
+  return facts;
+}
+
+inline constexpr DeviceFacts kH200 =
+    gpu_of(9, 132, {0, 132, 66, 39, 30, 22, 17, 15, 15, 7, 7, 7, 7, 7, 7, 7, 7});
+inline constexpr DeviceFacts kPartition = gpu_of(9, 16, {0, 16, 8, 4, 4, 2, 2, 2, 0});
+inline constexpr DeviceFacts kNoClusters = gpu_of(9, 78, {0, 78});
+inline constexpr DeviceFacts kFewSms = gpu_of(9, 9, {0, 9, 4, 3, 2, 1, 1, 1, 1});
+inline constexpr DeviceFacts kA100 = gpu_of(8, 108);
+
+// Green contexts, as measured on an H100. The last ignores the co-scheduling of SMs.
+inline constexpr DeviceFacts kGreen64 = as_share(gpu_of(9, 64, {0, 64, 32, 16, 16, 8, 8, 8, 8}));
+inline constexpr DeviceFacts kGreen16 = as_share(gpu_of(9, 16, {0, 16, 8, 4, 4, 2, 2, 2, 2}));
+inline constexpr DeviceFacts kGreen16InPairs = as_share(gpu_of(9, 16, {0, 16, 8}));
+
+inline constexpr std::array kHoppers{kH200,    kPartition, kNoClusters,    kFewSms,
+                                     kGreen64, kGreen16,   kGreen16InPairs};
 
 }  // namespace freenorm::detail

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "../support/log_uniform.h"
+#include "../support/queue_bytes.h"
 #include "host/linear_norm/cost.h"
 #include "host/linear_norm/planner.h"
 #include "host/runtime/errors.h"
@@ -51,11 +52,12 @@ void expect_runnable(const LinearNormFusedConfig& config, const LinearNormProble
   EXPECT_EQ(config.transport == Transport::kNone, schedule.column_tiles == 1);
   EXPECT_EQ(config.transport == Transport::kCluster,
             schedule.cluster_axis == ClusterAxis::kColumns);
-  EXPECT_TRUE(config.transport != Transport::kGlobal || device.launches_cooperatively);
+  EXPECT_TRUE(schedule.shares_rows);
+  EXPECT_TRUE(config.transport != Transport::kGlobal || schedule.group_size() <= device.most_peers);
 }
 
 TEST(Planner, EveryCandidateCoversTheProblemAndIsResidentAtOnce) {
-  for (const DeviceFacts& device : {kH200, kPartition, kNoClusters, kNoCooperation}) {
+  for (const DeviceFacts& device : kHoppers) {
     for (const LinearNormProblem& problem : random_problems()) {
       for (const LinearNormFusedConfig& config : fused_candidates(problem, device)) {
         expect_runnable(config, problem, device);
@@ -64,12 +66,56 @@ TEST(Planner, EveryCandidateCoversTheProblemAndIsResidentAtOnce) {
   }
 }
 
-TEST(Planner, CanFuseAnyRowUpTo16384InAFixedWorkspace) {
+TEST(Planner, CanFuseAnyRowOfUpTo33TilesInAFixedWorkspace) {
   for (const LinearNormProblem& problem : random_problems()) {
-    const Plan fused = choose(problem, kH200, {.path = Path::kFused}).plan;
+    const PlanRequest request{.path = Path::kFused};
+    if (problem.n > std::int64_t{33} * 256) {
+      ASSERT_THROW(choose(problem, kH200, request), Error);
+      continue;
+    }
+    const Plan fused = choose(problem, kH200, request).plan;
     ASSERT_TRUE(fused.fused());
-    ASSERT_LE(fused.workspace_bytes, 132 * 4096);
+    ASSERT_LE(fused.workspace_bytes, std::size_t{132} * 4096 + most_queue_bytes(kH200));
   }
+}
+
+TEST(Planner, APeerGroupOfSeveralClustersHasAtMostAQuarterOfTheSms) {
+  const auto can_run = [](std::int64_t tiles, int cluster_size, const DeviceFacts& device) {
+    const PlanRequest request{Path::kGlobal, 128, 256, cluster_size};
+    return status_of([&] { plan(4096, 512, tiles * 256, request, device); }).ok();
+  };
+  for (const DeviceFacts& device : {kH200, kGreen64, kGreen16}) {
+    for (const int cluster_size : {1, 2}) {
+      const int most = device.sm_count / 4 / cluster_size;
+      EXPECT_TRUE(can_run(most, cluster_size, device));
+      EXPECT_FALSE(can_run(most + 1, cluster_size, device));
+    }
+  }
+  // A request for a smaller grid leaves the other SMs free to complete a group.
+  EXPECT_EQ(plan(4096, 512, 2048, {Path::kGlobal, 128, 256, 1, 8}).ctas, 8);
+  // A cluster starts as a whole, so it may have more.
+  EXPECT_EQ(plan(4096, 512, 2048, {.path = Path::kFused}, kGreen16).cluster_size, 8);
+}
+
+TEST(Planner, TakesAClusterOfMoreThanEightCtasOnlyOnRequest) {
+  for (const LinearNormProblem& problem : random_problems()) {
+    ASSERT_LE(choose(problem, kH200, {}).plan.cluster_size, 8);
+    if (problem.n <= std::int64_t{33} * 256) {
+      ASSERT_LE(choose(problem, kH200, {.path = Path::kFused}).plan.cluster_size, 8);
+    }
+  }
+  EXPECT_EQ(plan(512, 256, 4096, {.path = Path::kCluster}).cluster_size, 16);
+  EXPECT_EQ(plan(512, 256, 4096, {.path = Path::kFused, .cluster_size = 16}).path, Path::kCluster);
+}
+
+TEST(Planner, AUnitHasSeveralTilesOnlyWhereKIsSmall) {
+  const auto unit_tiles = [](std::int64_t k) {
+    const LinearNormChoice choice = choose({262144, k, 256}, kH200, {Path::kOneTile, 128, 256});
+    return choice.fused.value_or(LinearNormFusedConfig{}).schedule.unit_tiles;
+  };
+  EXPECT_GT(unit_tiles(64), 1);
+  EXPECT_EQ(unit_tiles(1024), 1);
+  EXPECT_EQ(unit_tiles(kMaxExtent), 1);
 }
 
 TEST(Planner, ChoosesTheTransportByTheWidthOfARow) {
@@ -120,8 +166,7 @@ TEST(Planner, CostsAWeightByTheRowsThatItHasInMemory) {
 
 TEST(Planner, SaysWhyItCannotFuse) {
   EXPECT_STREQ(plan(4096, 512, 512, {}, kA100).reason, "the fused kernels need a Hopper GPU");
-  EXPECT_STREQ(plan(4096, 512, 65536).reason,
-               "a row needs more CTAs than the GPU can run together");
+  EXPECT_STREQ(plan(4096, 512, 65536).reason, "a row needs more than a quarter of the SMs");
 }
 
 TEST(Planner, KeepsToTheRequest) {
@@ -208,9 +253,11 @@ TEST(BackwardPlanner, TheUnfusedWorkspaceHoldsTheSegmentSumsOfARowBatchHoweverIt
     }
     ASSERT_EQ((config.product_bytes + config.scratch_bytes) % Workspace::kAlignment, 0);
     const std::size_t bytes = choose(backward(problem), kA100, {}).plan.workspace_bytes;
-    ASSERT_EQ(bytes, config.product_bytes + config.scratch_bytes + config.segment_sums_bytes);
+    ASSERT_EQ(bytes, config.product_bytes + config.scratch_bytes + config.segment_sums_bytes +
+                         config.queues_bytes);
     ASSERT_LE(bytes, 289 << 20);
     ASSERT_EQ(unfused_config(problem).segment_sums_bytes, 0);
+    ASSERT_EQ(unfused_config(problem).queues_bytes, 0);
   }
   EXPECT_EQ(choose(backward({0, 512, 16384}), kH200, {}).plan.workspace_bytes, 0);
 }

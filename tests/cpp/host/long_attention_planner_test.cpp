@@ -5,6 +5,7 @@
 #include <string>
 
 #include "../support/log_uniform.h"
+#include "../support/queue_bytes.h"
 #include "attention_arguments.h"
 #include "attention_verdicts.h"
 #include "host/attention/planner.h"
@@ -74,13 +75,14 @@ TEST(LongAttentionPlanner, TakesAShortCallOnlyOnRequest) {
   });
 }
 
-TEST(LongAttentionPlanner, LaysOutPeerGroupsThatFitTheDeviceWithAMailboxAndARelayEach) {
+TEST(LongAttentionPlanner, LaysOutPeerGroupsThatFitTheDeviceWithAMailboxForEachCta) {
   std::mt19937 random(0);
-  for (const DeviceFacts& device : {kH200, kPartition, kNoClusters, kNoCooperation}) {
+  for (const DeviceFacts& device : kHoppers) {
     for (int round = 0; round < 400; ++round) {
       const AttentionExtents extents = draw_extents(round, random);
       const AttentionConfig config = attention_config(attention_arguments(extents), device);
-      const auto heads = static_cast<int>(extents.heads);
+      ASSERT_EQ(config.has_norms_apart, !can_be_peers(extents.heads, device));
+      const int heads = config.has_norms_apart ? 1 : static_cast<int>(extents.heads);
       const int peer_groups = config.plan.ctas / heads;
       ASSERT_GT(peer_groups, 0);
       ASSERT_EQ(config.plan.ctas % heads, 0);
@@ -90,15 +92,15 @@ TEST(LongAttentionPlanner, LaysOutPeerGroupsThatFitTheDeviceWithAMailboxAndARela
         ASSERT_EQ(config.plan.cluster_size, heads);
         ASSERT_LE(peer_groups, device.resident_clusters[heads]);
       } else if (config.transport == Transport::kGlobal) {
-        ASSERT_TRUE(device.launches_cooperatively);
+        ASSERT_LE(heads, device.most_peers);
         ASSERT_GE(config.mailbox_bytes,
                   config.plan.ctas * sizeof(Mailbox<kForwardMessages * kWorkTileRows>));
       }
-      ASSERT_EQ(config.work_tiles.heads, 1);
-      const std::int64_t relays = heads > 1 ? peer_groups + config.work_tiles.capacity() : 0;
-      ASSERT_GE(config.queue_bytes, (1 + relays) * sizeof(int));
+      ASSERT_EQ(config.work_tiles.heads, extents.heads / heads);
+      ASSERT_EQ(config.queues.groups, peer_groups);
+      ASSERT_EQ(config.queues.group_size, heads);
       ASSERT_EQ(config.mailbox_bytes % Workspace::kAlignment, 0);
-      ASSERT_EQ(config.plan.workspace_bytes, config.mailbox_bytes + config.queue_bytes);
+      ASSERT_EQ(config.plan.workspace_bytes, config.mailbox_bytes + queue_bytes(config.queues));
     }
   }
 }
@@ -106,7 +108,7 @@ TEST(LongAttentionPlanner, LaysOutPeerGroupsThatFitTheDeviceWithAMailboxAndARela
 TEST(LongAttentionPlanner, GivesEachHeadItsOwnWorkTilesWithoutANorm) {
   FlashNormAttentionArguments call = attention_arguments(large(40));
   call.norms = {std::nullopt, std::nullopt};
-  for (const DeviceFacts& device : {kH200, kNoCooperation}) {
+  for (const DeviceFacts& device : {kH200, kFewSms}) {
     const AttentionConfig config = attention_config(call, device);
     EXPECT_EQ(config.plan.path, Path::kOneTile);
     EXPECT_EQ(config.plan.ctas, device.sm_count);
@@ -119,19 +121,29 @@ TEST(LongAttentionPlanner, ExchangesAsItIsAskedToOrAsTheDeviceCan) {
     EXPECT_EQ(forward_plan(4, {.path = path}).path, path);
   }
   EXPECT_EQ(forward_plan(4, {}, kNoClusters).path, Path::kGlobal);
-  EXPECT_EQ(forward_plan(4, {}, kNoCooperation).path, Path::kCluster);
+  EXPECT_EQ(forward_plan(4, {}, kFewSms).path, Path::kCluster);
 }
 
 TEST(LongAttentionPlanner, ExchangesThroughGlobalMemoryAmongMoreHeadsThanAClusterHolds) {
-  for (const int heads : {17, 64, 132}) {
+  for (const int heads : {17, 32, 33}) {
     const Plan plan = forward_plan(heads, {});
     EXPECT_EQ(plan.path, Path::kGlobal);
     EXPECT_EQ(plan.ctas, kH200.sm_count / heads * heads);
   }
-  expect_unsupported("no attention kernel for 133 heads on 132 SMs",
-                     attention_arguments(large(133)));
-  expect_unsupported("no attention kernel for 17 heads on 16 SMs", attention_arguments(large(17)),
-                     kPartition);
+}
+
+TEST(LongAttentionPlanner, RunsTheNormsApartFromMoreHeadsThanAQuarterOfTheSms) {
+  for (const auto& [heads, device] :
+       {std::pair{34, kH200}, {133, kH200}, {17, kPartition}, {17, kGreen64}}) {
+    FlashNormAttentionArguments call = attention_arguments(large(heads));
+    const AttentionConfig config = attention_config(call, device);
+    EXPECT_TRUE(config.has_norms_apart);
+    EXPECT_EQ(config.transport, Transport::kNone);
+    EXPECT_EQ(config.plan.ctas, device.sm_count);
+    EXPECT_EQ(config.work_tiles.heads, heads);
+    call.request.path = Path::kGlobal;
+    expect_unsupported("no attention kernel for " + std::to_string(heads) + " heads", call, device);
+  }
 }
 
 TEST(LongAttentionPlanner, GoesBackwardAfterAnyTransportWithAWorkTileForEachHeadOfK) {
@@ -141,10 +153,10 @@ TEST(LongAttentionPlanner, GoesBackwardAfterAnyTransportWithAWorkTileForEachHead
   for (const PlanRequest& request : {PlanRequest{}, PlanRequest{.path = Path::kGlobal},
                                      PlanRequest{.path = Path::kCluster, .cluster_size = 4}}) {
     call.request = request;
-    const AttentionConfig config = attention_config(call, kNoCooperation);
+    const AttentionConfig config = attention_config(call, kFewSms);
     EXPECT_EQ(config.plan.operation, Operation::kAttentionBackward);
     EXPECT_EQ(config.plan.path, Path::kOneTile);
-    EXPECT_EQ(config.plan.ctas, kNoCooperation.sm_count);
+    EXPECT_EQ(config.plan.ctas, kFewSms.sm_count);
     EXPECT_EQ(config.work_tiles.size(), extents.sequences * 5 * extents.keys / kWorkTileRows);
   }
 }

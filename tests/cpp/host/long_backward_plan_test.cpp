@@ -131,7 +131,6 @@ class DryRun {
     if (plan_.dots) {
       memory_.claim(*plan_.dots, q.batch * q.tokens * q.heads * sizeof(float));
     }
-    claim_counters(launch.queue, 1);
     ASSERT_EQ(launch.progress != nullptr, needs_grad_n(call_) && call_.deterministic);
     if (launch.progress != nullptr) {
       claim_counters(launch.progress,

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "../support/log_uniform.h"
+#include "../support/queue_bytes.h"
 #include "device/linear_table.h"
 #include "host/norm_linear/planner.h"
 #include "host/runtime/errors.h"
@@ -139,8 +140,13 @@ TEST(NormLinearPlanner, CanFuseAnyShapeOnRequest) {
 }
 
 TEST(NormLinearPlanner, AFoldsWorkspaceHoldsTheWeightsWhateverTheRows) {
+  const auto beside_the_queues = [](const NormLinearProblem& problem) {
+    const NormLinearChoice choice = choose(problem, kH200, {.path = Path::kLazy});
+    EXPECT_EQ(choice.plan.kernel().starts_with("a fold of the weights"), problem.needs_fold);
+    return choice.plan.workspace_bytes - queue_bytes(std::get<GemmConfig>(choice.config));
+  };
   for (NormLinearProblem problem : random_problems()) {
-    const std::size_t bytes = plan(problem, {.path = Path::kLazy}).workspace_bytes;
+    const std::size_t bytes = beside_the_queues(problem);
     if (problem.needs_fold) {
       const std::size_t contents = problem.n() * (problem.k * 2 + std::int64_t{kFoldedTerms} * 4);
       ASSERT_GE(bytes, contents);
@@ -149,7 +155,7 @@ TEST(NormLinearPlanner, AFoldsWorkspaceHoldsTheWeightsWhateverTheRows) {
       ASSERT_EQ(bytes, 0);
     }
     problem.m = kMaxExtent;
-    ASSERT_EQ(plan(problem, {.path = Path::kLazy}).workspace_bytes, bytes);
+    ASSERT_EQ(beside_the_queues(problem), bytes);
   }
 }
 
@@ -165,8 +171,8 @@ TEST(NormLinearPlanner, BoundsTheOtherWorkspaces) {
       ASSERT_GE(config.row_batch_size, 1);
       ASSERT_LE(config.row_batch_size, problem.m);
       ASSERT_GE(config.normalized_bytes, config.row_batch_size * problem.k * 2);
-      ASSERT_EQ(choice.plan.workspace_bytes,
-                config.normalized_bytes + config.product_bytes + config.scratch_bytes);
+      ASSERT_EQ(choice.plan.workspace_bytes, queue_bytes(config.gemm) + config.normalized_bytes +
+                                                 config.product_bytes + config.scratch_bytes);
       ASSERT_LE(choice.plan.workspace_bytes, 289 << 20);
     }
   }
@@ -229,8 +235,9 @@ TEST(NormLinearPlanner, ASkippedNormNeedsNoRoomForX) {
       const NormLinearChoice choice = choose(without_norm(problem), kH200, request);
       const auto& config = std::get<NormThenGemmConfig>(choice.config);
       ASSERT_EQ(config.normalized_bytes, 0);
-      ASSERT_EQ(choice.plan.workspace_bytes,
-                config.gemm ? 0 : config.product_bytes + config.scratch_bytes);
+      ASSERT_EQ(choice.plan.workspace_bytes, config.gemm
+                                                 ? queue_bytes(config.gemm)
+                                                 : config.product_bytes + config.scratch_bytes);
       ASSERT_TRUE(config.product_bytes > 0 || config.row_batch_size == problem.m);
     }
   }

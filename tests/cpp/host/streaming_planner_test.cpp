@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "../support/log_uniform.h"
+#include "../support/queue_bytes.h"
 #include "backward_arguments.h"
 #include "host/normalize/planner.h"
 #include "imagined_devices.h"
@@ -30,8 +31,9 @@ void expect_aligned_parts(const StreamingConfig& config, std::size_t column_sums
   EXPECT_GE(config.parts_bytes, config.shape.parts_bytes());
   EXPECT_EQ(config.parts_bytes % Workspace::kAlignment, 0);
   EXPECT_EQ(config.segment_sums_bytes % Workspace::kAlignment, 0);
-  EXPECT_EQ(config.plan.workspace_bytes,
-            config.segment_sums_bytes + column_sums * config.parts_bytes);
+  EXPECT_EQ(config.plan.workspace_bytes, queue_bytes(config.shape.queues()) +
+                                             config.segment_sums_bytes +
+                                             column_sums * config.parts_bytes);
 }
 
 TEST(StreamingPlanner, ANormHasPartsForEachColumnSumThatIsWanted) {
@@ -65,16 +67,17 @@ TEST(StreamingPlanner, AFoldHasPartsButNoRowSums) {
     arguments.grad_norm_weight.reset();
     expect_aligned_parts(streaming_config(arguments, kH200), 1);
     arguments.grad_norm_bias.reset();
-    EXPECT_EQ(streaming_config(arguments, kH200).plan.workspace_bytes, 0);
+    expect_aligned_parts(streaming_config(arguments, kH200), 0);
   });
 }
 
-TEST(StreamingPlanner, PartsDoNotGrowWithTheRowsOnceTheDeviceIsFull) {
+TEST(StreamingPlanner, PartsDoNotGrowWithTheRowsPastEightForEachSm) {
   const auto bytes = [](std::int64_t m) {
     return streaming_config(normalize_backward_arguments(m, 1024), kH200).plan.workspace_bytes;
   };
   EXPECT_EQ(bytes(4096), 3 * kH200.sm_count * 1024 * 4);
-  EXPECT_EQ(bytes(kMaxExtent), bytes(4096));
+  EXPECT_EQ(bytes(1 << 20), 8 * bytes(4096) + most_queue_bytes(kH200));
+  EXPECT_EQ(bytes(kMaxExtent), bytes(1 << 20));
 }
 
 TEST(StreamingPlanner, EmptyMatricesNeedNoWorkspace) {

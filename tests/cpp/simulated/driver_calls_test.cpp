@@ -13,8 +13,6 @@ namespace freenorm::detail {
 namespace {
 
 constexpr DType kDType = kBuiltDTypes.front();
-constexpr int kH200Index = 0;
-constexpr int kA100Index = 4;
 
 // A new thread has no current context, and has remembered nothing.
 void on_new_thread(const std::function<void()>& function) { std::thread(function).join(); }
@@ -49,12 +47,12 @@ TEST(DriverCalls, ARepeatedCallSetsNoAttributeAndAsksNoHeuristic) {
     };
     Simulation first(device);
     run(first);
-    run(first);  // A thread's very first call has no context to record its attributes under.
     Simulation again(device);
     run(again);
     EXPECT_EQ(again.attributes_set, 0) << operation.name << ", seed " << seed;
+    EXPECT_EQ(again.occupancy_queries, 0) << operation.name << ", seed " << seed;
     EXPECT_EQ(again.heuristics_asked, 0) << operation.name << ", seed " << seed;
-    EXPECT_EQ(2 * again.launches, first.launches);
+    EXPECT_EQ(again.launches, first.launches);
   };
   for (unsigned seed = 0; seed < 48; ++seed) {
     for (const SimulatedOperation& operation : kMatrixOperations) {
@@ -70,8 +68,9 @@ TEST(DriverCalls, ARepeatedCallSetsNoAttributeAndAsksNoHeuristic) {
 TEST(DriverCalls, PreparingAndLaunchingPlansOnce) {
   Simulation gpu(kH200Index);
   const LinearNormArguments arguments = fused_call(gpu);
-  launch(arguments, prepare(arguments, Purpose::kRun), {}, nullptr);
-  EXPECT_EQ(gpu.device_queries, 1);
+  gpu.site.stream = Simulation::green_stream(kGreen64);
+  launch(arguments, prepare(arguments, Purpose::kRun, gpu.site), {}, gpu.site);
+  EXPECT_EQ(gpu.context_queries, 1);
   EXPECT_EQ(gpu.launches, 1);
 }
 
@@ -80,13 +79,17 @@ TEST(DriverCalls, ANewContextGetsItsAttributesAndANewThreadItsContext) {
   Simulation gpu(kH200Index);
   const auto attributes_set = [&] {
     gpu.attributes_set = 0;
-    EXPECT_TRUE(linear_norm(fused_call(gpu), {}, nullptr).ok());
+    EXPECT_TRUE(linear_norm(fused_call(gpu), {}, gpu.site.stream).ok());
     return gpu.attributes_set;
   };
   attributes_set();
   gpu.reset_device();
-  EXPECT_EQ(attributes_set(), 2);
+  EXPECT_EQ(attributes_set(), 4);  // Two are of the kernel with which the facts are asked for.
   EXPECT_EQ(attributes_set(), 0);
+  on_new_thread([&] { EXPECT_EQ(attributes_set(), 0); });
+  // This stream has its context, whether or not the thread has one.
+  gpu.site.stream = Simulation::green_stream(kGreen64);
+  attributes_set();
   on_new_thread([&] {
     EXPECT_EQ(attributes_set(), 2);
     EXPECT_EQ(attributes_set(), 0);
@@ -125,7 +128,7 @@ TEST(DriverCalls, TheWorkspaceAndTheBiasArePartOfTheQuestion) {
     const auto heuristics = [&](std::size_t bytes, const std::optional<ConstVector>& bias) {
       gpu.heuristics_asked = 0;
       multiply(matrix(gpu, 64, 64), matrix(gpu, 64, 64), bias, matrix(gpu, 64, 64),
-               {gpu.allocate(1 << 20), bytes}, nullptr);
+               {gpu.allocate(1 << 20), bytes}, {});
       return gpu.heuristics_asked;
     };
     for (const int expected : {1, 0}) {

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "../support/log_uniform.h"
+#include "../support/queue_bytes.h"
 #include "random_calls.h"
 
 namespace freenorm::detail {
@@ -136,8 +137,11 @@ TEST_P(OnSimulatedGpu, WorkspaceAndLaunchesGrowAtMostLinearlyWithTheRows) {
       // A near tie may go to cuBLASLt, which takes more launches for each row batch.
       const bool turns_to_cublas = usual.plan.ctas > 0 && tenfold.plan.ctas == 0;
       const bool same_path = tenfold.plan.path == usual.plan.path && !turns_to_cublas;
-      EXPECT_LE(tenfold.plan.workspace_bytes,
-                same_path ? 10 * usual.plan.workspace_bytes : kRowBatchAndScratchBytes);
+      // The queues need their memory only once there are units to claim.
+      const std::size_t queues = most_queue_bytes(kSimulatedGpus.at(GetParam()).facts);
+      EXPECT_LE(
+          tenfold.plan.workspace_bytes,
+          same_path ? std::max(10 * usual.plan.workspace_bytes, queues) : kRowBatchAndScratchBytes);
       EXPECT_LE(tenfold.launches, (turns_to_cublas ? 20 : 10) * usual.launches);
     }
   };

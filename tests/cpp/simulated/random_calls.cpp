@@ -6,7 +6,12 @@
 
 #include "../support/backward_after.h"
 #include "../support/when.h"
+#include "host/activation_backward/operation.h"
 #include "host/attention/wide_stream.h"
+#include "host/linear_norm/operation.h"
+#include "host/norm_linear/operation.h"
+#include "host/normalize/operation.h"
+#include "host/product/operation.h"
 
 namespace freenorm::detail {
 namespace {
@@ -39,14 +44,26 @@ Norm RandomCaller::norm(std::int64_t width) {
 }
 
 template <class Arguments>
-Outcome RandomCaller::run(Status (*plan)(const Arguments&, Plan&),
-                          Status (*launch)(const Arguments&, Workspace, Stream),
+Outcome RandomCaller::run(Status (*plan)(const Arguments&, Plan&, Stream),
+                          Status (*enqueue)(const Arguments&, Workspace, Stream),
                           const Arguments& arguments) {
+  const Site site = gpu_.site;
   Plan chosen;
-  const Status planned = plan(arguments, chosen);
-  const std::size_t bytes = chosen.workspace_bytes;
-  const Status launched =
-      launch(arguments, {gpu_.allocate(static_cast<std::int64_t>(bytes)), bytes}, nullptr);
+  const auto workspace = [&]() -> Workspace {
+    const std::size_t bytes = chosen.workspace_bytes;
+    return {gpu_.allocate(static_cast<std::int64_t>(bytes)), bytes};
+  };
+  // The public functions spare no SMs, so this goes the way of a call from PyTorch.
+  if (site.spare_sms > 0) {
+    const Status status = status_of([&] {
+      const auto prepared = prepare(arguments, Purpose::kRun, site);
+      chosen = prepared.plan;
+      launch(arguments, prepared, workspace(), site);
+    });
+    return {status, chosen};
+  }
+  const Status planned = plan(arguments, chosen, site.stream);
+  const Status launched = enqueue(arguments, workspace(), site.stream);
   return {planned.ok() ? launched : planned, chosen};
 }
 
@@ -139,7 +156,7 @@ Outcome RandomCaller::normalize(Extents extents) {
   const auto rows = [&] { return matrix(extents.m, extents.n, half_or_fp32()); };
   return {freenorm::normalize(
       {.x = rows(), .norm = norm(extents.n), .residual = maybe(rows()), .output = rows()},
-      nullptr)};
+      gpu_.site.stream)};
 }
 
 Outcome RandomCaller::normalize_backward(Extents extents) {

@@ -58,8 +58,8 @@ class RandomCaller {
   FlashNormAttentionArguments attention_arguments(Extents extents);
 
   template <class Arguments>
-  Outcome run(Status (*plan)(const Arguments&, Plan&),
-              Status (*launch)(const Arguments&, Workspace, Stream), const Arguments& arguments);
+  Outcome run(Status (*plan)(const Arguments&, Plan&, Stream),
+              Status (*enqueue)(const Arguments&, Workspace, Stream), const Arguments& arguments);
 
   Simulation& gpu_;
   std::mt19937 random_;

@@ -6,6 +6,7 @@
 #include <cuda_runtime_api.h>
 #include <gtest/gtest.h>
 
+#include <deque>
 #include <span>
 #include <string_view>
 
@@ -31,8 +32,6 @@ namespace {
 
 using Layout = cublasLtMatrixLayout_t;
 
-constexpr int kPortableClusterSize = 8;
-
 struct FunctionAttributes {
   std::size_t dynamic_shared_bytes = std::size_t{48} * 1024;
   bool allows_large_clusters = false;
@@ -42,41 +41,64 @@ Simulation& gpu() { return *Simulation::current; }
 
 using ContextId = unsigned long long;
 
-// Each reset moves the id on, to a number that no device has had.
-ContextId& context_of(int device) {
-  static std::map<int, ContextId> all;
-  return all.try_emplace(device, device).first->second;
+struct Context {
+  ContextId id;
+  DeviceFacts facts;
+};
+
+Context new_context(const DeviceFacts& facts) {
+  static ContextId next = 0;
+  return {next++, facts};
+}
+
+Context& primary_context() {
+  static std::map<int, Context> all;
+  return all.try_emplace(gpu().device(), new_context(gpu().facts())).first->second;
+}
+
+// A stream is the address of a pointer to its context.
+Stream new_stream(Context& context) {
+  static std::deque<Context*> all;
+  return reinterpret_cast<Stream>(&all.emplace_back(&context));
+}
+
+Context& context_of(Stream stream) {
+  return stream == nullptr ? primary_context() : **reinterpret_cast<Context**>(stream);
 }
 
 // The runtime makes a context current when it first needs one. The driver's functions never do.
 thread_local bool has_context = false;
 
+CUresult get_stream_context(CUstream stream, CUcontext* context) {
+  EXPECT_NE(stream, nullptr) << "asking the default stream spoils another stream's capture";
+  ++gpu().context_queries;
+  *context = reinterpret_cast<CUcontext>(&context_of(stream));
+  return CUDA_SUCCESS;
+}
+
 CUresult get_context_id(CUcontext context, ContextId* id) {
-  EXPECT_EQ(context, nullptr);
-  *id = context_of(gpu().device());
-  return has_context ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+  *id = context == nullptr ? primary_context().id : reinterpret_cast<Context*>(context)->id;
+  return context != nullptr || has_context ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
 }
 
 FunctionAttributes& attributes_of(const void* function) {
   static std::map<std::pair<ContextId, const void*>, FunctionAttributes> all;
-  return all[{context_of(gpu().device()), function}];
+  return all[{primary_context().id, function}];
 }
 
-void check_attribute(const cudaLaunchAttribute& attribute, const cudaLaunchConfig_t& config,
-                     const void* function) {
-  const DeviceFacts& facts = gpu().facts();
-  const auto ctas = static_cast<int>(config.gridDim.x);
-  if (attribute.id == cudaLaunchAttributeCooperative) {
-    EXPECT_TRUE(facts.launches_cooperatively);
-    EXPECT_LE(ctas, facts.sm_count);
-    return;
-  }
-  EXPECT_GE(facts.major, 9) << "for a cluster, or a dependent launch";
+void take_attribute(const cudaLaunchAttribute& attribute, const cudaLaunchConfig_t& config,
+                    const void* function, SimulatedLaunch& launch) {
+  EXPECT_NE(attribute.id, cudaLaunchAttributeCooperative) << "it would wait for the whole GPU";
+  EXPECT_GE(gpu().facts().major, 9) << "for a cluster, or a dependent launch";
   if (attribute.id == cudaLaunchAttributeClusterDimension) {
     const auto size = static_cast<int>(attribute.val.clusterDim.x);
-    EXPECT_EQ(ctas % size, 0);
+    EXPECT_EQ(config.gridDim.x % size, 0);
     EXPECT_LE(size, attributes_of(function).allows_large_clusters ? kMaxClusterSize
                                                                   : kPortableClusterSize);
+    launch.cluster_size = size;
+  } else {
+    EXPECT_EQ(attribute.id, cudaLaunchAttributeProgrammaticStreamSerialization);
+    launch.is_programmatic = true;
   }
 }
 
@@ -141,23 +163,35 @@ void check_split(cublasLtMatmulDesc_t operation, Layout b, const cublasLtMatmulA
 
 }  // namespace
 
-void Simulation::reset_device() const { context_of(device_) += kSimulatedGpus.size(); }
+void Simulation::reset_device() const { primary_context() = new_context(facts()); }
+
+Stream Simulation::green_stream(const DeviceFacts& share) {
+  static std::deque<Context> all;
+  return new_stream(all.emplace_back(new_context(share)));
+}
+
+Stream Simulation::sibling_of(Stream stream) { return new_stream(context_of(stream)); }
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the linker's names.
 extern "C" {
 
 cudaError_t __wrap_cudaGetDevice(int* device) {
-  ++gpu().device_queries;
   *device = gpu().device();
   return cudaSuccess;
 }
 
+cudaError_t __wrap_cudaSetDevice(int device) {
+  EXPECT_EQ(device, gpu().device());
+  has_context = true;
+  return cudaSuccess;
+}
+
+// These are the whole device's, even in a green context.
 cudaError_t __wrap_cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device) {
   const DeviceFacts& facts = kSimulatedGpus.at(device).facts;
   const std::map<cudaDeviceAttr, int> values{
       {cudaDevAttrComputeCapabilityMajor, facts.major},
       {cudaDevAttrMultiProcessorCount, facts.sm_count},
-      {cudaDevAttrCooperativeLaunch, facts.launches_cooperatively ? 1 : 0},
       {cudaDevAttrMaxSharedMemoryPerBlockOptin, facts.shared_bytes}};
   *value = values.at(which);
   return cudaSuccess;
@@ -178,7 +212,9 @@ cudaError_t __wrap_cudaFuncSetAttribute(const void* function, cudaFuncAttribute 
 
 cudaError_t __wrap_cudaOccupancyMaxActiveClusters(int* clusters, const void* /*function*/,
                                                   const cudaLaunchConfig_t* config) {
-  *clusters = gpu().facts().resident_clusters.at(config->attrs[0].val.clusterDim.x);
+  ++gpu().occupancy_queries;
+  const unsigned size = config->numAttrs > 0 ? config->attrs[0].val.clusterDim.x : 1;
+  *clusters = context_of(config->stream).facts.resident_clusters.at(size);
   return cudaSuccess;
 }
 
@@ -190,14 +226,20 @@ cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const v
   const unsigned threads = config->blockDim.x * config->blockDim.y * config->blockDim.z;
   EXPECT_TRUE(1 <= threads && threads <= 1024) << threads;
   EXPECT_LE(config->dynamicSmemBytes, attributes_of(function).dynamic_shared_bytes);
+  EXPECT_EQ(config->stream, gpu().site.stream);
+  SimulatedLaunch& launch = gpu().kernels.emplace_back(
+      SimulatedLaunch{std::int64_t{across} * down * deep,
+                      2 * static_cast<int>(config->dynamicSmemBytes) > gpu().facts().shared_bytes});
   for (const cudaLaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
-    check_attribute(attribute, *config, function);
+    take_attribute(attribute, *config, function, launch);
   }
   ++gpu().launches;
   return cudaSuccess;
 }
 
-cudaError_t __wrap_cudaMemsetAsync(void* data, int /*value*/, std::size_t bytes, cudaStream_t) {
+cudaError_t __wrap_cudaMemsetAsync(void* data, int /*value*/, std::size_t bytes,
+                                   cudaStream_t stream) {
+  EXPECT_EQ(stream, gpu().site.stream);
   EXPECT_TRUE(gpu().owns(data, bytes)) << "the memory to clear";
   return cudaSuccess;
 }
@@ -220,6 +262,10 @@ cudaError_t __wrap_cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*
 cudaError_t __wrap_cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
                                                     unsigned long long,
                                                     cudaDriverEntryPointQueryResult*) {
+  if (std::string_view(name) == "cuStreamGetCtx") {
+    *function = reinterpret_cast<void*>(PFN_cuStreamGetCtx_v9020{get_stream_context});
+    return cudaSuccess;
+  }
   if (std::string_view(name) == "cuCtxGetId") {
     *function = reinterpret_cast<void*>(PFN_cuCtxGetId_v12000{get_context_id});
     return cudaSuccess;
@@ -230,7 +276,7 @@ cudaError_t __wrap_cudaGetDriverEntryPointByVersion(const char* name, void** fun
 }
 
 cublasStatus_t __wrap_cublasLtCreate(cublasLtHandle_t* handle) {
-  *handle = reinterpret_cast<cublasLtHandle_t>(&context_of(gpu().device()));  // Any unique address.
+  *handle = reinterpret_cast<cublasLtHandle_t>(&primary_context());  // Any unique address.
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -257,7 +303,8 @@ cublasStatus_t __wrap_cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t oper
                                      const void* b, Layout b_layout, const void* /*beta*/,
                                      const void* c, Layout c_layout, void* d, Layout d_layout,
                                      const cublasLtMatmulAlgo_t* algorithm, void* scratch,
-                                     std::size_t scratch_bytes, cudaStream_t) {
+                                     std::size_t scratch_bytes, cudaStream_t stream) {
+  EXPECT_EQ(stream, gpu().site.stream);
   EXPECT_TRUE(has_context);
   check_matrix(a, a_layout);
   check_matrix(b, b_layout);
@@ -265,6 +312,11 @@ cublasStatus_t __wrap_cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t oper
   check_matrix(d, d_layout);
   check_split(operation, b_layout, algorithm);
   EXPECT_TRUE(is_aligned(scratch, 256) && gpu().owns(scratch, scratch_bytes));
+  std::int32_t target = -1;
+  std::size_t written = 0;
+  cublasLtMatmulDescGetAttribute(operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, &target,
+                                 sizeof target, &written);
+  gpu().cublas_sm_targets.push_back(target);
   ++gpu().launches;
   return CUBLAS_STATUS_SUCCESS;
 }

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <vector>
 
 #include "../host/imagined_devices.h"
 
@@ -26,12 +27,22 @@ inline constexpr std::array<SimulatedGpu, 8> kSimulatedGpus{{
     {"H200", with_shared_kibibytes(kH200, 227)},
     {"Partition", with_shared_kibibytes(kPartition, 227)},
     {"NoClusters", with_shared_kibibytes(kNoClusters, 227)},
-    {"NoCooperation", with_shared_kibibytes(kNoCooperation, 227)},
+    {"FewSms", with_shared_kibibytes(kFewSms, 227)},
     {"A100", with_shared_kibibytes(kA100, 163)},
-    {"L4", with_shared_kibibytes({8, 58, true}, 99)},
-    {"B200", with_shared_kibibytes({10, 148, true}, 227)},
-    {"Rtx5090", with_shared_kibibytes({12, 170, true}, 99)},
+    {"L4", with_shared_kibibytes(gpu_of(8, 58), 99)},
+    {"B200", with_shared_kibibytes(gpu_of(10, 148), 227)},
+    {"Rtx5090", with_shared_kibibytes(gpu_of(12, 170), 99)},
 }};
+
+inline constexpr int kH200Index = 0;
+inline constexpr int kA100Index = 4;
+
+struct SimulatedLaunch {
+  std::int64_t ctas;
+  bool holds_whole_sms;  // No two of its CTAs fit in an SM's shared memory.
+  int cluster_size = 1;
+  bool is_programmatic = false;
+};
 
 // While it lives, one of kSimulatedGpus is the current device.
 class Simulation {
@@ -55,11 +66,21 @@ class Simulation {
   // Like cudaDeviceReset, gives the device a new context, in which no kernel has its attributes.
   void reset_device() const;
 
+  // A stream in a new green context, which has only the SMs and the clusters of `share`.
+  [[nodiscard]] static Stream green_stream(const DeviceFacts& share);
+  // Another stream in the same context.
+  [[nodiscard]] static Stream sibling_of(Stream stream);
+
+  Site site;  // Where a RandomCaller makes its calls. All work must go to this stream.
+
   // The calls so far.
-  int launches = 0;  // Of kernels, cuBLASLt's among them.
+  int launches = 0;                      // Of kernels, cuBLASLt's among them.
+  std::vector<SimulatedLaunch> kernels;  // Only ours.
+  std::vector<int> cublas_sm_targets;
   int attributes_set = 0;
   int heuristics_asked = 0;
-  int device_queries = 0;  // Of which device is current.
+  int occupancy_queries = 0;
+  int context_queries = 0;  // Of any stream but the default.
 
  private:
   int device_;

@@ -67,17 +67,44 @@ TEST(StreamingGrid, SplitsARowOnlyIfNoRowGroupCanHoldIt) {
 TEST(StreamingGrid, EveryPartHasRowsAndAllFitOnTheDeviceAtOnce) {
   for_each_case([](const Case& each) {
     const StreamingGrid& shape = each.shape;
-    EXPECT_GE(shape.parts, 1);
-    EXPECT_LT((shape.parts - 1) * shape.row_groups, each.rows);
-    EXPECT_TRUE(shape.parts == 1 || shape.parts * shape.segments <= each.sm_count);
+    EXPECT_GE(shape.parts(), 1);
+    EXPECT_LT((shape.ctas_down - 1) * shape.row_groups, each.rows);
+    EXPECT_LT(std::int64_t{shape.parts() - 1} * shape.row_groups, each.rows);
+    EXPECT_TRUE(shape.ctas_down == 1 || shape.ctas_down * shape.segments <= each.sm_count);
   });
+}
+
+TEST(StreamingGrid, ACtaHasSeveralPartsOnlyIfEachIsLargeAndAnotherCtaCouldTakeIt) {
+  for_each_case([](const Case& each) {
+    const StreamingGrid& shape = each.shape;
+    EXPECT_TRUE(1 <= shape.parts_per_cta && shape.parts_per_cta <= 8);
+    EXPECT_TRUE(shape.parts_per_cta == 1 ||
+                (shape.ctas_down > 1 && each.rows >= std::int64_t{48} * shape.parts()));
+  });
+  EXPECT_EQ(StreamingGrid::of(4096, 1024, true, 132).parts_per_cta, 1);
+  EXPECT_EQ(StreamingGrid::of(262144, 1024, true, 132).parts_per_cta, 4);
+  EXPECT_EQ(StreamingGrid::of(1 << 24, 1024, true, 132).parts_per_cta, 8);
+}
+
+TEST(StreamingGrid, HasAQueueForEachClusterAndAKindForEachRangeOfColumns) {
+  for (const auto& [rows, columns] : random_extents()) {
+    for (const bool may_cluster : {false, true}) {
+      const StreamingGrid shape = StreamingGrid::of(rows, columns, true, 132, may_cluster);
+      const WorkQueues queues = shape.queues();
+      ASSERT_EQ(queues.ctas(), shape.ctas_down * shape.segments);
+      ASSERT_EQ(queues.cluster_size, shape.in_clusters ? 2 : 1);
+      ASSERT_FALSE(queues.forms_groups());
+      ASSERT_EQ(queues.kinds * queues.group_size, shape.segments);
+      ASSERT_EQ(queues.has_claims, shape.parts_per_cta > 1);
+    }
+  }
 }
 
 TEST(StreamingGrid, TakesAllRowsAtOnceOrFillsTheDevice) {
   for_each_case([](const Case& each) {
     const StreamingGrid& shape = each.shape;
-    EXPECT_TRUE(std::int64_t{shape.parts} * shape.row_groups >= each.rows ||
-                (shape.parts + 1) * shape.segments > each.sm_count);
+    EXPECT_TRUE(std::int64_t{shape.ctas_down} * shape.row_groups >= each.rows ||
+                (shape.ctas_down + 1) * shape.segments > each.sm_count);
   });
 }
 
@@ -122,7 +149,7 @@ TEST(StreamingGrid, AClusterIsTwoSegmentsOfWholeWarpsThatCoverTheRow) {
 
 TEST(StreamingGrid, EachPartHasRoomForEveryColumn) {
   for_each_case([](const Case& each) {
-    EXPECT_GE(each.shape.parts_bytes(), each.shape.parts * each.columns * 4);
+    EXPECT_GE(each.shape.parts_bytes(), each.shape.parts() * each.columns * 4);
   });
 }
 
@@ -130,7 +157,8 @@ TEST(StreamingGrid, AnEmptyMatrixHasNoParts) {
   for (const StreamingGrid& shape :
        {StreamingGrid::of(0, 0, true, 132), StreamingGrid::of(0, kMaxExtent, false, 132),
         StreamingGrid::of(kMaxExtent, 0, true, 132)}) {
-    EXPECT_EQ(shape.parts, 0);
+    EXPECT_EQ(shape.parts(), 0);
+    EXPECT_EQ(shape.queues().bytes(), 0);
     EXPECT_EQ(shape.parts_bytes(), 0);
     EXPECT_GE(shape.segments, 1);
   }

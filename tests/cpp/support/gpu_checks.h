@@ -64,17 +64,20 @@ void capture_and_replay(Enqueue enqueue, const std::function<void()>& between_re
 // An operation's two functions.
 template <class Arguments>
 struct Entry {
-  Status (*plan)(const Arguments&, Plan&);
+  Status (*plan)(const Arguments&, Plan&, Stream);
   Status (*run)(const Arguments&, Workspace, Stream);
 
-  // A request, where the operation takes one, names the very path that it expects.
+  // A request, where the operation takes one, names the very path that it expects, or any fused
+  // one.
   void run_guarded(
       const Arguments& arguments, Launch launch = Launch::kDirectly,
       const std::function<void()>& between_replays = [] {}) const {
     Plan planned;
-    ASSERT_EQ(plan(arguments, planned).message, "");
+    ASSERT_EQ(plan(arguments, planned, nullptr).message, "");
     if constexpr (requires { arguments.request; }) {
-      ASSERT_EQ(planned.path, arguments.request.path);
+      const Path path = arguments.request.path;
+      ASSERT_TRUE(path == Path::kFused ? planned.fused() : planned.path == path)
+          << planned.kernel();
     }
     std::vector<unsigned char> guard(4096);
     const DeviceMemory memory = poisoned(planned.workspace_bytes + guard.size());

@@ -57,6 +57,9 @@ class GuardedMatrix {
     fill([&](int, int) { return std::normal_distribution(mean, deviation)(random); });
   }
 
+  // On the device only.
+  void poison() { EXPECT_EQ(cudaMemset(device_.get(), 0xFF, host_.size()), cudaSuccess); }
+
   void download() {
     EXPECT_EQ(cudaMemcpy(host_.data(), device_.get(), host_.size(), cudaMemcpyDefault),
               cudaSuccess);

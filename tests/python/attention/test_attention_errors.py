@@ -20,7 +20,7 @@ from support.attention import (
 )
 from support.calls import explain, run, without
 from support.gradients import OperatorCalls
-from support.paths import kernels_run
+from support.paths import kernels_run, most_peers
 
 PACKED = {"lengths": (3, 5), "keys": 4, "size": 8, "affine": AFFINE}
 DENSE = PACKED | {"dense": (2, 3)}
@@ -202,15 +202,32 @@ def test_explain_names_the_device_and_the_dtype(device):
 
 
 def test_explain_names_another_architecture(hopper, monkeypatch):
-    monkeypatch.setattr(library, "hopper_sm_count", lambda x: None)
+    monkeypatch.setattr(library, "is_hopper", lambda x: False)
     assert_runs_unfused(make_call(hopper, keys=4), "Hopper")
 
 
-def test_explain_names_too_few_sms(hopper):
+@pytest.mark.parametrize(
+    ("options", "is_apart"),
+    [({"heads": 8}, False), ({"heads": 9}, True), ({"heads": 9, "block": {}}, False)],
+    ids=str,
+)
+def test_explain_names_too_few_sms(hopper, options, is_apart):
+    call = make_call(hopper, keys=4, **options)
     with forced("fastest", sm_count=8):
-        assert_runs_unfused(make_call(hopper, keys=4, heads=9), "an SM for each head")
-        assert operators_run(make_call(hopper, keys=4, heads=8)) == {"attention"}
-        assert operators_run(make_call(hopper, keys=4, heads=9, block={})) == {"attention"}
+        assert operators_run(call) == {"attention"}
+        if hopper == "cuda":
+            assert explain(call).kernel.startswith(KERNELS[SHORT_KV])
+            assert ("the heads need more" in explain(call).reason) == is_apart
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("extra", [0, 1])
+def test_the_norms_run_apart_from_more_heads_than_a_peer_group_may_have(extra):
+    call = make_call("cuda", keys=40, heads=most_peers() + extra, affine=AFFINE)
+    assert ("more than a quarter of the SMs" in explain(call).reason) == bool(extra)
+    kernels = kernels_run(lambda: run(call))
+    assert sum("streaming_norm" in kernel for kernel in kernels) == 2 * extra
+    AttentionPath("fused").check_training(call)
 
 
 def test_the_unfused_path_can_be_forced(hopper):
@@ -235,6 +252,7 @@ def test_an_impossible_transport_raises(path):
     call = make_call(path.device)
     with forced("one_tile"), pytest.raises(RuntimeError):
         run(call)
-    with path.forced(), pytest.raises(RuntimeError):
-        run(make_call(path.device, heads=1))
+    for heads in (1, most_peers() + 1):
+        with path.forced(), pytest.raises(RuntimeError, match="matches the request"):
+            run(make_call(path.device, heads=heads))
     path.check(call)

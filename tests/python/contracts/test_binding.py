@@ -38,3 +38,15 @@ def test_every_operator_that_needs_a_cuda_kernel_has_one(description):
     native = {name for name in ours if has_kernel(name, "CPU") or "::_plan_" in name}
     assert native == {"freenorm::" + re.match(r"\w+", line)[0] for line in description[2:]}
     assert all(has_kernel(name, "CUDA") for name in native)
+
+
+@pytest.mark.parametrize(("setting", "seen"), [(None, 0), (0, 0), (16, 16), (1000, 1000)])
+def test_the_binding_sees_pytorchs_sm_carve_out(setting, seen):
+    before = torch._C._get_sm_carveout_experimental()
+    try:
+        torch._C._set_sm_carveout_experimental(7)
+        assert torch.ops.freenorm._sm_carveout() == 7
+        torch._C._set_sm_carveout_experimental(setting)
+        assert torch.ops.freenorm._sm_carveout() == seen
+    finally:
+        torch._C._set_sm_carveout_experimental(before)

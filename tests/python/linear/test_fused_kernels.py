@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-import freenorm
 from support.baselines import assert_accurate, exact, unfused
-from support.calls import EVERYTHING, make_call, run
+from support.calls import EVERYTHING, explain, make_call, run
 from support.gradients import check_gradients
 from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
-from support.paths import TILES, Path, kernels_run
+from support.paths import TILES, Path, kernels_run, most_peers
 
 pytestmark = pytest.mark.hopper
 
@@ -111,9 +110,16 @@ def test_uneven_clusters_on_each_transport(name, m, n, norm, backward):
 
 
 @both_directions
-@pytest.mark.parametrize("n", [2056, 3584, 4104, 8192, 16384, 16392])
+@pytest.mark.parametrize("n", [2056, 3584, 4104, 8192, 8200, 8448, 8456, 16384, 16392])
 def test_wide_rows_on_the_whole_gpu(n, norm, backward):
-    Path("global").check(make(backward, 1000, 264, n, norm=norm, everything=True))
+    call = make(backward, 1000, 264, n, norm=norm, everything=True)
+    if n <= 256 * most_peers():
+        Path("global").check(call)
+        return
+    with pytest.raises(RuntimeError, match="a row needs more than a quarter of the SMs"):
+        Path("global").run(call)
+    assert "a row needs more than a quarter of the SMs" in explain(call).reason
+    Path("fastest").check(call)
 
 
 @both_directions
@@ -131,12 +137,14 @@ def test_one_kernel_runs_and_only_results_are_allocated(name, n, backward):
     assert_accurate(results, exact(call), unfused(call))
 
 
-def test_a_refused_launch_falls_back():
-    call = make_call("cuda", 16384, 512, 4096, norm="layer")
-    path = Path("fastest", (128, 256), cluster_size=1, sm_count=512)
-    with path.forced():
-        assert freenorm.explain(freenorm.linear_norm, **call).fused
-        assert "streaming_norm" in kernels_run(lambda: freenorm.linear_norm(**call))[-1]
+@both_directions
+def test_a_grid_of_more_ctas_than_sms_finishes(backward):
+    call = make(backward, 16384, 512, 4096, norm="layer")
+    path = Path("global", (128, 256), cluster_size=1, sm_count=512)
+    with path.forced(backward):
+        assert "512 CTAs" in explain(call).kernel
+        (kernel,) = kernels_run(lambda: run(call))
+    assert "gemm_kernel" in kernel
     path.check(call)
 
 

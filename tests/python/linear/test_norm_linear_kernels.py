@@ -87,7 +87,10 @@ def test_q_k_and_v_share_a_launch_and_the_normalized_x_is_never_written(
     torch.cuda.reset_peak_memory_stats()
     results = run(ours)
     temporaries = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    assert temporaries <= (4 << 20 if "fold_kernel" in expected else 0)
+    # The scheduler has 32 bytes for itself and for each SM, and PyTorch rounds a block up.
+    queues = 32 * (1 + torch.cuda.get_device_properties().multi_processor_count) + 511
+    most = {"fold_kernel": 4 << 20, "gemm_kernel": queues}
+    assert temporaries <= max(most.get(name, 0) for name in expected)
     assert_accurate(results, exact(call), unfused(call))
 
 

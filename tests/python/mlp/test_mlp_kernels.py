@@ -213,7 +213,7 @@ def test_a_preactivation_that_overflowed_fp16_downwards_has_no_gradient(path, ga
 
 @plain_and_gated
 @pytest.mark.parametrize("path", BACKWARD_PATHS)
-@pytest.mark.parametrize("m", [0, 4096, 4099])
+@pytest.mark.parametrize("m", [0, 4096, 4099, 40003])
 def test_column_sums_count_each_row_once_in_fp32(path, gated, m):
     call = with_unit_gradients(path.device, m, 328, gated=gated, activation="relu")
     call |= {name: torch.ones_like(call[name]) for name in ("up", "gate") if name in call}

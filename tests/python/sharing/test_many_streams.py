@@ -78,6 +78,25 @@ def test_the_widest_rows_that_fuse(cluster_size):
     OPERATIONS["linear_norm_linear"].check_step(BothPasses("global", TILE, cluster_size), step.call)
 
 
+def test_the_widest_groups_and_clusters_at_every_priority():
+    """Each launch overtakes those before it, and may leave them with an incomplete group."""
+    groups = Step(regrouped(Path("global", TILE, 1), most_peers() * TILE[1]).shrunk())
+    clusters = Step(regrouped(Path("cluster", (128, 128), 8), 8 * 128).shrunk())
+    streams = [torch.cuda.Stream(priority=-(index // 4)) for index in range(16)]
+    steps = [clusters if index % 4 == 3 else groups for index in range(16)]
+    for delay in range(0, 80_000, 4_000):
+        torch.cuda._sleep(2 * DELAY_CYCLES)
+        results = []
+        for index, (stream, step) in enumerate(zip(streams, steps, strict=True)):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(index * delay)
+                results.append(step())
+        torch.cuda.synchronize()
+        for step, result in zip(steps, results, strict=True):
+            step.assert_same(result)
+
+
 def test_wider_rows_go_unfused():
     family = regrouped(FREE, most_peers() * TILE[1] + 8).shrunk()
     step = check_a_wide_step(replace(family, kernels=("streaming_norm", "streaming_backward")))

@@ -158,7 +158,7 @@ ROW_LOOPS = {
     "norm_in_a_cluster": _norm(16_389, 8200, norm="rms"),
     "norm_in_two_passes": _norm(16_389, 16_392),
     "fold_backward": Family(
-        FOLD_BACKWARD.make, 65_541, ("fold_backward_kernel",), subject=FOLD_BACKWARD
+        FOLD_BACKWARD.make, 131_077, ("fold_backward_kernel",), subject=FOLD_BACKWARD
     ),
 }
 _MANY_SHORT = {"length": 100, "keys": 72}

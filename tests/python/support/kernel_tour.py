@@ -64,6 +64,9 @@ ATTENTION_STEPS = {
     "short_gdpa": (Path("fused", SHORT_KV, sm_count=4), True, {"block": {}}),
     "short_cluster": (Path("cluster", SHORT_KV, sm_count=4), True, {"affine": AFFINE}),
     "short_global": (Path("global", SHORT_KV, sm_count=4), True, {"keys": 100, "pre_norm": "rms"}),
+    # Each peer group has rows enough for a queue of several slices.
+    "short_claims": (Path("global", SHORT_KV, sm_count=4), True, {"repeats": 12, "affine": AFFINE}),
+    "norms_apart": (Path("fused", sm_count=1), True, {"affine": AFFINE}),
     "fp32_stream": (Path("fused", SHORT_KV, sm_count=4), True, {"affine": AFFINE, "is_wide": True}),
     "long_cluster": (
         Path("cluster", LONG_KV, sm_count=4),
@@ -104,8 +107,9 @@ def _operator_step(device, scale, subject, path, settings):
 
 
 def _attention_step(device, scale, path, is_ordered, settings):
-    lengths, is_wide = (scale * 330, 1, scale * 70), "is_wide" in settings
-    call = attention_support.make_call(device, lengths, **without(settings, "is_wide"))
+    lengths = (scale * 330, 1, scale * 70) * settings.get("repeats", 1)
+    is_wide = "is_wide" in settings
+    call = attention_support.make_call(device, lengths, **without(settings, "is_wide", "repeats"))
     call["q"] = call["q"].float() if is_wide else call["q"]
     region = torch.autocast(device, torch.bfloat16, enabled=is_wide)
     with _resized(path, scale).forced(), deterministic(is_ordered), region:

@@ -136,6 +136,11 @@ def kernels_run(function):
     return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
 
 
+def most_peers():
+    """The most CTAs in a peer group of several clusters, on this machine's GPU."""
+    return torch.cuda.get_device_properties().multi_processor_count // 4
+
+
 def why_no_kernels():
     """Why the kernels cannot run on this machine's GPU, or None."""
     return library.unsupported_reason(torch.empty(0, device="cuda"), torch.bfloat16)
@@ -149,7 +154,7 @@ def set_unsupported(monkeypatch, reason):
 def pretend_hopper(monkeypatch):
     """Sends what the kernels would take to the operator, which has a CPU kernel too."""
     set_unsupported(monkeypatch, None)
-    monkeypatch.setattr(library, "hopper_sm_count", lambda x: 132)
+    monkeypatch.setattr(library, "is_hopper", lambda x: True)
 
 
 @contextmanager

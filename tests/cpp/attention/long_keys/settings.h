@@ -156,7 +156,7 @@ void for_each_setting(NamedSettings (*settings_for)(bool softmax), Check check) 
 template <class Call, class Alone, class Whole>
 void run_long_kernel(const Call& call, const Alone& alone, const Whole& whole) {
   Plan plan;
-  ASSERT_EQ(whole.plan(call.arguments(), plan).message, "");
+  ASSERT_EQ(whole.plan(call.arguments(), plan, nullptr).message, "");
   ASSERT_TRUE(plan.has_long_keys);
   call.setting().is_alone() ? alone.run_guarded(call.gdpa_arguments())
                             : whole.run_guarded(call.arguments());

@@ -1,4 +1,4 @@
-// The peer groups take every tile once and about as much each, whatever the sequences' lengths.
+// The slices take every tile once, and the queues about as much each, whatever the lengths.
 #include "attention/short_keys/schedule.h"
 
 #include <gtest/gtest.h>
@@ -24,21 +24,20 @@ struct Bounds {
   std::int64_t end;
 };
 
-// Taken peer group by peer group, the segments of a sequence must follow each other from its start
-// to its end.
+// Taken slice by slice, the segments of a sequence must follow each other from its start to its
+// end. A stretch has at most one of them.
 void expect_exact_cover(const AttentionSchedule& schedule, const std::vector<Bounds>& sequences) {
-  SCOPED_TRACE(testing::Message() << sequences.size() << " sequences, " << schedule.peer_groups
-                                  << " peer groups, a gap of " << schedule.gap);
+  SCOPED_TRACE(describe(schedule));
   std::vector<Bounds> left = sequences;
-  for (const Segments& segments : segments_by_peer_group(schedule)) {
+  for (const Segments& segments : segments_by_stretch(schedule)) {
     int previous = -1;
     for (const SequenceSegment& segment : segments) {
       const Bounds whole = sequences.at(segment.sequence);
       ASSERT_GT(segment.sequence, previous);
       ASSERT_EQ(segment.begin, left[segment.sequence].begin);
       ASSERT_LT(segment.begin, segment.end);
-      ASSERT_EQ(segment.starts_sequence, segment.begin == whole.begin);
-      ASSERT_EQ(segment.ends_sequence, segment.end == whole.end);
+      ASSERT_EQ(segment.tag.starts_sequence(), segment.begin == whole.begin);
+      ASSERT_EQ(segment.tag.ends_sequence(), segment.end == whole.end);
       const std::int64_t tiles_end = segment.begin + std::int64_t{segment.tiles()} * kTileRows;
       ASSERT_EQ(segment.end, std::min(tiles_end, whole.end));
       ASSERT_LT(tiles_end - segment.end, kTileRows);
@@ -52,8 +51,9 @@ void expect_exact_cover(const AttentionSchedule& schedule, const std::vector<Bou
 }
 
 void expect_dense_cover(int count, int rows, int peer_groups, int gap) {
-  expect_exact_cover({{nullptr, false, count, rows}, peer_groups, gap},
-                     std::vector(count, Bounds{0, rows}));
+  for (const auto& schedule : divisions_of({{nullptr, false, count, rows}, peer_groups, gap})) {
+    expect_exact_cover(schedule, std::vector(count, Bounds{0, rows}));
+  }
 }
 
 void expect_varlen_cover(const Numbers& offsets, std::int64_t rows, int peer_groups, int gap) {
@@ -62,8 +62,11 @@ void expect_varlen_cover(const Numbers& offsets, std::int64_t rows, int peer_gro
     sequences.push_back({offsets[i - 1], offsets[i]});
   }
   const std::vector<std::int32_t> narrow(offsets.begin(), offsets.end());
-  expect_exact_cover({packed(offsets, rows), peer_groups, gap}, sequences);
-  expect_exact_cover({packed(narrow, rows), peer_groups, gap}, sequences);
+  for (const Sequences& packing : {packed(offsets, rows), packed(narrow, rows)}) {
+    for (const AttentionSchedule& schedule : divisions_of({packing, peer_groups, gap})) {
+      expect_exact_cover(schedule, sequences);
+    }
+  }
 }
 
 // No peer group is far from the mean of the rows, and of a gap for each segment.
@@ -156,13 +159,40 @@ TEST_F(AttentionScheduleTest, SpreadsOneLongSequenceAmongShortOnes) {
   }
 }
 
+// Otherwise a peer group that runs out of work would find none to take over.
+TEST_F(AttentionScheduleTest, BalancesTheSlicesOfAQueue) {
+  constexpr int kRows = 1000;
+  for (const AttentionSchedule& schedule : divisions_of({{nullptr, false, 768, kRows}, 7, kGap})) {
+    const int mean = schedule.sequences.count / schedule.slices();
+    for (const Segments& segments : segments_in_runs(schedule, 1)) {
+      ASSERT_NEAR(std::ssize(segments), mean + 1, 1) << describe(schedule);
+    }
+  }
+}
+
+TEST(SegmentTag, KeepsItsSliceAndItsEndsWhenItIsContinued) {
+  for (const int slice : {0, 1, 16 * 1024 - 1}) {
+    for (const int ends : {0, 1, 2, 3}) {
+      const SegmentTag first(slice, ends % 2 == 1, ends >= 2);
+      EXPECT_TRUE(first.starts_segment());
+      EXPECT_FALSE(first.continued().starts_segment());
+      for (const SegmentTag tag : {first, first.continued()}) {
+        EXPECT_EQ(tag.slice(), slice);
+        EXPECT_EQ(tag.starts_sequence(), ends % 2 == 1);
+        EXPECT_EQ(tag.ends_sequence(), ends >= 2);
+      }
+    }
+  }
+}
+
 template <class Index>
 void expect_segments_within_q(std::mt19937& random) {
   for (int i = 0; i < 300; ++i) {
     const int rows = i % 10 == 0 ? kMostRows : static_cast<int>(log_uniform(14, random));
     const std::vector<Index> offsets = wild_offsets<Index>(rows, random);
-    const AttentionSchedule schedule{packed(offsets, rows), 1 + i % 40, i % 2 * kGap};
-    for (const Segments& segments : segments_by_peer_group(schedule)) {
+    const AttentionSchedule schedule{packed(offsets, rows), 1 + i % 40, i % 2 * kGap, 1 + i % 3,
+                                     1 + i % 7};
+    for (const Segments& segments : segments_in_runs(schedule, 1)) {
       ASSERT_LE(std::ssize(segments), schedule.sequences.count);
       for (const SequenceSegment& segment : segments) {
         ASSERT_TRUE(0 <= segment.sequence && segment.sequence < schedule.sequences.count);

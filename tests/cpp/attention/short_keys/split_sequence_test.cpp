@@ -12,36 +12,39 @@ namespace {
 
 class LeftOpen : public ImaginedSequences {
  protected:
-  void expect_agreement(const AttentionSchedule& schedule) {
-    SCOPED_TRACE(testing::Message()
-                 << schedule.sequences.count << " sequences, " << schedule.peer_groups
-                 << " peer groups, a gap of " << schedule.gap);
-    const std::vector<Segments> segments = segments_by_peer_group(schedule);
+  void expect_agreement(const AttentionSchedule& whole) {
+    for (const AttentionSchedule& schedule : divisions_of(whole)) {
+      ASSERT_NO_FATAL_FAILURE(expect_agreement_as_divided(schedule));
+    }
+  }
+
+  void expect_agreement_as_divided(const AttentionSchedule& schedule) {
+    SCOPED_TRACE(describe(schedule));
+    const std::vector<Segments> segments = segments_by_stretch(schedule);
     std::vector<std::vector<int>> holders(schedule.sequences.count);
-    for (int peer_group = 0; peer_group < schedule.peer_groups; ++peer_group) {
-      // A peer group has one part for a sum that starts its sequence, and one for a sum that does
-      // not.
+    for (int stretch = 0; stretch < schedule.stretches(); ++stretch) {
+      // A stretch has one part for a sum that starts its sequence, and one for a sum that does not.
       int starting = 0;
       int continuing = 0;
-      for (const SequenceSegment& segment : segments[peer_group]) {
-        holders[segment.sequence].push_back(peer_group);
-        starting += segment.starts_sequence && !segment.ends_sequence ? 1 : 0;
-        continuing += segment.starts_sequence ? 0 : 1;
+      for (const SequenceSegment& segment : segments[stretch]) {
+        holders[segment.sequence].push_back(stretch);
+        starting += segment.tag.starts_sequence() && !segment.tag.ends_sequence() ? 1 : 0;
+        continuing += segment.tag.starts_sequence() ? 0 : 1;
       }
-      ASSERT_LE(starting, 1) << "peer group " << peer_group;
-      ASSERT_LE(continuing, 1) << "peer group " << peer_group;
+      ASSERT_LE(starting, 1) << "stretch " << stretch;
+      ASSERT_LE(continuing, 1) << "stretch " << stretch;
     }
 
     std::vector<int> reports(schedule.sequences.count);
-    for (int peer_group = 0; peer_group < schedule.peer_groups; ++peer_group) {
-      const auto [sequence, peer_groups] = schedule.left_open(peer_group);
-      if (peer_groups != 0) {
-        ASSERT_GE(peer_groups, 2) << "peer group " << peer_group;
-        std::vector<int> in_a_row(peer_groups);
-        std::iota(in_a_row.begin(), in_a_row.end(), peer_group);
+    for (int stretch = 0; stretch < schedule.stretches(); ++stretch) {
+      const auto [sequence, stretches] = schedule.left_open(stretch);
+      if (stretches != 0) {
+        ASSERT_GE(stretches, 2) << "stretch " << stretch;
+        std::vector<int> in_a_row(stretches);
+        std::iota(in_a_row.begin(), in_a_row.end(), stretch);
         ASSERT_EQ(holders.at(sequence), in_a_row) << "sequence " << sequence;
-        ASSERT_EQ(segments[peer_group].back().sequence, sequence);
-        ASSERT_TRUE(segments[peer_group].back().starts_sequence);
+        ASSERT_EQ(segments[stretch].back().sequence, sequence);
+        ASSERT_TRUE(segments[stretch].back().tag.starts_sequence());
         ++reports[sequence];
         ++split_;
       }
@@ -56,12 +59,13 @@ class LeftOpen : public ImaginedSequences {
     for (int i = 0; i < 1000; ++i) {
       const int rows = i % 10 == 0 ? kMostRows : 1 + draw(14);
       const std::vector<Index> offsets = wild_offsets<Index>(rows, random_);
-      const AttentionSchedule schedule{packed(offsets, rows), 1 + i % 40, i % 3 * kGap / 2};
-      for (int peer_group = 0; peer_group < schedule.peer_groups; ++peer_group) {
-        if (const auto [sequence, peer_groups] = schedule.left_open(peer_group); peer_groups != 0) {
+      const AttentionSchedule schedule{packed(offsets, rows), 1 + i % 40, i % 3 * kGap / 2,
+                                       1 + i % 4, 1 + i % 7};
+      for (int stretch = 0; stretch < schedule.stretches(); ++stretch) {
+        if (const auto [sequence, stretches] = schedule.left_open(stretch); stretches != 0) {
           ASSERT_TRUE(0 <= sequence && sequence < schedule.sequences.count) << sequence;
-          ASSERT_TRUE(0 < peer_groups && peer_groups <= schedule.peer_groups - peer_group)
-              << peer_groups << " from " << peer_group;
+          ASSERT_TRUE(0 < stretches && stretches <= schedule.stretches() - stretch)
+              << stretches << " from " << stretch;
           ++split_;
         }
       }
@@ -89,7 +93,7 @@ TEST_F(LeftOpen, ReportsEachSplitVarlenSequenceOnce) {
   EXPECT_GT(split_, 1000);
 }
 
-TEST_F(LeftOpen, AgreesWhereverTheBordersOfWorkRangesFall) {
+TEST_F(LeftOpen, AgreesWhereverTheBordersOfStretchesFall) {
   for (int length = 0; length <= 5 * kTileRows; ++length) {
     const Numbers offsets = offsets_of({length, 0, 2 * kTileRows + 1, length});
     for (const int peer_groups : {1, 2, 3, 5, 8, 132}) {
@@ -106,7 +110,7 @@ TEST_F(LeftOpen, GivesOneLongSequenceToAllPeerGroups) {
   const Numbers offsets = offsets_of({10, 1'000'000, 10});
   const AttentionSchedule schedule{packed(offsets, offsets.back()), 132, kGap};
   EXPECT_EQ(schedule.left_open(0).sequence, 1);
-  EXPECT_EQ(schedule.left_open(0).peer_groups, 132);
+  EXPECT_EQ(schedule.left_open(0).stretches, 132);
   expect_agreement(schedule);
 }
 
@@ -124,7 +128,7 @@ TEST_F(LeftOpen, AgreesOnAWorkloadThatIsTooLongFor32Bits) {
   EXPECT_GT(split_, 0);
 }
 
-TEST_F(LeftOpen, StaysAmongThePeerGroupsAndSequencesWhateverTheOffsetsHold) {
+TEST_F(LeftOpen, StaysAmongTheStretchesAndSequencesWhateverTheOffsetsHold) {
   expect_in_range_for_wild_offsets<std::int32_t>();
   expect_in_range_for_wild_offsets<std::int64_t>();
   EXPECT_GT(split_, 100);

@@ -1,4 +1,4 @@
-// A value that is made once for each GPU, on first use, from any thread.
+// Values that are made once for each GPU or context, on first use, from any thread.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -10,19 +10,23 @@
 
 namespace freenorm::detail {
 
-template <class Value>
-class PerDevice {
+inline int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the current GPU");
+  return device;
+}
+
+template <class Key, class Value>
+class MadeOnce {
  public:
-  // The current device's value. If it has none, `make(device)` provides it.
+  // If the key has no value yet, `make()` provides it.
   template <class Make>
-  const Value& get(Make make) {
-    int device = 0;
-    check(cudaGetDevice(&device), "finding the current GPU");
+  const Value& get(Key key, Make make) {
     const std::lock_guard lock(mutex_);
-    auto entry = values_.find(device);
+    auto entry = values_.find(key);
     if (entry == values_.end()) {
       const OutsideCapture scope;
-      entry = values_.emplace(device, make(device)).first;
+      entry = values_.emplace(key, make()).first;
     }
     return entry->second;
   }
@@ -41,7 +45,7 @@ class PerDevice {
   };
 
   std::mutex mutex_;
-  std::map<int, Value> values_;
+  std::map<Key, Value> values_;
 };
 
 }  // namespace freenorm::detail

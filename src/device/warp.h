@@ -1,4 +1,4 @@
-// A search by a whole warp, which a host can run too.
+// What the lanes of a warp do together, in a form that a host can run too.
 #pragma once
 
 #include <cstring>

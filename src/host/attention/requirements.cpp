@@ -1,0 +1,75 @@
+// Checks a call against what the attention kernels can take.
+#include "host/attention/requirements.h"
+
+#include <algorithm>
+
+#include "device/layout.h"
+#include "host/attention/planner.h"
+#include "host/planner/planning.h"
+#include "host/runtime/errors.h"
+
+namespace freenorm::detail {
+namespace {
+
+template <class... Parts>
+void require_supported(bool condition, const Parts&... parts) {
+  if (!condition) {
+    fail(StatusCode::kUnsupported, parts...);
+  }
+}
+
+template <class View>
+void require_readable(const char* name, const std::optional<View>& view) {
+  require_supported(!view || suits_tensor_map(*view), name,
+                    " is misaligned or too spread out; the attention kernel needs an address and "
+                    "strides that are multiples of 16 bytes, and strides below 2^40");
+}
+
+void require_inputs(const AttentionInputs& inputs, const DeviceFacts& device) {
+  const ConstHeads& q = inputs.q;
+  require_supported(device.is_hopper(), "the attention kernel needs a Hopper GPU");
+  require_supported(device.is_built(q.dtype), kDTypeLeftOut);
+  require_supported(std::ranges::count(kHeadSizes, q.head_size) > 0, "the head size is ",
+                    q.head_size, "; the attention kernel needs 64 or 128");
+  require_supported(q.heads > 0, "there are 0 heads; the attention kernel needs at least 1");
+  require_readable("q", std::optional(q));
+  require_readable("k", std::optional(inputs.k));
+  require_readable("v", std::optional(inputs.v));
+}
+
+void require_countable(const char* name, const ConstHeads& view, const Sequences& sequences) {
+  require_supported(view.tokens <= kMaxLength, name, " has ", view.tokens,
+                    " tokens in a row; the long-KV kernel takes at most ", kMaxLength);
+  const std::int64_t tokens = std::max<std::int64_t>(view.batch * view.tokens, view.head_size);
+  require_supported((tokens + sequences.count) * view.heads <= kMaxExtent, name,
+                    " has too many tokens and sequences; counted once for each head, the long-KV "
+                    "kernel takes at most ",
+                    kMaxExtent);
+}
+
+}  // namespace
+
+void require_kernel(const FlashNormAttentionArguments& arguments, const DeviceFacts& device) {
+  require_inputs(arguments.inputs, device);
+  require_readable("output", std::optional(arguments.output));
+  require_readable("normalized", arguments.normalized);
+  require_readable("attended", arguments.attended);
+}
+
+void require_kernel(const FlashNormAttentionBackwardArguments& arguments,
+                    const DeviceFacts& device) {
+  require_inputs(arguments.inputs, device);
+  require_readable("grad_output", std::optional(arguments.grad_output));
+  require_readable("normalized", arguments.normalized);
+  require_readable("attended", arguments.attended);
+  require_readable("gradients.q", arguments.gradients.q);
+  require_readable("gradients.k", arguments.gradients.k);
+  require_readable("gradients.v", arguments.gradients.v);
+}
+
+void require_countable(const AttentionInputs& inputs) {
+  require_countable("q", inputs.q, queries_of(inputs));
+  require_countable("k", inputs.k, keys_of(inputs));
+}
+
+}  // namespace freenorm::detail

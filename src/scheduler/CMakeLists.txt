@@ -1,0 +1,1 @@
+target_sources(freenorm_planner PRIVATE work_queues.cpp)
