@@ -8,8 +8,6 @@
 
 namespace freenorm::detail {
 
-inline constexpr float kLog2E = 1.44269504F;  // Softmax works to base 2.
-
 // Takes one special-function instruction, where a sigmoid takes two.
 FREENORM_HOST_DEVICE float quick_tanh(float x) {
 #ifdef __CUDA_ARCH__

@@ -3,6 +3,7 @@
 
 #include <cfloat>
 #include <cmath>
+#include <cstdint>
 #include <initializer_list>
 #include <type_traits>
 
@@ -11,32 +12,48 @@
 
 namespace freenorm::detail {
 
-// x * sigmoid(logit). Unlike the hardware's tanh, this keeps its relative accuracy in the tail.
-FREENORM_HOST_DEVICE float times_sigmoid(float x, float logit) {
+inline constexpr float kLog2E = 1.44269504F;
+
+// x * sigmoid(logit), where `exponent` is -logit * kLog2E. Unlike the hardware's tanh, this keeps
+// its relative accuracy in the tail, where most of an MLP's inputs lie.
+FREENORM_HOST_DEVICE float times_sigmoid(float x, float exponent) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(x, 1.0F + __expf(-logit));
+  return __fdividef(x, 1.0F + exp2f(exponent));
 #else
-  return x / (1.0F + std::exp(-logit));
+  return x / (1.0F + std::exp2(exponent));
 #endif
 }
 
 // The derivative of times_sigmoid with respect to x. `rate` is the logit's derivative.
-FREENORM_HOST_DEVICE float slope_of_times_sigmoid(float x, float logit, float rate) {
-  const float sigmoid = times_sigmoid(1, logit);
+FREENORM_HOST_DEVICE float slope_of_times_sigmoid(float x, float exponent, float rate) {
+  const float sigmoid = times_sigmoid(1, exponent);
   return fmaf(x * fmaf(-sigmoid, sigmoid, sigmoid), rate, sigmoid);
 }
 
-// The standard normal distribution function. erff takes twice the instructions, and more registers
-// than a consumer has. Here the tail past |x| is 2^p(|x|), where p is a minimax fit on [0, 6] with
-// a relative error of 7e-6 in the tail, and falls steadily after that.
-FREENORM_HOST_DEVICE float normal_cdf(float x) {
-  const float t = fabsf(x);
-  float p = -1.79376631e-6F;
-  for (const float coefficient : {6.07259148e-5F, -9.23184121e-4F, 8.47684231e-3F, -5.3890931e-2F,
-                                  -0.458541589F, -1.15121437F, -1.0F}) {
-    p = fmaf(p, t, coefficient);
+// What an activation's result will be rounded to. Each instruction for an element costs a GEMM
+// about a hundredth of its time, so a 16-bit result is computed no better than it needs.
+enum class Precision : std::uint8_t { k16Bits, k32Bits };
+
+FREENORM_HOST_DEVICE float polynomial(float x, std::initializer_list<float> coefficients) {
+  float value = *coefficients.begin();
+  for (const float* next = coefficients.begin() + 1; next != coefficients.end(); ++next) {
+    value = fmaf(value, x, *next);
   }
-  const float tail = exp2f(p);
+  return value;
+}
+
+// The standard normal distribution function. erff takes twice the instructions, and more registers
+// than a consumer has. Here the tail past |x| is 2^p(|x|), where p is a minimax fit on [0, 6] that
+// falls steadily after that. The tail's relative error is 7e-6, or for 16 bits 7e-5 * (1 + x^2):
+// a seventh of what rounding x and the result to fp16 may change.
+template <Precision kPrecision>
+FREENORM_HOST_DEVICE float normal_cdf(float x) {
+  const float tail = exp2f(
+      kPrecision == Precision::k32Bits
+          ? polynomial(fabsf(x), {-1.79376631e-6F, 6.07259148e-5F, -9.23184121e-4F, 8.47684231e-3F,
+                                  -5.3890931e-2F, -0.458541589F, -1.15121437F, -1.0F})
+          : polynomial(fabsf(x), {-2.80825056e-4F, 5.54345038e-3F, -4.78097146e-2F, -0.463743348F,
+                                  -1.14988587F, -1.0F}));
   return x > 0 ? 1 - tail : tail;
 }
 
@@ -67,13 +84,14 @@ struct LeakyRelu {
   static FREENORM_HOST_DEVICE float slope(float x) { return x > 0 ? 1 : kLeak; }
 };
 
+template <Precision kPrecision>
 struct Gelu {
-  FREENORM_HOST_DEVICE float operator()(float x) const { return x * normal_cdf(x); }
+  FREENORM_HOST_DEVICE float operator()(float x) const { return x * normal_cdf<kPrecision>(x); }
   static FREENORM_HOST_DEVICE float slope(float x) {
     // log2 of the normal density's peak: -log2(2 * pi) / 2.
     constexpr float kLogPeak = -1.32574806F;
     constexpr float kDecay = -0.721347520F;  // -log2(e) / 2
-    return fmaf(x, exp2f(fmaf(kDecay * x, x, kLogPeak)), normal_cdf(x));
+    return fmaf(x, exp2f(fmaf(kDecay * x, x, kLogPeak)), normal_cdf<kPrecision>(x));
   }
 };
 
@@ -91,22 +109,24 @@ struct Hardswish {
 
 // Attention has quicker forms of GeluTanh and Silu. See attention/score_activation.h.
 struct GeluTanh {
-  FREENORM_HOST_DEVICE float operator()(float x) const { return times_sigmoid(x, logit(x)); }
+  FREENORM_HOST_DEVICE float operator()(float x) const { return times_sigmoid(x, exponent(x)); }
   static FREENORM_HOST_DEVICE float slope(float x) {
     constexpr float kFlatSquare = 1e4F;  // Keeps the rate finite where the sigmoid is flat.
     const float rate = fmaf(fminf(x * x, kFlatSquare), 3 * kTanhCubic, kTanhLinear);
-    return slope_of_times_sigmoid(x, logit(x), rate);
+    return slope_of_times_sigmoid(x, exponent(x), rate);
   }
 
  private:
-  static FREENORM_HOST_DEVICE float logit(float x) {
-    return x * fmaf(x * x, kTanhCubic, kTanhLinear);
+  static FREENORM_HOST_DEVICE float exponent(float x) {
+    return x * fmaf(x * x, -kLog2E * kTanhCubic, -kLog2E * kTanhLinear);
   }
 };
 
 struct Silu {
-  FREENORM_HOST_DEVICE float operator()(float x) const { return times_sigmoid(x, x); }
-  static FREENORM_HOST_DEVICE float slope(float x) { return slope_of_times_sigmoid(x, x, 1); }
+  FREENORM_HOST_DEVICE float operator()(float x) const { return times_sigmoid(x, -kLog2E * x); }
+  static FREENORM_HOST_DEVICE float slope(float x) {
+    return slope_of_times_sigmoid(x, -kLog2E * x, 1);
+  }
 };
 
 // Returns the gradient of the input `x`. As in PyTorch, ReLU cuts off even an infinite gradient.
@@ -125,7 +145,7 @@ FREENORM_HOST_DEVICE float without_overflow(float x) { return x < -FLT_MAX ? -FL
 
 // Calls `use` with the activation's function object, so that a loop in `use` has no branch. For
 // kNone it does nothing.
-template <class Use>
+template <Precision kPrecision = Precision::k32Bits, class Use>
 FREENORM_HOST_DEVICE void with_activation(Activation activation, Use use) {
   switch (activation) {
     case Activation::kNone:
@@ -137,7 +157,7 @@ FREENORM_HOST_DEVICE void with_activation(Activation activation, Use use) {
     case Activation::kLeakyRelu:
       return use(LeakyRelu{});
     case Activation::kGelu:
-      return use(Gelu{});
+      return use(Gelu<kPrecision>{});
     case Activation::kGeluTanh:
       return use(GeluTanh{});
     case Activation::kSilu:
@@ -148,10 +168,10 @@ FREENORM_HOST_DEVICE void with_activation(Activation activation, Use use) {
 }
 
 // Calls `use` with the activation's function object, which for kNone is Identity.
-template <class Use>
+template <Precision kPrecision = Precision::k32Bits, class Use>
 FREENORM_HOST_DEVICE void with_activation_or_identity(Activation activation, Use use) {
   bool used = false;
-  with_activation(activation, [&](auto function) {
+  with_activation<kPrecision>(activation, [&](auto function) {
     used = true;
     use(function);
   });

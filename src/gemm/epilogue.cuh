@@ -1,54 +1,94 @@
 // What the GEMM asks of a fusion.
 //
-// An epilogue derives from EpilogueDefaults, hides the members that it needs, and adds:
-//
-//   Params, Storage     Its parameters, and its part of shared memory.
-//   hold(tile, place, next)
-//                       Consumers: called with each finished tile, and the place of the next, which
-//                       may not exist. The tensor cores wait for it, so it does little but move the
-//                       tile out of the accumulator.
-//   store_held(advance_mainloop)
-//                       Consumers: finishes and stores the held tile, in epilogue steps that run
-//                       under the next tile's MMAs. It calls advance_mainloop(epilogue_step) before
-//                       each, and Params::epilogue_steps(tile) counts them.
+// An epilogue is arithmetic on a warp's rows. A schedule decides which rows those are, and what the
+// tensor cores do meanwhile: see gemm/schedules.
 #pragma once
+
+#include <concepts>
 
 #include "gemm/loader.cuh"
 #include "hopper/wgmma.cuh"
 
 namespace freenorm::detail {
 
-struct EpilogueDefaults {
-  // The epilogue promises one output and a wave as wide as that output, which saves registers.
-  static constexpr bool kNeedsWholeRows = false;
+// A consumer warp's 16 rows of a finished tile.
+struct WarpRows {
+  TileCoord coord;  // Where they lie in the linear's output.
+  int linear;
+  int row_block;  // Which of the warpgroup's own row blocks they are in.
+  // Whether the warp's previous rows, and its next, lie in other columns.
+  bool begins_columns;
+  bool ends_columns;
+};
+
+template <class Fusion, TileShape kTile>
+concept GemmEpilogue = requires(Fusion fusion, TilePlace place, WarpRows rows, int index,
+                                Accumulator<kTile.columns>& product, const std::byte* x,
+                                void (&multiply)(BackToBack), void (&advance_mainloop)(int)) {
+  typename Fusion::Params;
+  typename Fusion::Storage;  // Its part of shared memory.
+
+  // It promises one output and a wave as wide as that output, which saves registers.
+  { Fusion::kNeedsWholeRows } -> std::same_as<const bool&>;
   // The linears, each with its own x, follow each other along K.
-  static constexpr bool kSumsLinears = false;
-  // Allows GemmParams::pairs_linears.
-  static constexpr bool kMayPairLinears = false;
+  { Fusion::kSumsLinears } -> std::same_as<const bool&>;
+  // It allows GemmParams::pairs_linears.
+  { Fusion::kMayPairLinears } -> std::same_as<const bool&>;
 
   // Consumers: initialize barriers, before the cluster first syncs.
-  FREENORM_DEVICE void prepare() const {}
-
+  fusion.prepare();
   // Consumers: make the first use of global memory, before the second sync. That sync spans the
   // CTA, and its peers if they exchange through global memory.
-  FREENORM_DEVICE void start() const {}
+  fusion.start();
 
   // Producer: fill stages of the epilogue's own, which follow each tile's operands through the
-  // pipeline.
+  // pipeline. Only the interleaved schedule allows them.
+  fusion.load(place);
+  { fusion.shares_pipeline() } -> std::same_as<bool>;
+
+  // Helper warp: called once for each tile, with its number of K-blocks.
+  fusion.help(place, index);
+  { fusion.needs_helper() } -> std::same_as<bool>;
+
+  // Consumers: learn of the warpgroup's next tile, which may not exist, before its first K-block.
+  // The CTA's first tile may go unannounced.
+  fusion.expect(place);
+  // Consumers: if they observe the tile, see each box of x, given its own row block and its
+  // K-block. That must start the box's multiplication: see wgmma_async.
+  { fusion.observes() } -> std::same_as<bool>;
+  fusion.observe(x, index, index, multiply);
+  // Consumers: called after a tile's last box, while that box is being multiplied.
+  fusion.conclude();
+
+  // Consumers: move finished rows out of the accumulator. The tensor cores may be waiting for this,
+  // so it does little else.
+  fusion.hold(product, rows);
+  // Consumers: finish and store the held rows, in epilogue steps. This calls
+  // advance_mainloop(epilogue_step) before each, and Params::epilogue_steps(tile) counts them.
+  fusion.store_held(advance_mainloop);
+};
+
+// An epilogue derives from this privately, and names the members that it takes in a `using`. A
+// misspelt member of its own then breaks the contract, and cannot leave a default in its place.
+struct EpilogueDefaults {
+  static constexpr bool kNeedsWholeRows = false;
+  static constexpr bool kSumsLinears = false;
+  static constexpr bool kMayPairLinears = false;
+
+  FREENORM_DEVICE void start() const {}
+
   FREENORM_DEVICE void load(TilePlace) const {}
   [[nodiscard]] FREENORM_DEVICE bool shares_pipeline() const { return false; }
 
-  // Helper warp: called once for each tile.
   FREENORM_DEVICE void help(TilePlace, int /*k_blocks*/) const {}
   [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return false; }
 
-  // Consumers: called with each box of x. It must start that box's multiplication; see wgmma_async.
-  template <class Multiply>
-  FREENORM_DEVICE void observe(const std::byte* /*x*/, int /*k_block*/, Multiply multiply) const {
-    multiply(BackToBack{});
-  }
+  FREENORM_DEVICE void expect(TilePlace) const {}
 
-  // Consumers: called after a tile's last box, while that box is being multiplied.
+  [[nodiscard]] FREENORM_DEVICE bool observes() const { return false; }
+  template <class Multiply>
+  FREENORM_DEVICE void observe(const std::byte*, int, int, Multiply) const {}
+
   FREENORM_DEVICE void conclude() const {}
 };
 

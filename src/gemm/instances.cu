@@ -19,10 +19,10 @@ GemmKernel instance_for(TileShape tile) {
     }
   }
   using Epilogue = EpilogueFor<kTile, Element>;
-  constexpr int kSharedBytes = sizeof(GemmStorage<kTile, Epilogue>);
+  constexpr int kSharedBytes = sizeof(GemmStorage<kTile, Element, Epilogue>);
   static_assert(kSharedBytes <= kMaxSharedBytes);
-  auto* function =
-      gemm_kernel<EpilogueFor, Element, kTile.rows, kTile.columns, typename Epilogue::Params>;
+  auto* function = gemm_kernel<EpilogueFor, Element, kTile.rows, kTile.columns, kTile.is_ping_pong,
+                               typename Epilogue::Params>;
   return {reinterpret_cast<const void*>(function), kTile, kSharedBytes, Epilogue::kSumsLinears};
 }
 

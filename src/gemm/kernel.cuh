@@ -1,25 +1,32 @@
 // The persistent, warp-specialised GEMM that every fusion runs on.
 //
-// Consumer warpgroups multiply 64 rows each. The last warpgroup has the producer thread, a
-// helper warp and the scheduler warp. A fusion is an epilogue class: see epilogue.cuh.
+// The consumer warpgroups multiply, on one of the schedules in gemm/schedules. The last warpgroup
+// has the producer thread, a helper warp and the scheduler warp. A fusion is an epilogue class: see
+// epilogue.cuh.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "gemm/epilogue.cuh"
-#include "gemm/mainloop.cuh"
+#include "gemm/schedules/interleaved.cuh"
+#include "gemm/schedules/ping_pong.cuh"
 #include "gemm/tile_scheduler.cuh"
 #include "scheduler/peer_group.cuh"
 
 namespace freenorm::detail {
 
-template <TileShape kTile, class Epilogue>
+template <TileShape kTile, class Element, class Epilogue>
+using Consumer = std::conditional_t<kTile.is_ping_pong, PingPongConsumer<kTile, Element, Epilogue>,
+                                    InterleavedConsumer<kTile, Element, Epilogue>>;
+
+template <TileShape kTile, class Element, class Epilogue>
 struct GemmStorage {
   alignas(kSwizzleBytes) std::byte stages[kTile.stages()][kTile.stage_bytes()];
   typename Epilogue::Storage epilogue;
   PipelineBarriers<kTile.stages()> barriers;
   TilePipeline tiles;
   int ticket;
+  typename Consumer<kTile, Element, Epilogue>::Storage consumer;
 };
 
 // The producer's warpgroup keeps this many registers, the fewest with which it does not spill, and
@@ -33,12 +40,14 @@ constexpr int consumer_registers(TileShape tile) {
 }
 
 // One CTA's work, by role.
-template <TileShape kTile, class Element, class Epilogue>
+template <TileShape kTile, class Element, GemmEpilogue<kTile> Epilogue>
 class GemmCta {
+  using Storage = GemmStorage<kTile, Element, Epilogue>;
+
  public:
   FREENORM_DEVICE GemmCta(const GemmParams& params,
-                          const typename Epilogue::Params& epilogue_params,
-                          GemmStorage<kTile, Epilogue>& storage, Pipeline& pipeline, int seat)
+                          const typename Epilogue::Params& epilogue_params, Storage& storage,
+                          Pipeline& pipeline, int seat)
       : params_(params),
         storage_(storage),
         warp_(uniform_warp_index()),
@@ -54,7 +63,9 @@ class GemmCta {
       if constexpr (kTile.consumer_warpgroups() > 1) {
         cutlass::arch::warpgroup_reg_alloc<consumer_registers(kTile)>();
       }
-      consume();
+      Consumer<kTile, Element, Epilogue>(params_, storage_.consumer, pipeline_, epilogue_, warp_)
+          .run(storage_.tiles);
+      tma_store_wait();
     } else {
       if constexpr (kTile.consumer_warpgroups() > 1) {
         cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
@@ -98,10 +109,11 @@ class GemmCta {
     } else if (warp_ == kProducerWarp) {
       elect_one([&] {
         cute::prefetch_tma_descriptor(&params_.weights[Tiles::place(params_, first_).linear]);
-        storage_.barriers.initialize(kTile.consumer_warps(), params_.schedule.cluster_size);
+        storage_.barriers.initialize(kTile.sharing_warps(), params_.schedule.cluster_size);
+        storage_.consumer.initialize();
       });
     } else if (warp_ == kSchedulerWarp) {
-      const int readers = kTile.consumer_warps() + 1 + (epilogue_.needs_helper() ? 1 : 0);
+      const int readers = kTile.sharing_warps() + 1 + (epilogue_.needs_helper() ? 1 : 0);
       elect_one([&] { storage_.tiles.initialize(readers); });
     }
     // All threads sync. Guards the use of any barrier in the cluster.
@@ -156,41 +168,8 @@ class GemmCta {
     }
   }
 
-  FREENORM_DEVICE void consume() {
-    Mainloop<kTile, Element, Epilogue> mainloop(params_, pipeline_, epilogue_, warp_);
-    const WarpGroupInterleave& interleave =
-        params_.interleave.warpgroups[warp_ / kWarpsPerGroup % 2];
-    std::uint32_t count = 0;  // The first tile was posted before the last sync.
-    TilePlace next;
-    mainloop.begin();
-#pragma unroll 1
-    do {
-      mainloop.start_remaining_k_blocks();
-      // The places are read while the MMAs run, since no register could keep them through the
-      // steps.
-      const TilePlace place = storage_.tiles.read(count);
-      const bool knows_next = storage_.tiles.is_posted(count + 1);
-      next = storage_.tiles.read(knows_next ? count + 1 : count);
-      auto& product = mainloop.finish([&] {
-        if (__builtin_expect(!knows_next, 0)) {
-          storage_.tiles.wait_for(count + 1);
-          next = storage_.tiles.read(count + 1);
-        }
-        storage_.tiles.release(count++);
-      });
-      epilogue_.hold(product, place, next);
-      if (next.exists()) {
-        mainloop.begin();
-      }
-      epilogue_.store_held(
-          [&](int epilogue_step) { mainloop.advance_to(interleave.due(epilogue_step)); });
-    } while (next.exists());
-    cute::warpgroup_wait<0>();  // Nothing is in flight, but ptxas cannot see that.
-    tma_store_wait();
-  }
-
   const GemmParams& params_;
-  GemmStorage<kTile, Epilogue>& storage_;
+  Storage& storage_;
   int warp_;
   int seat_;
   TileIndex first_;  // The first tile of the CTA's own queue, which it takes without a claim.
@@ -199,16 +178,17 @@ class GemmCta {
   Epilogue epilogue_;
 };
 
-// The tile comes as two numbers, since nvcc cannot name a kernel whose template takes a struct.
+// The tile comes as its members, since nvcc cannot name a kernel whose template takes a struct.
 template <template <TileShape, class> class EpilogueFor, class Element, int kRows, int kColumns,
-          class EpilogueParams>
-__global__ __launch_bounds__((TileShape{kRows, kColumns}.threads()), 1) void gemm_kernel(
-    const __grid_constant__ GemmParams params,
-    const __grid_constant__ EpilogueParams epilogue_params) {
-  constexpr TileShape kTile{kRows, kColumns};
+          bool kIsPingPong, class EpilogueParams>
+__global__ __launch_bounds__((TileShape{kRows, kColumns, kIsPingPong}.threads()),
+                             1) void gemm_kernel(const __grid_constant__ GemmParams params,
+                                                 const __grid_constant__ EpilogueParams
+                                                     epilogue_params) {
+  constexpr TileShape kTile{kRows, kColumns, kIsPingPong};
   using Epilogue = EpilogueFor<kTile, Element>;
   extern __shared__ __align__(kSwizzleBytes) std::byte shared_memory[];
-  auto& storage = *reinterpret_cast<GemmStorage<kTile, Epilogue>*>(shared_memory);
+  auto& storage = *reinterpret_cast<GemmStorage<kTile, Element, Epilogue>*>(shared_memory);
   Pipeline pipeline({storage.stages, kTile.stages(), kTile.stage_bytes()}, storage.barriers,
                     {0, params.schedule.cluster_size});
   if (threadIdx.x == kTile.consumer_threads()) {

@@ -1,4 +1,4 @@
-// A consumer warpgroup's multiplication of its 64 rows of a tile.
+// A consumer warpgroup's multiplication of its own row blocks of a tile.
 #pragma once
 
 #include "gemm/loader.cuh"
@@ -10,14 +10,19 @@ namespace freenorm::detail {
 // whatever the caller does next. The observer sees each box of x during its multiplication.
 template <TileShape kTile, class Element, class Observer>
 class Mainloop {
+  static constexpr int kRowBlocks = kTile.own_row_blocks();
+
  public:
+  using Products = Accumulator<kTile.columns>[kRowBlocks];
+
+  // `first_box` is the box of x that has the warpgroup's first rows.
   FREENORM_DEVICE Mainloop(const GemmParams& params, Pipeline& pipeline, Observer& observer,
-                           int warp)
+                           int first_box)
       : params_(params),
         pipeline_(pipeline),
         observer_(observer),
-        warpgroup_(warp / kWarpsPerGroup),
-        x_(pipeline.data(0) + warpgroup_ * kBoxBytes),
+        first_box_(first_box),
+        x_(pipeline.data(0) + first_box * kBoxBytes),
         weights_(pipeline.data(0) + kTile.x_boxes() * kBoxBytes) {}
 
   // Starts a tile's first K-block.
@@ -30,64 +35,72 @@ class Mainloop {
   FREENORM_DEVICE void advance_to(int k_blocks) {
 #pragma unroll 1
     for (; started_ < k_blocks; ++started_) {
-      retire_older_k_block();
+      retire_before_k_block();
       __builtin_assume(started_ > 0);
       start_k_block(started_);
     }
   }
 
-  FREENORM_DEVICE void start_remaining_k_blocks() {
-    const bool skews = kTile.consumer_warpgroups() == 2 && params_.interleave.skews;
-    if (skews && warpgroup_ == 1) {
-      advance_to(params_.k_blocks - kSkewKBlocks);
-      cutlass::arch::NamedBarrier::sync(kTile.consumer_threads(), kSkewBarrier);
-    }
-    advance_to(params_.k_blocks);
-    if (skews && warpgroup_ == 0) {
-      cutlass::arch::NamedBarrier::arrive(kTile.consumer_threads(), kSkewBarrier);
-    }
-  }
-
-  // Follows start_remaining_k_blocks. Calls `meanwhile` while the last K-block is being multiplied.
+  // Follows the start of the last K-block, and calls `meanwhile` while that is being multiplied.
   template <class Meanwhile>
-  FREENORM_DEVICE Accumulator<kTile.columns>& finish(Meanwhile meanwhile) {
-    retire_older_k_block();
+  FREENORM_DEVICE Products& finish(Meanwhile meanwhile) {
+    retire_before_k_block();
     meanwhile();
-    observer_.conclude();
-    wgmma_wait(tile_);
+    cute::warpgroup_wait<0>();
+#pragma unroll
+    for (auto& product : products_) {
+      fence_operand(product);
+    }
     pipeline_.consumer_release(pipeline_.latest());
-    return tile_;
+    return products_;
   }
 
  private:
-  // Warpgroup 0 arrives and warpgroup 1 waits. Guards no data: see kSkewKBlocks.
-  static constexpr std::uint32_t kSkewBarrier = 0;
-
+  // Each row block is one batch of wgmma.
   FREENORM_DEVICE void start_k_block(int k_block) {
     older_stage_ = pipeline_.latest();
-    const std::byte* stage = pipeline_.consumer_wait();
+    const std::byte* x = pipeline_.consumer_wait() + first_box_ * kBoxBytes;
     const int offset = pipeline_.latest() * kTile.stage_bytes();
-    observer_.observe(stage + warpgroup_ * kBoxBytes, k_block, [&](auto run_mmas) {
-      wgmma_async<Element>(tile_, x_ + offset, weights_ + offset, params_.weight_transposed,
-                           k_block > 0, run_mmas);
-    });
+#pragma unroll
+    for (int block = 0; block < kRowBlocks; ++block) {
+      const auto multiply = [&](auto run_mmas) {
+        wgmma_async<Element>(products_[block], x_ + (offset + block * kBoxBytes), weights_ + offset,
+                             params_.weight_transposed, k_block > 0, run_mmas);
+      };
+      if (observer_.observes()) {
+        observer_.observe(x + block * kBoxBytes, block, k_block, multiply);
+      } else {
+        multiply(BackToBack{});
+      }
+      if (kRowBlocks > 1 && block == 0 && k_block > 0) {
+        retire_older_k_block(true);
+      }
+    }
   }
 
-  FREENORM_DEVICE void retire_older_k_block() {
-    wgmma_wait_for_earlier();
-    pipeline_.consumer_release(older_stage_, started_ > 1);
+  // A stage is released once a later batch has been started, which keeps the tensor cores busy
+  // during the wait. With one row block, that batch is the whole next K-block.
+  FREENORM_DEVICE void retire_before_k_block() {
+    if constexpr (kRowBlocks == 1) {
+      retire_older_k_block(started_ > 1);
+    }
+  }
+
+  FREENORM_DEVICE void retire_older_k_block(bool exists) {
+    cute::warpgroup_wait<1>();
+    pipeline_.consumer_release(older_stage_, exists);
   }
 
   const GemmParams& params_;
   Pipeline& pipeline_;
   Observer& observer_;
-  int warpgroup_;
+  int first_box_;
   // x_ and weights_ point into stage 0.
   BoxDescriptor x_;
   BoxDescriptor weights_;
   int started_ = 0;
   int older_stage_ = 0;
-  Accumulator<kTile.columns> tile_;
+  Products products_;
 };
 
 }  // namespace freenorm::detail

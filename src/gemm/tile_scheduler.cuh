@@ -52,6 +52,9 @@ class TileScheduler {
       }
     }
     tiles_.post(count_, {.row = -1});
+    if constexpr (kTile.is_ping_pong) {
+      tiles_.post(count_ + 1, {.row = -1});  // Each warpgroup reads only every other tile.
+    }
     Scheduler::leave(queues);
   }
 
@@ -73,10 +76,16 @@ class TileScheduler {
   }
 
   FREENORM_DEVICE void post_tile(TileIndex tile) {
-    repeats_ = tile.column == previous_.column ? min(repeats_ + 1, kTile.stages()) : 0;
+    const bool has_new_rows = tile.row != previous_.row;
+    if constexpr (kTile.is_ping_pong) {
+      // The previous tile was the other warpgroup's, so its columns count for nothing.
+      has_odd_rows_ ^= has_new_rows;
+    } else {
+      repeats_ = tile.column == previous_.column ? min(repeats_ + 1, kTile.stages()) : 0;
+    }
     TilePlace work = place(params_, tile);
-    work.history =
-        (tile.row != previous_.row ? TilePlace::kHasNewRows : 0) | repeats_ * TilePlace::kRepeat;
+    work.history = (has_new_rows ? TilePlace::kHasNewRows : 0) |
+                   (has_odd_rows_ ? TilePlace::kHasOddRows : 0) | repeats_ * TilePlace::kRepeat;
     tiles_.post(count_++, work);
     previous_ = tile;
   }
@@ -89,6 +98,7 @@ class TileScheduler {
   std::uint32_t count_ = 0;
   TileIndex previous_{-1, -1};
   int repeats_ = 0;
+  bool has_odd_rows_ = false;
 };
 
 }  // namespace freenorm::detail

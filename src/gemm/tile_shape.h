@@ -1,6 +1,7 @@
 // The output tiles that kernels are compiled for.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "hopper/geometry.h"
@@ -11,9 +12,13 @@ namespace freenorm::detail {
 // the rest.
 inline constexpr int kEpilogueBytes = 8 * 1024;
 
+// A tile is made of row blocks: the 64 rows that one wgmma multiplies. On the interleaved schedule,
+// each consumer warpgroup has one row block of every tile. On the ping-pong schedule, each of two
+// has every other tile to itself.
 struct TileShape {
   int rows;
   int columns;
+  bool is_ping_pong = false;
 
   [[nodiscard]] constexpr int x_boxes() const { return rows / kBoxRows; }
   [[nodiscard]] constexpr int weight_boxes() const { return columns / kBoxRows; }
@@ -25,8 +30,15 @@ struct TileShape {
   [[nodiscard]] constexpr int stages() const {
     return (kMaxSharedBytes - kEpilogueBytes - consumer_warps() * kPanelBytes) / stage_bytes();
   }
-  [[nodiscard]] constexpr int consumer_warpgroups() const { return rows / kWarpGroupRows; }
-  [[nodiscard]] constexpr int consumer_warps() const { return rows / kWarpRows; }
+  [[nodiscard]] constexpr int own_row_blocks() const { return is_ping_pong ? x_boxes() : 1; }
+  [[nodiscard]] constexpr int consumer_warpgroups() const { return is_ping_pong ? 2 : x_boxes(); }
+  [[nodiscard]] constexpr int consumer_warps() const {
+    return consumer_warpgroups() * kWarpsPerGroup;
+  }
+  // The consumer warps that work on any one tile.
+  [[nodiscard]] constexpr int sharing_warps() const {
+    return is_ping_pong ? kWarpsPerGroup : consumer_warps();
+  }
   [[nodiscard]] constexpr int consumer_threads() const { return consumer_warps() * kWarpSize; }
   [[nodiscard]] constexpr int threads() const { return consumer_threads() + kWarpGroupSize; }
 
@@ -51,6 +63,18 @@ inline constexpr std::array<TileShape, 7> kTileShapes{{
     {64, 128},
     {64, 64},
 }};
+
+// The largest tile that one warpgroup has the registers for.
+inline constexpr TileShape kPingPongTile{192, 128, true};
+
+template <std::size_t kCount>
+constexpr std::array<TileShape, kCount + 1> and_ping_pong(std::array<TileShape, kCount> tiles) {
+  std::array<TileShape, kCount + 1> all{};
+  *std::ranges::copy(tiles, all.begin()).out = kPingPongTile;
+  return all;
+}
+
+inline constexpr auto kPreNormTileShapes = and_ping_pong(kTileShapes);
 
 // The tile shapes that can compute a gate: each half is whole boxes, and each warp has room for two
 // panels.

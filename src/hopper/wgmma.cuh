@@ -159,8 +159,6 @@ FREENORM_DEVICE void wgmma_commit_empty() {
   cute::warpgroup_commit_batch();
 }
 
-FREENORM_DEVICE void wgmma_wait_for_earlier() { cute::warpgroup_wait<1>(); }
-
 // Keeps the compiler from moving work on a tile across this point.
 template <int kColumns>
 FREENORM_DEVICE void fence_operand(Accumulator<kColumns>& tile) {

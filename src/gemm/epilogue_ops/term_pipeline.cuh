@@ -1,14 +1,14 @@
 // Brings each tile's column terms into shared memory, a tile ahead of their use.
 #pragma once
 
-#include "gemm/loader.cuh"
+#include "gemm/epilogue.cuh"
 #include "hopper/column_vector.cuh"
 #include "norm/column_terms.h"
 
 namespace freenorm::detail {
 
 // The terms have a pipeline of their own, from the helper warp to the consumers. Consecutive tiles
-// with the same columns share a stage.
+// with the same columns share a stage. Under ping-pong, each warpgroup has a stage to itself.
 template <TileShape kTile>
 class TermPipeline {
   static constexpr int kStages = 2;
@@ -27,14 +27,18 @@ class TermPipeline {
     // Called by the consumers.
     FREENORM_DEVICE void prepare() {
       if (threadIdx.x == 0) {
-        barriers.initialize(kTile.consumer_warps(), 1);
+        barriers.initialize(kTile.sharing_warps(), 1);
       }
     }
   };
 
-  FREENORM_DEVICE explicit TermPipeline(Storage& storage)
+  FREENORM_DEVICE TermPipeline(Storage& storage, int warp)
       : pipeline_({storage.stages, kStages, sizeof(Terms)}, storage.barriers,
-                  Sharers::only_this_cta()) {}
+                  Sharers::only_this_cta()) {
+    if (kTile.is_ping_pong && warp / kWarpsPerGroup == 1) {
+      pipeline_.skip(1);
+    }
+  }
 
   // Called by the helper warp. The `kSources` share the tile's columns evenly.
   template <int kSources = 1>
@@ -54,16 +58,19 @@ class TermPipeline {
     });
   }
 
-  // Called by a consumer warp. Calls `function(terms)` with the terms of the tile at `place`.
+  // Called by a consumer warp. Calls `function(terms)` with the terms of its rows.
   template <class Function>
-  FREENORM_DEVICE void use(TilePlace place, TilePlace next, Function function) {
-    if (place.has_new_columns()) {
+  FREENORM_DEVICE void use(const WarpRows& rows, Function function) {
+    if (rows.begins_columns) {
       pipeline_.consumer_wait();
     }
     function(*reinterpret_cast<const Terms*>(pipeline_.data(pipeline_.latest())));
     __syncwarp();
-    pipeline_.consumer_release(pipeline_.latest(), next.has_new_columns());
+    pipeline_.consumer_release(pipeline_.latest(), rows.ends_columns);
     __syncwarp();  // Lets the lanes rejoin here. See elect_one.
+    if (kTile.is_ping_pong && rows.ends_columns) {
+      pipeline_.skip(1);
+    }
   }
 
  private:

@@ -16,7 +16,7 @@
 namespace freenorm::detail {
 
 template <TileShape kTile, class Element>
-class ActivationBackward : public EpilogueDefaults {
+class ActivationBackward : EpilogueDefaults {
   using Held = HeldPanels<kTile.columns>;
   static constexpr int kWarps = kTile.consumer_warps();
   static constexpr int kStrips = Panel<Element>::kGroups / Strip::kGroups;
@@ -29,17 +29,23 @@ class ActivationBackward : public EpilogueDefaults {
     Barrier landed[kWarps];  // See PanelLoader.
   };
 
+  using EpilogueDefaults::expect, EpilogueDefaults::observes, EpilogueDefaults::observe,
+      EpilogueDefaults::conclude;
+  using EpilogueDefaults::kNeedsWholeRows, EpilogueDefaults::kSumsLinears,
+      EpilogueDefaults::kMayPairLinears;
+  using EpilogueDefaults::start, EpilogueDefaults::load, EpilogueDefaults::shares_pipeline,
+      EpilogueDefaults::help, EpilogueDefaults::needs_helper;
+
   FREENORM_DEVICE ActivationBackward(const Params& params, Storage& storage, Pipeline&,
                                      const TileSchedule&, TileIndex, int warp)
       : params_(params),
         panels_(storage.panels[warp % kWarps][0]),
-        loader_(storage.landed[warp % kWarps]),
-        warp_row_(warp * kWarpRows) {}
+        loader_(storage.landed[warp % kWarps]) {}
 
   FREENORM_DEVICE void prepare() const { loader_.prepare(); }
 
-  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace place, TilePlace) {
-    held_.hold(pack<Element>(tile), {place.row + warp_row_, place.column});
+  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, const WarpRows& rows) {
+    held_.hold(pack<Element>(tile), rows.coord);
   }
 
   // Choosing the activation once, and not in each epilogue step, gains a twentieth. It also takes
@@ -47,7 +53,7 @@ class ActivationBackward : public EpilogueDefaults {
   template <class AdvanceMainloop>
   FREENORM_DEVICE void store_held(AdvanceMainloop advance_mainloop) {
     const auto choose = [&](auto use) FREENORM_INLINE_LAMBDA {
-      with_activation_or_identity(params_.activation, use);
+      with_activation_or_identity<Precision::k16Bits>(params_.activation, use);
     };
     const auto run = [&](auto with_function) FREENORM_INLINE_LAMBDA {
       params_.is_gated ? store_gated(with_function, advance_mainloop)
@@ -168,7 +174,6 @@ class ActivationBackward : public EpilogueDefaults {
   const Params& params_;
   std::byte* panels_;
   PanelLoader loader_;
-  int warp_row_;  // The warp's first row within a tile.
   Held held_;
 };
 

@@ -13,7 +13,7 @@
 namespace freenorm::detail {
 
 template <TileShape kTile, class Element>
-class NormBackward : public EpilogueDefaults {
+class NormBackward : EpilogueDefaults {
   using Normalized = RevisitedRows<kTile, Element>;
   static constexpr int kPanels = kTile.columns / Panel<Element>::kColumns;
 
@@ -39,6 +39,9 @@ class NormBackward : public EpilogueDefaults {
 
   static constexpr bool kNeedsWholeRows = true;
   static constexpr bool kSumsLinears = true;
+  using EpilogueDefaults::help, EpilogueDefaults::needs_helper, EpilogueDefaults::observes,
+      EpilogueDefaults::observe;
+  using EpilogueDefaults::kMayPairLinears;
 
   FREENORM_DEVICE NormBackward(const Params& params, Storage& storage, Pipeline& pipeline,
                                const TileSchedule& schedule, TileIndex first, int warp)
@@ -76,8 +79,9 @@ class NormBackward : public EpilogueDefaults {
     }
   }
 
-  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace, TilePlace next) {
-    next_ = next;
+  FREENORM_DEVICE void expect(TilePlace next) { next_ = next; }
+
+  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, const WarpRows&) {
     if (has_gain()) {
       for_each_strip(tile,
                      [&](Strip& strip, int group) { storage_.small.gain.scale(strip, group); });

@@ -12,7 +12,7 @@
 namespace freenorm::detail {
 
 template <TileShape kTile, class Element>
-class PostNorm : public EpilogueDefaults {
+class PostNorm : EpilogueDefaults {
   static constexpr int kPanels = kTile.columns / Panel<Element>::kColumns;
 
  public:
@@ -28,6 +28,9 @@ class PostNorm : public EpilogueDefaults {
   };
 
   static constexpr bool kNeedsWholeRows = true;
+  using EpilogueDefaults::expect, EpilogueDefaults::observes, EpilogueDefaults::observe,
+      EpilogueDefaults::conclude;
+  using EpilogueDefaults::kSumsLinears, EpilogueDefaults::kMayPairLinears;
 
   FREENORM_DEVICE PostNorm(const Params& params, Storage& storage, Pipeline& pipeline,
                            const TileSchedule& schedule, TileIndex first, int warp)
@@ -37,7 +40,6 @@ class PostNorm : public EpilogueDefaults {
         writer_(storage.output, warp),
         exchange_(params.exchange, {schedule.column_tiles, first.column, first.row},
                   storage.mailbox, warp),
-        warp_(warp),
         column_(first.column * kTile.columns) {}
 
   FREENORM_DEVICE void prepare() const {
@@ -67,8 +69,8 @@ class PostNorm : public EpilogueDefaults {
     }
   }
 
-  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace place, TilePlace) {
-    held_row_ = place.row + warp_ * kWarpRows;
+  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, const WarpRows& rows) {
+    held_row_ = rows.coord.row;
     // The tests are nested, so that a call with no bias and no stream makes one jump and not two.
     if ((params_.bias.size > 0) | stream_.active()) {
       if (params_.bias.size > 0) {
@@ -165,7 +167,6 @@ class PostNorm : public EpilogueDefaults {
   ResidualStream<kTile, Element> stream_;
   OutputWriter writer_;
   RowExchange<kTile.rows, kTile.columns> exchange_;
-  int warp_;
   int column_;
 
   HeldTile<kTile.columns> held_;

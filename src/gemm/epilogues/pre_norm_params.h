@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/epilogue_ops/activated_output_params.h"
+#include "gemm/epilogue_ops/measured_rows_params.h"
 #include "gemm/gemm_params.h"
 #include "norm/column_terms.h"
 
@@ -11,13 +12,10 @@ struct PreNormParams {
   CUtensorMap outputs[kMaxLinears];  // A box is one panel.
   ActivatedOutputParams activation;
   ColumnTerms terms[kMaxLinears];
-  int k;
-  float eps;
+  MeasuredRowsParams norm;  // If it subtracts the mean, every linear has the `sum` term.
   float cancellation_limit;
-  bool normalizes;      // If not, x has been normalized already.
-  bool subtracts_mean;  // If set, every linear has the `sum` term.
-  bool has_scales;      // Every linear has the `scale` term.
-  bool has_offsets;     // At least one linear has the `offset` term.
+  bool has_scales;   // Every linear has the `scale` term.
+  bool has_offsets;  // At least one linear has the `offset` term.
 
   // `x` and `weights` are read only for rows that are multiplied again.
   ConstMatrix x;

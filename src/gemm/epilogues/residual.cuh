@@ -10,7 +10,7 @@
 namespace freenorm::detail {
 
 template <TileShape kTile, class Element>
-class Residual : public EpilogueDefaults {
+class Residual : EpilogueDefaults {
  public:
   using Params = ResidualParams;
 
@@ -20,14 +20,18 @@ class Residual : public EpilogueDefaults {
     typename ResidualStream<kTile, Element>::Storage stream;
   };
 
+  using EpilogueDefaults::kNeedsWholeRows, EpilogueDefaults::kSumsLinears,
+      EpilogueDefaults::kMayPairLinears;
+  using EpilogueDefaults::start, EpilogueDefaults::expect, EpilogueDefaults::observes,
+      EpilogueDefaults::observe, EpilogueDefaults::conclude;
+
   FREENORM_DEVICE Residual(const Params& params, Storage& storage, Pipeline& pipeline,
                            const TileSchedule&, TileIndex, int warp)
       : params_(params),
         storage_(storage),
-        terms_(storage.terms),
+        terms_(storage.terms, warp),
         stream_(params.stream, storage.stream, pipeline, warp),
-        writer_(storage.output, warp),
-        warp_(warp) {}
+        writer_(storage.output, warp) {}
 
   FREENORM_DEVICE void prepare() const { storage_.terms.prepare(); }
 
@@ -37,14 +41,14 @@ class Residual : public EpilogueDefaults {
   [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return has_bias(); }
   FREENORM_DEVICE void help(TilePlace place, int) { terms_.load(&params_.terms, place); }
 
-  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, TilePlace place, TilePlace next) {
+  FREENORM_DEVICE void hold(Accumulator<kTile.columns>& tile, const WarpRows& rows) {
     if (has_bias()) {
-      terms_.use(place, next, [&](const auto& terms) {
+      terms_.use(rows, [&](const auto& terms) {
         for_each_strip(tile, [&](Strip& strip, int group) { terms.offset.add_to(strip, group); });
       });
     }
     stream_.apply(tile);
-    held_.hold(pack<Element>(tile), {place.row + warp_ * kWarpRows, place.column});
+    held_.hold(pack<Element>(tile), rows.coord);
   }
 
   template <class AdvanceMainloop>
@@ -60,7 +64,6 @@ class Residual : public EpilogueDefaults {
   TermPipeline<kTile> terms_;
   ResidualStream<kTile, Element> stream_;
   OutputWriter writer_;
-  int warp_;
 
   HeldPanels<kTile.columns> held_;
 };

@@ -181,24 +181,25 @@ class NormLinearCall {
       epilogue.has_scales |= epilogue.terms[i].scale.size > 0;
       epilogue.has_offsets |= epilogue.terms[i].offset.size > 0;
     }
-    epilogue.k = static_cast<int>(x.columns);
-    epilogue.eps = norm_.eps;
+    const bool measures = normalizes == Normalizes::kYes;
+    epilogue.norm = {.k = static_cast<int>(x.columns),
+                     .eps = norm_.eps,
+                     .normalizes = measures,
+                     .subtracts_mean = measures && norm_.subtracts_mean};
     epilogue.cancellation_limit = cancellation_limit(x.columns, dtype());
     epilogue.x = x;
     epilogue.activation.is_active = activation_ != Activation::kNone || is_gated_ ? 1 : 0;
     epilogue.activation.stores_preactivations = problem_.saves_preactivations;
     epilogue.activation.function = activation_;
     epilogue.activation.is_gated = is_gated_;
-    epilogue.normalizes = normalizes == Normalizes::kYes;
-    epilogue.subtracts_mean = epilogue.normalizes && norm_.subtracts_mean;
     launcher.launch_gemm({.x = {&x, 1},
                           .weights = {epilogue.weights, linears_.size()},
                           .schedule = config.schedule,
                           .queues = queues,
                           .epilogue_params = &epilogue,
                           .epilogue_steps = epilogue.epilogue_steps(config.tile),
-                          .extra = epilogue.normalizes ? Extra::kMeasuring : Extra::kNothing,
-                          .follows_fold = epilogue.normalizes && problem_.needs_fold,
+                          .extra = measures ? Extra::kMeasuring : Extra::kNothing,
+                          .follows_fold = measures && problem_.needs_fold,
                           .pairs_linears = is_gated_},
                          site_.stream);
   }

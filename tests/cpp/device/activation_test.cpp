@@ -105,20 +105,41 @@ TEST(NormalCdf, KeepsItsRelativeAccuracyInTheTail) {
     const double exact = exact_cdf(x);
     // The exponent is evaluated in fp32, so its rounding grows with the logarithm.
     const double rounding = std::numeric_limits<float>::epsilon() * (1 - std::log(exact));
-    ASSERT_NEAR(normal_cdf(x) / exact, 1, kFitError + rounding) << x;
+    ASSERT_NEAR(normal_cdf<Precision::k32Bits>(x) / exact, 1, kFitError + rounding) << x;
   }
 }
 
-TEST(NormalCdf, FallsSteadilyToZeroPastTheFit) {
+template <Precision kPrecision>
+void expect_steady_tail() {
   float previous = 0;
   for (const float x : real_line()) {
     if (x <= -6) {
-      ASSERT_GE(normal_cdf(x), previous) << x;
-      previous = normal_cdf(x);
+      ASSERT_GE(normal_cdf<kPrecision>(x), previous) << x;
+      previous = normal_cdf<kPrecision>(x);
     }
   }
-  EXPECT_EQ(normal_cdf(-1e30F), 0);
-  EXPECT_EQ(normal_cdf(1e30F), 1);
+  EXPECT_EQ(normal_cdf<kPrecision>(-1e30F), 0);
+  EXPECT_EQ(normal_cdf<kPrecision>(1e30F), 1);
+}
+
+TEST(NormalCdf, FallsSteadilyToZeroPastTheFit) {
+  expect_steady_tail<Precision::k32Bits>();
+  expect_steady_tail<Precision::k16Bits>();
+}
+
+// Rounding to fp16 may change a result by 2^-11 of itself, and rounding x may change it by x^2
+// times as much in the tail.
+TEST(GeluFor16Bits, ErrsByAFractionOfWhatRoundingToFp16Does) {
+  using Function = Gelu<Precision::k16Bits>;
+  for (int i = -6 * 4096; i <= 6 * 4096; ++i) {
+    const float x = static_cast<float>(i) / 4096;
+    const double tail = exact_cdf(-std::abs(x));
+    const double bound = 0x1p-11 / 7 * (1 + x * x) * tail + 2e-7 * exact_cdf(x);
+    ASSERT_NEAR(Function{}(x), x * exact_cdf(x), std::abs(x) * bound) << x;
+    ASSERT_NEAR(Function::slope(x), exact_slope(Activation::kGelu, x), 2 * bound) << x;
+  }
+  EXPECT_TRUE(std::isnan(Function{}(NAN)));
+  EXPECT_EQ(Function{}(INFINITY), INFINITY);
 }
 
 }  // namespace

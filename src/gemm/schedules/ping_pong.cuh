@@ -1,0 +1,97 @@
+// The ping-pong schedule: two consumer warpgroups take turns at the tensor cores.
+//
+// Each has every other tile to itself, and runs the whole epilogue while the other multiplies. So
+// the tensor cores never wait for arithmetic that takes less time than a tile's MMAs.
+#pragma once
+
+#include "gemm/epilogue.cuh"
+#include "gemm/mainloop.cuh"
+#include "gemm/tile_scheduler.cuh"
+
+namespace freenorm::detail {
+
+template <TileShape kTile, class Element, class Epilogue>
+class PingPongConsumer {
+  static constexpr int kWarpGroups = kTile.consumer_warpgroups();
+  static_assert(kMostUnitTiles % kWarpGroups == 0,
+                "A warpgroup must see every phase of the barriers at which it waits for tiles.");
+
+ public:
+  struct Storage {
+    // Each warp of the other warpgroup arrives, once it has concluded a tile; this one's warps
+    // wait. Guards what `conclude` wrote, and waiting for a stage: any sooner, the stage's barrier
+    // could be a whole phase behind.
+    Barrier turn[kWarpGroups];
+
+    FREENORM_DEVICE void initialize() const {
+      for (const Barrier& barrier : turn) {
+        barrier.init(kWarpsPerGroup);
+      }
+    }
+  };
+
+  FREENORM_DEVICE PingPongConsumer(const GemmParams& params, Storage& storage, Pipeline& pipeline,
+                                   Epilogue& epilogue, int warp)
+      : params_(params),
+        storage_(storage),
+        pipeline_(pipeline),
+        epilogue_(epilogue),
+        warpgroup_(warp / kWarpsPerGroup),
+        first_row_(warp % kWarpsPerGroup * kWarpRows) {}
+
+  FREENORM_DEVICE void run(TilePipeline& tiles) {
+#pragma unroll 1
+    for (std::uint32_t count = warpgroup_;; count += kWarpGroups) {
+      tiles.wait_for(count);
+      const TilePlace place = as_uniform_struct(tiles.read(count));
+      if (!place.exists()) {
+        return;
+      }
+      epilogue_.expect(place);
+      if (count > 0) {
+        pipeline_.skip(params_.k_blocks);
+        wait("a turn", storage_.turn[warpgroup_], (count - 1) / kWarpGroups % 2);
+      }
+      Mainloop<kTile, Element, Epilogue> mainloop(params_, pipeline_, epilogue_, 0);
+      const auto multiply = [&]() FREENORM_INLINE_LAMBDA {
+        mainloop.begin();
+        mainloop.advance_to(params_.k_blocks);
+        epilogue_.conclude();
+      };
+      // With a copy of the mainloop for each answer, the plain one has nothing between its wgmma.
+      if (epilogue_.observes()) {
+        multiply();
+      } else {
+        multiply();
+      }
+      __syncwarp();  // One lane arrives for all.
+      elect_one([&] { storage_.turn[1 - warpgroup_].arrive(); });
+      auto& products = mainloop.finish([&] { tiles.release(count); });
+      store(products, place);
+    }
+  }
+
+ private:
+  template <int kRowBlocks>
+  FREENORM_DEVICE void store(Accumulator<kTile.columns> (&products)[kRowBlocks], TilePlace place) {
+#pragma unroll
+    for (int block = 0; block < kRowBlocks; ++block) {
+      epilogue_.hold(products[block],
+                     {.coord = {place.row + block * kWarpGroupRows + first_row_, place.column},
+                      .linear = place.linear,
+                      .row_block = block,
+                      .begins_columns = block == 0,
+                      .ends_columns = block == kRowBlocks - 1});
+      epilogue_.store_held([](int) {});
+    }
+  }
+
+  const GemmParams& params_;
+  Storage& storage_;
+  Pipeline& pipeline_;
+  Epilogue& epilogue_;
+  int warpgroup_;
+  int first_row_;  // The warp's first row within a row block.
+};
+
+}  // namespace freenorm::detail
