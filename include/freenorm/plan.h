@@ -15,7 +15,7 @@ enum class Path : std::uint8_t {
   kGlobal,   // Fused; a row's tiles exchange statistics through global memory.
   kUnfused,  // A GEMM and the streaming norm, as separate kernels.
   kLazy,     // Fused norm_linear, in which the GEMM measures x as it passes.
-  kDecode,   // Fused norm_linear for up to 64 rows.
+  kDecode,   // norm_linear for up to 64 rows, with its norm fused or skipped.
 };
 
 // What a plan is for.
@@ -59,9 +59,13 @@ struct Plan {
   Operation operation = Operation::kForward;
   // Attention uses the long-KV kernel, which loops over blocks of keys.
   bool has_long_keys = false;
-  bool folds = false;  // On the lazy path, a kernel first folds the norm into the weights.
+  bool folds = false;         // On the lazy path, a kernel first folds the norm into the weights.
+  bool is_ping_pong = false;  // Two warpgroups take turns at whole tiles of the GEMM.
 
-  [[nodiscard]] bool fused() const { return path != Path::kUnfused; }
+  // Whether a norm, or an activation's backward pass, runs inside a GEMM or attention.
+  [[nodiscard]] bool fused() const {
+    return path != Path::kUnfused && operation != Operation::kLinear;
+  }
 
   // The kernel and its configuration, in words.
   [[nodiscard]] std::string kernel() const;

@@ -5,7 +5,7 @@
 // speed, so several warpgroups take turns, each with a producer of its own.
 #include "decode/register_norm.cuh"
 #include "decode/split_sum.cuh"
-#include "device/activation.h"
+#include "decode/tile_output.cuh"
 #include "device/built_dtypes.h"
 #include "hopper/pipeline.cuh"
 #include "hopper/tma.cuh"
@@ -15,9 +15,7 @@ namespace freenorm::detail {
 namespace {
 
 struct Control {
-  ColumnVector<DecodeShape::kMaxColumns> sum;
-  ColumnVector<DecodeShape::kMaxColumns> scale;
-  ColumnVector<DecodeShape::kMaxColumns> offset;
+  TileTerms terms;
   PipelineBarriers<DecodeShape::kMaxStages> x_barriers[DecodeShape::kWarpGroups];
   PipelineBarriers<DecodeShape::kMaxStages> weight_barriers[DecodeShape::kWarpGroups];
   RowParts row_parts;
@@ -46,7 +44,7 @@ class DecodeCta {
       elect_one([&] { prepare(); });
     }
     // Guards the use of the barriers, one of which other CTAs arrive at if x is measured first.
-    params_.measures_first ? sync_cluster() : __syncthreads();
+    shape_.measures_first() ? sync_cluster() : __syncthreads();
     if (is_producer) {
       elect_one([&] { warm_weights(); });
     }
@@ -56,7 +54,7 @@ class DecodeCta {
     if (is_consumer()) {
       consume();
     } else {
-      is_producer ? elect_one([&] { produce(); }) : load_terms();
+      is_producer ? elect_one([&] { produce(); }) : output().load_terms();
       sync_cluster();  // Joins the consumers, once they have their partial products.
     }
     sync_cluster();  // No CTA may exit while another still reads its shared memory.
@@ -70,6 +68,9 @@ class DecodeCta {
   FREENORM_DEVICE void prepare() const {
     cute::prefetch_tma_descriptor(&params_.x);
     cute::prefetch_tma_descriptor(&params_.weights[tile_.linear]);
+    if (params_.is_gated) {
+      cute::prefetch_tma_descriptor(&params_.weights[1]);
+    }
     control_.x_barriers[slice_.warpgroup].initialize(kWarpsPerGroup, 1, shape_.stages);
     control_.weight_barriers[slice_.warpgroup].initialize(kWarpsPerGroup, 1, shape_.stages);
     if (slice_.warpgroup == 0) {
@@ -82,8 +83,8 @@ class DecodeCta {
   // it. The prefetch is safe whatever that kernel writes, as L2 is coherent.
   FREENORM_DEVICE void warm_weights() const {
     if (slice_.warpgroup < slice_.k_blocks) {
-      for_each_weight_box(slice_.warpgroup, [&](TileCoord coord, int) {
-        tma_prefetch(params_.weights[tile_.linear], coord);
+      for_each_weight_box(slice_.warpgroup, [&](const CUtensorMap& map, TileCoord coord, int) {
+        tma_prefetch(map, coord);
       });
     }
   }
@@ -97,8 +98,8 @@ class DecodeCta {
       tma_load(params_.x, {0, slice_.column_of(k_block)}, stage.data, *stage.full);
     };
     const int early_k_blocks =
-        params_.measures_first ? shape_.stages * DecodeShape::kWarpGroups : 0;
-    if (params_.measures_first) {
+        shape_.measures_first() ? shape_.stages * DecodeShape::kWarpGroups : 0;
+    if (shape_.measures_first()) {
       slice_.for_each_k_block([&](int k_block) {
         load_x(k_block);
         if (k_block < early_k_blocks) {
@@ -116,29 +117,25 @@ class DecodeCta {
 
   FREENORM_DEVICE void load_weights(int k_block, Pipeline& stages) const {
     const Stage stage = stages.producer_acquire(shape_.weight_box_bytes());
-    for_each_weight_box(k_block, [&](TileCoord coord, int offset) {
-      tma_load(params_.weights[tile_.linear], coord, stage.data + offset, *stage.full, kEvictFirst);
+    for_each_weight_box(k_block, [&](const CUtensorMap& map, TileCoord coord, int offset) {
+      tma_load(map, coord, stage.data + offset, *stage.full, kEvictFirst);
     });
   }
 
-  // Calls `function(coord, offset in the stage)`.
+  // Calls `function(map, coord, offset in the stage)`.
   template <class Function>
   FREENORM_DEVICE void for_each_weight_box(int k_block, Function function) const {
-    if (!params_.weight_transposed) {
-      return function(TileCoord{first_column(), slice_.column_of(k_block)}, 0);
-    }
-#pragma unroll
-    for (int column = 0; column < kColumns; column += kBoxColumns) {
-      function(TileCoord{slice_.column_of(k_block), first_column() + column}, column * kLineBytes);
-    }
-  }
-
-  FREENORM_DEVICE void load_terms() const {
-    const ColumnTerms& terms = params_.terms[tile_.linear];
-    control_.scale.load(terms.scale, first_column(), terms.scale.size > 0 ? 0 : 1);
-    control_.offset.load(terms.offset, first_column());
-    if (params_.splits_norm) {
-      control_.sum.load(terms.sum, first_column());
+    const auto box = [&](int linear, int column, int line) {
+      const int k = slice_.column_of(k_block);
+      function(params_.weights[linear],
+               params_.weight_transposed ? TileCoord{k, column} : TileCoord{column, k},
+               line * kLineBytes);
+    };
+    box(tile_.linear, first_column(), 0);
+    if (params_.is_gated) {
+      box(1, first_column(), params_.linear_columns());
+    } else if (kColumns > kBoxColumns && params_.weight_transposed) {
+      box(tile_.linear, first_column() + kBoxColumns, kBoxColumns);
     }
   }
 
@@ -146,10 +143,9 @@ class DecodeCta {
     RegisterNorm<Element> norm(params_, slice_, control_.row_parts,
                                operands_ + shape_.affine_offset(), warp_);
     Pipeline x_stages = x_pipeline();
-    const Matrix output = params_.outputs[tile_.linear];
-    const Matrix preactivation = params_.preactivations[tile_.linear];
+    const TileOutput<Element> tile_output = output();
     norm.load_affine();
-    if (params_.measures_first) {
+    if (shape_.measures_first()) {
       norm.measure([&](auto function) { x_stages.use(function); });
       norm.merge_slices();
     } else {
@@ -164,9 +160,12 @@ class DecodeCta {
     sync_consumers();  // Guards reading the warpgroups' parts.
     sum.add_within_cta();
     sync_cluster();  // Guards reading the CTAs' parts and the column terms.
-    sum.for_each_total(rank_, [&](PartialStrip total, int first_group) {
-      norm.complete(total.product, first_group, total.squares, control_.sum);
-      finish(total.product, first_group, output, preactivation);
+    sum.share_out(params_.linear_columns(), rank_, [&](int first_group) {
+      tile_output.store(first_group, [&](int group, int terms_group) {
+        PartialStrip total = sum.total(group);
+        norm.complete(total.product, terms_group, total.squares, control_.terms.sum);
+        return total.product;
+      });
     });
   }
 
@@ -186,31 +185,6 @@ class DecodeCta {
     return product;
   }
 
-  FREENORM_DEVICE void finish(Strip strip, int first_group, const Matrix& output,
-                              const Matrix& preactivation) const {
-    control_.scale.scale(strip, first_group);
-    control_.offset.add_to(strip, first_group);
-    if (preactivation.data != nullptr) {
-      store(strip, first_group, preactivation);
-    }
-    with_activation(params_.activation, [&](auto activate) {
-      strip.for_each([&](float2& pair, int, int) { pair = {activate(pair.x), activate(pair.y)}; });
-    });
-    store(strip, first_group, output);
-  }
-
-  FREENORM_DEVICE void store(Strip strip, int first_group, const Matrix& output) const {
-    strip.for_each([&](float2 pair, int group, int half) {
-      const int row = row_warp_of(warp_) * kWarpRows + fragment_row(half);
-      const int column = first_column() + fragment_column(first_group + group);
-      if (row < shape_.rows && column < output.columns) {
-        Element* destination =
-            static_cast<Element*>(output.data) + row * output.row_stride + column;
-        *reinterpret_cast<std::uint32_t*>(destination) = pack<Element>(pair);
-      }
-    });
-  }
-
   [[nodiscard]] FREENORM_DEVICE Pipeline
   pipeline(int offset, int box_bytes, PipelineBarriers<DecodeShape::kMaxStages>* barriers) const {
     return {{operands_ + offset + slice_.warpgroup * shape_.stages * box_bytes, shape_.stages,
@@ -226,7 +200,10 @@ class DecodeCta {
     return pipeline(0, shape_.weight_box_bytes(), control_.weight_barriers);
   }
   [[nodiscard]] FREENORM_DEVICE int first_column() const {
-    return tile_.column_tile * shape_.columns;
+    return tile_.column_tile * params_.linear_columns();
+  }
+  [[nodiscard]] FREENORM_DEVICE TileOutput<Element> output() const {
+    return {params_, control_.terms, tile_.linear, first_column(), warp_};
   }
 
   const DecodeParams& params_;

@@ -2,10 +2,17 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 
 #include "hopper/geometry.h"
 
 namespace freenorm::detail {
+
+enum class DecodeNorm : std::uint8_t {
+  kNone,
+  kScalesProduct,  // x takes the gain, and its rstd scales the product.
+  kMeasuresFirst,  // x is measured before it is multiplied.
+};
 
 // A cluster computes one tile: all the rows, by `columns`. Its CTAs each take a slice of K, and a
 // CTA's consumer warpgroups take the slice's K-blocks in turn.
@@ -28,12 +35,19 @@ struct DecodeShape {
       kWarpGroupSize * 10 * int{sizeof(float)};  // See SplitSum.
 
   int rows;
-  int columns;   // A multiple of kColumnMultiple, or of kBoxColumns for a transposed weight.
+  // For each linear in the tile, a multiple of kColumnMultiple, or of kBoxColumns for a transposed
+  // weight.
+  int columns;
   int k_blocks;  // The K-blocks in all of K.
   int splits;    // The CTAs that split K. At most `k_blocks`.
   // Each warpgroup has one pipeline for x and one for the weights, with this many stages each: at
   // least two.
   int stages;
+  DecodeNorm norm;
+
+  [[nodiscard]] FREENORM_HOST_DEVICE bool measures_first() const {
+    return norm == DecodeNorm::kMeasuresFirst;
+  }
 
   [[nodiscard]] FREENORM_HOST_DEVICE int first_k_block(int rank) const {
     return rank * k_blocks / splits;
@@ -58,7 +72,9 @@ struct DecodeShape {
   // At the end, each warpgroup's partial products take the place of the pipelines and the affine.
   [[nodiscard]] int shared_bytes() const {
     constexpr int kFloat = sizeof(float);
-    const int affine = 2 * round_up(slice_k_blocks(), kAffineKBlocks) * kBlockK * kFloat;
+    // With no norm, one run is left for the reads that go past the last box of x.
+    const int affine_k_blocks = norm == DecodeNorm::kNone ? 1 : slice_k_blocks();
+    const int affine = 2 * round_up(affine_k_blocks, kAffineKBlocks) * kBlockK * kFloat;
     const int partials = kWarpGroups * (columns / kColumnMultiple) * kPartialStripBytes;
     return kControlBytes + std::max(affine_offset() + affine, partials);
   }

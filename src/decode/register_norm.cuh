@@ -6,6 +6,7 @@
 #include "hopper/cluster.cuh"
 #include "hopper/column_vector.cuh"
 #include "hopper/panel.cuh"
+#include "hopper/tma.cuh"
 #include "norm/box_moments.cuh"
 #include "norm/fragment_norm.cuh"
 #include "norm/split_norm.h"
@@ -62,12 +63,15 @@ class RegisterNorm {
   // Loads the gain and the bias. The consumers must sync before they use them. Past the end of a
   // row both are zero, so the normalized x is zero there too.
   FREENORM_DEVICE void load_affine() const {
+    if (params_.shape.norm == DecodeNorm::kNone) {
+      return;
+    }
     const NormParams& norm = params_.norm;
 #pragma unroll 1
     for (int run = warp_; run * kRunKBlocks < slice_.k_blocks; run += DecodeShape::kConsumerWarps) {
       const int column = slice_.column_of(run * kRunKBlocks);
       affine_[run].gain.load(norm.weight, column, norm.gain_offset, params_.k);
-      if (params_.measures_first) {
+      if (params_.shape.measures_first()) {
         affine_[run].bias.load(norm.bias, column);
       }
     }
@@ -136,6 +140,11 @@ class RegisterNorm {
       return;
     }
     const Panel<Element> panel(box + row_warp_ * kPanelBytes);
+    if (params_.shape.norm == DecodeNorm::kNone) {
+      operand = panel.read_all();
+      tma_store_fence();  // Nothing has used those reads yet, and TMA will refill the stage.
+      return;
+    }
     const Affine& affine = affine_[k_block / kRunKBlocks];
     const int first_group = k_block % kRunKBlocks * panel.kGroups;
     Accumulator<kBlockK> values;
@@ -143,7 +152,7 @@ class RegisterNorm {
     const auto scale = [&](Strip& strip, int group) {
       affine.gain.scale(strip, first_group + group);
     };
-    if (params_.measures_first) {
+    if (params_.shape.measures_first()) {
       values.for_each([&](float2& pair, int, int half) {
         pair = {(pair.x - mean_.half[half]) * rstd_.half[half],
                 (pair.y - mean_.half[half]) * rstd_.half[half]};
@@ -174,7 +183,7 @@ class RegisterNorm {
       sums.apply(product, first_group, [&](float value, float sum, int half) {
         return fmaf(-rest_.half[half].mean, sum, value) * rest_.half[half].rstd;
       });
-    } else if (!params_.measures_first) {
+    } else if (params_.shape.norm == DecodeNorm::kScalesProduct) {
       product.for_each([&](float2& pair, int, int half) {
         const float factor =
             rstd({static_cast<float>(params_.k), 0, squares.half[half]}, params_.norm.eps);

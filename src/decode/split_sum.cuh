@@ -49,21 +49,27 @@ class SplitSum {
     }
   }
 
-  // Call this once the cluster has synced. The cluster's warps share the strips, and call
-  // `function(total, first_group)` in the lanes that have a row.
+  // The cluster's warps share the strips of the tile's first `columns`. Calls
+  // `function(first_group)` for each of this warp's, in the lanes that have a row.
   template <class Function>
-  FREENORM_DEVICE void for_each_total(int own_rank, Function function) const {
+  FREENORM_DEVICE void share_out(int columns, int own_rank, Function function) const {
+    const int strips = min(strips_, columns / DecodeShape::kColumnMultiple);
 #pragma unroll 1
-    for (int index = own_rank + warpgroup_ * splits_; index < strips_;
+    for (int index = own_rank + warpgroup_ * splits_; index < strips;
          index += kWarpGroups * splits_) {
-      const auto part = [&](int rank) { return read(*in_rank(&slot(index, 0), rank)); };
-      PartialStrip total = part(0);
-#pragma unroll 1
-      for (int rank = 1; rank < splits_; ++rank) {
-        add(total, part(rank));
-      }
-      function(total, index * Strip::kGroups);
+      function(index * Strip::kGroups);
     }
+  }
+
+  // Call this once the cluster has synced.
+  [[nodiscard]] FREENORM_DEVICE PartialStrip total(int first_group) const {
+    Slot& own = slot(first_group / Strip::kGroups, 0);
+    PartialStrip total = read(*in_rank(&own, 0));
+#pragma unroll 1
+    for (int rank = 1; rank < splits_; ++rank) {
+      add(total, read(*in_rank(&own, rank)));
+    }
+    return total;
   }
 
  private:

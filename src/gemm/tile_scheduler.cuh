@@ -7,6 +7,9 @@
 
 namespace freenorm::detail {
 
+// Under ping-pong, a warpgroup reads every other tile. With an even number of stages it keeps to
+// the same ones, and so still sees each phase of their barriers.
+static_assert(kMostUnitTiles % 2 == 0);
 using TilePipeline = WorkPipeline<TilePlace, kMostUnitTiles>;
 
 template <TileShape kTile, class Epilogue>
@@ -77,12 +80,8 @@ class TileScheduler {
 
   FREENORM_DEVICE void post_tile(TileIndex tile) {
     const bool has_new_rows = tile.row != previous_.row;
-    if constexpr (kTile.is_ping_pong) {
-      // The previous tile was the other warpgroup's, so its columns count for nothing.
-      has_odd_rows_ ^= has_new_rows;
-    } else {
-      repeats_ = tile.column == previous_.column ? min(repeats_ + 1, kTile.stages()) : 0;
-    }
+    has_odd_rows_ ^= kTile.is_ping_pong && has_new_rows;
+    repeats_ = tile.column == previous_.column ? min(repeats_ + 1, kTile.stages()) : 0;
     TilePlace work = place(params_, tile);
     work.history = (has_new_rows ? TilePlace::kHasNewRows : 0) |
                    (has_odd_rows_ ? TilePlace::kHasOddRows : 0) | repeats_ * TilePlace::kRepeat;

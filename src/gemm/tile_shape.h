@@ -76,8 +76,8 @@ constexpr std::array<TileShape, kCount + 1> and_ping_pong(std::array<TileShape, 
 
 inline constexpr auto kPreNormTileShapes = and_ping_pong(kTileShapes);
 
-// The tile shapes that can compute a gate: each half is whole boxes, and each warp has room for two
-// panels.
+// Those of kTileShapes that can compute a gate: each half is whole boxes, and each warp has room
+// for two panels.
 inline constexpr std::array<TileShape, 4> kGateTileShapes{
     {{128, 256}, {128, 128}, {64, 256}, {64, 128}}};
 

@@ -112,8 +112,7 @@ class BoxMoments {
     seen_ = merge(seen_, batch);
   }
 
-  // Calls `add(sums, value, load)`. Two chains cover an addition's
-  // latency.
+  // Calls `add(sums, value, load)`. Two chains cover an addition's latency.
   template <int kUnroll = kLoads, class Read, class Add>
   static FREENORM_DEVICE Sums sum_over(Read read, Add add) {
     Sums chains[2];

@@ -8,10 +8,12 @@
 namespace freenorm::detail {
 
 // The terms have a pipeline of their own, from the helper warp to the consumers. Consecutive tiles
-// with the same columns share a stage. Under ping-pong, each warpgroup has a stage to itself.
+// with the same columns share a stage. Under ping-pong, each warpgroup has a stage to itself, which
+// is filled for every tile.
 template <TileShape kTile>
 class TermPipeline {
   static constexpr int kStages = 2;
+  static_assert(!kTile.is_ping_pong || kStages == kTile.consumer_warpgroups());
 
  public:
   struct Terms {
@@ -44,7 +46,7 @@ class TermPipeline {
   template <int kSources = 1>
   FREENORM_DEVICE void load(const ColumnTerms* sources, TilePlace place) {
     constexpr int kColumns = kTile.columns / kSources;
-    if (!place.has_new_columns()) {
+    if (!kTile.is_ping_pong && !place.has_new_columns()) {
       return;
     }
     pipeline_.fill([&](std::byte* stage) {

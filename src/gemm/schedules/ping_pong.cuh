@@ -13,8 +13,6 @@ namespace freenorm::detail {
 template <TileShape kTile, class Element, class Epilogue>
 class PingPongConsumer {
   static constexpr int kWarpGroups = kTile.consumer_warpgroups();
-  static_assert(kMostUnitTiles % kWarpGroups == 0,
-                "A warpgroup must see every phase of the barriers at which it waits for tiles.");
 
  public:
   struct Storage {
@@ -49,8 +47,9 @@ class PingPongConsumer {
       }
       epilogue_.expect(place);
       if (count > 0) {
-        pipeline_.skip(params_.k_blocks);
-        wait("a turn", storage_.turn[warpgroup_], (count - 1) / kWarpGroups % 2);
+        const std::uint32_t earlier_waits = (count - 1) / kWarpGroups;
+        wait("a turn", storage_.turn[warpgroup_], earlier_waits % 2);
+        pipeline_.skip(params_.k_blocks);  // Those were the other warpgroup's.
       }
       Mainloop<kTile, Element, Epilogue> mainloop(params_, pipeline_, epilogue_, 0);
       const auto multiply = [&]() FREENORM_INLINE_LAMBDA {

@@ -107,7 +107,7 @@ constexpr double kSmBytesPerMicrosecond = 78.8e3;
 constexpr double kDramBytesPerMicrosecond = 3.47e6;
 
 double time(const NormLinearProblem& problem, const DecodeShape& shape, const DeviceFacts& device) {
-  const int tiles = LinearTable(problem.widths, shape.columns).column_tiles();
+  const int tiles = problem.gemm_columns(shape.columns).column_tiles();
   const double warpgroup_k_blocks = ceil_div(shape.slice_k_blocks(), DecodeShape::kWarpGroups);
   const double rows = real(shape.x_box_rows()) / DecodeShape::kMaxRows;
   const double width = real(shape.columns) / DecodeShape::kMaxColumns;
@@ -119,7 +119,7 @@ double time(const NormLinearProblem& problem, const DecodeShape& shape, const De
   const double load = shape.slice_k_blocks() * shape.weight_box_bytes() *
                       kLoadStraddling.factor(problem.k) / kSmBytesPerMicrosecond;
   const double sum = kSumAllRows * rows * width + kSumSplit * (shape.splits - 1);
-  const double cta = kStart + overlapped((problem.only_scales ? 0 : measure) + multiply, load);
+  const double cta = kStart + overlapped((shape.measures_first() ? measure : 0) + multiply, load);
   const double waves = ceil_div(tiles, device.resident_clusters[shape.splits]);
   return kLaunch + sum +
          overlapped(waves * cta + (waves - 1) * sum,
@@ -169,8 +169,7 @@ double lazy_microseconds(const NormLinearProblem& problem, const GemmConfig& con
 double decode_microseconds(const NormLinearProblem& problem, const DecodeShape& shape,
                            const DeviceFacts& device) {
   constexpr double kDoubt = 1.08;  // The estimates of a first pass err more than a Margin covers.
-  return (problem.only_scales ? 1 : kDoubt) * decode::time(problem, shape, device) +
-         norm_then_gemm::gate_time(problem);
+  return (shape.measures_first() ? kDoubt : 1) * decode::time(problem, shape, device);
 }
 
 double norm_microseconds(const NormLinearProblem& problem) {

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <span>
 #include <utility>
 #include <vector>
 
@@ -56,11 +55,31 @@ class NormLinearCall {
     run_gemm(config, parts.queues, x_, 0, Normalizes::kYes);
   }
 
-  void run(const DecodeShape& shape) {
-    with_gate_apart({0, x_.rows}, workspace_,
-                    [&](std::span<const Linear> linears, Activation activation) {
-                      run_decode(shape, linears, activation);
-                    });
+  void run(const DecodeShape& shape) const {
+    const Launcher launcher(find_decode_kernel(dtype(), shape.columns), DecodeShape::kThreads,
+                            shape.shared_bytes());
+    DecodeParams params{};
+    params.shape = shape;
+    params.is_gated = is_gated_;
+    const int box_lines = problem_.weights_transposed ? kBlockK : params.linear_columns();
+    for (std::size_t i = 0; i < linears_.size(); ++i) {
+      const Linear& linear = linears_[i];
+      params.weights[i] = tensor_map(as_stored(linear.weight), box_lines, Promotion::kOneLine);
+      params.outputs[i] = linear.output;
+      params.preactivations[i] = linear.preactivation.value_or(Matrix{});
+      params.terms[i] = terms_of(linear);
+    }
+    params.linears = problem_.gemm_columns(shape.columns);
+    params.x = tensor_map(x_, shape.x_box_rows());
+    params.norm = norm_;
+    params.k = static_cast<int>(x_.columns);
+    params.splits_norm = problem_.splits_norm;
+    params.activation = activation_;
+    params.weight_transposed = problem_.weights_transposed;
+    params.residual = residual_.value_or(ConstMatrix{});
+    std::array<void*, 1> arguments{&params};
+    launcher.launch(params.linears.column_tiles() * shape.splits, shape.splits, arguments.data(),
+                    site_.stream);
   }
 
   void run(const NormThenGemmConfig& config) {
@@ -79,12 +98,7 @@ class NormLinearCall {
       } else if (config.gemm) {
         run_gemm(*config.gemm, parts.queues, normalized, batch.first, Normalizes::kNo);
       } else {
-        with_gate_apart(batch, parts.factor,
-                        [&](std::span<const Linear> linears, Activation activation) {
-                          for (const Linear& linear : linears) {
-                            run_cublas(normalized, linear, activation, residual, parts);
-                          }
-                        });
+        run_linears_apart(batch, normalized, residual, parts);
       }
     });
   }
@@ -120,16 +134,21 @@ class NormLinearCall {
     return normalized;
   }
 
-  // Serves kernels that cannot gate. Calls `run_linears(linears, activation)` for one row batch. A
-  // gate becomes two plain linears, and then a pass over their products.
-  template <class RunLinears>
-  void with_gate_apart(RowBatch batch, void* factor_data, RunLinears run_linears) const {
+  // cuBLASLt cannot gate. So a gate becomes two plain linears, and then a pass over their products.
+  void run_linears_apart(RowBatch batch, const ConstMatrix& normalized,
+                         const std::optional<ConstMatrix>& residual,
+                         const NormThenGemmWorkspace& parts) const {
     std::vector<Linear> linears = linears_;
     for (Linear& linear : linears) {
       linear = row_batch_of(linear, batch);
     }
+    const auto run_linears = [&](Activation activation) {
+      for (const Linear& linear : linears) {
+        run_cublas(normalized, linear, activation, residual, parts);
+      }
+    };
     if (!is_gated_) {
-      run_linears(linears, activation_);
+      run_linears(activation_);
       return;
     }
     Linear& gate = linears[0];
@@ -137,8 +156,8 @@ class NormLinearCall {
     const Matrix output = gate.output;
     gate.output = std::exchange(gate.preactivation, {}).value_or(output);
     up.output = std::exchange(up.preactivation, {})
-                    .value_or(with_aligned_rows(factor_data, dtype(), batch.rows, output.columns));
-    run_linears(linears, Activation::kNone);
+                    .value_or(with_aligned_rows(parts.factor, dtype(), batch.rows, output.columns));
+    run_linears(Activation::kNone);
     const UnfusedEpilogueParams pass{
         .product = gate.output, .activation = activation_, .output = output, .factor = up.output};
     check(launch_unfused_epilogue(pass, site_.stream), "launching the gate");
@@ -221,33 +240,6 @@ class NormLinearCall {
                           .epilogue_steps = ResidualParams::epilogue_steps(config.tile),
                           .extra = Extra::kResidual},
                          site_.stream);
-  }
-
-  void run_decode(const DecodeShape& shape, std::span<const Linear> linears,
-                  Activation activation) const {
-    const Launcher launcher(find_decode_kernel(dtype(), shape.columns), DecodeShape::kThreads,
-                            shape.shared_bytes());
-    DecodeParams params{};
-    for (std::size_t i = 0; i < linears.size(); ++i) {
-      params.weights[i] =
-          tensor_map(as_stored(linears[i].weight),
-                     problem_.weights_transposed ? kBlockK : shape.columns, Promotion::kOneLine);
-      params.outputs[i] = linears[i].output;
-      params.preactivations[i] = linears[i].preactivation.value_or(Matrix{});
-      params.terms[i] = terms_of(linears[i]);
-    }
-    params.linears = LinearTable(problem_.widths, shape.columns);
-    params.x = tensor_map(x_, shape.x_box_rows());
-    params.norm = norm_;
-    params.shape = shape;
-    params.k = static_cast<int>(x_.columns);
-    params.measures_first = !problem_.only_scales;
-    params.splits_norm = problem_.splits_norm;
-    params.activation = activation;
-    params.weight_transposed = problem_.weights_transposed;
-    std::array<void*, 1> arguments{&params};
-    launcher.launch(params.linears.column_tiles() * shape.splits, shape.splits, arguments.data(),
-                    site_.stream);
   }
 
   void run_cublas(const ConstMatrix& normalized, const Linear& linear, Activation activation,

@@ -14,12 +14,13 @@ namespace {
 // Chooses the number of stages. Many stages keep the weights coming while x is measured. Otherwise
 // they only let some SMs get ahead, and leave too few at the end to keep DRAM busy. Fails if not
 // even the fewest fit.
-std::optional<DecodeShape> with_stages(DecodeShape shape, bool measures_first) {
+std::optional<DecodeShape> with_stages(DecodeShape shape) {
   constexpr int kFewestStages = 2;
   constexpr int kBytesInFlight = 72 * 1024;
   const int enough = ceil_div(kBytesInFlight, DecodeShape::kWarpGroups * shape.weight_box_bytes());
-  for (shape.stages = measures_first ? DecodeShape::kMaxStages
-                                     : std::clamp(enough, kFewestStages, DecodeShape::kMaxStages);
+  for (shape.stages = shape.measures_first()
+                          ? DecodeShape::kMaxStages
+                          : std::clamp(enough, kFewestStages, DecodeShape::kMaxStages);
        shape.stages >= kFewestStages; --shape.stages) {
     if (shape.shared_bytes() <= kMaxSharedBytes) {
       return shape;
@@ -57,7 +58,7 @@ NormThenGemm with_cublas(const NormLinearProblem& problem, const DeviceFacts& de
                                   .normalized_bytes = padded(rows * normalized_row),
                                   .rest_bytes = rest_bytes(problem, rows),
                                   .product_bytes = padded(rows * product_row),
-                                  .factor_bytes = factor_bytes(problem, rows),
+                                  .factor_bytes = padded(rows * factor_row_bytes(problem)),
                                   .scratch_bytes = cublas_scratch_bytes(rows * widest)};
   return {{{.workspace_bytes = lay_out(config, nullptr).bytes}, config},
           microseconds_to_beat_cublas(problem, device)};
@@ -110,15 +111,45 @@ NormLinearChoice unfused(NormLinearChoice choice, const char* reason) {
   return choice;
 }
 
-NormLinearChoice linears_alone(const NormLinearProblem& problem, const DeviceFacts& device,
-                               const PlanRequest& request) {
-  if (request.path != Path::kUnfused) {
-    cannot_fuse(request, "there is no norm");
+NormLinearChoice choose_path(const NormLinearProblem& problem, const DeviceFacts& device,
+                             const PlanRequest& request) {
+  const char* unsupported_reason = problem.unsupported_reason != nullptr
+                                       ? problem.unsupported_reason
+                                       : problem.x_unsupported_reason;
+  if (const char* reason = reason_not_to_fuse(request, device, problem, unsupported_reason)) {
+    return unfused(
+        problem.empty() ? NormLinearChoice{} : best_norm_then_gemm(problem, device, request).choice,
+        reason);
   }
-  NormLinearChoice choice =
-      problem.empty() ? NormLinearChoice{} : best_norm_then_gemm(problem, device, request).choice;
-  choice.plan.reason = "there is no norm";
-  choice.plan.operation = Operation::kLinear;
+
+  BestCandidate<decltype(NormLinearChoice::config)> best(request);
+  if (!problem.skips_norm) {
+    for (const GemmConfig& config : lazy_candidates(problem.m, problem, device)) {
+      Plan plan = config.plan(Path::kLazy);
+      plan.workspace_bytes = lay_out(problem, config, nullptr).bytes;
+      plan.folds = problem.needs_fold;
+      best.consider(config, plan, lazy_microseconds(problem, config));
+    }
+  }
+  for (const DecodeShape& shape : decode_candidates(problem, device)) {
+    const int tiles = problem.gemm_columns(shape.columns).column_tiles();
+    best.consider(shape,
+                  {.path = Path::kDecode,
+                   .tile_rows = DecodeShape::kMaxRows,
+                   .tile_columns = shape.columns,
+                   .cluster_size = shape.splits,
+                   .ctas = tiles * shape.splits},
+                  decode_microseconds(problem, shape, device));
+  }
+
+  const NormThenGemm norm_then_gemm = best_norm_then_gemm(problem, device, request);
+  const Decision decision = decide(request, best.microseconds(), norm_then_gemm.to_beat);
+  const auto& winner = best.winner();
+  if (!decision.fuses || !winner) {
+    return unfused(norm_then_gemm.choice, decision.reason);
+  }
+  NormLinearChoice choice{winner->plan, winner->config};
+  choice.plan.reason = decision.reason;
   return choice;
 }
 
@@ -126,10 +157,6 @@ NormLinearChoice linears_alone(const NormLinearProblem& problem, const DeviceFac
 
 std::size_t folded_weight_bytes(std::int64_t n, std::int64_t k) { return padded(n * k * 2); }
 std::size_t folded_terms_bytes(std::int64_t n) { return padded(n * kFoldedTerms * 4); }
-
-std::size_t factor_bytes(const NormLinearProblem& problem, std::int64_t rows) {
-  return padded(rows * factor_row_bytes(problem));
-}
 
 NormThenGemmWorkspace lay_out(const NormThenGemmConfig& config, void* workspace) {
   WorkspaceAllocator parts(workspace);
@@ -191,14 +218,17 @@ std::vector<DecodeShape> decode_candidates(const NormLinearProblem& problem,
   if (problem.m > DecodeShape::kMaxRows || k_blocks > kMostKBlocks) {
     return candidates;
   }
-  const int multiple = problem.weights_transposed ? kBoxColumns : DecodeShape::kColumnMultiple;
+  const int multiple = (problem.weights_transposed ? kBoxColumns : DecodeShape::kColumnMultiple) *
+                       (problem.is_gated ? 2 : 1);
+  const DecodeNorm norm = problem.skips_norm    ? DecodeNorm::kNone
+                          : problem.only_scales ? DecodeNorm::kScalesProduct
+                                                : DecodeNorm::kMeasuresFirst;
   for (int splits = 1; splits <= DecodeShape::kMaxSplits && splits <= k_blocks; ++splits) {
     for (int columns = multiple;
          columns <= DecodeShape::kMaxColumns && device.resident_clusters[splits] > 0;
          columns += multiple) {
-      if (const auto shape = with_stages(
-              {static_cast<int>(problem.m), columns, static_cast<int>(k_blocks), splits, 0},
-              !problem.only_scales)) {
+      if (const auto shape = with_stages({static_cast<int>(problem.m), columns,
+                                          static_cast<int>(k_blocks), splits, 0, norm})) {
         candidates.push_back(*shape);
       }
     }
@@ -209,45 +239,17 @@ std::vector<DecodeShape> decode_candidates(const NormLinearProblem& problem,
 NormLinearChoice choose(const NormLinearProblem& problem, const DeviceFacts& whole_device,
                         const PlanRequest& request) {
   const DeviceFacts device = as_requested(whole_device, request);
-  if (problem.skips_norm) {
-    return linears_alone(problem, device, request);
+  if (!problem.skips_norm) {
+    return choose_path(problem, device, request);
   }
-  const char* unsupported_reason = problem.unsupported_reason != nullptr
-                                       ? problem.unsupported_reason
-                                       : problem.x_unsupported_reason;
-  if (const char* reason = reason_not_to_fuse(request, device, problem, unsupported_reason)) {
-    return unfused(
-        problem.empty() ? NormLinearChoice{} : best_norm_then_gemm(problem, device, request).choice,
-        reason);
+  constexpr const char* kNoNorm = "there is no norm";
+  if (request.path != Path::kUnfused && request.path != Path::kDecode) {
+    cannot_fuse(request, kNoNorm);
   }
-
-  BestCandidate<decltype(NormLinearChoice::config)> best(request);
-  for (const GemmConfig& config : lazy_candidates(problem.m, problem, device)) {
-    Plan plan = config.plan(Path::kLazy);
-    plan.workspace_bytes = lay_out(problem, config, nullptr).bytes;
-    plan.folds = problem.needs_fold;
-    best.consider(config, plan, lazy_microseconds(problem, config));
-  }
-  for (const DecodeShape& shape : decode_candidates(problem, device)) {
-    const int tiles = LinearTable(problem.widths, shape.columns).column_tiles();
-    best.consider(shape,
-                  {.path = Path::kDecode,
-                   .tile_rows = DecodeShape::kMaxRows,
-                   .tile_columns = shape.columns,
-                   .cluster_size = shape.splits,
-                   .ctas = tiles * shape.splits,
-                   .workspace_bytes = factor_bytes(problem, problem.m)},
-                  decode_microseconds(problem, shape, device));
-  }
-
-  const NormThenGemm norm_then_gemm = best_norm_then_gemm(problem, device, request);
-  const Decision decision = decide(request, best.microseconds(), norm_then_gemm.to_beat);
-  const auto& winner = best.winner();
-  if (!decision.fuses || !winner) {
-    return unfused(norm_then_gemm.choice, decision.reason);
-  }
-  NormLinearChoice choice{winner->plan, winner->config};
-  choice.plan.reason = decision.reason;
+  NormLinearChoice choice = choose_path(problem, device, request);
+  choice.plan.reason = kNoNorm;
+  choice.plan.norm_comes_first = false;
+  choice.plan.operation = Operation::kLinear;
   return choice;
 }
 

@@ -31,10 +31,6 @@ struct NormLinearChoice {
   std::variant<NormThenGemmConfig, GemmConfig, DecodeShape> config;
 };
 
-// The workspace for `rows` of a gate's second product, where the gate is a pass of its own. It is
-// zero if the caller saves that product. The decode path has no other workspace.
-std::size_t factor_bytes(const NormLinearProblem& problem, std::int64_t rows);
-
 std::size_t folded_weight_bytes(std::int64_t n, std::int64_t k);
 std::size_t folded_terms_bytes(std::int64_t n);
 
@@ -44,7 +40,7 @@ struct NormThenGemmWorkspace {
   void* normalized;
   RowScaling* rest;   // SplitNorm::rest for each row, or null if the norm is not split.
   void* product;      // In fp32.
-  void* factor;       // A gate's second product.
+  void* factor;       // A gate's second product, unless the caller saves it.
   Workspace scratch;  // For cuBLASLt.
   std::size_t bytes;
 };

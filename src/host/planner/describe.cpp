@@ -5,8 +5,9 @@ namespace freenorm {
 namespace {
 
 std::string grid_of(const Plan& plan) {
-  return std::to_string(plan.tile_rows) + "x" + std::to_string(plan.tile_columns) + " tiles, " +
-         std::to_string(plan.ctas) + " CTAs in clusters of " + std::to_string(plan.cluster_size);
+  return std::to_string(plan.tile_rows) + "x" + std::to_string(plan.tile_columns) +
+         (plan.is_ping_pong ? " ping-pong tiles, " : " tiles, ") + std::to_string(plan.ctas) +
+         " CTAs in clusters of " + std::to_string(plan.cluster_size);
 }
 
 bool normalizes_tiles(Operation operation) {

@@ -23,7 +23,8 @@ struct GemmConfig {
             .tile_columns = tile.columns,
             .cluster_size = schedule.cluster_size,
             .ctas = schedule.ctas(),
-            .band_width = schedule.wave_width};
+            .band_width = schedule.wave_width,
+            .is_ping_pong = tile.is_ping_pong};
   }
 };
 

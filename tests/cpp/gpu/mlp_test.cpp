@@ -193,10 +193,14 @@ TEST_F(MlpOnHopper, TheBiasesGradientsAddManyPartsInTwoPasses) {
   check_gated_and_plain(fused({.rows = 35001, .width = 24, .hidden = 40}, {128, 128}));
 }
 
-TEST_F(MlpOnHopper, AGateFollowsTheDecodeKernel) {
+TEST_F(MlpOnHopper, TheDecodeKernelGatesAndAddsTheResidual) {
   for (const bool saves : {false, true}) {
     for (const NormKind kind : {NormKind::kRms, NormKind::kLayer}) {
-      check({.rows = 37, .kind = kind, .saves_preactivations = saves, .up = {Path::kDecode}});
+      check({.rows = 37,
+             .kind = kind,
+             .saves_preactivations = saves,
+             .up = {Path::kDecode},
+             .down = {Path::kDecode}});
     }
   }
 }

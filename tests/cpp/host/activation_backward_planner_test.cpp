@@ -89,14 +89,13 @@ TEST(ActivationBackwardPlanner, EveryPartOfTheColumnSumsIsStoredOnceUnderAnySche
     const ActivationBackwardProblem problem = backward(m, 512, 8 * log_uniform(10, random));
     const auto sm_count = static_cast<int>(log_uniform(7.1, random));
     const DeviceFacts device = as_requested(kH200, {.sm_count = sm_count});
-    for (const auto& [tile, schedule] : lazy_candidates(m, problem.gemm, device)) {
-      if (can_gate(tile)) {
-        const PlanRequest request{Path::kOneTile,        tile.rows, tile.columns,
-                                  schedule.cluster_size, sm_count,  schedule.wave_width};
-        ASSERT_NO_FATAL_FAILURE(
-            expect_one_store_to_each_part(problem, choose(problem, kH200, request)))
-            << m << " x " << problem.gemm.n() << " on " << sm_count << " SMs";
-      }
+    for (const auto& [tile, schedule] :
+         lazy_candidates(m, problem.gemm, device, GemmRow<ActivationBackward>::kTiles)) {
+      const PlanRequest request{Path::kOneTile,        tile.rows, tile.columns,
+                                schedule.cluster_size, sm_count,  schedule.wave_width};
+      ASSERT_NO_FATAL_FAILURE(
+          expect_one_store_to_each_part(problem, choose(problem, kH200, request)))
+          << m << " x " << problem.gemm.n() << " on " << sm_count << " SMs";
     }
   }
 }

@@ -36,13 +36,15 @@ std::vector<NormLinearProblem> random_problems() {
   return problems;
 }
 
-bool is_gate_tile(TileShape tile) { return std::ranges::count(kGateTileShapes, tile) == 1; }
+bool is_gate_tile(TileShape tile) {
+  return tile == kPingPongTile || std::ranges::count(kGateTileShapes, tile) == 1;
+}
 
 bool gates_in_the_gemm(const Plan& plan) { return plan.ctas > 0 && plan.path != Path::kDecode; }
 
 // What the launch takes from the workspace.
 std::size_t bytes_taken(const NormLinearProblem& problem, const NormLinearChoice& choice) {
-  std::size_t bytes = choice.plan.path == Path::kDecode ? factor_bytes(problem, problem.m) : 0;
+  std::size_t bytes = 0;
   if (const auto* config = std::get_if<NormThenGemmConfig>(&choice.config)) {
     bytes += config->normalized_bytes + config->product_bytes + config->factor_bytes +
              config->scratch_bytes + queue_bytes(config->gemm);
@@ -82,18 +84,38 @@ TEST(GatePlanner, EveryPathGetsTheWorkspaceThatItTakes) {
       const NormLinearChoice choice = choose(problem, kH200, request);
       const Plan& plan = choice.plan;
       ASSERT_EQ(plan.workspace_bytes, bytes_taken(problem, choice)) << plan.kernel();
-      ASSERT_TRUE(!gates_in_the_gemm(plan) || is_gate_tile({plan.tile_rows, plan.tile_columns}));
+      ASSERT_TRUE(!gates_in_the_gemm(plan) ||
+                  is_gate_tile({plan.tile_rows, plan.tile_columns, plan.is_ping_pong}));
     }
   }
 }
 
 TEST(GatePlanner, TheFactorNeedsAlignedRowsUnlessTheCallerSavesIt) {
-  NormLinearProblem problem = gated(1 << 20, 64, 4097);
-  EXPECT_EQ(factor_bytes(problem, 1024), 1024 * 4104 * 2);
-  EXPECT_EQ(factor_bytes(gated(1, 8, 8), 1), Workspace::kAlignment);
+  const auto factor_bytes = [](const NormLinearProblem& problem) {
+    return std::get<NormThenGemmConfig>(choose(problem, kA100, {}).config).factor_bytes;
+  };
+  NormLinearProblem problem = gated(1024, 64, 4097);
+  EXPECT_EQ(factor_bytes(problem), 1024 * 4104 * 2);
+  EXPECT_EQ(factor_bytes(gated(1, 8, 8)), Workspace::kAlignment);
   problem.saves_preactivations = true;
-  EXPECT_EQ(factor_bytes(problem, 1024), 0);
-  EXPECT_EQ(factor_bytes({.m = 5, .k = 8, .widths = {8, 8}}, 5), 0);
+  EXPECT_EQ(factor_bytes(problem), 0);
+  EXPECT_EQ(factor_bytes({.m = 5, .k = 8, .widths = {8, 8}}), 0);
+}
+
+TEST(GatePlanner, TheDecodeKernelGivesEachLinearWholeStripsOrBoxes) {
+  for (const bool is_transposed : {false, true}) {
+    NormLinearProblem problem = gated(16, 4096, 14336);
+    problem.weights_transposed = is_transposed;
+    const std::vector<DecodeShape> candidates = decode_candidates(problem, kH200);
+    ASSERT_FALSE(candidates.empty());
+    for (const DecodeShape& shape : candidates) {
+      ASSERT_EQ(shape.columns / 2 % (is_transposed ? kBoxColumns : DecodeShape::kColumnMultiple),
+                0);
+    }
+    const Plan plan = choose(problem, kH200, {Path::kDecode}).plan;
+    EXPECT_EQ(plan.ctas, ceil_div(14336, plan.tile_columns / 2) * plan.cluster_size);
+    EXPECT_EQ(plan.workspace_bytes, 0);
+  }
 }
 
 TEST(GatePlanner, TheFactorTakesOnlyARowBatchOfTheRows) {
@@ -120,7 +142,7 @@ TEST(GatePlanner, AnEmptyCallNeedsNoWorkspace) {
 }
 
 TEST(GatePlanner, RefusesTilesThatCannotGate) {
-  for (const TileShape tile : kTileShapes) {
+  for (const TileShape tile : kPreNormTileShapes) {
     for (const Path path : {Path::kLazy, Path::kUnfused}) {
       const Status status =
           status_of([&] { choose(gated(4096, 512, 64), kH200, {path, tile.rows, tile.columns}); });

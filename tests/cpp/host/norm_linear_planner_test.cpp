@@ -50,7 +50,8 @@ template <class Check>
 void for_each_decode_candidate(Check check) {
   int count = 0;
   for (const DeviceFacts& device : kHoppers) {
-    for (const NormLinearProblem& problem : random_problems()) {
+    for (NormLinearProblem problem : random_problems()) {
+      problem.skips_norm = problem.m % 3 == 0;
       for (const DecodeShape& shape : decode_candidates(problem, device)) {
         check(shape, problem, device);
         ASSERT_FALSE(testing::Test::HasFailure())
@@ -233,6 +234,11 @@ TEST(NormLinearPlanner, ASkippedNormNeedsNoRoomForX) {
   for (const NormLinearProblem& problem : random_problems()) {
     for (const PlanRequest& request : {PlanRequest{}, {Path::kUnfused}, {Path::kUnfused, 128}}) {
       const NormLinearChoice choice = choose(without_norm(problem), kH200, request);
+      if (choice.plan.path == Path::kDecode) {
+        ASSERT_EQ(request.path, Path::kFastest);
+        ASSERT_EQ(choice.plan.workspace_bytes, 0);
+        continue;
+      }
       const auto& config = std::get<NormThenGemmConfig>(choice.config);
       ASSERT_EQ(config.normalized_bytes, 0);
       ASSERT_EQ(choice.plan.workspace_bytes, config.gemm
@@ -252,7 +258,9 @@ TEST(NormLinearPlanner, ASkippedNormLeavesAGemmAndNothingToFuse) {
   EXPECT_EQ(plan(problem, {}, kA100).kernel(), "cuBLASLt");
   EXPECT_EQ(plan(problem, {Path::kUnfused, 64, 256, 1, 0, 2}).kernel(),
             "a plain GEMM: 64x256 tiles, 2 CTAs in clusters of 1");
-  for (const Path path : {Path::kFused, Path::kLazy, Path::kDecode}) {
+  EXPECT_EQ(plan(problem, {Path::kDecode}).path, Path::kDecode);
+  EXPECT_FALSE(plan(problem, {Path::kDecode}).fused());
+  for (const Path path : {Path::kFused, Path::kLazy}) {
     const Status status = status_of([&] { plan(problem, {.path = path}); });
     EXPECT_EQ(status.code, StatusCode::kUnsupported);
     EXPECT_EQ(status.message, "request.path asks for a fused kernel, but there is no norm");

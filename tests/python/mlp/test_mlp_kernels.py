@@ -1,5 +1,7 @@
 """Every kernel instance and path of the operators that an MLP is made of."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,7 +9,17 @@ from support.baselines import ACTIVATIONS
 from support.calls import VECTORS, map_tensors, without
 from support.gradients import assert_equal
 from support.mlp import BACKWARD, DOWN, HIDDEN, plain_and_gated, request_of
-from support.paths import CPU, PLANNED, PRE_NORM_PATHS, TILES, UNFUSED, Path, on_hopper
+from support.paths import (
+    CPU,
+    PING_PONG,
+    PLANNED,
+    PRE_NORM_PATHS,
+    TILES,
+    UNFUSED,
+    Path,
+    kernels_run,
+    on_hopper,
+)
 from support.runtime import assert_repeats_beside_a_busy_stream
 
 GATE_TILES = [(128, 256), (128, 128), (64, 256), (64, 128)]
@@ -17,7 +29,6 @@ PLAIN_PATHS = [CPU, UNFUSED, on_hopper(Path("unfused", (128, 128)), "plain_gemm"
 BACKWARD_PATHS = [CPU, UNFUSED, on_hopper(Path("fused", (128, 256)), "fused")]
 
 both_clusters = pytest.mark.parametrize("cluster_size", [1, 2])
-each_gate_tile = pytest.mark.parametrize("tile", GATE_TILES, ids=str)
 
 
 def ragged(tile):
@@ -42,7 +53,7 @@ HIDDEN_VARIANTS = [
 @pytest.mark.hopper
 @plain_and_gated
 @both_clusters
-@each_gate_tile
+@pytest.mark.parametrize("tile", [*GATE_TILES, PING_PONG], ids=str)
 @pytest.mark.parametrize("norms", [(None,), ("rms", "layer")], ids=["no_norm", "norm"])
 def test_each_tile_of_hidden(norms, tile, cluster_size, gated, dtype):
     m, n = ragged(tile)
@@ -50,6 +61,17 @@ def test_each_tile_of_hidden(norms, tile, cluster_size, gated, dtype):
         for index, (k, variant) in enumerate(zip(DEPTHS, HIDDEN_VARIANTS, strict=True)):
             call = HIDDEN.make("cuda", m, k, n, norm=norm, gated=gated, dtype=dtype, **variant)
             HIDDEN.check(on_few_sms("lazy" if norm else "unfused", tile, cluster_size, index), call)
+
+
+@pytest.mark.hopper
+@both_clusters
+@pytest.mark.parametrize("k", [320, 384, 640], ids=["one_lap", "a_lap_and_a_stage", "two_laps"])
+@pytest.mark.parametrize("tiles", [1, 2, 3, 19])
+def test_ping_pong_takes_any_number_of_tiles_at_the_depth_of_its_pipeline(tiles, k, cluster_size):
+    path = Path("lazy", PING_PONG, cluster_size, sm_count=cluster_size)
+    settings = {"norm": "layer", "activation": "gelu", "options": VECTORS}
+    HIDDEN.check(path, HIDDEN.make("cuda", 250, k, 128 * tiles, **settings))
+    HIDDEN.check(path, HIDDEN.make("cuda", 192 * cluster_size * tiles, k, 128, **settings))
 
 
 DOWN_VARIANTS = [
@@ -72,6 +94,30 @@ def test_each_tile_of_linear_adds_a_residual(tile, cluster_size, dtype):
         DOWN.check(on_few_sms("unfused", tile, cluster_size, index), call)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("splits", [1, 3, 8])
+@pytest.mark.parametrize("columns", [32, 64, 96, 128])
+def test_each_shape_of_the_decode_kernel_gates_and_adds_a_residual(columns, splits, dtype):
+    path = Path("decode", (64, columns), splits)
+    shapes = [(1, 4104), (17, 512), (64, 1096), (33, 456), (8, 2048)]
+    for (m, k), hidden, down in zip(shapes, HIDDEN_VARIANTS, DOWN_VARIANTS, strict=True):
+        if columns == 128 or "transposed" not in hidden["options"]:
+            for norm in (None, "rms", "layer"):
+                call = HIDDEN.make("cuda", m, k, 328, norm=norm, gated=True, dtype=dtype, **hidden)
+                HIDDEN.check(path, call)
+        if columns % 64 == 0 or "transposed" not in down.get("options", ()):
+            DOWN.check(path, DOWN.make("cuda", m, k, 328, dtype=dtype, **down))
+
+
+@pytest.mark.hopper
+def test_a_decoded_gate_and_a_decoded_residual_are_one_kernel_each():
+    hidden = HIDDEN.make("cuda", 16, 1024, 2048, norm="rms", gated=True, activation="silu")
+    for subject, call in ((HIDDEN, hidden), (DOWN, DOWN.make("cuda", 16, 2048, 1024))):
+        arguments = subject.arguments(call, request_of(Path("decode")))
+        (kernel,) = kernels_run(partial(subject.launch, arguments))
+        assert "decode_kernel" in kernel
+
+
 BACKWARD_VARIANTS = [
     {"activation": "silu", "sums": False},
     {"activation": "gelu", "options": ["transposed"]},
@@ -84,7 +130,7 @@ BACKWARD_VARIANTS = [
 @pytest.mark.hopper
 @plain_and_gated
 @both_clusters
-@each_gate_tile
+@pytest.mark.parametrize("tile", GATE_TILES, ids=str)
 def test_each_tile_of_the_backward_pass(tile, cluster_size, gated, dtype):
     m, n = ragged(tile)
     for index, (k, variant) in enumerate(zip(DEPTHS, BACKWARD_VARIANTS, strict=True)):

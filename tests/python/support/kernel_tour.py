@@ -15,13 +15,14 @@ from support.calls import EVERYTHING, VECTORS, run, without
 from support.gradients import TENSORS, results_and_gradients
 from support.mlp import BACKWARD, DOWN, request_of
 from support.operations import OPERATIONS
-from support.paths import Path
+from support.paths import PING_PONG, Path
 
 # With so few SMs, each CTA takes several tiles, and so reuses its rings and mailboxes.
 ONE_TILE = Path("one_tile", (128, 256), 1, sm_count=2)
 CLUSTER = Path("cluster", (128, 128), 2, sm_count=4)
 GLOBAL = Path("global", (128, 128), 1, sm_count=4)
 LAZY = Path("lazy", (128, 256), 2, sm_count=6)
+IN_TURNS = Path("lazy", PING_PONG, 2, sm_count=2)
 PLAIN_GEMM = Path("unfused", (128, 128), 1, sm_count=6)
 ACTIVATION_BACKWARD = Path("fused", (128, 128), 1, sm_count=6)
 UNFUSED = Path("unfused")
@@ -37,6 +38,7 @@ LINEAR_STEPS = {
     "unfused": ("linear_norm_linear", UNFUSED, UNFUSED, {}),
     "post_residual": ("linear_norm", GLOBAL, UNFUSED, {}),
     "lazy": ("norm_linear", LAZY, CLUSTER, {"n": (N, 64)}),
+    "ping_pong": ("norm_linear", IN_TURNS, UNFUSED, {"m": 1000, "n": (N, 64)}),
     "transposed_fold": ("norm_linear", LAZY, GLOBAL, {"options": (*VECTORS, "transposed")}),
     "large_mean": ("norm_linear", LAZY, UNFUSED, {"dtype": torch.float16, "mean": 1000}),
     "decode": ("norm_linear", DECODE, UNFUSED, {"m": 50, "k": 1024}),
@@ -47,6 +49,7 @@ LINEAR_STEPS = {
         {"m": 3, "norm": "rms", "options": ()},
     ),
     "gate": ("norm_mlp", LAZY, UNFUSED, GATED),
+    "decoded_gate": ("norm_mlp", DECODE, UNFUSED, GATED | {"m": 50}),
     "gate_without_a_norm": ("mlp_norm", PLAIN_GEMM, UNFUSED, GATED),
     "unfused_gate": ("norm_mlp", UNFUSED, UNFUSED, GATED),
     "odd_norm": ("norm", UNFUSED, UNFUSED, {"m": 40, "n": 257}),
