@@ -7,7 +7,8 @@
 namespace freenorm::detail {
 
 // `begin` and `advance_to` return with up to two K-blocks still being multiplied, which cover
-// whatever the caller does next. The observer sees each box of x during its multiplication.
+// whatever the caller does next. If a tile `is_observed`, the observer sees each box of x during
+// its multiplication.
 template <TileShape kTile, class Element, class Observer>
 class Mainloop {
   static constexpr int kRowBlocks = kTile.own_row_blocks();
@@ -26,18 +27,18 @@ class Mainloop {
         weights_(pipeline.data(0) + kTile.x_boxes() * kBoxBytes) {}
 
   // Starts a tile's first K-block.
-  FREENORM_DEVICE void begin() {
-    start_k_block(0);
+  FREENORM_DEVICE void begin(bool is_observed) {
+    start_k_block(0, is_observed);
     started_ = 1;
   }
 
   // Continues until `k_blocks` have been started. After `finish`, it does nothing.
-  FREENORM_DEVICE void advance_to(int k_blocks) {
+  FREENORM_DEVICE void advance_to(int k_blocks, bool is_observed) {
 #pragma unroll 1
     for (; started_ < k_blocks; ++started_) {
       retire_before_k_block();
       __builtin_assume(started_ > 0);
-      start_k_block(started_);
+      start_k_block(started_, is_observed);
     }
   }
 
@@ -57,7 +58,7 @@ class Mainloop {
 
  private:
   // Each row block is one batch of wgmma.
-  FREENORM_DEVICE void start_k_block(int k_block) {
+  FREENORM_DEVICE void start_k_block(int k_block, bool is_observed) {
     older_stage_ = pipeline_.latest();
     const std::byte* x = pipeline_.consumer_wait() + first_box_ * kBoxBytes;
     const int offset = pipeline_.latest() * kTile.stage_bytes();
@@ -67,7 +68,7 @@ class Mainloop {
         wgmma_async<Element>(products_[block], x_ + (offset + block * kBoxBytes), weights_ + offset,
                              params_.weight_transposed, k_block > 0, run_mmas);
       };
-      if (observer_.observes()) {
+      if (is_observed) {
         observer_.observe(x + block * kBoxBytes, block, k_block, multiply);
       } else {
         multiply(BackToBack{});

@@ -28,7 +28,7 @@ class InterleavedConsumer {
     const WarpGroupInterleave& interleave = params_.interleave.warpgroups[warpgroup() % 2];
     std::uint32_t count = 0;  // The first tile was posted before the last sync.
     TilePlace next;
-    mainloop_.begin();
+    mainloop_.begin(epilogue_.observes());
 #pragma unroll 1
     do {
       start_remaining_k_blocks();
@@ -52,10 +52,9 @@ class InterleavedConsumer {
                                    .begins_columns = place.has_new_columns(),
                                    .ends_columns = next.has_new_columns()});
       if (next.exists()) {
-        mainloop_.begin();
+        mainloop_.begin(epilogue_.observes());
       }
-      epilogue_.store_held(
-          [&](int epilogue_step) { mainloop_.advance_to(interleave.due(epilogue_step)); });
+      epilogue_.store_held([&](int epilogue_step) { advance_to(interleave.due(epilogue_step)); });
     } while (next.exists());
     cute::warpgroup_wait<0>();  // Nothing is in flight, but ptxas cannot see that.
   }
@@ -66,13 +65,17 @@ class InterleavedConsumer {
 
   [[nodiscard]] FREENORM_DEVICE int warpgroup() const { return warp_ / kWarpsPerGroup; }
 
+  FREENORM_DEVICE void advance_to(int k_blocks) {
+    mainloop_.advance_to(k_blocks, epilogue_.observes());
+  }
+
   FREENORM_DEVICE void start_remaining_k_blocks() {
     const bool skews = kTile.consumer_warpgroups() == 2 && params_.interleave.skews;
     if (skews && warpgroup() == 1) {
-      mainloop_.advance_to(params_.k_blocks - kSkewKBlocks);
+      advance_to(params_.k_blocks - kSkewKBlocks);
       cutlass::arch::NamedBarrier::sync(kTile.consumer_threads(), kSkewBarrier);
     }
-    mainloop_.advance_to(params_.k_blocks);
+    advance_to(params_.k_blocks);
     if (skews && warpgroup() == 0) {
       cutlass::arch::NamedBarrier::arrive(kTile.consumer_threads(), kSkewBarrier);
     }

@@ -52,17 +52,13 @@ class PingPongConsumer {
         pipeline_.skip(params_.k_blocks);  // Those were the other warpgroup's.
       }
       Mainloop<kTile, Element, Epilogue> mainloop(params_, pipeline_, epilogue_, 0);
-      const auto multiply = [&]() FREENORM_INLINE_LAMBDA {
-        mainloop.begin();
-        mainloop.advance_to(params_.k_blocks);
+      const auto multiply = [&](bool is_observed) FREENORM_INLINE_LAMBDA {
+        mainloop.begin(is_observed);
+        mainloop.advance_to(params_.k_blocks, is_observed);
         epilogue_.conclude();
       };
-      // With a copy of the mainloop for each answer, the plain one has nothing between its wgmma.
-      if (epilogue_.observes()) {
-        multiply();
-      } else {
-        multiply();
-      }
+      // Each gets a copy of the mainloop, so that the plain one has nothing between its wgmma.
+      epilogue_.observes() ? multiply(true) : multiply(false);
       __syncwarp();  // One lane arrives for all.
       elect_one([&] { storage_.turn[1 - warpgroup_].arrive(); });
       auto& products = mainloop.finish([&] { tiles.release(count); });
