@@ -52,7 +52,7 @@ class RowPrefetcher {
   }
 
  private:
-  [[nodiscard]] FREENORM_DEVICE DType dtype() const { return dtype_under<kAccess>(operand_.dtype); }
+  [[nodiscard]] FREENORM_DEVICE DType dtype() const { return dtype_under(kAccess, operand_.dtype); }
 
   // Neighbouring threads have neighbouring slots, so no access has a bank conflict.
   template <class Element, class Function>

@@ -1,8 +1,10 @@
 // One thread's share of a segment of one row, in fp32 registers.
 #pragma once
 
+#include <cstring>
+
 #include "device/chunk.cuh"
-#include "streaming/row_access.h"
+#include "streaming/row_piece.h"
 
 namespace freenorm::detail {
 
@@ -17,14 +19,53 @@ struct Multiply {
   FREENORM_DEVICE float operator()(float value, float element) const { return value * element; }
 };
 
+// A chunk of an aligned vector, as it was loaded. It is zero until then. Under a ragged row the
+// chunk is not aligned, so this holds its ChunkWindow.
+template <class Element, bool kIsRagged>
+class VectorChunk {
+  using Window = ChunkWindow<sizeof(Element)>;
+  static constexpr int kBytes = kIsRagged ? sizeof(Window) : kChunkElements * sizeof(Element);
+  using Load = std::conditional_t<kBytes % sizeof(uint4) == 0, uint4, uint2>;
+
+ public:
+  // The thread's first chunk is at `first_column`, and this one is `offset` columns further on.
+  FREENORM_DEVICE void load(const Element* vector, unsigned first_column, unsigned offset) {
+    const Element* source = vector + (first_column - skipped(first_column)) + offset;
+#pragma unroll
+    for (unsigned i = 0; i < kBytes / sizeof(Load); ++i) {
+      loads_[i] = reinterpret_cast<const Load*>(source)[i];
+    }
+  }
+
+  FREENORM_DEVICE void unpack_to(WideChunk& values, unsigned first_column) const {
+    Window window{};
+    std::memcpy(&window, loads_, kBytes);
+    const auto words = window.chunk(skipped(first_column));
+    if constexpr (kIs16BitFloat<Element>) {
+      Chunk<Element>{{words[0], words[1], words[2], words[3]}}.unpack_to(values);
+    } else {
+      for_each_element([&](int i) { values[i] = __uint_as_float(words[i]); });
+    }
+  }
+
+ private:
+  static FREENORM_DEVICE unsigned skipped(unsigned column) {
+    return kIsRagged ? column % Window::kRunElements : 0;
+  }
+
+  Load loads_[kBytes / sizeof(Load)] = {};
+};
+
 // The thread has kElements columns, in chunks of adjacent ones that are `chunk_stride` columns
 // apart. A chunk lies wholly inside the row or wholly past it, and is aligned to its size or to 16
-// bytes. Elements past the row read as zero.
+// bytes. Elements past the row read as zero. For a ragged row, `columns` is where its chunks end,
+// and the thread may have a loose column too.
 template <Access kAccess, int kElements>
 class RowSegment {
  public:
   static constexpr int kWidth = width_of(kAccess);
   static constexpr int kChunks = kElements / kWidth;
+  static constexpr bool kIsRagged = is_ragged(kAccess);
 
   // One chunk, as it lies in memory.
   template <class Element>
@@ -33,8 +74,17 @@ class RowSegment {
   };
 
   FREENORM_DEVICE RowSegment(unsigned row, unsigned first_column, unsigned chunk_stride,
-                             unsigned columns)
-      : row_(row), first_column_(first_column), chunk_stride_(chunk_stride), columns_(columns) {}
+                             unsigned columns, int loose_column = -1)
+      : row_(row),
+        first_column_(first_column),
+        chunk_stride_(chunk_stride),
+        columns_(columns),
+        loose_column_(loose_column) {}
+
+  // The thread's share of what its row group holds.
+  FREENORM_DEVICE RowSegment(unsigned row, const RowPiece& piece)
+      : RowSegment(row, piece.chunks_begin + threadIdx.x * kWidth, blockDim.x * kWidth,
+                   piece.chunks_end, piece.loose_column(threadIdx.x)) {}
 
   // first_in gives the address of the thread's first chunk, and offset_of each chunk's distance
   // from there.
@@ -50,16 +100,28 @@ class RowSegment {
     return first_column_ + offset_of(chunk) < columns_;
   }
 
+  [[nodiscard]] FREENORM_DEVICE bool has_loose() const { return kIsRagged && loose_column_ >= 0; }
+
+  template <class Element, class Void>
+  [[nodiscard]] FREENORM_DEVICE Element* loose_in(const BasicMatrix<Void>& operand) const {
+    return static_cast<Element*>(operand.data) + (row_ * operand.row_stride + loose_column_);
+  }
+
   // Sets `value = combine(value, element)`, unless the operand is absent.
   template <class Combine>
   FREENORM_DEVICE void read(ConstMatrix operand, Combine combine) {
-    operand.dtype = dtype_under<kAccess>(operand.dtype);
+    operand.dtype = dtype_under(kAccess, operand.dtype);
     read_any_dtype(operand, combine);
   }
 
   template <class Combine>
   FREENORM_DEVICE void read(const ConstVector& operand, Combine combine) {
-    read_any_dtype({operand.data, operand.dtype, 1, operand.size, 0}, combine);
+    const ConstMatrix each_row{operand.data, operand.dtype, 1, operand.size, 0};
+    if constexpr (kIsRagged) {
+      read_shifted(each_row, combine);
+    } else {
+      read_any_dtype(each_row, combine);
+    }
   }
 
   // Sets `value = combine(value, element)` from chunks that have already been loaded.
@@ -76,14 +138,25 @@ class RowSegment {
     }
   }
 
-  FREENORM_DEVICE void write(Matrix operand) const {
-    if (operand.data != nullptr) {
-      with_element(dtype_under<kAccess>(operand.dtype),
-                   [&]<class Element>(Element) { write_from(first_in<Element>(operand)); });
+  template <class Element, class Combine>
+  FREENORM_DEVICE void read_loose(Element loaded, Combine combine) {
+    if constexpr (kIsRagged) {
+      loose_value_ = combine(loose_value_, static_cast<float>(loaded));
     }
   }
 
-  // Writes the values, with the first chunk at `first`.
+  FREENORM_DEVICE void write(Matrix operand) const {
+    if (operand.data != nullptr) {
+      with_element(dtype_under(kAccess, operand.dtype), [&]<class Element>(Element) {
+        write_from(first_in<Element>(operand));
+        if (has_loose()) {
+          *loose_in<Element>(operand) = static_cast<Element>(loose_value_);
+        }
+      });
+    }
+  }
+
+  // Writes the chunks, with the first at `first`.
   template <class Element>
   FREENORM_DEVICE void write_from(Element* first) const {
     for_each_chunk([&](int chunk) { store(values_[chunk], first + offset_of(chunk)); });
@@ -98,6 +171,9 @@ class RowSegment {
         function(value);
       }
     });
+    if (has_loose()) {
+      function(loose_value_);
+    }
   }
 
   // Calls `function(value, others' values...)` for every value, past the row too.
@@ -106,6 +182,9 @@ class RowSegment {
 #pragma unroll
     for (int i = 0; i < kElements; ++i) {
       function(values_[i / kWidth][i % kWidth], others.values_[i / kWidth][i % kWidth]...);
+    }
+    if constexpr (kIsRagged) {
+      function(loose_value_, others.loose_value_...);
     }
   }
 
@@ -159,19 +238,50 @@ class RowSegment {
     }
     with_element(operand.dtype, [&]<class Element>(Element) {
       const Element* first = first_in<const Element>(operand);
+      const Element loose = load_loose<Element>(operand);
       Stored<Element> loaded[kChunks] = {};  // All loads start before any is used.
       for_each_chunk([&](int chunk) {
         loaded[chunk] = *reinterpret_cast<const Stored<Element>*>(first + offset_of(chunk));
       });
       read_loaded(loaded, combine);
+      read_loose(loose, combine);
     });
+  }
+
+  template <class Combine>
+  FREENORM_DEVICE void read_shifted(const ConstMatrix& vector, Combine combine) {
+    if (vector.data == nullptr) {
+      return;
+    }
+    with_element(vector.dtype, [&]<class Element>(Element) {
+      const Element loose = load_loose<Element>(vector);
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        VectorChunk<Element, true> loaded;
+        if (has(chunk)) {
+          loaded.load(static_cast<const Element*>(vector.data), first_column_, offset_of(chunk));
+        }
+        WideChunk elements;
+        loaded.unpack_to(elements, first_column_);
+        for_each_element(
+            [&](int i) { values_[chunk][i] = combine(values_[chunk][i], elements[i]); });
+      }
+      read_loose(loose, combine);
+    });
+  }
+
+  template <class Element>
+  [[nodiscard]] FREENORM_DEVICE Element load_loose(const ConstMatrix& operand) const {
+    return has_loose() ? *loose_in<const Element>(operand) : Element{};
   }
 
   unsigned row_;
   unsigned first_column_;
   unsigned chunk_stride_;
   unsigned columns_;
+  int loose_column_;  // Negative if the thread has none.
   float values_[kChunks][kWidth] = {};
+  float loose_value_ = 0;
 };
 
 }  // namespace freenorm::detail

@@ -3,6 +3,7 @@
 // finds the sums of each segment, and one applies them.
 #include <array>
 
+#include "device/built_dtypes.h"
 #include "device/kernel_limits.h"
 #include "streaming/row_prefetcher.cuh"
 #include "streaming/split_row_group.cuh"
@@ -12,6 +13,9 @@ namespace freenorm::detail {
 namespace {
 
 enum class Pass : std::uint8_t { kBoth, kMeasure, kApply };
+
+constexpr std::array kAccesses{Access::kElements, Access::kChunks, Access::kBFloat16Chunks,
+                               Access::kFloat16Chunks};
 
 constexpr int kGradOutputOffset = StatisticsPrefetcher::kStageBytes;
 
@@ -239,15 +243,16 @@ cudaError_t launch_pass(const StreamingBackwardParams& params, const StreamingGr
       .requests_early = stages == 1 || shape.row_groups == 1 || cta_bytes < kFullBytes};
   Grid grid = grid_of(shape, lowered.stages * stage_bytes);
   grid.cluster_size = shape.in_clusters ? shape.segments : 0;
-  const Access access = access_for(shape.in_chunks, params.grad_output, params.x, params.grad_sum,
-                                   params.grad_input, params.grad_input_copy);
-  return with_access(access, [&](auto constant) {
-    const auto kernel = shape.in_clusters ? streaming_backward_kernel<constant.value, SplitRowGroup>
-                                          : streaming_backward_kernel<constant.value, RowGroup>;
-    const cudaError_t error =
-        raise_limits(reinterpret_cast<const void*>(kernel), {.shared_bytes = room});
-    return error != cudaSuccess ? error : launch_plain(kernel, grid, stream, params, lowered);
+  const Access access =
+      with_shared_dtype(shape.in_chunks ? Access::kChunks : Access::kElements, params.grad_output,
+                        params.x, params.grad_sum, params.grad_input, params.grad_input_copy);
+  const auto kernel = find_instance<kAccesses>(access, [&]<Access kAccess>() {
+    return shape.in_clusters ? streaming_backward_kernel<kAccess, SplitRowGroup>
+                             : streaming_backward_kernel<kAccess, RowGroup>;
   });
+  const cudaError_t error =
+      raise_limits(reinterpret_cast<const void*>(kernel), {.shared_bytes = room});
+  return error != cudaSuccess ? error : launch_plain(kernel, grid, stream, params, lowered);
 }
 
 cudaError_t launch_passes(const StreamingBackwardParams& params, const StreamingGrid& shape,

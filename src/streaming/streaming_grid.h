@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "scheduler/work_queues.h"
+#include "streaming/row_piece.h"
 
 namespace freenorm::detail {
 
@@ -16,12 +17,87 @@ inline constexpr int kMaxThreadsPerRow = 512;
 inline constexpr int kHalfWarp = kWarpSize / 2;
 
 // Rounds `wanted` to the size of a row group: a power of two up to a warp, or else whole warps.
-constexpr int row_group_size(std::int64_t wanted) {
+constexpr int row_group_size(Access access, std::int64_t wanted) {
+  const int fewest = is_ragged(access) ? kLooseSlots : kMinThreadsPerRow;
   const auto threads =
-      static_cast<unsigned>(std::clamp<std::int64_t>(wanted, kMinThreadsPerRow, kMaxThreadsPerRow));
+      static_cast<unsigned>(std::clamp<std::int64_t>(wanted, fewest, kMaxThreadsPerRow));
   return static_cast<int>(threads <= kWarpSize ? std::bit_ceil(threads)
                                                : round_up<unsigned>(threads, kWarpSize));
 }
+
+// The most chunks that a thread of the forward pass holds: packed, or else in fp32.
+inline constexpr int kPackedChunks = 8;
+constexpr int unpacked_chunks(Access access) { return access == Access::kElements ? 8 : 4; }
+
+// In the forward pass, a row group takes one row and exits.
+struct ForwardGrid {
+  int threads_per_row;  // blockDim.x.
+  int row_groups;       // blockDim.y.
+  int chunks_each;      // The chunks of a whole row for each thread, rounded up.
+
+  // For rows in fp32. With few rows, a row group has the most threads that have work. Otherwise it
+  // has the fewest that hold the row, since more loads per thread hide more latency.
+  static constexpr ForwardGrid unpacked(std::int64_t rows, std::int64_t columns, Access access) {
+    const std::int64_t chunks = chunked_columns(access, columns) / width_of(access);
+    const std::int64_t each = rows <= kFewRows ? 1 : unpacked_chunks(access);
+    return of(row_group_size(access, ceil_div(chunks, each)), chunks);
+  }
+
+  // For packed rows, unless they are too long, or too short for the half warps of a PackedShare.
+  static constexpr std::optional<ForwardGrid> packed(std::int64_t rows, std::int64_t columns,
+                                                     Access access) {
+    const std::int64_t chunks = chunked_columns(access, columns) / width_of(access);
+    const ForwardGrid widest = unpacked(rows, columns, access);
+    if (widest.threads_per_row < kHalfWarp ||
+        chunks > std::int64_t{kMaxThreadsPerRow} * kPackedChunks) {
+      return std::nullopt;
+    }
+    if (rows <= kFewRows) {
+      return widest;
+    }
+    int threads =
+        std::max(row_group_size(access, ceil_div<std::int64_t>(chunks, kPackedChunks)), kHalfWarp);
+    // While an SM has eight CTAs to overlap, the loads of a full unpacked thread are enough. A
+    // ragged row keeps the fewest threads, as each has more work besides its chunks.
+    for (int more = row_group_size(access, threads + 1);
+         !is_ragged(access) && more <= kCtaThreads && more <= chunks / unpacked_chunks(access);
+         more = row_group_size(access, more + 1)) {
+      threads = more;
+    }
+    return of(threads, chunks);
+  }
+
+ private:
+  static constexpr std::int64_t kFewRows = 256;
+  static constexpr int kCtaThreads = 128;
+
+  // Row groups of up to a warp share a CTA. A larger one is a CTA by itself.
+  static constexpr ForwardGrid of(int threads, std::int64_t chunks) {
+    return {threads, threads <= kWarpSize ? kCtaThreads / threads : 1,
+            static_cast<int>(ceil_div<std::int64_t>(chunks, threads))};
+  }
+};
+
+// A thread's chunks of a packed row. Each half warp has adjacent columns, so a thread's chunks are
+// a constant distance apart, and their addresses cost no instructions.
+struct PackedShare {
+  int first_column;
+  int reach;  // A chunk is the thread's if it starts less than this far from the first.
+
+  static FREENORM_HOST_DEVICE constexpr int offset_of(int chunk) { return chunk * kHalfWarp * 8; }
+
+  static FREENORM_HOST_DEVICE constexpr PackedShare of(const RowPiece& row, int chunks_each,
+                                                       unsigned thread) {
+    const int first =
+        row.chunks_begin +
+        static_cast<int>(thread / kHalfWarp * offset_of(chunks_each) + thread % kHalfWarp * 8);
+    return {first, std::min(offset_of(chunks_each), row.chunks_end - first)};
+  }
+
+  [[nodiscard]] FREENORM_HOST_DEVICE constexpr bool has(int chunk) const {
+    return offset_of(chunk) < reach;
+  }
+};
 
 // In a persistent row loop, one CTA for each SM moves down the matrix, and a thread keeps its
 // columns throughout. So it can sum them in registers. A unit of work is a part of the rows, which
@@ -44,7 +120,7 @@ struct StreamingGrid {
         std::max<std::int64_t>(ceil_div<std::int64_t>(columns, thread_columns(in_chunks)), 1);
     const auto segments = static_cast<int>(ceil_div<std::int64_t>(threads, kMaxThreadsPerRow));
     const auto wanted = static_cast<int>(ceil_div<std::int64_t>(threads, segments));
-    int threads_per_row = row_group_size(wanted);
+    int threads_per_row = row_group_size(Access::kChunks, wanted);
     int row_groups = kMaxThreadsPerRow / threads_per_row;
     // Two row groups may share a warp, if the CTA then has room for more.
     const int halved = round_up(wanted, kHalfWarp);

@@ -1,32 +1,38 @@
 // A row group keeps a row in registers between finding its moments and writing it. A row that is
-// too long for that is taken in segments, and read a second time.
+// too long for that is taken in segments, and read a second time. The norm of a 16-bit x alone has
+// a kernel of its own, which keeps the row packed.
+#include <array>
+
+#include "device/built_dtypes.h"
 #include "device/launch.cuh"
-#include "device/layout.h"
 #include "norm/pivoted_sums.h"
 #include "norm/split_norm.h"
+#include "streaming/packed_row.cuh"
 #include "streaming/row_group.cuh"
-#include "streaming/row_segment.cuh"
 #include "streaming/streaming_norm.h"
 
 namespace freenorm::detail {
 namespace {
 
-// Row groups of up to a warp share a CTA of this many threads. A larger one is a CTA by itself.
-constexpr int kCtaThreadsForSmallGroups = 128;
-
-constexpr int chunks_per_thread(int width) { return width == 1 ? 8 : 4; }
-
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
-constexpr int kMostCtasPerSm = 1;  // Two CTAs would spill.
+#ifdef __CUDA_ARCH__
+constexpr int kArchitecture = __CUDA_ARCH__;
 #else
-constexpr int kMostCtasPerSm = 2;
+constexpr int kArchitecture = 0;
 #endif
 
 // To keep DRAM busy, an SM needs the loads of two of the largest row groups in flight. Their
-// registers leave no room for a loop over segments, for a SplitNorm, or for branches on the dtypes
-// of chunks.
+// registers leave no room for a loop over segments, or for branches on the dtypes of chunks. Later
+// GPUs would spill.
 constexpr int ctas_per_sm(Access access, bool is_one_segment) {
-  return is_one_segment && access != Access::kChunks ? kMostCtasPerSm : 1;
+  const bool has_room = is_one_segment && (access == Access::kElements || knows_dtype(access));
+  return has_room && kArchitecture < (is_ragged(access) ? 1000 : 1200) ? 2 : 1;
+}
+
+FREENORM_DEVICE unsigned own_row() { return blockIdx.x * blockDim.y + threadIdx.y; }
+
+// A row group past the last row has no columns, but still joins its warp's shuffles.
+FREENORM_DEVICE RowPiece if_row_exists(const StreamingNormParams& params, const RowPiece& piece) {
+  return own_row() < params.x.rows ? piece : RowPiece{};
 }
 
 // A row with a large mean is measured again around that mean, which is off by a few ulp and so
@@ -49,23 +55,45 @@ FREENORM_DEVICE Moments row_moments(RowGroup& row_group, Segment& segment, int c
   return moments_around(pivot, count, subtracts_mean ? sums[0] : 0, sums[1]);
 }
 
+// Writes the row's statistics, and returns the scaling that its values get. A thread that holds one
+// segment in fp32 has no registers for a SplitNorm.
+template <bool kMaySplit>
+FREENORM_DEVICE RowScaling leave_statistics(const StreamingNormParams& params, Moments moments) {
+  const unsigned row = own_row();
+  const RowScaling whole{moments.mean, rstd(moments, params.norm.eps)};
+  const bool writes = threadIdx.x == 0 && row < params.x.rows;
+  if (writes) {
+    if (params.mean != nullptr) {
+      params.mean[row] = whole.mean;
+    }
+    if (params.rstd != nullptr) {
+      params.rstd[row] = whole.rstd;
+    }
+  }
+  if (!kMaySplit || params.rest == nullptr) {
+    return whole;
+  }
+  const SplitNorm parts = split_norm(moments, params.norm.eps);
+  if (writes) {
+    params.rest[row] = parts.rest;
+  }
+  return parts.coarse;
+}
+
 template <Access kAccess, bool kIsOneSegment>
 __global__ __launch_bounds__(
     kMaxThreadsPerRow,
     ctas_per_sm(kAccess,
                 kIsOneSegment)) void streaming_norm_kernel(const __grid_constant__
                                                                StreamingNormParams params) {
-  constexpr int kWidth = width_of(kAccess);
-  using Segment = RowSegment<kAccess, kWidth * chunks_per_thread(kWidth)>;
-  const std::int64_t row = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  constexpr int kThreadColumns = width_of(kAccess) * unpacked_chunks(kAccess);
   const int columns = static_cast<int>(params.x.columns);
-  const int chunk_stride = blockDim.x * kWidth;
-  const int span = chunk_stride * chunks_per_thread(kWidth);
-
+  const int span = blockDim.x * kThreadColumns;
+  const auto piece_at = [&](int start) {
+    return RowPiece::of(kAccess, own_row(), columns, start, span);
+  };
   const auto load = [&](int start) {
-    // A row group past the last row has no columns, but still joins its warp's shuffles.
-    Segment segment(row, start + threadIdx.x * kWidth, chunk_stride,
-                    row < params.x.rows ? columns : 0);
+    RowSegment<kAccess, kThreadColumns> segment(own_row(), if_row_exists(params, piece_at(start)));
     segment.read(params.x, Replace{});
     segment.read(params.bias, Add{});
     segment.read(params.residual, Add{});
@@ -74,31 +102,17 @@ __global__ __launch_bounds__(
 
   RowGroup row_group;
   int start = 0;
-  Segment segment = load(start);
-  Moments moments = row_moments(row_group, segment, min(columns, span), params.norm.subtracts_mean);
-  while (!kIsOneSegment && columns - start > span) {
+  auto segment = load(start);
+  const auto segment_moments = [&] {
+    return row_moments(row_group, segment, piece_at(start).size(), params.norm.subtracts_mean);
+  };
+  Moments moments = segment_moments();
+  while (!kIsOneSegment && chunked_columns(kAccess, columns) - start > span) {
     start += span;
     segment = load(start);
-    moments = merge(moments, row_moments(row_group, segment, min(columns - start, span),
-                                         params.norm.subtracts_mean));
+    moments = merge(moments, segment_moments());
   }
-  RowScaling scaling{moments.mean, rstd(moments, params.norm.eps)};
-  const bool writes_statistics = threadIdx.x == 0 && row < params.x.rows;
-  if (writes_statistics) {
-    if (params.mean != nullptr) {
-      params.mean[row] = scaling.mean;
-    }
-    if (params.rstd != nullptr) {
-      params.rstd[row] = scaling.rstd;
-    }
-  }
-  if (!kIsOneSegment && params.rest != nullptr) {
-    const SplitNorm parts = split_norm(moments, params.norm.eps);
-    scaling = parts.coarse;
-    if (writes_statistics) {
-      params.rest[row] = parts.rest;
-    }
-  }
+  const RowScaling scaling = leave_statistics<!kIsOneSegment>(params, moments);
 
   // The segments are written in reverse: the last segment is still in registers, and those before
   // it are freshest in cache.
@@ -121,39 +135,82 @@ __global__ __launch_bounds__(
   }
 }
 
-bool allows_chunks(const StreamingNormParams& params) {
-  return detail::allows_chunks(params.x.columns, params.x, params.bias, params.residual,
-                               params.norm.weight, params.norm.bias, params.post_residual,
-                               params.output, params.sum, params.normalized, params.sum_copy);
+template <Access kAccess>
+__global__
+__launch_bounds__(kMaxThreadsPerRow, ctas_per_sm(kAccess, true)) void packed_streaming_norm_kernel(
+    const __grid_constant__ StreamingNormParams params, int chunks_each, bool has_fp32_parameters) {
+  const NormParams& norm = params.norm;
+  const int columns = static_cast<int>(params.x.columns);
+  const RowPiece piece = RowPiece::of(kAccess, own_row(), columns, 0, columns);
+  const PackedRow<kAccess> row(params.x, own_row(), if_row_exists(params, piece), chunks_each);
+  RowGroup row_group;
+  const RowScaling scaling =
+      leave_statistics<true>(params, row_moments(row_group, row, columns, norm.subtracts_mean));
+  const float scaled_offset = norm.gain_offset * scaling.rstd;
+  with_flag(has_fp32_parameters, [&](auto is_fp32) FREENORM_INLINE_LAMBDA {
+    using Parameter = std::conditional_t<is_fp32, float, typename PackedRow<kAccess>::Element>;
+    row.write(params.output, static_cast<const Parameter*>(norm.weight.data),
+              static_cast<const Parameter*>(norm.bias.data),
+              [&](float value, float weight, float bias) {
+                return fmaf(value - scaling.mean, fmaf(weight, scaling.rstd, scaled_offset), bias);
+              });
+  });
 }
 
-// The size of a row group. With many rows, it is the fewest threads that hold a row, since more
-// loads per thread hide more latency. With few rows, it is the most threads that have work.
-unsigned threads_per_row_for(std::int64_t rows, std::int64_t chunks, int chunks_each) {
-  constexpr std::int64_t kFewRows = 256;
-  return row_group_size(rows <= kFewRows ? chunks : ceil_div<std::int64_t>(chunks, chunks_each));
+// The instances of each kernel.
+constexpr std::array kForPackedRows{Access::kBFloat16Chunks, Access::kFloat16Chunks,
+                                    Access::kBFloat16Ragged, Access::kFloat16Ragged};
+constexpr std::array kForOneSegment{Access::kElements, Access::kChunks, Access::kRagged,
+                                    Access::kBFloat16Chunks, Access::kFloat16Chunks};
+constexpr std::array kForSegments{Access::kElements, Access::kChunks, Access::kRagged};
+
+bool parameters_are(DType dtype, const NormParams& norm) {
+  return (norm.weight.data == nullptr || norm.weight.dtype == dtype) &&
+         (norm.bias.data == nullptr || norm.bias.dtype == dtype);
+}
+
+// Whether the packed kernel takes every operand that is present.
+bool is_x_alone(const StreamingNormParams& params) {
+  const auto are_absent = [](const auto&... each) { return ((each.data == nullptr) && ...); };
+  return are_absent(params.bias, params.residual, params.post_residual, params.sum,
+                    params.normalized, params.sum_copy) &&
+         (parameters_are(params.x.dtype, params.norm) ||
+          parameters_are(DType::kFloat32, params.norm));
+}
+
+Grid grid_of(const ForwardGrid& shape, std::int64_t rows) {
+  return {dim3(ceil_div<std::int64_t>(rows, shape.row_groups)),
+          dim3(shape.threads_per_row, shape.row_groups)};
 }
 
 }  // namespace
 
 cudaError_t launch_streaming_norm(const StreamingNormParams& params, cudaStream_t stream) {
-  const Access access =
-      access_for(allows_chunks(params), params.x, params.residual, params.post_residual,
-                 params.output, params.sum, params.normalized, params.sum_copy);
-  const int width = width_of(access);
-  const unsigned threads_per_row =
-      threads_per_row_for(params.x.rows, params.x.columns / width, chunks_per_thread(width));
-  const unsigned row_groups =
-      threads_per_row <= kWarpSize ? kCtaThreadsForSmallGroups / threads_per_row : 1;
-  const auto ctas = static_cast<unsigned>(ceil_div<std::int64_t>(params.x.rows, row_groups));
-  const bool is_one_segment =
-      params.rest == nullptr &&
-      params.x.columns <= threads_per_row * width * chunks_per_thread(width);
-  return with_access(access, [&](auto constant) {
-    return launch_plain(is_one_segment ? streaming_norm_kernel<constant.value, true>
-                                       : streaming_norm_kernel<constant.value, false>,
-                        {ctas, {threads_per_row, row_groups}}, stream, params);
-  });
+  const ConstMatrix& x = params.x;
+  const Access access = access_for(x.columns, x, params.bias, params.residual, params.norm.weight,
+                                   params.norm.bias, params.post_residual, params.output,
+                                   params.sum, params.normalized, params.sum_copy);
+  const Access typed =
+      with_shared_dtype(access, x, params.residual, params.post_residual, params.output, params.sum,
+                        params.normalized, params.sum_copy);
+
+  const std::optional<ForwardGrid> packed = ForwardGrid::packed(x.rows, x.columns, access);
+  if (packed && knows_dtype(typed) && is_x_alone(params)) {
+    const auto kernel = find_instance<kForPackedRows>(
+        typed, [&]<Access kAccess>() { return packed_streaming_norm_kernel<kAccess>; });
+    const bool has_fp32_parameters = !parameters_are(x.dtype, params.norm);
+    return launch_plain(kernel, grid_of(*packed, x.rows), stream, params, packed->chunks_each,
+                        has_fp32_parameters);
+  }
+  const ForwardGrid shape = ForwardGrid::unpacked(x.rows, x.columns, access);
+  const auto kernel =
+      shape.chunks_each <= unpacked_chunks(access) && params.rest == nullptr
+          ? find_instance<kForOneSegment>(
+                is_ragged(access) ? access : typed,
+                [&]<Access kAccess>() { return streaming_norm_kernel<kAccess, true>; })
+          : find_instance<kForSegments>(
+                access, [&]<Access kAccess>() { return streaming_norm_kernel<kAccess, false>; });
+  return launch_plain(kernel, grid_of(shape, x.rows), stream, params);
 }
 
 }  // namespace freenorm::detail

@@ -53,6 +53,7 @@ LINEAR_STEPS = {
     "gate_without_a_norm": ("mlp_norm", PLAIN_GEMM, UNFUSED, GATED),
     "unfused_gate": ("norm_mlp", UNFUSED, UNFUSED, GATED),
     "odd_norm": ("norm", UNFUSED, UNFUSED, {"m": 40, "n": 257}),
+    "packed_norm": ("norm", UNFUSED, UNFUSED, {"m": 300, "n": 1001, "options": VECTORS}),
     "wide_norm": ("norm", UNFUSED, UNFUSED, {"m": 3, "n": 40000}),
 }
 # Autograd cannot force these kernels, so their operators are called directly.
