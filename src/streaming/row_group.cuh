@@ -37,12 +37,12 @@ class SharedSums {
     return sums.template across<kFewest>(lanes);
   }
 
-  // In each run of kLanes lanes, adds up to kLanes earlier sums, each of which left kRoles values.
-  template <unsigned kLanes>
+  // In each run of kLanes lanes, adds up to kMost earlier sums, each of which left kRoles values.
+  template <unsigned kLanes, unsigned kMost = kLanes>
   static FREENORM_DEVICE SharedSums of_parts(const float* parts, unsigned count) {
     SharedSums sums{0};
 #pragma unroll
-    for (unsigned i = 0; i < kRoles; ++i) {
+    for (unsigned i = 0; i < kMost * kRoles / kLanes; ++i) {
       const unsigned index = i * kLanes + threadIdx.x % kLanes;
       sums.own += index < count * kRoles ? parts[index] : 0;
     }

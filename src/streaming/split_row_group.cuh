@@ -1,4 +1,4 @@
-// A row group of whole warps that has its other half in the other CTA of a cluster of two. Only
+// A row group of whole warps that is spread over a cluster, which is all values of blockIdx.x. Only
 // Hopper runs it; code for older GPUs traps.
 #pragma once
 
@@ -9,16 +9,15 @@
 namespace freenorm::detail {
 
 class SplitRowGroup {
-  static constexpr int kCtas = 2;
-  static constexpr int kMostWarps = kMaxThreadsPerRow / kWarpSize;
+  static constexpr int kMostWarps = kMaxThreadsPerRow / kWarpSize;  // In one CTA.
 
   // Rounds alternate between the two copies of `parts` and of `landed`. A warp sends round r + 2
   // only after it has received round r + 1, which every other warp sent only after reading round r.
   struct Storage {
-    float parts[2][kCtas * kMostWarps * SharedSums<4>::kRoles];
-    // For each row group, its first thread arrives, and the stores of both halves' warps count
-    // bytes; this half waits. Guards reading the warps' sums. So no CTA exits with stores to it on
-    // their way.
+    float parts[2][kMostCtasPerRow * kMostWarps * SharedSums<4>::kRoles];
+    // For each row group, its first thread arrives, and the stores of its warps in every CTA count
+    // bytes; its warps in this CTA wait. Guards reading the warps' sums. So no CTA exits with
+    // stores to it on their way.
     std::uint64_t landed[2][kMostWarps];
   };
 
@@ -40,7 +39,7 @@ class SplitRowGroup {
 #endif
   }
 
-  // Sums `values` over both halves of the row group. Unlike RowGroup::sums, it never calls `sync`.
+  // Sums `values` over the whole row group. Unlike RowGroup::sums, it never calls `sync`.
   template <std::size_t kCount, class Sync>
   FREENORM_DEVICE Floats<kCount> sums(Floats<kCount> values, Sync) {
 #if __CUDA_ARCH__ >= 900
@@ -48,10 +47,10 @@ class SplitRowGroup {
     using Sums = SharedSums<kCount>;
     const unsigned warps = blockDim.x / kWarpSize;
     const unsigned lane = threadIdx.x % kWarpSize;
-    float* parts = storage().parts[round_ % 2] + threadIdx.y * kCtas * warps * Sums::kRoles;
+    float* parts = storage().parts[round_ % 2] + threadIdx.y * gridDim.x * warps * Sums::kRoles;
     std::uint64_t* landed = &storage().landed[round_ % 2][threadIdx.y];
     const Sums of_warp = Sums::template of<kWarpSize>(values, kWarpSize);
-    if (const unsigned rank = lane / Sums::kRoles; rank < kCtas) {
+    if (const unsigned rank = lane / Sums::kRoles; rank < gridDim.x) {
       const unsigned warp = blockIdx.x * warps + threadIdx.x / kWarpSize;
       float* own = &parts[warp * Sums::kRoles + Sums::role()];
       st_async(static_cast<float*>(__cluster_map_shared_rank(own, rank)), of_warp.own,
@@ -59,13 +58,15 @@ class SplitRowGroup {
     }
     if (threadIdx.x == 0) {
       mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, landed,
-                                kCtas * warps * Sums::kRoles * sizeof(float));
+                                gridDim.x * warps * Sums::kRoles * sizeof(float));
     }
     // The scope is the CTA's, since the stores land in its shared memory before they count.
     while (!mbarrier_try_wait_parity(landed, round_ / 2 % 2)) {
     }
     ++round_;
-    values = Sums::template of_parts<kWarpSize>(parts, kCtas * warps).all();
+    values =
+        Sums::template of_parts<kWarpSize, kMostCtasPerRow * kMostWarps>(parts, gridDim.x * warps)
+            .all();
 #endif
     return values;
   }

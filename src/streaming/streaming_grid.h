@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "scheduler/work_queues.h"
 #include "streaming/row_piece.h"
@@ -15,6 +16,8 @@ namespace freenorm::detail {
 inline constexpr int kMinThreadsPerRow = 4;
 inline constexpr int kMaxThreadsPerRow = 512;
 inline constexpr int kHalfWarp = kWarpSize / 2;
+// The most CTAs that share a row in one cluster. Larger clusters would leave many SMs idle.
+inline constexpr int kMostCtasPerRow = 4;
 
 // Rounds `wanted` to the size of a row group: a power of two up to a warp, or else whole warps.
 constexpr int row_group_size(Access access, std::int64_t wanted) {
@@ -111,11 +114,12 @@ struct StreamingGrid {
   int row_groups;       // blockDim.y: the rows that a CTA takes at once.
   int segments;         // gridDim.x: the CTAs across a row.
   int ctas_down;        // gridDim.y. Zero for an empty matrix.
-  bool in_clusters;     // The two CTAs across a row form a cluster. See SplitRowGroup.
+  bool in_clusters;     // The CTAs across a row form a cluster. See SplitRowGroup.
   int parts_per_cta = 1;
 
+  // `resident_clusters` is that of DeviceFacts, or empty for a kernel that has no clusters.
   static constexpr StreamingGrid of(std::int64_t rows, std::int64_t columns, bool in_chunks,
-                                    int sm_count, bool may_cluster = false) {
+                                    int sm_count, std::span<const int> resident_clusters = {}) {
     const auto threads =
         std::max<std::int64_t>(ceil_div<std::int64_t>(columns, thread_columns(in_chunks)), 1);
     const auto segments = static_cast<int>(ceil_div<std::int64_t>(threads, kMaxThreadsPerRow));
@@ -129,15 +133,13 @@ struct StreamingGrid {
       threads_per_row = halved;
       row_groups = paired;
     }
-    const auto ctas_down =
-        std::min<std::int64_t>(std::max(sm_count / segments, 1),
-                               columns > 0 ? ceil_div<std::int64_t>(rows, row_groups) : 0);
-    StreamingGrid grid{in_chunks,
-                       threads_per_row,
-                       row_groups,
-                       segments,
-                       static_cast<int>(ctas_down),
-                       may_cluster && segments == 2};
+    const bool in_clusters = 1 < segments && segments <= kMostCtasPerRow &&
+                             !resident_clusters.empty() && resident_clusters[segments] > 0;
+    const int resident = in_clusters ? resident_clusters[segments] : sm_count / segments;
+    const auto ctas_down = std::min<std::int64_t>(
+        std::max(resident, 1), columns > 0 ? ceil_div<std::int64_t>(rows, row_groups) : 0);
+    StreamingGrid grid{
+        in_chunks, threads_per_row, row_groups, segments, static_cast<int>(ctas_down), in_clusters};
     if (ctas_down > 1) {
       grid.parts_per_cta = parts_in(rows / ctas_down, columns / segments);
     }

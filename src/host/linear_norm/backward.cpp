@@ -90,7 +90,7 @@ void run_unfused(const LinearNormBackwardArguments& arguments, const LinearNormP
                .queues = parts.queues,
                .shared_bytes = device.shared_bytes},
               StreamingGrid::of(batch.rows, problem.n, in_chunks, device.sm_count,
-                                device.is_hopper()),
+                                device.resident_clusters),
               site.stream),
           "launching the streaming backward pass");
   });

@@ -51,7 +51,7 @@ StreamingConfig streaming_config(const NormalizeBackwardArguments& arguments,
       allows_chunks(x.columns, x, arguments.grad_output, arguments.grad_sum, arguments.grad_input,
                     arguments.grad_input_copy, arguments.norm.weight);
   const StreamingGrid shape =
-      StreamingGrid::of(x.rows, x.columns, in_chunks, device.sm_count, device.is_hopper());
+      StreamingGrid::of(x.rows, x.columns, in_chunks, device.sm_count, device.resident_clusters);
   return with_plan({.shape = shape,
                     .segment_sums_bytes = segment_sums_bytes(x.rows, shape),
                     .shared_bytes = device.shared_bytes},

@@ -147,6 +147,7 @@ class NormalizeBackwardOnGpu : public OnGpu {
 TEST_F(NormalizeBackwardOnGpu, RowsShareAWarp) { check({301, 24}); }
 TEST_F(NormalizeBackwardOnGpu, WarpsShareARow) { check({37, 1000}); }
 TEST_F(NormalizeBackwardOnGpu, CtasShareARow) { check({5, 17000}); }
+TEST_F(NormalizeBackwardOnGpu, NoClusterHoldsARow) { check({5, 33000}); }
 TEST_F(NormalizeBackwardOnGpu, EachCtaTakesSeveralRowsInTurn) { check({401, 4104}); }
 
 TEST_F(NormalizeBackwardOnGpu, RowsMayHaveAnyWidthAndPadding) {

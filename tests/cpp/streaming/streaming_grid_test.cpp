@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "../host/imagined_devices.h"
 #include "../support/log_uniform.h"
 #include "freenorm/views.h"
 
@@ -88,11 +89,12 @@ TEST(StreamingGrid, ACtaHasSeveralPartsOnlyIfEachIsLargeAndAnotherCtaCouldTakeIt
 
 TEST(StreamingGrid, HasAQueueForEachClusterAndAKindForEachRangeOfColumns) {
   for (const auto& [rows, columns] : random_extents()) {
-    for (const bool may_cluster : {false, true}) {
-      const StreamingGrid shape = StreamingGrid::of(rows, columns, true, 132, may_cluster);
+    for (const DeviceFacts& device : {kA100, kH200}) {
+      const StreamingGrid shape =
+          StreamingGrid::of(rows, columns, true, device.sm_count, device.resident_clusters);
       const WorkQueues queues = shape.queues();
       ASSERT_EQ(queues.ctas(), shape.ctas_down * shape.segments);
-      ASSERT_EQ(queues.cluster_size, shape.in_clusters ? 2 : 1);
+      ASSERT_EQ(queues.cluster_size, shape.in_clusters ? shape.segments : 1);
       ASSERT_FALSE(queues.forms_groups());
       ASSERT_EQ(queues.kinds * queues.group_size, shape.segments);
       ASSERT_EQ(queues.has_claims, shape.parts_per_cta > 1);
@@ -136,14 +138,27 @@ TEST(StreamingGrid, RowGroupsShareAWarpOnlyIfThatMakesRoomForMore) {
   EXPECT_EQ(StreamingGrid::of(1000, 2304, true, 132).threads_per_row, 160);
 }
 
-TEST(StreamingGrid, AClusterIsTwoSegmentsOfWholeWarpsThatCoverTheRow) {
-  for (int columns = 8; columns <= 20000; columns += 8) {
-    const StreamingGrid shape = StreamingGrid::of(1000, columns, true, 132, true);
-    const bool gains = 8192 < columns && columns <= 16384;
+TEST(StreamingGrid, AClusterIsUpToFourSegmentsOfWholeWarpsThatCoverTheRow) {
+  for (int columns = 8; columns <= 40000; columns += 8) {
+    const StreamingGrid shape =
+        StreamingGrid::of(1000, columns, true, 132, kH200.resident_clusters);
+    const bool gains = 8192 < columns && columns <= 32768;
     ASSERT_EQ(shape.in_clusters, gains) << columns;
-    EXPECT_EQ(shape.takes_two_passes(), columns > 16384);
+    EXPECT_EQ(shape.takes_two_passes(), columns > 32768);
     EXPECT_GE(shape.segments * shape.segment_columns(), columns);
-    EXPECT_TRUE(!gains || (shape.segments == 2 && shape.threads_per_row % kWarpSize == 0));
+    EXPECT_TRUE(!gains || (shape.segments <= 4 && shape.threads_per_row % kWarpSize == 0));
+  }
+}
+
+TEST(StreamingGrid, HasAsManyClustersAsFitOrElseTakesTwoPasses) {
+  for (const DeviceFacts& device : kHoppers) {
+    for (const int segments : {2, 3, 4}) {
+      const int fit = device.resident_clusters.at(segments);
+      const StreamingGrid shape = StreamingGrid::of(1000, std::int64_t{8192} * segments, true,
+                                                    device.sm_count, device.resident_clusters);
+      EXPECT_EQ(shape.takes_two_passes(), fit == 0);
+      EXPECT_EQ(shape.ctas_down, fit > 0 ? fit : device.sm_count / segments);
+    }
   }
 }
 

@@ -16,7 +16,7 @@ from support.operations import OPERATIONS, OPTIONS
 pytestmark = pytest.mark.usefixtures("through_the_operators")
 
 # Teams of 4 to 512 threads, and rows in one block, a cluster and two passes, in chunks and not.
-WIDTHS = [1, 7, 64, 72, 257, 768, 1152, 1792, 4104, 4105, 5120, 8192, 8200, 16384, 20000]
+WIDTHS = [1, 7, 64, 72, 257, 768, 1152, 1792, 4104, 4105, 5120, 8192, 8200, 16384, 20000, 33000]
 VARIANTS = {
     "plain": {"options": ()},
     "affine": {"options": VECTORS, "dtype": torch.float16},
