@@ -26,10 +26,14 @@ FREENORM_DEVICE void cp_async_zfill(uint4& destination, const uint4* source, boo
   }
 }
 
-FREENORM_DEVICE void cp_async_zfill(float& destination, const float* source, bool copies) {
+// Copies the first `bytes` of an aligned word, and writes zeros for the rest, which it does not
+// read.
+template <class Word>
+  requires(sizeof(Word) == 4)
+FREENORM_DEVICE void cp_async_prefix(Word& destination, const void* source, int bytes) {
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(&destination));
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(source),
-               "r"(copies ? 4 : 0)
+               "r"(bytes)
                : "memory");
 }
 

@@ -27,7 +27,7 @@ cudaError_t launch_add_parts(std::span<const ColumnSums> sums, int parts, int pa
 
 inline cudaError_t launch_add_parts(std::span<const ColumnSums> sums, const StreamingGrid& shape,
                                     cudaStream_t stream) {
-  return launch_add_parts(sums, shape.parts(), shape.segments * shape.segment_columns(), stream);
+  return launch_add_parts(sums, shape.parts(), shape.part_columns(), stream);
 }
 
 }  // namespace freenorm::detail

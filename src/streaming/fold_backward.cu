@@ -47,8 +47,8 @@ __global__ __launch_bounds__(kMaxThreadsPerRow, 1) void fold_backward_kernel(
 
 cudaError_t launch_fold_backward(const FoldBackwardParams& params, const StreamingGrid& shape,
                                  cudaStream_t stream) {
-  const auto kernel = shape.in_chunks ? fold_backward_kernel<Access::kChunks>
-                                      : fold_backward_kernel<Access::kElements>;
+  const auto kernel = shape.access == Access::kChunks ? fold_backward_kernel<Access::kChunks>
+                                                      : fold_backward_kernel<Access::kElements>;
   const cudaError_t error = shape.parts() > 0 ? launch_plain(kernel, grid_of(shape), stream, params,
                                                              RowQueues(shape, params.queues))
                                               : cudaSuccess;

@@ -12,11 +12,13 @@ struct RowQueues {
   WorkQueues queues;
   int parts_per_cta;
   int row_increment;
+  int part_columns;
 
   RowQueues(const StreamingGrid& shape, void* memory)
       : queues(shape.queues().in(memory)),
         parts_per_cta(shape.parts_per_cta),
-        row_increment(shape.parts() * shape.row_groups) {}
+        row_increment(shape.parts() * shape.row_groups),
+        part_columns(shape.part_columns()) {}
 };
 
 // All the CTA's threads call each member.

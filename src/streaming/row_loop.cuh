@@ -11,18 +11,25 @@ namespace freenorm::detail {
 
 // The shared memory in which a CTA adds up its row groups' column sums.
 inline constexpr int kRowLoopScratchBytes =
-    kMaxThreadsPerRow * StreamingGrid::thread_columns(true) * sizeof(float);
+    kMaxThreadsPerRow * StreamingGrid::thread_columns(Access::kChunks) * sizeof(float);
+
+// There, a ragged row has room before and after its chunks for its loose columns.
+constexpr int leading_margin(Access access) { return is_ragged(access) ? kChunkElements : 0; }
+constexpr int margins(Access access) {
+  return is_ragged(access) ? kChunkElements + kLooseSlots : 0;
+}
 
 inline Grid grid_of(const StreamingGrid& shape, int shared_bytes = 0) {
+  const int margin_bytes = shape.row_groups * margins(shape.access) * sizeof(float);
   return {dim3(shape.segments, shape.ctas_down), dim3(shape.threads_per_row, shape.row_groups),
-          std::max(shared_bytes, kRowLoopScratchBytes)};
+          std::max(shared_bytes, kRowLoopScratchBytes + margin_bytes)};
 }
 
 // The loop over one part. The parts take the rows in turn, one for each row group at a time.
 template <Access kAccess>
 class RowLoop {
  public:
-  static constexpr int kThreadColumns = StreamingGrid::thread_columns(kAccess != Access::kElements);
+  static constexpr int kThreadColumns = StreamingGrid::thread_columns(kAccess);
   using Segment = RowSegment<kAccess, kThreadColumns>;
 
   // With varlen `sequences`, the loop skips the rows that lie outside them all.
@@ -61,8 +68,12 @@ class RowLoop {
 
   // Returns the thread's segment of a row, filled with zeros. A row past the last has no columns.
   [[nodiscard]] FREENORM_DEVICE Segment at(int row) const {
-    return has(row) ? Segment(row, first_column() + own_column(), chunk_stride(), columns_)
-                    : Segment(0, columns_, chunk_stride(), columns_);
+    if constexpr (is_ragged(kAccess)) {
+      return has(row) ? Segment(row, piece(threadIdx.y)) : Segment(0, RowPiece{});
+    } else {
+      return has(row) ? Segment(row, first_column() + own_column(), chunk_stride(), columns_)
+                      : Segment(0, columns_, chunk_stride(), columns_);
+    }
   }
 
   // The thread's columns of a vector, plus `offset`.
@@ -85,23 +96,46 @@ class RowLoop {
     if (!sums.wanted()) {
       return;
     }
-    Segment placed(threadIdx.y, own_column(), chunk_stride(), span());
+    const unsigned own_group = fresh_row_group();
+    const RowPiece own_piece = piece(own_group);
+    Segment placed(0, own_piece);
     placed.zip([](float& value, float sum) { value = sum; }, own);
+    // A row group's chunks are aligned in the scratch, with any loose columns on either side.
+    const auto chunks_of = [&](unsigned row_group) {
+      return static_cast<float*>(scratch) + row_group * (span() + margins(kAccess)) +
+             leading_margin(kAccess);
+    };
     __syncthreads();  // Guards overwriting the scratch.
-    placed.write_from(static_cast<float*>(scratch) + threadIdx.y * span() + own_column());
+    placed.write_from(chunks_of(own_group) + own_column());
     __syncthreads();  // Guards reading the scratch.
-    float* part = sums.parts + std::int64_t{part_} * gridDim.x * span() + first_column();
-    for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < span(); i += blockDim.x * blockDim.y) {
+    // A CTA with several row groups has whole rows, so all its threads have the same bounds.
+    float* part = sums.parts + std::int64_t{part_} * queues_.part_columns;
+    for (int column = own_piece.begin + own_group * blockDim.x + threadIdx.x;
+         column < own_piece.end; column += blockDim.x * blockDim.y) {
       float total = 0;
 #pragma unroll 8
       for (unsigned row_group = 0; row_group < blockDim.y; ++row_group) {
-        total += static_cast<const float*>(scratch)[row_group * span() + i];
+        total += chunks_of(row_group)[column - piece(row_group).chunks_begin];
       }
-      part[i] = total;
+      part[column] = total;
     }
   }
 
  private:
+  // Returns threadIdx.y. What follows from it is not computed ahead of the loop, where it would
+  // hold registers throughout.
+  static FREENORM_DEVICE unsigned fresh_row_group() {
+    unsigned row_group = 0;
+    asm volatile("mov.u32 %0, %%tid.y;" : "=r"(row_group));
+    return row_group;
+  }
+
+  // What a row group holds of each of its rows.
+  [[nodiscard]] FREENORM_DEVICE RowPiece piece(unsigned row_group) const {
+    return RowPiece::of(kAccess, begin_ + part_ * blockDim.y + row_group, columns_, first_column(),
+                        span());
+  }
+
   // span() and first_column() give the CTA's columns, and own_column() the thread's first among
   // them.
   static FREENORM_DEVICE int span() { return blockDim.x * kThreadColumns; }

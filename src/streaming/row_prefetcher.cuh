@@ -7,11 +7,12 @@
 
 namespace freenorm::detail {
 
-// The shared memory that one stage of an operand takes, for a whole CTA.
-constexpr int prefetch_stage_bytes(const ConstMatrix& operand) {
-  return operand.data == nullptr
-             ? 0
-             : kMaxThreadsPerRow * StreamingGrid::thread_columns(true) * size_of(operand.dtype);
+// The shared memory that one stage of an operand takes, for a whole CTA. Each thread has a word for
+// a loose column, after all the chunks.
+constexpr int prefetch_stage_bytes(Access access, DType dtype) {
+  const int chunks = StreamingGrid::thread_columns(access) * size_of(dtype);
+  const int loose = is_ragged(access) ? sizeof(std::uint32_t) : 0;
+  return access == Access::kElements ? 0 : kMaxThreadsPerRow * (chunks + loose);
 }
 
 // The caller commits the requests, and waits for them. Rows that are not aligned cannot be copied,
@@ -23,8 +24,7 @@ class RowPrefetcher {
  public:
   // The operand must be present, and `slots` must have its prefetch_stage_bytes.
   FREENORM_DEVICE RowPrefetcher(const ConstMatrix& operand, std::byte* slots)
-      : operand_(operand),
-        slots_(reinterpret_cast<uint4*>(slots) + threadIdx.y * blockDim.x + threadIdx.x) {}
+      : operand_(operand), slots_(reinterpret_cast<uint4*>(slots) + thread()) {}
 
   // Chunks past the row land as zeros.
   FREENORM_DEVICE void request(const Segment& place) const {
@@ -47,12 +47,31 @@ class RowPrefetcher {
           reinterpret_cast<uint4*>(&landed[chunk])[quadword] = slot;
         });
         segment.read_loaded(landed, combine);
+        if constexpr (is_ragged(kAccess)) {
+          const auto* word = reinterpret_cast<const Element*>(&loose_slot<Element>());
+          segment.read_loose(word[loose_place<Element>(segment)], combine);
+        }
       });
     }
   }
 
  private:
   [[nodiscard]] FREENORM_DEVICE DType dtype() const { return dtype_under(kAccess, operand_.dtype); }
+
+  static FREENORM_DEVICE unsigned thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
+
+  template <class Element>
+  [[nodiscard]] FREENORM_DEVICE std::uint32_t& loose_slot() const {
+    constexpr int kQuadwords = Segment::kChunks * sizeof(Element) * kChunkElements / sizeof(uint4);
+    return reinterpret_cast<std::uint32_t*>(slots_ - thread() +
+                                            kQuadwords * kMaxThreadsPerRow)[thread()];
+  }
+
+  // Which element of its aligned word the loose column is.
+  template <class Element>
+  static FREENORM_DEVICE unsigned loose_place(const Segment& segment) {
+    return segment.loose_offset() % (sizeof(std::uint32_t) / sizeof(Element));
+  }
 
   // Neighbouring threads have neighbouring slots, so no access has a bank conflict.
   template <class Element, class Function>
@@ -72,6 +91,14 @@ class RowPrefetcher {
           slot, reinterpret_cast<const uint4*>(first + place.offset_of(chunk)) + quadword,
           place.has(chunk));
     });
+    if constexpr (is_ragged(kAccess)) {
+      // A copy starts at an aligned word, and this one ends with the loose column. An element
+      // before that is in the matrix too, since the matrix is aligned and has no padding. Nothing
+      // uses it.
+      const int before = loose_place<Element>(place);
+      cp_async_prefix(loose_slot<Element>(), first + (place.loose_offset() - before),
+                      place.has_loose() ? (before + 1) * sizeof(Element) : 0);
+    }
   }
 
   // Neighbouring threads each ask for a different one of their elements, so one request each covers
@@ -106,7 +133,7 @@ class StatisticsPrefetcher {
         slot_(reinterpret_cast<float*>(slots)[threadIdx.y * blockDim.x + threadIdx.x]) {}
 
   FREENORM_DEVICE void request(unsigned row, bool exists) const {
-    cp_async_zfill(slot_, source_ + row, exists && source_ != nullptr);
+    cp_async_prefix(slot_, source_ + row, exists && source_ != nullptr ? sizeof(float) : 0);
   }
 
   // Called by a whole warp.

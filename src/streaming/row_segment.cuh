@@ -102,9 +102,9 @@ class RowSegment {
 
   [[nodiscard]] FREENORM_DEVICE bool has_loose() const { return kIsRagged && loose_column_ >= 0; }
 
-  template <class Element, class Void>
-  [[nodiscard]] FREENORM_DEVICE Element* loose_in(const BasicMatrix<Void>& operand) const {
-    return static_cast<Element*>(operand.data) + (row_ * operand.row_stride + loose_column_);
+  // The loose column's distance from the thread's first chunk.
+  [[nodiscard]] FREENORM_DEVICE int loose_offset() const {
+    return loose_column_ - static_cast<int>(first_column_);
   }
 
   // Sets `value = combine(value, element)`, unless the operand is absent.
@@ -147,19 +147,18 @@ class RowSegment {
 
   FREENORM_DEVICE void write(Matrix operand) const {
     if (operand.data != nullptr) {
-      with_element(dtype_under(kAccess, operand.dtype), [&]<class Element>(Element) {
-        write_from(first_in<Element>(operand));
-        if (has_loose()) {
-          *loose_in<Element>(operand) = static_cast<Element>(loose_value_);
-        }
-      });
+      with_element(dtype_under(kAccess, operand.dtype),
+                   [&]<class Element>(Element) { write_from(first_in<Element>(operand)); });
     }
   }
 
-  // Writes the chunks, with the first at `first`.
+  // Writes the values, with the first chunk at `first`.
   template <class Element>
   FREENORM_DEVICE void write_from(Element* first) const {
     for_each_chunk([&](int chunk) { store(values_[chunk], first + offset_of(chunk)); });
+    if (has_loose()) {
+      first[loose_offset()] = static_cast<Element>(loose_value_);
+    }
   }
 
   // Calls `function(value)` for each value inside the row.
@@ -272,7 +271,7 @@ class RowSegment {
 
   template <class Element>
   [[nodiscard]] FREENORM_DEVICE Element load_loose(const ConstMatrix& operand) const {
-    return has_loose() ? *loose_in<const Element>(operand) : Element{};
+    return has_loose() ? first_in<const Element>(operand)[loose_offset()] : Element{};
   }
 
   unsigned row_;

@@ -14,16 +14,20 @@ namespace {
 
 enum class Pass : std::uint8_t { kBoth, kMeasure, kApply };
 
-constexpr std::array kAccesses{Access::kElements, Access::kChunks, Access::kBFloat16Chunks,
-                               Access::kFloat16Chunks};
+constexpr std::array kAccesses{Access::kElements,      Access::kChunks, Access::kBFloat16Chunks,
+                               Access::kFloat16Chunks, Access::kRagged, Access::kBFloat16Ragged,
+                               Access::kFloat16Ragged};
 
 constexpr int kGradOutputOffset = StatisticsPrefetcher::kStageBytes;
 
-// A stage of three fp32 operands fits the least shared memory that a GPU from Ampere on has for a
-// CTA.
-static_assert(kGradOutputOffset + 3 * kRowLoopScratchBytes + RowGroup::kSharedBytes +
-                  PartScheduler::kSharedBytes <=
-              99 * 1024);
+// Whether the kernel fits with one stage of three fp32 operands.
+constexpr bool fits(Access access, int shared_bytes) {
+  return kGradOutputOffset + 3 * prefetch_stage_bytes(access, DType::kFloat32) +
+             RowGroup::kSharedBytes + PartScheduler::kSharedBytes <=
+         shared_bytes;
+}
+static_assert(fits(Access::kChunks, 99 * 1024));  // Every GPU from Ampere on has this much.
+static_assert(fits(Access::kRagged, kRaggedSharedBytes));
 
 // What the kernel would otherwise work out for every row.
 struct Lowered {
@@ -62,7 +66,9 @@ class BackwardRowLoop {
     if (lowered_.pass != Pass::kMeasure) {
       row_loop_.leave_part(params_.grad_norm_weight, grad_norm_weight_, shared_);
       row_loop_.leave_part(params_.grad_norm_bias, grad_norm_bias_, shared_);
-      row_loop_.leave_part(params_.grad_bias, grad_bias_, shared_);
+      if constexpr (sums_grad_bias(kAccess)) {
+        row_loop_.leave_part(params_.grad_bias, grad_bias_, shared_);
+      }
     }
   }
 
@@ -149,7 +155,7 @@ class BackwardRowLoop {
     }
     gradient.write(params_.grad_input);
     gradient.write(params_.grad_input_copy);
-    if (params_.grad_bias.wanted()) {
+    if (sums_grad_bias(kAccess) && params_.grad_bias.wanted()) {
       grad_bias_.zip([](float& sum, float g) { sum += g; }, gradient);
     }
   }
@@ -219,7 +225,7 @@ __global__ __launch_bounds__(kMaxThreadsPerRow, 1) void streaming_backward_kerne
 cudaError_t launch_pass(const StreamingBackwardParams& params, const StreamingGrid& shape,
                         Pass pass, cudaStream_t stream) {
   const auto stage_bytes_of = [&](const ConstMatrix& operand) {
-    return shape.in_chunks ? prefetch_stage_bytes(operand) : 0;
+    return operand.data == nullptr ? 0 : prefetch_stage_bytes(shape.access, operand.dtype);
   };
   const int x_offset = kGradOutputOffset + stage_bytes_of(params.grad_output);
   const int grad_sum_offset = x_offset + stage_bytes_of(params.x);
@@ -244,8 +250,8 @@ cudaError_t launch_pass(const StreamingBackwardParams& params, const StreamingGr
   Grid grid = grid_of(shape, lowered.stages * stage_bytes);
   grid.cluster_size = shape.in_clusters ? shape.segments : 0;
   const Access access =
-      with_shared_dtype(shape.in_chunks ? Access::kChunks : Access::kElements, params.grad_output,
-                        params.x, params.grad_sum, params.grad_input, params.grad_input_copy);
+      with_shared_dtype(shape.access, params.grad_output, params.x, params.grad_sum,
+                        params.grad_input, params.grad_input_copy);
   const auto kernel = find_instance<kAccesses>(access, [&]<Access kAccess>() {
     return shape.in_clusters ? streaming_backward_kernel<kAccess, SplitRowGroup>
                              : streaming_backward_kernel<kAccess, RowGroup>;

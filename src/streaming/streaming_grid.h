@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <span>
 
 #include "scheduler/work_queues.h"
@@ -102,48 +103,64 @@ struct PackedShare {
   }
 };
 
+// The norm's backward pass over ragged rows has no registers left for the sums of a bias's
+// gradient. With three fp32 inputs, it needs more shared memory than some GPUs have.
+constexpr bool sums_grad_bias(Access access) { return !is_ragged(access); }
+inline constexpr int kRaggedSharedBytes = 105 * 1024;
+
 // In a persistent row loop, one CTA for each SM moves down the matrix, and a thread keeps its
 // columns throughout. So it can sum them in registers. A unit of work is a part of the rows, which
 // leaves one part of those sums.
 struct StreamingGrid {
   // Single elements take more registers to load than chunks do.
-  static constexpr int thread_columns(bool in_chunks) { return in_chunks ? 16 : 8; }
+  static constexpr int thread_columns(Access access) {
+    return access == Access::kElements ? 8 : 16;
+  }
 
-  bool in_chunks;       // Every operand is aligned for chunks of 16 bytes or more.
-  int threads_per_row;  // blockDim.x.
-  int row_groups;       // blockDim.y: the rows that a CTA takes at once.
-  int segments;         // gridDim.x: the CTAs across a row.
-  int ctas_down;        // gridDim.y. Zero for an empty matrix.
-  bool in_clusters;     // The CTAs across a row form a cluster. See SplitRowGroup.
+  Access access;             // One that takes any dtypes.
+  int threads_per_row;       // blockDim.x.
+  int row_groups;            // blockDim.y: the rows that a CTA takes at once.
+  int segments;              // gridDim.x: the CTAs across a row.
+  int ctas_down = 0;         // gridDim.y. Zero for an empty matrix.
+  bool in_clusters = false;  // The CTAs across a row form a cluster. See SplitRowGroup.
   int parts_per_cta = 1;
 
   // `resident_clusters` is that of DeviceFacts, or empty for a kernel that has no clusters.
-  static constexpr StreamingGrid of(std::int64_t rows, std::int64_t columns, bool in_chunks,
+  static constexpr StreamingGrid of(std::int64_t rows, std::int64_t columns, Access access,
                                     int sm_count, std::span<const int> resident_clusters = {}) {
-    const auto threads =
-        std::max<std::int64_t>(ceil_div<std::int64_t>(columns, thread_columns(in_chunks)), 1);
+    StreamingGrid grid = across(columns, access);
+    grid.in_clusters = 1 < grid.segments && grid.segments <= kMostCtasPerRow &&
+                       !resident_clusters.empty() && resident_clusters[grid.segments] > 0;
+    int resident =
+        grid.in_clusters ? resident_clusters[grid.segments] : std::max(sm_count / grid.segments, 1);
+    if (is_ragged(access)) {
+      // A thread keeps its columns only if its rows have the same lead, as those 8 apart do.
+      resident -= resident % (8 / std::gcd(8, grid.row_groups));
+      if (resident == 0) {
+        return of(rows, columns, Access::kElements, sm_count, resident_clusters);
+      }
+    }
+    grid.ctas_down = static_cast<int>(std::min<std::int64_t>(
+        resident, columns > 0 ? ceil_div<std::int64_t>(rows, grid.row_groups) : 0));
+    if (grid.ctas_down > 1) {
+      grid.parts_per_cta = parts_in(rows / grid.ctas_down, columns / grid.segments);
+    }
+    return grid;
+  }
+
+  // Spreads a row over segments and threads.
+  static constexpr StreamingGrid across(std::int64_t columns, Access access) {
+    const auto threads = std::max<std::int64_t>(
+        ceil_div<std::int64_t>(chunked_columns(access, columns), thread_columns(access)), 1);
     const auto segments = static_cast<int>(ceil_div<std::int64_t>(threads, kMaxThreadsPerRow));
     const auto wanted = static_cast<int>(ceil_div<std::int64_t>(threads, segments));
-    int threads_per_row = row_group_size(Access::kChunks, wanted);
-    int row_groups = kMaxThreadsPerRow / threads_per_row;
+    const int whole = row_group_size(access, wanted);
     // Two row groups may share a warp, if the CTA then has room for more.
     const int halved = round_up(wanted, kHalfWarp);
     const int paired = kMaxThreadsPerRow / (2 * halved) * 2;
-    if (wanted > kWarpSize && paired > row_groups) {
-      threads_per_row = halved;
-      row_groups = paired;
-    }
-    const bool in_clusters = 1 < segments && segments <= kMostCtasPerRow &&
-                             !resident_clusters.empty() && resident_clusters[segments] > 0;
-    const int resident = in_clusters ? resident_clusters[segments] : sm_count / segments;
-    const auto ctas_down = std::min<std::int64_t>(
-        std::max(resident, 1), columns > 0 ? ceil_div<std::int64_t>(rows, row_groups) : 0);
-    StreamingGrid grid{
-        in_chunks, threads_per_row, row_groups, segments, static_cast<int>(ctas_down), in_clusters};
-    if (ctas_down > 1) {
-      grid.parts_per_cta = parts_in(rows / ctas_down, columns / segments);
-    }
-    return grid;
+    return wanted > kWarpSize && paired > kMaxThreadsPerRow / whole
+               ? StreamingGrid{access, halved, paired, segments}
+               : StreamingGrid{access, whole, kMaxThreadsPerRow / whole, segments};
   }
 
   // Each part costs a few microseconds, and writes and reads its sums. Beside another kernel, about
@@ -176,12 +193,17 @@ struct StreamingGrid {
   [[nodiscard]] constexpr bool takes_two_passes() const { return segments > 1 && !in_clusters; }
 
   [[nodiscard]] constexpr int segment_columns() const {
-    return threads_per_row * thread_columns(in_chunks);
+    return threads_per_row * thread_columns(access);
+  }
+
+  // The floats from one part of a set of column sums to the next.
+  [[nodiscard]] constexpr int part_columns() const {
+    return segments * segment_columns() + (is_ragged(access) ? kLooseSlots : 0);
   }
 
   // The size of the fp32 parts of one set of column sums.
   [[nodiscard]] constexpr std::int64_t parts_bytes() const {
-    return std::int64_t{sizeof(float)} * parts() * segments * segment_columns();
+    return std::int64_t{sizeof(float)} * parts() * part_columns();
   }
 };
 

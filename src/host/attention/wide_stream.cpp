@@ -26,12 +26,13 @@ class WideCall {
                 .pre_norm = lower(norms.pre_norm.value_or(Norm{})),
                 .post_norm = lower(norms.post_norm.value_or(Norm{})),
                 .options = options_of(norms)},
-        shape_(StreamingGrid::of(params_.q.rows, params_.q.columns, true, site.device().sm_count)),
+        shape_(StreamingGrid::of(params_.q.rows, params_.q.columns, Access::kChunks,
+                                 site.device().sm_count)),
         queries_(temporary()) {
     if (shape_.segments > 1) {
       fail(StatusCode::kUnsupported, "a token has ", params_.q.columns,
            " values; the passes over an", " fp32 stream take at most ",
-           kMaxThreadsPerRow * StreamingGrid::thread_columns(true));
+           kMaxThreadsPerRow * StreamingGrid::thread_columns(Access::kChunks));
     }
     inputs_.q = queries_;
     params_.queues = parts_.allocate_for(shape_.queues());

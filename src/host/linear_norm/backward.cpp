@@ -89,7 +89,8 @@ void run_unfused(const LinearNormBackwardArguments& arguments, const LinearNormP
                .segment_sums = parts.segment_sums,
                .queues = parts.queues,
                .shared_bytes = device.shared_bytes},
-              StreamingGrid::of(batch.rows, problem.n, in_chunks, device.sm_count,
+              StreamingGrid::of(batch.rows, problem.n,
+                                in_chunks ? Access::kChunks : Access::kElements, device.sm_count,
                                 device.resident_clusters),
               site.stream),
           "launching the streaming backward pass");

@@ -82,7 +82,7 @@ LinearNormUnfusedConfig unfused_config(const LinearNormProblem& problem) {
   }
   const auto columns = round_up<std::int64_t>(problem.n, 8);
   const std::int64_t rows = row_batch_size(problem.m, columns * 4);
-  const StreamingGrid most_segments = StreamingGrid::of(rows, problem.n, false, 1);
+  const StreamingGrid most_segments = StreamingGrid::of(rows, problem.n, Access::kElements, 1);
   return {rows, padded(rows * columns * 4), cublas_scratch_bytes(rows * columns),
           problem.is_backward ? segment_sums_bytes(rows, most_segments) : 0,
           problem.is_backward ? padded(WorkQueues::bytes_for(kMostSms)) : 0};

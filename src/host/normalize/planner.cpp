@@ -16,6 +16,20 @@ StreamingConfig with_plan(StreamingConfig config, const Arguments& arguments, Op
   return config;
 }
 
+Access access_of(const NormalizeBackwardArguments& arguments, const DeviceFacts& device) {
+  const ConstMatrix& x = arguments.x;
+  const Access access =
+      access_for(x.columns, x, arguments.grad_output, arguments.grad_sum, arguments.grad_input,
+                 arguments.grad_input_copy, arguments.norm.weight);
+  const bool has_three_fp32_inputs =
+      arguments.grad_sum && arguments.grad_sum->dtype == DType::kFloat32 &&
+      x.dtype == DType::kFloat32 && arguments.grad_output.dtype == DType::kFloat32;
+  const bool lacks_room =
+      is_ragged(access) && has_three_fp32_inputs && device.shared_bytes < kRaggedSharedBytes;
+  return lacks_room || (arguments.grad_bias && !sums_grad_bias(access)) ? Access::kElements
+                                                                        : access;
+}
+
 }  // namespace
 
 StreamingWorkspace lay_out(const NormalizeBackwardArguments& arguments,
@@ -47,11 +61,8 @@ std::size_t segment_sums_bytes(std::int64_t rows, const StreamingGrid& shape) {
 StreamingConfig streaming_config(const NormalizeBackwardArguments& arguments,
                                  const DeviceFacts& device) {
   const ConstMatrix& x = arguments.x;
-  const bool in_chunks =
-      allows_chunks(x.columns, x, arguments.grad_output, arguments.grad_sum, arguments.grad_input,
-                    arguments.grad_input_copy, arguments.norm.weight);
-  const StreamingGrid shape =
-      StreamingGrid::of(x.rows, x.columns, in_chunks, device.sm_count, device.resident_clusters);
+  const StreamingGrid shape = StreamingGrid::of(x.rows, x.columns, access_of(arguments, device),
+                                                device.sm_count, device.resident_clusters);
   return with_plan({.shape = shape,
                     .segment_sums_bytes = segment_sums_bytes(x.rows, shape),
                     .shared_bytes = device.shared_bytes},
@@ -64,9 +75,10 @@ StreamingConfig streaming_config(const FoldBackwardArguments& arguments,
   const bool in_chunks =
       allows_chunks(weight.columns, weight, arguments.grad_folded, arguments.grad_weight,
                     arguments.norm.weight, arguments.norm.bias);
-  return with_plan(
-      {.shape = StreamingGrid::of(weight.rows, weight.columns, in_chunks, device.sm_count)},
-      arguments, Operation::kFoldBackward);
+  return with_plan({.shape = StreamingGrid::of(weight.rows, weight.columns,
+                                               in_chunks ? Access::kChunks : Access::kElements,
+                                               device.sm_count)},
+                   arguments, Operation::kFoldBackward);
 }
 
 }  // namespace freenorm::detail

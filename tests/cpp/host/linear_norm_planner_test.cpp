@@ -245,9 +245,9 @@ TEST(BackwardPlanner, NamesItsKernels) {
 TEST(BackwardPlanner, TheUnfusedWorkspaceHoldsTheSegmentSumsOfARowBatchHoweverItIsAligned) {
   for (const LinearNormProblem& problem : random_problems()) {
     const LinearNormUnfusedConfig config = unfused_config(backward(problem));
-    for (const bool in_chunks : {false, true}) {
+    for (const Access access : {Access::kElements, Access::kChunks}) {
       const int segments =
-          StreamingGrid::of(config.row_batch_size, problem.n, in_chunks, 132).segments;
+          StreamingGrid::of(config.row_batch_size, problem.n, access, 132).segments;
       ASSERT_GE(config.segment_sums_bytes,
                 segments > 1 ? config.row_batch_size * segments * sizeof(SegmentSums) : 0);
     }

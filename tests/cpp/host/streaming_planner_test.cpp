@@ -92,12 +92,13 @@ TEST(StreamingPlanner, EmptyMatricesNeedNoWorkspace) {
 
 template <class Arguments>
 void expect_chunks_until(const Arguments& aligned,
-                         const std::vector<std::function<void(Arguments&)>>& changes) {
-  EXPECT_TRUE(streaming_config(aligned, kH200).shape.in_chunks);
+                         const std::vector<std::function<void(Arguments&)>>& changes,
+                         Access access = Access::kChunks) {
+  EXPECT_EQ(streaming_config(aligned, kH200).shape.access, access);
   for (std::size_t i = 0; i < changes.size(); ++i) {
     Arguments arguments = aligned;
     changes[i](arguments);
-    EXPECT_FALSE(streaming_config(arguments, kH200).shape.in_chunks) << "change " << i;
+    EXPECT_EQ(streaming_config(arguments, kH200).shape.access, Access::kElements) << "change " << i;
   }
 }
 
@@ -112,6 +113,36 @@ TEST(StreamingPlanner, ANormMovesChunksOnlyIfEveryOperandIsAligned) {
                           [](Normalize& a) { a.grad_input->data = &memory[8]; },
                           [](Normalize& a) { a.grad_input_copy->data = &memory[2]; },
                       });
+}
+
+Normalize ragged_arguments() {
+  Normalize arguments = normalize_backward_arguments(5, 101);
+  arguments.grad_bias.reset();
+  return arguments;
+}
+
+TEST(StreamingPlanner, RowsAreRaggedOnlyIfEveryOperandIsAlignedAndHasNoPadding) {
+  expect_chunks_until(ragged_arguments(),
+                      {
+                          [](Normalize& a) { a.grad_output.row_stride = 104; },
+                          [](Normalize& a) { a.x.data = &memory[4]; },
+                          [](Normalize& a) { a.norm.weight = misaligned_vector(101); },
+                          [](Normalize& a) { a.grad_sum->row_stride = 109; },
+                          [](Normalize& a) { a.grad_input->data = &memory[8]; },
+                          [](Normalize& a) { a.grad_input_copy->data = &memory[2]; },
+                          [](Normalize& a) { a.grad_bias = vector(101); },
+                      },
+                      Access::kRagged);
+}
+
+TEST(StreamingPlanner, RaggedRowsOfThreeFp32InputsNeedTheSharedMemoryForThem) {
+  Normalize arguments = ragged_arguments();
+  arguments.grad_output.dtype = DType::kFloat32;
+  DeviceFacts device = kA100;
+  device.shared_bytes = kRaggedSharedBytes;
+  EXPECT_EQ(streaming_config(arguments, device).shape.access, Access::kRagged);
+  device.shared_bytes = 99 * 1024;
+  EXPECT_EQ(streaming_config(arguments, device).shape.access, Access::kElements);
 }
 
 TEST(StreamingPlanner, AFoldMovesChunksOnlyIfEveryOperandIsAligned) {

@@ -116,8 +116,9 @@ TEST_F(PlannedQueues, OfLinearNormsUnfusedBackwardPass) {
     const LinearNormUnfusedConfig config = unfused_config(problem);
     const LinearNormUnfusedWorkspace parts = lay_out(config, kWorkspace);
     for (const int sm_count : {device.sm_count, kMostSms}) {
-      const StreamingGrid grid = StreamingGrid::of(config.row_batch_size, problem.n, round % 2 == 0,
-                                                   sm_count, device.resident_clusters);
+      const StreamingGrid grid = StreamingGrid::of(
+          config.row_batch_size, problem.n, round % 2 == 0 ? Access::kChunks : Access::kElements,
+          sm_count, device.resident_clusters);
       expect_room(grid.queues(), parts.queues, parts.bytes, {parts.product, parts.scratch.data});
     }
   });

@@ -102,6 +102,15 @@ TEST(RowPiece, TheForwardPassTakesEachColumnOnce) {
   });
 }
 
+TEST(RowPiece, TheBackwardPassTakesEachColumnOnce) {
+  for_each_row([](Row& row) {
+    const StreamingGrid shape = StreamingGrid::of(row.rows, row.columns, row.access(), 132);
+    ASSERT_EQ(shape.access, row.access());
+    row.take_in_segments(shape.threads_per_row, StreamingGrid::thread_columns(shape.access) / 8);
+    row.expect_each_column_once();
+  });
+}
+
 TEST(RowPiece, APackedRowTakesEachColumnOnce) {
   for_each_row([](Row& row) {
     const auto shape = ForwardGrid::packed(row.rows, row.columns, row.access());

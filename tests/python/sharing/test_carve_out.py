@@ -7,7 +7,10 @@ from math import prod
 import pytest
 import torch
 
+from support.calls import VECTORS, run
 from support.families import FAMILIES, FREE, LONG, SHORT, Step, each_family, sm_count
+from support.gradients import check_gradients
+from support.operations import OPERATIONS
 
 pytestmark = pytest.mark.hopper
 
@@ -70,3 +73,12 @@ def test_a_carve_out_of_every_sm_or_more(name):
         with carved_out(sms):
             assert step.plan() != "PyTorch operators"
             step.assert_close(step())
+
+
+@pytest.mark.parametrize("width", [1001, 4097, 8211, 20000, 32768, 32783])
+def test_a_norm_claims_ragged_and_wide_rows_on_16_sms(width):
+    """Each CTA or cluster has several parts. The widest rows are too wide to stay ragged here."""
+    rows = max(8_000_000 // width, 500)
+    call = OPERATIONS["norm"].make("cuda", rows, n=width, norm="layer", options=VECTORS)
+    with carved_out(sm_count() - 16):
+        check_gradients(run, call)
