@@ -10,6 +10,7 @@
 // can be captured in a graph. Outputs overlap nothing.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <span>
 
@@ -98,7 +99,7 @@ Status plan_fold_backward(const FoldBackwardArguments& arguments, Plan& plan,
                           Stream stream = nullptr);
 Status fold_backward(const FoldBackwardArguments& arguments, Workspace workspace, Stream stream);
 
-// The output of one of an MLP's first linear layers, and its gradients.
+// The output of a linear layer before an activation or a gate, and its gradients.
 struct Projection {
   ConstMatrix preactivation = {};  // [M, N]
   Matrix grad = {};                // [M, N]
@@ -123,5 +124,32 @@ Status plan_linear_activation_backward(const LinearActivationBackwardArguments& 
                                        Plan& plan, Stream stream = nullptr);
 Status linear_activation_backward(const LinearActivationBackwardArguments& arguments,
                                   Workspace workspace, Stream stream);
+
+// A matrix with a byte for each element. Element (i, j) is `data[i * row_stride + j]`.
+struct Mask {
+  const bool* data = nullptr;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  std::int64_t row_stride = columns;
+};
+
+// Finds the gradients of `up` and `gate` in `activation(up)` or `activation(gate) * up`, with no
+// GEMM.
+//
+// All matrices are [M, N] and share a dtype, bf16 or fp16. With no gate, kRelu and kLeakyRelu need
+// only a sign. Their output can then stand for the preactivation, and so can `is_cut`.
+struct ActivationBackwardArguments {
+  ConstMatrix grad_output = {};
+  Activation activation = Activation::kNone;
+  Projection up = {};
+  std::optional<Projection> gate = {};
+  // True where the preactivation is at most zero. If it is present, `up.preactivation` is left out.
+  std::optional<Mask> is_cut = {};
+};
+
+Status plan_activation_backward(const ActivationBackwardArguments& arguments, Plan& plan,
+                                Stream stream = nullptr);
+Status activation_backward(const ActivationBackwardArguments& arguments, Workspace workspace,
+                           Stream stream);
 
 }  // namespace freenorm

@@ -1,17 +1,16 @@
-// The backward pass of an activation or a gate, after a cuBLASLt product. Ampere and later.
+// The backward pass of an activation or a gate, outside a GEMM. Ampere and later.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
-#include "freenorm/activation.h"
-#include "freenorm/views.h"
+#include "freenorm/backward.h"
 
 namespace freenorm::detail {
 
 // input.grad = product * factor * slope(input);  factor.grad = product * activation(input)
 //
 // An absent operand has null data, and stands for a product of zeros or a factor of ones. A
-// gradient may overwrite the product.
+// gradient may overwrite the product. All matrices but the parts share a dtype, bf16 or fp16.
 struct UnfusedActivationBackwardParams {
   struct Operand {
     ConstMatrix values = {};
@@ -24,6 +23,7 @@ struct UnfusedActivationBackwardParams {
   Operand input;
   Operand factor;
   int stripes;
+  Mask is_cut = {};  // If present, the input is 0 where this is true, and 1 elsewhere.
 };
 
 cudaError_t launch_unfused_activation_backward(const UnfusedActivationBackwardParams& params,

@@ -49,6 +49,7 @@ add_executable(host_tests
   norm/split_norm_test.cpp
   scheduler/protocol_test.cpp
   streaming/row_piece_test.cpp
+  streaming/activation_backward_test.cpp
   streaming/streaming_grid_test.cpp)
 target_link_libraries(host_tests PRIVATE freenorm_planner GTest::gtest_main)
 gtest_discover_tests(host_tests)

@@ -1,4 +1,4 @@
-// linear_activation_backward: validate, plan, launch.
+// linear_activation_backward and activation_backward: validate, plan, launch.
 #include "freenorm/backward.h"
 
 #include <array>
@@ -20,11 +20,10 @@ namespace {
 // factor that multiplies its result.
 class ActivationBackwardCall {
  public:
-  ActivationBackwardCall(const LinearActivationBackwardArguments& arguments,
-                         const PreparedActivationBackward& prepared, Workspace workspace,
-                         const Site& site)
-      : down_(arguments.down),
-        activation_(arguments.activation),
+  template <class Arguments>
+  ActivationBackwardCall(const Arguments& arguments, const PreparedActivationBackward& prepared,
+                         Workspace workspace, const Site& site)
+      : activation_(arguments.activation),
         input_(arguments.gate.value_or(arguments.up)),
         factor_(arguments.gate ? arguments.up : Projection{}),
         is_gated_(arguments.gate.has_value()),
@@ -34,19 +33,25 @@ class ActivationBackwardCall {
               column_sums(factor_.grad_bias, parts_.bias_parts[input_.grad_bias ? 1 : 0])},
         site_(site) {}
 
-  void run() const {
+  void run_after(const LinearGradient& down) const {
     if (choice_.fused) {
-      run_fused(*choice_.fused);
-    } else if (down_.grad_output.rows > 0) {
-      run_unfused();
+      run_fused(down, *choice_.fused);
+    } else if (down.grad_output.rows > 0) {
+      run_streaming(unfused_product(down), {});
     }
-    check(launch_add_parts(sums_, choice_.parts, choice_.part_columns, site_.stream),
-          "launching the sums for the biases");
+    add_parts();
+  }
+
+  void run_alone(const ConstMatrix& grad_output, const Mask& is_cut) const {
+    if (grad_output.rows > 0) {
+      run_streaming(grad_output, is_cut);
+    }
+    add_parts();
   }
 
  private:
-  void run_fused(const GemmConfig& config) const {
-    const ConstMatrix weight = down_.weight.transposed();
+  void run_fused(const LinearGradient& down, const GemmConfig& config) const {
+    const ConstMatrix weight = down.weight.transposed();
     const GemmLauncher launcher(find_kernel<ActivationBackward>({weight.dtype, config.tile}));
     const auto lower = [](const Projection& projection, const ColumnSums& sums) {
       return ActivationOperand{tensor_map(projection.preactivation, kWarpRows),
@@ -59,7 +64,7 @@ class ActivationBackwardCall {
         .part_columns = choice_.part_columns,
         .activation = activation_,
         .is_gated = is_gated_};
-    launcher.launch_gemm({.x = {&down_.grad_output, 1},
+    launcher.launch_gemm({.x = {&down.grad_output, 1},
                           .weights = {&weight, 1},
                           .schedule = config.schedule,
                           .queues = parts_.queues,
@@ -69,15 +74,19 @@ class ActivationBackwardCall {
                          site_.stream);
   }
 
-  void run_unfused() const {
-    ConstMatrix product;
-    if (down_.weight.rows > 0) {
-      const Matrix& grad = is_gated_ ? factor_.grad : input_.grad;
-      require_suits_cublas("down.grad_output", down_.grad_output);
-      require_suits_cublas("up.grad", grad);
-      multiply(down_.grad_output, down_.weight.transposed(), {}, grad, parts_.scratch, site_);
-      product = grad;
+  // The product lies where a gradient will overwrite it. With a K of zero, it is absent.
+  [[nodiscard]] ConstMatrix unfused_product(const LinearGradient& down) const {
+    if (down.weight.rows == 0) {
+      return {};
     }
+    const Matrix& grad = is_gated_ ? factor_.grad : input_.grad;
+    require_suits_cublas("down.grad_output", down.grad_output);
+    require_suits_cublas("up.grad", grad);
+    multiply(down.grad_output, down.weight.transposed(), {}, grad, parts_.scratch, site_);
+    return grad;
+  }
+
+  void run_streaming(const ConstMatrix& product, const Mask& is_cut) const {
     const auto lower = [&](const Projection& projection, const ColumnSums& sums) {
       return UnfusedActivationBackwardParams::Operand{
           projection.preactivation,
@@ -85,12 +94,16 @@ class ActivationBackwardCall {
           {sums.parts, DType::kFloat32, choice_.parts, choice_.part_columns}};
     };
     check(launch_unfused_activation_backward({product, activation_, lower(input_, sums_[0]),
-                                              lower(factor_, sums_[1]), choice_.parts},
+                                              lower(factor_, sums_[1]), choice_.parts, is_cut},
                                              site_.stream),
           "launching the activation's backward pass");
   }
 
-  LinearGradient down_;
+  void add_parts() const {
+    check(launch_add_parts(sums_, choice_.parts, choice_.part_columns, site_.stream),
+          "launching the sums for the biases");
+  }
+
   Activation activation_;
   Projection input_;
   Projection factor_;
@@ -112,7 +125,22 @@ PreparedActivationBackward prepare(const LinearActivationBackwardArguments& argu
 void launch(const LinearActivationBackwardArguments& arguments,
             const PreparedActivationBackward& prepared, Workspace workspace, const Site& site) {
   if (!prepared.problem.empty()) {
-    ActivationBackwardCall(arguments, prepared, workspace, site).run();
+    ActivationBackwardCall(arguments, prepared, workspace, site).run_after(arguments.down);
+  }
+}
+
+PreparedActivationBackward prepare(const ActivationBackwardArguments& arguments, Purpose purpose,
+                                   const Site& /*site*/) {
+  validate(arguments, purpose);
+  const ActivationBackwardProblem problem = problem_of(arguments);
+  return {choose_without_gemm(problem), problem};
+}
+
+void launch(const ActivationBackwardArguments& arguments,
+            const PreparedActivationBackward& prepared, Workspace workspace, const Site& site) {
+  if (!prepared.problem.empty()) {
+    ActivationBackwardCall(arguments, prepared, workspace, site)
+        .run_alone(arguments.grad_output, arguments.is_cut.value_or(Mask{}));
   }
 }
 
@@ -125,6 +153,16 @@ Status plan_linear_activation_backward(const LinearActivationBackwardArguments& 
 
 Status linear_activation_backward(const LinearActivationBackwardArguments& arguments,
                                   Workspace workspace, Stream stream) {
+  return detail::run_operation(arguments, workspace, stream);
+}
+
+Status plan_activation_backward(const ActivationBackwardArguments& arguments, Plan& plan,
+                                Stream stream) {
+  return detail::plan_operation(arguments, plan, stream);
+}
+
+Status activation_backward(const ActivationBackwardArguments& arguments, Workspace workspace,
+                           Stream stream) {
   return detail::run_operation(arguments, workspace, stream);
 }
 

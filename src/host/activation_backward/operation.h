@@ -1,4 +1,4 @@
-// linear_activation_backward. See host/planner/operation.h.
+// linear_activation_backward and activation_backward. See host/planner/operation.h.
 #pragma once
 
 #include "host/activation_backward/planner.h"
@@ -13,6 +13,12 @@ void validate(const LinearActivationBackwardArguments& arguments, Purpose purpos
 PreparedActivationBackward prepare(const LinearActivationBackwardArguments& arguments,
                                    Purpose purpose, const Site& site);
 void launch(const LinearActivationBackwardArguments& arguments,
+            const PreparedActivationBackward& prepared, Workspace workspace, const Site& site);
+
+void validate(const ActivationBackwardArguments& arguments, Purpose purpose);
+PreparedActivationBackward prepare(const ActivationBackwardArguments& arguments, Purpose purpose,
+                                   const Site& site);
+void launch(const ActivationBackwardArguments& arguments,
             const PreparedActivationBackward& prepared, Workspace workspace, const Site& site);
 
 }  // namespace freenorm::detail

@@ -1,4 +1,4 @@
-// Plans linear_activation_backward. The candidates and their costs are those of a plain GEMM.
+// Plans an activation's backward pass. The candidates and their costs are those of a plain GEMM.
 #include "host/activation_backward/planner.h"
 
 #include <algorithm>
@@ -17,7 +17,7 @@ ActivationBackwardChoice fused(const NormLinearProblem& gemm, const GemmConfig& 
 }
 
 // The streaming kernel takes one row for each part at a time.
-ActivationBackwardChoice unfused(const NormLinearProblem& gemm) {
+ActivationBackwardChoice streaming(const NormLinearProblem& gemm) {
   constexpr std::int64_t kElementsInFlight = 1 << 21;
   constexpr std::int64_t kMostParts = 4096;  // More parts would be slow to add.
   if (gemm.empty()) {
@@ -27,8 +27,23 @@ ActivationBackwardChoice unfused(const NormLinearProblem& gemm) {
   return {.plan = {},
           .parts = static_cast<int>(
               std::min({gemm.m, ceil_div(kElementsInFlight, columns), kMostParts})),
-          .part_columns = static_cast<int>(columns),
-          .scratch_bytes = cublas_scratch_bytes(gemm.m * columns)};
+          .part_columns = static_cast<int>(columns)};
+}
+
+ActivationBackwardChoice unfused(const NormLinearProblem& gemm) {
+  ActivationBackwardChoice choice = streaming(gemm);
+  if (!gemm.empty()) {
+    choice.scratch_bytes = cublas_scratch_bytes(gemm.m * choice.part_columns);
+  }
+  return choice;
+}
+
+ActivationBackwardChoice completed(const ActivationBackwardProblem& problem,
+                                   ActivationBackwardChoice choice, const char* reason) {
+  choice.plan.workspace_bytes = lay_out(problem, choice, nullptr).bytes;
+  choice.plan.reason = reason;
+  choice.plan.operation = Operation::kLinearActivationBackward;
+  return choice;
 }
 
 }  // namespace
@@ -54,14 +69,8 @@ ActivationBackwardChoice choose(const ActivationBackwardProblem& problem,
                                 const DeviceFacts& whole_device, const PlanRequest& request) {
   const DeviceFacts device = as_requested(whole_device, request);
   const NormLinearProblem& gemm = problem.gemm;
-  const auto completed = [&](ActivationBackwardChoice choice, const char* reason) {
-    choice.plan.workspace_bytes = lay_out(problem, choice, nullptr).bytes;
-    choice.plan.reason = reason;
-    choice.plan.operation = Operation::kLinearActivationBackward;
-    return choice;
-  };
   if (const char* reason = reason_not_to_fuse(request, device, gemm, gemm.unsupported_reason)) {
-    return completed(unfused(gemm), reason);
+    return completed(problem, unfused(gemm), reason);
   }
   BestCandidate<GemmConfig> best(request);
   for (const GemmConfig& config :
@@ -71,8 +80,12 @@ ActivationBackwardChoice choose(const ActivationBackwardProblem& problem,
   const Decision decision =
       decide(request, best.microseconds(), microseconds_to_beat_cublas(gemm, device));
   const auto& winner = best.winner();
-  return completed(decision.fuses && winner ? fused(gemm, winner->config) : unfused(gemm),
+  return completed(problem, decision.fuses && winner ? fused(gemm, winner->config) : unfused(gemm),
                    decision.reason);
+}
+
+ActivationBackwardChoice choose_without_gemm(const ActivationBackwardProblem& problem) {
+  return completed(problem, streaming(problem.gemm), "there is no GEMM to fuse with");
 }
 
 }  // namespace freenorm::detail

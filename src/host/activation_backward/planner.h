@@ -1,4 +1,4 @@
-// Chooses how to run linear_activation_backward. The planner is pure, and needs no GPU.
+// Chooses how to run an activation's backward pass. The planner is pure, and needs no GPU.
 #pragma once
 
 #include <array>
@@ -32,5 +32,8 @@ ActivationBackwardWorkspace lay_out(const ActivationBackwardProblem& problem,
 // Throws if nothing satisfies the request.
 ActivationBackwardChoice choose(const ActivationBackwardProblem& problem, const DeviceFacts& device,
                                 const PlanRequest& request);
+
+// The streaming kernel alone, which is the same on every GPU.
+ActivationBackwardChoice choose_without_gemm(const ActivationBackwardProblem& problem);
 
 }  // namespace freenorm::detail

@@ -1,4 +1,4 @@
-// What the fused kernel and cuBLASLt require of linear_activation_backward.
+// The sizes of an activation's backward pass, and what the fused kernel and cuBLASLt require of it.
 #include "host/activation_backward/problem.h"
 
 #include "host/gemm/requirements.h"
@@ -30,6 +30,17 @@ ActivationBackwardProblem problem_of(const LinearActivationBackwardArguments& ar
   if (problem.gemm.unsupported_reason == nullptr && !is_aligned) {
     problem.gemm.unsupported_reason = kMisaligned;
   }
+  return problem;
+}
+
+ActivationBackwardProblem problem_of(const ActivationBackwardArguments& arguments) {
+  const ConstMatrix& grad_output = arguments.grad_output;
+  ActivationBackwardProblem problem{{.m = grad_output.rows, .dtype = grad_output.dtype}};
+  if (grad_output.columns > 0) {
+    problem.gemm.widths = {grad_output.columns};
+  }
+  problem.bias_gradients =
+      (arguments.up.grad_bias ? 1 : 0) + (arguments.gate && arguments.gate->grad_bias ? 1 : 0);
   return problem;
 }
 

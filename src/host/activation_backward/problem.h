@@ -1,4 +1,4 @@
-// A call of linear_activation_backward, reduced to what decides its plan.
+// A call of linear_activation_backward or activation_backward, reduced to what decides its plan.
 #pragma once
 
 #include "freenorm/backward.h"
@@ -17,5 +17,6 @@ struct ActivationBackwardProblem {
 };
 
 ActivationBackwardProblem problem_of(const LinearActivationBackwardArguments& arguments);
+ActivationBackwardProblem problem_of(const ActivationBackwardArguments& arguments);  // Its K is 0.
 
 }  // namespace freenorm::detail

@@ -140,16 +140,30 @@ Outcome RandomCaller::linear_norm_backward(Extents extents) {
               .corrects_rounding = one_in(2)});
 }
 
+Projection RandomCaller::projection(Extents extents) {
+  return {matrix(extents.m, extents.n, dtype_), matrix(extents.m, extents.n, dtype_),
+          maybe(vector(extents.n, kFloat))};
+}
+
 Outcome RandomCaller::linear_activation_backward(Extents extents) {
-  const auto projection = [&]() -> Projection {
-    return {matrix(extents.m, extents.n, dtype_), matrix(extents.m, extents.n, dtype_),
-            maybe(vector(extents.n, kFloat))};
-  };
   return run(plan_linear_activation_backward, freenorm::linear_activation_backward,
              {.down = {matrix(extents.m, extents.k, dtype_), weight(extents.k, extents.n)},
               .activation = Activation::kGelu,
-              .up = projection(),
-              .gate = maybe(projection())});
+              .up = projection(extents),
+              .gate = maybe(projection(extents))});
+}
+
+Outcome RandomCaller::activation_backward(Extents extents) {
+  const auto [m, k, n] = extents;
+  ActivationBackwardArguments arguments{.grad_output = matrix(m, n, dtype_),
+                                        .activation = Activation::kRelu,
+                                        .up = projection(extents),
+                                        .gate = maybe(projection(extents))};
+  if (!arguments.gate && one_in(2)) {
+    arguments.up.preactivation = {};
+    arguments.is_cut = Mask{static_cast<const bool*>(gpu_.allocate(m * n)), m, n};
+  }
+  return run(plan_activation_backward, freenorm::activation_backward, arguments);
 }
 
 Outcome RandomCaller::normalize(Extents extents) {

@@ -32,6 +32,7 @@ class RandomCaller {
   Outcome product(Extents extents);
   Outcome linear_norm_backward(Extents extents);
   Outcome linear_activation_backward(Extents extents);
+  Outcome activation_backward(Extents extents);
   Outcome normalize(Extents extents);
   Outcome normalize_backward(Extents extents);
   Outcome fold_backward(Extents extents);
@@ -54,6 +55,7 @@ class RandomCaller {
   Matrix weight(std::int64_t rows, std::int64_t columns);
   Vector vector(std::int64_t size, DType dtype);
   Norm norm(std::int64_t width);
+  Projection projection(Extents extents);
   Heads heads_like(const ConstHeads& shape);
   FlashNormAttentionArguments attention_arguments(Extents extents);
 
@@ -73,13 +75,14 @@ struct SimulatedOperation {
   Outcome (RandomCaller::*call)(Extents);
 };
 
-inline constexpr std::array<SimulatedOperation, 9> kMatrixOperations{{
+inline constexpr std::array<SimulatedOperation, 10> kMatrixOperations{{
     {"linear_norm", &RandomCaller::linear_norm},
     {"norm_linear", &RandomCaller::norm_linear},
     {"linear", &RandomCaller::linear},
     {"product", &RandomCaller::product},
     {"linear_norm_backward", &RandomCaller::linear_norm_backward},
     {"linear_activation_backward", &RandomCaller::linear_activation_backward},
+    {"activation_backward", &RandomCaller::activation_backward},
     {"normalize", &RandomCaller::normalize},
     {"normalize_backward", &RandomCaller::normalize_backward},
     {"fold_backward", &RandomCaller::fold_backward},
