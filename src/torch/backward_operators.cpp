@@ -102,16 +102,21 @@ struct ProductGrads {
   FREENORM_FIELDS(grads, sums)
 };
 
+// Allocates the gradient of the next product, which has `n` columns, and any sums of it.
+Projection add_projection(const ConstMatrix& preactivation, std::int64_t n, ScalarType dtype,
+                          OptionalType sums_dtype, Call& call, ProductGrads& results) {
+  Projection projection{preactivation, call.result(results.grads.emplace_back(), n, dtype)};
+  if (sums_dtype) {
+    projection.grad_bias = call.vector_result(results.sums.emplace_back(), n, *sums_dtype);
+  }
+  return projection;
+}
+
 void linear_activation_backward_operator(const LinearActivationBackward& in, Call& call,
                                          ProductGrads& results) {
   const std::int64_t n = in.weight.size(1);
   const auto gradient_of = [&](const Tensor& input) {
-    Projection gradient{call.matrix(input),
-                        call.result(results.grads.emplace_back(), n, input.scalar_type())};
-    if (in.sums_dtype) {
-      gradient.grad_bias = call.vector_result(results.sums.emplace_back(), n, *in.sums_dtype);
-    }
-    return gradient;
+    return add_projection(call.matrix(input), n, input.scalar_type(), in.sums_dtype, call, results);
   };
   LinearActivationBackwardArguments arguments{
       .down = {call.matrix(in.grad), call.weight(in.weight)},
@@ -120,6 +125,33 @@ void linear_activation_backward_operator(const LinearActivationBackward& in, Cal
       .request = request_of(in.request)};
   if (in.inputs.size() > 1) {
     arguments.gate = gradient_of(in.inputs[1]);
+  }
+  call.submit(arguments);
+}
+
+struct ActivationBackwardInputs {
+  Tensor grad;
+  Tensors inputs;  // The up projection or a mask, and the gate if there is one.
+  std::int64_t activation{};
+  OptionalType sums_dtype;
+  FREENORM_FIELDS(grad, inputs, activation, sums_dtype)
+};
+
+void activation_backward_operator(const ActivationBackwardInputs& in, Call& call,
+                                  ProductGrads& results) {
+  ActivationBackwardArguments arguments{.grad_output = call.matrix(in.grad),
+                                        .activation = activation_of(in.activation)};
+  const auto gradient_of = [&](const ConstMatrix& preactivation) {
+    return add_projection(preactivation, arguments.grad_output.columns, in.grad.scalar_type(),
+                          in.sums_dtype, call, results);
+  };
+  const Tensor& first = in.inputs.at(0);
+  if (first.scalar_type() == ScalarType::Bool) {
+    arguments.is_cut = call.mask(first);
+  }
+  arguments.up = gradient_of(arguments.is_cut ? ConstMatrix{} : call.matrix(first));
+  if (in.inputs.size() > 1) {
+    arguments.gate = gradient_of(call.matrix(in.inputs[1]));
   }
   call.submit(arguments);
 }
@@ -171,6 +203,7 @@ STABLE_TORCH_LIBRARY_IMPL(freenorm, CUDA, library) {
   Binding<&linear_norm_backward_operator>::bind_with_planner(library, "linear_norm_backward");
   Binding<&linear_activation_backward_operator>::bind_with_planner(library,
                                                                    "linear_activation_backward");
+  Binding<&activation_backward_operator>::bind(library, "activation_backward");
   Binding<&fold_backward_operator>::bind(library, "fold_backward");
   Binding<&product_operator>::bind(library, "product");
 }

@@ -32,14 +32,20 @@ DType dtype_of(const Tensor& tensor) {
   return code == bfloat16_code ? DType::kBFloat16 : dtype_of(tensor.scalar_type());
 }
 
-// The tensor's shape as a contiguous matrix, with no data.
-Matrix packed_like(const Tensor& tensor) {
-  const auto sizes = tensor.sizes();
+// The product of the leading dimensions.
+std::int64_t row_count(torch::headeronly::IntHeaderOnlyArrayRef sizes) {
   require(!sizes.empty(), "a tensor has no dimensions");
   std::int64_t rows = 1;
   for (std::size_t dim = 0; dim + 1 < sizes.size(); ++dim) {
     rows *= sizes[dim];
   }
+  return rows;
+}
+
+// The tensor's shape as a contiguous matrix, with no data.
+Matrix packed_like(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  const std::int64_t rows = row_count(sizes);
   return {nullptr, dtype_of(tensor), rows, sizes.back()};
 }
 
@@ -160,6 +166,14 @@ ConstVector Operands::vector(const Tensor& tensor) {
 
 std::optional<ConstVector> Operands::vector(const OptionalTensor& tensor) {
   return tensor ? std::optional(vector(*tensor)) : std::nullopt;
+}
+
+Mask Operands::mask(const Tensor& tensor) {
+  require_same_device(tensor);
+  const auto sizes = tensor.sizes();
+  const std::int64_t rows = row_count(sizes);
+  const void* data = tensor.is_contiguous() ? tensor.const_data_ptr() : packed_data(tensor);
+  return {static_cast<const bool*>(data), rows, sizes.back()};
 }
 
 ConstHeads Operands::heads(const Tensor& tensor, bool must_be_matrix) {

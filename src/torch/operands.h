@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "freenorm/backward.h"
 #include "host/validate/checker.h"
 #include "torch/record.h"
 
@@ -28,6 +29,7 @@ class Operands {
   ConstMatrix matrix(const Tensor& tensor);
   ConstMatrix weight(const Tensor& tensor);  // A weight may also stay column-major.
   ConstVector vector(const Tensor& tensor);
+  Mask mask(const Tensor& tensor);  // The tensor's dtype is bool.
   std::optional<ConstMatrix> matrix(const OptionalTensor& tensor);
   std::optional<ConstVector> vector(const OptionalTensor& tensor);
   // A tensor with three dimensions is a batch of 1.

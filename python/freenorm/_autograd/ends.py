@@ -8,10 +8,10 @@ from torch import Tensor
 
 from freenorm._autograd import products
 from freenorm._autograd.checkpointing import stand_in
-from freenorm._autograd.linears import ThroughLinears, needs_preactivations, unfused_activation
+from freenorm._autograd.linears import ThroughLinears, needs_preactivations, through_activation
 from freenorm._autograd.link import NO_FLOW, BackwardLink, Flow, Gradients, Inputs
 from freenorm._calls.activations import ACTIVATIONS
-from freenorm._calls.arithmetic import promoted, rounded, sum_of
+from freenorm._calls.arithmetic import promoted, rounded, wide_dtype
 from freenorm._calls.links import LinearResults, NormLinear
 from freenorm._calls.stages import AddNorm, NormResults, NormSaves
 from freenorm._ops import operators
@@ -97,6 +97,7 @@ class LastActivation(BackwardLink):
     def __init__(self, inputs: Inputs, before: BackwardLink, link: NormLinear) -> None:
         self._activation, self._is_gated = link.activation, link.is_gated
         self._residual, self._dtype = inputs.add_residual(link.residual), before.grad_dtype
+        self._sums_dtype = before.sums_dtype and wide_dtype(link.output_dtype())
         self.saves, self.held = needs_preactivations(link), []
 
     def stand_ins(self, x: Tensor, link: NormLinear) -> LinearResults | None:
@@ -112,16 +113,21 @@ class LastActivation(BackwardLink):
             self.held += [ACTIVATIONS[self._activation].saved(it, None) for it in results.outputs]
 
     def run(self, held: list[Any], grads: LinearResults, flow: Flow, found: Gradients) -> Flow:
+        activation, sums_dtype = self._activation, self._sums_dtype
         if self._is_gated:
             grad = grads.outputs[0]
-            return unfused_activation(grad, held, self._activation, grads.preactivations)
-        backward, results = ACTIVATIONS[self._activation].backward, []
+            return through_activation(grad, held, activation, grads.preactivations, sums_dtype)
+        results: list[Tensor | None] = []
+        sums: list[Tensor | None] = []
         for grad, saved, own in zip_longest(grads.outputs, held, grads.preactivations):
             if grad is not None:
                 found.add(self._residual, grad)
                 # An fp32 stream's gradient is rounded once for the GEMMs.
                 if self._dtype is not None and grad.dtype != self._dtype:
                     grad = rounded(grad, self._dtype)
-                grad = backward(grad, saved)
-            results.append(grad if own is None else sum_of(grad, own))
-        return Flow(results)
+            layer = through_activation(
+                grad, [saved] if activation else [], activation, [own], sums_dtype
+            )
+            results += layer.grads
+            sums += layer.sums or [None]
+        return Flow(results, sums)

@@ -3,6 +3,7 @@
 from itertools import zip_longest
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from freenorm import _plan
@@ -13,7 +14,6 @@ from freenorm._calls.arithmetic import Tensors, sum_of, wide_dtype
 from freenorm._calls.links import LinearResults, NormLinear
 from freenorm._calls.stages import Linears
 from freenorm._ops import operators
-from freenorm._reference.backward import through_activation
 
 
 class ThroughLinears(BackwardLink):
@@ -70,17 +70,27 @@ def needs_preactivations(link: NormLinear) -> bool:
     return link.is_gated or ACTIVATIONS[link.activation].needs_input
 
 
-def unfused_activation(
-    grad: Tensor | None, inputs: list[Tensor], activation: int, own_grads: Tensors
+def through_activation(
+    grad: Tensor | None,
+    inputs: list[Tensor],
+    activation: int,
+    own_grads: Tensors,
+    sums_dtype: torch.dtype | None,
 ) -> Flow:
-    """Takes a gradient through an activation or a gate, in PyTorch operators.
+    """Takes a gradient through an activation or a gate, in a pass of its own.
 
-    `own_grads` are those of the saved `inputs`, which have any only at the second order.
+    With no `inputs` there is neither. `own_grads` are those of the saved `inputs`, which have any
+    only at the second order. The sums would lack them, and are then left to the link before.
     """
-    grads: Tensors = [grad]
+    flow, has_own = Flow([grad]), any(it is not None for it in own_grads)
     if grad is not None and inputs:
-        grads = [it.to(grad.dtype) for it in through_activation(grad, inputs, activation)]
-    return Flow([sum_of(*pair) for pair in zip_longest(grads, own_grads)])
+        operator = operators.activation_backward
+        arguments = grad, inputs, activation, None if has_own else sums_dtype
+        if torch._C._are_functorch_transforms_active():  # `vmap` would loop over the operator.
+            flow = Flow(*operator.reference(*arguments))
+        else:
+            flow = Flow(*products.run_backward(operator, *arguments))
+    return Flow([sum_of(*pair) for pair in zip_longest(flow.grads, own_grads)], flow.sums)
 
 
 class ActivationThenLinear(ThroughLinears):
@@ -117,7 +127,9 @@ class ActivationThenLinear(ThroughLinears):
         if grad is None or not inputs or is_second_order:
             if grad is not None:
                 grad_hidden = products.input_gradient(grad, weight, grad_hidden)
-            return unfused_activation(grad_hidden, inputs, self._activation, own_grads)
+            return through_activation(
+                grad_hidden, inputs, self._activation, own_grads, self._sums_dtype
+            )
         request = _plan.for_other_links(_plan.backward_request)
         arguments = grad, weight, inputs, self._activation, request, self._sums_dtype
         return Flow(*products.run_backward(operators.linear_activation_backward, *arguments))

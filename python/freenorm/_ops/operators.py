@@ -25,6 +25,7 @@ linear_norm = NativeOperator(forward.linear_norm, flops=_link_flops, has_planner
 norm_linear = NativeOperator(forward.norm_linear, flops=_link_flops, has_planner=True)
 
 norm_backward = NativeOperator(backward.norm_backward)
+activation_backward = NativeOperator(backward.activation_backward)
 fold_backward = NativeOperator(backward.fold_backward)
 linear_norm_backward = NativeOperator(
     backward.linear_norm_backward,

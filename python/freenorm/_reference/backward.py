@@ -126,9 +126,12 @@ def linear_norm_backward(
         return add(total, grad_sum).to(dtype).contiguous()
 
 
-def through_activation(grad: Tensor, inputs: Sequence[Tensor], activation: int) -> list[Tensor]:
+def _through_activation(grad: Tensor, inputs: Sequence[Tensor], activation: int) -> list[Tensor]:
     """The unrounded gradients of an activation's input, or of an up projection and its gate."""
-    function, x = ACTIVATIONS[activation], widened(without_overflow(inputs[-1]))
+    function = ACTIVATIONS[activation]
+    if inputs[0].dtype == torch.bool:
+        return [function.backward(widened(grad), inputs[0])]
+    x = widened(without_overflow(inputs[-1]))
     grad, saved = grad.to(x.dtype), function.saved(x, x)
     if len(inputs) == 1:
         return [function.backward(grad, saved)]
@@ -142,6 +145,21 @@ class ProductGrads(NamedTuple):
     sums: list[Tensor]
 
 
+def _product_grads(
+    grads: Sequence[Tensor], dtype: torch.dtype, sums_dtype: torch.dtype | None
+) -> ProductGrads:
+    sums = [as_rows(each).sum(0).to(sums_dtype) for each in grads] if sums_dtype else []
+    return ProductGrads([rounded(each, dtype) for each in grads], sums)
+
+
+def activation_backward(
+    grad: Tensor, inputs: list[Tensor], activation: int, sums_dtype: torch.dtype | None
+) -> ProductGrads:
+    """Where the slope depends only on a sign, the output or its mask may stand for the input."""
+    with without_autocast(grad):
+        return _product_grads(_through_activation(grad, inputs, activation), grad.dtype, sums_dtype)
+
+
 def linear_activation_backward(
     grad: Tensor,
     weight: Tensor,
@@ -152,9 +170,8 @@ def linear_activation_backward(
 ) -> ProductGrads:
     """Where the activation's slope depends only on a sign, its output may stand for its input."""
     with without_autocast(grad):
-        grads = through_activation(widened(grad) @ widened(weight), inputs, activation)
-        sums = [as_rows(each).sum(0).to(sums_dtype) for each in grads] if sums_dtype else []
-        return ProductGrads([rounded(each, weight.dtype) for each in grads], sums)
+        grads = _through_activation(widened(grad) @ widened(weight), inputs, activation)
+        return _product_grads(grads, weight.dtype, sums_dtype)
 
 
 class FoldGradDtypes(NamedTuple):

@@ -1,4 +1,4 @@
-"""Runs the three GEMMs of an MLP on a chosen path, and compares them with fp64.
+"""Runs an MLP's three GEMMs and an activation's backward pass, and compares them with fp64.
 
 Each has a maker of calls, a function that runs one, and a baseline of PyTorch operators.
 """
@@ -135,13 +135,33 @@ def _unfused_backward(call):
     ]
     activation = ACTIVATIONS[call["activation"]]
     hidden = activation(*gate) * up if gate else activation(up)
-    grads = torch.autograd.grad(hidden, leaves, call["x"] @ call["weight"])
+    upstream = call["x"] @ call["weight"] if "weight" in call else call["x"]
+    grads = torch.autograd.grad(hidden, leaves, upstream)
     wide = torch.promote_types(up.dtype, torch.float32)
     return *grads, *[grad.sum(0, dtype=wide) for grad in grads if call["sums"]]
+
+
+def _make_activation_backward(device, m, n, *, masked=False, **settings):
+    """There is no GEMM. If it is `masked`, the operator gets only the signs of "up"."""
+    call = without(_make_backward(device, m, 0, n, **settings), "weight")
+    return call | {"x": 0.25 + torch.randn_like(call["up"]), "masked": masked}
+
+
+def _activation_backward_arguments(call, request):
+    grad, _, inputs, activation, _, sums_dtype = _backward_arguments(
+        call | {"weight": None}, request
+    )
+    return grad, [call["up"] <= 0] if call["masked"] else inputs, activation, sums_dtype
 
 
 HIDDEN = Subject(operators.norm_linear, _make_hidden, _hidden_arguments, _unfused_hidden)
 DOWN = Subject(operators.norm_linear, _make_down, _down_arguments, _unfused_down)
 BACKWARD = Subject(
     operators.linear_activation_backward, _make_backward, _backward_arguments, _unfused_backward
+)
+ACTIVATION_BACKWARD = Subject(
+    operators.activation_backward,
+    _make_activation_backward,
+    _activation_backward_arguments,
+    _unfused_backward,
 )
