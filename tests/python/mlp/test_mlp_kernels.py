@@ -8,7 +8,7 @@ import torch
 from support.baselines import ACTIVATIONS
 from support.calls import VECTORS, map_tensors, without
 from support.gradients import assert_equal
-from support.mlp import BACKWARD, DOWN, HIDDEN, plain_and_gated, request_of
+from support.mlp import BACKWARD, BACKWARD_PATHS, DOWN, HIDDEN, plain_and_gated, request_of
 from support.paths import (
     CPU,
     PING_PONG,
@@ -26,7 +26,6 @@ GATE_TILES = [(128, 256), (128, 128), (64, 256), (64, 128)]
 # Shorter than the ring, a multiple of it, and many laps of it.
 DEPTHS = [120, 8, 200, 64, 2048]
 PLAIN_PATHS = [CPU, UNFUSED, on_hopper(Path("unfused", (128, 128)), "plain_gemm")]
-BACKWARD_PATHS = [CPU, UNFUSED, on_hopper(Path("fused", (128, 256)), "fused")]
 
 both_clusters = pytest.mark.parametrize("cluster_size", [1, 2])
 

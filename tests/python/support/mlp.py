@@ -19,7 +19,9 @@ from freenorm._ops.operator import NativeOperator
 from support.baselines import ACTIVATIONS, assert_accurate, projected, unfused_hidden
 from support.calls import make_call, map_tensors, without
 from support.linear_calls import make_norm_mlp_call
-from support.paths import poison_free_memory
+from support.paths import CPU, UNFUSED, Path, on_hopper, poison_free_memory
+
+BACKWARD_PATHS = [CPU, UNFUSED, on_hopper(Path("fused", (128, 256)), "fused")]
 
 plain_and_gated = pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
 
