@@ -9,6 +9,7 @@ from freenorm._bench.workloads.attention import FlashNormAttention, Gdpa
 from freenorm._bench.workloads.norms import Norm, NormBackward
 from freenorm._bench.workloads.rows import Activation, RowWorkload
 from freenorm._bench.workloads.workload import NORMS, Workload
+from freenorm._calls.checks import NormKind
 
 _LINEARS = (gemm.LinearNorm, gemm.NormLinear, gemm.LinearNormLinear, gemm.LinearNormBackward)
 OPERATIONS: dict[str, type[Workload]] = {
@@ -48,6 +49,24 @@ _PRE_LLM: list[Workload] = [
 _MLP: list[Workload] = [
     gemm.NormMLP("layer", 32768, 768, 3072, "gelu", has_extras=True),
     gemm.NormMLP("rms", 16384, 2048, 8192, "silu", has_extras=True),
+]
+# A fine-tuning step has 2,000 to 16,000 rows, which seldom fill whole tiles. Each entry has the
+# norm, the rows, and the widths of the stream, of q, k and v together, and of the MLP.
+_FINE_TUNED: list[tuple[NormKind, int, int, int, int]] = [
+    ("layer", 2000, 768, 2304, 3072),
+    ("layer", 6000, 1024, 3072, 4096),
+    ("layer", 16000, 1024, 3072, 4096),
+    ("rms", 4096, 2048, 3072, 8192),
+    ("rms", 12000, 2048, 3072, 8192),
+    ("rms", 2000, 4096, 6144, 14336),
+    ("rms", 8192, 4096, 6144, 14336),
+]
+_ACTIVATED: list[Workload] = [
+    gemm.NormLinear("layer", 6000, 1024, 1024, "gelu", has_extras=True),
+    *(
+        gemm.NormLinear(norm, m, k, hidden, "gelu" if norm == "layer" else "silu", has_extras=True)
+        for norm, m, k, _, hidden in _FINE_TUNED
+    ),
 ]
 _MEMORY: list[tuple[type[RowWorkload], bool, Activation]] = [
     (Norm, False, None),
@@ -94,14 +113,33 @@ SUITES: dict[str, list[Workload]] = {
         gemm.LinearNorm("rms", 16384, 4096, 4096, has_extras=True),
         gemm.LinearNorm("rms", 8192, 8192, 8192, has_extras=True),
     ],
+    "fine_tune": [
+        gemm.LinearNorm(norm, m, k, width, has_extras=True)
+        for norm, m, width, _, hidden in _FINE_TUNED
+        for k in (width, hidden)
+    ],
     "pre_ads": _tall(gemm.NormLinear, _ADS),
     "pre_narrow": _tall(gemm.NormLinear, _NARROW),
     "pre_llm": _PRE_LLM,
+    "pre_fine_tune": [
+        gemm.NormLinear("layer", 6000, 1024, 1024, has_extras=True),
+        *(gemm.NormLinear(norm, m, k, qkv, has_extras=True) for norm, m, k, qkv, _ in _FINE_TUNED),
+    ],
+    "pre_fine_tune_activated": _ACTIVATED,
     "decode": [gemm.NormLinear("rms", m, 4096, 6144, has_extras=True) for m in (1, 16, 64)],
     "back_ads": _tall(gemm.LinearNormBackward, _ADS),
     "back_narrow": _tall(gemm.LinearNormBackward, _NARROW),
+    "back_fine_tune": [
+        gemm.LinearNormBackward("layer", 6000, 1024, 1024, has_extras=True),
+        *(
+            gemm.LinearNormBackward(norm, m, k, width, has_extras=True)
+            for norm, m, width, qkv, hidden in _FINE_TUNED
+            for k in (qkv, hidden)
+        ),
+    ],
     "train": _trained(_tall(gemm.LinearNormLinear, _TRAINED)),
     "pre_train": _trained(_tall(gemm.NormLinear, _TRAINED) + _PRE_LLM),
+    "pre_fine_tune_train": _trained(_ACTIVATED),
     "mlp": _MLP,
     "mlp_train": _trained(_MLP),
     "norm": _alone(Norm, _NORM_WIDTHS),
