@@ -41,6 +41,7 @@ LINEAR_STEPS = {
     "ping_pong": ("norm_linear", IN_TURNS, UNFUSED, {"m": 1000, "n": (N, 64)}),
     "transposed_fold": ("norm_linear", LAZY, GLOBAL, {"options": (*VECTORS, "transposed")}),
     "large_mean": ("norm_linear", LAZY, UNFUSED, {"dtype": torch.float16, "mean": 1000}),
+    "mask": ("norm_linear", UNFUSED, UNFUSED, {"n": (N, 33), "activation": "relu"}),
     "decode": ("norm_linear", DECODE, UNFUSED, {"m": 50, "k": 1024}),
     "decode_without_a_fold": (
         "norm_linear",
