@@ -172,17 +172,17 @@ class DecodeCta {
   FREENORM_DEVICE Accumulator<kColumns> multiply(RegisterNorm<Element>& norm,
                                                  Pipeline& x_stages) const {
     Pipeline weight_stages = weight_pipeline();
-    Accumulator<kColumns> product{};
+    Accumulator<kColumns> products[1]{};
     PackedPanel x{};
     slice_.for_each_k_block([&](int k_block) {
       x_stages.use([&](std::byte* box) { norm.apply(box, k_block, x); });
       weight_stages.use([&](const std::byte* box) {
-        wgmma_async<Element>(product, x, BoxDescriptor(box), params_.weight_transposed, true,
+        wgmma_async<Element>(products, x, BoxDescriptor(box), params_.weight_transposed, true,
                              BackToBack{});
-        wgmma_wait(product);
+        wgmma_wait(products[0]);
       });
     });
-    return product;
+    return products[0];
   }
 
   [[nodiscard]] FREENORM_DEVICE Pipeline

@@ -53,11 +53,11 @@ concept GemmEpilogue = requires(Fusion fusion, TilePlace place, WarpRows rows, i
   // Consumers: learn of the warpgroup's next tile, which may not exist, before its first K-block.
   // The CTA's first tile may go unannounced.
   fusion.expect(place);
-  // Consumers: if they observe the tile, see each box of x, given its own row block and its
-  // K-block. That must start the box's multiplication: see wgmma_async.
+  // Consumers: if they observe the tile, see the warpgroup's boxes of x in each K-block. That must
+  // start their multiplication: see wgmma_async.
   { fusion.observes() } -> std::same_as<bool>;
-  fusion.observe(x, index, index, multiply);
-  // Consumers: called after a tile's last box, while that box is being multiplied.
+  fusion.observe(x, index, multiply);
+  // Consumers: called after a tile's last K-block, while that is being multiplied.
   fusion.conclude();
 
   // Consumers: move finished rows out of the accumulator. The tensor cores may be waiting for this,
@@ -87,7 +87,7 @@ struct EpilogueDefaults {
 
   [[nodiscard]] FREENORM_DEVICE bool observes() const { return false; }
   template <class Multiply>
-  FREENORM_DEVICE void observe(const std::byte*, int, int, Multiply) const {}
+  FREENORM_DEVICE void observe(const std::byte*, int, Multiply) const {}
 
   FREENORM_DEVICE void conclude() const {}
 };

@@ -6,15 +6,13 @@
 
 namespace freenorm::detail {
 
-// `begin` and `advance_to` return with up to two K-blocks still being multiplied, which cover
-// whatever the caller does next. If a tile `is_observed`, the observer sees each box of x during
-// its multiplication.
+// The members that start K-blocks return with up to two still being multiplied, which cover
+// whatever the caller does next. If a tile `is_observed`, the observer sees each K-block of x
+// during its multiplication.
 template <TileShape kTile, class Element, class Observer>
 class Mainloop {
-  static constexpr int kRowBlocks = kTile.own_row_blocks();
-
  public:
-  using Products = Accumulator<kTile.columns>[kRowBlocks];
+  using Products = Accumulator<kTile.columns>[kTile.own_row_blocks()];
 
   // `first_box` is the box of x that has the warpgroup's first rows.
   FREENORM_DEVICE Mainloop(const GemmParams& params, Pipeline& pipeline, Observer& observer,
@@ -36,16 +34,26 @@ class Mainloop {
   FREENORM_DEVICE void advance_to(int k_blocks, bool is_observed) {
 #pragma unroll 1
     for (; started_ < k_blocks; ++started_) {
-      retire_before_k_block();
+      retire_older_k_block();
       __builtin_assume(started_ > 0);
       start_k_block(started_, is_observed);
     }
   }
 
+  // Starts all of a tile's K-blocks, with one copy of their code.
+  FREENORM_DEVICE void start_all(bool is_observed) {
+    started_ = 0;
+#pragma unroll 1
+    do {
+      retire_older_k_block();
+      start_k_block(started_, is_observed);
+    } while (++started_ < params_.k_blocks);
+  }
+
   // Follows the start of the last K-block, and calls `meanwhile` while that is being multiplied.
   template <class Meanwhile>
   FREENORM_DEVICE Products& finish(Meanwhile meanwhile) {
-    retire_before_k_block();
+    retire_older_k_block();
     meanwhile();
     cute::warpgroup_wait<0>();
 #pragma unroll
@@ -57,39 +65,26 @@ class Mainloop {
   }
 
  private:
-  // Each row block is one batch of wgmma.
   FREENORM_DEVICE void start_k_block(int k_block, bool is_observed) {
     older_stage_ = pipeline_.latest();
     const std::byte* x = pipeline_.consumer_wait() + first_box_ * kBoxBytes;
     const int offset = pipeline_.latest() * kTile.stage_bytes();
-#pragma unroll
-    for (int block = 0; block < kRowBlocks; ++block) {
-      const auto multiply = [&](auto run_mmas) {
-        wgmma_async<Element>(products_[block], x_ + (offset + block * kBoxBytes), weights_ + offset,
-                             params_.weight_transposed, k_block > 0, run_mmas);
-      };
-      if (is_observed) {
-        observer_.observe(x + block * kBoxBytes, block, k_block, multiply);
-      } else {
-        multiply(BackToBack{});
-      }
-      if (kRowBlocks > 1 && block == 0 && k_block > 0) {
-        retire_older_k_block(true);
-      }
+    const auto multiply = [&](auto run_mmas) {
+      wgmma_async<Element>(products_, x_ + offset, weights_ + offset, params_.weight_transposed,
+                           k_block > 0, run_mmas);
+    };
+    if (is_observed) {
+      observer_.observe(x, k_block, multiply);
+    } else {
+      multiply(BackToBack{});
     }
   }
 
-  // A stage is released once a later batch has been started, which keeps the tensor cores busy
-  // during the wait. With one row block, that batch is the whole next K-block.
-  FREENORM_DEVICE void retire_before_k_block() {
-    if constexpr (kRowBlocks == 1) {
-      retire_older_k_block(started_ > 1);
-    }
-  }
-
-  FREENORM_DEVICE void retire_older_k_block(bool exists) {
+  // A stage is released once the next K-block has been started, which keeps the tensor cores busy
+  // during the wait.
+  FREENORM_DEVICE void retire_older_k_block() {
     cute::warpgroup_wait<1>();
-    pipeline_.consumer_release(older_stage_, exists);
+    pipeline_.consumer_release(older_stage_, started_ > 1);
   }
 
   const GemmParams& params_;

@@ -113,22 +113,31 @@ struct BackToBack {
   }
 };
 
-// Called by a whole warpgroup. Starts `tile (+)= a @ b.T` as one batch, for one K-major box of a
-// and `kColumns / kBoxRows` boxes of b, which are K-major unless `b_transposed`.
+// Called by a whole warpgroup. Starts `tile (+)= a @ b.T` for each of the `tiles`, all as one
+// batch. Each has a K-major box of a, and those follow each other. They share `kColumns / kBoxRows`
+// boxes of b, which are K-major unless `b_transposed`.
 //
-// `run_mmas(issue)` calls `issue(mma)` for each of the K-block's wgmma. A warp stalls in each until
-// the tensor cores have room, so work between them costs less than work after the last.
-template <class Element, int kColumns, class A, class RunMmas>
-FREENORM_DEVICE void wgmma_async(Accumulator<kColumns>& tile, const A& a, BoxDescriptor b,
-                                 bool b_transposed, bool accumulate, RunMmas run_mmas) {
+// `run_mmas(issue)` calls `issue(mma)` for each of the K-block's steps. A warp stalls in a wgmma
+// until the tensor cores have room, so work between them costs less than work after the last.
+template <class Element, int kColumns, int kTiles, class A, class RunMmas>
+FREENORM_DEVICE void wgmma_async(Accumulator<kColumns> (&tiles)[kTiles], const A& a,
+                                 BoxDescriptor b, bool b_transposed, bool accumulate,
+                                 RunMmas run_mmas) {
   const auto start = [&]<Major kMajorB>() {
+    using Instruction = WgmmaInstruction<Element, kColumns, kMajorB>;
     run_mmas([&](int mma) {
       // Only the first wgmma needs this fence, but it also keeps ptxas from moving other work out
       // of its place between two wgmma.
       if (mma == 0 || !std::is_same_v<RunMmas, BackToBack>) {
         cute::warpgroup_arrive();
       }
-      WgmmaInstruction<Element, kColumns, kMajorB>::issue(a, b, mma, tile, accumulate || mma > 0);
+      Instruction::issue(a, b, mma, tiles[0], accumulate || mma > 0);
+      if constexpr (kTiles > 1) {
+#pragma unroll
+        for (int i = 1; i < kTiles; ++i) {
+          Instruction::issue(a + i * kBoxBytes, b, mma, tiles[i], accumulate || mma > 0);
+        }
+      }
       if (mma + 1 == kMmasPerKBlock) {
         cute::warpgroup_commit_batch();
       }

@@ -27,21 +27,28 @@ class BoxMoments {
   // Calls `meanwhile(load)` during each of the loads.
   template <class Meanwhile>
   FREENORM_DEVICE void add(const MeasuredBox& box, bool subtracts_mean, Meanwhile meanwhile) {
-    add_chunks(box, subtracts_mean, [&] { return reader(box, meanwhile); });
-  }
-
-  // The same, where there are registers for all the loads at once. Calls `meanwhile()` during them.
-  template <class Meanwhile>
-  FREENORM_DEVICE void add_at_once(const MeasuredBox& box, bool subtracts_mean,
-                                   Meanwhile meanwhile) {
-    const auto read = reader(box, [](int) {});
-    Chunk<Element> chunks[kLoads];
-#pragma unroll
-    for (int load = 0; load < kLoads; ++load) {
-      chunks[load] = read(load);
+    if (box.is_first) {
+      seen_ = {};
     }
-    meanwhile();
-    add_chunks(box, subtracts_mean, [&] { return [&](int load) { return chunks[load]; }; });
+    if (!subtracts_mean) {
+      seen_.squares += sum_over(reader(box, meanwhile), [](Sums& sums, float value, int) {
+                         sums.squares = fmaf(value, value, sums.squares);
+                       }).squares;
+      return;
+    }
+    Sums batch =
+        sum_over(reader(box, meanwhile), [](Sums& sums, float value, int) { sums.add(value); });
+    if (box.is_first) {
+      pivot_ = pivot_for(in_row(batch), static_cast<float>(min(box.columns_left, kBoxColumns)));
+    }
+    // A row with no pivot gets the same bits again, and so does not depend on its neighbours.
+    if (__builtin_expect(__any_sync(kWholeWarp, pivot_ != 0), 0)) {
+      const int lane = fresh_lane_index();
+      batch = sum_over<1>(reader(box, [](int) {}), [&](Sums& sums, float value, int load) {
+        sums.add(value - (column_of(load, lane) < box.columns_left ? pivot_ : 0));
+      });
+    }
+    seen_ = merge(seen_, batch);
   }
 
   // The moments of the lane's own row, over boxes that had `columns` in all.
@@ -84,32 +91,6 @@ class BoxMoments {
       meanwhile(load);
       return chunk;
     };
-  }
-
-  template <class MakeReader>
-  FREENORM_DEVICE void add_chunks(const MeasuredBox& box, bool subtracts_mean,
-                                  MakeReader make_reader) {
-    if (box.is_first) {
-      seen_ = {};
-    }
-    if (!subtracts_mean) {
-      seen_.squares += sum_over(make_reader(), [](Sums& sums, float value, int) {
-                         sums.squares = fmaf(value, value, sums.squares);
-                       }).squares;
-      return;
-    }
-    Sums batch = sum_over(make_reader(), [](Sums& sums, float value, int) { sums.add(value); });
-    if (box.is_first) {
-      pivot_ = pivot_for(in_row(batch), static_cast<float>(min(box.columns_left, kBoxColumns)));
-    }
-    // A row with no pivot gets the same bits again, and so does not depend on its neighbours.
-    if (__builtin_expect(__any_sync(kWholeWarp, pivot_ != 0), 0)) {
-      const int lane = fresh_lane_index();
-      batch = sum_over<1>(reader(box, [](int) {}), [&](Sums& sums, float value, int load) {
-        sums.add(value - (column_of(load, lane) < box.columns_left ? pivot_ : 0));
-      });
-    }
-    seen_ = merge(seen_, batch);
   }
 
   // Calls `add(sums, value, load)`. Two chains cover an addition's latency.

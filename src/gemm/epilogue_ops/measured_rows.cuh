@@ -60,7 +60,7 @@ class OwnRows : public RowMeasure {
       : RowMeasure(params, warp) {}
 
   template <class Multiply>
-  FREENORM_DEVICE void observe(const std::byte* x, int, int k_block, Multiply multiply) {
+  FREENORM_DEVICE void observe(const std::byte* x, int k_block, Multiply multiply) {
     static_assert(BoxMoments<Element>::kLoads == kMmasPerKBlock);
     multiply([&](auto issue) {
       moments_.add(box(x, k_block, lane_index()), params_.subtracts_mean, issue);
@@ -102,9 +102,13 @@ class SharedRows : public RowMeasure {
   }
 
   template <class Multiply>
-  FREENORM_DEVICE void observe(const std::byte* x, int row_block, int k_block, Multiply multiply) {
-    moments_[row_block].add_at_once(box(x, k_block, lane_), params_.subtracts_mean,
-                                    [&] { multiply(BackToBack{}); });
+  FREENORM_DEVICE void observe(const std::byte* x, int k_block, Multiply multiply) {
+    multiply(BackToBack{});
+#pragma unroll
+    for (int block = 0; block < kTile.own_row_blocks(); ++block) {
+      moments_[block].add(box(x + block * kBoxBytes, k_block, lane_), params_.subtracts_mean,
+                          [](int) {});
+    }
   }
 
   FREENORM_DEVICE void conclude() const {

@@ -56,8 +56,8 @@ class PreNorm : EpilogueDefaults {
   [[nodiscard]] FREENORM_DEVICE bool observes() const { return rows_.observes(); }
 
   template <class Multiply>
-  FREENORM_DEVICE void observe(const std::byte* x, int row_block, int k_block, Multiply multiply) {
-    rows_.observe(x, row_block, k_block, multiply);
+  FREENORM_DEVICE void observe(const std::byte* x, int k_block, Multiply multiply) {
+    rows_.observe(x, k_block, multiply);
   }
 
   FREENORM_DEVICE void conclude() { rows_.conclude(); }

@@ -13,6 +13,8 @@ namespace freenorm::detail {
 template <TileShape kTile, class Element, class Epilogue>
 class PingPongConsumer {
   static constexpr int kWarpGroups = kTile.consumer_warpgroups();
+  static constexpr int kRowBlocks = kTile.own_row_blocks();
+  static_assert(kRowBlocks == 3);
 
  public:
   struct Storage {
@@ -38,6 +40,7 @@ class PingPongConsumer {
         first_row_(warp % kWarpsPerGroup * kWarpRows) {}
 
   FREENORM_DEVICE void run(TilePipeline& tiles) {
+    Mainloop<kTile, Element, Epilogue> mainloop(params_, pipeline_, epilogue_, 0);
 #pragma unroll 1
     for (std::uint32_t count = warpgroup_;; count += kWarpGroups) {
       tiles.wait_for(count);
@@ -51,10 +54,8 @@ class PingPongConsumer {
         wait("a turn", storage_.turn[warpgroup_], earlier_waits % 2);
         pipeline_.skip(params_.k_blocks);  // Those were the other warpgroup's.
       }
-      Mainloop<kTile, Element, Epilogue> mainloop(params_, pipeline_, epilogue_, 0);
       const auto multiply = [&](bool is_observed) FREENORM_INLINE_LAMBDA {
-        mainloop.begin(is_observed);
-        mainloop.advance_to(params_.k_blocks, is_observed);
+        mainloop.start_all(is_observed);
         epilogue_.conclude();
       };
       // Each gets a copy of the mainloop, so that the plain one has nothing between its wgmma.
@@ -67,17 +68,25 @@ class PingPongConsumer {
   }
 
  private:
-  template <int kRowBlocks>
+  // Each row block moves to the front in its turn, so that the loop can stay rolled. Three copies
+  // of an epilogue would not fit in the instruction cache.
   FREENORM_DEVICE void store(Accumulator<kTile.columns> (&products)[kRowBlocks], TilePlace place) {
-#pragma unroll
-    for (int block = 0; block < kRowBlocks; ++block) {
-      epilogue_.hold(products[block],
+#pragma unroll 1
+    for (int block = 0;; ++block) {
+      epilogue_.hold(products[0],
                      {.coord = {place.row + block * kWarpGroupRows + first_row_, place.column},
                       .linear = place.linear,
                       .row_block = block,
                       .begins_columns = block == 0,
                       .ends_columns = block == kRowBlocks - 1});
       epilogue_.store_held([](int) {});
+      if (block == kRowBlocks - 1) {
+        // This shows ptxas that the next tile reads nothing that is left here.
+        products[0] = {};
+        fence_operand(products[0]);
+        return;
+      }
+      products[0] = block == 0 ? products[1] : products[2];
     }
   }
 
