@@ -81,16 +81,14 @@ class RegisterNorm {
   // `use_box(function)` passes on.
   template <class UseBox>
   FREENORM_DEVICE void measure(UseBox use_box) const {
-    BoxMoments<Element> seen;
+    BoxMoments<Element> seen(row_warp_, params_.norm.subtracts_mean);
     int columns = 0;
     slice_.for_each_k_block([&](int k_block) {
       const int columns_left = params_.k - slice_.column_of(k_block);
       columns += min(columns_left, kBlockK);
       use_box([&](const std::byte* box) {
         if (has_rows_) {
-          seen.add(
-              {box, row_warp_ * kWarpRows, lane_index(), columns_left, slice_.is_first(k_block)},
-              params_.norm.subtracts_mean, [](int) {});
+          seen.add(box, columns_left, slice_.is_first(k_block), [](int) {});
         }
       });
     });

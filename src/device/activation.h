@@ -3,12 +3,12 @@
 
 #include <cfloat>
 #include <cmath>
-#include <cstdint>
 #include <initializer_list>
 #include <type_traits>
 
 #include "device/portable.h"
 #include "freenorm/activation.h"
+#include "freenorm/views.h"
 
 namespace freenorm::detail {
 
@@ -30,10 +30,6 @@ FREENORM_HOST_DEVICE float slope_of_times_sigmoid(float x, float exponent, float
   return fmaf(x * fmaf(-sigmoid, sigmoid, sigmoid), rate, sigmoid);
 }
 
-// What an activation's result will be rounded to. Each instruction for an element costs a GEMM
-// about a hundredth of its time, so a 16-bit result is computed no better than it needs.
-enum class Precision : std::uint8_t { k16Bits, k32Bits };
-
 FREENORM_HOST_DEVICE float polynomial(float x, std::initializer_list<float> coefficients) {
   float value = *coefficients.begin();
   for (const float* next = coefficients.begin() + 1; next != coefficients.end(); ++next) {
@@ -42,19 +38,25 @@ FREENORM_HOST_DEVICE float polynomial(float x, std::initializer_list<float> coef
   return value;
 }
 
-// The standard normal distribution function. erff takes twice the instructions, and more registers
-// than a consumer has. Here the tail past |x| is 2^p(|x|), where p is a minimax fit on [0, 6] that
-// falls steadily after that. The tail's relative error is 7e-6, or for 16 bits 7e-5 * (1 + x^2):
-// a seventh of what rounding x and the result to fp16 may change.
-template <Precision kPrecision>
-FREENORM_HOST_DEVICE float normal_cdf(float x) {
-  const float tail = exp2f(
-      kPrecision == Precision::k32Bits
-          ? polynomial(fabsf(x), {-1.79376631e-6F, 6.07259148e-5F, -9.23184121e-4F, 8.47684231e-3F,
-                                  -5.3890931e-2F, -0.458541589F, -1.15121437F, -1.0F})
-          : polynomial(fabsf(x), {-2.80825056e-4F, 5.54345038e-3F, -4.78097146e-2F, -0.463743348F,
-                                  -1.14988587F, -1.0F}));
+// A symmetric distribution function, whose tail past |x| is 2^p(|x|). The polynomials below are
+// minimax fits on [0, 6], and fall steadily after that.
+FREENORM_HOST_DEVICE float cdf_from_tail(float x, std::initializer_list<float> p) {
+  const float tail = exp2f(polynomial(fabsf(x), p));
   return x > 0 ? 1 - tail : tail;
+}
+
+// The standard normal distribution function. erff takes twice the instructions, and more registers
+// than a consumer has. The tail's relative error is 7e-6, or for 16 bits 7e-5 * (1 + x^2): a
+// seventh of what rounding x and the result to fp16 may change.
+template <DType kResult>
+FREENORM_HOST_DEVICE float normal_cdf(float x) {
+  if constexpr (kResult == DType::kFloat32) {
+    return cdf_from_tail(x, {-1.79376631e-6F, 6.07259148e-5F, -9.23184121e-4F, 8.47684231e-3F,
+                             -5.3890931e-2F, -0.458541589F, -1.15121437F, -1.0F});
+  } else {
+    return cdf_from_tail(
+        x, {-2.80825056e-4F, 5.54345038e-3F, -4.78097146e-2F, -0.463743348F, -1.14988587F, -1.0F});
+  }
 }
 
 // The tanh form of GELU is x * sigmoid(kTanhLinear * x + kTanhCubic * x^3).
@@ -84,14 +86,14 @@ struct LeakyRelu {
   static FREENORM_HOST_DEVICE float slope(float x) { return x > 0 ? 1 : kLeak; }
 };
 
-template <Precision kPrecision>
+template <DType kResult>
 struct Gelu {
-  FREENORM_HOST_DEVICE float operator()(float x) const { return x * normal_cdf<kPrecision>(x); }
+  FREENORM_HOST_DEVICE float operator()(float x) const { return x * normal_cdf<kResult>(x); }
   static FREENORM_HOST_DEVICE float slope(float x) {
     // log2 of the normal density's peak: -log2(2 * pi) / 2.
     constexpr float kLogPeak = -1.32574806F;
     constexpr float kDecay = -0.721347520F;  // -log2(e) / 2
-    return fmaf(x, exp2f(fmaf(kDecay * x, x, kLogPeak)), normal_cdf<kPrecision>(x));
+    return fmaf(x, exp2f(fmaf(kDecay * x, x, kLogPeak)), normal_cdf<kResult>(x));
   }
 };
 
@@ -122,6 +124,15 @@ struct GeluTanh {
   }
 };
 
+// A sigmoid's two special-function instructions take longer than a short polynomial. Its error is
+// 6e-4 * (1 + x^2) of the tail: a sixth of what rounding x and the result to bf16 may change.
+struct GeluTanhForBFloat16 : GeluTanh {
+  FREENORM_HOST_DEVICE float operator()(float x) const {
+    return x *
+           cdf_from_tail(x, {-6.00588815e-3F, -1.2219128e-2F, -0.494456957F, -1.14289332F, -1.0F});
+  }
+};
+
 struct Silu {
   FREENORM_HOST_DEVICE float operator()(float x) const { return times_sigmoid(x, -kLog2E * x); }
   static FREENORM_HOST_DEVICE float slope(float x) {
@@ -144,8 +155,9 @@ FREENORM_HOST_DEVICE float chain(float grad, float x) {
 FREENORM_HOST_DEVICE float without_overflow(float x) { return x < -FLT_MAX ? -FLT_MAX : x; }
 
 // Calls `use` with the activation's function object, so that a loop in `use` has no branch. For
-// kNone it does nothing.
-template <Precision kPrecision = Precision::k32Bits, class Use>
+// kNone it does nothing. Each instruction for an element costs a GEMM about a hundredth of its
+// time, so a value that will be rounded to `kResult` is computed no better than that needs.
+template <DType kResult = DType::kFloat32, class Use>
 FREENORM_HOST_DEVICE void with_activation(Activation activation, Use use) {
   switch (activation) {
     case Activation::kNone:
@@ -157,9 +169,10 @@ FREENORM_HOST_DEVICE void with_activation(Activation activation, Use use) {
     case Activation::kLeakyRelu:
       return use(LeakyRelu{});
     case Activation::kGelu:
-      return use(Gelu<kPrecision>{});
+      return use(Gelu<kResult>{});
     case Activation::kGeluTanh:
-      return use(GeluTanh{});
+      return use(std::conditional_t < kResult == DType::kBFloat16, GeluTanhForBFloat16,
+                 GeluTanh > {});
     case Activation::kSilu:
       return use(Silu{});
     case Activation::kHardswish:
@@ -168,10 +181,10 @@ FREENORM_HOST_DEVICE void with_activation(Activation activation, Use use) {
 }
 
 // Calls `use` with the activation's function object, which for kNone is Identity.
-template <Precision kPrecision = Precision::k32Bits, class Use>
+template <DType kResult = DType::kFloat32, class Use>
 FREENORM_HOST_DEVICE void with_activation_or_identity(Activation activation, Use use) {
   bool used = false;
-  with_activation<kPrecision>(activation, [&](auto function) {
+  with_activation<kResult>(activation, [&](auto function) {
     used = true;
     use(function);
   });

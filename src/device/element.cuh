@@ -27,6 +27,11 @@ template <class Element>
 inline constexpr bool kIs16BitFloat =
     std::is_same_v<Element, BFloat16> || std::is_same_v<Element, Float16>;
 
+template <class Element>
+  requires kIs16BitFloat<Element>
+inline constexpr DType kDTypeOf =
+    std::is_same_v<Element, BFloat16> ? DType::kBFloat16 : DType::kFloat16;
+
 // Rounds two values into one register, the first in the low half.
 template <class Element>
 FREENORM_DEVICE std::uint32_t pack(float2 pair) {

@@ -15,7 +15,6 @@ namespace freenorm::detail {
 struct WarpRows {
   TileCoord coord;  // Where they lie in the linear's output.
   int linear;
-  int row_block;  // Which of the warpgroup's own row blocks they are in.
   // Whether the warp's previous rows, and its next, lie in other columns.
   bool begins_columns;
   bool ends_columns;
@@ -53,9 +52,8 @@ concept GemmEpilogue = requires(Fusion fusion, TilePlace place, WarpRows rows, i
   // Consumers: learn of the warpgroup's next tile, which may not exist, before its first K-block.
   // The CTA's first tile may go unannounced.
   fusion.expect(place);
-  // Consumers: if they observe the tile, see the warpgroup's boxes of x in each K-block. That must
+  // Consumers: see the warpgroup's boxes of x in each K-block. That must
   // start their multiplication: see wgmma_async.
-  { fusion.observes() } -> std::same_as<bool>;
   fusion.observe(x, index, multiply);
   // Consumers: called after a tile's last K-block, while that is being multiplied.
   fusion.conclude();
@@ -85,9 +83,10 @@ struct EpilogueDefaults {
 
   FREENORM_DEVICE void expect(TilePlace) const {}
 
-  [[nodiscard]] FREENORM_DEVICE bool observes() const { return false; }
   template <class Multiply>
-  FREENORM_DEVICE void observe(const std::byte*, int, Multiply) const {}
+  FREENORM_DEVICE void observe(const std::byte*, int, Multiply multiply) const {
+    multiply(BackToBack{});
+  }
 
   FREENORM_DEVICE void conclude() const {}
 };

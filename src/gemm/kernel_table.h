@@ -21,7 +21,8 @@ struct GemmRow;
 // NOLINTEND(bugprone-macro-parentheses)
 
 // A row is one line: an epilogue's class, its header in gemm/epilogues, and its list of tiles.
-FREENORM_GEMM_ROW(PreNorm, pre_norm, kPreNormTileShapes);
+FREENORM_GEMM_ROW(PreNorm, pre_norm, kTileShapes);
+FREENORM_GEMM_ROW(Activate, activate, kPingPongTileShapes);
 FREENORM_GEMM_ROW(ActivationBackward, activation_backward, kGateTileShapes);
 FREENORM_GEMM_ROW(NormBackward, norm_backward, kTileShapes);
 FREENORM_GEMM_ROW(PostNorm, post_norm, kTileShapes);

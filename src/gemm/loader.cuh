@@ -17,15 +17,11 @@ struct alignas(16) TilePlace {
   int linear;
   int column;  // Counted within that linear's output.
   // These share a word. As bit fields, nvcc would split them into bytes.
-  enum History : int { kHasNewRows = 1, kHasOddRows = 2, kRepeat = 4 };
+  enum History : int { kHasNewRows = 1, kRepeat = 2 };
   int history;
 
   [[nodiscard]] FREENORM_DEVICE bool exists() const { return row >= 0; }
   [[nodiscard]] FREENORM_DEVICE bool has_new_rows() const { return (history & kHasNewRows) != 0; }
-  // Under ping-pong, this changes between 0 and 1 whenever the rows do.
-  [[nodiscard]] FREENORM_DEVICE int row_parity() const {
-    return history / unsigned{kHasOddRows} % 2;
-  }
   [[nodiscard]] FREENORM_DEVICE bool has_new_columns() const { return history < kRepeat; }
   // How many tiles right before this one had its columns, up to the number of stages.
   [[nodiscard]] FREENORM_DEVICE int repeats() const { return history / unsigned{kRepeat}; }

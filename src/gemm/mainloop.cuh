@@ -6,8 +6,8 @@
 
 namespace freenorm::detail {
 
-// The members that start K-blocks return with up to two still being multiplied, which cover
-// whatever the caller does next. If a tile `is_observed`, the observer sees each K-block of x
+// `begin` and `advance_to` return with up to two still being multiplied, which cover
+// whatever the caller does next. The observer sees each K-block of x
 // during its multiplication.
 template <TileShape kTile, class Element, class Observer>
 class Mainloop {
@@ -25,29 +25,19 @@ class Mainloop {
         weights_(pipeline.data(0) + kTile.x_boxes() * kBoxBytes) {}
 
   // Starts a tile's first K-block.
-  FREENORM_DEVICE void begin(bool is_observed) {
-    start_k_block(0, is_observed);
+  FREENORM_DEVICE void begin() {
+    start_k_block(0);
     started_ = 1;
   }
 
   // Continues until `k_blocks` have been started. After `finish`, it does nothing.
-  FREENORM_DEVICE void advance_to(int k_blocks, bool is_observed) {
+  FREENORM_DEVICE void advance_to(int k_blocks) {
 #pragma unroll 1
     for (; started_ < k_blocks; ++started_) {
       retire_older_k_block();
       __builtin_assume(started_ > 0);
-      start_k_block(started_, is_observed);
+      start_k_block(started_);
     }
-  }
-
-  // Starts all of a tile's K-blocks, with one copy of their code.
-  FREENORM_DEVICE void start_all(bool is_observed) {
-    started_ = 0;
-#pragma unroll 1
-    do {
-      retire_older_k_block();
-      start_k_block(started_, is_observed);
-    } while (++started_ < params_.k_blocks);
   }
 
   // Follows the start of the last K-block, and calls `meanwhile` while that is being multiplied.
@@ -65,19 +55,14 @@ class Mainloop {
   }
 
  private:
-  FREENORM_DEVICE void start_k_block(int k_block, bool is_observed) {
+  FREENORM_DEVICE void start_k_block(int k_block) {
     older_stage_ = pipeline_.latest();
     const std::byte* x = pipeline_.consumer_wait() + first_box_ * kBoxBytes;
     const int offset = pipeline_.latest() * kTile.stage_bytes();
-    const auto multiply = [&](auto run_mmas) {
+    observer_.observe(x, k_block, [&](auto run_mmas) {
       wgmma_async<Element>(products_, x_ + offset, weights_ + offset, params_.weight_transposed,
                            k_block > 0, run_mmas);
-    };
-    if (is_observed) {
-      observer_.observe(x, k_block, multiply);
-    } else {
-      multiply(BackToBack{});
-    }
+    });
   }
 
   // A stage is released once the next K-block has been started, which keeps the tensor cores busy

@@ -79,12 +79,10 @@ class TileScheduler {
   }
 
   FREENORM_DEVICE void post_tile(TileIndex tile) {
-    const bool has_new_rows = tile.row != previous_.row;
-    has_odd_rows_ ^= kTile.is_ping_pong && has_new_rows;
     repeats_ = tile.column == previous_.column ? min(repeats_ + 1, kTile.stages()) : 0;
     TilePlace work = place(params_, tile);
-    work.history = (has_new_rows ? TilePlace::kHasNewRows : 0) |
-                   (has_odd_rows_ ? TilePlace::kHasOddRows : 0) | repeats_ * TilePlace::kRepeat;
+    work.history =
+        (tile.row != previous_.row ? TilePlace::kHasNewRows : 0) | repeats_ * TilePlace::kRepeat;
     tiles_.post(count_++, work);
     previous_ = tile;
   }
@@ -97,7 +95,6 @@ class TileScheduler {
   std::uint32_t count_ = 0;
   TileIndex previous_{-1, -1};
   int repeats_ = 0;
-  bool has_odd_rows_ = false;
 };
 
 }  // namespace freenorm::detail

@@ -1,7 +1,6 @@
 // The output tiles that kernels are compiled for.
 #pragma once
 
-#include <algorithm>
 #include <array>
 
 #include "hopper/geometry.h"
@@ -65,16 +64,7 @@ inline constexpr std::array<TileShape, 7> kTileShapes{{
 }};
 
 // The largest tile that one warpgroup has the registers for.
-inline constexpr TileShape kPingPongTile{192, 128, true};
-
-template <std::size_t kCount>
-constexpr std::array<TileShape, kCount + 1> and_ping_pong(std::array<TileShape, kCount> tiles) {
-  std::array<TileShape, kCount + 1> all{};
-  *std::ranges::copy(tiles, all.begin()).out = kPingPongTile;
-  return all;
-}
-
-inline constexpr auto kPreNormTileShapes = and_ping_pong(kTileShapes);
+inline constexpr std::array<TileShape, 1> kPingPongTileShapes{{{192, 128, true}}};
 
 // Those of kTileShapes that can compute a gate: each half is whole boxes, and each warp has room
 // for two panels.

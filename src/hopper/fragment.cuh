@@ -13,11 +13,9 @@ inline constexpr int kQuadSize = 4;
 inline constexpr int kHalves = 2;
 inline constexpr int kGroupColumns = 8;
 
-FREENORM_DEVICE int quad_index(int lane = lane_index()) { return lane / kQuadSize; }
-FREENORM_DEVICE int quad_lane(int lane = lane_index()) { return lane % kQuadSize; }
-FREENORM_DEVICE int fragment_row(int half, int lane = lane_index()) {
-  return half * (kWarpRows / kHalves) + quad_index(lane);
-}
+FREENORM_DEVICE int quad_index() { return lane_index() / kQuadSize; }
+FREENORM_DEVICE int quad_lane() { return lane_index() % kQuadSize; }
+FREENORM_DEVICE int fragment_row(int half) { return half * (kWarpRows / kHalves) + quad_index(); }
 FREENORM_DEVICE int fragment_column(int group) { return group * kGroupColumns + 2 * quad_lane(); }
 
 // Work that is done once per row goes to alternate lanes. The row that a lane does it for is the

@@ -30,8 +30,7 @@ class Panel {
   static constexpr int kColumns = kLineBytes / sizeof(Element);
   static constexpr int kGroups = kColumns / kGroupColumns;
 
-  FREENORM_DEVICE explicit Panel(std::byte* data, int lane = lane_index())
-      : data_(data), lane_(lane) {}
+  FREENORM_DEVICE explicit Panel(std::byte* data) : data_(data) {}
 
   // The members that take a `first_group` move the strip that starts there. It must be even.
   [[nodiscard]] FREENORM_DEVICE Strip read(int first_group) const {
@@ -146,7 +145,7 @@ class Panel {
   // ldmatrix and stmatrix move two groups as four 8 x 8 matrices. Each lane names one row of one.
   [[nodiscard]] FREENORM_DEVICE cute::uint128_t& matrix_row(int even_group) const {
     return *reinterpret_cast<cute::uint128_t*>(
-        at(lane_ % kWarpRows, lane_ / kWarpRows * kGroupColumns, even_group));
+        at(lane_index() % kWarpRows, lane_index() / kWarpRows * kGroupColumns, even_group));
   }
 
   [[nodiscard]] FREENORM_DEVICE float2& fp32_pair(int group, int half,
@@ -155,7 +154,6 @@ class Panel {
   }
 
   std::byte* data_;
-  int lane_;
 };
 
 // A warp's rows of adjacent boxes of 16-bit values. A whole warp calls each member.

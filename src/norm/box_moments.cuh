@@ -7,14 +7,6 @@
 
 namespace freenorm::detail {
 
-struct MeasuredBox {
-  const std::byte* data;
-  int line;  // The line that has the first of the warp's rows.
-  int lane;
-  int columns_left;  // In the rows, from this box on. A multiple of 8; zeros follow.
-  bool is_first;     // The box starts new rows.
-};
-
 // Each of a quad's two rows is served by the two lanes whose own row it is: half `quad_lane() % 2`.
 // A whole warp calls each member.
 template <class Element>
@@ -24,29 +16,35 @@ class BoxMoments {
  public:
   static constexpr int kLoads = kLineChunks / 2;
 
-  // Calls `meanwhile(load)` during each of the loads.
+  FREENORM_DEVICE BoxMoments(int warp, bool subtracts_mean)
+      : warp_(warp % kWarpsPerGroup), subtracts_mean_(subtracts_mean) {}
+
+  // Takes a box in which the rows have `columns_left`, a multiple of 8; past them it holds zeros. A
+  // box that `is_first` starts new rows. Calls `meanwhile(load)` during each of the loads.
   template <class Meanwhile>
-  FREENORM_DEVICE void add(const MeasuredBox& box, bool subtracts_mean, Meanwhile meanwhile) {
-    if (box.is_first) {
+  FREENORM_DEVICE void add(const std::byte* box, int columns_left, bool is_first,
+                           Meanwhile meanwhile) {
+    if (is_first) {
       seen_ = {};
     }
-    if (!subtracts_mean) {
-      seen_.squares += sum_over(reader(box, meanwhile), [](Sums& sums, float value, int) {
+    if (!subtracts_mean_) {
+      seen_.squares += sum_over(box, meanwhile, [](Sums& sums, float value, int) {
                          sums.squares = fmaf(value, value, sums.squares);
                        }).squares;
       return;
     }
-    Sums batch =
-        sum_over(reader(box, meanwhile), [](Sums& sums, float value, int) { sums.add(value); });
-    if (box.is_first) {
-      pivot_ = pivot_for(in_row(batch), static_cast<float>(min(box.columns_left, kBoxColumns)));
+    Sums batch = sum_over(box, meanwhile, [](Sums& sums, float value, int) { sums.add(value); });
+    if (is_first) {
+      pivot_ = pivot_for(in_row(batch), static_cast<float>(min(columns_left, kBoxColumns)));
+      any_pivot_ = __any_sync(kWholeWarp, pivot_ != 0);
     }
     // A row with no pivot gets the same bits again, and so does not depend on its neighbours.
-    if (__builtin_expect(__any_sync(kWholeWarp, pivot_ != 0), 0)) {
-      const int lane = fresh_lane_index();
-      batch = sum_over<1>(reader(box, [](int) {}), [&](Sums& sums, float value, int load) {
-        sums.add(value - (column_of(load, lane) < box.columns_left ? pivot_ : 0));
-      });
+    if (__builtin_expect(any_pivot_, 0)) {
+      batch = sum_over<1>(
+          box, [](int) {},
+          [&](Sums& sums, float value, int column) {
+            sums.add(value - (column < columns_left ? pivot_ : 0));
+          });
     }
     seen_ = merge(seen_, batch);
   }
@@ -64,13 +62,11 @@ class BoxMoments {
   // Sums take a line's chunks in any order. In the order chosen here, eight adjacent lanes never
   // share a bank, and the two lanes of a row, whose indices differ in bit 1, split the line between
   // them.
-  static FREENORM_DEVICE int position(int load, int lane) {
-    return lane % kLineChunks ^ flips(load);
-  }
+  static FREENORM_DEVICE int position(int load) { return lane_index() % kLineChunks ^ flips(load); }
   static FREENORM_DEVICE int flips(int load) { return load + (load & 2); }
 
-  static FREENORM_DEVICE int column_of(int load, int lane) {
-    return (position(load, lane) ^ quad_index(lane)) * kChunkElements;
+  static FREENORM_DEVICE int column_at(int position) {
+    return (position ^ quad_index()) * kChunkElements;
   }
 
   static FREENORM_DEVICE Sums in_row(Sums own) {
@@ -78,34 +74,30 @@ class BoxMoments {
                            __shfl_xor_sync(kWholeWarp, own.squares, kHalves)});
   }
 
-  // Returns a function from the number of a load to its chunk.
-  template <class Meanwhile>
-  static FREENORM_DEVICE auto reader(const MeasuredBox& box, Meanwhile meanwhile) {
+  // Calls `add(sums, value, the first column of its chunk)`. Two chains cover an addition's
+  // latency.
+  template <int kUnroll = kLoads, class Meanwhile, class Add>
+  FREENORM_DEVICE Sums sum_over(const std::byte* box, Meanwhile meanwhile, Add add) const {
+    Sums chains[2];
     constexpr int kChunkBytes = sizeof(Chunk<Element>);
     // Only this offset keeps a register between boxes. Any more would slow an activation.
     const int first =
-        opaque((box.line + own_row(box.lane)) * kLineBytes + position(0, box.lane) * kChunkBytes);
-    return [=, data = box.data](int load) {
-      const auto chunk =
-          *reinterpret_cast<const Chunk<Element>*>(data + (first ^ flips(load) * kChunkBytes));
-      meanwhile(load);
-      return chunk;
-    };
-  }
-
-  // Calls `add(sums, value, load)`. Two chains cover an addition's latency.
-  template <int kUnroll = kLoads, class Read, class Add>
-  static FREENORM_DEVICE Sums sum_over(Read read, Add add) {
-    Sums chains[2];
+        opaque((warp_ * kWarpRows + own_row()) * kLineBytes + position(0) * kChunkBytes);
 #pragma unroll kUnroll
     for (int load = 0; load < kLoads; ++load) {
+      const auto chunk =
+          *reinterpret_cast<const Chunk<Element>*>(box + (first ^ flips(load) * kChunkBytes));
+      meanwhile(load);
       WideChunk values;
-      read(load).unpack_to(values);
-      for_each_element([&](int i) { add(chains[i % 2], values[i], load); });
+      chunk.unpack_to(values);
+      for_each_element([&](int i) { add(chains[i % 2], values[i], column_at(position(load))); });
     }
     return merge(chains[0], chains[1]);
   }
 
+  int warp_;
+  bool subtracts_mean_;
+  bool any_pivot_ = false;
   float pivot_ = 0;
   Sums seen_;  // The sums of `value - pivot_`. RMSNorm leaves all but the squares at zero.
 };

@@ -59,6 +59,11 @@ struct ForwardGrid {
     if (rows <= kFewRows) {
       return widest;
     }
+    // A row that fills its unpacked threads exactly gains nothing, and would lose a twentieth.
+    if (!is_ragged(access) && widest.threads_per_row < kMaxThreadsPerRow &&
+        chunks == std::int64_t{widest.threads_per_row} * unpacked_chunks(access)) {
+      return std::nullopt;
+    }
     int threads =
         std::max(row_group_size(access, ceil_div<std::int64_t>(chunks, kPackedChunks)), kHalfWarp);
     // While an SM has eight CTAs to overlap, the loads of a full unpacked thread are enough. A

@@ -27,7 +27,7 @@ FREENORM_DEVICE void store_activated(HeldPanels<kColumns>& held, const OutputWri
     advance_mainloop(epilogue_step++);
     auto values = held.front();
     save(linear, values);
-    with_activation<Precision::k16Bits>(params.function, [&](auto activate) {
+    with_activation<kDTypeOf<Element>>(params.function, [&](auto activate) {
       values.for_each([&](std::uint32_t& pair, int, int) {
         pair = pack<Element>(map_floats(unpack<Element>(pair), activate));
       });

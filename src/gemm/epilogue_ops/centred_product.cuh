@@ -20,17 +20,16 @@ class CentredProduct {
   // Called by a whole warp. `coord` is where the result lies in the output.
   FREENORM_DEVICE Accumulator<kColumns> operator()(const ConstMatrix& weight,
                                                    TileCoord coord) const {
-    const int lane = fresh_lane_index();
     WarpProduct<Element> products[kGroups];
 #pragma unroll 1
     for (int first = 0; first < x_.columns; first += kQuadSize * kChunkElements) {
       // A sum takes its terms in any order, so a lane has one chunk of K in both operands.
-      const bool has_chunk = first + quad_lane(lane) * kChunkElements < x_.columns;
-      const int k = first + (has_chunk ? quad_lane(lane) * kChunkElements : 0);
-      const PerRow<Pairs> values{read(x_, coord.row + fragment_row(0, lane), k),
-                                 read(x_, coord.row + fragment_row(1, lane), k)};
+      const bool has_chunk = first + quad_lane() * kChunkElements < x_.columns;
+      const int k = first + (has_chunk ? quad_lane() * kChunkElements : 0);
+      const PerRow<Pairs> values{read(x_, coord.row + fragment_row(0), k),
+                                 read(x_, coord.row + fragment_row(1), k)};
       Pairs weights[kGroups];
-      read_columns(weight, coord.column + quad_index(lane), k, weights);
+      read_columns(weight, coord.column + quad_index(), k, weights);
 #pragma unroll
       for (int pair = 0; pair < kPairs; pair += Strip::kGroups) {
         const auto [rounded, remainder] = normalized(values, pair, has_chunk);

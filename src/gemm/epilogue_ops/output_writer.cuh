@@ -25,13 +25,9 @@ FREENORM_DEVICE void prefetch_panels(const CUtensorMap& map, TileCoord coord, in
 // A whole warp calls each member, and `Element` is the output's type.
 class OutputWriter {
  public:
-  // If it `spares_registers`, it works out the lane's addresses anew for each panel.
   template <int kWarps>
-  FREENORM_DEVICE OutputWriter(OutputStorage<kWarps>& storage, int warp,
-                               bool spares_registers = false)
-      : panel_(storage.panels[warp % kWarps]),
-        addend_(storage.addend_landed[warp % kWarps]),
-        spares_registers_(spares_registers) {}
+  FREENORM_DEVICE OutputWriter(OutputStorage<kWarps>& storage, int warp)
+      : panel_(storage.panels[warp % kWarps]), addend_(storage.addend_landed[warp % kWarps]) {}
 
   FREENORM_DEVICE void prepare() const { addend_.prepare(); }
 
@@ -39,7 +35,7 @@ class OutputWriter {
   template <class Element, class Fill>
   FREENORM_DEVICE void store_panel(const CUtensorMap& output, TileCoord coord, Fill fill) const {
     tma_store_wait();
-    fill(Panel<Element>(panel_, spares_registers_ ? fresh_lane_index() : lane_index()));
+    fill(Panel<Element>(panel_));
     tma_store_fence();
     issue_tma_stores([&] { tma_store(output, coord, panel_); });
   }
@@ -80,7 +76,6 @@ class OutputWriter {
  private:
   std::byte* panel_;
   PanelLoader addend_;
-  bool spares_registers_;
 };
 
 }  // namespace freenorm::detail

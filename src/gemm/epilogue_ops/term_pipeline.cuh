@@ -60,6 +60,11 @@ class TermPipeline {
     });
   }
 
+  // The same for the tile's own linear or, with a gate, for both linears.
+  FREENORM_DEVICE void load_linears(const ColumnTerms* linears, TilePlace place, bool is_gated) {
+    is_gated ? load<2>(linears, place) : load(&linears[place.linear], place);
+  }
+
   // Called by a consumer warp. Calls `function(terms)` with the terms of its rows.
   template <class Function>
   FREENORM_DEVICE void use(const WarpRows& rows, Function function) {

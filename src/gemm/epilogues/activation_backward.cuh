@@ -29,8 +29,7 @@ class ActivationBackward : EpilogueDefaults {
     Barrier landed[kWarps];  // See PanelLoader.
   };
 
-  using EpilogueDefaults::expect, EpilogueDefaults::observes, EpilogueDefaults::observe,
-      EpilogueDefaults::conclude;
+  using EpilogueDefaults::expect, EpilogueDefaults::observe, EpilogueDefaults::conclude;
   using EpilogueDefaults::kNeedsWholeRows, EpilogueDefaults::kSumsLinears,
       EpilogueDefaults::kMayPairLinears;
   using EpilogueDefaults::start, EpilogueDefaults::load, EpilogueDefaults::shares_pipeline,
@@ -53,7 +52,7 @@ class ActivationBackward : EpilogueDefaults {
   template <class AdvanceMainloop>
   FREENORM_DEVICE void store_held(AdvanceMainloop advance_mainloop) {
     const auto choose = [&](auto use) FREENORM_INLINE_LAMBDA {
-      with_activation_or_identity<Precision::k16Bits>(params_.activation, use);
+      with_activation_or_identity<kDTypeOf<Element>>(params_.activation, use);
     };
     const auto run = [&](auto with_function) FREENORM_INLINE_LAMBDA {
       params_.is_gated ? store_gated(with_function, advance_mainloop)

@@ -39,8 +39,7 @@ class NormBackward : EpilogueDefaults {
 
   static constexpr bool kNeedsWholeRows = true;
   static constexpr bool kSumsLinears = true;
-  using EpilogueDefaults::help, EpilogueDefaults::needs_helper, EpilogueDefaults::observes,
-      EpilogueDefaults::observe;
+  using EpilogueDefaults::help, EpilogueDefaults::needs_helper, EpilogueDefaults::observe;
   using EpilogueDefaults::kMayPairLinears;
 
   FREENORM_DEVICE NormBackward(const Params& params, Storage& storage, Pipeline& pipeline,

@@ -28,8 +28,7 @@ class PostNorm : EpilogueDefaults {
   };
 
   static constexpr bool kNeedsWholeRows = true;
-  using EpilogueDefaults::expect, EpilogueDefaults::observes, EpilogueDefaults::observe,
-      EpilogueDefaults::conclude;
+  using EpilogueDefaults::expect, EpilogueDefaults::observe, EpilogueDefaults::conclude;
   using EpilogueDefaults::kSumsLinears, EpilogueDefaults::kMayPairLinears;
 
   FREENORM_DEVICE PostNorm(const Params& params, Storage& storage, Pipeline& pipeline,

@@ -1,15 +1,15 @@
 // Lazy Pre-Norm: multiplies x as it is, measures its rows meanwhile, and normalizes the product.
 //
-// Where LayerNorm's mean cancels so much of the product that fp32 falls short, the warp multiplies
-// those rows again.
+// A CTA that has several tiles in a row measures only during the first. Where LayerNorm's mean
+// cancels so much of the product that fp32 falls short, the warp multiplies those rows again.
 #pragma once
 
 #include "gemm/epilogue_ops/activated_output.cuh"
 #include "gemm/epilogue_ops/centred_product.cuh"
-#include "gemm/epilogue_ops/measured_rows.cuh"
 #include "gemm/epilogue_ops/term_pipeline.cuh"
 #include "gemm/epilogues/pre_norm_params.h"
 #include "gemm/kernel.cuh"
+#include "norm/box_moments.cuh"
 #include "norm/cancellation.cuh"
 
 namespace freenorm::detail {
@@ -26,7 +26,6 @@ class PreNorm : EpilogueDefaults {
   struct Storage {
     OutputStorage<kTile.consumer_warps()> output;
     typename TermPipeline<kTile>::Storage terms;
-    typename MeasuredRows<kTile, Element>::Storage rows;
   };
 
   static constexpr bool kMayPairLinears = can_gate(kTile);
@@ -38,37 +37,44 @@ class PreNorm : EpilogueDefaults {
       : params_(params),
         storage_(storage),
         terms_(storage.terms, warp),
-        writer_(storage.output, warp, kTile.is_ping_pong),
-        rows_(params.norm, storage.rows, warp) {}
+        writer_(storage.output, warp),
+        moments_(warp, params.subtracts_mean) {}
 
   FREENORM_DEVICE void prepare() const { storage_.terms.prepare(); }
   [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return has_terms(); }
 
   FREENORM_DEVICE void help(TilePlace place, int) {
-    if (is_gated()) {
-      terms_.template load<2>(params_.terms, place);
-    } else {
-      terms_.load(&params_.terms[place.linear], place);
-    }
+    terms_.load_linears(params_.terms, place, is_gated());
   }
 
-  FREENORM_DEVICE void expect(TilePlace place) { rows_.expect(place); }
-  [[nodiscard]] FREENORM_DEVICE bool observes() const { return rows_.observes(); }
+  FREENORM_DEVICE void expect(TilePlace next) { tile_ = next; }
 
   template <class Multiply>
   FREENORM_DEVICE void observe(const std::byte* x, int k_block, Multiply multiply) {
-    rows_.observe(x, k_block, multiply);
+    static_assert(BoxMoments<Element>::kLoads == kMmasPerKBlock);
+    if (params_.normalizes && tile_.has_new_rows()) {
+      multiply(
+          [&](auto issue) { moments_.add(x, params_.k - k_block * kBlockK, k_block == 0, issue); });
+    } else {
+      multiply(BackToBack{});
+    }
   }
 
-  FREENORM_DEVICE void conclude() { rows_.conclude(); }
+  FREENORM_DEVICE void conclude() {
+    const Moments row = moments_.moments(params_.k);
+    const float own_rstd = rstd(row, params_.eps) * (params_.subtracts_mean ? varies(row) : 1);
+    rstd_ = share_in_quad(params_.normalizes ? own_rstd : 1);
+    mean_ = share_in_quad(row.mean * varies(row));
+  }
 
   FREENORM_DEVICE void hold(Tile& tile, const WarpRows& rows) {
-    const RowScalings scalings = rows_.scalings(rows.row_block);
     Packed values;
     if (has_terms()) {
-      terms_.use(rows, [&](const Terms& terms) { values = finished(terms, tile, rows, scalings); });
+      terms_.use(rows, [&](const Terms& terms) {
+        values = finished(terms, tile, rows.coord, rows.linear);
+      });
     } else {
-      values = scaled(tile, scalings.rstd);
+      values = scaled(tile, rstd_);
     }
     held_.hold(values, rows.coord);
     held_linear_ = rows.linear;
@@ -87,40 +93,39 @@ class PreNorm : EpilogueDefaults {
 
  private:
   [[nodiscard]] FREENORM_DEVICE bool has_terms() const {
-    return params_.norm.subtracts_mean | params_.has_scales | params_.has_offsets;
+    return params_.subtracts_mean | params_.has_scales | params_.has_offsets;
   }
 
   [[nodiscard]] FREENORM_DEVICE bool is_gated() const {
     return kMayPairLinears && params_.activation.is_gated;
   }
 
-  FREENORM_DEVICE Packed finished(const Terms& terms, Tile& tile, const WarpRows& rows,
-                                  const RowScalings& scalings) {
-    if (params_.norm.subtracts_mean) {
-      const Cancellation cancellation = subtract_means(terms.sum, scalings, tile);
+  FREENORM_DEVICE Packed finished(const Terms& terms, Tile& tile, TileCoord coord, int linear) {
+    if (params_.subtracts_mean) {
+      const Cancellation cancellation = subtract_means(terms.sum, tile);
       if (__builtin_expect(cancellation.is_suspect(), 0)) {
+        Packed values = with_terms(tile, rstd_, terms.scale, terms.offset);
         const PerRow<bool> is_lost = cancellation.lost_rows();
-        Packed values = with_terms(tile, scalings.rstd, terms.scale, terms.offset);
         if (__any_sync(kWholeWarp, is_lost.half[0] | is_lost.half[1])) {
-          multiply_again(terms, rows, is_lost, values);
+          multiply_again(terms, coord, linear, is_lost, values);
           tile = {};
         }
         return values;
       }
     }
-    return with_terms(tile, scalings.rstd, terms.scale, terms.offset);
+    return with_terms(tile, rstd_, terms.scale, terms.offset);
   }
 
   // Subtracts `mean * sum` from the product, and samples how much that cancels. The first columns
   // of each weight stand for the rest.
   FREENORM_DEVICE Cancellation subtract_means(const ColumnVector<kTile.columns>& sums,
-                                              const RowScalings& scalings, Tile& tile) const {
+                                              Tile& tile) const {
     constexpr int kWeightGroups = Tile::kGroups / (kMayPairLinears ? 2 : 1);
-    Cancellation cancellation(params_.cancellation_limit, scalings.mean, scalings.rstd);
+    Cancellation cancellation(params_.cancellation_limit, mean_, rstd_);
     for_each_strip(tile, [&](Strip& strip, int group) {
       const auto entry = sums.read(group);
       entry.apply(strip, [&](float product, float sum, int half) {
-        return fmaf(-scalings.mean.half[half], sum, product);
+        return fmaf(-mean_.half[half], sum, product);
       });
       if (group % kWeightGroups == 0) {
         cancellation.add({entry.values.x, entry.values.y}, {strip.pairs[0][0], strip.pairs[0][1]});
@@ -131,21 +136,18 @@ class PreNorm : EpilogueDefaults {
 
   // Recomputes the lost rows from normalized x. Every other row keeps its bits, and so does not
   // depend on its neighbours.
-  FREENORM_DEVICE void multiply_again(const Terms& terms, const WarpRows& rows,
+  FREENORM_DEVICE void multiply_again(const Terms& terms, TileCoord coord, int linear,
                                       PerRow<bool> is_lost, Packed& values) const {
-    // With more than two consumer warpgroups, or with other row blocks still to be stored, there
-    // are registers for only half a panel.
-    constexpr bool kIsTight = kTile.consumer_warpgroups() > 2 || kTile.own_row_blocks() > 1;
-    constexpr int kWidth = kIsTight ? kPanelColumns / 2 : kPanelColumns;
+    // With more than two consumer warpgroups, there are registers for only half a panel.
+    constexpr int kWidth = kTile.consumer_warpgroups() > 2 ? kPanelColumns / 2 : kPanelColumns;
     constexpr int kParts = kTile.columns / kWidth;
-    const RowScalings scalings = rows_.scalings(rows.row_block);  // Anew, to spare registers.
-    const CentredProduct<Element, kWidth> multiply(params_.x, {scalings.of(0), scalings.of(1)});
+    const CentredProduct<Element, kWidth> multiply(
+        params_.x, {{{mean_.half[0], rstd_.half[0]}, {mean_.half[1], rstd_.half[1]}}});
 #pragma unroll 1
     for (int index = 0; index < kParts; ++index) {
       const bool is_factor = is_gated() && index >= kParts / 2;
-      const int column = rows.coord.column + (is_factor ? index - kParts / 2 : index) * kWidth;
-      auto product =
-          multiply(params_.weights[is_factor ? 1 : rows.linear], {rows.coord.row, column});
+      const int column = coord.column + (is_factor ? index - kParts / 2 : index) * kWidth;
+      auto product = multiply(params_.weights[is_factor ? 1 : linear], {coord.row, column});
       const auto again = with_terms(product, {1, 1}, terms.scale.template part<kWidth>(index),
                                     terms.offset.template part<kWidth>(index));
       values.for_each([&](std::uint32_t& pair, int group, int half) {
@@ -190,8 +192,11 @@ class PreNorm : EpilogueDefaults {
   Storage& storage_;
   TermPipeline<kTile> terms_;
   OutputWriter writer_;
-  MeasuredRows<kTile, Element> rows_;
+  BoxMoments<Element> moments_;
+  TilePlace tile_{0, 0, 0, TilePlace::kHasNewRows};  // The tile that is being multiplied.
 
+  PerRow<float> rstd_;
+  PerRow<float> mean_;
   HeldPanels<kTile.columns> held_;  // The values before the activation.
   int held_linear_;
 };

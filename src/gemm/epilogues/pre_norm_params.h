@@ -1,27 +1,21 @@
 // The parameters of the pre-norm epilogue.
 #pragma once
 
-#include "gemm/epilogue_ops/activated_output_params.h"
-#include "gemm/epilogue_ops/measured_rows_params.h"
-#include "gemm/gemm_params.h"
-#include "norm/column_terms.h"
+#include "gemm/epilogues/activate_params.h"
 
 namespace freenorm::detail {
 
-struct PreNormParams {
-  CUtensorMap outputs[kMaxLinears];  // A box is one panel.
-  ActivatedOutputParams activation;
-  ColumnTerms terms[kMaxLinears];
-  MeasuredRowsParams norm;  // If it subtracts the mean, every linear has the `sum` term.
+struct PreNormParams : ActivateParams {
+  int k;
+  float eps;
   float cancellation_limit;
-  bool has_scales;   // Every linear has the `scale` term.
-  bool has_offsets;  // At least one linear has the `offset` term.
+  bool normalizes;      // If not, x has been normalized already.
+  bool subtracts_mean;  // If set, every linear has the `sum` term.
+  bool has_offsets;     // At least one linear has the `offset` term.
 
   // `x` and `weights` are read only for rows that are multiplied again.
   ConstMatrix x;
   ConstMatrix weights[kMaxLinears];
-
-  [[nodiscard]] int epilogue_steps(TileShape tile) const { return activation.epilogue_steps(tile); }
 };
 
 // The distance from 1 to the next number.

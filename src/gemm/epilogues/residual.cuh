@@ -22,8 +22,8 @@ class Residual : EpilogueDefaults {
 
   using EpilogueDefaults::kNeedsWholeRows, EpilogueDefaults::kSumsLinears,
       EpilogueDefaults::kMayPairLinears;
-  using EpilogueDefaults::start, EpilogueDefaults::expect, EpilogueDefaults::observes,
-      EpilogueDefaults::observe, EpilogueDefaults::conclude;
+  using EpilogueDefaults::start, EpilogueDefaults::expect, EpilogueDefaults::observe,
+      EpilogueDefaults::conclude;
 
   FREENORM_DEVICE Residual(const Params& params, Storage& storage, Pipeline& pipeline,
                            const TileSchedule&, TileIndex, int warp)

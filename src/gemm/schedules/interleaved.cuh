@@ -28,7 +28,7 @@ class InterleavedConsumer {
     const WarpGroupInterleave& interleave = params_.interleave.warpgroups[warpgroup() % 2];
     std::uint32_t count = 0;  // The first tile was posted before the last sync.
     TilePlace next;
-    mainloop_.begin(epilogue_.observes());
+    mainloop_.begin();
 #pragma unroll 1
     do {
       start_remaining_k_blocks();
@@ -48,11 +48,10 @@ class InterleavedConsumer {
       epilogue_.expect(next);
       epilogue_.hold(products[0], {.coord = {place.row + warp_ * kWarpRows, place.column},
                                    .linear = place.linear,
-                                   .row_block = 0,
                                    .begins_columns = place.has_new_columns(),
                                    .ends_columns = next.has_new_columns()});
       if (next.exists()) {
-        mainloop_.begin(epilogue_.observes());
+        mainloop_.begin();
       }
       epilogue_.store_held([&](int epilogue_step) { advance_to(interleave.due(epilogue_step)); });
     } while (next.exists());
@@ -65,9 +64,7 @@ class InterleavedConsumer {
 
   [[nodiscard]] FREENORM_DEVICE int warpgroup() const { return warp_ / kWarpsPerGroup; }
 
-  FREENORM_DEVICE void advance_to(int k_blocks) {
-    mainloop_.advance_to(k_blocks, epilogue_.observes());
-  }
+  FREENORM_DEVICE void advance_to(int k_blocks) { mainloop_.advance_to(k_blocks); }
 
   FREENORM_DEVICE void start_remaining_k_blocks() {
     const bool skews = kTile.consumer_warpgroups() == 2 && params_.interleave.skews;

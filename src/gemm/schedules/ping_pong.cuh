@@ -18,9 +18,9 @@ class PingPongConsumer {
 
  public:
   struct Storage {
-    // Each warp of the other warpgroup arrives, once it has concluded a tile; this one's warps
-    // wait. Guards what `conclude` wrote, and waiting for a stage: any sooner, the stage's barrier
-    // could be a whole phase behind.
+    // Each warp of the other warpgroup arrives, once it has started a tile's last K-block; this
+    // one's warps wait. Guards waiting for a stage: any sooner, the stage's barrier could be a
+    // whole phase behind.
     Barrier turn[kWarpGroups];
 
     FREENORM_DEVICE void initialize() const {
@@ -54,39 +54,37 @@ class PingPongConsumer {
         wait("a turn", storage_.turn[warpgroup_], earlier_waits % 2);
         pipeline_.skip(params_.k_blocks);  // Those were the other warpgroup's.
       }
-      const auto multiply = [&](bool is_observed) FREENORM_INLINE_LAMBDA {
-        mainloop.start_all(is_observed);
-        epilogue_.conclude();
-      };
-      // Each gets a copy of the mainloop, so that the plain one has nothing between its wgmma.
-      epilogue_.observes() ? multiply(true) : multiply(false);
+      mainloop.begin();
+      mainloop.advance_to(params_.k_blocks);
       __syncwarp();  // One lane arrives for all.
       elect_one([&] { storage_.turn[1 - warpgroup_].arrive(); });
-      auto& products = mainloop.finish([&] { tiles.release(count); });
+      auto& products = mainloop.finish([&] {
+        tiles.release(count);
+        epilogue_.conclude();
+      });
       store(products, place);
     }
   }
 
  private:
-  // Each row block moves to the front in its turn, so that the loop can stay rolled. Three copies
-  // of an epilogue would not fit in the instruction cache.
+  // The row blocks share one copy of store_held, as three would not fit in the instruction cache.
+  // The first is held before the loop, so that ptxas can reuse its registers for the others.
   FREENORM_DEVICE void store(Accumulator<kTile.columns> (&products)[kRowBlocks], TilePlace place) {
-#pragma unroll 1
-    for (int block = 0;; ++block) {
-      epilogue_.hold(products[0],
+    const auto hold = [&](int block) FREENORM_INLINE_LAMBDA {
+      epilogue_.hold(products[block],
                      {.coord = {place.row + block * kWarpGroupRows + first_row_, place.column},
                       .linear = place.linear,
-                      .row_block = block,
                       .begins_columns = block == 0,
                       .ends_columns = block == kRowBlocks - 1});
+    };
+    hold(0);
+#pragma unroll 1
+    for (int next = 1;; ++next) {
       epilogue_.store_held([](int) {});
-      if (block == kRowBlocks - 1) {
-        // This shows ptxas that the next tile reads nothing that is left here.
-        products[0] = {};
-        fence_operand(products[0]);
+      if (next == kRowBlocks) {
         return;
       }
-      products[0] = block == 0 ? products[1] : products[2];
+      next == 1 ? hold(1) : hold(2);
     }
   }
 

@@ -187,8 +187,10 @@ class NormLinearCall {
   // `x` stands for the rows from `first_row` on.
   void run_gemm(const GemmConfig& config, void* queues, const ConstMatrix& x,
                 std::int64_t first_row, Normalizes normalizes) const {
-    const GemmLauncher launcher(find_kernel<PreNorm>({dtype(), config.tile}));
-    PreNormParams epilogue{};
+    const GemmKey key{dtype(), config.tile};
+    const GemmLauncher launcher(config.tile.is_ping_pong ? find_kernel<Activate>(key)
+                                                         : find_kernel<PreNorm>(key));
+    PreNormParams epilogue{};  // Its base is all that Activate takes.
     for (std::size_t i = 0; i < linears_.size(); ++i) {
       const Linear linear = row_batch_of(linears_[i], {first_row, x.rows});
       epilogue.weights[i] = linear.weight;
@@ -201,10 +203,10 @@ class NormLinearCall {
       epilogue.has_offsets |= epilogue.terms[i].offset.size > 0;
     }
     const bool measures = normalizes == Normalizes::kYes;
-    epilogue.norm = {.k = static_cast<int>(x.columns),
-                     .eps = norm_.eps,
-                     .normalizes = measures,
-                     .subtracts_mean = measures && norm_.subtracts_mean};
+    epilogue.k = static_cast<int>(x.columns);
+    epilogue.eps = norm_.eps;
+    epilogue.normalizes = measures;
+    epilogue.subtracts_mean = measures && norm_.subtracts_mean;
     epilogue.cancellation_limit = cancellation_limit(x.columns, dtype());
     epilogue.x = x;
     epilogue.activation.is_active = activation_ != Activation::kNone || is_gated_ ? 1 : 0;

@@ -64,12 +64,14 @@ NormThenGemm with_cublas(const NormLinearProblem& problem, const DeviceFacts& de
           microseconds_to_beat_cublas(problem, device)};
 }
 
-// The tiles of the kernel that multiplies rows which are normalized already.
-std::span<const TileShape> plain_tiles(const NormLinearProblem& problem) {
+// The tiles of the kernels that multiply rows which are normalized already.
+std::vector<TileShape> plain_tiles(const NormLinearProblem& problem) {
   if (problem.adds_residual) {
-    return GemmRow<Residual>::kTiles;
+    return {GemmRow<Residual>::kTiles.begin(), GemmRow<Residual>::kTiles.end()};
   }
-  return GemmRow<PreNorm>::kTiles;
+  std::vector<TileShape> tiles(GemmRow<PreNorm>::kTiles.begin(), GemmRow<PreNorm>::kTiles.end());
+  std::ranges::copy(GemmRow<Activate>::kTiles, std::back_inserter(tiles));
+  return tiles;
 }
 
 // Our own GEMM takes several linears, any bias and the activation in one launch. A request for the

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -105,32 +106,32 @@ TEST(NormalCdf, KeepsItsRelativeAccuracyInTheTail) {
     const double exact = exact_cdf(x);
     // The exponent is evaluated in fp32, so its rounding grows with the logarithm.
     const double rounding = std::numeric_limits<float>::epsilon() * (1 - std::log(exact));
-    ASSERT_NEAR(normal_cdf<Precision::k32Bits>(x) / exact, 1, kFitError + rounding) << x;
+    ASSERT_NEAR(normal_cdf<DType::kFloat32>(x) / exact, 1, kFitError + rounding) << x;
   }
 }
 
-template <Precision kPrecision>
+template <DType kResult>
 void expect_steady_tail() {
   float previous = 0;
   for (const float x : real_line()) {
     if (x <= -6) {
-      ASSERT_GE(normal_cdf<kPrecision>(x), previous) << x;
-      previous = normal_cdf<kPrecision>(x);
+      ASSERT_GE(normal_cdf<kResult>(x), previous) << x;
+      previous = normal_cdf<kResult>(x);
     }
   }
-  EXPECT_EQ(normal_cdf<kPrecision>(-1e30F), 0);
-  EXPECT_EQ(normal_cdf<kPrecision>(1e30F), 1);
+  EXPECT_EQ(normal_cdf<kResult>(-1e30F), 0);
+  EXPECT_EQ(normal_cdf<kResult>(1e30F), 1);
 }
 
 TEST(NormalCdf, FallsSteadilyToZeroPastTheFit) {
-  expect_steady_tail<Precision::k32Bits>();
-  expect_steady_tail<Precision::k16Bits>();
+  expect_steady_tail<DType::kFloat32>();
+  expect_steady_tail<DType::kFloat16>();
 }
 
 // Rounding to fp16 may change a result by 2^-11 of itself, and rounding x may change it by x^2
 // times as much in the tail.
 TEST(GeluFor16Bits, ErrsByAFractionOfWhatRoundingToFp16Does) {
-  using Function = Gelu<Precision::k16Bits>;
+  using Function = Gelu<DType::kFloat16>;
   for (int i = -6 * 4096; i <= 6 * 4096; ++i) {
     const float x = static_cast<float>(i) / 4096;
     const double tail = exact_cdf(-std::abs(x));
@@ -140,6 +141,24 @@ TEST(GeluFor16Bits, ErrsByAFractionOfWhatRoundingToFp16Does) {
   }
   EXPECT_TRUE(std::isnan(Function{}(NAN)));
   EXPECT_EQ(Function{}(INFINITY), INFINITY);
+}
+
+TEST(GeluTanhForBFloat16, ErrsByAFractionOfWhatRoundingDoes) {
+  const GeluTanhForBFloat16 function;
+  for (int i = -6 * 4096; i <= 6 * 4096; ++i) {
+    const float x = static_cast<float>(i) / 4096;
+    const double exact = GeluTanh{}(x);
+    const double in_the_tail = -GeluTanh{}(-std::abs(x));
+    ASSERT_NEAR(function(x), exact, 0x1p-8 / 6 * (1 + x * x) * in_the_tail + 3e-7 * std::abs(exact))
+        << x;
+  }
+  for (const float x : real_line()) {
+    if (std::abs(x) > 6) {
+      ASSERT_NEAR(function(x), std::max(x, 0.0F), 1e-10) << x;
+    }
+  }
+  EXPECT_TRUE(std::isnan(function(NAN)));
+  EXPECT_EQ(function(INFINITY), INFINITY);
 }
 
 }  // namespace

@@ -37,7 +37,7 @@ std::vector<NormLinearProblem> random_problems() {
 }
 
 bool is_gate_tile(TileShape tile) {
-  return tile == kPingPongTile || std::ranges::count(kGateTileShapes, tile) == 1;
+  return tile.is_ping_pong || std::ranges::count(kGateTileShapes, tile) == 1;
 }
 
 bool gates_in_the_gemm(const Plan& plan) { return plan.ctas > 0 && plan.path != Path::kDecode; }
@@ -142,7 +142,7 @@ TEST(GatePlanner, AnEmptyCallNeedsNoWorkspace) {
 }
 
 TEST(GatePlanner, RefusesTilesThatCannotGate) {
-  for (const TileShape tile : kPreNormTileShapes) {
+  for (const TileShape tile : kTileShapes) {
     for (const Path path : {Path::kLazy, Path::kUnfused}) {
       const Status status =
           status_of([&] { choose(gated(4096, 512, 64), kH200, {path, tile.rows, tile.columns}); });

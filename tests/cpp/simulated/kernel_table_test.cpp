@@ -45,6 +45,7 @@ INSTANTIATE_TEST_SUITE_P(, KernelTable,
 
 TEST_P(KernelTable, HasEachGemm) {
   expect_row<PreNorm>();
+  expect_row<Activate>();
   expect_row<ActivationBackward>();
   expect_row<NormBackward>();
   expect_row<PostNorm>();

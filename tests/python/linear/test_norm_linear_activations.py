@@ -9,7 +9,7 @@ from support.baselines import assert_accurate, exact, unfused
 from support.calls import VECTORS, folded, make_pre_norm_call, map_tensors
 from support.gradients import assert_equal, exact_gradients, gradients
 from support.mlp import HIDDEN
-from support.paths import PING_PONG, PRE_NORM_PATHS, PRE_NORM_TILES, Path
+from support.paths import PRE_NORM_PATHS, TILES, Path
 
 each_path = pytest.mark.parametrize("path", PRE_NORM_PATHS)
 GPT2 = FilePath(__file__).parents[1] / "fixtures" / "gpt2_activations.pt"
@@ -58,7 +58,7 @@ def with_some_large_means(call):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("tile", PRE_NORM_TILES, ids=str)
+@pytest.mark.parametrize("tile", TILES, ids=str)
 @pytest.mark.parametrize("options", [(), (*VECTORS, "transposed")], ids=["plain", "transposed"])
 def test_each_tile_multiplies_only_the_rows_with_a_large_mean_again(tile, dtype, options):
     path = Path("lazy", tile, sm_count=6)
@@ -71,7 +71,7 @@ def test_each_tile_multiplies_only_the_rows_with_a_large_mean_again(tile, dtype,
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("tile", [(128, 256), (128, 128), (64, 256), (64, 128), PING_PONG], ids=str)
+@pytest.mark.parametrize("tile", [(128, 256), (128, 128), (64, 256), (64, 128)], ids=str)
 def test_a_gate_with_large_means(tile, dtype):
     settings = {"norm": "layer", "gated": True, "activation": "silu", "options": VECTORS}
     call = HIDDEN.make("cuda", 300, 2056, 392, dtype=dtype, **settings)

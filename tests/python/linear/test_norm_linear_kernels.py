@@ -6,7 +6,7 @@ import torch
 import freenorm
 from support.baselines import assert_accurate, exact, unfused
 from support.calls import VECTORS, folded, make_pre_norm_call, run
-from support.paths import PRE_NORM_TILES, Path, kernels_run
+from support.paths import TILES, Path, kernels_run
 
 pytestmark = pytest.mark.hopper
 
@@ -21,7 +21,7 @@ VARIANTS = [
 
 @pytest.mark.parametrize("cluster_size", [1, 2])
 @pytest.mark.parametrize("band_width", [1, 2, 5])
-@pytest.mark.parametrize("tile", PRE_NORM_TILES, ids=str)
+@pytest.mark.parametrize("tile", TILES, ids=str)
 def test_each_cta_takes_many_tiles_of_several_weights(tile, band_width, cluster_size, norm, dtype):
     path = Path("lazy", tile, cluster_size, 2 * band_width, band_width)
     # Five columns of tiles. The thinnest tile is offered only for narrow outputs.

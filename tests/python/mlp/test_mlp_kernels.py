@@ -59,7 +59,8 @@ def test_each_tile_of_hidden(norms, tile, cluster_size, gated, dtype):
     for norm in norms:
         for index, (k, variant) in enumerate(zip(DEPTHS, HIDDEN_VARIANTS, strict=True)):
             call = HIDDEN.make("cuda", m, k, n, norm=norm, gated=gated, dtype=dtype, **variant)
-            HIDDEN.check(on_few_sms("lazy" if norm else "unfused", tile, cluster_size, index), call)
+            name = "lazy" if norm and tile != PING_PONG else "unfused"
+            HIDDEN.check(on_few_sms(name, tile, cluster_size, index), call)
 
 
 @pytest.mark.hopper
@@ -67,7 +68,7 @@ def test_each_tile_of_hidden(norms, tile, cluster_size, gated, dtype):
 @pytest.mark.parametrize("k", [320, 384, 640], ids=["one_lap", "a_lap_and_a_stage", "two_laps"])
 @pytest.mark.parametrize("tiles", [1, 2, 3, 19])
 def test_ping_pong_takes_any_number_of_tiles_at_the_depth_of_its_pipeline(tiles, k, cluster_size):
-    path = Path("lazy", PING_PONG, cluster_size, sm_count=cluster_size)
+    path = Path("unfused", PING_PONG, cluster_size, sm_count=cluster_size)
     settings = {"norm": "layer", "activation": "gelu", "options": VECTORS}
     HIDDEN.check(path, HIDDEN.make("cuda", 250, k, 128 * tiles, **settings))
     HIDDEN.check(path, HIDDEN.make("cuda", 192 * cluster_size * tiles, k, 128, **settings))

@@ -13,7 +13,6 @@ from support.calls import explain, run
 
 TILES = [(128, 256), (128, 192), (128, 128), (256, 64), (64, 256), (64, 128), (64, 64)]
 PING_PONG = (192, 128)
-PRE_NORM_TILES = [*TILES, PING_PONG]
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,7 @@ PRE_NORM_PATHS = [
     UNFUSED,
     on_hopper(Path("unfused", (128, 128)), "plain_gemm"),
     on_hopper(Path("lazy", (128, 256)), "lazy"),
-    on_hopper(Path("lazy", PING_PONG), "ping_pong"),
+    on_hopper(Path("unfused", PING_PONG), "ping_pong"),
     on_hopper(Path("decode"), "decode"),
 ]
 PLANNED = pytest.param(Path("fastest"), id="planned", marks=pytest.mark.gpu)

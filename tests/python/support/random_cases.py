@@ -13,7 +13,7 @@ from support.calls import MATRICES, VECTORS
 from support.layouts import LAYOUTS
 from support.linear_calls import BACKWARD_OPTIONS
 from support.operations import ATTENTION, FUNCTIONS, OPERATIONS, OPTIONS, SHORT_KEYS
-from support.paths import PRE_NORM_TILES, TILES, Path
+from support.paths import PING_PONG, TILES, Path
 
 # An attention call draws the length of its keys.
 NAMES = (*FUNCTIONS, "linear_norm_backward", *SHORT_KEYS)
@@ -134,8 +134,9 @@ def _fused_path(draw, name, is_backward):
         return Path(kind, draw.choice([(0, 0), (0, 0), LONG_KV]), sm_count=sm_count)
     is_pre_norm = OPERATIONS[name].norm_is_first and not is_backward
     kind = draw.choice(["fused", "lazy"] if is_pre_norm else ["fused", "cluster", "global"])
-    tiles = PRE_NORM_TILES if is_pre_norm else TILES
-    return Path(kind, draw.choice([(0, 0), draw.choice(tiles)]), sm_count=sm_count)
+    if is_pre_norm and draw.random() < 0.2:
+        return Path("unfused", PING_PONG, sm_count=sm_count)
+    return Path(kind, draw.choice([(0, 0), draw.choice(TILES)]), sm_count=sm_count)
 
 
 def draw_case(seed):
