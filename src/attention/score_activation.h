@@ -8,16 +8,6 @@
 
 namespace freenorm::detail {
 
-// Takes one special-function instruction, where a sigmoid takes two.
-FREENORM_HOST_DEVICE float quick_tanh(float x) {
-#ifdef __CUDA_ARCH__
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return std::tanh(x);
-#endif
-}
-
 // Scaled and TanhGated are functions of the raw score, and `slope` is their derivative with respect
 // to that score.
 template <class Function>

@@ -14,6 +14,16 @@ namespace freenorm::detail {
 
 inline constexpr float kLog2E = 1.44269504F;
 
+// Takes one special-function instruction, where a sigmoid takes two.
+FREENORM_HOST_DEVICE float quick_tanh(float x) {
+#ifdef __CUDA_ARCH__
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return std::tanh(x);
+#endif
+}
+
 // x * sigmoid(logit), where `exponent` is -logit * kLog2E. Unlike the hardware's tanh, this keeps
 // its relative accuracy in the tail, where most of an MLP's inputs lie.
 FREENORM_HOST_DEVICE float times_sigmoid(float x, float exponent) {

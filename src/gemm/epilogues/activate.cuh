@@ -4,7 +4,7 @@
 // has two thirds of the instructions that PreNorm spends on the same work.
 #pragma once
 
-#include "device/activation.h"
+#include "gemm/epilogue_ops/activated_rows.cuh"
 #include "gemm/epilogue_ops/output_writer.cuh"
 #include "gemm/epilogue_ops/term_pipeline.cuh"
 #include "gemm/epilogues/activate_params.h"
@@ -62,37 +62,33 @@ class Activate : EpilogueDefaults {
     const CUtensorMap& output = params_.outputs[rows_.linear];
     with_activation_or_identity<kDTypeOf<Element>>(
         params_.activation.function, [&](auto function) FREENORM_INLINE_LAMBDA {
-          save(0, rows_.linear, 0);
-          Values first = activated(0, function);
+          save(rows_.linear, 0, panel(0));
+          Values first = activated<Element>(panel(0), function);
           if (params_.activation.is_gated) {
-            const Values factors = held_.template part<kPanelColumns>(1);
+            const Values factors = panel(1);
             first.for_each([&](float2& pair, int group, int half) {
               const float2 factor = factors.pairs[group][half];
               pair = {pair.x * factor.x, pair.y * factor.y};
             });
             store(output, 0, first);
-            save(1, 1, 0);
+            save(1, 0, factors);
           } else {
             store(output, 0, first);
-            save(1, rows_.linear, 1);
-            store(output, 1, activated(1, function));
+            save(rows_.linear, 1, panel(1));
+            store(output, 1, activated<Element>(panel(1), function));
           }
         });
   }
 
  private:
-  template <class Function>
-  [[nodiscard]] FREENORM_DEVICE Values activated(int panel, Function function) const {
-    Values values = held_.template part<kPanelColumns>(panel);
-    values.for_each([&](float2& pair, int, int) { pair = map_floats(pair, function); });
-    return values;
+  [[nodiscard]] FREENORM_DEVICE Values panel(int index) const {
+    return held_.template part<kPanelColumns>(index);
   }
 
-  // Stores a held panel as it is, if the backward pass needs it.
-  FREENORM_DEVICE void save(int panel, int linear, int place) const {
+  // Stores an activation's input, if the backward pass needs it.
+  FREENORM_DEVICE void save(int linear, int place, Values values) const {
     if (__builtin_expect(params_.activation.stores_preactivations, 0)) {
-      store(params_.activation.preactivations[linear], place,
-            held_.template part<kPanelColumns>(panel));
+      store(params_.activation.preactivations[linear], place, values);
     }
   }
 

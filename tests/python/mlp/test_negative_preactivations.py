@@ -17,6 +17,8 @@ from support.paths import CPU, PLANNED, PRE_NORM_PATHS, TRAINING_PATHS
 
 # Each activation with each mean of its inputs, which have a spread of 1.
 CASES = list(product(["gelu", "gelu_tanh", "silu"], [-1, -3, -6]))
+# Here the hardware's tanh has no digit left of SiLU.
+FAR_CASES = [("silu", -12), ("silu", -20)]
 # Around -6, the largest few in 10000 results make most of the error, so a call needs many.
 ELEMENTS = 2**20
 
@@ -43,7 +45,7 @@ def assert_within_the_allowance(results, baseline, call, mean):
 def test_the_forward_pass(path, gated, dtype):
     settings = {"norm": "rms", "gated": gated, "keeps": False, "dtype": dtype, "options": ["bias"]}
     layer = HIDDEN.make(path.device, 64, 64, ELEMENTS // 64, **settings)
-    for activation, mean in CASES:
+    for activation, mean in CASES + FAR_CASES * (dtype == torch.bfloat16):
         call = with_mean(layer, activation, mean)
         assert_within_the_allowance(HIDDEN.run(path, call), HIDDEN.unfused, call, mean)
 
