@@ -19,8 +19,10 @@ Results = dict[str, Cases]  # By the GPU, versions and dtype that the cases were
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 RESULTS = Path(__file__).with_name("results.json")
 MARKED = re.compile(r"(<!-- table: ([^;]+); by (\w+); ([^;]+?) -->\n).*?(?=<!-- end -->)", re.S)
-PROGRAMS = ("models", "host_cost", "planner", "neighbours")  # The rest are `freenorm bench`'s.
-BASELINES = ("unfused", "compiled", "eager", "pytorch", "cudnn", "flash", "flex", "triton")
+# Every other suite is `freenorm bench`'s.
+PROGRAMS = ("models", "host_cost", "planner", "neighbours", "peers")
+PEERS = ("quack", "liger")
+BASELINES = ("unfused", "compiled", "eager", "pytorch", "cudnn", "flash", "flex", "triton", *PEERS)
 DIGITS = {"speedup": 2, "of_floor": 2, "mean_speedup": 2, "least_speedup": 2, "tflops": 0}
 DIGITS |= {"our_saved": 2, "their_saved": 2, "our_peak": 0, "their_peak": 0}
 # The page's words for the columns, and for the parts of a case's name.
