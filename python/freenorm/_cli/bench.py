@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +18,6 @@ from freenorm._bench.workloads.gemm import GemmWorkload
 from freenorm._bench.workloads.workload import Workload
 from freenorm._cli import chart, selection
 
-DEFAULT_WORKERS = min(8, (os.cpu_count() or 1) // 2)
 FEWEST_TO_PRECOMPILE = 3  # Starting a worker takes about as long as compiling two workloads.
 
 
@@ -29,13 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--chart", type=Path, metavar="FILE.svg", help="also draw the linear layers and MLPs here"
     )
-    parser.add_argument(
-        "--workers",
-        type=int,
-        default=DEFAULT_WORKERS,
-        metavar="N",
-        help="processes that compile the baselines beforehand, or 0; by default, %(default)s",
-    )
+    precompile.add_workers_argument(parser)
 
 
 def with_ratios(times: Row, memory_floor: float, trains: bool = False) -> Row:
