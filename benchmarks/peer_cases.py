@@ -14,6 +14,9 @@ from freenorm._calls.links import NormLinear
 from freenorm._calls.stages import Linears
 from freenorm._ops import operators
 
+NORM_ELEMENTS = 1 << 27
+NORM_WIDTHS = (32768, 16384, 8192, 4096, 1024, 768, 128, 1001)
+
 
 def _hidden(x: Tensor, weights: list[Tensor], biases: list[Tensor], activation: str) -> Results:
     """The first GEMM of `mlp_norm`, which has no norm. A second weight is the gate's."""
@@ -104,6 +107,9 @@ CASES: list[RowWorkload] = [
     Seam("rms", 16384, 2048, 2048, has_extras=True),
     Seam("rms", 16384, 4096, 4096, has_extras=True),
     GeluBackward("rms", 32768, 768, 3072),
-    Norm("rms", 4096, 32768, 32768),
-    NormBackward("rms", 4096, 32768, 32768),
+    *(
+        kind("rms", NORM_ELEMENTS // width, width, width)
+        for width in NORM_WIDTHS
+        for kind in (Norm, NormBackward)
+    ),
 ]

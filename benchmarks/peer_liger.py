@@ -1,6 +1,7 @@
 """The cases of peers.py as calls of Liger 0.8.7's Triton kernels, beside cuBLAS's GEMMs."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -14,21 +15,23 @@ from freenorm._bench.workloads.workload import EPS, Results, Way
 CASTING_MODES = ("llama", "gemma")  # These round a norm's output before and after its gain.
 
 
+def _ops(name: str) -> Any:
+    return import_module(f"{Liger.module}.{name}")
+
+
+@dataclass
 class Liger:
     """Liger has no GELU without a gate, and so no way to run the cases with one."""
 
     distribution = "liger-kernel"
+    module = "liger_kernel.ops"
 
-    def __init__(self) -> None:
-        self._norms = import_module("liger_kernel.ops.rms_norm")
-        self._sums = import_module("liger_kernel.ops.fused_add_rms_norm")
-        self._gates = import_module("liger_kernel.ops.swiglu")
-        self._mlp = import_module("liger_kernel.ops.mlp")
-        self._settings: dict[tuple[str, int], tuple[Any, ...]] = {}
+    autotunes: bool = False
 
     def ways(self, case: RowWorkload) -> dict[str, Way]:
         if case.operation == "swiglu":
-            return {"cuBLAS": self._swiglu, "its own GEMM": self._fused_swiglu}
+            tuned = {"its own GEMM, autotuned": self._fused_swiglu} if self.autotunes else {}
+            return {"cuBLAS": self._swiglu, **tuned}
         functions: dict[str, Callable[[str, Inputs], Results]] = {
             "linear_norm": self._linear_norm,
             "linear_norm_linear": self._seam,
@@ -40,19 +43,17 @@ class Liger:
 
     def _swiglu(self, inputs: Inputs) -> Results:
         gate, up = (F.linear(inputs["x"], inputs[name]) for name in ("gate_weight", "weight"))
-        return (self._gates.swiglu_forward(gate, up)[2],)
+        return (_ops("swiglu").swiglu_forward(gate, up)[2],)
 
     def _fused_swiglu(self, inputs: Inputs) -> Results:
         operands = inputs["x"][None], inputs["gate_weight"], inputs["weight"]
-        batch, _ = self._mlp.gemm_swiglu(*operands, gate_multiplier=1.0, store_preact=False)
+        batch, _ = _ops("mlp").gemm_swiglu(*operands, gate_multiplier=1.0, store_preact=False)
         return (batch[0],)
 
-    def _forward(self, mode: str, inputs: Inputs) -> Any:
-        options = {"eps": EPS, "offset": 0.0, "casting_mode": mode, "row_mode": None}
-        return self._norms.rms_norm_forward(inputs["x"], inputs.get("norm_weight"), **options)
-
     def _norm(self, mode: str, inputs: Inputs) -> Results:
-        return (self._forward(mode, inputs)[0],)
+        options = {"eps": EPS, "offset": 0.0, "casting_mode": mode, "row_mode": None}
+        operands = inputs["x"], inputs.get("norm_weight")
+        return (_ops("rms_norm").rms_norm_forward(*operands, **options)[0],)
 
     def _linear_norm(self, mode: str, inputs: Inputs) -> Results:
         return self._norm(mode, {"x": F.linear(inputs["x"], inputs["weight"])})
@@ -61,16 +62,16 @@ class Liger:
         product = F.linear(inputs["x"], inputs["weight1"])
         operands = product, inputs["residual"], inputs["norm_weight"]
         options = {"eps": EPS, "offset": 0.0, "casting_mode": mode}
-        normed, total, *_ = self._sums.fused_add_rms_norm_forward(*operands, **options)
+        normed, total, *_ = _ops("fused_add_rms_norm").fused_add_rms_norm_forward(
+            *operands, **options
+        )
         return F.linear(normed, inputs["weight2"]), total
 
     def _norm_backward(self, mode: str, inputs: Inputs) -> Results:
-        """The forward pass chooses the kernel's settings, so the first call runs that too."""
-        key = mode, inputs["x"].shape[-1]
-        if key not in self._settings:
-            self._settings[key] = self._forward(mode, inputs)[3:]
-        block, warps, code = self._settings[key]
+        """The settings are those that the forward pass would have saved."""
+        block, warps = _ops("utils").calculate_settings(inputs["x"].shape[-1])
+        code = _ops("rms_norm")._str_to_casting_mode[mode]
         operands = inputs["grad_output"], inputs["x"], inputs["norm_weight"], inputs["rstd"]
         settings = {"casting_mode": code, "BLOCK_SIZE": block, "num_warps": warps}
         options = {"offset": 0.0, "in_place": False, "row_mode": None}
-        return tuple(self._norms.rms_norm_backward(*operands, **settings, **options))
+        return tuple(_ops("rms_norm").rms_norm_backward(*operands, **settings, **options))

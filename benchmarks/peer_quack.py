@@ -1,9 +1,10 @@
 """The cases of peers.py as calls of Quack 0.6.5, in each of its likely configurations."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,50 +13,54 @@ from freenorm._bench.timing import Inputs
 from freenorm._bench.workloads.rows import RowWorkload
 from freenorm._bench.workloads.workload import EPS, Results, Way
 
-# A GEMM's tile, whether its warpgroups ping-pong, and its cluster. The first is Quack's default.
+Gemm = Callable[[Any, Inputs], Results]  # It takes a GemmConfig, or None for Quack's autotuner.
+
+
+class Configuration(NamedTuple):
+    """Some fields of Quack's GemmConfig."""
+
+    tile_m: int
+    tile_n: int
+    pingpong: bool
+    cluster_m: int
+    cluster_n: int
+
+    def __str__(self) -> str:
+        schedule = "ping-pong" if self.pingpong else "cooperative"
+        cluster = f"{self.cluster_m}x{self.cluster_n}"
+        return f"{self.tile_m}x{self.tile_n} {schedule}, clusters of {cluster}"
+
+
+# The first is Quack's default.
 CONFIGURATIONS = [
-    ((128, 192), True, (2, 1)),
-    ((128, 192), True, (1, 2)),
-    ((192, 128), True, (2, 1)),
-    ((192, 128), True, (1, 2)),
-    ((128, 128), True, (2, 1)),
-    ((128, 256), False, (2, 1)),
-    ((256, 128), False, (1, 2)),
-    ((256, 192), False, (1, 2)),
+    Configuration(128, 192, True, 2, 1),
+    Configuration(128, 192, True, 1, 2),
+    Configuration(192, 128, True, 2, 1),
+    Configuration(192, 128, True, 1, 2),
+    Configuration(128, 128, True, 2, 1),
+    Configuration(128, 256, False, 2, 1),
+    Configuration(256, 128, False, 1, 2),
+    Configuration(256, 192, False, 1, 2),
 ]
 
 
+@dataclass
 class Quack:
     """Quack multiplies by a [K, N] matrix, which may be a weight's transposed view."""
 
     distribution = "quack-kernels"
+    module = "quack.gemm_interface"
 
-    def __init__(self, *, autotunes: bool = False) -> None:
-        self._gemm = import_module("quack.gemm_interface")
-        self._norms = import_module("quack.rmsnorm")
-        self._autotunes = autotunes
-        # A GEMM that gets no configuration runs Quack's autotuner.
-        self._configs: dict[str, Any] = {"autotuned": None} if autotunes else {}
-        for tile, pingpong, cluster in CONFIGURATIONS:
-            schedule = "ping-pong" if pingpong else "cooperative"
-            label = f"{tile[0]}x{tile[1]} {schedule}, clusters of {cluster[0]}x{cluster[1]}"
-            self._configs[label] = import_module("quack.gemm_config").GemmConfig(
-                tile_m=tile[0],
-                tile_n=tile[1],
-                pingpong=pingpong,
-                cluster_m=cluster[0],
-                cluster_n=cluster[1],
-                is_dynamic_persistent=False,
-            )
+    autotunes: bool = False
 
     def ways(self, case: RowWorkload) -> dict[str, Way]:
         if case.operation == "norm":
-            tuned = {"autotuned": self._tuned_norm} if self._autotunes else {}
+            tuned = {"autotuned": self._tuned_norm} if self.autotunes else {}
             return {"default": self._norm, **tuned}
         if case.operation == "norm_backward":
-            tuned = {"autotuned": self._tuned_norm_backward} if self._autotunes else {}
+            tuned = {"autotuned": self._tuned_norm_backward} if self.autotunes else {}
             return {"default": self._norm_backward, **tuned}
-        functions: dict[str, Callable[[Any, Inputs], Results]] = {
+        functions: dict[str, Gemm] = {
             "linear_norm": self._linear_norm,
             "bias_tanh_gelu": partial(self._activated, "gelu_tanh_approx", "weight"),
             "bias_erf_gelu": partial(self._activated, "gelu_erf", "weight"),
@@ -63,11 +68,25 @@ class Quack:
             "linear_norm_linear": self._seam,
             "gelu_backward": self._gelu_backward,
         }
-        function = functions[case.operation]
-        ways: dict[str, Way] = {name: partial(function, it) for name, it in self._configs.items()}
+        gemm = functions[case.operation]
+        ways: dict[str, Way] = {str(it): partial(self._run, gemm, it) for it in CONFIGURATIONS}
+        if self.autotunes:
+            ways["autotuned"] = partial(gemm, None)
         if case.operation == "linear_norm":
-            ways["cuBLAS"] = lambda it: self._norm({"x": F.linear(it["x"], it["weight"])})
+            ways["cuBLAS"] = self._cublas_norm
         return ways
+
+    @property
+    def _gemm(self) -> Any:
+        return import_module(self.module)
+
+    @property
+    def _norms(self) -> Any:
+        return import_module("quack.rmsnorm")
+
+    def _run(self, gemm: Gemm, configuration: Configuration, inputs: Inputs) -> Results:
+        make = import_module("quack.gemm_config").GemmConfig
+        return gemm(make(**configuration._asdict(), is_dynamic_persistent=False), inputs)
 
     def _activated(self, name: str | None, weight: str, config: Any, inputs: Inputs) -> Results:
         options = {"bias": inputs.get("bias"), "activation": name, "store_preact": False}
@@ -75,6 +94,9 @@ class Quack:
 
     def _linear_norm(self, config: Any, inputs: Inputs) -> Results:
         return self._norm({"x": self._activated(None, "weight", config, inputs)[0]})
+
+    def _cublas_norm(self, inputs: Inputs) -> Results:
+        return self._norm({"x": F.linear(inputs["x"], inputs["weight"])})
 
     def _seam(self, config: Any, inputs: Inputs) -> Results:
         """The first GEMM applies the gain and measures the rows, and the second scales them."""

@@ -5,9 +5,10 @@ pip install quack-kernels==0.6.5 liger-kernel==0.8.7
 """
 
 import argparse
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Protocol
 
 import torch
@@ -15,7 +16,7 @@ from peer_cases import CASES, name_of
 from peer_liger import Liger
 from peer_quack import Quack
 
-from freenorm._bench import timing
+from freenorm._bench import precompile, timing
 from freenorm._bench.report import Report, add_json_argument
 from freenorm._bench.tables import Row, Table
 from freenorm._bench.workloads.rows import RowWorkload
@@ -34,23 +35,45 @@ speedup       the fastest of the others, over freenorm""",
 
 
 class Peer(Protocol):
+    """Its ways must pickle, and import the peer only when they are called."""
+
     distribution: str  # Its name on PyPI.
+    module: str
 
     def ways(self, case: RowWorkload) -> dict[str, Way]:
         """By the name of a configuration. There are none if the peer cannot do the work."""
 
 
-def load(report: Report, makers: Mapping[str, Callable[[], Peer]]) -> dict[str, Peer]:
-    peers = {}
-    for name, make in makers.items():
+def make_peers(*, autotunes: bool) -> dict[str, Peer]:
+    return {"quack": Quack(autotunes), "liger": Liger(autotunes)}
+
+
+def load(report: Report, peers: Mapping[str, Peer]) -> dict[str, Peer]:
+    """Those that can be imported."""
+    loaded = {}
+    for name, peer in peers.items():
         try:
-            peer = make()
+            import_module(peer.module)
             report.record(name, metadata.version(peer.distribution), "peers")
-            peers[name] = peer
+            loaded[name] = peer
         except Exception as error:  # A peer's own dependencies can fail in any way as they load.
             report.record(name, f"{type(error).__name__}: {error}", "skipped")
             print(f"{name} is skipped, as it does not load. {report.contents['skipped'][name]}")
-    return peers
+    return loaded
+
+
+@contextmanager
+def compiling(cases: Sequence[RowWorkload], workers: int, device: str = "cuda") -> Iterator[None]:
+    """Fills the disk caches during the `with` block. Whatever fails is tried again in its turn."""
+    # An autotuner must not run here, as it might keep what it chose on a shared GPU.
+    peers = make_peers(autotunes=False).values()
+    jobs = precompile.baseline_jobs(cases)
+    jobs += [(way, case) for case in cases for peer in peers for way in peer.ways(case).values()]
+    print(f"Compiling {len(jobs)} baselines and configurations.", flush=True)
+    with precompile.running(jobs, workers, device):
+        yield
+        # Inductor takes seconds to start in a process, even if its cache is full.
+        compiled(lambda inputs: (-inputs["x"],))({"x": torch.zeros(8, device=device)})
 
 
 def check(results: Results, reference: Results) -> None:
@@ -82,6 +105,7 @@ def fastest(
     if not right:
         return None
     times = timing.compare(right, sets, SEARCH_ROUNDS)
+    report.record(title, times, "searches")
     best = min(times, key=times.__getitem__)
     report.record(title, best, "configurations")
     return right[best]
@@ -118,13 +142,15 @@ def main() -> None:
     parser.add_argument(
         "--autotune",
         action="store_true",
-        help="also try what Quack's autotuner picks, for which it compiles all its configurations",
+        help="also try what the peers' autotuners pick, for which they compile many more kernels",
     )
+    precompile.add_workers_argument(parser)
     add_json_argument(parser)
     arguments = parser.parse_args()
     report = Report("peers", arguments.json)
-    peers = load(report, {"quack": partial(Quack, autotunes=arguments.autotune), "liger": Liger})
     cases = [case for case in CASES if case.operation in arguments.only]
+    with compiling(cases, arguments.workers) if arguments.workers > 1 else nullcontext():
+        peers = load(report, make_peers(autotunes=arguments.autotune))
     report.tabulate(TABLE, {name_of(it): partial(measure, report, peers, it) for it in cases})
     for title, name in report.contents.get("configurations", {}).items():
         print(f"{title}: {name}")

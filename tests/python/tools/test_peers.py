@@ -2,7 +2,9 @@
 
 import importlib
 import json
+import pickle
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from freenorm._bench import timing
+from freenorm._bench import precompile, timing
 from freenorm._bench.report import Report
 
 
@@ -40,13 +42,14 @@ def report_without_a_gpu(monkeypatch, *arguments):
 
 
 def test_each_case_reaches_the_page_even_with_no_peers(peers, monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(sys, "argv", ["peers", "--json", str(tmp_path / "run.json")])
+    monkeypatch.setattr(sys, "argv", ["peers", "--workers=0", "--json", str(tmp_path / "run.json")])
     peers.main()
     output, run = capsys.readouterr().out, json.loads((tmp_path / "run.json").read_text())
     assert "quack is skipped" in output
     assert "liger is skipped" in output
     assert run["skipped"].keys() == {"quack", "liger"}
-    assert [set(row) for row in run["cases"].values()] == [{"compiled", "freenorm", "speedup"}] * 10
+    assert list(run["cases"]) == [peers.name_of(case) for case in peers.CASES]
+    assert all(set(row) == {"compiled", "freenorm", "speedup"} for row in run["cases"].values())
     writer, results = importlib.import_module("write_tables"), {}
     run["cases"]["peers/swiglu/11x64x64"] = {
         "freenorm": 2.0,
@@ -57,8 +60,18 @@ def test_each_case_reaches_the_page_even_with_no_peers(peers, monkeypatch, capsy
     writer.add(results, run, writer.PAGE.read_text())
     page = writer.with_tables(writer.PAGE.read_text(), results)
     assert "| SwiGLU, 11 x 64 x 64 | 2.0 | 4.0 | 1.0 | 3.0 | **0.50** |" in page
-    assert page.count(" x 64 |") == 10
+    assert page.count(" x 64 |") == len(peers.CASES)
     assert "bf16: `python benchmarks/peers.py`" in page
+
+
+def test_the_workers_can_be_sent_every_configuration(peers, monkeypatch):
+    sent = []
+    monkeypatch.setattr(precompile, "running", lambda jobs, *_: nullcontext(sent.extend(jobs)))
+    with peers.compiling(peers.CASES, workers=2, device="cpu"):
+        received = [case for _, case in pickle.loads(pickle.dumps(sent))]
+    for case in peers.CASES:
+        ways = [peer.ways(case) for peer in peers.make_peers(autotunes=False).values()]
+        assert received.count(case) == sum(map(len, [case.compiled_ways(), *ways]))
 
 
 def test_a_peer_is_timed_at_its_fastest_configuration_that_is_right(peers, monkeypatch):
