@@ -10,7 +10,7 @@ from freenorm._bench.workloads.norms import Norm, NormBackward
 from freenorm._bench.workloads.rows import RowWorkload
 from freenorm._bench.workloads.workload import PRODUCT, Results
 from freenorm._calls import checks
-from freenorm._calls.links import NormLinear
+from freenorm._calls.links import hidden_link
 from freenorm._calls.stages import Linears
 from freenorm._ops import operators
 
@@ -20,8 +20,7 @@ NORM_WIDTHS = (32768, 16384, 8192, 4096, 1024, 768, 128, 1001)
 
 def _hidden(x: Tensor, weights: list[Tensor], biases: list[Tensor], activation: str) -> Results:
     """The first GEMM of `mlp_norm`, which has no norm. A second weight is the gate's."""
-    index, is_gated = checks.activation(activation), len(weights) == 2
-    link = NormLinear(Linears(weights, biases), [], activation=index, is_gated=is_gated)
+    link = hidden_link(Linears(weights, biases), activation)
     return tuple(operators.norm_linear(x, link, [], False).outputs)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -42,6 +42,13 @@ CONFIGURATIONS = [
     Configuration(256, 128, False, 1, 2),
     Configuration(256, 192, False, 1, 2),
 ]
+
+
+@cache
+def _gemm_config(configuration: Configuration) -> Any:
+    """Quack finds a plan by this object's id, so a freed one could pass for another tile."""
+    make = import_module("quack.gemm_config").GemmConfig
+    return make(**configuration._asdict(), is_dynamic_persistent=False)
 
 
 @dataclass
@@ -85,8 +92,7 @@ class Quack:
         return import_module("quack.rmsnorm")
 
     def _run(self, gemm: Gemm, configuration: Configuration, inputs: Inputs) -> Results:
-        make = import_module("quack.gemm_config").GemmConfig
-        return gemm(make(**configuration._asdict(), is_dynamic_persistent=False), inputs)
+        return gemm(_gemm_config(configuration), inputs)
 
     def _activated(self, name: str | None, weight: str, config: Any, inputs: Inputs) -> Results:
         options = {"bias": inputs.get("bias"), "activation": name, "store_preact": False}
