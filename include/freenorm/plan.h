@@ -28,6 +28,7 @@ enum class Operation : std::uint8_t {
   kAttention,
   kAttentionBackward,
   kLinearActivationBackward,
+  kActivationBackward,
 };
 
 // Limits on the planner. A number that is zero is left to the planner.

@@ -85,7 +85,10 @@ ActivationBackwardChoice choose(const ActivationBackwardProblem& problem,
 }
 
 ActivationBackwardChoice choose_without_gemm(const ActivationBackwardProblem& problem) {
-  return completed(problem, streaming(problem.gemm), "there is no GEMM to fuse with");
+  ActivationBackwardChoice choice =
+      completed(problem, streaming(problem.gemm), "there is no GEMM to fuse with");
+  choice.plan.operation = Operation::kActivationBackward;
+  return choice;
 }
 
 }  // namespace freenorm::detail

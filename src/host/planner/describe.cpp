@@ -38,6 +38,8 @@ std::string unfused_kernels(const Plan& plan) {
       return gemm + ", then the streaming backward pass";
     case Operation::kLinearActivationBackward:
       return gemm + ", then the activation's backward pass";
+    case Operation::kActivationBackward:
+      return "the activation's backward pass";
     case Operation::kNormalizeBackward:
       return "the streaming backward pass";
     case Operation::kFoldBackward:

@@ -139,6 +139,13 @@ TEST(ActivationBackwardPlanner, SaysWhatItRunsAndWhy) {
   EXPECT_STREQ(choose(problem, kH200, {}).plan.reason, "an awkward weight");
 }
 
+TEST(ActivationBackwardPlanner, NamesNoGemmWhereThereIsNone) {
+  const Plan plan = choose_without_gemm(backward(4096, 0, 512)).plan;
+  EXPECT_EQ(plan.operation, Operation::kActivationBackward);
+  EXPECT_EQ(plan.kernel(), "the activation's backward pass");
+  EXPECT_FALSE(plan.fused());
+}
+
 TEST(ActivationBackwardPlanner, FusesWhatCublasCannotTake) {
   for (ActivationBackwardProblem problem : random_problems()) {
     problem.gemm.suits_cublas = false;
