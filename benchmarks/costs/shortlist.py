@@ -16,6 +16,7 @@ from freenorm._plan import PATHS
 # These are the tiles of src/gemm/tile_shape.h. The planner refuses those that a kernel lacks.
 TILES = [(128, 256), (192, 128), (128, 192), (128, 128), (256, 64), (64, 256), (64, 128), (64, 64)]
 BLOCK_K = 64
+PORTABLE_CLUSTER_SIZE = 8  # The planner takes a wider cluster only on request.
 QUOTAS = (6, 4, 3, 2, 1)  # How many ways are timed with the best tile, the second best, and so on.
 QUOTAS_AFTER_A_NORM = (2, 1)
 QUOTAS_BESIDE_DECODE = (1, 1)
@@ -58,7 +59,7 @@ def _gemm_ways(call: Call, path: str, tile: tuple[int, int], sms: int) -> Ways:
     across = _column_tiles(call, columns)
     if call.normalizes_product():
         pairs = [("one_tile" if across == 1 else "global", size, across) for size in (1, 2)]
-        grids = [*pairs, ("cluster", across, across)]
+        grids = pairs + [("cluster", across, across)] * (across <= PORTABLE_CLUSTER_SIZE)
     else:
         widths = sorted({_ceil_div(across, passes) for passes in range(1, across + 1)})
         grids = [(path, size, width) for size, width in product((1, 2), widths)]
