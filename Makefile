@@ -12,7 +12,7 @@ JOBS ?= 2
 
 BUILD := build/$(PRESET)
 RUN := PATH="$(CURDIR)/.venv/bin:$$PATH"
-CXX_SOURCES = $(shell find examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+CXX_SOURCES = $(shell find benchmarks examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 CUDA_INCLUDE = $(shell sed -n 's|^CUDAToolkit_BIN_DIR:PATH=\(.*\)/bin$$|\1/include|p' \
 	$(BUILD)/CMakeCache.txt)
 
@@ -50,7 +50,7 @@ lint: .venv/has-test .venv/has-lint build
 	$(RUN) ruff format --check
 	$(RUN) ruff check
 	.venv/bin/python -m mypy
-	run-clang-tidy -quiet -p $(BUILD) '^$(CURDIR)/(src|tests)/.*\.cpp$$'
+	run-clang-tidy -quiet -p $(BUILD) '^$(CURDIR)/(benchmarks|src|tests)/.*\.cpp$$'
 	$(if $(CUDA_INCLUDE),clang-tidy --quiet --header-filter=examples/cpp examples/cpp/*.cpp \
 		-- -std=c++20 -Iinclude -isystem $(CUDA_INCLUDE))
 

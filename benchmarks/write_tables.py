@@ -20,10 +20,10 @@ PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 RESULTS = Path(__file__).with_name("results.json")
 MARKED = re.compile(r"(<!-- table: ([^;]+); by (\w+); ([^;]+?) -->\n).*?(?=<!-- end -->)", re.S)
 # Every other suite is `freenorm bench`'s.
-PROGRAMS = ("models", "host_cost", "planner", "neighbours", "peers")
+PROGRAMS = ("models", "host_cost", "neighbours", "peers")
 PEERS = ("quack", "liger")
 BASELINES = ("unfused", "compiled", "eager", "pytorch", "cudnn", "flash", "flex", "triton", *PEERS)
-DIGITS = {"speedup": 2, "of_floor": 2, "mean_speedup": 2, "least_speedup": 2, "tflops": 0}
+DIGITS = {"speedup": 2, "of_floor": 2, "tflops": 0}
 DIGITS |= {"our_saved": 2, "their_saved": 2, "our_peak": 0, "their_peak": 0}
 # The page's words for the columns, and for the parts of a case's name.
 WORDS: dict[str, str] = json.loads(RESULTS.with_name("words.json").read_text())

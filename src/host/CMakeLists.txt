@@ -2,6 +2,7 @@
 add_subdirectory(runtime)
 add_subdirectory(validate)
 add_subdirectory(planner)
+add_subdirectory(cost)
 add_subdirectory(gemm)
 
 # The operations.

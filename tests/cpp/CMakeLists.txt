@@ -17,6 +17,8 @@ add_executable(host_tests
   attention/short_keys/schedule_test.cpp
   attention/short_keys/split_sequence_test.cpp
   attention/pipeline_state_test.cpp
+  cost/model_test.cpp
+  cost/regret_test.cpp
   device/activation_test.cpp
   device/linear_table_test.cpp
   gemm/interleave_test.cpp
@@ -51,7 +53,9 @@ add_executable(host_tests
   streaming/row_piece_test.cpp
   streaming/activation_backward_test.cpp
   streaming/streaming_grid_test.cpp)
-target_link_libraries(host_tests PRIVATE freenorm_planner GTest::gtest_main)
+target_link_libraries(host_tests PRIVATE freenorm_planner freenorm_replay GTest::gtest_main)
+set_source_files_properties(cost/regret_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS FREENORM_TIMINGS="${PROJECT_SOURCE_DIR}/benchmarks/costs/timings")
 gtest_discover_tests(host_tests)
 
 if(FREENORM_HAS_CUDA)

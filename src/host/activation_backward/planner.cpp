@@ -1,9 +1,10 @@
-// Plans an activation's backward pass. The candidates and their costs are those of a plain GEMM.
+// Plans an activation's backward pass. The candidates are those of a plain GEMM.
 #include "host/activation_backward/planner.h"
 
 #include <algorithm>
 
-#include "host/norm_linear/cost.h"
+#include "host/activation_backward/cost.h"
+#include "host/norm_linear/planner.h"
 #include "host/runtime/workspace.h"
 
 namespace freenorm::detail {
@@ -72,15 +73,15 @@ ActivationBackwardChoice choose(const ActivationBackwardProblem& problem,
   if (const char* reason = reason_not_to_fuse(request, device, gemm, gemm.unsupported_reason)) {
     return completed(problem, unfused(gemm), reason);
   }
-  BestCandidate<GemmConfig> best(request);
+  BestCandidate<ActivationBackwardChoice> best(request);
   for (const GemmConfig& config :
        lazy_candidates(gemm.m, gemm, device, GemmRow<ActivationBackward>::kTiles)) {
-    best.consider(config, config.plan(Path::kOneTile), plain_microseconds(gemm.m, gemm, config));
+    const ActivationBackwardChoice choice = fused(gemm, config);
+    best.consider(choice, choice.plan, time_of(problem, choice, {device}));
   }
-  const Decision decision =
-      decide(request, best.microseconds(), microseconds_to_beat_cublas(gemm, device));
+  const Decision decision = decide(request, best.time(), time_of(problem, unfused(gemm), {device}));
   const auto& winner = best.winner();
-  return completed(problem, decision.fuses && winner ? fused(gemm, winner->config) : unfused(gemm),
+  return completed(problem, decision.fuses && winner ? winner->config : unfused(gemm),
                    decision.reason);
 }
 

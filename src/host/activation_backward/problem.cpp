@@ -10,12 +10,14 @@ ActivationBackwardProblem problem_of(const LinearActivationBackwardArguments& ar
   ActivationBackwardProblem problem{
       {.m = grad_output.rows,
        .k = weight.rows,
+       .weights_transposed = is_row_major(weight),
        .suits_cublas = suits_cublas(grad_output) && suits_cublas(as_stored(weight)) &&
                        suits_cublas(arguments.up.grad),
-       .second_pass = SecondPass::kInPlace,
        .unsupported_reason = why_weight_unsupported(weight.transposed()),
        .skips_norm = true,
+       .activation = arguments.activation,
        .dtype = weight.dtype}};
+  problem.is_gated = arguments.gate.has_value();
   if (weight.columns > 0) {
     problem.gemm.widths = {weight.columns};
   }

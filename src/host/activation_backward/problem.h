@@ -9,6 +9,7 @@ namespace freenorm::detail {
 struct ActivationBackwardProblem {
   NormLinearProblem gemm;  // The GEMM, as a norm_linear that skips the norm.
   int bias_gradients = 0;
+  bool is_gated = false;  // The product gives the gradients of two projections.
 
   // With no rows, there are still the biases' gradients to clear.
   [[nodiscard]] bool empty() const { return gemm.widths.empty(); }

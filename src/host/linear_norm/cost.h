@@ -1,13 +1,16 @@
-// Estimates of run time, good enough to rank the ways to run linear_norm or its backward.
+// The estimated time of each way to run linear_norm or its backward, in cycles.
 #pragma once
 
+#include "host/cost/model.h"
 #include "host/linear_norm/planner.h"
 
 namespace freenorm::detail {
 
-double fused_microseconds(const LinearNormProblem& problem, const LinearNormFusedConfig& config);
-
-// The time of the unfused path with cuBLASLt, reduced by a Margin.
-double microseconds_to_beat_cublas(const LinearNormProblem& problem, const DeviceFacts& device);
+double time_of(const LinearNormProblem& problem, const LinearNormFusedConfig& config,
+               const CostModel& model);
+double time_of(const LinearNormProblem& problem, const LinearNormUnfusedConfig& config,
+               const CostModel& model);
+double time_of(const LinearNormProblem& problem, const LinearNormChoice& choice,
+               const CostModel& model);
 
 }  // namespace freenorm::detail

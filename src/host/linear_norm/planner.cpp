@@ -121,10 +121,10 @@ LinearNormChoice choose(const LinearNormProblem& problem, const DeviceFacts& who
   }
   BestCandidate<LinearNormFusedConfig> best(request);
   for (const LinearNormFusedConfig& config : candidates) {
-    best.consider(config, plan_of(problem, config), fused_microseconds(problem, config));
+    best.consider(config, plan_of(problem, config), time_of(problem, config, {device}));
   }
   const Decision decision =
-      decide(request, best.microseconds(), microseconds_to_beat_cublas(problem, device));
+      decide(request, best.time(), time_of(problem, unfused_config(problem), {device}));
   const auto& winner = best.winner();
   if (!decision.fuses || !winner) {
     return unfused(problem, decision.reason);

@@ -113,7 +113,9 @@ LinearNormProblem problem_of(const LinearNormBackwardArguments& arguments) {
                       size_of(arguments.grad_input.dtype) - 2,
       .unsupported_reason = k > kMaxExtent ? kTooManyWeights : why_fusion_unsupported(arguments),
       .is_backward = true,
+      .linears = static_cast<int>(arguments.linears.size()),
       .has_gain = arguments.norm.weight.has_value(),
+      .corrects_rounding = arguments.corrects_rounding,
       .weight_transposed = is_row_major(arguments.linears.front().weight),
       .dtype = arguments.linears.front().weight.dtype};
 }

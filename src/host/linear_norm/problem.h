@@ -19,7 +19,10 @@ struct LinearNormProblem {
   int addend_bytes = 0;
   const char* unsupported_reason = nullptr;  // Why no fused kernel can take the call, if none can.
   bool is_backward = false;
-  bool has_gain = false;           // Matters only in the backward pass.
+  // These three matter only in the backward pass.
+  int linears = 1;
+  bool has_gain = false;
+  bool corrects_rounding = false;
   bool weight_transposed = false;  // The weight's rows in memory run along N.
   // No fused kernel writes an fp32 output. The kernel writes the normalized rows, and a second pass
   // does the rest.

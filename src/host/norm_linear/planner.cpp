@@ -31,7 +31,7 @@ std::optional<DecodeShape> with_stages(DecodeShape shape) {
 
 struct NormThenGemm {
   NormLinearChoice choice;
-  double to_beat;  // The time within which a fused kernel is the better choice.
+  double time;
 };
 
 std::int64_t normalized_row_bytes(const NormLinearProblem& problem) {
@@ -61,7 +61,7 @@ NormThenGemm with_cublas(const NormLinearProblem& problem, const DeviceFacts& de
                                   .factor_bytes = padded(rows * factor_row_bytes(problem)),
                                   .scratch_bytes = cublas_scratch_bytes(rows * widest)};
   return {{{.workspace_bytes = lay_out(config, nullptr).bytes}, config},
-          microseconds_to_beat_cublas(problem, device)};
+          time_of(problem, config, {device})};
 }
 
 // The tiles of the kernels that multiply rows which are normalized already.
@@ -86,25 +86,21 @@ NormThenGemm best_norm_then_gemm(const NormLinearProblem& problem, const DeviceF
     return cublas;
   }
   const std::int64_t rows = row_batch_size(problem.m, normalized_row_bytes(problem));
-  const auto row_batches = static_cast<double>(ceil_div(problem.m, rows));
-  BestCandidate<GemmConfig> best(request);
-  for (const GemmConfig& config : lazy_candidates(rows, problem, device, plain_tiles(problem))) {
-    best.consider(
-        config, config.plan(Path::kUnfused),
-        norm_microseconds(problem) + row_batches * plain_microseconds(rows, problem, config));
+  BestCandidate<NormThenGemmConfig> best(request);
+  for (const GemmConfig& gemm : lazy_candidates(rows, problem, device, plain_tiles(problem))) {
+    const NormThenGemmConfig config{rows, gemm, padded(rows * normalized_row_bytes(problem))};
+    best.consider(config, gemm.plan(Path::kUnfused), time_of(problem, config, {device}));
   }
   const auto& winner = best.winner();
   if (is_requested && !winner) {
     fail(StatusCode::kUnsupported, "no kernel for this shape matches the request");
   }
-  if (!winner || (!is_requested && best.microseconds() > cublas.to_beat)) {
+  if (!winner || (!is_requested && best.time() > cublas.time)) {
     return cublas;
   }
-  const NormThenGemmConfig config{rows, winner->config,
-                                  padded(rows * normalized_row_bytes(problem))};
   Plan plan = winner->plan;
-  plan.workspace_bytes = lay_out(config, nullptr).bytes;
-  return {{plan, config}, best.microseconds()};
+  plan.workspace_bytes = lay_out(winner->config, nullptr).bytes;
+  return {{plan, winner->config}, best.time()};
 }
 
 NormLinearChoice unfused(NormLinearChoice choice, const char* reason) {
@@ -130,7 +126,7 @@ NormLinearChoice choose_path(const NormLinearProblem& problem, const DeviceFacts
       Plan plan = config.plan(Path::kLazy);
       plan.workspace_bytes = lay_out(problem, config, nullptr).bytes;
       plan.folds = problem.needs_fold;
-      best.consider(config, plan, lazy_microseconds(problem, config));
+      best.consider(config, plan, time_of(problem, config, {device}));
     }
   }
   for (const DecodeShape& shape : decode_candidates(problem, device)) {
@@ -141,11 +137,11 @@ NormLinearChoice choose_path(const NormLinearProblem& problem, const DeviceFacts
                    .tile_columns = shape.columns,
                    .cluster_size = shape.splits,
                    .ctas = tiles * shape.splits},
-                  decode_microseconds(problem, shape, device));
+                  time_of(problem, shape, {device}));
   }
 
   const NormThenGemm norm_then_gemm = best_norm_then_gemm(problem, device, request);
-  const Decision decision = decide(request, best.microseconds(), norm_then_gemm.to_beat);
+  const Decision decision = decide(request, best.time(), norm_then_gemm.time);
   const auto& winner = best.winner();
   if (!decision.fuses || !winner) {
     return unfused(norm_then_gemm.choice, decision.reason);

@@ -95,6 +95,7 @@ NormLinearProblem problem_of(const NormLinearArguments& arguments) {
       .is_gated = arguments.is_gated,
       .saves_preactivations = first.preactivation.has_value(),
       .adds_residual = arguments.residual.has_value(),
+      .activation = arguments.activation,
       .dtype = first.weight.dtype};
 
   add_linears(problem, arguments);

@@ -40,6 +40,7 @@ struct NormLinearProblem {
   bool is_gated = false;
   bool saves_preactivations = false;
   bool adds_residual = false;
+  Activation activation = Activation::kNone;
   DType dtype = DType::kBFloat16;  // The dtype of the weights.
 
   // A gate's two linears have half of each tile.

@@ -68,15 +68,15 @@ const char* cannot_fuse(const PlanRequest& request, const char* reason) {
   return reason;
 }
 
-Decision decide(const PlanRequest& request, double fused_microseconds, double to_beat) {
-  if (std::isinf(fused_microseconds)) {
+Decision decide(const PlanRequest& request, double fused_time, double unfused_time) {
+  if (std::isinf(fused_time)) {
     return {false, cannot_fuse(request, "no kernel for this shape matches the request")};
   }
   if (request.path != Path::kFastest) {
     return {true, "it was requested"};
   }
-  if (fused_microseconds > to_beat) {
-    return {false, "the fused kernel is not expected to be clearly faster at this shape"};
+  if (fused_time > unfused_time) {
+    return {false, "the fused kernel is not expected to be faster at this shape"};
   }
   return {true, "it is expected to be the fastest at this shape"};
 }

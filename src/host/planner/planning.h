@@ -53,12 +53,12 @@ class BestCandidate {
  public:
   explicit BestCandidate(const PlanRequest& request) : request_(request) {}
 
-  void consider(const Config& config, const Plan& plan, double microseconds) {
+  void consider(const Config& config, const Plan& plan, double time) {
     const bool any_path = request_.path == Path::kFastest || request_.path == Path::kFused;
-    if (microseconds < microseconds_ && (any_path || request_.path == plan.path) &&
+    if (time < time_ && (any_path || request_.path == plan.path) &&
         has_requested_shape(plan, request_)) {
       winner_ = {config, plan};
-      microseconds_ = microseconds;
+      time_ = time;
     }
   }
 
@@ -68,12 +68,12 @@ class BestCandidate {
   };
 
   [[nodiscard]] const std::optional<Entry>& winner() const { return winner_; }
-  [[nodiscard]] double microseconds() const { return microseconds_; }
+  [[nodiscard]] double time() const { return time_; }
 
  private:
   PlanRequest request_;
   std::optional<Entry> winner_;
-  double microseconds_ = std::numeric_limits<double>::infinity();
+  double time_ = std::numeric_limits<double>::infinity();
 };
 
 // Returns `reason`, or throws if the request is for a fused kernel.
@@ -101,9 +101,9 @@ struct Decision {
   const char* reason;
 };
 
-// Decides whether to fuse, from the time of the best fused kernel and the time that it must beat.
-// `fused_microseconds` is infinite if there is no fused kernel.
-Decision decide(const PlanRequest& request, double fused_microseconds, double to_beat);
+// Decides whether to fuse, from the times of the best fused kernel and of the unfused path.
+// `fused_time` is infinite if there is no fused kernel.
+Decision decide(const PlanRequest& request, double fused_time, double unfused_time);
 
 // The rows in a row batch. Unfused paths take their rows in batches, to bound their temporaries.
 // `rows` must be positive.

@@ -15,6 +15,16 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
+// A GPU that reports no rate gets poor plans, but no estimate divides by zero.
+Hardware hardware_of(int device) {
+  const auto positive = [&](cudaDeviceAttr which) { return std::max(attribute(which, device), 1); };
+  return {.sms = positive(cudaDevAttrMultiProcessorCount),
+          .clock_khz = positive(cudaDevAttrClockRate),
+          .memory_clock_khz = positive(cudaDevAttrMemoryClockRate),
+          .memory_bus_bits = positive(cudaDevAttrGlobalMemoryBusWidth),
+          .l2_bytes = positive(cudaDevAttrL2CacheSize)};
+}
+
 DeviceFacts narrowed(const DeviceFacts& whole, int sms) {
   DeviceFacts facts = whole.with_sm_count(std::clamp(sms, 1, whole.sm_count));
   facts.most_peers = DeviceFacts::peers_within(facts.sm_count);
@@ -27,7 +37,8 @@ DeviceFacts query(Stream stream) {
   DeviceFacts facts{.major = attribute(cudaDevAttrComputeCapabilityMajor, device),
                     .sm_count = attribute(cudaDevAttrMultiProcessorCount, device),
                     .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-                    .built_dtypes = 0};
+                    .built_dtypes = 0,
+                    .hardware = hardware_of(device)};
   for (const DType dtype : kBuiltDTypes) {
     facts.built_dtypes |= bit_of(dtype);
   }

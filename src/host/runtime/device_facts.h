@@ -14,6 +14,22 @@ inline constexpr const char* kDTypeLeftOut =
 
 constexpr unsigned bit_of(DType dtype) { return 1U << static_cast<unsigned>(dtype); }
 
+// The whole GPU, however few of its SMs a call may use. The cost model takes its rates from this.
+struct Hardware {
+  int sms = 0;
+  int clock_khz = 0;
+  int memory_clock_khz = 0;
+  int memory_bus_bits = 0;
+  int l2_bytes = 0;
+
+  // The peak rate, in a cycle of the SM's clock. The bus moves data on both edges of its own.
+  [[nodiscard]] constexpr double dram_bytes_per_cycle() const {
+    return 2.0 * memory_clock_khz * memory_bus_bits / 8 / clock_khz;
+  }
+
+  bool operator==(const Hardware&) const = default;
+};
+
 struct DeviceFacts {
   int major = 0;  // The major compute capability.
   int sm_count = 0;
@@ -25,6 +41,7 @@ struct DeviceFacts {
   int shared_bytes = 0;         // The most shared memory that one CTA can have.
   unsigned built_dtypes = ~0U;  // The bit_of each dtype that Hopper's kernels were compiled for.
   bool is_share = false;        // sm_count is only some of the GPU's.
+  Hardware hardware = {};
 
   // A launch holds SMs while one of its peer groups is incomplete. With groups of this size, four
   // launches can do so at once and leave room for a cluster, or three beside a kernel that holds a

@@ -16,7 +16,7 @@ namespace freenorm::detail {
 namespace {
 
 ActivationBackwardProblem backward(std::int64_t m, std::int64_t k, std::int64_t n, int biases = 2) {
-  return {{.m = m, .k = k, .widths = {n}, .second_pass = SecondPass::kInPlace, .skips_norm = true},
+  return {{.m = m, .k = k, .widths = {n}, .skips_norm = true, .activation = Activation::kGelu},
           biases};
 }
 

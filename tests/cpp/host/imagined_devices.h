@@ -7,9 +7,18 @@
 
 namespace freenorm::detail {
 
+// Each has the clocks and the memory of an H200.
 constexpr DeviceFacts gpu_of(int major, int sms,
                              const std::array<int, kMaxClusterSize + 1>& resident_clusters = {}) {
-  return {major, sms, DeviceFacts::peers_within(sms), resident_clusters};
+  return {.major = major,
+          .sm_count = sms,
+          .most_peers = DeviceFacts::peers_within(sms),
+          .resident_clusters = resident_clusters,
+          .hardware = {.sms = sms,
+                       .clock_khz = 1980000,
+                       .memory_clock_khz = 3201000,
+                       .memory_bus_bits = 6016,
+                       .l2_bytes = 60 << 20}};
 }
 
 constexpr DeviceFacts as_share(DeviceFacts facts) {

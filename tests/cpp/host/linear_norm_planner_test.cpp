@@ -155,9 +155,9 @@ TEST(Planner, CostsAWeightByTheRowsThatItHasInMemory) {
   const auto transposed_over_plain = [](std::int64_t k, std::int64_t n) {
     LinearNormProblem problem{4096, k, n};
     const LinearNormFusedConfig config = fused_candidates(problem, kH200).front();
-    const double plain = fused_microseconds(problem, config);
+    const double plain = time_of(problem, config, {kH200});
     problem.weight_transposed = true;
-    return fused_microseconds(problem, config) / plain;
+    return time_of(problem, config, {kH200}) / plain;
   };
   EXPECT_EQ(transposed_over_plain(1024, 256), 1);
   EXPECT_GT(transposed_over_plain(1024, 248), 1);

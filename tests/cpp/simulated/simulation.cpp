@@ -192,7 +192,11 @@ cudaError_t __wrap_cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int 
   const std::map<cudaDeviceAttr, int> values{
       {cudaDevAttrComputeCapabilityMajor, facts.major},
       {cudaDevAttrMultiProcessorCount, facts.sm_count},
-      {cudaDevAttrMaxSharedMemoryPerBlockOptin, facts.shared_bytes}};
+      {cudaDevAttrMaxSharedMemoryPerBlockOptin, facts.shared_bytes},
+      {cudaDevAttrClockRate, facts.hardware.clock_khz},
+      {cudaDevAttrMemoryClockRate, facts.hardware.memory_clock_khz},
+      {cudaDevAttrGlobalMemoryBusWidth, facts.hardware.memory_bus_bits},
+      {cudaDevAttrL2CacheSize, facts.hardware.l2_bytes}};
   *value = values.at(which);
   return cudaSuccess;
 }

@@ -5,13 +5,11 @@ import json
 import sys
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import pytest
 import torch
 
-from freenorm import _plan
 from freenorm._bench import memory, timing
 from freenorm._bench.suites import SUITES
 from freenorm._bench.workloads.gemm import NormLinear
@@ -103,35 +101,6 @@ def test_each_module_is_timed_beside_calls_that_give_its_result(program, device)
         torch.testing.assert_close(ours(x), case.pytorch(x), rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("multiples", [(8, 64), (1, 8, 64)])
-def test_the_planners_shapes_are_seeded_and_span_their_ranges(program, multiples):
-    planner = program("planner")
-    shapes, again = (
-        list(islice(planner.workloads(NormLinear, 2, multiples), 200)) for _ in range(2)
-    )
-    assert shapes == again
-    rows = [each.m for each in shapes]
-    widths = [width for each in shapes for width in (each.k, each.n)]
-    assert min(rows) == 1
-    assert 5e5 < max(rows) <= 1e6
-    assert min(widths) == 64
-    assert 15000 < max(widths) <= 16384
-    assert any(width % 2 for width in widths) == (1 in multiples)
-
-
-def test_a_choice_is_timed_if_it_differs_from_the_unfused_path(program, monkeypatch):
-    planner, workload = program("planner"), NormLinear("rms", 4, 64, 64)
-    assert planner.measure(workload, "cpu") is None
-
-    def plan(self, inputs):
-        return _plan.Plan(False, "cuBLASLt" if _plan.request else "a plain GEMM", "")
-
-    monkeypatch.setattr(NormLinear, "plan", plan)
-    speedup, kernel = planner.measure(workload, "cpu")
-    assert speedup > 0
-    assert kernel == "a plain GEMM"
-
-
 @pytest.fixture
 def run(program, monkeypatch, capsys):
     """Runs a program's main() as if there were a GPU, and gives what it printed."""
@@ -157,16 +126,6 @@ def writer(program, monkeypatch, tmp_path):
         copy.write_text(getattr(writer, name).read_text())
         monkeypatch.setattr(writer, name, copy)
     return writer
-
-
-def test_the_planners_results_reach_the_page(program, run, writer, monkeypatch, tmp_path):
-    outcomes = iter([(8.0, "a good kernel"), None, (0.5, "a bad kernel")])
-    monkeypatch.setattr(program("planner"), "measure", lambda workload: next(outcomes))
-    output = run("planner", "--shapes", 3, "--seed", 77, "--json", tmp_path / "run.json")
-    assert "0.50, a miss: a bad kernel" in output
-    assert "a good kernel" not in output
-    run("write_tables", tmp_path / "run.json")
-    assert "| linear_norm, --seed 77 | 3 | 2 | 2.00 | 0.50 |" in writer.PAGE.read_text()
 
 
 def test_the_page_is_what_the_checked_in_results_give(run, writer):

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -85,3 +86,38 @@ def test_a_call_that_fails_loses_no_other(program, sample, monkeypatch, tmp_path
         [*sample[index], *cublas, 2.5] for index in (0, 2)
     ]
     assert "no memory" in capsys.readouterr().err
+
+
+def test_the_header_has_a_range_around_each_value_and_takes_new_values(program, tmp_path):
+    model, copy = program("model"), tmp_path / "parameters.h"
+    text = model.HEADER.read_text()
+    parameters = model.read_parameters(model.HEADER)
+    assert len(parameters) == text.count("  double ")
+    assert all(0 < each.least <= each.value <= each.most for each in parameters)
+    copy.write_text(text)
+    model.write_values(copy, [each.most for each in parameters])
+    assert model.read_parameters(copy) == [each._replace(value=each.most) for each in parameters]
+    model.write_values(copy, [each.value for each in parameters])
+    assert copy.read_text() == text
+
+
+def test_the_objectives_slopes_are_its_derivatives(program):
+    times, estimates = np.random.default_rng(0).uniform(1, 1.1, (2, 7))
+    objective = program("objective").Objective(np.array([2, 2, 2, 5, 5, 6, 6]), times)
+    here, nudge = np.log(estimates), 1e-6
+    rises = [
+        objective(here + step).value - objective(here - step).value for step in nudge * np.eye(7)
+    ]
+    np.testing.assert_allclose(objective(here).slopes, np.array(rises) / (2 * nudge), atol=1e-6)
+
+
+def test_the_fit_finds_the_parameters_behind_timings_and_ignores_held_out_calls(program):
+    model, random = program("model"), np.random.default_rng(0)
+    work, calls = random.uniform(0, 1, (400, 2)) ** 3, np.arange(400) // 4
+    is_held_out = calls % 3 == 0
+    cycles = np.where(is_held_out, random.uniform(1, 9, 400), work @ [3, 70])
+    rows = np.rec.fromarrays([calls, is_held_out, cycles], names="call,is_held_out,cycles")
+    file = SimpleNamespace(rows=rows, estimates=lambda values: work @ values[:2])
+    ranges = {"small": (1, 100), "large": (1, 100), "unused": (2, 8)}
+    parameters = [model.Parameter(name, 1, *each) for name, each in ranges.items()]
+    np.testing.assert_allclose(program("fit").fit([file], parameters), [3, 70, 4], rtol=0.02)

@@ -1,0 +1,153 @@
+// The time of our GEMM. It has three bounds: the busiest SM, DRAM, and the GPU's power.
+#include "host/cost/gemm.h"
+
+#include <algorithm>
+
+namespace freenorm::detail {
+namespace {
+
+class GemmEstimate {
+ public:
+  GemmEstimate(const ProductShape& shape, const EpilogueWork& epilogue, const GemmConfig& config,
+               const CostModel& model)
+      : shape_(shape),
+        epilogue_(epilogue),
+        tile_(config.tile),
+        schedule_(config.schedule),
+        model_(model),
+        fitted_(model.parameters),
+        k_blocks_(real(ceil_div<std::int64_t>(shape.k, kBlockK))),
+        down_(ceil_div(schedule_.row_tiles, schedule_.wave_height)),
+        across_(ceil_div(schedule_.column_tiles, schedule_.wave_width)) {}
+
+  [[nodiscard]] double time() const {
+    const double dram = model_.dram_time(dram_bytes());
+    const Finish finish = finish_time();
+    return start_time() +
+           overlapped(busiest_sm_time(finish) + fitted_.dram_exposed * dram, dram,
+                      time_at_power_limit() + fitted_.dram_power * dram) +
+           finish.hold + finish.steps;
+  }
+
+ private:
+  // A warp's time for its part of a tile's epilogue.
+  struct Finish {
+    double hold = 0;
+    double steps = 0;
+  };
+
+  [[nodiscard]] double start_time() const {
+    const bool forms_groups = schedule_.group_size() > schedule_.cluster_size;
+    return fitted_.launch + fitted_.cluster_launch * std::sqrt(schedule_.cluster_size - 1) +
+           (forms_groups ? fitted_.form_groups : 0);
+  }
+
+  [[nodiscard]] Finish finish_time() const {
+    const double panels =
+        tile_.panels() * (tile_.is_ping_pong
+                              ? tile_.own_row_blocks() * fitted_.ping_pong_epilogue
+                              : 1 + fitted_.contention * (tile_.consumer_warpgroups() - 1));
+    const int polls = schedule_.column_tiles > 1 ? ceil_div(schedule_.column_tiles, 8) : 0;
+    return {.hold = panels *
+                    (fitted_.hold + epilogue_.hold + fitted_.panel_byte * epilogue_.pipeline_bytes),
+            .steps = panels * (epilogue_.steps + fitted_.panel_byte * epilogue_.step_bytes) +
+                     fitted_.exchange * epilogue_.exchange_rounds * polls};
+  }
+
+  // The lines that a CTA reads from L2 for each K-block. A cluster reads its shared operand once.
+  [[nodiscard]] double l2_lines() const {
+    const int stack = schedule_.stack_height();
+    return tile_.rows * model_.straddling(shape_.k) * stack / schedule_.cluster_size +
+           tile_.columns * model_.straddling(shape_.weight_row_length()) / stack;
+  }
+
+  [[nodiscard]] double k_block_time() const {
+    const double mmas = mma_time(tile_.rows * tile_.columns * kBlockK);
+    const double busy_share = real(schedule_.ctas()) / model_.device.hardware.sms;
+    return overlapped(mmas * (tile_.is_ping_pong ? fitted_.ping_pong_mma : 1),
+                      fitted_.sm_line * (tile_.rows + tile_.columns),
+                      fitted_.l2_line * l2_lines() * busy_share) +
+           fitted_.cluster_k_block * (schedule_.cluster_size - 1);
+  }
+
+  // The time to multiply a tile, and to finish the one before it.
+  [[nodiscard]] double tile_time(double k_block, double measure, Finish previous) const {
+    if (tile_.is_ping_pong) {
+      const double multiply =
+          k_blocks_ * (k_block + fitted_.ping_pong_measure * tile_.own_row_blocks() * measure);
+      return overlapped(multiply, (multiply + previous.hold + previous.steps) / 2);
+    }
+    const double tensor_cores = k_blocks_ * k_block + fitted_.exposed_steps * previous.steps;
+    const double warp = k_blocks_ * (fitted_.k_block_issue + measure) + previous.steps;
+    return previous.hold + overlapped(tensor_cores, warp);
+  }
+
+  // The busiest SM has a tile in every wave, and measures whenever the wave has moved down.
+  [[nodiscard]] double busiest_sm_time(Finish finish) const {
+    const double k_block = k_block_time();
+    return tile_time(k_block, epilogue_.measure, {}) +
+           (down_ - 1) * tile_time(k_block, epilogue_.measure, finish) +
+           down_ * (across_ - 1) * tile_time(k_block, 0, finish);
+  }
+
+  // Each step across reads x again, and each step down the weights.
+  [[nodiscard]] double dram_bytes() const {
+    const double m = real(shape_.m);
+    const double n = real(shape_.n);
+    const double row_bytes = kOperandBytes * real(shape_.k);
+    const double element_bytes = epilogue_.step_bytes + epilogue_.pipeline_bytes;
+    const double wave_rows = std::min(m, real(schedule_.wave_height) * tile_.rows);
+    const auto reads = [&](double times, double columns_between) {
+      const double bytes_between =
+          (wave_rows + columns_between) * row_bytes + wave_rows * columns_between * element_bytes;
+      return 1 + (times - 1) * model_.miss_rate(bytes_between);
+    };
+    return (m * reads(across_, n / across_) + n * reads(down_, n)) * row_bytes +
+           shape_.elements() * element_bytes;
+  }
+
+  // At the power limit, an idle SM lets the others run faster. So only the total work counts.
+  [[nodiscard]] double time_at_power_limit() const {
+    const double mmas = mma_time(shape_.elements() * real(shape_.k));
+    const double lines =
+        real(schedule_.row_tiles) * schedule_.column_tiles * k_blocks_ * l2_lines();
+    return (fitted_.mma_power * mmas + fitted_.line_power * lines) / model_.device.hardware.sms;
+  }
+
+  const ProductShape& shape_;
+  const EpilogueWork& epilogue_;
+  TileShape tile_;
+  const TileSchedule& schedule_;
+  const CostModel& model_;
+  const CostParameters& fitted_;
+  double k_blocks_;
+  double down_;    // The steps that the wave takes down the output.
+  double across_;  // The steps that it takes across.
+};
+
+}  // namespace
+
+double activation_time(Activation activation, const CostParameters& parameters) {
+  switch (activation) {
+    case Activation::kNone:
+      return 0;
+    case Activation::kGelu:
+      return parameters.activate + parameters.erf;
+    case Activation::kGeluTanh:
+    case Activation::kSilu:
+      return parameters.activate + parameters.sigmoid;
+    case Activation::kRelu:
+    case Activation::kRelu2:
+    case Activation::kLeakyRelu:
+    case Activation::kHardswish:
+      break;
+  }
+  return parameters.activate;
+}
+
+double gemm_time(const ProductShape& shape, const EpilogueWork& epilogue, const GemmConfig& config,
+                 const CostModel& model) {
+  return GemmEstimate(shape, epilogue, config, model).time();
+}
+
+}  // namespace freenorm::detail
