@@ -80,10 +80,10 @@ TEST(CostModel, PingPongHidesAnEpilogueThatIsShorterThanTheMmas) {
   constexpr int kTiles = 1000;
   const auto with_steps = [](double steps) {
     const ProductShape shape{std::int64_t{192} * kTiles, 65536, 128};
-    const GemmConfig config{kPingPongTile, {kTiles, 1, 1, 1, 1, ClusterAxis::kRows}};
+    const GemmConfig config{kPingPongTileShapes.front(), {kTiles, 1, 1, 1, 1, ClusterAxis::kRows}};
     return gemm_time(shape, {.steps = steps}, config, {kH200});
   };
-  const int panels = kTiles * kPingPongTile.own_row_blocks() * kPingPongTile.panels();
+  const int panels = kTiles * kPingPongTileShapes.front().own_row_blocks() * kPingPongTileShapes.front().panels();
   const double one_after_another = panels * 500 * kFittedParameters.ping_pong_epilogue;
   EXPECT_LT(with_steps(500) - with_steps(0), one_after_another / 10);
   EXPECT_NEAR(with_steps(2e8) / with_steps(1e8), 2, 0.01);
