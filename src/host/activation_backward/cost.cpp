@@ -7,6 +7,18 @@
 #include "host/cost/gemm.h"
 
 namespace freenorm::detail {
+namespace {
+
+// The time of the kernel that adds up the parts of the biases' gradients, if any are wanted.
+double add_parts_time(const ActivationBackwardProblem& problem, const ActivationBackwardChoice& choice, const CostModel& model) {
+  if (problem.bias_gradients == 0) {
+    return 0;
+  }
+  const double bytes = problem.bias_gradients * static_cast<double>(choice.parts_bytes());
+  return overlapped(model.pass_time(bytes), model.parameters.launch + model.parameters.part_latency * choice.parts);
+}
+
+}  // namespace
 
 double time_of(const ActivationBackwardProblem& problem, const ActivationBackwardChoice& choice,
                const CostModel& model) {
@@ -16,21 +28,16 @@ double time_of(const ActivationBackwardProblem& problem, const ActivationBackwar
   }
   const CostParameters& fitted = model.parameters;
   const ProductShape shape{gemm.m, gemm.k, gemm.n(), gemm.weights_transposed};
-  // Each projection has a preactivation to read and a gradient to write.
-  const double element_bytes = (problem.is_gated ? 2 : 1) * 2 * kOperandBytes;
-  const double sums = problem.bias_gradients > 0
-                          ? model.pass_time(problem.bias_gradients * real(choice.parts) *
-                                            choice.part_columns * sizeof(float))
-                          : 0;
+  // Each projection has a preactivation to read, and a gradient to write.
+  const double bytes_each_way = (problem.is_gated ? 2 : 1) * kOperandBytes;
+  const double add_parts = add_parts_time(problem, choice, model);
   if (choice.fused) {
-    const EpilogueWork epilogue{
-        .step_bytes = element_bytes,
-        .steps = fitted.derivative * activation_time(gemm.activation, fitted) +
-                 fitted.column_terms * problem.bias_gradients};
-    return gemm_time(shape, epilogue, *choice.fused, model) + sums;
+    const EpilogueWork epilogue{.stored_bytes = bytes_each_way, .loaded_bytes = bytes_each_way,
+        .steps = fitted.derivative * activation_time(gemm.activation, fitted) + fitted.column_terms * problem.bias_gradients};
+    return gemm_time(shape, epilogue, *choice.fused, model) + add_parts;
   }
-  const double pass_bytes = shape.elements() * (kOperandBytes + element_bytes);
-  return cublas_time(shape, {}, model) + model.pass_time(pass_bytes) + sums;
+  const double pass_bytes = shape.elements() * (kOperandBytes + 2 * bytes_each_way);
+  return cublas_time(shape, {}, model) + model.pass_time(pass_bytes) + add_parts;
 }
 
 }  // namespace freenorm::detail

@@ -13,20 +13,20 @@ double cublas_time(const ProductShape& shape, CublasOutput output, const CostMod
   const double sm_elements = real(round_up<std::int64_t>(shape.m, 8)) *
                              real(round_up<std::int64_t>(shape.n, 64)) / model.device.sm_count;
   const double multiply = fitted.cublas_mma * mma_time(sm_elements * k);
-  const double store = sm_elements * model.straddling(shape.n) *
+  const double store = sm_elements * model.straddling(shape.n, fitted.cublas_straddling) *
                        (fitted.cublas_stored_byte * output.stored_bytes +
                         fitted.cublas_added_byte * output.added_bytes);
 
   // An SM's elements are taken to lie in square tiles, each of which loads two edges.
   const double edges = 2 * sm_elements / std::sqrt(std::min(sm_elements, kLargestTile));
-  const double load = fitted.sm_line * edges * k / kBlockK * model.straddling(shape.k);
+  const double load = fitted.sm_line * edges * k / kBlockK * model.straddling(shape.k, fitted.cublas_straddling);
 
   const double dram =
       model.dram_time(kOperandBytes * real(shape.m) * k + shape.weight_bytes() +
                       shape.elements() * (output.stored_bytes + output.added_bytes));
   const double latency = 1 / (1 / (fitted.cublas_term * k) + 1 / fitted.cublas_split_k);
-  return fitted.launch + latency +
-         overlapped(multiply + store + fitted.dram_power * dram, load, dram);
+  return fitted.cublas_launch + latency +
+         overlapped(multiply + store , load, dram);
 }
 
 }  // namespace freenorm::detail

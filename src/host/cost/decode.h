@@ -6,8 +6,11 @@
 
 namespace freenorm::detail {
 
-// `tiles` is the number of clusters in the grid.
-double decode_time(const ProductShape& product, const DecodeShape& shape, int tiles,
-                   const CostModel& model);
+struct DecodeGrid {
+  int tiles;  // Each has a cluster.
+  int linears_in_a_tile;
+};
+
+double decode_time(const ProductShape& product, const DecodeShape& shape, DecodeGrid grid, const CostModel& model);
 
 }  // namespace freenorm::detail

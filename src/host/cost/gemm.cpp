@@ -25,8 +25,7 @@ class GemmEstimate {
     const Finish finish = finish_time();
     return start_time() +
            overlapped(busiest_sm_time(finish) + fitted_.dram_exposed * dram, dram,
-                      time_at_power_limit() + fitted_.dram_power * dram) +
-           finish.hold + finish.steps;
+                      time_at_power_limit()) + finish.hold + finish.steps;
   }
 
  private:
@@ -38,19 +37,24 @@ class GemmEstimate {
 
   [[nodiscard]] double start_time() const {
     const bool forms_groups = schedule_.group_size() > schedule_.cluster_size;
-    return fitted_.launch + fitted_.cluster_launch * std::sqrt(schedule_.cluster_size - 1) +
-           (forms_groups ? fitted_.form_groups : 0);
+    return fitted_.launch +  fitted_.cluster_launch * std::sqrt(schedule_.cluster_size - 1) +
+           (forms_groups ? fitted_.form_groups : 0) + fitted_.cold_panels * (epilogue_.hold + epilogue_.steps);
   }
 
+  [[nodiscard]] double output_straddling() const { return model_.straddling(shape_.n, fitted_.epilogue_straddling); }
+
   [[nodiscard]] Finish finish_time() const {
-    const double panels =
-        tile_.panels() * (tile_.is_ping_pong
-                              ? tile_.own_row_blocks() * fitted_.ping_pong_epilogue
-                              : 1 + fitted_.contention * (tile_.consumer_warpgroups() - 1));
+    // A warp waits for what it loads, which doubles the cost.
+    const double moves = fitted_.stored_byte * output_straddling() * (epilogue_.stored_bytes + 2 * epilogue_.loaded_bytes);
+    const double hold = fitted_.hold + epilogue_.hold + fitted_.pipeline_byte * output_straddling() * epilogue_.pipeline_bytes;
+    if (tile_.is_ping_pong) {
+      const double panel = fitted_.ping_pong_store * (hold + moves) + fitted_.ping_pong_activation * epilogue_.steps;
+      return {.steps = tile_.own_row_blocks() * tile_.panels() * panel};
+    }
+    const double panels = tile_.panels() * (1 + fitted_.contention * (tile_.consumer_warpgroups() - 1));
     const int polls = schedule_.column_tiles > 1 ? ceil_div(schedule_.column_tiles, 8) : 0;
-    return {.hold = panels *
-                    (fitted_.hold + epilogue_.hold + fitted_.panel_byte * epilogue_.pipeline_bytes),
-            .steps = panels * (epilogue_.steps + fitted_.panel_byte * epilogue_.step_bytes) +
+    return {.hold = panels * hold,
+            .steps = panels * (epilogue_.steps + moves) +
                      fitted_.exchange * epilogue_.exchange_rounds * polls};
   }
 
@@ -65,17 +69,15 @@ class GemmEstimate {
     const double mmas = mma_time(tile_.rows * tile_.columns * kBlockK);
     const double busy_share = real(schedule_.ctas()) / model_.device.hardware.sms;
     return overlapped(mmas * (tile_.is_ping_pong ? fitted_.ping_pong_mma : 1),
-                      fitted_.sm_line * (tile_.rows + tile_.columns),
-                      fitted_.l2_line * l2_lines() * busy_share) +
-           fitted_.cluster_k_block * (schedule_.cluster_size - 1);
+                      fitted_.sm_line * (tile_.rows + tile_.columns) ,
+                      fitted_.l2_line * l2_lines() * busy_share) + (schedule_.stack_height() > 1 ? fitted_.pair_k_block : 0);
   }
 
   // The time to multiply a tile, and to finish the one before it.
   [[nodiscard]] double tile_time(double k_block, double measure, Finish previous) const {
     if (tile_.is_ping_pong) {
-      const double multiply =
-          k_blocks_ * (k_block + fitted_.ping_pong_measure * tile_.own_row_blocks() * measure);
-      return overlapped(multiply, (multiply + previous.hold + previous.steps) / 2);
+      const double multiply = k_blocks_ * k_block;
+ return overlapped(multiply, (multiply + previous.steps) / 2);
     }
     const double tensor_cores = k_blocks_ * k_block + fitted_.exposed_steps * previous.steps;
     const double warp = k_blocks_ * (fitted_.k_block_issue + measure) + previous.steps;
@@ -95,7 +97,7 @@ class GemmEstimate {
     const double m = real(shape_.m);
     const double n = real(shape_.n);
     const double row_bytes = kOperandBytes * real(shape_.k);
-    const double element_bytes = epilogue_.step_bytes + epilogue_.pipeline_bytes;
+    const double element_bytes = output_straddling() * (epilogue_.stored_bytes + epilogue_.loaded_bytes + epilogue_.pipeline_bytes);
     const double wave_rows = std::min(m, real(schedule_.wave_height) * tile_.rows);
     const auto reads = [&](double times, double columns_between) {
       const double bytes_between =
@@ -108,10 +110,7 @@ class GemmEstimate {
 
   // At the power limit, an idle SM lets the others run faster. So only the total work counts.
   [[nodiscard]] double time_at_power_limit() const {
-    const double mmas = mma_time(shape_.elements() * real(shape_.k));
-    const double lines =
-        real(schedule_.row_tiles) * schedule_.column_tiles * k_blocks_ * l2_lines();
-    return (fitted_.mma_power * mmas + fitted_.line_power * lines) / model_.device.hardware.sms;
+    return fitted_.mma_power * mma_time(shape_.elements() * real(shape_.k)) / model_.device.hardware.sms;
   }
 
   const ProductShape& shape_;

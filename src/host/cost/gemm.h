@@ -9,9 +9,10 @@ namespace freenorm::detail {
 
 // What an epilogue does.
 struct EpilogueWork {
-  // The bytes for each element of the product: those that the epilogue steps load and store, and
-  // those that follow the operands through the pipeline.
-  double step_bytes = kOperandBytes;
+  // The bytes for each element of the product: those that the epilogue steps store, those that they
+  // load, and those that go through the pipeline.
+  double stored_bytes = kOperandBytes;
+  double loaded_bytes = 0;
   double pipeline_bytes = 0;
   // A lone warp's time for the arithmetic on one panel: in hold, and in the epilogue steps.
   double hold = 0;

@@ -48,10 +48,15 @@ struct CostModel {
     return fill * fill / (fill * fill + 1);
   }
 
-  // How much more it costs L2 to give out the lines of 16-bit rows of this length.
-  [[nodiscard]] double straddling(std::int64_t row_length) const {
-    constexpr int kSectorColumns = 32 / kOperandBytes;
-    return row_length % kSectorColumns == 0 ? 1 : parameters.straddling;
+  // How much more it costs to move 16-bit rows of this length, if they straddle L2's lines. A
+  // kernel may bear only a `share` of that further cost.
+  [[nodiscard]] double straddling(std::int64_t row_length, double share = 1) const {
+    constexpr int kSectorBytes = 32;
+    const std::int64_t bytes = row_length * kOperandBytes;
+    if (bytes % kLineBytes == 0) {
+      return 1;
+    }
+    return 1 + share * ((bytes % kSectorBytes == 0 ? parameters.on_sector : parameters.off_sector) - 1);
   }
 
   // The time of a streaming kernel that reads and writes `bytes`. Its neighbours in the stream move

@@ -10,18 +10,21 @@ namespace {
 constexpr int kFloatBytes = sizeof(float);
 
 EpilogueWork forward_epilogue(const LinearNormProblem& problem, const CostParameters& fitted) {
-  return {.step_bytes = real(kOperandBytes + (problem.has_fp32_output ? 0 : problem.addend_bytes)),
+  // Before the pass for an fp32 output, the kernel stores only the normalized rows.
+  const int addend_bytes = problem.has_fp32_output ? 0 : problem.addend_bytes;
+  const int saved_bytes = problem.saves_normalized && !problem.has_fp32_output ? kOperandBytes : 0;
+  return {.stored_bytes = real(kOperandBytes + saved_bytes), .loaded_bytes = real(addend_bytes - saved_bytes),
           .pipeline_bytes = real(problem.stream_bytes),
           .hold = fitted.row_sums,
           .steps = fitted.column_terms,
           .exchange_rounds = 1};
 }
 
-// The normalized rows, which are among the addends, come through the pipeline.
+// The normalized rows come through the pipeline, and the steps load the sum's gradient.
 EpilogueWork backward_epilogue(const LinearNormProblem& problem, const CostParameters& fitted) {
-  return {.step_bytes = real(problem.addend_bytes),
+  return {.stored_bytes = real(problem.result_bytes), .loaded_bytes = real(problem.addend_bytes - problem.result_bytes),
           .pipeline_bytes = kOperandBytes,
-          .hold = fitted.gradient_sums + (problem.has_gain ? fitted.column_terms : 0),
+          .hold = fitted.row_sums + (problem.has_gain ? fitted.column_terms : 0),
           .steps = fitted.column_terms,
           .exchange_rounds = problem.corrects_rounding ? 2 : 1};
 }

@@ -19,8 +19,9 @@ struct LinearNormProblem {
   int addend_bytes = 0;
   const char* unsupported_reason = nullptr;  // Why no fused kernel can take the call, if none can.
   bool is_backward = false;
-  // These three matter only in the backward pass.
+  // These four matter only in the backward pass.
   int linears = 1;
+  int result_bytes = 2;
   bool has_gain = false;
   bool corrects_rounding = false;
   bool weight_transposed = false;  // The weight's rows in memory run along N.

@@ -17,19 +17,16 @@ ProductShape shape_of(const NormLinearProblem& problem, std::int64_t rows) {
 // The epilogue for rows that are normalized already.
 EpilogueWork plain_epilogue(const NormLinearProblem& problem, const CostParameters& fitted) {
   const double outputs = problem.is_gated ? 0.5 : 1;  // For each element of the product.
-  return {.step_bytes = kOperandBytes * (outputs + (problem.saves_preactivations ? 1 : 0)),
+  return {.stored_bytes = kOperandBytes * (outputs + (problem.saves_preactivations ? 1 : 0)),
           .pipeline_bytes = real(problem.adds_residual ? kOperandBytes : 0),
           .hold = problem.has_terms ? fitted.column_terms : 0,
           .steps = outputs * (activation_time(problem.activation, fitted) +
                               (problem.is_gated ? fitted.activate : 0))};
 }
 
-// The fold reads the weights and writes them again. A CTA takes all of K.
+// The fold reads the weights and writes them again.
 double fold_time(const NormLinearProblem& problem, const CostModel& model) {
-  const CostParameters& fitted = model.parameters;
-  return (model.pass_time(2 * shape_of(problem, problem.m).weight_bytes()) +
-          fitted.fold_column * real(problem.k)) *
-         (problem.weights_transposed ? fitted.fold_transposed : 1);
+  return model.pass_time(2 * shape_of(problem, problem.m).weight_bytes()) * (problem.weights_transposed ? model.parameters.fold_transposed : 1);
 }
 
 // The time of cuBLASLt's products for a row batch, and of the passes that finish them.
@@ -61,7 +58,7 @@ double time_of(const NormLinearProblem& problem, const GemmConfig& lazy, const C
 
 double time_of(const NormLinearProblem& problem, const DecodeShape& shape, const CostModel& model) {
   return decode_time(shape_of(problem, problem.m), shape,
-                     problem.gemm_columns(shape.columns).column_tiles(), model);
+                     {problem.gemm_columns(shape.columns).column_tiles(), problem.is_gated ? 2 : 1}, model);
 }
 
 double time_of(const NormLinearProblem& problem, const NormThenGemmConfig& config,
