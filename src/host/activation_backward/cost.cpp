@@ -10,12 +10,14 @@ namespace freenorm::detail {
 namespace {
 
 // The time of the kernel that adds up the parts of the biases' gradients, if any are wanted.
-double add_parts_time(const ActivationBackwardProblem& problem, const ActivationBackwardChoice& choice, const CostModel& model) {
+double add_parts_time(const ActivationBackwardProblem& problem,
+                      const ActivationBackwardChoice& choice, const CostModel& model) {
   if (problem.bias_gradients == 0) {
     return 0;
   }
   const double bytes = problem.bias_gradients * static_cast<double>(choice.parts_bytes());
-  return overlapped(model.pass_time(bytes), model.parameters.launch + model.parameters.part_latency * choice.parts);
+  return overlapped(model.pass_time(bytes),
+                    model.parameters.launch + model.parameters.part_latency * choice.parts);
 }
 
 }  // namespace
@@ -32,8 +34,11 @@ double time_of(const ActivationBackwardProblem& problem, const ActivationBackwar
   const double bytes_each_way = (problem.is_gated ? 2 : 1) * kOperandBytes;
   const double add_parts = add_parts_time(problem, choice, model);
   if (choice.fused) {
-    const EpilogueWork epilogue{.stored_bytes = bytes_each_way, .loaded_bytes = bytes_each_way,
-        .steps = fitted.derivative * activation_time(gemm.activation, fitted) + fitted.column_terms * problem.bias_gradients};
+    const EpilogueWork epilogue{
+        .stored_bytes = bytes_each_way,
+        .loaded_bytes = bytes_each_way,
+        .steps = fitted.derivative * activation_time(gemm.activation, fitted) +
+                 fitted.column_terms * problem.bias_gradients};
     return gemm_time(shape, epilogue, *choice.fused, model) + add_parts;
   }
   const double pass_bytes = shape.elements() * (kOperandBytes + 2 * bytes_each_way);

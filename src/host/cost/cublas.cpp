@@ -19,14 +19,14 @@ double cublas_time(const ProductShape& shape, CublasOutput output, const CostMod
 
   // An SM's elements are taken to lie in square tiles, each of which loads two edges.
   const double edges = 2 * sm_elements / std::sqrt(std::min(sm_elements, kLargestTile));
-  const double load = fitted.sm_line * edges * k / kBlockK * model.straddling(shape.k, fitted.cublas_straddling);
+  const double load =
+      fitted.sm_line * edges * k / kBlockK * model.straddling(shape.k, fitted.cublas_straddling);
 
   const double dram =
       model.dram_time(kOperandBytes * real(shape.m) * k + shape.weight_bytes() +
                       shape.elements() * (output.stored_bytes + output.added_bytes));
   const double latency = 1 / (1 / (fitted.cublas_term * k) + 1 / fitted.cublas_split_k);
-  return fitted.cublas_launch + latency +
-         overlapped(multiply + store , load, dram);
+  return fitted.cublas_launch + latency + overlapped(multiply + store, load, dram);
 }
 
 }  // namespace freenorm::detail

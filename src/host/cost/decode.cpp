@@ -25,21 +25,24 @@ double slice_time(const DecodeShape& shape, const CostParameters& fitted) {
 
 // The time that a cluster takes to add up its slices, and to store its tile.
 double sum_time(const DecodeShape& shape, int linears, const CostParameters& fitted) {
- const int strips = shape.columns / linears / DecodeShape::kColumnMultiple;
- const int warp_strips = linears * ceil_div(strips, DecodeShape::kWarpGroups * shape.splits);
- return fitted.decode_strip * warp_strips + fitted.decode_sum * share_of_rows(shape) * shape.columns / DecodeShape::kMaxColumns +
+  const int strips = shape.columns / linears / DecodeShape::kColumnMultiple;
+  const int warp_strips = linears * ceil_div(strips, DecodeShape::kWarpGroups * shape.splits);
+  return fitted.decode_strip * warp_strips +
+         fitted.decode_sum * share_of_rows(shape) * shape.columns / DecodeShape::kMaxColumns +
          fitted.decode_split * (shape.splits - 1);
 }
 
 }  // namespace
 
-double decode_time(const ProductShape& product, const DecodeShape& shape, DecodeGrid grid, const CostModel& model) {
+double decode_time(const ProductShape& product, const DecodeShape& shape, DecodeGrid grid,
+                   const CostModel& model) {
   const CostParameters& fitted = model.parameters;
   const int resident_tiles = model.device.resident_clusters[shape.splits];
   const double waves = ceil_div(grid.tiles, resident_tiles);
   // The kernel is not persistent, so each wave starts as the first did.
-  const double start = fitted.decode_launch + (shape.norm == DecodeNorm::kNone ? 0 : fitted.decode_affine);
- return fitted.decode_cta * std::min(grid.tiles, resident_tiles) * shape.splits +
+  const double start =
+      fitted.decode_launch + (shape.norm == DecodeNorm::kNone ? 0 : fitted.decode_affine);
+  return fitted.decode_cta * std::min(grid.tiles, resident_tiles) * shape.splits +
          waves * (start + sum_time(shape, grid.linears_in_a_tile, fitted)) +
          overlapped(waves * slice_time(shape, fitted), model.dram_time(product.weight_bytes()));
 }

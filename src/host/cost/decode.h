@@ -11,6 +11,7 @@ struct DecodeGrid {
   int linears_in_a_tile;
 };
 
-double decode_time(const ProductShape& product, const DecodeShape& shape, DecodeGrid grid, const CostModel& model);
+double decode_time(const ProductShape& product, const DecodeShape& shape, DecodeGrid grid,
+                   const CostModel& model);
 
 }  // namespace freenorm::detail

@@ -25,11 +25,12 @@ class GemmEstimate {
     const Finish finish = finish_time();
     return start_time() +
            overlapped(busiest_sm_time(finish) + fitted_.dram_exposed * dram, dram,
-                      time_at_power_limit()) + finish.hold + finish.steps;
+                      time_at_power_limit()) +
+           finish.hold + finish.steps;
   }
 
  private:
-  // A warp's time for its part of a tile's epilogue.
+  // A warp's time for its part of a tile's epilogue. The tensor cores wait for all of `hold`.
   struct Finish {
     double hold = 0;
     double steps = 0;
@@ -37,21 +38,28 @@ class GemmEstimate {
 
   [[nodiscard]] double start_time() const {
     const bool forms_groups = schedule_.group_size() > schedule_.cluster_size;
-    return fitted_.launch +  fitted_.cluster_launch * std::sqrt(schedule_.cluster_size - 1) +
-           (forms_groups ? fitted_.form_groups : 0) + fitted_.cold_panels * (epilogue_.hold + epilogue_.steps);
+    return fitted_.launch + fitted_.cluster_launch * std::sqrt(schedule_.cluster_size - 1) +
+           (forms_groups ? fitted_.form_groups : 0) +
+           fitted_.cold_panels * (epilogue_.hold + epilogue_.steps);
   }
 
-  [[nodiscard]] double output_straddling() const { return model_.straddling(shape_.n, fitted_.epilogue_straddling); }
+  [[nodiscard]] double output_straddling() const {
+    return model_.straddling(shape_.n, fitted_.epilogue_straddling);
+  }
 
   [[nodiscard]] Finish finish_time() const {
-    // A warp waits for what it loads, which doubles the cost.
-    const double moves = fitted_.stored_byte * output_straddling() * (epilogue_.stored_bytes + 2 * epilogue_.loaded_bytes);
-    const double hold = fitted_.hold + epilogue_.hold + fitted_.pipeline_byte * output_straddling() * epilogue_.pipeline_bytes;
+    // A warp waits for what it loads, so a load counts as two stores.
+    const double step_bytes = epilogue_.stored_bytes + 2 * epilogue_.loaded_bytes;
+    const double moves = output_straddling() * fitted_.stored_byte * step_bytes;
+    const double hold = fitted_.hold + epilogue_.hold +
+                        output_straddling() * fitted_.pipeline_byte * epilogue_.pipeline_bytes;
     if (tile_.is_ping_pong) {
-      const double panel = fitted_.ping_pong_store * (hold + moves) + fitted_.ping_pong_activation * epilogue_.steps;
-      return {.steps = tile_.own_row_blocks() * tile_.panels() * panel};
+      const int panels = tile_.own_row_blocks() * tile_.panels();
+      return {.steps = panels * (fitted_.ping_pong_store * (hold + moves) +
+                                 fitted_.ping_pong_activation * epilogue_.steps)};
     }
-    const double panels = tile_.panels() * (1 + fitted_.contention * (tile_.consumer_warpgroups() - 1));
+    const double panels =
+        tile_.panels() * (1 + fitted_.contention * (tile_.consumer_warpgroups() - 1));
     const int polls = schedule_.column_tiles > 1 ? ceil_div(schedule_.column_tiles, 8) : 0;
     return {.hold = panels * hold,
             .steps = panels * (epilogue_.steps + moves) +
@@ -69,15 +77,16 @@ class GemmEstimate {
     const double mmas = mma_time(tile_.rows * tile_.columns * kBlockK);
     const double busy_share = real(schedule_.ctas()) / model_.device.hardware.sms;
     return overlapped(mmas * (tile_.is_ping_pong ? fitted_.ping_pong_mma : 1),
-                      fitted_.sm_line * (tile_.rows + tile_.columns) ,
-                      fitted_.l2_line * l2_lines() * busy_share) + (schedule_.stack_height() > 1 ? fitted_.pair_k_block : 0);
+                      fitted_.sm_line * (tile_.rows + tile_.columns),
+                      fitted_.l2_line * l2_lines() * busy_share) +
+           (schedule_.stack_height() > 1 ? fitted_.pair_k_block : 0);
   }
 
   // The time to multiply a tile, and to finish the one before it.
   [[nodiscard]] double tile_time(double k_block, double measure, Finish previous) const {
     if (tile_.is_ping_pong) {
       const double multiply = k_blocks_ * k_block;
- return overlapped(multiply, (multiply + previous.steps) / 2);
+      return overlapped(multiply, (multiply + previous.steps) / 2);
     }
     const double tensor_cores = k_blocks_ * k_block + fitted_.exposed_steps * previous.steps;
     const double warp = k_blocks_ * (fitted_.k_block_issue + measure) + previous.steps;
@@ -97,7 +106,9 @@ class GemmEstimate {
     const double m = real(shape_.m);
     const double n = real(shape_.n);
     const double row_bytes = kOperandBytes * real(shape_.k);
-    const double element_bytes = output_straddling() * (epilogue_.stored_bytes + epilogue_.loaded_bytes + epilogue_.pipeline_bytes);
+    const double element_bytes =
+        output_straddling() *
+        (epilogue_.stored_bytes + epilogue_.loaded_bytes + epilogue_.pipeline_bytes);
     const double wave_rows = std::min(m, real(schedule_.wave_height) * tile_.rows);
     const auto reads = [&](double times, double columns_between) {
       const double bytes_between =
@@ -110,7 +121,8 @@ class GemmEstimate {
 
   // At the power limit, an idle SM lets the others run faster. So only the total work counts.
   [[nodiscard]] double time_at_power_limit() const {
-    return fitted_.mma_power * mma_time(shape_.elements() * real(shape_.k)) / model_.device.hardware.sms;
+    return fitted_.mma_power * mma_time(shape_.elements() * real(shape_.k)) /
+           model_.device.hardware.sms;
   }
 
   const ProductShape& shape_;

@@ -56,7 +56,8 @@ struct CostModel {
     if (bytes % kLineBytes == 0) {
       return 1;
     }
-    return 1 + share * ((bytes % kSectorBytes == 0 ? parameters.on_sector : parameters.off_sector) - 1);
+    return 1 +
+           share * ((bytes % kSectorBytes == 0 ? parameters.on_sector : parameters.off_sector) - 1);
   }
 
   // The time of a streaming kernel that reads and writes `bytes`. Its neighbours in the stream move

@@ -13,7 +13,8 @@ EpilogueWork forward_epilogue(const LinearNormProblem& problem, const CostParame
   // Before the pass for an fp32 output, the kernel stores only the normalized rows.
   const int addend_bytes = problem.has_fp32_output ? 0 : problem.addend_bytes;
   const int saved_bytes = problem.saves_normalized && !problem.has_fp32_output ? kOperandBytes : 0;
-  return {.stored_bytes = real(kOperandBytes + saved_bytes), .loaded_bytes = real(addend_bytes - saved_bytes),
+  return {.stored_bytes = real(kOperandBytes + saved_bytes),
+          .loaded_bytes = real(addend_bytes - saved_bytes),
           .pipeline_bytes = real(problem.stream_bytes),
           .hold = fitted.row_sums,
           .steps = fitted.column_terms,
@@ -22,7 +23,8 @@ EpilogueWork forward_epilogue(const LinearNormProblem& problem, const CostParame
 
 // The normalized rows come through the pipeline, and the steps load the sum's gradient.
 EpilogueWork backward_epilogue(const LinearNormProblem& problem, const CostParameters& fitted) {
-  return {.stored_bytes = real(problem.result_bytes), .loaded_bytes = real(problem.addend_bytes - problem.result_bytes),
+  return {.stored_bytes = real(problem.result_bytes),
+          .loaded_bytes = real(problem.addend_bytes - problem.result_bytes),
           .pipeline_bytes = kOperandBytes,
           .hold = fitted.row_sums + (problem.has_gain ? fitted.column_terms : 0),
           .steps = fitted.column_terms,

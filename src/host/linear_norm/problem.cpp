@@ -115,7 +115,7 @@ LinearNormProblem problem_of(const LinearNormBackwardArguments& arguments) {
       .is_backward = true,
       .linears = static_cast<int>(arguments.linears.size()),
       .result_bytes = size_of(arguments.grad_input.dtype),
-.has_gain = arguments.norm.weight.has_value(),
+      .has_gain = arguments.norm.weight.has_value(),
       .corrects_rounding = arguments.corrects_rounding,
       .weight_transposed = is_row_major(arguments.linears.front().weight),
       .dtype = arguments.linears.front().weight.dtype};

@@ -26,7 +26,8 @@ EpilogueWork plain_epilogue(const NormLinearProblem& problem, const CostParamete
 
 // The fold reads the weights and writes them again.
 double fold_time(const NormLinearProblem& problem, const CostModel& model) {
-  return model.pass_time(2 * shape_of(problem, problem.m).weight_bytes()) * (problem.weights_transposed ? model.parameters.fold_transposed : 1);
+  return model.pass_time(2 * shape_of(problem, problem.m).weight_bytes()) *
+         (problem.weights_transposed ? model.parameters.fold_transposed : 1);
 }
 
 // The time of cuBLASLt's products for a row batch, and of the passes that finish them.
@@ -58,7 +59,8 @@ double time_of(const NormLinearProblem& problem, const GemmConfig& lazy, const C
 
 double time_of(const NormLinearProblem& problem, const DecodeShape& shape, const CostModel& model) {
   return decode_time(shape_of(problem, problem.m), shape,
-                     {problem.gemm_columns(shape.columns).column_tiles(), problem.is_gated ? 2 : 1}, model);
+                     {problem.gemm_columns(shape.columns).column_tiles(), problem.is_gated ? 2 : 1},
+                     model);
 }
 
 double time_of(const NormLinearProblem& problem, const NormThenGemmConfig& config,

@@ -83,7 +83,8 @@ TEST(CostModel, PingPongHidesAnEpilogueThatIsShorterThanTheMmas) {
     const GemmConfig config{kPingPongTileShapes.front(), {kTiles, 1, 1, 1, 1, ClusterAxis::kRows}};
     return gemm_time(shape, {.steps = steps}, config, {kH200});
   };
-  const int panels = kTiles * kPingPongTileShapes.front().own_row_blocks() * kPingPongTileShapes.front().panels();
+  const int panels =
+      kTiles * kPingPongTileShapes.front().own_row_blocks() * kPingPongTileShapes.front().panels();
   const double one_after_another = panels * 500 * kFittedParameters.ping_pong_activation;
   EXPECT_LT(with_steps(500) - with_steps(0), one_after_another / 10);
   EXPECT_NEAR(with_steps(2e8) / with_steps(1e8), 2, 0.01);
