@@ -99,7 +99,8 @@ struct CostParameters {
 
   // An SM's time to move one line.
   double pass_line = 9.32;  // [2, 16]
-  // What the backward pass of a norm adds to a launch.
+  // What the norm of an fp32 product adds to a launch, going forward and going backward.
+  double forward_pass_start = 1000;  // [200, 5000]
   double backward_pass_start = 3690;  // [1000, 10000]
   // The latency for each part of the column sums that are added up.
   double part_latency = 2.12;  // [0.5, 20]

@@ -54,7 +54,8 @@ double time_of(const LinearNormProblem& problem, const LinearNormUnfusedConfig& 
   const int element_bytes =
       kFloatBytes + kOperandBytes + problem.stream_bytes + problem.addend_bytes;
   const double norm = model.pass_time(each.elements() * element_bytes) +
-                      (problem.is_backward ? model.parameters.backward_pass_start : 0);
+                      (problem.is_backward ? model.parameters.backward_pass_start
+                                           : model.parameters.forward_pass_start);
   return real(ceil_div(problem.m, rows)) * (products + norm);
 }
 

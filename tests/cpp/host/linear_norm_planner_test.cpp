@@ -138,8 +138,9 @@ TEST(Planner, FusesTheDownProjectionsOfLargeModels) {
 
 TEST(Planner, FusesATinyCall) { EXPECT_TRUE(plan(128, 256, 128).fused()); }
 
-TEST(Planner, WantsAClearGainWhereManyCtasShareANarrowWeight) {
-  EXPECT_FALSE(plan(9926, 1408, 64).fused());
+TEST(Planner, FusesANarrowWeightUnlessItsKIsLarge) {
+  EXPECT_FALSE(plan(9959, 6552, 64).fused());
+  EXPECT_TRUE(plan(3094, 752, 72).fused());
   EXPECT_TRUE(plan(262144, 64, 64).fused());
 }
 
