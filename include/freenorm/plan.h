@@ -63,9 +63,10 @@ struct Plan {
   bool folds = false;         // On the lazy path, a kernel first folds the norm into the weights.
   bool is_ping_pong = false;  // Two warpgroups take turns at whole tiles of the GEMM.
 
-  // Whether a norm, or an activation's backward pass, runs inside a GEMM or attention.
+  // Whether a norm, or an activation's backward pass, runs inside a GEMM or attention. A linear
+  // layer with no norm is fused if the GEMM, which takes in its activation or residual, is ours.
   [[nodiscard]] bool fused() const {
-    return path != Path::kUnfused && operation != Operation::kLinear;
+    return operation == Operation::kLinear ? ctas > 0 : path != Path::kUnfused;
   }
 
   // The kernel and its configuration, in words.

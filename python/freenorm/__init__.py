@@ -5,6 +5,7 @@ from freenorm._compile.report import FusionReport, record_fusions
 from freenorm._functional.attention import flash_norm_attention, gdpa
 from freenorm._functional.explain import explain
 from freenorm._functional.fold import FoldedLinear, fold
+from freenorm._functional.linear import linear
 from freenorm._functional.linear_norm import linear_norm
 from freenorm._functional.linear_norm_backward import linear_norm_backward
 from freenorm._functional.linear_norm_linear import linear_norm_linear
@@ -26,6 +27,7 @@ __all__ = [
     "fold",
     "gdpa",
     "layer_norm",
+    "linear",
     "linear_norm",
     "linear_norm_backward",
     "linear_norm_linear",

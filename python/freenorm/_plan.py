@@ -14,7 +14,11 @@ backward_request: list[int] = []
 
 @dataclass(frozen=True)
 class Plan:
-    """How a call would run. `fused` says that any norm runs inside our GEMM or attention."""
+    """How a call would run.
+
+    `fused` says that every norm runs inside our GEMM or attention. For `linear`, which has no norm,
+    it says that the GEMM is ours.
+    """
 
     fused: bool
     kernel: str
@@ -42,6 +46,11 @@ def for_other_links(fields: list[int], *, keeps_tile: bool = False) -> list[int]
     if path_of(fields) != "unfused":
         return []
     return fields if keeps_tile else [fields[0], 0, 0, 0, 0, 0]
+
+
+def without_a_norm(fields: list[int]) -> list[int]:
+    """What a request means for a call that has no norm. Any other path leaves it free."""
+    return fields if path_of(fields) in ("fastest", "unfused", "decode") else []
 
 
 @contextmanager

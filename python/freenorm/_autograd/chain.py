@@ -47,7 +47,9 @@ def _has_norm(link: Any) -> bool:
 
 def _requests(links: Sequence[Any], request: list[int]) -> list[list[int]]:
     """A request is meant for the last link that has a norm."""
-    meant = max((index for index, link in enumerate(links) if _has_norm(link)), default=0)
+    meant = max((index for index, link in enumerate(links) if _has_norm(link)), default=None)
+    if meant is None:
+        return [_plan.without_a_norm(request) for _ in links]
     return [
         request if index == meant else _plan.for_other_links(request, keeps_tile=index < meant)
         for index in range(len(links))
@@ -212,6 +214,6 @@ class ChainCall(Call[Result]):
                 chain.operators[index].plan(x, link, requests[index], chain.no_saves[index])
             )
         norms = [plan for plan, link in zip(plans, self.links, strict=True) if _has_norm(link)]
-        deciding = next((plan for plan in norms if not plan.fused), norms[-1])
+        deciding = next((plan for plan in norms if not plan.fused), (norms or plans)[-1])
         kernels = "; then ".join(plan.kernel for plan in plans)
         return _plan.Plan(deciding.fused, kernels, deciding.reason)

@@ -250,16 +250,17 @@ TEST(NormLinearPlanner, ASkippedNormNeedsNoRoomForX) {
   EXPECT_EQ(plan(without_norm(rms(0, 512, 512))).workspace_bytes, 0);
 }
 
-TEST(NormLinearPlanner, ASkippedNormLeavesAGemmAndNothingToFuse) {
+TEST(NormLinearPlanner, ASkippedNormLeavesAGemmThatIsFusedIfItIsOurs) {
   const NormLinearProblem problem = without_norm(rms(64, 512, 512));
-  EXPECT_FALSE(plan(problem).fused());
+  EXPECT_FALSE(plan(problem, {Path::kUnfused}).fused());
+  EXPECT_TRUE(plan(problem, {Path::kUnfused, 64, 256}).fused());
   EXPECT_EQ(plan(problem).operation, Operation::kLinear);
   EXPECT_STREQ(plan(problem).reason, "there is no norm");
   EXPECT_EQ(plan(problem, {}, kA100).kernel(), "cuBLASLt");
   EXPECT_EQ(plan(problem, {Path::kUnfused, 64, 256, 1, 0, 2}).kernel(),
             "a plain GEMM: 64x256 tiles, 2 CTAs in clusters of 1");
   EXPECT_EQ(plan(problem, {Path::kDecode}).path, Path::kDecode);
-  EXPECT_FALSE(plan(problem, {Path::kDecode}).fused());
+  EXPECT_TRUE(plan(problem, {Path::kDecode}).fused());
   for (const Path path : {Path::kFused, Path::kLazy}) {
     const Status status = status_of([&] { plan(problem, {.path = path}); });
     EXPECT_EQ(status.code, StatusCode::kUnsupported);

@@ -4,7 +4,7 @@ import torch
 
 from support.calls import EVERYTHING, VECTORS
 from support.cases import NORMS, each_of, grid, on
-from support.operations import ATTENTION_WITH_NORMS, FUNCTIONS
+from support.operations import ATTENTION_WITH_NORMS, CURVED, FUNCTIONS
 from support.paths import TRAINING_PATHS
 
 # The bits of bf16 values. Arithmetic never gives the NaN of all ones.
@@ -12,6 +12,7 @@ BITS = {"all_ones": -1, "nan": 0x7FC0, "infinity": 0x7F80, "minus_infinity": 0xF
 NANS_AND_INFINITY = ["all_ones", "nan", "infinity"]
 NAN_AND_INFINITIES = ["nan", "infinity", "minus_infinity"]
 ATTENTION = on(ATTENTION_WITH_NORMS, heads=3, keys=16)
+SPOILABLE = [name for name in FUNCTIONS if name in CURVED]
 # The index of the bad value, by operation. It is (77, 5) for any other.
 PLACES = {"norm_linear": (37, 5)} | dict.fromkeys(ATTENTION_WITH_NORMS, (80, 1, 5))
 
@@ -51,7 +52,7 @@ def test_a_bad_row_affects_no_other_in_inference(case, norm, name, value):
 
 @each_of(
     grid(
-        on(FUNCTIONS, TRAINING_PATHS, m=300, options=EVERYTHING, activation="silu", gated=True),
+        on(SPOILABLE, TRAINING_PATHS, m=300, options=EVERYTHING, activation="silu", gated=True),
         value=["nan", "infinity"],
         place=[(77, 5)],
     ),

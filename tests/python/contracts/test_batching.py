@@ -66,10 +66,15 @@ def test_samples_may_share_rows(hopper, name, varies):
     assert_each_accurate(results, samples[0], samples, [varies])
 
 
-@pytest.mark.parametrize("trains", ["x", "norm_weight"])
+def a_parameter_of(name):
+    return "norm_weight" if OPERATIONS[name].has_norm else "bias"
+
+
+@pytest.mark.parametrize("trains_x", [True, False], ids=["x", "parameter"])
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_nested_maps_over_single_rows_train_as_the_whole_batch_does(hopper, name, trains):
-    call = OPERATIONS[name].make(hopper, 6, 16, 24, norm="layer", options=["norm_weight"])
+def test_nested_maps_over_single_rows_train_as_the_whole_batch_does(hopper, name, trains_x):
+    call = OPERATIONS[name].make(hopper, 6, 16, 24, norm="layer", options=[a_parameter_of(name)])
+    trains = "x" if trains_x else a_parameter_of(name)
     call["x"] = call["x"].view(2, 3, -1)
 
     def by_row(call):
@@ -83,7 +88,7 @@ def test_nested_maps_over_single_rows_train_as_the_whole_batch_does(hopper, name
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_batch_of_parameters_is_a_call_for_each(hopper, name):
-    samples, names = make_samples(name, hopper), ["x", "norm_weight"]
+    samples, names = make_samples(name, hopper), ["x", a_parameter_of(name)]
     results, count = counting(vmapped, run, samples[0], stacked(samples, names))
     assert count == SAMPLES * links_of(name)
     assert_each_accurate(results, samples[0], samples, names)

@@ -32,12 +32,13 @@ LAYERS = {
     "norm": {},
     "linear_norm": {},
     "norm_linear": {},
+    "linear": {},
     "linear_norm_linear": {"n": 4 * WIDTH, "p": WIDTH},
     "norm_mlp": {"n": 4 * WIDTH, "gated": True, "activation": "silu"},
     "mlp_norm": {"n": 4 * WIDTH, "p": WIDTH, "activation": "silu"},
     "sandwich_mlp": {"n": 4 * WIDTH, "gated": True, "activation": "gelu_tanh"},
 }
-ENDING_IN_A_LINEAR = ["norm_linear", "linear_norm_linear", "norm_mlp"]
+ENDING_IN_A_LINEAR = ["norm_linear", "linear_norm_linear", "norm_mlp", "linear"]
 
 
 class LiveBytes(TorchDispatchMode):

@@ -82,6 +82,24 @@ def test_linear_norm_linear_names_the_argument(device, name, spoil, error, compl
     check_mistake(call, name, spoil, error, complaint)
 
 
+@pytest.mark.parametrize(
+    ("name", "spoil", "error", "complaint"),
+    [
+        *[row for row in MISTAKES if row[0] in ("x", "weight", "bias", "residual")],
+        ("activation", lambda _: "tanh", ValueError, "is 'tanh'"),
+    ],
+)
+def test_linear_names_the_argument(device, name, spoil, error, complaint):
+    call = OPERATIONS["linear"].make(device, 8, 16, 24, options=EVERYTHING)
+    check_mistake(call, name, spoil, error, complaint)
+
+
+def test_linear_takes_no_residual_beside_an_activation():
+    call = OPERATIONS["linear"].make("cpu", 8, 16, 24, options=EVERYTHING) | {"activation": "relu"}
+    with pytest.raises(ValueError, match=r"^residual is given; expected None, as activation is"):
+        run(call)
+
+
 MLP_MISTAKES = [
     *mistakes_in(*MLP_TENSORS),
     *[row for row in MISTAKES if row[0] not in ("weight", "bias", *MATRICES, "return_sum")],

@@ -22,7 +22,7 @@ from support.gradients import (
     subsets,
     tensors_of,
 )
-from support.operations import FUNCTIONS, OPERATIONS, OPTIONS, WIDTH
+from support.operations import CURVED, FUNCTIONS, LINEAR, OPERATIONS, OPTIONS, WIDTH
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")
 
@@ -73,8 +73,9 @@ def test_any_leading_dimensions(device, name, norm, leading):
     check_gradients(run, call)
 
 
-def test_gradients_with_zeros_in_the_gain(device, operation, norm):
-    call = operation.make(device, norm=norm, options=VECTORS)
+@pytest.mark.parametrize("name", [name for name in LINEAR if OPERATIONS[name].has_norm])
+def test_gradients_with_zeros_in_the_gain(device, name, norm):
+    call = OPERATIONS[name].make(device, norm=norm, options=VECTORS)
     call["norm_weight"] = torch.tensor([0, -2, 2.0**-12, 3]).repeat(WIDTH // 4).to(call["x"])
     check_gradients(run, call)
 
@@ -96,7 +97,8 @@ def test_a_nan_row_spoils_no_other_rows_gradient(device, operation, norm):
     upstream = correlated_upstream(call)
     call["x"][77, 5] = upstream[0][3, 9] = torch.nan
     grad_x = gradients(run, call, upstream)[0]
-    assert (~grad_x.isfinite()).any(dim=1).nonzero().flatten().tolist() == [3, 77]
+    spoiled = (~grad_x.isfinite()).any(dim=1).nonzero().flatten().tolist()
+    assert spoiled == ([3, 77] if operation.has_norm else [3])
 
 
 @plain_and_everything
@@ -131,10 +133,8 @@ def test_long_sums_are_taken_in_fp32(device, name, frozen):
         "linear_norm_linear": ["bias2"],
         "norm_mlp": ["up_bias", "down_bias"],
     }
-    sums = [
-        *later_biases.get(name, []),
-        "post_norm_bias" if "post_norm_bias" in call else "norm_bias",
-    ]
+    last_bias = next(each for each in ("post_norm_bias", "norm_bias", "bias") if each in call)
+    sums = [*later_biases.get(name, []), last_bias]
     wanted = sums if frozen else [*sums, *TENSORS]
     grads = gradients(run, call, [torch.ones(4096, 64, device=device)], wanted)
     assert torch.stack(grads[: len(sums)]).eq(4096).all()
@@ -172,8 +172,10 @@ def test_a_shared_upstream_gradient_and_the_inputs_are_not_modified(device, oper
     inputs = [*upstream, *(call[name] for name in tensors_of(call))]
     before = map_tensors(torch.clone, inputs)
 
+    change = {"eps": 1.0} if operation.has_norm else {"bias": None}
+
     def twice(function):
-        return lambda c: (function(c)[0] + function(c | {"eps": 1.0})[0] + c["x"],)
+        return lambda c: (function(c)[0] + function(c | change)[0] + c["x"],)
 
     grads = gradients(twice(run), call, upstream)
     assert_equal(inputs, before)
@@ -205,8 +207,9 @@ def test_checkpointing_and_retained_graphs_change_nothing(device, operation, nor
 
 
 @pytest.mark.parametrize("options", [(), ("norm_weight", "residual")], ids=["plain", "more"])
-def test_second_order_gradients_in_16_bits(device, operation, norm, options):
-    call = operation.make(device, norm=norm, options=options, activation="silu")
+@pytest.mark.parametrize("name", CURVED)
+def test_second_order_gradients_in_16_bits(device, name, norm, options):
+    call = OPERATIONS[name].make(device, norm=norm, options=options, activation="silu")
     (upstream,) = correlated_upstream(call)
 
     def first_order(function):
@@ -227,9 +230,10 @@ def test_autocast_follows_each_region_and_gives_fp32_gradients(device, operation
     call = operation.make(device, norm="layer", dtype=torch.float32, options=options)
     upstream = correlated_upstream(call)
     exact = exact_gradients(call, upstream)
+    is_sum = operation.adds_input or ("residual" in call and not operation.has_norm)
     for region in (torch.bfloat16, torch.float16):
         with torch.autocast(device, region):
-            assert run(call)[0].dtype == (torch.float32 if operation.adds_input else region)
+            assert run(call)[0].dtype == (torch.float32 if is_sum else region)
             grads = gradients(run, call, upstream)
         for grad, truth in zip(grads, exact, strict=True):
             assert grad.dtype == torch.float32

@@ -8,7 +8,7 @@ from support.calls import EVERYTHING, MATRICES, VECTORS, run
 from support.cases import each_case, on
 from support.gradients import assert_step_matches, correlated_upstream, tensors_of
 from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
-from support.operations import FUNCTIONS, OPERATIONS, WIDTH
+from support.operations import FUNCTIONS, OPERATIONS, WIDTH, WITH_NORMS
 from support.paths import TRAINING_PATHS, BothPasses, Path, poison_free_memory
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")
@@ -18,7 +18,7 @@ SETTINGS = {"norm": "layer", "options": EVERYTHING, "activation": "silu", "gated
 each_function_and_path = each_case(on(FUNCTIONS, TRAINING_PATHS, **SETTINGS))
 
 
-@each_function_and_path
+@each_case(on(WITH_NORMS, TRAINING_PATHS, **SETTINGS))
 def test_a_step_with_zeros_in_the_gain(case):
     call = case.make(m=600)
     call["norm_weight"] = torch.tensor([0, -2, 2**-12, 3]).repeat(WIDTH // 4).to(call["x"])

@@ -22,6 +22,7 @@ GPU_PATHS = [UNFUSED, FUSED]
 @each_of(
     grid(on("linear_norm", m=70, options=EVERYTHING), name=["x", "weight", *VECTORS, *MATRICES]),
     grid(on("norm_linear", m=56, options=VECTORS), name=["x", "weight", *VECTORS]),
+    grid(on("linear", m=56, options=EVERYTHING), name=["x", "weight", "bias", "residual"]),
     grid(
         on(BACKWARD, m=70, options=BACKWARD_OPTIONS),
         name=["grad_output", "weight", "normalized", "rstd", "norm_weight", "grad_sum"],

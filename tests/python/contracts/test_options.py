@@ -7,7 +7,7 @@ from support.baselines import unfused
 from support.calls import EVERYTHING, VECTORS, every_tensor, explain, map_tensors, run
 from support.cases import HALF_DTYPES, NORMS, each_case, each_of, grid, on
 from support.gradients import assert_equal, tensors_of
-from support.operations import FUNCTIONS, MLPS, OPERATIONS, OPTIONS
+from support.operations import FUNCTIONS, MLPS, OPERATIONS, OPTIONS, WITH_NORMS, WITHOUT_NORMS
 from support.paths import CPU, PLANNED, UNFUSED
 
 BACKWARD = "linear_norm_backward"
@@ -61,6 +61,7 @@ def test_each_option_matches_fp64(case, norm, dtype, options):
     ),
     grid(square("linear_norm", options=EVERYTHING), norm=NORMS, name=[*VECTORS, "residual"]),
     grid(square("norm_linear", options=VECTORS), norm=NORMS, name=VECTORS),
+    grid(square("linear", options=EVERYTHING), norm=[None], name=["bias"]),
     grid(
         on("linear_norm_linear", **RAGGED, options=OPTIONS, eps=0.5),
         norm=["layer"],
@@ -78,7 +79,7 @@ def test_a_parameter_or_the_residual_stream_may_be_fp32(case, norm, dtype, name)
 
 @each_of(
     grid(square("linear_norm") + square("norm_linear"), norm=NORMS, eps=[0, 1e-12, 0.5]),
-    grid(on(OTHERS, **SMALL), norm=["rms"], eps=[0.5]),
+    grid(on([it for it in OTHERS if it in WITH_NORMS], **SMALL), norm=["rms"], eps=[0.5]),
 )
 def test_eps_is_used(case, norm, eps):
     case.check(case.make(norm=norm, eps=eps))
@@ -108,7 +109,13 @@ def test_inputs_are_not_modified(case, norm):
 @pytest.mark.usefixtures("through_the_operators")
 @each_case(
     on("linear_norm_linear", [CPU, PLANNED], **RAGGED, options=OPTIONS, activation="gelu"),
-    on(MLPS, [CPU, PLANNED, UNFUSED], options=EVERYTHING, activation="silu", gated=True),
+    on(
+        [*MLPS, *WITHOUT_NORMS],
+        [CPU, PLANNED, UNFUSED],
+        options=EVERYTHING,
+        activation="silu",
+        gated=True,
+    ),
 )
 def test_a_call_is_one_node_in_the_graph(case):
     call = map_tensors(torch.Tensor.requires_grad_, case.make(norm="layer"))

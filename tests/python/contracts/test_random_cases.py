@@ -40,7 +40,7 @@ def first_that_is_not_refused(case, step):
     """Returns the results of `step`, and whether no fused path had to be left to the planner."""
 
     def loosened(path, name):
-        return path if path.name in ("fastest", "unfused") else Path(name)
+        return Path(path.name if path.name in ("fastest", "unfused") else name)
 
     def attempt(forward, backward):
         print(f"forward: {forward}\nbackward: {backward}")

@@ -67,6 +67,8 @@ def parameters_from(case, call, x):
         return {"weight": [x[:48], call["weight"]], "bias": [None, x[-1]], "norm_bias": x[0]}
     if case.name == "linear_norm":
         return {"bias": x[-1], "post_residual": x}
+    if case.name == "linear_activation":
+        return {"bias": x[-1]}
     return {"residual": x}
 
 

@@ -30,7 +30,7 @@ small_gpus = pytest.mark.parametrize("sm_count", [8, 9, 78])
 
 @each_of(
     grid(
-        on(["linear_norm", "norm_linear"], ANY_WIDTH, m=33)
+        on(["linear_norm", "norm_linear", "linear"], ANY_WIDTH, m=33)
         + on("norm_linear", ANY_WIDTH, m=130, activation="silu"),
         width=ODD_WIDTHS,
         options=[(), OPTIONS],
@@ -61,7 +61,7 @@ def test_odd_widths_of_two_linears_in_training(case, width):
 
 @pytest.mark.parametrize("shape", EMPTY_SHAPES, ids=str)
 @each_of(
-    grid(on("linear_norm", ANY_WIDTH), dtype=[torch.bfloat16], options=[EVERYTHING]),
+    grid(on(["linear_norm", "linear"], ANY_WIDTH), dtype=[torch.bfloat16], options=[EVERYTHING]),
     grid(on("norm_linear", ANY_WIDTH), dtype=HALF_DTYPES, options=[VECTORS]),
     grid(on(BACKWARD, ANY_WIDTH), dtype=[torch.bfloat16], options=[(), BACKWARD_OPTIONS]),
 )

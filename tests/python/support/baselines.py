@@ -18,6 +18,16 @@ ACTIVATIONS = {
 ERROR_ALLOWANCE = 1.5  # Times the error of unfused PyTorch in the same dtype.
 
 
+def unfused_product(call):
+    x, bias = call["x"], call.get("bias")
+    return F.linear(x, call["weight"], None if bias is None else bias.to(x.dtype))
+
+
+def unfused_linear(call):
+    output = ACTIVATIONS[call.get("activation")](unfused_product(call))
+    return (output + call["residual"] if "residual" in call else output,)
+
+
 def unfused_pre_norm(call):
     """Like autocast, this rounds x and the bias to the weight's dtype."""
     weights = as_tuple(call["weight"])
@@ -84,6 +94,8 @@ def unfused(call):
     """What a user would write. Without a weight, it is the norm alone."""
     if "grad_output" in call:
         return unfused_backward(call)
+    if "norm" not in call:
+        return unfused_linear(call)
     if "weight1" in call:
         return unfused_linear_norm_linear(call)
     if "up_weight" in call:
@@ -91,10 +103,7 @@ def unfused(call):
     if "activation" in call:
         return unfused_pre_norm(call)
     x, residual = call["x"], call.get("residual")
-    total = x
-    if "weight" in call:
-        bias = call.get("bias")
-        total = F.linear(x, call["weight"], None if bias is None else bias.to(x.dtype))
+    total = unfused_product(call) if "weight" in call else x
     if residual is not None:
         total = total + residual
     wide = total.to(torch.promote_types(x.dtype, torch.float32))

@@ -14,6 +14,8 @@ EVERYTHING = (*VECTORS, *MATRICES, "return_sum")
 
 
 def function_of(call):
+    if "x" in call and "norm" not in call:
+        return freenorm.linear
     for name, function in [
         ("pre_norm", freenorm.flash_norm_attention),
         ("q", freenorm.gdpa),

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import freenorm
 from freenorm import nn
-from support.calls import as_tuple, map_tensors
+from support.calls import as_tuple, map_tensors, without
 from support.modules import CASES, inputs_for, randomized
 from support.paths import as_hopper
 
@@ -180,6 +180,12 @@ def mlp_norm_keeps_its_tokens_sharded(mesh):
     assert check_dtensors(mesh, bert, tensors, {"x": [Shard(1)]}).placements == (Shard(1),)
 
 
+def linear_keeps_its_tokens_sharded(mesh):
+    tensors = without(linear_norm_tensors(mesh, 2, 5), "norm_weight", "post_residual")
+    result = check_dtensors(mesh, freenorm.linear, tensors, {"x": [Shard(1)]})
+    assert result.placements == (Shard(1),)
+
+
 def an_input_that_is_the_residual_stays_one_tensor(mesh):
     """So it is gathered once, and its two gradients are added before they are rounded."""
     shapes = {"x": (200, 16), "up_weight": (8, 16), "down_weight": (16, 8)}
@@ -237,6 +243,7 @@ CHECKS = [
     a_rank_may_have_no_tokens,
     a_mesh_may_have_two_axes,
     mlp_norm_keeps_its_tokens_sharded,
+    linear_keeps_its_tokens_sharded,
     an_input_that_is_the_residual_stays_one_tensor,
     attention_gathers_what_it_cannot_divide,
     dtensors_trace_whole,

@@ -1,4 +1,4 @@
-"""Builds calls of the norms, of the chains of linear layers, and of `linear_norm_backward`."""
+"""Builds calls of the norms, of linear layers and their chains, and of `linear_norm_backward`."""
 
 import torch
 
@@ -13,6 +13,12 @@ def make_norm_call(device, m, k, n, *, norm, options=(), **settings):
     call = make_call(device, m, 1, n, norm=norm, options=options, **settings)
     del call["weight"]
     return call | {"x": torch.randn(m, n, device=device).to(call["x"].dtype)}
+
+
+def make_linear_call(device, m, k, n, *, norm=None, activation=None, **settings):
+    """It ignores the `norm` that every operation is given."""
+    call = make_call(device, m, k, n, norm=norm, **settings)
+    return without(call, "norm") | {"activation": activation}
 
 
 def make_call_with_product(device, *terms, norm, dtype=torch.bfloat16):

@@ -34,13 +34,23 @@ from support.gradients import (
 from support.linear_calls import (
     BACKWARD_OPTIONS,
     make_backward_call,
+    make_linear_call,
     make_linear_norm_linear_call,
     make_mlp_norm_call,
     make_norm_call,
     make_norm_mlp_call,
     make_sandwich_mlp_call,
 )
-from support.paths import CPU, FUSED, NORM_PATHS, PATHS, PRE_NORM_PATHS, UNFUSED, poison_free_memory
+from support.paths import (
+    CPU,
+    FUSED,
+    NO_NORM_PATHS,
+    NORM_PATHS,
+    PATHS,
+    PRE_NORM_PATHS,
+    UNFUSED,
+    poison_free_memory,
+)
 
 OPTIONS = (*EVERYTHING, "zero_centered", "transposed")
 WIDTH = 136
@@ -56,6 +66,7 @@ class Operation:
     paths: Sequence = (CPU, UNFUSED, FUSED)
     input: str = "x"
     linears: int = 1  # How many follow one another.
+    has_norm: bool = True
     norm_is_first: bool = False
     adds_input: bool = False
     has_activation: bool = False
@@ -198,6 +209,13 @@ _NORM_MLP = replace(
     norm_alone={"add_input": False},
     equivalents=(),
 )
+_LINEAR = Operation(
+    make_linear_call,
+    ("bias", "residual", "transposed"),
+    NO_NORM_PATHS,
+    has_norm=False,
+    norm_alone=None,
+)
 _WITHOUT_KERNELS = (attention.CPU, attention.OPERATOR, attention.UNFUSED)
 _GDPA = Attention(
     partial(attention.make_call, block={}),
@@ -228,6 +246,8 @@ OPERATIONS = {
         norm_alone=None,
         rows=300,
     ),
+    "linear": _LINEAR,
+    "linear_activation": replace(_LINEAR, options=("bias", "transposed"), has_activation=True),
     "linear_norm_backward": Operation(
         make_backward_call, (*BACKWARD_OPTIONS, "transposed"), PATHS, "grad_output", norm_alone=None
     ),
@@ -238,8 +258,12 @@ OPERATIONS = {
 }
 
 LINEAR = [name for name, each in OPERATIONS.items() if each.input == "x"]
-# One name for each function of an `x`.
+# One name for each function of an `x`, and two for `linear`, whose options exclude each other.
 FUNCTIONS = [name for name in LINEAR if not name.endswith("_regrouped")]
+WITH_NORMS = [name for name in FUNCTIONS if OPERATIONS[name].has_norm]
+WITHOUT_NORMS = [name for name in FUNCTIONS if name not in WITH_NORMS]
+# The gradient of `x` depends on `x`, given an activation where the operation takes one.
+CURVED = [name for name in LINEAR if name != "linear"]
 TWO_LINEARS = [name for name in FUNCTIONS if OPERATIONS[name].linears == 2]
 MLPS = [name for name in FUNCTIONS if OPERATIONS[name].has_gate]
 ATTENTION = [name for name, each in OPERATIONS.items() if each.input == "q"]

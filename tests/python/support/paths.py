@@ -103,14 +103,17 @@ PATHS = [
 ]
 
 
+PLAIN_GEMM = on_hopper(Path("unfused", (128, 128)), "plain_gemm")
+DECODE = on_hopper(Path("decode"), "decode")
 # Each of these takes any K and N that are multiples of 8, and up to 64 rows.
+NO_NORM_PATHS = [CPU, UNFUSED, PLAIN_GEMM, DECODE]
 PRE_NORM_PATHS = [
     CPU,
     UNFUSED,
-    on_hopper(Path("unfused", (128, 128)), "plain_gemm"),
+    PLAIN_GEMM,
     on_hopper(Path("lazy", (128, 256)), "lazy"),
     on_hopper(Path("unfused", PING_PONG), "ping_pong"),
-    on_hopper(Path("decode"), "decode"),
+    DECODE,
 ]
 PLANNED = pytest.param(Path("fastest"), id="planned", marks=pytest.mark.gpu)
 FUSED = on_hopper(Path("fused"), "fused")

@@ -132,6 +132,9 @@ def _fused_path(draw, name, is_backward):
     if name in ATTENTION:
         kind = draw.choice(["fused", "fused", "cluster", "global"])
         return Path(kind, draw.choice([(0, 0), (0, 0), LONG_KV]), sm_count=sm_count)
+    if not OPERATIONS[name].has_norm:
+        kind, tile = draw.choice([("decode", (0, 0)), ("unfused", draw.choice(TILES))])
+        return Path(kind, tile, sm_count=sm_count)
     is_pre_norm = OPERATIONS[name].norm_is_first and not is_backward
     kind = draw.choice(["fused", "lazy"] if is_pre_norm else ["fused", "cluster", "global"])
     if is_pre_norm and draw.random() < 0.2:
