@@ -2,7 +2,8 @@
 
 An MLP is kept whole, as its activation costs more than a norm. Otherwise, a linear layer before the
 norm is preferred to one after it. Its GEMM takes in the residual sum as well, which would otherwise
-be a kernel of its own, and its backward pass need not normalize again.
+be a kernel of its own, and its backward pass need not normalize again. Where a norm does go
+into the GEMM after it, the layer before it may still take in that sum, as a call of `linear`.
 """
 
 import re
@@ -23,6 +24,8 @@ from freenorm._plan import Plan, pytorch_plan
 _ALONE = "no linear layer makes its input, and its result does not go only to linear layers"
 # A norm that is left gives the reasons of the simplest fusion on each side.
 _REPORTED = ("linear_norm", "norm_linear")
+_NORM_FIRST = ("norm_linear", "norm_mlp")
+_WITH_THE_SUM = "; its input comes from linear, which adds the residual"
 
 
 def _name(core: Node) -> str:
@@ -32,10 +35,15 @@ def _name(core: Node) -> str:
     return re.sub(r"\['?(\w+)'?\]", r".\1", path).lstrip(".") or core.name
 
 
+def _taken(plans: dict[str, Plan]) -> list[str]:
+    """The function that took the norm, and then any that took its input."""
+    return [function for function, plan in plans.items() if plan.fused]
+
+
 def _decision(norm: Norm, plans: dict[str, Plan], effects: Effects) -> NormDecision:
-    for function, plan in plans.items():
-        if plan.fused:
-            return NormDecision(_name(norm.core), function, plan.reason)
+    if taken := _taken(plans):
+        reason = plans[taken[0]].reason + (_WITH_THE_SUM if "linear" in taken else "")
+        return NormDecision(_name(norm.core), taken[0], reason)
     reasons = [f"as {name}, {plans[name].reason}" for name in _REPORTED if name in plans]
     if not reasons:
         # A linear layer is not even found if the shapes around it no longer agree.
@@ -109,7 +117,11 @@ def choose(graph: Graph) -> tuple[list[Fusion], list[NormDecision]]:
     tried = [choices.take_first(choices.preferred(norm)) for norm in norms]
     # Only now, so that no `norm_linear` takes a layer that a later norm has a better use for.
     for norm, plans in zip(norms, tried, strict=True):
-        if not any(plan.fused for plan in plans.values()):
+        if not _taken(plans):
             plans |= choices.take_first(fusions.with_linears_after(norm, linears))
+    # Last, so that a layer is left to `linear` only if no norm has a use for it.
+    for norm, plans in zip(norms, tried, strict=True):
+        if any(function in _NORM_FIRST for function in _taken(plans)):
+            plans |= choices.take_first(fusions.of_the_sum_before(norm, linears))
     decisions = [_decision(*each, effects) for each in zip(norms, tried, strict=True)]
     return choices.fusions, decisions + _unfit(graph)

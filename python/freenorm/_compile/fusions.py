@@ -1,4 +1,4 @@
-"""Lists the calls of our functions that could replace a norm. Each list has the best first."""
+"""Lists the calls of our functions that could replace a norm or its input, best first."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from freenorm._compile.linears import Linear, Linears
 from freenorm._compile.mlps import Mlp, Mlps
 from freenorm._compile.nodes import value
 from freenorm._compile.norms import Norm
+from freenorm._functional.linear import linear as linear_alone
 from freenorm._functional.linear_norm import linear_norm
 from freenorm._functional.linear_norm_linear import linear_norm_linear
 from freenorm._functional.mlp_norm import mlp_norm
@@ -35,6 +36,10 @@ class Fusion:
         return self.linears[0].dtype
 
     @property
+    def trains(self) -> bool:
+        return any(value(output).requires_grad for output in self.outputs)
+
+    @property
     def inputs(self) -> set[Node]:
         return {leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, Node)}
 
@@ -43,7 +48,7 @@ class Fusion:
         inputs, found, waiting = self.inputs, set(), list(self.outputs)
         while waiting:
             node = waiting.pop()
-            if node in found or node in inputs or not nodes.is_tensor(node):
+            if node in found or node in inputs or not nodes.has_tensors(node):
                 continue
             found.add(node)
             waiting += nodes.value_inputs(node)
@@ -143,3 +148,11 @@ def with_linears_after(norm: Norm, linears: Linears) -> Iterator[Fusion]:
         "activation": name,
     }
     yield Fusion(norm_linear, call | norm.arguments(), outputs, readers)
+
+
+def of_the_sum_before(norm: Norm, linears: Linears) -> Iterator[Fusion]:
+    """These replace only the norm's input, for a norm that has gone into the GEMM after it."""
+    for layer, residual in sums_before(norm, linears):
+        if residual is not None:
+            call = {"x": layer.x, **_parameters(layer), "residual": residual}
+            yield Fusion(linear_alone, call, [norm.x], [layer])

@@ -9,11 +9,13 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
+from freenorm._calls.arithmetic import promoted
 from freenorm._compile import nodes, sizes
 from freenorm._compile.effects import Effects, storages, was_written
 from freenorm._compile.fusions import Fusion
 from freenorm._compile.linears import Linears
 from freenorm._compile.nodes import value
+from freenorm._functional.linear import linear
 
 RESHAPED = "a tensor's shape is later changed in place, so the traced shape cannot be trusted"
 
@@ -46,7 +48,7 @@ class Hazards:
             yield "a result is not contiguous, and ours would be"
 
     def _of_dtypes(self, fusion: Fusion) -> Iterator[str]:
-        if any(linear.dtype != fusion.dtype for linear in fusion.linears):
+        if any(layer.dtype != fusion.dtype for layer in fusion.linears):
             yield "the linear layers differ in dtype"
         x, residual = fusion.arguments["x"], fusion.arguments.get("residual")
         if x is not fusion.linears[0].x and value(x).dtype != fusion.dtype:
@@ -58,12 +60,14 @@ class Hazards:
         dtypes = [fusion.dtype] * len(fusion.outputs)
         if residual is not None and fusion.arguments.get("return_sum"):
             dtypes[1] = value(residual).dtype
+        if fusion.function is linear:
+            dtypes[0] = promoted(fusion.dtype, value(residual))
         for output, dtype in zip(fusion.outputs, dtypes, strict=True):
             # Under autocast, linear layers round their input to the region's dtype in any case.
-            rounded_to = {linear.dtype for linear in self._linears.reading(output)}
+            rounded_to = {layer.dtype for layer in self._linears.reading(output)}
             if value(output).dtype != dtype and rounded_to != {dtype}:
                 yield f"a result is needed in {value(output).dtype}, and ours would be {dtype}"
-        for node in sorted(fusion.replaced()):
+        for node in sorted(filter(nodes.is_tensor, fusion.replaced())):
             if nodes.rounds_otherwise(node, fusion.dtype):
                 yield f"a value is rounded to {value(node).dtype}, and ours would not be"
 
@@ -84,7 +88,7 @@ class Hazards:
     def _of_writes(self, fusion: Fusion) -> Iterator[str]:
         replaced = fusion.replaced()
         first, inputs = min(replaced), storages(fusion.inputs)
-        saves = any(value(output).requires_grad for output in fusion.outputs)
+        saves = fusion.trains
         for writer, written in self._effects.writes.items():
             if writer in replaced:
                 # The matchers take a node for its first value, even where it is read after this.

@@ -18,13 +18,21 @@ class Weight(NamedTuple):
 
     node: Node
     transposed: bool
+    half: int | None = None  # Which half of the outputs the layer has, unless it has them all.
+
+
+class Half(NamedTuple):
+    """The first or the second half of a vector."""
+
+    node: Node
+    half: int
 
 
 @dataclass(eq=False)
 class Linear:
     x: Node
     weight: Weight
-    bias: Node | None
+    bias: Node | Half | None
     output: Node  # With the leading dimensions of x.
     entry: Node  # The user of x that belongs to this layer.
 
@@ -37,7 +45,7 @@ class Linear:
     @property
     def is_aligned(self) -> bool:
         """A plan speaks only for the GEMM with the norm. Inductor can pad one that ours refuses."""
-        widths = sizes.traced_sizes(value(self.weight.node).shape)
+        widths = sizes.traced_sizes([value(each).shape[-1] for each in (self.x, self.output)])
         return all(width is not None and width % _WIDTH_MULTIPLE == 0 for width in widths)
 
 

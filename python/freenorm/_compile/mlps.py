@@ -1,13 +1,17 @@
 """Finds plain and gated MLPs whose widths suit our GEMMs."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
 from freenorm._calls.activations import ActivationName
 from freenorm._compile import nodes
 from freenorm._compile.activations import activation_after
+from freenorm._compile.halves import halves_of
 from freenorm._compile.linears import Linear, Linears
+
+_Finder = Callable[[Node], Linear | None]  # From a result to the layer that makes it.
 
 
 @dataclass(eq=False)
@@ -18,38 +22,47 @@ class Mlp:
     up: Linear
     down: Linear
     activation: ActivationName
-
-    @property
-    def linears(self) -> list[Linear]:
-        return [linear for linear in (self.gate, self.up, self.down) if linear]
+    linears: list[Linear]  # As the graph has them. There, `gate` and `up` may be one joined layer.
 
 
-def _gating(activated: Node, gate: Linear, linears: Linears) -> tuple[Linear, Node] | None:
+def _gating(activated: Node, gate: Linear, making: _Finder) -> tuple[Linear, Node] | None:
     """The up projection that alone multiplies it, and their product."""
     while (user := nodes.sole_user(activated)) and nodes.unchanged_input(user) is activated:
         activated = user
-    up = linears.making(nodes.other_operand(user, "mul", activated))
+    up = making(nodes.other_operand(user, "mul", activated))
     return (up, user) if user and up and up.x is gate.x and len(up.output.users) == 1 else None
 
 
-def _mlp(first: Linear, linears: Linears) -> Mlp | None:
-    """The one in which this layer's result is activated."""
+def _mlp(first: Linear, linears: Linears, making: _Finder) -> Mlp | None:
+    """The one in which this layer's result is activated. `making` finds any up projection."""
     activation, activated = activation_after(first.output)
     if activation is None:
         return None
-    up, hidden = _gating(activated, first, linears) or (first, activated)
+    up, hidden = _gating(activated, first, making) or (first, activated)
     downs = linears.reading(hidden)
     if len(downs) != 1:
         return None
-    mlp = Mlp(None if up is first else first, up, downs[0], activation)
-    return mlp if all(linear.is_aligned for linear in mlp.linears) else None
+    gate = None if up is first else first
+    layers = [linear for linear in (gate, up, downs[0]) if linear]
+    is_aligned = all(linear.is_aligned for linear in layers)
+    return Mlp(gate, up, downs[0], activation, layers) if is_aligned else None
+
+
+def _mlps(first: Linear, linears: Linears) -> Iterator[Mlp]:
+    """The one in which this layer's result is activated, or one half of it gates the other."""
+    if mlp := _mlp(first, linears, linears.making):
+        yield mlp
+    halves = {half.output: half for half in halves_of(first)}
+    for half in halves.values():
+        if (mlp := _mlp(half, linears, halves.get)) and mlp.gate:
+            yield replace(mlp, linears=[first, mlp.down])
 
 
 class Mlps:
     """All those of a graph. In a longer chain, one's down projection is the next one's up."""
 
     def __init__(self, linears: Linears) -> None:
-        found = [mlp for linear in linears if (mlp := _mlp(linear, linears))]
+        found = [mlp for linear in linears for mlp in _mlps(linear, linears)]
         self._by_down = {mlp.down: mlp for mlp in found}
         self._by_readers = {frozenset(mlp.linears[:-1]): mlp for mlp in found}
 

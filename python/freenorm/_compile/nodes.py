@@ -34,6 +34,12 @@ def is_tensor(node: object) -> bool:
     return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
+def has_tensors(node: object) -> bool:
+    """Whether it is a plain tensor, or the several that a split makes of one."""
+    found = value(node)
+    return any(map(is_tensor, found if isinstance(found, list | tuple) else [found]))
+
+
 def _spelling(node: object) -> str:
     if not isinstance(node, Node) or node.op not in ("call_method", "call_function"):
         return ""

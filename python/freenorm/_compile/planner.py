@@ -8,7 +8,7 @@ from torch.fx import Node
 from freenorm._calls.autocast import without_autocast
 from freenorm._compile import sizes
 from freenorm._compile.fusions import Fusion
-from freenorm._compile.linears import Weight
+from freenorm._compile.linears import Half, Weight
 from freenorm._compile.nodes import value
 from freenorm._functional.explain import explain
 from freenorm._plan import Plan, pytorch_plan
@@ -23,6 +23,8 @@ def _weight_stand_in(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
     strides = sizes.traced_sizes(value(weight.node).stride())
     if weight.transposed:
         matrix, strides = matrix.T, strides[::-1]
+    if weight.half is not None:
+        matrix = matrix.chunk(2)[weight.half]
     result: torch.Tensor = matrix.new_empty(matrix.T.shape).T if strides[0] == 1 else matrix
     return result
 
@@ -33,6 +35,8 @@ def _stand_in(argument: Any, dtype: torch.dtype, is_factor: bool) -> Any:
         return [_stand_in(each, dtype, is_factor) for each in argument]
     if isinstance(argument, Weight):
         return _weight_stand_in(argument, dtype)
+    if isinstance(argument, Half):
+        return _stand_in(argument.node, dtype, is_factor).chunk(2)[argument.half]
     if not isinstance(argument, Node):
         return sizes.traced(argument)
     fake = value(argument)

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from freenorm._compile import nodes, sizes
 from freenorm._compile.choices import choose, leave
 from freenorm._compile.fusions import Fusion
-from freenorm._compile.linears import Weight
+from freenorm._compile.linears import Half, Weight
 from freenorm._compile.report import NormDecision
 
 _PROVENANCE = ("nn_module_stack", "source_fn_stack", "stack_trace", "custom")
@@ -22,9 +22,15 @@ def _operand(graph: Graph, argument: Any) -> Any:
         return [_operand(graph, each) for each in argument]
     if isinstance(argument, torch.SymFloat | torch.SymInt):
         return float(argument)  # Guards on eps, which our operators take only as a constant.
-    if not isinstance(argument, Weight):
+    if not isinstance(argument, Weight | Half):
         return argument
-    return graph.call_method("t", (argument.node,)) if argument.transposed else argument.node
+    node = argument.node
+    if isinstance(argument, Weight) and argument.transposed:
+        node = graph.call_method("t", (node,))
+    if argument.half is None:
+        return node
+    halves = graph.call_method("chunk", (node, 2))
+    return graph.call_function(operator.getitem, (halves, argument.half))
 
 
 def _insert(graph: Graph, fusion: Fusion) -> list[Node]:

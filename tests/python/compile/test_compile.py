@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import freenorm
 from freenorm._ops import operators as _operators
 from support.backend import (
+    SCALAR_CODE,
     WIDTH,
     Block,
     check,
@@ -118,10 +119,6 @@ def test_modes_and_options_reach_inductor(monkeypatch):
     assert seen[1]["max_autotune"]
     with pytest.raises(RuntimeError, match="no_such_option"):
         check(Block(both_sides), rows(), options={"no_such_option": 1})
-
-
-# Spares the C++ compiler its probes of the CPU, and ATen's vector headers.
-SCALAR_CODE = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
 
 
 def test_inductor_compiles_the_rewritten_graph(planner):

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 
 import freenorm
 from support.backend import (
+    WIDTH,
     Block,
     autocast,
+    calls,
     check,
     conv1d,
     functions,
@@ -57,10 +59,6 @@ def pre_norm_stack(mlp, m, x):
     return x + mlp(m, m.norm(x))
 
 
-def calls(graph, function):
-    return graph.graph.find_nodes(op="call_function", target=function)
-
-
 @pytest.mark.parametrize("mlp", MLPS.values(), ids=MLPS)
 @pytest.mark.parametrize(
     ("wiring", "expected"),
@@ -85,6 +83,65 @@ def test_a_post_norm_mlp_is_given_its_input_as_the_residual(mlp, traced_graphs):
     assert functions(check(model, rows())) == ["mlp_norm"]
     (call,) = calls(traced_graphs[0], freenorm.mlp_norm)
     assert call.kwargs["residual"] is call.kwargs["x"]
+
+
+def joined_mlp(cut, m, x, product=F.linear):
+    """One weight has both the gate and the up projection, and `cut` takes their results apart."""
+    weight, bias = torch.cat([m.a.weight, m.b.weight]), torch.cat([m.a.bias, m.b.bias])
+    gate, up = cut(product(m.norm(x), weight, bias))
+    return x + m.c(F.silu(gate) * up)
+
+
+def chunks(y):
+    return y.chunk(2, dim=-1)
+
+
+def slices(y):
+    width = y.shape[-1] // 2
+    return y[..., :width], y[..., width:]
+
+
+def chunks_with_a_write(y):
+    gate, up = chunks(y)
+    y[0] = 1
+    return gate, up
+
+
+# How the result is cut, and whether that gives its halves as they are.
+CUTS = {
+    "chunk": (chunks, True),
+    "gate_last": (lambda y: torch.chunk(y, 2, 2)[::-1], True),
+    "split": (lambda y: y.split(WIDTH, -1), True),
+    "split_sizes": (lambda y: torch.split(y, [WIDTH, WIDTH], dim=-1), True),
+    "slices": (slices, True),
+    "narrow": (lambda y: (y.narrow(-1, WIDTH, WIDTH), y.narrow(-1, 0, WIDTH)), True),
+    "interleaved": (lambda y: (y[..., ::2], y[..., 1::2]), False),
+    "overlapping": (lambda y: (y[..., :WIDTH], y[..., 8 : 8 + WIDTH]), False),
+    "one_half_twice": (lambda y: (y[..., :WIDTH], y[..., :WIDTH]), False),
+    "other_rows": (lambda y: (y[..., :WIDTH], y[:1, :, WIDTH:]), False),
+    "gathered": (lambda y: (y[..., list(range(WIDTH))[::-1]], y[..., WIDTH:]), False),
+    "whole_used_too": (lambda y: (y[..., :WIDTH], y[..., WIDTH:] + y.mean()), False),
+    "written": (chunks_with_a_write, False),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize(("cut", "is_whole"), CUTS.values(), ids=CUTS)
+def test_a_joined_weight_is_a_gate_only_if_it_is_cut_in_half(cut, is_whole, dynamic, traced_graphs):
+    model = Block(partial(joined_mlp, cut))
+    report = check(model, rows(), context=torch.no_grad, dynamic=dynamic)
+    assert functions(report) == ["norm_mlp" if is_whole else "norm_linear"]
+
+
+@pytest.mark.parametrize(
+    "product", [F.linear, lambda x, w, b: x @ w.T.contiguous() + b], ids=["plain", "transposed"]
+)
+def test_a_joined_weight_trains_with_the_norm_on_either_side(product, traced_graphs):
+    def wiring(m, x):
+        before = joined_mlp(chunks, m, x, product)
+        return before, m.rms(joined_mlp(chunks, m, m.d(x), product))
+
+    assert functions(check(Block(wiring), rows())) == ["norm_mlp", "linear_norm", "mlp_norm"]
 
 
 def sandwich(m, x):

@@ -15,6 +15,8 @@ from support.calls import map_tensors
 from support.paths import pretend_hopper
 
 WIDTH = 16
+# Spares the C++ compiler its probes of the CPU, and ATen's vector headers.
+SCALAR_CODE = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
 
 
 @contextmanager
@@ -139,6 +141,10 @@ def check(model, *inputs, context=nullcontext, tolerance=1e-4, **settings):
 
 def functions(report):
     return [decision.function for decision in report.decisions]
+
+
+def calls(graph, function):
+    return graph.graph.find_nodes(op="call_function", target=function)
 
 
 def counts(report):
