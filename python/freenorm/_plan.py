@@ -7,7 +7,9 @@ from dataclasses import dataclass
 # A request has an index into these. src/torch/stages.h has the same list.
 PATHS = ("fastest", "fused", "one_tile", "cluster", "global", "unfused", "lazy", "decode")
 
-# Each is empty, or has the fields of freenorm::PlanRequest in order.
+# Each is empty, or has the fields of freenorm::PlanRequest in order. One more field, which the
+# operators ignore, asks for the split form of `linear_norm_linear`.
+_FIELDS = 6
 request: list[int] = []
 backward_request: list[int] = []
 
@@ -38,6 +40,10 @@ def path_of(fields: list[int]) -> str:
     return PATHS[fields[0] if fields else 0]
 
 
+def asks_to_split(fields: list[int]) -> bool:
+    return len(fields) > _FIELDS
+
+
 def for_other_links(fields: list[int], *, keeps_tile: bool = False) -> list[int]:
     """What a request means for a call's other GEMMs: only that they are cuBLASLt's, or else free.
 
@@ -61,15 +67,19 @@ def forced(
     cluster_size: int = 0,
     sm_count: int = 0,
     band_width: int = 0,
+    split: bool = False,
     backward: bool = False,
 ) -> Iterator[None]:
     """Constrains the GPU planner, in every thread. A call that cannot comply raises.
+
+    `linear_norm_linear` takes its split form if and only if `split` is set, and the rest of the
+    request is then for its second GEMM.
 
     With `backward`, it constrains the backward GEMM and attention kernels, and no forward pass.
     """
     global request, backward_request
     previous = request, backward_request
-    fields = [PATHS.index(path), *tile, cluster_size, sm_count, band_width]
+    fields = [PATHS.index(path), *tile, cluster_size, sm_count, band_width] + [1] * split
     request, backward_request = (request, fields) if backward else (fields, backward_request)
     try:
         yield

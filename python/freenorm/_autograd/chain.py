@@ -62,10 +62,16 @@ def _requires_grad(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-class _Sequence:
+def needs_gradients(x: Tensor, links: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and (x.requires_grad or _requires_grad(links))
+
+
+class LinkSequence:
     """Forward operators, each of which takes the output of the one before."""
 
-    def __init__(self, name: str, operators: Sequence[NativeOperator], wiring: Wiring) -> None:
+    def __init__(
+        self, name: str, operators: Sequence[NativeOperator], wiring: Wiring = backward_links
+    ) -> None:
         self.operators, self.wiring = operators, wiring
         self.no_saves = [operator.parameters["saves"]() for operator in operators]
         self._no_requests: list[list[int]] = [[] for _ in operators]
@@ -83,7 +89,7 @@ class _Sequence:
     def run(self, x: Tensor, links: Sequence[Any], request: list[int]) -> list[Any]:
         """Returns every link's results, behind one node if anything gets a gradient."""
         requests = _requests(links, request) if request else self._no_requests
-        if not (torch.is_grad_enabled() and (x.requires_grad or _requires_grad(links))):
+        if not needs_gradients(x, links):
             return self._launch(x, links, requests, self.no_saves)
         inputs = Inputs(x)
         backward = self.wiring(inputs, x, links, request)
@@ -98,6 +104,21 @@ class _Sequence:
         x = _next_input(results[-1]) if results else x
         last = partial(self.operators[-1], x, links[-1], requests[-1], saves[-1])
         return [*results, LinearResults(list(self._tail.apply(last, *stand_ins.outputs)), [])]
+
+    def plan(self, x: Tensor, links: Sequence[Any], request: list[int]) -> _plan.Plan:
+        """Lists every link's kernels. The first norm that is not fused, or the last, says why."""
+        if not self.operators[0].has_planner:
+            return _plan.Plan(False, "the streaming norm", "there is no GEMM to fuse with")
+        requests, plans = _requests(links, request), []
+        for index, link in enumerate(links):
+            if index > 0:
+                weight = links[index - 1].linears.weights[0]
+                x = checkpointing.stand_in(x, weight, weight.dtype)
+            plans.append(self.operators[index].plan(x, link, requests[index], self.no_saves[index]))
+        norms = [plan for plan, link in zip(plans, links, strict=True) if _has_norm(link)]
+        deciding = next((plan for plan in norms if not plan.fused), (norms or plans)[-1])
+        kernels = "; then ".join(plan.kernel for plan in plans)
+        return _plan.Plan(deciding.fused, kernels, deciding.reason)
 
     def _launch(
         self, x: Tensor, links: Sequence[Any], requests: Sequence[Any], saves: Sequence[Any]
@@ -118,7 +139,7 @@ def _is_transformed() -> bool:
 
 def make_differentiable(operator: NativeOperator, wiring: Wiring = backward_links) -> None:
     """Gives a forward operator a node of its own, for a graph that was traced below autograd."""
-    alone = _Sequence(operator.name.removeprefix("freenorm::_"), [operator], wiring)
+    alone = LinkSequence(operator.name.removeprefix("freenorm::_"), [operator], wiring)
 
     @operator.structured
     def with_gradients(x: Tensor, link: Any, request: list[int], saves: Any) -> Any:
@@ -141,7 +162,7 @@ for _operator in (norm, linear_norm, norm_linear):
     make_differentiable(_operator)
 
 
-class Chain(_Sequence):
+class Chain(LinkSequence):
     """An operation. Tracers and `vmap` see it as one operator, which is derived from its links."""
 
     def __init__(
@@ -199,21 +220,6 @@ class ChainCall(Call[Result]):
         return tuple(outputs) if self.returns_tuple or len(outputs) > 1 else outputs[0]
 
     def plan(self) -> _plan.Plan:
-        """Lists every link's kernels. The first norm that is not fused, or the last, says why."""
         if reason := self.unsupported_reason():
             return _plan.pytorch_plan(reason)
-        x, chain, plans = self.kernel_input(), self.chain, []
-        if not chain.operators[0].has_planner:
-            return _plan.Plan(False, "the streaming norm", "there is no GEMM to fuse with")
-        requests = _requests(self.links, _plan.request)
-        for index, link in enumerate(self.links):
-            if index > 0:
-                weight = self.links[index - 1].linears.weights[0]
-                x = checkpointing.stand_in(x, weight, weight.dtype)
-            plans.append(
-                chain.operators[index].plan(x, link, requests[index], chain.no_saves[index])
-            )
-        norms = [plan for plan, link in zip(plans, self.links, strict=True) if _has_norm(link)]
-        deciding = next((plan for plan in norms if not plan.fused), (norms or plans)[-1])
-        kernels = "; then ".join(plan.kernel for plan in plans)
-        return _plan.Plan(deciding.fused, kernels, deciding.reason)
+        return self.chain.plan(self.kernel_input(), self.links, _plan.request)

@@ -1,4 +1,6 @@
-"""Tells which of PyTorch's tracers and transforms are active."""
+"""Tells which of PyTorch's tracers and transforms are active, and what their symbols stand for."""
+
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -15,3 +17,8 @@ def is_traced() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
     )
+
+
+def traced(number: Any) -> Any:
+    """A number's value in the call that is being compiled, or None if it depends on data."""
+    return number.node.hint if isinstance(number, (torch.SymInt, torch.SymFloat)) else number

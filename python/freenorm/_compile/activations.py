@@ -7,7 +7,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from freenorm._calls.activations import ActivationName
-from freenorm._compile import algebra, nodes, sizes
+from freenorm._calls.tracing import traced
+from freenorm._compile import algebra, nodes
 from freenorm._compile.algebra import Formula
 
 
@@ -22,7 +23,7 @@ def _constants(node: Node) -> dict[Node, torch.SymFloat]:
     return {
         each: number
         for each, number in numbers.items()
-        if isinstance(number, torch.SymFloat) and sizes.traced(number) is not None
+        if isinstance(number, torch.SymFloat) and traced(number) is not None
     }
 
 
@@ -32,7 +33,7 @@ def _formula(node: Node, formulas: dict[Node, Formula], dtype: torch.dtype) -> F
         return None
     if (source := nodes.cast_input(node) or nodes.unchanged_input(node)) is not None:
         return formulas.get(source)
-    known = {each: sizes.traced(number) for each, number in _constants(node).items()}
+    known = {each: traced(number) for each, number in _constants(node).items()}
     known |= {each: formulas[each] for each in node.all_input_nodes if each in formulas}
     if len(known) < len(node.all_input_nodes):
         return None

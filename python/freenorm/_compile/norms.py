@@ -9,7 +9,8 @@ from torch.fx import Graph, Node
 
 from freenorm._calls.arithmetic import wide_dtype
 from freenorm._calls.checks import NormKind
-from freenorm._compile import nodes, sizes
+from freenorm._calls.tracing import traced
+from freenorm._compile import nodes
 from freenorm._compile.nodes import arguments, either_order, value
 
 
@@ -48,7 +49,7 @@ def _uncast(node: Any) -> Any:
 
 
 def _is_number(argument: object) -> bool:
-    return isinstance(sizes.traced(value(argument)), int | float)
+    return isinstance(traced(value(argument)), int | float)
 
 
 def _built_in(node: Node) -> Norm | None:

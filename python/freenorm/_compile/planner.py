@@ -6,6 +6,7 @@ import torch
 from torch.fx import Node
 
 from freenorm._calls.autocast import without_autocast
+from freenorm._calls.tracing import traced
 from freenorm._compile import sizes
 from freenorm._compile.fusions import Fusion
 from freenorm._compile.linears import Half, Weight
@@ -38,7 +39,7 @@ def _stand_in(argument: Any, dtype: torch.dtype, is_factor: bool) -> Any:
     if isinstance(argument, Half):
         return _stand_in(argument.node, dtype, is_factor).chunk(2)[argument.half]
     if not isinstance(argument, Node):
-        return sizes.traced(argument)
+        return traced(argument)
     fake = value(argument)
     element = torch.empty((), dtype=dtype if is_factor else fake.dtype, device=fake.device)
     return element.expand(sizes.traced_sizes(fake.shape))
@@ -50,8 +51,9 @@ def plan(fusion: Fusion) -> Plan:
         name: _stand_in(argument, fusion.dtype, is_factor=name == "x")
         for name, argument in fusion.arguments.items()
     }
+    call["x"].requires_grad_(fusion.trains)
     try:
-        with without_autocast(call["x"]):
+        with without_autocast(call["x"]), torch.set_grad_enabled(fusion.trains):
             return explain(fusion.function, **call)
     except (TypeError, ValueError) as error:
         return pytorch_plan(str(error))

@@ -7,14 +7,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from freenorm._calls.tracing import traced
 from freenorm._compile.nodes import operation, value
 
 _SIZE_QUERIES = ("size", "shape", "getitem")
-
-
-def traced(number: Any) -> Any:
-    """A number's value in the call that is being compiled, or None if it depends on data."""
-    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
 
 
 def traced_sizes(sizes: Sequence[Any]) -> list[Any]:

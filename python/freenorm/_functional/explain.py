@@ -4,8 +4,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from freenorm._calls.operation import OPERATIONS, is_dtensor
 from freenorm._plan import Plan
 
@@ -23,12 +21,11 @@ def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Pl
     """Returns the plan for `function(*args, **kwargs)`, without running it.
 
     An invalid call raises the error that running it would. For DTensors, it is this rank's plan,
-    and every rank must ask.
+    and every rank must ask. The plan may depend on whether the call needs gradients.
     """
     if not callable(function) or function not in OPERATIONS:
         expected = ", ".join(f"freenorm.{known.__name__}" for known in OPERATIONS)
         raise TypeError(f"function is {function!r}; expected one of {expected}")
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
-    with torch.no_grad():
-        return OPERATIONS[function](**_on_this_rank(call.arguments)).plan()
+    return OPERATIONS[function](**_on_this_rank(call.arguments)).plan()

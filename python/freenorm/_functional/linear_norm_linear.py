@@ -5,16 +5,16 @@ from typing import Literal, overload
 from torch import Tensor
 from typing_extensions import Unpack
 
-from freenorm._autograd.chain import Chain, ChainCall
+from freenorm._autograd.chain import ChainCall
+from freenorm._autograd.seam import Seam
 from freenorm._calls import checks
 from freenorm._calls.activations import ActivationName
 from freenorm._calls.checks import NormKind, Operands
 from freenorm._calls.links import LinearNorm, NormLinear
 from freenorm._calls.operation import Call, operation
 from freenorm._calls.stages import AddNorm, AddNormOptions, Layer, Linears, Norm
-from freenorm._ops import operators
 
-_CHAIN = Chain("linear_norm_linear", first=operators.linear_norm, second=operators.norm_linear)
+_CHAIN = Seam("linear_norm_linear")
 
 
 class _Options(AddNormOptions, total=False):
@@ -70,6 +70,8 @@ def linear_norm_linear(
 
     Here, `h = x @ weight1.T + bias1 + residual`.
     The norm runs inside the first GEMM, and its backward pass inside the second's input gradient.
+    A call that needs no gradient, and returns `h` with a residual in the weights' dtype, may
+    instead normalize that `h` inside the second GEMM.
 
     Args:
         x: `[..., K]`.

@@ -24,6 +24,7 @@ class Path:
     cluster_size: int = 0
     sm_count: int = 0
     band_width: int = 0
+    split: bool = False
 
     @property
     def device(self):
@@ -42,6 +43,7 @@ class Path:
             cluster_size=self.cluster_size,
             sm_count=self.sm_count,
             band_width=self.band_width,
+            split=self.split,
             backward=backward,
         )
 
