@@ -62,6 +62,9 @@ struct Plan {
   bool has_long_keys = false;
   bool folds = false;         // On the lazy path, a kernel first folds the norm into the weights.
   bool is_ping_pong = false;  // Two warpgroups take turns at whole tiles of the GEMM.
+  // The cost model's estimate of the GPU's time, which is good enough to rank ways to do one job.
+  // It is zero for an empty call, and for an operation whose planner has no such model.
+  double microseconds = 0;
 
   // Whether a norm, or an activation's backward pass, runs inside a GEMM or attention. A linear
   // layer with no norm is fused if the GEMM, which takes in its activation or residual, is ours.

@@ -19,12 +19,14 @@ class Plan:
     """How a call would run.
 
     `fused` says that every norm runs inside our GEMM or attention. For `linear`, which has no norm,
-    it says that the GEMM is ours.
+    it says that the GEMM is ours. `microseconds` is the planner's rough estimate of the GPU's time,
+    or zero if it has none.
     """
 
     fused: bool
     kernel: str
     reason: str
+    microseconds: float = 0.0
 
     def __str__(self) -> str:
         return (

@@ -21,7 +21,8 @@ struct PlanResults {
   bool fused{};
   std::string kernel;
   std::string reason;
-  FREENORM_FIELDS(fused, kernel, reason)
+  double microseconds{};
+  FREENORM_FIELDS(fused, kernel, reason, microseconds)
 };
 
 // The function gets its arguments, whose first leaf is the call's input, and fills in its results.
@@ -79,8 +80,9 @@ class Binding<kFunction> {
     if constexpr (kPurpose == Purpose::kRun) {
       for_each_leaf(results, give);
     } else {
-      PlanResults plan{call.plan().fused(), call.plan().kernel(), call.plan().reason};
-      for_each_leaf(plan, give);
+      const Plan& plan = call.plan();
+      PlanResults described{plan.fused(), plan.kernel(), plan.reason, plan.microseconds};
+      for_each_leaf(described, give);
     }
   }
 };

@@ -118,7 +118,8 @@ class LinkSequence:
         norms = [plan for plan, link in zip(plans, links, strict=True) if _has_norm(link)]
         deciding = next((plan for plan in norms if not plan.fused), (norms or plans)[-1])
         kernels = "; then ".join(plan.kernel for plan in plans)
-        return _plan.Plan(deciding.fused, kernels, deciding.reason)
+        microseconds = sum(plan.microseconds for plan in plans)
+        return _plan.Plan(deciding.fused, kernels, deciding.reason, microseconds)
 
     def _launch(
         self, x: Tensor, links: Sequence[Any], requests: Sequence[Any], saves: Sequence[Any]

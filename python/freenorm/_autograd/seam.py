@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from freenorm import _plan
 from freenorm._autograd.chain import Chain, LinkSequence, needs_gradients
 from freenorm._calls.links import LinearNorm, NormLinear
-from freenorm._calls.stages import NormResults
+from freenorm._calls.stages import AddNorm, Linears, Norm, NormResults
 from freenorm._calls.tracing import traced
 from freenorm._ops import operators
 
+_WHOLE = LinkSequence("whole_seam", [operators.linear_norm, operators.norm_linear])
 _SPLIT = LinkSequence("split_seam", [operators.norm_linear, operators.norm_linear])
 
 
@@ -38,6 +40,10 @@ def _why_not_split(x: Tensor, links: Sequence[Any]) -> str | None:
     return "the call needs gradients" if needs_gradients(x, links) else None
 
 
+def _bias_of(layer: Linears) -> Tensor | None:
+    return layer.biases[0] if layer.biases else None
+
+
 class _Problem(NamedTuple):
     """What the choice of a form depends on. A size that depends on data is None."""
 
@@ -53,8 +59,7 @@ class _Problem(NamedTuple):
     def of(x: Tensor, first: LinearNorm, second: NormLinear) -> "_Problem":
         """A symbolic size stands for its value in the traced call, and gets no guard."""
         (*rows, k), (p, n), norm = x.shape, second.linears.weights[0].shape, first.tail.norm
-        biases = first.linears.biases or [None], second.linears.biases or [None]
-        vectors = *biases[0], *biases[1], norm.weight, norm.bias
+        vectors = _bias_of(first.linears), _bias_of(second.linears), norm.weight, norm.bias
         return _Problem(
             (traced(prod(rows)), traced(k), traced(n), traced(p)),
             x.device,
@@ -65,22 +70,42 @@ class _Problem(NamedTuple):
             torch._C._get_sm_carveout_experimental(),
         )
 
+    def stand_ins(self) -> tuple[Tensor, tuple[LinearNorm, NormLinear]]:
+        """The input and the links of such a call. Their tensors take next to no memory."""
+
+        def tensor(*shape: int, dtype: torch.dtype | None = self.dtype) -> Any:
+            return dtype and torch.empty((), dtype=dtype, device=self.device).expand(shape)
+
+        def layer(inputs: int, outputs: int, bias: torch.dtype | None) -> Linears:
+            return Linears([tensor(outputs, inputs)], [tensor(outputs, dtype=bias)] if bias else [])
+
+        (m, k, n, p), (bias1, bias2, gain, shift) = self.sizes, self.vector_dtypes
+        affine = tensor(n, dtype=gain), tensor(n, dtype=shift)
+        norm = Norm(*affine, is_present=True, subtracts_mean=self.subtracts_mean)
+        tail = AddNorm(norm, tensor(m, n), None, sum_dtype=self.dtype, output_dtype=self.dtype)
+        second = NormLinear(layer(n, p, bias2), [], activation=self.activation)
+        return tensor(m, k), (LinearNorm(layer(k, n, bias1), tail), second)
+
 
 @lru_cache(maxsize=4096)
-def _is_split_faster(problem: _Problem) -> bool:
-    if None in problem.sizes or problem.device.type != "cuda":
+def is_split_faster(problem: _Problem) -> bool:
+    """A split form whose norm would be a kernel of its own is never taken."""
+    if None in problem.sizes or not operators.norm_linear.can_plan_on(problem.device):
         return False
-    m, _, _, p = problem.sizes
-    return bool(m <= 64 or 2 * m > 4 * p)
+    with _disable_current_modes():  # The planner takes real tensors, even while a call is traced.
+        x, links = problem.stand_ins()
+        whole, split = _WHOLE.plan(x, links, []), _SPLIT.plan(x, _split_links(*links), [])
+    return split.fused and split.microseconds < whole.microseconds
 
 
 def _splits(x: Tensor, links: Sequence[Any], request: list[int]) -> bool:
-    if request and not _plan.asks_to_split(request):
+    if not request:
+        return not _why_not_split(x, links) and is_split_faster(_Problem.of(x, *links))
+    if not _plan.asks_to_split(request):
         return False
-    reason = _why_not_split(x, links)
-    if request and reason:
+    if reason := _why_not_split(x, links):
         raise RuntimeError(f"the request asks for the split form, but {reason}")
-    return not reason and (bool(request) or _is_split_faster(_Problem.of(x, *links)))
+    return True
 
 
 class Seam(Chain):

@@ -81,5 +81,10 @@ class NativeOperator(Operator):
             torch.library.define(f"freenorm::_plan_{name}", schema.signature(self.arguments, Plan))
             self._planner = getattr(torch.ops.freenorm, f"_plan_{name}").default
 
+    def can_plan_on(self, device: torch.device) -> bool:
+        """Only the compiled library has planners, and an exported graph may run without it."""
+        key = torch._C._dispatch_key_for_device(device.type)
+        return torch._C._dispatch_has_kernel_for_dispatch_key(self._planner.name(), key)
+
     def plan(self, *arguments: object) -> Plan:
         return Plan(*self._planner(*self.flatten(*arguments)))

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import freenorm
+from freenorm._autograd.seam import is_split_faster
 from support.calls import map_tensors
 from support.paths import pretend_hopper
 
@@ -20,21 +21,26 @@ SCALAR_CODE = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
 
 
 @contextmanager
-def pretend_planner(monkeypatch, accepts=lambda operator, x: True):
+def pretend_planner(monkeypatch, accepts=lambda operator, x: True, times=lambda operator, x: 1.0):
     """Gives the planner's operators CPU kernels, which fuse whatever it `accepts`."""
     pretend_hopper(monkeypatch)
 
     def planner_of(operator):
         def plan(x, *_):
             is_fused = accepts(operator, x)
-            return is_fused, operator, "it is faster" if is_fused else "it is slower"
+            reason = "it is faster" if is_fused else "it is slower"
+            return is_fused, operator, reason, times(operator, x)
 
         return plan
 
     with torch.library._scoped_library("freenorm", "FRAGMENT") as library:
         for operator in ("linear_norm", "norm_linear"):
             library.impl(f"_plan_{operator}", planner_of(operator), "CPU")
-        yield
+        is_split_faster.cache_clear()
+        try:
+            yield
+        finally:
+            is_split_faster.cache_clear()
 
 
 def replace_inductor(monkeypatch, backend):
