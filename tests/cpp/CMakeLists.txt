@@ -17,6 +17,7 @@ add_executable(host_tests
   attention/short_keys/schedule_test.cpp
   attention/short_keys/split_sequence_test.cpp
   attention/pipeline_state_test.cpp
+  cost/estimate_test.cpp
   cost/model_test.cpp
   cost/regret_test.cpp
   device/activation_test.cpp

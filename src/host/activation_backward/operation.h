@@ -1,6 +1,7 @@
 // linear_activation_backward and activation_backward. See host/planner/operation.h.
 #pragma once
 
+#include "host/activation_backward/cost.h"
 #include "host/activation_backward/planner.h"
 #include "host/gemm/prepared.h"
 

@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include "host/cost/estimate.h"
 #include "host/planner/operation.h"
 #include "host/runtime/device_facts.h"
 #include "host/runtime/recent_results.h"
@@ -24,8 +25,9 @@ struct PreparedGemm : Choice {
     }
     thread_local RecentResults<std::tuple<Problem, DeviceFacts, PlanRequest>, Choice> choices;
     const DeviceFacts device = site.device();
-    const Choice choice = choices.get(std::tie(problem, device, request),
-                                      [&] { return choose(problem, device, request); });
+    const Choice choice = choices.get(std::tie(problem, device, request), [&] {
+      return choose_with_estimate(problem, device, request);
+    });
     return {choice, std::move(problem)};
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "host/gemm/prepared.h"
+#include "host/linear_norm/cost.h"
 #include "host/linear_norm/planner.h"
 
 namespace freenorm::detail {

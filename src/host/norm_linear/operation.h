@@ -2,6 +2,7 @@
 #pragma once
 
 #include "host/gemm/prepared.h"
+#include "host/norm_linear/cost.h"
 #include "host/norm_linear/planner.h"
 
 namespace freenorm::detail {
