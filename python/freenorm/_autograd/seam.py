@@ -74,7 +74,9 @@ class _Problem(NamedTuple):
         """The input and the links of such a call. Their tensors take next to no memory."""
 
         def tensor(*shape: int, dtype: torch.dtype | None = self.dtype) -> Any:
-            return dtype and torch.empty((), dtype=dtype, device=self.device).expand(shape)
+            if dtype is None:
+                return None
+            return torch.empty((), dtype=dtype, device=self.device).expand(shape)
 
         def layer(inputs: int, outputs: int, bias: torch.dtype | None) -> Linears:
             return Linears([tensor(outputs, inputs)], [tensor(outputs, dtype=bias)] if bias else [])
