@@ -25,6 +25,7 @@ SPLIT, WHOLE = ["norm_linear", "norm_linear"], ["linear_norm", "norm_linear"]
 ON_A_GPU = [
     pytest.param(replace(*each.values, split=True), id=each.id, marks=each.marks)
     for each in PRE_NORM_PATHS[1:]
+    if each.id != "ping_pong"  # The first GEMM would be asked for that tile, which it lacks.
 ]
 
 
