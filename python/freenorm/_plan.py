@@ -20,13 +20,15 @@ class Plan:
 
     `fused` says that every norm runs inside our GEMM or attention. For `linear`, which has no norm,
     it says that the GEMM is ours. `microseconds` is the planner's rough estimate of the GPU's time,
-    or zero if it has none.
+    or zero if it has none. `is_ours` says that the kernel beside the norm is ours, and not
+    cuBLASLt's, whether or not the norm runs inside it.
     """
 
     fused: bool
     kernel: str
     reason: str
     microseconds: float = 0.0
+    is_ours: bool = False
 
     def __str__(self) -> str:
         return (

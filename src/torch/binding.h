@@ -22,7 +22,8 @@ struct PlanResults {
   std::string kernel;
   std::string reason;
   double microseconds{};
-  FREENORM_FIELDS(fused, kernel, reason, microseconds)
+  bool is_ours{};
+  FREENORM_FIELDS(fused, kernel, reason, microseconds, is_ours)
 };
 
 // The function gets its arguments, whose first leaf is the call's input, and fills in its results.
@@ -81,7 +82,8 @@ class Binding<kFunction> {
       for_each_leaf(results, give);
     } else {
       const Plan& plan = call.plan();
-      PlanResults described{plan.fused(), plan.kernel(), plan.reason, plan.microseconds};
+      PlanResults described{plan.fused(), plan.kernel(), plan.reason, plan.microseconds,
+                            plan.ctas > 0};
       for_each_leaf(described, give);
     }
   }

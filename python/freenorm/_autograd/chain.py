@@ -1,6 +1,7 @@
 """Runs the links of an operation: eagerly, for a tracer, or as PyTorch operators."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -119,7 +120,7 @@ class LinkSequence:
         deciding = next((plan for plan in norms if not plan.fused), (norms or plans)[-1])
         kernels = "; then ".join(plan.kernel for plan in plans)
         microseconds = sum(plan.microseconds for plan in plans)
-        return _plan.Plan(deciding.fused, kernels, deciding.reason, microseconds)
+        return replace(deciding, kernel=kernels, microseconds=microseconds)
 
     def _launch(
         self, x: Tensor, links: Sequence[Any], requests: Sequence[Any], saves: Sequence[Any]

@@ -43,6 +43,11 @@ class Fusion:
     def inputs(self) -> set[Node]:
         return {leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, Node)}
 
+    def activates_after_its_norm(self) -> bool:
+        if self.function is norm_linear:
+            return self.arguments["activation"] is not None
+        return self.function is norm_mlp
+
     def replaced(self) -> set[Node]:
         """Every node from the inputs to the outputs, but for those that only give a size."""
         inputs, found, waiting = self.inputs, set(), list(self.outputs)

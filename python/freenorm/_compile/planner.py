@@ -1,5 +1,6 @@
 """Asks the planner about a fusion, from the sizes of the call that is being compiled."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from freenorm._compile.linears import Half, Weight
 from freenorm._compile.nodes import value
 from freenorm._functional.explain import explain
 from freenorm._plan import Plan, pytorch_plan
+
+_SAVES_THE_ACTIVATION = "the norm is a kernel of its own, but the GEMM takes in the activation"
 
 
 def _weight_stand_in(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
@@ -54,6 +57,9 @@ def plan(fusion: Fusion) -> Plan:
     call["x"].requires_grad_(fusion.trains)
     try:
         with without_autocast(call["x"]), torch.set_grad_enabled(fusion.trains):
-            return explain(fusion.function, **call)
+            found = explain(fusion.function, **call)
     except (TypeError, ValueError) as error:
         return pytorch_plan(str(error))
+    if not found.fused and found.is_ours and fusion.activates_after_its_norm():
+        return replace(found, fused=True, reason=_SAVES_THE_ACTIVATION)
+    return found

@@ -86,6 +86,21 @@ def test_only_what_the_planner_accepts_is_fused(accepted, function, monkeypatch)
 
 
 @pytest.mark.parametrize(
+    ("wiring", "function"),
+    [
+        (lambda m, x: torch.relu(m.a(m.norm(x))), "norm_linear"),
+        (lambda m, x: m.b(torch.relu(m.a(m.norm(x)))), "norm_mlp"),
+        (lambda m, x: m.a(m.norm(x)), None),
+        (lambda m, x: m.norm(m.b(torch.relu(m.a(x)))), None),
+    ],
+)
+def test_our_gemm_after_a_norm_is_taken_only_for_its_activation(wiring, function, monkeypatch):
+    replace_inductor(monkeypatch, "eager")
+    with pretend_planner(monkeypatch, lambda *_: False, is_ours=True):
+        assert functions(check(Block(wiring), rows(3, 5))) == [function]
+
+
+@pytest.mark.parametrize(
     ("linear", "is_column_major"),
     [
         (lambda layer, x: layer(x), False),

@@ -21,7 +21,9 @@ SCALAR_CODE = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
 
 
 @contextmanager
-def pretend_planner(monkeypatch, accepts=lambda operator, x: True, times=lambda operator, x: 1.0):
+def pretend_planner(
+    monkeypatch, accepts=lambda operator, x: True, times=lambda operator, x: 1.0, is_ours=False
+):
     """Gives the planner's operators CPU kernels, which fuse whatever it `accepts`."""
     pretend_hopper(monkeypatch)
 
@@ -29,7 +31,7 @@ def pretend_planner(monkeypatch, accepts=lambda operator, x: True, times=lambda 
         def plan(x, *_):
             is_fused = accepts(operator, x)
             reason = "it is faster" if is_fused else "it is slower"
-            return is_fused, operator, reason, times(operator, x)
+            return is_fused, operator, reason, times(operator, x), is_fused or is_ours
 
         return plan
 
