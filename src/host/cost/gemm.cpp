@@ -38,7 +38,8 @@ class GemmEstimate {
 
   [[nodiscard]] double start_time() const {
     const bool forms_groups = schedule_.group_size() > schedule_.cluster_size;
-    return fitted_.launch + fitted_.cluster_launch * std::sqrt(schedule_.cluster_size - 1) +
+    return fitted_.launch +
+           (schedule_.cluster_size > 1 ? fitted_.clustered_cta * schedule_.ctas() : 0) +
            (forms_groups ? fitted_.form_groups : 0) +
            fitted_.cold_panels * (epilogue_.hold + epilogue_.steps);
   }
