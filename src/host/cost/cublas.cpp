@@ -12,7 +12,11 @@ double cublas_time(const ProductShape& shape, CublasOutput output, const CostMod
   // A wgmma takes 64 columns of the output, and its rows in eights.
   const double sm_elements = real(round_up<std::int64_t>(shape.m, 8)) *
                              real(round_up<std::int64_t>(shape.n, 64)) / model.device.sm_count;
-  const double multiply = fitted.cublas_mma * mma_time(sm_elements * k);
+  const double at_peak = mma_time(sm_elements * k);
+  // The longer a product runs, the further the power limit lowers the clock.
+  const double multiply =
+      at_peak *
+      (fitted.cublas_mma + fitted.cublas_throttling * std::log1p(at_peak / fitted.cublas_launch));
   const double store = sm_elements * model.straddling(shape.n, fitted.cublas_straddling) *
                        (fitted.cublas_stored_byte * output.stored_bytes +
                         fitted.cublas_added_byte * output.added_bytes);
