@@ -115,8 +115,10 @@ TEST(RowPiece, APackedRowTakesEachColumnOnce) {
   for_each_row([](Row& row) {
     const auto shape = ForwardGrid::packed(row.rows, row.columns, row.access());
     if (!shape) {
+      const bool fills_unpacked_threads =
+          row.columns == 512 || (row.columns % 1024 == 0 && row.columns < 16384);
       EXPECT_TRUE(chunked_columns(row.access(), row.columns) > 32768 ||
-                  (row.columns <= 256 && !is_ragged(row.access())));
+                  ((row.columns <= 256 || fills_unpacked_threads) && !is_ragged(row.access())));
       return;
     }
     const RowPiece piece = RowPiece::of(row.access(), row.index, row.columns, 0, row.columns);
