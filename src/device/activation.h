@@ -49,7 +49,7 @@ FREENORM_HOST_DEVICE float polynomial(float x, std::initializer_list<float> coef
 }
 
 // A symmetric distribution function, whose tail past |x| is 2^p(|x|). The polynomials below are
-// minimax fits on [0, 6], and fall steadily after that.
+// minimax fits up to about 6, and fall steadily after that.
 FREENORM_HOST_DEVICE float cdf_from_tail(float x, std::initializer_list<float> p) {
   const float tail = exp2f(polynomial(fabsf(x), p));
   return x > 0 ? 1 - tail : tail;
@@ -134,12 +134,13 @@ struct GeluTanh {
   }
 };
 
-// A sigmoid's two special-function instructions take longer than a short polynomial. Its error is
-// 6e-4 * (1 + x^2) of the tail: a sixth of what rounding x and the result to bf16 may change.
+// A sigmoid's two special-function instructions take longer than a short polynomial. Its relative
+// error in the tail is 6e-4 * (1 + x^2), a sixth of what rounding x and the result to bf16 may
+// change, and never over 2e-3 but for an absolute 2e-7.
 struct GeluTanhForBFloat16 : GeluTanh {
   FREENORM_HOST_DEVICE float operator()(float x) const {
     return x *
-           cdf_from_tail(x, {-6.00588815e-3F, -1.2219128e-2F, -0.494456957F, -1.14289332F, -1.0F});
+           cdf_from_tail(x, {-6.35992005e-3F, -9.24204925e-3F, -0.500716004F, -1.13976495F, -1.0F});
   }
 };
 

@@ -39,12 +39,13 @@ double decode_time(const ProductShape& product, const DecodeShape& shape, Decode
   const CostParameters& fitted = model.parameters;
   const int resident_tiles = model.device.resident_clusters[shape.splits];
   const double waves = ceil_div(grid.tiles, resident_tiles);
-  // The kernel is not persistent, so each wave starts as the first did.
-  const double start =
-      fitted.decode_launch + (shape.norm == DecodeNorm::kNone ? 0 : fitted.decode_affine);
-  return fitted.decode_cta * std::min(grid.tiles, resident_tiles) * shape.splits +
-         waves * (start + sum_time(shape, grid.linears_in_a_tile, fitted)) +
-         overlapped(waves * slice_time(shape, fitted), model.dram_time(product.weight_bytes()));
+  const double ends = fitted.decode_launch + sum_time(shape, grid.linears_in_a_tile, fitted) +
+                      (shape.norm == DecodeNorm::kNone ? 0 : fitted.decode_affine);
+  // The kernel is not persistent, so each wave starts and ends as the first did. Between two waves,
+  // other CTAs keep DRAM busy.
+  return fitted.decode_cta * std::min(grid.tiles, resident_tiles) * shape.splits + ends +
+         overlapped(waves * slice_time(shape, fitted) + (waves - 1) * ends,
+                    model.dram_time(product.weight_bytes()));
 }
 
 }  // namespace freenorm::detail

@@ -129,7 +129,8 @@ NormLinearChoice choose_path(const NormLinearProblem& problem, const DeviceFacts
       best.consider(config, plan, time_of(problem, config, {device}));
     }
   }
-  for (const DecodeShape& shape : decode_candidates(problem, device)) {
+  const std::vector<DecodeShape> decode_shapes = decode_candidates(problem, device);
+  for (const DecodeShape& shape : decode_shapes) {
     const int tiles = problem.gemm_columns(shape.columns).column_tiles();
     best.consider(shape,
                   {.path = Path::kDecode,
@@ -140,7 +141,10 @@ NormLinearChoice choose_path(const NormLinearProblem& problem, const DeviceFacts
                   time_of(problem, shape, {device}));
   }
 
-  const NormThenGemm norm_then_gemm = best_norm_then_gemm(problem, device, request);
+  // A norm and then our GEMM would only add a launch to the decode kernel's work.
+  const bool decodes_norm = !decode_shapes.empty() && !problem.skips_norm;
+  const NormThenGemm norm_then_gemm =
+      decodes_norm ? with_cublas(problem, device) : best_norm_then_gemm(problem, device, request);
   const Decision decision = decide(request, best.time(), norm_then_gemm.time);
   const auto& winner = best.winner();
   if (!decision.fuses || !winner) {

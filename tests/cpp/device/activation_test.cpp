@@ -149,8 +149,8 @@ TEST(GeluTanhForBFloat16, ErrsByAFractionOfWhatRoundingDoes) {
     const float x = static_cast<float>(i) / 4096;
     const double exact = GeluTanh{}(x);
     const double in_the_tail = -GeluTanh{}(-std::abs(x));
-    ASSERT_NEAR(function(x), exact, 0x1p-8 / 6 * (1 + x * x) * in_the_tail + 3e-7 * std::abs(exact))
-        << x;
+    const double share = std::min(0x1p-8 / 6 * (1 + x * x), 2.2e-3);
+    ASSERT_NEAR(function(x), exact, share * in_the_tail + 2.2e-7 * (1 + std::abs(exact))) << x;
   }
   for (const float x : real_line()) {
     if (std::abs(x) > 6) {

@@ -72,6 +72,7 @@ def test_a_cluster_of_one_measures_a_deep_slice_in_a_graph():
         (8, "layer", VECTORS, False, ["decode_kernel"]),
     ],
 )
+@Path("fused").forced()
 def test_q_k_and_v_share_a_launch_and_the_normalized_x_is_never_written(
     m, norm, options, once, expected
 ):

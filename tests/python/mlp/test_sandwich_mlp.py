@@ -93,11 +93,11 @@ def test_explain_says_fused_only_if_both_norms_are(first, second, reason, monkey
 
 
 @pytest.mark.hopper
-def test_many_rows_take_two_gemms_and_a_fold():
+def test_many_rows_take_two_gemms_after_a_fold_or_the_first_norm():
     call = make("cuda", 65536, 256, 1024)
-    assert explain(call).fused
-    kernels = [each for each in kernels_run(lambda: run(call)) if "fold_kernel" not in each]
-    assert ["gemm_kernel" in each for each in kernels] == [True, True]
+    first, *gemms = kernels_run(lambda: run(call))
+    assert ("fold_kernel" if explain(call).fused else "streaming_norm_kernel") in first
+    assert ["gemm_kernel" in each for each in gemms] == [True, True]
 
 
 def children():
