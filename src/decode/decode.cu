@@ -49,7 +49,6 @@ class DecodeCta {
       elect_one([&] { warm_weights(); });
     }
     cudaGridDependencySynchronize();
-    cudaTriggerProgrammaticLaunchCompletion();
 
     if (is_consumer()) {
       consume();
@@ -113,6 +112,8 @@ class DecodeCta {
         load_weights(k_block, weight_stages);
       }
     });
+    // Any sooner, the next kernel's CTAs would take room on the SMs that this one's still need.
+    cudaTriggerProgrammaticLaunchCompletion();
   }
 
   FREENORM_DEVICE void load_weights(int k_block, Pipeline& stages) const {
