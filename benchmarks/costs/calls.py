@@ -11,7 +11,7 @@ from freenorm._calls import activations
 NO_NORM, RMS_NORM, LAYER_NORM = range(3)
 MOST_DECODED_ROWS = 64
 MOST_FUSED_WIDTH = 8192  # No kernel normalizes a wider row of its product.
-MOST_FLOPS = 6e11
+MOST_FLOPS = 8e11
 MOST_ELEMENTS = 4e8
 
 
@@ -63,11 +63,21 @@ def _widths(draw: random.Random, most_n: int) -> tuple[int, int]:
 
 
 def _shape(draw: random.Random, most_n: int) -> tuple[int, int, int]:
-    regimes = {"fine-tuning": 38, "training": 27, "narrow": 12, "short": 20, "few rows": 3}
+    regimes = {
+        "fine-tuning": 32,
+        "training": 20,
+        "tall": 18,
+        "narrow": 10,
+        "short": 17,
+        "few rows": 3,
+    }
     regime = draw.choices(list(regimes), list(regimes.values()))[0]
     if regime == "narrow":
         k, n = draw.choices([64, 96, 128, 192, 256], [3, 1, 3, 1, 3], k=2)
         return _between(draw, 16_000, 1_000_000), k, n
+    if regime == "tall":  # These run for long enough to reach the power limit.
+        k, n = (_between(draw, 512, 3072) // 256 * 256 for _ in range(2))
+        return _between(draw, 30_000, 300_000), k, n
     least, most = {
         "fine-tuning": (2000, 16_000),
         "training": (16_000, 300_000),

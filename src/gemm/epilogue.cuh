@@ -15,7 +15,8 @@ namespace freenorm::detail {
 struct WarpRows {
   TileCoord coord;  // Where they lie in the linear's output.
   int linear;
-  // Whether the warp's previous rows, and its next, lie in other columns.
+  // Whether the warp's previous rows, and its next, lie in other columns or, under ping-pong,
+  // in another tile.
   bool begins_columns;
   bool ends_columns;
 };
@@ -61,8 +62,8 @@ concept GemmEpilogue = requires(Fusion fusion, TilePlace place, WarpRows rows, i
   // Consumers: move finished rows out of the accumulator. The tensor cores may be waiting for this,
   // so it does little else.
   fusion.hold(product, rows);
-  // Consumers: finish and store the held rows, in epilogue steps. This calls
-  // advance_mainloop(epilogue_step) before each, and Params::epilogue_steps(tile) counts them.
+  // Consumers: finish and store the held rows, in epilogue steps. On the interleaved schedule,
+  // this calls advance_mainloop(epilogue_step) before each, and Params::epilogue_steps counts them.
   fusion.store_held(advance_mainloop);
 };
 

@@ -6,9 +6,8 @@
 
 namespace freenorm::detail {
 
-// `begin` and `advance_to` return with up to two still being multiplied, which cover
-// whatever the caller does next. The observer sees each K-block of x
-// during its multiplication.
+// `begin` and `advance_to` return with up to two K-blocks still being multiplied, which cover
+// whatever the caller does next. The observer sees each K-block of x during its multiplication.
 template <TileShape kTile, class Element, class Observer>
 class Mainloop {
  public:

@@ -66,7 +66,7 @@ struct ChunkWindow {
   static constexpr int kRunElements = 4;
   static constexpr int kRunWords = kElementBytes;
 
-  std::array<std::uint32_t, 3 * kRunWords> words;
+  std::array<std::uint32_t, std::size_t{3} * kRunWords> words;
 
   // The chunk that starts `skipped` elements into the first run. Indexing `words` by a variable
   // would take them out of the registers.
@@ -76,7 +76,7 @@ struct ChunkWindow {
       const std::uint32_t far = words[index + kRunWords / 2];
       return (skipped & 2) != 0 ? far : near;
     };
-    std::array<std::uint32_t, 2 * kRunWords> chunk{};
+    std::array<std::uint32_t, std::size_t{2} * kRunWords> chunk{};
     for (int i = 0; i < 2 * kRunWords; ++i) {
       chunk[i] = (word(i + 1) << 32 | word(i)) >> (skipped & 1) * 8 * kElementBytes;
     }

@@ -134,16 +134,10 @@ struct StreamingGrid {
   static constexpr StreamingGrid of(std::int64_t rows, std::int64_t columns, Access access,
                                     int sm_count, std::span<const int> resident_clusters = {}) {
     StreamingGrid grid = across(columns, access);
-    grid.in_clusters = 1 < grid.segments && grid.segments <= kMostCtasPerRow &&
-                       !resident_clusters.empty() && resident_clusters[grid.segments] > 0;
-    int resident =
-        grid.in_clusters ? resident_clusters[grid.segments] : std::max(sm_count / grid.segments, 1);
-    if (is_ragged(access)) {
-      // A thread keeps its columns only if its rows have the same lead, as those 8 apart do.
-      resident -= resident % (8 / std::gcd(8, grid.row_groups));
-      if (resident == 0) {
-        return of(rows, columns, Access::kElements, sm_count, resident_clusters);
-      }
+    int resident = grid.fit_to(sm_count, resident_clusters);
+    if (resident == 0) {
+      grid = across(columns, Access::kElements);
+      resident = grid.fit_to(sm_count, resident_clusters);
     }
     grid.ctas_down = static_cast<int>(std::min<std::int64_t>(
         resident, columns > 0 ? ceil_div<std::int64_t>(rows, grid.row_groups) : 0));
@@ -151,6 +145,17 @@ struct StreamingGrid {
       grid.parts_per_cta = parts_in(rows / grid.ctas_down, columns / grid.segments);
     }
     return grid;
+  }
+
+  // Chooses whether to form clusters, and returns how many rows of CTAs can run at once. For ragged
+  // rows that may be none.
+  constexpr int fit_to(int sm_count, std::span<const int> resident_clusters) {
+    in_clusters = 1 < segments && segments <= kMostCtasPerRow && !resident_clusters.empty() &&
+                  resident_clusters[segments] > 0;
+    const int resident =
+        in_clusters ? resident_clusters[segments] : std::max(sm_count / segments, 1);
+    // A thread keeps its columns only if its rows have the same lead, as those 8 apart do.
+    return is_ragged(access) ? resident - resident % (8 / std::gcd(8, row_groups)) : resident;
   }
 
   // Spreads a row over segments and threads.

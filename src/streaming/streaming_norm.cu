@@ -28,6 +28,13 @@ constexpr int ctas_per_sm(Access access, bool is_one_segment) {
   return has_room && kArchitecture < (is_ragged(access) ? 1000 : 1200) ? 2 : 1;
 }
 
+// Lets a GEMM that follows set itself up during this kernel's last wave.
+FREENORM_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
 FREENORM_DEVICE unsigned own_row() { return blockIdx.x * blockDim.y + threadIdx.y; }
 
 // A row group past the last row has no columns, but still joins its warp's shuffles.
@@ -86,6 +93,7 @@ __global__ __launch_bounds__(
     ctas_per_sm(kAccess,
                 kIsOneSegment)) void streaming_norm_kernel(const __grid_constant__
                                                                StreamingNormParams params) {
+  admit_next_kernel();
   constexpr int kThreadColumns = width_of(kAccess) * unpacked_chunks(kAccess);
   const int columns = static_cast<int>(params.x.columns);
   const int span = blockDim.x * kThreadColumns;
@@ -139,6 +147,7 @@ template <Access kAccess>
 __global__
 __launch_bounds__(kMaxThreadsPerRow, ctas_per_sm(kAccess, true)) void packed_streaming_norm_kernel(
     const __grid_constant__ StreamingNormParams params, int chunks_each, bool has_fp32_parameters) {
+  admit_next_kernel();
   const NormParams& norm = params.norm;
   const int columns = static_cast<int>(params.x.columns);
   const RowPiece piece = RowPiece::of(kAccess, own_row(), columns, 0, columns);

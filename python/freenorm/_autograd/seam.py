@@ -54,12 +54,14 @@ class _Problem(NamedTuple):
     subtracts_mean: bool
     activation: int
     sm_carveout: int | None
+    stream: int | None  # That of a green context has fewer SMs.
 
     @staticmethod
     def of(x: Tensor, first: LinearNorm, second: NormLinear) -> "_Problem":
         """A symbolic size stands for its value in the traced call, and gets no guard."""
         (*rows, k), (p, n), norm = x.shape, second.linears.weights[0].shape, first.tail.norm
         vectors = _bias_of(first.linears), _bias_of(second.linears), norm.weight, norm.bias
+        has_stream = x.is_cuda and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
         return _Problem(
             (traced(prod(rows)), traced(k), traced(n), traced(p)),
             x.device,
@@ -68,6 +70,7 @@ class _Problem(NamedTuple):
             norm.subtracts_mean,
             second.activation,
             torch._C._get_sm_carveout_experimental(),
+            torch._C._cuda_getCurrentRawStream(x.get_device()) if has_stream else None,
         )
 
     def stand_ins(self) -> tuple[Tensor, tuple[LinearNorm, NormLinear]]:

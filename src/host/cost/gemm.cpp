@@ -122,7 +122,9 @@ class GemmEstimate {
 
   // At the power limit, an idle SM lets the others run faster. So only the total work counts.
   [[nodiscard]] double time_at_power_limit() const {
-    return fitted_.mma_power * mma_time(shape_.elements() * real(shape_.k)) /
+    const double mmas = mma_time(shape_.elements() * real(shape_.k));
+    const double measures = real(schedule_.row_tiles) * schedule_.wave_width * k_blocks_;
+    return (fitted_.mma_power * mmas + fitted_.measure_power * measures * epilogue_.measure) /
            model_.device.hardware.sms;
   }
 

@@ -36,6 +36,8 @@ struct CostParameters {
   double l2_line = 2.11;  // [0.5, 8]
   // The MMAs' time at the power limit, over that at their peak rate.
   double mma_power = 1.04;  // [0.7, 1.6]
+  // The share of a warp's time to measure x that counts at the power limit too.
+  double measure_power = 0.2;  // [0.03, 1]
   // The share of DRAM's time by which it delays an SM that has other work.
   double dram_exposed = 0.268;  // [0.05, 1]
 
