@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 DOUBT = 0.02  # Ways whose estimates are about this close share the choice, which makes it smooth.
 OUTLIER = 0.05  # An error counts with its square up to about this size, and beyond it linearly.
-ERROR_WEIGHT = 0.5
+ERROR_WEIGHT = 1
+TAIL = 0.04, 0.12  # The regret in this range decides the 95th percentile, so it counts more.
+TAIL_WEIGHT = 4
 RELEVANCE = 3  # A way's error counts less by this power of its time, relative to the fastest way's.
 
 
@@ -29,8 +31,9 @@ class Objective:
         """Has a row for each timed way. `calls` numbers their calls, whose rows are adjacent."""
         _, self._starts, self._calls = np.unique(calls, return_index=True, return_inverse=True)
         self._log_times = np.log(cycles)
-        self._regrets = self._log_times - self._over_call(np.minimum, self._log_times)
-        self._weights = ERROR_WEIGHT * self._shares(-RELEVANCE * self._regrets) / len(self._starts)
+        regrets = self._log_times - self._over_call(np.minimum, self._log_times)
+        self._regrets = regrets + TAIL_WEIGHT * (regrets.clip(*TAIL) - TAIL[0])
+        self._weights = ERROR_WEIGHT * self._shares(-RELEVANCE * regrets) / len(self._starts)
 
     def _over_call(self, reduction: np.ufunc, values: Vector) -> Vector:
         """For each row, the reduction over the rows of its call."""

@@ -38,7 +38,8 @@ double time_of(const ActivationBackwardProblem& problem, const ActivationBackwar
         .stored_bytes = bytes_each_way,
         .loaded_bytes = bytes_each_way,
         .steps = fitted.derivative * activation_time(gemm.activation, fitted) +
-                 fitted.column_terms * problem.bias_gradients};
+                 fitted.column_terms * problem.bias_gradients +
+                 (problem.is_gated ? fitted.gated_load : 0)};
     return gemm_time(shape, epilogue, *choice.fused, model) + add_parts;
   }
   const double pass_bytes = shape.elements() * (kOperandBytes + 2 * bytes_each_way);

@@ -17,9 +17,12 @@ double cublas_time(const ProductShape& shape, CublasOutput output, const CostMod
   const double multiply =
       at_peak *
       (fitted.cublas_mma + fitted.cublas_throttling * std::log1p(at_peak / fitted.cublas_launch));
-  const double store = sm_elements * model.straddling(shape.n, fitted.cublas_straddling) *
-                       (fitted.cublas_stored_byte * output.stored_bytes +
-                        fitted.cublas_added_byte * output.added_bytes);
+  constexpr std::int64_t kLeastDeepK = 512;
+  const double added_byte =
+      shape.k < kLeastDeepK ? fitted.cublas_shallow_added_byte : fitted.cublas_added_byte;
+  const double store =
+      sm_elements * model.straddling(shape.n, fitted.cublas_straddling) *
+      (fitted.cublas_stored_byte * output.stored_bytes + added_byte * output.added_bytes);
 
   // An SM's elements are taken to lie in square tiles, each of which loads two edges.
   const double edges = 2 * sm_elements / std::sqrt(std::min(sm_elements, kLargestTile));
@@ -30,7 +33,8 @@ double cublas_time(const ProductShape& shape, CublasOutput output, const CostMod
       model.dram_time(kOperandBytes * real(shape.m) * k + shape.weight_bytes() +
                       shape.elements() * (output.stored_bytes + output.added_bytes));
   const double latency = 1 / (1 / (fitted.cublas_term * k) + 1 / fitted.cublas_split_k);
-  return fitted.cublas_launch + latency + overlapped(multiply + store, load, dram);
+  return fitted.cublas_launch + latency +
+         overlapped(multiply + store, load, fitted.cublas_dram * dram);
 }
 
 }  // namespace freenorm::detail

@@ -38,14 +38,15 @@ class GemmEstimate {
 
   [[nodiscard]] double start_time() const {
     const bool forms_groups = schedule_.group_size() > schedule_.cluster_size;
-    return fitted_.launch +
+    return fitted_.gemm_launch +
            (schedule_.cluster_size > 1 ? fitted_.clustered_cta * schedule_.ctas() : 0) +
            (forms_groups ? fitted_.form_groups : 0) +
            fitted_.cold_panels * (epilogue_.hold + epilogue_.steps);
   }
 
   [[nodiscard]] double output_straddling() const {
-    return model_.straddling(shape_.n, fitted_.epilogue_straddling);
+    return model_.straddling(
+        shape_.n, tile_.is_ping_pong ? fitted_.ping_pong_straddling : fitted_.epilogue_straddling);
   }
 
   [[nodiscard]] Finish finish_time() const {
@@ -61,10 +62,11 @@ class GemmEstimate {
     }
     const double panels =
         tile_.panels() * (1 + fitted_.contention * (tile_.consumer_warpgroups() - 1));
-    const int polls = schedule_.column_tiles > 1 ? ceil_div(schedule_.column_tiles, 8) : 0;
-    return {.hold = panels * hold,
+    const int peers = schedule_.column_tiles > 1 ? schedule_.column_tiles : 0;
+    return {.hold = panels * hold + (across_ > 1 ? fitted_.new_columns : 0) +
+                    fitted_.exchange_peer * epilogue_.exchange_rounds * peers,
             .steps = panels * (epilogue_.steps + moves) +
-                     fitted_.exchange * epilogue_.exchange_rounds * polls};
+                     fitted_.exchange * epilogue_.exchange_rounds * ceil_div(peers, 8)};
   }
 
   // The lines that a CTA reads from L2 for each K-block. A cluster reads its shared operand once.
@@ -91,7 +93,7 @@ class GemmEstimate {
     }
     const double tensor_cores = k_blocks_ * k_block + fitted_.exposed_steps * previous.steps;
     const double warp = k_blocks_ * (fitted_.k_block_issue + measure) + previous.steps;
-    return previous.hold + overlapped(tensor_cores, warp);
+    return previous.hold + (measure > 0 ? fitted_.conclude : 0) + overlapped(tensor_cores, warp);
   }
 
   // The busiest SM has a tile in every wave, and measures whenever the wave has moved down.

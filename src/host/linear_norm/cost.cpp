@@ -22,12 +22,13 @@ EpilogueWork forward_epilogue(const LinearNormProblem& problem, const CostParame
 }
 
 // The normalized rows come through the pipeline, and the steps load the sum's gradient.
-EpilogueWork backward_epilogue(const LinearNormProblem& problem, const CostParameters& fitted) {
+EpilogueWork backward_epilogue(const LinearNormProblem& problem, TileShape tile,
+                               const CostParameters& fitted) {
   return {.stored_bytes = real(problem.result_bytes),
           .loaded_bytes = real(problem.addend_bytes - problem.result_bytes),
           .pipeline_bytes = kOperandBytes,
           .hold = fitted.row_sums + (problem.has_gain ? fitted.column_terms : 0),
-          .steps = fitted.column_terms,
+          .steps = fitted.column_terms + (keeps_rows_in_registers(tile) ? 0 : fitted.revisit),
           .exchange_rounds = problem.corrects_rounding ? 2 : 1};
 }
 
@@ -35,8 +36,9 @@ EpilogueWork backward_epilogue(const LinearNormProblem& problem, const CostParam
 
 double time_of(const LinearNormProblem& problem, const LinearNormFusedConfig& config,
                const CostModel& model) {
-  const EpilogueWork epilogue = problem.is_backward ? backward_epilogue(problem, model.parameters)
-                                                    : forward_epilogue(problem, model.parameters);
+  const EpilogueWork epilogue = problem.is_backward
+                                    ? backward_epilogue(problem, config.tile, model.parameters)
+                                    : forward_epilogue(problem, model.parameters);
   // For an fp32 output, a pass reads the normalized rows and adds them to the stream.
   const double pass_bytes = real(problem.m) * real(problem.n) * (kOperandBytes + 2 * kFloatBytes);
   return gemm_time({problem.m, problem.k, problem.n, problem.weight_transposed}, epilogue, config,
