@@ -21,6 +21,7 @@ from calls import RMS_NORM, Call, Operation, calls
 from operands import Arguments, arguments_of, operator_of
 from shortlist import Request, shortlist
 
+from freenorm._bench.timing import queue_burst
 from freenorm._plan import PATHS
 
 ROTATION_BYTES = 128 << 20  # More than any L2, so that the operands come from DRAM.
@@ -49,28 +50,15 @@ class Stopwatch:
             graph.capture_end()
         return graph
 
-    @staticmethod
-    def _burst(graph: torch.cuda.CUDAGraph, repeats: int) -> Callable[[], float]:
-        start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
-        graph.replay()  # Occupies the GPU while the timed replays are queued.
-        start.record()
-        for _ in range(repeats):
-            graph.replay()
-        end.record()
-        return lambda: start.elapsed_time(end) / repeats
-
     def milliseconds(self, functions: Sequence[Callable[[], object]]) -> list[float]:
         """The median of each function's bursts. A shuffled order keeps the clocks fair."""
         functions[0]()  # cuBLASLt sets itself up outside the capture.
         graphs = [self._capture(function) for function in functions]
-        first = self._burst(graphs[0], 1)
-        torch.cuda.synchronize()
-        repeats = max(1, round(BURST_MILLISECONDS / first()))
+        repeats = max(1, round(BURST_MILLISECONDS / queue_burst(graphs[0], 1)()))
         bursts: list[list[Callable[[], float]]] = [[] for _ in graphs]
         for seed in range(ROUNDS):
             for index in random.Random(seed).sample(range(len(graphs)), len(graphs)):
-                bursts[index].append(self._burst(graphs[index], repeats))
-        torch.cuda.synchronize()
+                bursts[index].append(queue_burst(graphs[index], repeats))
         return [statistics.median(burst() for burst in each) for each in bursts]
 
 
