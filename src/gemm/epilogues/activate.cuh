@@ -1,7 +1,7 @@
 // Adds a bias to the product, applies an activation or a gate, and rounds once.
 //
-// It is for the ping-pong schedule, where the rows can stay in fp32 until they are stored. So it
-// has two thirds of the instructions that PreNorm spends on the same work.
+// It is for the ping-pong schedule, where the rows can stay in fp32 until they are stored. So,
+// unlike PreNorm, it spends no instructions on packing them and unpacking them again.
 #pragma once
 
 #include "gemm/epilogue_ops/activated_rows.cuh"
