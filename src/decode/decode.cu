@@ -78,13 +78,15 @@ class DecodeCta {
     cutlass::arch::fence_barrier_init();
   }
 
-  // Keeps DRAM busy while the previous kernel finishes; more than one K-block would compete with
-  // it. The prefetch is safe whatever that kernel writes, as L2 is coherent.
+  // Keeps DRAM busy while the previous kernel finishes; more K-blocks would compete with it. The
+  // prefetch is safe whatever that kernel writes, as L2 is coherent.
   FREENORM_DEVICE void warm_weights() const {
-    if (slice_.warpgroup < slice_.k_blocks) {
-      for_each_weight_box(slice_.warpgroup, [&](const CUtensorMap& map, TileCoord coord, int) {
-        tma_prefetch(map, coord);
-      });
+    constexpr int kWarmKBlocks = DecodeShape::kWarpGroups * DecodeShape::kMaxColumns / kColumns;
+    const int end = min(kWarmKBlocks, slice_.k_blocks);
+#pragma unroll 1
+    for (int k_block = slice_.warpgroup; k_block < end; k_block += DecodeShape::kWarpGroups) {
+      for_each_weight_box(
+          k_block, [&](const CUtensorMap& map, TileCoord coord, int) { tma_prefetch(map, coord); });
     }
   }
 
