@@ -6,8 +6,8 @@
 
 #include "gemm/epilogue_ops/activated_rows.cuh"
 #include "gemm/epilogue_ops/output_writer.cuh"
+#include "gemm/epilogue_ops/projection_params.h"
 #include "gemm/epilogue_ops/term_pipeline.cuh"
-#include "gemm/epilogues/activate_params.h"
 #include "gemm/kernel.cuh"
 
 namespace freenorm::detail {
@@ -19,7 +19,7 @@ class Activate : EpilogueDefaults {
   static_assert(kTile.panels() == 2, "With a gate, the second panel has the first one's factors.");
 
  public:
-  using Params = ActivateParams;
+  using Params = ProjectionParams;
 
   struct Storage {
     OutputStorage<kTile.consumer_warps()> output;

@@ -1,17 +1,16 @@
 // The parameters of the pre-norm epilogue.
 #pragma once
 
-#include "gemm/epilogues/activate_params.h"
+#include "gemm/epilogue_ops/projection_params.h"
 
 namespace freenorm::detail {
 
-struct PreNormParams : ActivateParams {
+struct PreNormParams : ProjectionParams {
   int k;
   float eps;
   float cancellation_limit;
   bool normalizes;      // If not, x has been normalized already.
   bool subtracts_mean;  // If set, every linear has the `sum` term.
-  bool has_offsets;     // At least one linear has the `offset` term.
 
   // `x` and `weights` are read only for rows that are multiplied again.
   ConstMatrix x;

@@ -52,7 +52,7 @@ class NormLinearCall {
     if (problem_.needs_fold) {
       fold_linears(parts);
     }
-    run_gemm(config, parts.queues, x_, 0, Normalizes::kYes);
+    run_pre_norm({config, parts.queues, x_, {0, x_.rows}}, Normalizes::kYes);
   }
 
   void run(const DecodeShape& shape) const {
@@ -91,20 +91,31 @@ class NormLinearCall {
     const NormThenGemmWorkspace parts = lay_out(config, workspace_);
     for_each_row_batch(x_.rows, config.row_batch_size, [&](RowBatch batch) {
       const ConstMatrix normalized = normalize(batch.of(x_), parts);
-      const auto residual = residual_ ? std::optional(batch.of(residual_)) : std::nullopt;
-      if (config.gemm && residual) {
-        run_residual_gemm(*config.gemm, parts.queues, normalized,
-                          row_batch_of(linears_.front(), batch), *residual);
-      } else if (config.gemm) {
-        run_gemm(*config.gemm, parts.queues, normalized, batch.first, Normalizes::kNo);
+      if (!config.gemm) {
+        run_linears_apart(batch, normalized, parts);
+        return;
+      }
+      const Gemm gemm{*config.gemm, parts.queues, normalized, batch};
+      if (config.gemm->tile.is_ping_pong) {
+        run_activate(gemm);
+      } else if (residual_) {
+        run_residual(gemm);
       } else {
-        run_linears_apart(batch, normalized, residual, parts);
+        run_pre_norm(gemm, Normalizes::kNo);
       }
     });
   }
 
  private:
   enum class Normalizes : bool { kNo, kYes };
+
+  // One launch of our GEMM.
+  struct Gemm {
+    const GemmConfig& config;
+    void* queues;
+    ConstMatrix x;  // Stands for the rows of `batch`.
+    RowBatch batch;
+  };
 
   [[nodiscard]] DType dtype() const { return problem_.dtype; }
 
@@ -136,12 +147,12 @@ class NormLinearCall {
 
   // cuBLASLt cannot gate. So a gate becomes two plain linears, and then a pass over their products.
   void run_linears_apart(RowBatch batch, const ConstMatrix& normalized,
-                         const std::optional<ConstMatrix>& residual,
                          const NormThenGemmWorkspace& parts) const {
     std::vector<Linear> linears = linears_;
     for (Linear& linear : linears) {
       linear = row_batch_of(linear, batch);
     }
+    const auto residual = residual_ ? std::optional(batch.of(residual_)) : std::nullopt;
     const auto run_linears = [&](Activation activation) {
       for (const Linear& linear : linears) {
         run_cublas(normalized, linear, activation, residual, parts);
@@ -184,64 +195,77 @@ class NormLinearCall {
     check(launch_fold({tasks.data(), linears_.size()}, norm_, site_.stream), "launching the fold");
   }
 
-  // `x` stands for the rows from `first_row` on.
-  void run_gemm(const GemmConfig& config, void* queues, const ConstMatrix& x,
-                std::int64_t first_row, Normalizes normalizes) const {
-    const GemmKey key{dtype(), config.tile};
-    const GemmLauncher launcher(config.tile.is_ping_pong ? find_kernel<Activate>(key)
-                                                         : find_kernel<PreNorm>(key));
-    PreNormParams epilogue{};  // Its base is all that Activate takes.
+  [[nodiscard]] ProjectionParams projection_of(RowBatch batch) const {
+    ProjectionParams projection{};
     for (std::size_t i = 0; i < linears_.size(); ++i) {
-      const Linear linear = row_batch_of(linears_[i], {first_row, x.rows});
-      epilogue.weights[i] = linear.weight;
+      const Linear linear = row_batch_of(linears_[i], batch);
       if (i == 0 || !is_gated_) {
-        epilogue.outputs[i] = tensor_map(linear.output, kWarpRows);
+        projection.outputs[i] = tensor_map(linear.output, kWarpRows);
       }
-      epilogue.activation.preactivations[i] = optional_map(linear.preactivation, kWarpRows);
-      epilogue.terms[i] = terms_of(linear);
-      epilogue.has_scales |= epilogue.terms[i].scale.size > 0;
-      epilogue.has_offsets |= epilogue.terms[i].offset.size > 0;
+      projection.activation.preactivations[i] = optional_map(linear.preactivation, kWarpRows);
+      projection.terms[i] = terms_of(linear);
+      projection.has_scales |= projection.terms[i].scale.size > 0;
+      projection.has_offsets |= projection.terms[i].offset.size > 0;
     }
+    projection.activation.is_active = activation_ != Activation::kNone || is_gated_ ? 1 : 0;
+    projection.activation.stores_preactivations = problem_.saves_preactivations;
+    projection.activation.function = activation_;
+    projection.activation.is_gated = is_gated_;
+    return projection;
+  }
+
+  [[nodiscard]] std::array<ConstMatrix, kMaxLinears> weights() const {
+    std::array<ConstMatrix, kMaxLinears> weights;
+    std::ranges::transform(linears_, weights.begin(), &Linear::weight);
+    return weights;
+  }
+
+  template <template <TileShape, class> class Epilogue>
+  void launch_gemm(const Gemm& gemm, void* epilogue, int epilogue_steps, Extra extra) const {
+    const auto all_weights = weights();
+    GemmLauncher(find_kernel<Epilogue>({dtype(), gemm.config.tile}))
+        .launch_gemm({.x = {&gemm.x, 1},
+                      .weights = {all_weights.data(), linears_.size()},
+                      .schedule = gemm.config.schedule,
+                      .queues = gemm.queues,
+                      .epilogue_params = epilogue,
+                      .epilogue_steps = epilogue_steps,
+                      .extra = extra,
+                      .follows_fold = extra == Extra::kMeasuring && problem_.needs_fold,
+                      .pairs_linears = is_gated_},
+                     site_.stream);
+  }
+
+  void run_pre_norm(const Gemm& gemm, Normalizes normalizes) const {
     const bool measures = normalizes == Normalizes::kYes;
-    epilogue.k = static_cast<int>(x.columns);
+    PreNormParams epilogue{};
+    static_cast<ProjectionParams&>(epilogue) = projection_of(gemm.batch);
+    epilogue.k = static_cast<int>(gemm.x.columns);
     epilogue.eps = norm_.eps;
     epilogue.normalizes = measures;
     epilogue.subtracts_mean = measures && norm_.subtracts_mean;
-    epilogue.cancellation_limit = cancellation_limit(x.columns, dtype());
-    epilogue.x = x;
-    epilogue.activation.is_active = activation_ != Activation::kNone || is_gated_ ? 1 : 0;
-    epilogue.activation.stores_preactivations = problem_.saves_preactivations;
-    epilogue.activation.function = activation_;
-    epilogue.activation.is_gated = is_gated_;
-    launcher.launch_gemm({.x = {&x, 1},
-                          .weights = {epilogue.weights, linears_.size()},
-                          .schedule = config.schedule,
-                          .queues = queues,
-                          .epilogue_params = &epilogue,
-                          .epilogue_steps = epilogue.epilogue_steps(config.tile),
-                          .extra = measures ? Extra::kMeasuring : Extra::kNothing,
-                          .follows_fold = measures && problem_.needs_fold,
-                          .pairs_linears = is_gated_},
-                         site_.stream);
+    epilogue.cancellation_limit = cancellation_limit(gemm.x.columns, dtype());
+    epilogue.x = gemm.x;
+    std::ranges::copy(weights(), std::begin(epilogue.weights));
+    launch_gemm<PreNorm>(gemm, &epilogue, epilogue.activation.epilogue_steps(gemm.config.tile),
+                         measures ? Extra::kMeasuring : Extra::kNothing);
   }
 
-  void run_residual_gemm(const GemmConfig& config, void* queues, const ConstMatrix& x,
-                         const Linear& linear, const ConstMatrix& residual) const {
-    const GemmLauncher launcher(find_kernel<Residual>({dtype(), config.tile}));
+  void run_activate(const Gemm& gemm) const {
+    ProjectionParams epilogue = projection_of(gemm.batch);
+    launch_gemm<Activate>(gemm, &epilogue, 0, Extra::kNothing);
+  }
+
+  void run_residual(const Gemm& gemm) const {
+    const TileShape tile = gemm.config.tile;
+    const ConstMatrix residual = gemm.batch.of(residual_);
     ResidualParams epilogue{};
-    epilogue.output = tensor_map(linear.output, kWarpRows);
-    epilogue.stream.residual = tensor_map(residual, config.tile.rows);
+    epilogue.output = tensor_map(gemm.batch.of(linears_.front().output), kWarpRows);
+    epilogue.stream.residual = tensor_map(residual, tile.rows);
     epilogue.stream.adds_residual = true;
     epilogue.stream.is_fp32 = residual.dtype == DType::kFloat32;
-    epilogue.terms = terms_of(linear);
-    launcher.launch_gemm({.x = {&x, 1},
-                          .weights = {&linear.weight, 1},
-                          .schedule = config.schedule,
-                          .queues = queues,
-                          .epilogue_params = &epilogue,
-                          .epilogue_steps = ResidualParams::epilogue_steps(config.tile),
-                          .extra = Extra::kResidual},
-                         site_.stream);
+    epilogue.terms = terms_of(linears_.front());
+    launch_gemm<Residual>(gemm, &epilogue, ResidualParams::epilogue_steps(tile), Extra::kResidual);
   }
 
   void run_cublas(const ConstMatrix& normalized, const Linear& linear, Activation activation,

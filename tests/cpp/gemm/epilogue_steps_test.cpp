@@ -14,7 +14,7 @@ int activated_steps(TileShape tile, bool is_gated) {
   PreNormParams params{};
   params.activation.is_active = 1;
   params.activation.is_gated = is_gated;
-  return params.epilogue_steps(tile);
+  return params.activation.epilogue_steps(tile);
 }
 
 int backward_steps(TileShape tile, bool is_gated) {
@@ -39,7 +39,7 @@ void expect_interleaved(TileShape tile, int epilogue_steps, Extra extra) {
 
 TEST(EpilogueSteps, APlainOutputTakesOneForEachPanel) {
   for (const TileShape tile : kTileShapes) {
-    EXPECT_EQ(PreNormParams{}.epilogue_steps(tile), tile.panels());
+    EXPECT_EQ(PreNormParams{}.activation.epilogue_steps(tile), tile.panels());
     EXPECT_EQ(ResidualParams::epilogue_steps(tile), tile.panels());
   }
 }
