@@ -59,10 +59,17 @@ struct ForwardGrid {
     if (rows <= kFewRows) {
       return widest;
     }
-    // A row that fills its unpacked threads exactly gains nothing, and would lose a twentieth.
+    // A call of about one wave is all latency, which each of a thread's chunks adds to.
+    const std::int64_t call_chunks = rows * chunks;
+    if (call_chunks <= 2 * kWaveThreads) {
+      return of(std::max(row_group_size(access, ceil_div<std::int64_t>(chunks, 2)), kHalfWarp),
+                chunks);
+    }
+    // A row that fills its unpacked threads exactly gains only by the shorter code, and would lose
+    // a twentieth in a long call.
     if (!is_ragged(access) && widest.threads_per_row < kMaxThreadsPerRow &&
         chunks == std::int64_t{widest.threads_per_row} * unpacked_chunks(access)) {
-      return std::nullopt;
+      return call_chunks <= kShortCallWaves * kWaveThreads ? std::optional(widest) : std::nullopt;
     }
     int threads =
         std::max(row_group_size(access, ceil_div<std::int64_t>(chunks, kPackedChunks)), kHalfWarp);
@@ -78,6 +85,8 @@ struct ForwardGrid {
 
  private:
   static constexpr std::int64_t kFewRows = 256;
+  static constexpr std::int64_t kWaveThreads = 1 << 17;  // About what a large GPU holds at once.
+  static constexpr std::int64_t kShortCallWaves = 16;
   static constexpr int kCtaThreads = 128;
 
   // Row groups of up to a warp share a CTA. A larger one is a CTA by itself.
