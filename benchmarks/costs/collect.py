@@ -28,7 +28,25 @@ ROTATION_BYTES = 128 << 20  # More than any L2, so that the operands come from D
 MOST_OPERAND_SETS = 16
 BURST_MILLISECONDS = 0.4
 ROUNDS = 5
+NEIGHBOURS = 4  # On each side of a burst.
 MOST_CLUSTER_SIZE = 16
+
+
+def _medians(order: Sequence[int], times: Sequence[float]) -> list[float]:
+    pairs = list(zip(order, times, strict=True))
+    return [statistics.median(t for each, t in pairs if each == way) for way in sorted(set(order))]
+
+
+def at_one_clock(order: Sequence[int], times: Sequence[float]) -> list[float]:
+    """Each way's median time, from bursts of the ways in `order`.
+
+    A long call reaches the power limit midway, and its ways' medians would then fall on either side
+    of that. So each burst is first scaled by how slowly its neighbours ran.
+    """
+    medians = _medians(order, times)
+    slowness = [each / medians[way] for way, each in zip(order, times, strict=True)]
+    around = [slowness[max(at - NEIGHBOURS, 0) : at + NEIGHBOURS + 1] for at in range(len(times))]
+    return _medians(order, [t / statistics.median(it) for t, it in zip(times, around, strict=True)])
 
 
 class Stopwatch:
@@ -51,15 +69,16 @@ class Stopwatch:
         return graph
 
     def milliseconds(self, functions: Sequence[Callable[[], object]]) -> list[float]:
-        """The median of each function's bursts. A shuffled order keeps the clocks fair."""
+        """The time of each function, from bursts in a shuffled order."""
         functions[0]()  # cuBLASLt sets itself up outside the capture.
         graphs = [self._capture(function) for function in functions]
         repeats = max(1, round(BURST_MILLISECONDS / queue_burst(graphs[0], 1)()))
-        bursts: list[list[Callable[[], float]]] = [[] for _ in graphs]
-        for seed in range(ROUNDS):
-            for index in random.Random(seed).sample(range(len(graphs)), len(graphs)):
-                bursts[index].append(queue_burst(graphs[index], repeats))
-        return [statistics.median(burst() for burst in each) for each in bursts]
+        ways = range(len(graphs))
+        order = [
+            way for seed in range(ROUNDS) for way in random.Random(seed).sample(ways, len(ways))
+        ]
+        bursts = [queue_burst(graphs[way], repeats) for way in order]
+        return at_one_clock(order, [burst() for burst in bursts])
 
 
 def kernel_of(call: Call, arguments: Arguments, request: Request) -> str | None:

@@ -2,6 +2,7 @@
 
 import csv
 import importlib
+import random
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -86,6 +87,13 @@ def test_a_call_that_fails_loses_no_other(program, sample, monkeypatch, tmp_path
         [*sample[index], *cublas, 2.5] for index in (0, 2)
     ]
     assert "no memory" in capsys.readouterr().err
+
+
+def test_a_clock_that_drops_midway_favours_no_way(program):
+    order = [way for seed in range(5) for way in random.Random(seed).sample(range(14), 14)]
+    times = [(1 + way / 100) * (1 if at < 33 else 1.15) for at, way in enumerate(order)]
+    found = program("collect").at_one_clock(order, times)
+    assert [each / found[0] for each in found] == pytest.approx(1 + np.arange(14) / 100)
 
 
 def test_the_header_has_a_range_around_each_value_and_takes_new_values(program, tmp_path):
