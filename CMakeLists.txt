@@ -50,6 +50,7 @@ if(FREENORM_HAS_CUDA)
   add_subdirectory(src/device)
   add_subdirectory(src/gemm)
   add_subdirectory(src/streaming)
+  add_subdirectory(src/heads)
 
   include(cmake/Package.cmake)
   if(FREENORM_TORCH)

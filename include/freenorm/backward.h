@@ -50,10 +50,25 @@ Status plan_linear_norm_backward(const LinearNormBackwardArguments& arguments, P
 Status linear_norm_backward(const LinearNormBackwardArguments& arguments, Workspace workspace,
                             Stream stream);
 
-// grad_input = norm_backward(grad_output) + grad_sum, and the gradients of the parameters.
+// Takes the gradient of a sum back through its branch. The matrices and the vectors may have any
+// dtype, but for `rstd`.
+struct BranchBackward {
+  Branch branch = {};  // As it was in the forward call, with the same seed.
+  // These two are the forward call's BranchSaves. `rows` is needed with a norm or `grad_scale`.
+  std::optional<ConstMatrix> rows = {};
+  std::optional<ConstVector> rstd = {};
+  std::optional<Matrix> grad_term = {};   // [M, N]: the gradient of the branch's input.
+  std::optional<Matrix> grad_scale = {};  // Has the shape of the scale.
+  std::optional<Vector> grad_norm_weight = {};
+  std::optional<Vector> grad_norm_bias = {};
+};
+
+// grad_input = norm_backward(grad_output + grad_output_copy) + grad_sum
 //
-// All matrices are [M, N]. They and the vectors of size N may have any dtype. Only the outputs that
-// are present are computed. Normalized rows are measured again, to make up for their rounding.
+// That is the gradient of the norm's input, and so of a residual. The call also finds those of the
+// parameters, and of any branch. The matrices are [M, N] unless they belong to samples. They and
+// the vectors of size N may have any dtype. Only the outputs that are present are computed.
+// Normalized rows are measured again, to make up for their rounding.
 struct NormalizeBackwardArguments {
   ConstMatrix grad_output = {};
   ConstMatrix x = {};  // The norm's input or, if `is_normalized`, the normalized rows.
@@ -67,8 +82,18 @@ struct NormalizeBackwardArguments {
   std::optional<Matrix> grad_input_copy = {};  // grad_input again, in another dtype.
   std::optional<Vector> grad_norm_weight = {};
   std::optional<Vector> grad_norm_bias = {};
-  // The gradient of a bias before the norm: the column sums of grad_input.
+  // The gradient of a bias before the branch: the column sums of `branch.grad_term`, which without
+  // a branch are those of grad_input.
   std::optional<Vector> grad_bias = {};
+  std::optional<ConstMatrix> grad_output_copy = {};  // That of the forward call's `output_copy`.
+  SampleAffine sample_affine = {};                   // Only its weight is read.
+  std::optional<Matrix> grad_sample_weight = {};     // [S, N]
+  std::optional<Matrix> grad_sample_bias = {};       // [S, N]
+  BranchBackward branch = {};
+  // The forward call had no norm after the sum, so grad_output is the sum's gradient. `x` and
+  // `rstd` then stay empty, and only `grad_input`, `grad_input_copy`, `grad_bias` and `branch`
+  // apply.
+  bool skips_norm = false;
 };
 
 Status plan_normalize_backward(const NormalizeBackwardArguments& arguments, Plan& plan,

@@ -5,6 +5,8 @@
 #include "freenorm/attention.h"
 #include "freenorm/attention_backward.h"
 #include "freenorm/backward.h"
+#include "freenorm/dropout.h"
+#include "freenorm/heads.h"
 #include "freenorm/linear_norm.h"
 #include "freenorm/norm.h"
 #include "freenorm/norm_linear.h"

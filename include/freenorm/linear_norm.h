@@ -10,11 +10,11 @@
 
 namespace freenorm {
 
-// sum = x @ weight.T + bias + residual;  output = norm(sum) + post_residual
+// sum = branch(x @ weight.T + bias) + residual;  output = norm(sum) + post_residual
 //
-// x, weight and output share a dtype, bf16 or fp16, but with a post_residual the output may be
-// fp32. The other tensors may have any dtype. The weight has a stride of 1 in either dimension, and
-// every other matrix a column stride of 1. Outputs overlap nothing.
+// x, weight and output share a dtype, bf16 or fp16, but the output may be fp32. The other tensors
+// may have any dtype. The weight has a stride of 1 in either dimension, and every other matrix a
+// column stride of 1. Outputs overlap nothing.
 struct LinearNormArguments {
   ConstMatrix x = {};                    // [M, K]
   ConstMatrix weight = {};               // [N, K]
@@ -32,6 +32,15 @@ struct LinearNormArguments {
   std::optional<Matrix> sum_copy = {};    // [M, N]
   std::optional<Vector> mean = {};        // [M], in fp32. Zero for an RMSNorm.
   std::optional<Vector> rstd = {};        // [M], in fp32.
+  Branch branch = {};
+  BranchSaves branch_saves = {};
+  SampleAffine sample_affine = {};
+  // [M, N]: the output again, in another dtype. So a post-norm block gets its fp32 stream and the
+  // next GEMM's rows from one pass.
+  std::optional<Matrix> output_copy = {};
+  // The output is the sum. There is then no affine, and none of `post_residual`, `sum`,
+  // `normalized`, `sum_copy`, `mean`, `rstd` and `output_copy`.
+  bool skips_norm = false;
 };
 
 // Finds how linear_norm would run on the stream's SMs, and the workspace that it needs. Reads

@@ -118,3 +118,6 @@ if(FREENORM_HAS_CUDA)
   set_tests_properties(Package.ExampleReplaysAGraph PROPERTIES
     FIXTURES_REQUIRED example SKIP_RETURN_CODE 77)
 endif()
+
+add_subdirectory(block)
+add_subdirectory(heads)

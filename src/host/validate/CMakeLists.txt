@@ -1,1 +1,1 @@
-target_sources(freenorm_planner PRIVATE checker.cpp)
+target_sources(freenorm_planner PRIVATE branch.cpp checker.cpp)

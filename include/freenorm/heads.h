@@ -1,0 +1,2 @@
+// A norm for each head, and RoPE.
+#pragma once
