@@ -53,6 +53,16 @@ BasicMatrix<Void> rows_of(BasicMatrix<Void> matrix, std::int64_t first, std::int
   return matrix;
 }
 
+FREENORM_HOST_DEVICE ConstVector row_as_vector(const ConstMatrix& matrix, std::int64_t row) {
+  const std::int64_t bytes = row * matrix.row_stride * size_of(matrix.dtype);
+  return {static_cast<const std::byte*>(matrix.data) + bytes, matrix.dtype, matrix.columns};
+}
+
+// Views a vector as a matrix of one row.
+constexpr ConstMatrix as_row(const ConstVector& vector) {
+  return {vector.data, vector.dtype, 1, vector.size};
+}
+
 // The data of an fp32 vector from element `first` on, or null if it is absent.
 inline float* floats_of(const std::optional<Vector>& vector, std::int64_t first = 0) {
   return vector ? static_cast<float*>(vector->data) + first : nullptr;

@@ -1,6 +1,8 @@
 target_sources(freenorm_hopper PRIVATE fold.cu)
 target_sources(freenorm PRIVATE
+  block_norm.cu
   column_sums.cu
+  dropout_factors.cu
   fold_backward.cu
   streaming_backward.cu
   streaming_norm.cu

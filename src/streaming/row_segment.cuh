@@ -3,7 +3,9 @@
 
 #include <cstring>
 
+#include "device/async_copy.cuh"
 #include "device/chunk.cuh"
+#include "device/dropout.h"
 #include "streaming/row_piece.h"
 
 namespace freenorm::detail {
@@ -124,6 +126,16 @@ class RowSegment {
     }
   }
 
+  // Starts to bring the thread's chunks into L2, unless the operand is absent.
+  FREENORM_DEVICE void prefetch(const ConstMatrix& operand) const {
+    if (operand.data != nullptr) {
+      with_element(operand.dtype, [&]<class Element>(Element) {
+        const Element* first = first_in<const Element>(operand);
+        for_each_chunk([&](int chunk) { prefetch_to_l2(first + offset_of(chunk)); });
+      });
+    }
+  }
+
   // Sets `value = combine(value, element)` from chunks that have already been loaded.
   template <class Element, class Combine>
   FREENORM_DEVICE void read_loaded(const Stored<Element> (&loaded)[kChunks], Combine combine) {
@@ -172,6 +184,30 @@ class RowSegment {
     });
     if (has_loose()) {
       function(loose_value_);
+    }
+  }
+
+  // Multiplies each value by its factor in row `row` of the mask. `key` is the seed's value.
+  FREENORM_DEVICE void drop_out(const DropoutParams& dropout, std::uint64_t key, unsigned row) {
+    static_assert(!kIsRagged && kDropoutColumns % kWidth == 0);
+    for_each_chunk([&](int chunk) {
+      const unsigned column = first_column_ + offset_of(chunk);
+      const unsigned skipped = kWidth == kDropoutColumns ? 0 : column % kDropoutColumns;
+      const std::uint32_t kept = dropout.kept_bits(key, row, column / kDropoutColumns) >> skipped;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        values_[chunk][i] *= (kept & 1U << i) != 0 ? dropout.kept_factor : 0;
+      }
+    });
+  }
+
+  // Sets the values past the row to zero.
+  FREENORM_DEVICE void clear_outside() {
+    static_assert(!kIsRagged);
+#pragma unroll
+    for (int i = 0; i < kElements; ++i) {
+      float& value = values_[i / kWidth][i % kWidth];
+      value = has(i / kWidth) ? value : 0;
     }
   }
 

@@ -4,12 +4,9 @@
 #include <array>
 
 #include "device/built_dtypes.h"
-#include "device/launch.cuh"
-#include "norm/pivoted_sums.h"
-#include "norm/split_norm.h"
+#include "streaming/block_norm.h"
+#include "streaming/forward_row.cuh"
 #include "streaming/packed_row.cuh"
-#include "streaming/row_group.cuh"
-#include "streaming/streaming_norm.h"
 
 namespace freenorm::detail {
 namespace {
@@ -26,65 +23,6 @@ constexpr int kArchitecture = 0;
 constexpr int ctas_per_sm(Access access, bool is_one_segment) {
   const bool has_room = is_one_segment && (access == Access::kElements || knows_dtype(access));
   return has_room && kArchitecture < (is_ragged(access) ? 1000 : 1200) ? 2 : 1;
-}
-
-// Lets a GEMM that follows set itself up during this kernel's last wave.
-FREENORM_DEVICE void admit_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
-}
-
-FREENORM_DEVICE unsigned own_row() { return blockIdx.x * blockDim.y + threadIdx.y; }
-
-// A row group past the last row has no columns, but still joins its warp's shuffles.
-FREENORM_DEVICE RowPiece if_row_exists(const StreamingNormParams& params, const RowPiece& piece) {
-  return own_row() < params.x.rows ? piece : RowPiece{};
-}
-
-// A row with a large mean is measured again around that mean, which is off by a few ulp and so
-// serves only as a pivot. Any other row gets a pivot of zero, and the same bits whatever its
-// neighbours are.
-template <class Segment>
-FREENORM_DEVICE Moments row_moments(RowGroup& row_group, Segment& segment, int columns,
-                                    bool subtracts_mean) {
-  const auto count = static_cast<float>(columns);
-  const auto sums_around = [&](float pivot) {
-    Sums own;
-    segment.for_each([&](float value) { own.add(value - pivot); });
-    return row_group.sums(Floats<2>{own.values, own.squares}, [] { __syncthreads(); });
-  };
-  Floats<2> sums = sums_around(0);
-  const float pivot = subtracts_mean ? pivot_for({sums[0], sums[1]}, count) : 0;
-  if (__any_sync(kWholeWarp, pivot != 0)) {  // A row group's threads all have the same bits.
-    sums = sums_around(pivot);
-  }
-  return moments_around(pivot, count, subtracts_mean ? sums[0] : 0, sums[1]);
-}
-
-// Writes the row's statistics, and returns the scaling that its values get. A thread that holds one
-// segment in fp32 has no registers for a SplitNorm.
-template <bool kMaySplit>
-FREENORM_DEVICE RowScaling leave_statistics(const StreamingNormParams& params, Moments moments) {
-  const unsigned row = own_row();
-  const RowScaling whole{moments.mean, rstd(moments, params.norm.eps)};
-  const bool writes = threadIdx.x == 0 && row < params.x.rows;
-  if (writes) {
-    if (params.mean != nullptr) {
-      params.mean[row] = whole.mean;
-    }
-    if (params.rstd != nullptr) {
-      params.rstd[row] = whole.rstd;
-    }
-  }
-  if (!kMaySplit || params.rest == nullptr) {
-    return whole;
-  }
-  const SplitNorm parts = split_norm(moments, params.norm.eps);
-  if (writes) {
-    params.rest[row] = parts.rest;
-  }
-  return parts.coarse;
 }
 
 template <Access kAccess, bool kIsOneSegment>
@@ -187,14 +125,19 @@ bool is_x_alone(const StreamingNormParams& params) {
           parameters_are(DType::kFloat32, params.norm));
 }
 
-Grid grid_of(const ForwardGrid& shape, std::int64_t rows) {
-  return {dim3(ceil_div<std::int64_t>(rows, shape.row_groups)),
-          dim3(shape.threads_per_row, shape.row_groups)};
+bool has_block_options(const StreamingNormParams& params) {
+  const BranchParams& branch = params.branch;
+  return branch.has_norm || branch.dropout.is_present() || branch.scale.is_present() ||
+         params.branch_rows.data != nullptr || params.sample_affine ||
+         params.output_copy.data != nullptr || params.skips_norm;
 }
 
 }  // namespace
 
 cudaError_t launch_streaming_norm(const StreamingNormParams& params, cudaStream_t stream) {
+  if (has_block_options(params)) {
+    return launch_block_norm(params, stream);
+  }
   const ConstMatrix& x = params.x;
   const Access access = access_for(x.columns, x, params.bias, params.residual, params.norm.weight,
                                    params.norm.bias, params.post_residual, params.output,

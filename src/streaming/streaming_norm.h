@@ -25,7 +25,7 @@ struct StreamingNormParams {
   float* mean = nullptr;
   float* rstd = nullptr;
   // If present, only the coarse part of each row's SplitNorm is applied, and `rest` receives the
-  // other part.
+  // other part. It does not combine with the members below.
   RowScaling* rest = nullptr;
 
   BranchParams branch = {};

@@ -6,7 +6,9 @@
 
 namespace freenorm::detail {
 
-void validate(const NormalizeArguments& arguments);  // normalize has no plan.
+// normalize and dropout_factors have no plan.
+void validate(const NormalizeArguments& arguments);
+void validate(const Dropout& dropout, const Matrix& factors);
 
 void validate(const NormalizeBackwardArguments& arguments, Purpose purpose);
 StreamingConfig prepare(const NormalizeBackwardArguments& arguments, Purpose purpose,

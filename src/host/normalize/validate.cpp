@@ -1,5 +1,6 @@
-// Checks the arguments of normalize, normalize_backward and fold_backward.
+// Checks the arguments of normalize, dropout_factors, normalize_backward and fold_backward.
 #include "host/normalize/operation.h"
+#include "host/validate/branch.h"
 
 namespace freenorm::detail {
 
@@ -15,6 +16,13 @@ void validate(const NormalizeArguments& arguments) {
   check.matrix("normalized", arguments.normalized, rows, columns);
   check.fp32_vector("mean", arguments.mean, rows);
   check.fp32_vector("rstd", arguments.rstd, rows);
+  validate_block_options(arguments, check, rows, columns);
+}
+
+void validate(const Dropout& dropout, const Matrix& factors) {
+  const Checker check(Purpose::kRun);
+  BranchChecker(check, factors.rows, factors.columns).dropout(dropout);
+  check.matrix("factors", factors, factors.rows, factors.columns);
 }
 
 void validate(const NormalizeBackwardArguments& arguments, Purpose purpose) {
