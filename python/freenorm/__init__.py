@@ -9,6 +9,7 @@ from freenorm._functional.linear import linear
 from freenorm._functional.linear_norm import linear_norm
 from freenorm._functional.linear_norm_backward import linear_norm_backward
 from freenorm._functional.linear_norm_linear import linear_norm_linear
+from freenorm._functional.mlp import mlp
 from freenorm._functional.mlp_norm import mlp_norm
 from freenorm._functional.norm_linear import norm_linear
 from freenorm._functional.norm_mlp import norm_mlp
@@ -31,6 +32,7 @@ __all__ = [
     "linear_norm",
     "linear_norm_backward",
     "linear_norm_linear",
+    "mlp",
     "mlp_norm",
     "nn",
     "norm_linear",

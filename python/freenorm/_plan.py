@@ -63,6 +63,12 @@ def without_a_norm(fields: list[int]) -> list[int]:
     return fields if path_of(fields) in ("fastest", "unfused", "decode") else []
 
 
+def is_for_a_norm_first(fields: list[int]) -> bool:
+    """Whether a request names a kernel that only `norm_linear` has."""
+    path = path_of(fields)
+    return path in ("lazy", "decode") or (path == "unfused" and fields[1] > 0)
+
+
 @contextmanager
 def forced(
     path: str,

@@ -3,6 +3,7 @@
 #include "host/linear_norm/operation.h"
 #include "host/normalize/operation.h"
 #include "host/product/operation.h"
+#include "norm/branch_params.h"
 #include "torch/binding.h"
 #include "torch/stages.h"
 
@@ -17,38 +18,92 @@ struct SavedRows {
   FREENORM_FIELDS(values, mean, rstd, is_normalized)
 };
 
+struct SavedBranch {
+  BranchStage stage;
+  OptionalTensor rows;
+  OptionalTensor rstd;
+  FREENORM_FIELDS(stage, rows, rstd)
+};
+
 // With OptionalType these ask for the gradients, and with OptionalTensor they are the gradients.
 template <class T>
 struct NormGrads {
-  T input, input_copy, gain, shift, sums;
-  FREENORM_FIELDS(input, input_copy, gain, shift, sums)
+  T input, residual, gain, shift, sums, scale, branch_gain, branch_shift;
+  FREENORM_FIELDS(input, residual, gain, shift, sums, scale, branch_gain, branch_shift)
 };
+
+// Fills in the gradients that follow from the sum's, with or without a norm after that sum.
+void lower_sum(const SavedBranch& saved, const NormGrads<OptionalType>& dtypes, Call& call,
+               NormGrads<OptionalTensor>& grads, NormalizeBackwardArguments& arguments) {
+  const std::int64_t n = arguments.grad_output.columns;
+  const std::optional<Matrix> grad_term = call.result(grads.input, n, dtypes.input);
+  const std::optional<Matrix> grad_residual = call.result(grads.residual, n, dtypes.residual);
+  const Branch branch = saved.stage.lowered(call);
+  arguments.grad_bias = call.vector_result(grads.sums, n, dtypes.sums);
+  if (!is_present(branch)) {
+    arguments.grad_input = grad_term;
+    arguments.grad_input_copy = grad_residual;
+    return;
+  }
+  arguments.grad_input = grad_residual;
+  arguments.branch = {
+      .branch = branch,
+      .rows = call.matrix(saved.rows),
+      .rstd = call.vector(saved.rstd),
+      .grad_term = grad_term,
+      .grad_scale = call.result_like(grads.scale, saved.stage.scale, dtypes.scale),
+      .grad_norm_weight = call.vector_result(grads.branch_gain, n, dtypes.branch_gain),
+      .grad_norm_bias = call.vector_result(grads.branch_shift, n, dtypes.branch_shift)};
+}
+
+struct SumBackward {
+  Tensor grad;
+  SavedBranch branch;
+  NormGrads<OptionalType> dtypes;
+  FREENORM_FIELDS(grad, branch, dtypes)
+};
+
+void sum_backward_operator(const SumBackward& in, Call& call, NormGrads<OptionalTensor>& grads) {
+  NormalizeBackwardArguments arguments{.grad_output = call.matrix(in.grad), .skips_norm = true};
+  lower_sum(in.branch, in.dtypes, call, grads, arguments);
+  call.submit(arguments);
+}
 
 struct NormBackward {
   Tensor grad;
+  OptionalTensor grad_copy;
   SavedRows rows;
   NormStage norm;
   OptionalTensor grad_sum;
+  SavedBranch branch;
   NormGrads<OptionalType> dtypes;
-  FREENORM_FIELDS(grad, rows, norm, grad_sum, dtypes)
+  FREENORM_FIELDS(grad, grad_copy, rows, norm, grad_sum, branch, dtypes)
 };
 
 void norm_backward_operator(const NormBackward& in, Call& call, NormGrads<OptionalTensor>& grads) {
-  const ConstMatrix rows = call.matrix(in.rows.values);
-  const std::int64_t n = rows.columns;
-  call.submit(NormalizeBackwardArguments{
+  NormalizeBackwardArguments arguments{
       .grad_output = call.matrix(in.grad),
-      .x = rows,
+      .x = call.matrix(in.rows.values),
       .is_normalized = in.rows.is_normalized,
       .mean = call.vector(in.rows.mean),
       .rstd = call.vector(in.rows.rstd),
       .norm = in.norm.without_bias(call),
       .grad_sum = call.matrix(in.grad_sum),
-      .grad_input = call.result(grads.input, n, in.dtypes.input),
-      .grad_input_copy = call.result(grads.input_copy, n, in.dtypes.input_copy),
-      .grad_norm_weight = call.vector_result(grads.gain, n, in.dtypes.gain),
-      .grad_norm_bias = call.vector_result(grads.shift, n, in.dtypes.shift),
-      .grad_bias = call.vector_result(grads.sums, n, in.dtypes.sums)});
+      .grad_output_copy = call.matrix(in.grad_copy),
+      .sample_affine = {.weight = if_per_sample(call, in.norm.weight)}};
+  const std::int64_t n = arguments.x.columns;
+  if (is_per_sample(in.norm.weight)) {
+    arguments.grad_sample_weight = call.result_like(grads.gain, in.norm.weight, in.dtypes.gain);
+  } else {
+    arguments.grad_norm_weight = call.vector_result(grads.gain, n, in.dtypes.gain);
+  }
+  if (is_per_sample(in.norm.bias)) {
+    arguments.grad_sample_bias = call.result_like(grads.shift, in.norm.bias, in.dtypes.shift);
+  } else {
+    arguments.grad_norm_bias = call.vector_result(grads.shift, n, in.dtypes.shift);
+  }
+  lower_sum(in.branch, in.dtypes, call, grads, arguments);
+  call.submit(arguments);
 }
 
 struct NormalizedRows {
@@ -200,6 +255,7 @@ void product_operator(const Product& in, Call& call, Tensor& output) {
 
 STABLE_TORCH_LIBRARY_IMPL(freenorm, CUDA, library) {
   Binding<&norm_backward_operator>::bind(library, "norm_backward");
+  Binding<&sum_backward_operator>::bind(library, "sum_backward");
   Binding<&linear_norm_backward_operator>::bind_with_planner(library, "linear_norm_backward");
   Binding<&linear_activation_backward_operator>::bind_with_planner(library,
                                                                    "linear_activation_backward");

@@ -13,16 +13,20 @@ struct NormSaves {
   bool statistics{};
   OptionalType rows_dtype;
   bool is_normalized{};
-  FREENORM_FIELDS(statistics, rows_dtype, is_normalized)
+  OptionalType branch_dtype;
+  FREENORM_FIELDS(statistics, rows_dtype, is_normalized, branch_dtype)
 };
 
 struct NormResults {
   Tensor output;
   OptionalTensor sum;
+  OptionalTensor output_copy;
   OptionalTensor rows;
   OptionalTensor mean;
   OptionalTensor rstd;
-  FREENORM_FIELDS(output, sum, rows, mean, rstd)
+  OptionalTensor branch_rows;
+  OptionalTensor branch_rstd;
+  FREENORM_FIELDS(output, sum, output_copy, rows, mean, rstd, branch_rows, branch_rstd)
 };
 
 // Fills in what NormalizeArguments and LinearNormArguments share.
@@ -36,6 +40,13 @@ void lower_add_norm(const AddNormStage& stage, const NormSaves& saves, std::int6
   arguments.normalized = call.result(results.rows, width, saves.rows_dtype);
   arguments.mean = call.statistic(results.mean, saves_mean);
   arguments.rstd = call.statistic(results.rstd, saves.statistics);
+  arguments.branch = stage.branch.lowered(call);
+  arguments.branch_saves = {
+      .rows = call.result(results.branch_rows, width, saves.branch_dtype),
+      .rstd = call.statistic(results.branch_rstd, saves.branch_dtype && arguments.branch.norm)};
+  arguments.sample_affine = stage.norm.sample_affine(call);
+  arguments.output_copy = call.result(results.output_copy, width, stage.copy_dtype);
+  arguments.skips_norm = !stage.norm.is_present;
 }
 
 void norm_operator(const ForwardArguments<AddNormStage, NormSaves>& in, Call& call,
@@ -87,6 +98,8 @@ struct LinearResults {
 void norm_linear_operator(const ForwardArguments<NormLinearLink, bool>& in, Call& call,
                           LinearResults& results) {
   const NormLinearLink& link = in.link;
+  require(!is_per_sample(link.norm.weight) && !is_per_sample(link.norm.bias),
+          "a norm before a GEMM takes no affine for each sample");
   const ScalarType dtype = link.sum_dtype.value_or(link.linears.weights.at(0).scalar_type());
   std::vector<Linear> linears(link.linears.weights.size());
   for (std::size_t i = 0; i < linears.size(); ++i) {
@@ -117,12 +130,24 @@ void norm_linear_operator(const ForwardArguments<NormLinearLink, bool>& in, Call
                                   .residual = call.matrix(link.residual)});
 }
 
+struct DropoutFactors {
+  Tensor like;
+  DropoutStage dropout;
+  FREENORM_FIELDS(like, dropout)
+};
+
+void dropout_factors_operator(const DropoutFactors& in, Call& call, Tensor& factors) {
+  const Matrix result = call.result(factors, in.like.sizes().back(), in.like.scalar_type());
+  raise_unless_ok(dropout_factors(in.dropout.lowered(call), result, call.stream()));
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(freenorm, CUDA, library) {
   Binding<&norm_operator>::bind(library, "norm");
   Binding<&linear_norm_operator>::bind_with_planner(library, "linear_norm");
   Binding<&norm_linear_operator>::bind_with_planner(library, "norm_linear");
+  Binding<&dropout_factors_operator>::bind(library, "dropout_factors");
 }
 
 }  // namespace freenorm::detail

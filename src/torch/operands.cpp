@@ -207,6 +207,16 @@ std::optional<Offsets> Operands::offsets(const OptionalTensor& tensor) {
                  type == ScalarType::Int ? IndexType::kInt32 : IndexType::kInt64, tensor->numel()};
 }
 
+const std::uint64_t* Operands::seed(const OptionalTensor& tensor) {
+  if (!tensor) {
+    return nullptr;
+  }
+  require_same_device(*tensor);
+  require(tensor->scalar_type() == ScalarType::Long && tensor->numel() == 1,
+          "a seed is not one int64");
+  return static_cast<const std::uint64_t*>(tensor->const_data_ptr());
+}
+
 void* Operands::allocate_result(Tensor& tensor, torch::headeronly::IntHeaderOnlyArrayRef sizes,
                                 ScalarType dtype) {
   if (purpose_ == Purpose::kPlan) {
@@ -249,6 +259,20 @@ std::optional<Vector> Operands::vector_result(OptionalTensor& tensor, std::int64
 std::optional<Heads> Operands::heads_result(OptionalTensor& tensor, const Tensor& like,
                                             OptionalType dtype) {
   return dtype ? std::optional(heads_result(tensor.emplace(), like, *dtype)) : std::nullopt;
+}
+
+std::optional<Matrix> Operands::result_like(OptionalTensor& tensor, const OptionalTensor& like,
+                                            OptionalType dtype) {
+  if (!dtype) {
+    return std::nullopt;
+  }
+  if (!like) {
+    fail(StatusCode::kInvalidArgument, "the gradient of an absent tensor is asked for");
+  }
+  Matrix view = packed_like(*like);
+  view.data = allocate_result(tensor.emplace(), like->sizes(), *dtype);
+  view.dtype = dtype_of(*dtype);
+  return view;
 }
 
 std::optional<Vector> Operands::statistic(OptionalTensor& tensor, bool is_wanted) {

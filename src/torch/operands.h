@@ -36,6 +36,7 @@ class Operands {
   ConstHeads heads(const Tensor& tensor, bool must_be_matrix = false);
   std::optional<ConstHeads> heads(const OptionalTensor& tensor, bool must_be_matrix = false);
   std::optional<Offsets> offsets(const OptionalTensor& tensor);
+  const std::uint64_t* seed(const OptionalTensor& tensor);  // Null if there is none.
 
   // Each of these allocates `tensor`, and returns a view of it. An optional result is made only if
   // it has a dtype. A matrix has the leading dimensions of x.
@@ -46,6 +47,9 @@ class Operands {
   std::optional<Vector> vector_result(OptionalTensor& tensor, std::int64_t size,
                                       OptionalType dtype);
   std::optional<Heads> heads_result(OptionalTensor& tensor, const Tensor& like, OptionalType dtype);
+  // This result has the shape of `like`, which must be present if there is a dtype.
+  std::optional<Matrix> result_like(OptionalTensor& tensor, const OptionalTensor& like,
+                                    OptionalType dtype);
   // A statistic has one fp32 value for each row of x.
   std::optional<Vector> statistic(OptionalTensor& tensor, bool is_wanted);
 

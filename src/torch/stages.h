@@ -55,6 +55,17 @@ struct LinearsStage {
   }
 };
 
+// A parameter with one dimension serves all rows. Any other has a vector for each sample.
+inline bool is_per_sample(const OptionalTensor& tensor) { return tensor && tensor->dim() > 1; }
+
+inline std::optional<ConstVector> if_shared(Operands& operands, const OptionalTensor& tensor) {
+  return is_per_sample(tensor) ? std::nullopt : operands.vector(tensor);
+}
+
+inline std::optional<ConstMatrix> if_per_sample(Operands& operands, const OptionalTensor& tensor) {
+  return is_per_sample(tensor) ? operands.matrix(tensor) : std::nullopt;
+}
+
 struct NormStage {
   OptionalTensor weight;
   OptionalTensor bias;
@@ -67,15 +78,43 @@ struct NormStage {
   // The gradient of a norm's input does not depend on its bias.
   Norm without_bias(Operands& operands) const {
     return {.kind = subtracts_mean ? NormKind::kLayer : NormKind::kRms,
-            .weight = operands.vector(weight),
+            .weight = if_shared(operands, weight),
             .eps = static_cast<float>(eps),
             .zero_centered = zero_centered};
   }
 
   Norm lowered(Operands& operands) const {
     Norm norm = without_bias(operands);
-    norm.bias = operands.vector(bias);
+    norm.bias = if_shared(operands, bias);
     return norm;
+  }
+
+  // What `lowered` leaves out. Only an operator that passes this on takes such parameters.
+  SampleAffine sample_affine(Operands& operands) const {
+    return {.weight = if_per_sample(operands, weight), .bias = if_per_sample(operands, bias)};
+  }
+};
+
+struct DropoutStage {
+  double rate{};
+  OptionalTensor seed;
+  FREENORM_FIELDS(rate, seed)
+
+  Dropout lowered(Operands& operands) const {
+    return {.rate = static_cast<float>(rate), .seed = operands.seed(seed)};
+  }
+};
+
+struct BranchStage {
+  NormStage norm;
+  OptionalTensor scale;
+  DropoutStage dropout;
+  FREENORM_FIELDS(norm, scale, dropout)
+
+  Branch lowered(Operands& operands) const {
+    return {.norm = norm.is_present ? std::optional(norm.lowered(operands)) : std::nullopt,
+            .dropout = dropout.lowered(operands),
+            .scale = operands.matrix(scale)};
   }
 };
 
@@ -85,7 +124,11 @@ struct AddNormStage {
   OptionalTensor post_residual;
   OptionalType sum_dtype;
   ScalarType output_dtype{};
-  FREENORM_FIELDS(norm, residual, post_residual, sum_dtype, output_dtype)
+  OptionalType copy_dtype;
+  bool rounds_saved_rows{};  // Python reads this when it chooses what to save.
+  BranchStage branch;
+  FREENORM_FIELDS(norm, residual, post_residual, sum_dtype, output_dtype, copy_dtype,
+                  rounds_saved_rows, branch)
 };
 
 // The arguments of every forward operator but attention.

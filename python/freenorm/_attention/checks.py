@@ -125,7 +125,10 @@ def checked_norm(
     checks.choice(name, kind, kinds)
     if kind is not None:
         width = operands.x.shape[-2] * operands.width
-        return Norm.checked(operands, width, kind, weight, bias, eps, pattern=f"{name}_%s")
+        shared = "attention's norms are the same for every sample"
+        return Norm.checked(
+            operands, width, kind, weight, bias, eps, pattern=f"{name}_%s", why_shared=shared
+        )
     if weight is not None or bias is not None:
         role = "bias" if weight is None else "weight"
         raise ValueError(f"{name}_{role} is given; expected None, as {name} is None")

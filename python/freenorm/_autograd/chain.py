@@ -15,16 +15,26 @@ from freenorm._autograd.node import Node
 from freenorm._autograd.wiring import backward_links
 from freenorm._calls import nested
 from freenorm._calls.checks import Operands
-from freenorm._calls.links import LinearResults, NormLinear
+from freenorm._calls.dropout import draw_seed
+from freenorm._calls.links import (
+    LinearNorm,
+    LinearResults,
+    NormLinear,
+    outputs_of,
+    with_outputs,
+    with_seed,
+)
 from freenorm._calls.operation import Call, Result
-from freenorm._calls.stages import NormResults, PerRow
-from freenorm._calls.tracing import is_forward_mode, is_traced
+from freenorm._calls.stages import AddNorm, NormResults, PerRow
+from freenorm._calls.tracing import is_forward_mode, is_traced, is_transformed
 from freenorm._ops import compiler, library
 from freenorm._ops.batching import Merger
 from freenorm._ops.operator import NativeOperator, Operator
 from freenorm._ops.operators import linear_norm, norm, norm_linear
 
 Wiring = Callable[[Inputs, Tensor, Sequence[Any], list[int]], Links]
+
+_CANNOT_BE_FOLDED = "an affine for each sample cannot be folded into the weights after its norm"
 
 
 def _next_input(results: Any) -> Tensor:
@@ -33,24 +43,35 @@ def _next_input(results: Any) -> Tensor:
 
 
 def _returned(results: Sequence[Any]) -> list[Tensor]:
-    """What the caller gets of the links' results: the last one's outputs, and then any sums."""
-    last = results[-1]
-    outputs = list(last.outputs) if isinstance(last, LinearResults) else [last.output]
+    """What the caller gets: the last link's outputs, then any sum, and then any output's copy."""
+    outputs = outputs_of(results[-1])
     for each in results:
-        if isinstance(each, NormResults) and each.sum is not None:
-            outputs.append(each.sum)
+        if isinstance(each, NormResults):
+            if each.sum is not None:
+                outputs.append(each.sum)
+            if each.output_copy is not None:
+                outputs.append(each.output_copy)
     return outputs
 
 
 def _has_norm(link: Any) -> bool:
+    if isinstance(link, LinearNorm):
+        return link.tail.norm.is_present or link.tail.branch.norm.is_present
     return not isinstance(link, NormLinear) or link.norm.is_present
 
 
+def _takes(link: Any, request: list[int]) -> bool:
+    if isinstance(link, LinearNorm) and not link.tail.norm.is_present:
+        return not _plan.is_for_a_norm_first(request)
+    return _has_norm(link) and not isinstance(link, AddNorm)
+
+
 def _requests(links: Sequence[Any], request: list[int]) -> list[list[int]]:
-    """A request is meant for the last link that has a norm."""
-    meant = max((index for index, link in enumerate(links) if _has_norm(link)), default=None)
+    """A request is meant for the last GEMM with a norm, or with a sum that `linear_norm` runs."""
+    meant = max((index for index, link in enumerate(links) if _takes(link, request)), default=None)
     if meant is None:
-        return [_plan.without_a_norm(request) for _ in links]
+        of_a_sum, of_others = _plan.for_other_links(request), _plan.without_a_norm(request)
+        return [of_a_sum if isinstance(link, LinearNorm) else of_others for link in links]
     return [
         request if index == meant else _plan.for_other_links(request, keeps_tile=index < meant)
         for index in range(len(links))
@@ -104,18 +125,23 @@ class LinkSequence:
         self._node.record(inputs, backward, [*results, stand_ins])
         x = _next_input(results[-1]) if results else x
         last = partial(self.operators[-1], x, links[-1], requests[-1], saves[-1])
-        return [*results, LinearResults(list(self._tail.apply(last, *stand_ins.outputs)), [])]
+        outputs = self._tail.apply(last, *outputs_of(stand_ins))
+        return [*results, with_outputs(stand_ins, list(outputs))]
 
     def plan(self, x: Tensor, links: Sequence[Any], request: list[int]) -> _plan.Plan:
         """Lists every link's kernels. The first norm that is not fused, or the last, says why."""
-        if not self.operators[0].has_planner:
+        if not self.operators[-1].has_planner:
             return _plan.Plan(False, "the streaming norm", "there is no GEMM to fuse with")
         requests, plans = _requests(links, request), []
         for index, link in enumerate(links):
-            if index > 0:
-                weight = links[index - 1].linears.weights[0]
-                x = checkpointing.stand_in(x, weight, weight.dtype)
+            if isinstance(link, AddNorm):
+                plans.append(_plan.Plan(False, "the streaming norm", _CANNOT_BE_FOLDED))
+                x = x.new_empty_strided(x.shape, [0] * x.dim(), dtype=link.output_dtype)
+                continue
             plans.append(self.operators[index].plan(x, link, requests[index], self.no_saves[index]))
+            if index + 1 < len(links):
+                weight = link.linears.weights[0]
+                x = checkpointing.stand_in(x, weight, weight.dtype)
         norms = [plan for plan, link in zip(plans, links, strict=True) if _has_norm(link)]
         deciding = next((plan for plan in norms if not plan.fused), (norms or plans)[-1])
         kernels = "; then ".join(plan.kernel for plan in plans)
@@ -134,11 +160,6 @@ class LinkSequence:
         return results
 
 
-def _is_transformed() -> bool:
-    """A node has no forward-mode derivative, and `torch.func` cannot see into it."""
-    return is_forward_mode() or torch._C._are_functorch_transforms_active()
-
-
 def make_differentiable(operator: NativeOperator, wiring: Wiring = backward_links) -> None:
     """Gives a forward operator a node of its own, for a graph that was traced below autograd."""
     alone = LinkSequence(operator.name.removeprefix("freenorm::_"), [operator], wiring)
@@ -147,7 +168,7 @@ def make_differentiable(operator: NativeOperator, wiring: Wiring = backward_link
     def with_gradients(x: Tensor, link: Any, request: list[int], saves: Any) -> Any:
         # The node chooses what is saved. Only the reference can differentiate any other choice.
         needed = wiring(Inputs(x), x, [link], request)[-1].saves
-        if _is_transformed() or saves not in (needed, *alone.no_saves):
+        if is_transformed() or saves not in (needed, *alone.no_saves):
             return operator.reference(x, link, request, saves)
         return alone.run(x, [link], request)[0]
 
@@ -171,21 +192,25 @@ class Chain(LinkSequence):
         self,
         name: str,
         *,
+        form: str = "",
         wiring: Wiring = backward_links,
         merger: Merger | None = None,
         **operators: NativeOperator,
     ) -> None:
-        """Each keyword names a link, and gives the operator that runs it."""
+        """Each keyword names a link, and gives the operator that runs it.
+
+        A `form` tells apart the operators of one function's chains.
+        """
         super().__init__(name, list(operators.values()), wiring)
         links = {role: operator.parameters["link"] for role, operator in operators.items()}
         # Dynamo guards on `source`, so even code that it loads without tracing is of this source.
         parameters = {"x": PerRow, **links, "request": list[int], "source": int}
-        self.entry = Operator(f"{name}_chain", parameters, list[Tensor], merger)
+        self.entry = Operator(f"{name}{form}_chain", parameters, list[Tensor], merger)
 
         @self.entry.structured
         def decomposition(x: Tensor, *rest: Any) -> list[Tensor]:
             *links, request, _ = rest
-            if _is_transformed():
+            if is_transformed():
                 return _returned(self.through_references(x, links))
             return _returned(self.run(x, links, request))
 
@@ -210,6 +235,10 @@ class ChainCall(Call[Result]):
 
     def run(self) -> Any:
         chain, links, request = self.chain, self.links, _plan.request
+        if self.operands.has_dropout:
+            seed = draw_seed(self.x.device)
+            seed = seed if self.adapt_seed is None else self.adapt_seed(seed)
+            links = tuple([with_seed(link, seed) for link in links])
         # Only the first tracer of torch.compile can tell forward mode, so it decides here.
         if self.unsupported_reason() or is_forward_mode():
             outputs = _returned(chain.through_references(self.x, links))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx.traceback import get_current_meta
 from torch.utils._pytree import tree_map_only
 
+from freenorm._calls.links import outputs_of
 from freenorm._ops import compiler
 
 
@@ -32,7 +33,7 @@ class Tail(torch.autograd.Function):
     def forward(ctx: Any, last_link: Callable[[], Any], *_stand_ins: Tensor) -> Any:
         ctx.set_materialize_grads(False)
         with torch._C._AutoDispatchBelowAutograd():
-            return tuple(savable(last_link()).outputs)
+            return tuple(outputs_of(savable(last_link())))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:

@@ -1,25 +1,20 @@
-"""The backward links that have no linear layer: those of a chain's last stage, and of its input."""
+"""The backward links of a chain's bare input, and of the end of its last `NormLinear`."""
 
 from itertools import zip_longest
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from freenorm._autograd import products
 from freenorm._autograd.checkpointing import stand_in
-from freenorm._autograd.linears import ThroughLinears, needs_preactivations, through_activation
+from freenorm._autograd.linears import needs_preactivations, through_activation
 from freenorm._autograd.link import NO_FLOW, BackwardLink, Flow, Gradients, Inputs
 from freenorm._calls.activations import ACTIVATIONS
-from freenorm._calls.arithmetic import promoted, rounded, wide_dtype
+from freenorm._calls.arithmetic import rounded, wide_dtype
 from freenorm._calls.links import LinearResults, NormLinear
-from freenorm._calls.stages import AddNorm, NormResults, NormSaves
-from freenorm._ops import operators
-from freenorm._reference.backward import NormGradDtypes, SavedRows, sum_gradient
 
 
 class BareInput(BackwardLink):
-    """The input of a chain that has no linear layer."""
+    """The input of a chain that begins with a norm by itself."""
 
     def __init__(self, inputs: Inputs) -> None:
         self._x, self.grad_dtype, self.held = inputs.x, inputs.dtypes[inputs.x], []
@@ -27,68 +22,6 @@ class BareInput(BackwardLink):
     def run(self, held: list[Any], grads: None, flow: Flow, found: Gradients) -> Flow:
         found.add(self._x, flow.grads[0])
         return NO_FLOW
-
-
-class LastNorm(BackwardLink):
-    """A sum and a norm with no GEMM after them, so that their backward pass is a streaming kernel.
-
-    It saves the normalized rows, or after a GEMM a sum that is wider than those. A norm of `x`
-    alone saves `x`, which exists anyway.
-    """
-
-    def __init__(self, inputs: Inputs, before: BackwardLink, stage: AddNorm, x: Tensor) -> None:
-        has_gemm = isinstance(before, ThroughLinears)
-        norm, residual, dtypes = stage.norm, stage.residual, inputs.dtypes
-        self._norm = norm.with_affine()
-        self._gain, self._shift = inputs.add(norm.weight, norm.bias)
-        self._residual = inputs.add_residual(residual) if has_gemm else inputs.add(residual)[0]
-        self._post_residual = inputs.add_residual(stage.post_residual)
-        self._is_shared = dtypes[self._residual] == before.grad_dtype
-        self._dtypes = NormGradDtypes(
-            input=before.grad_dtype,
-            input_copy=None if self._is_shared else dtypes[self._residual],
-            gain=dtypes[self._gain],
-            shift=dtypes[self._shift],
-            sums=before.sums_dtype,
-        )
-        self.held = [norm.weight, None]
-        if not (self._gain or self._residual or before.needs_flow()):
-            self.saves = NormSaves()
-        elif residual is None and not has_gemm:
-            self.saves = NormSaves(statistics=True)
-            self.held[1] = x
-        else:
-            dtype = before.dtype if isinstance(before, ThroughLinears) else x.dtype
-            wide = promoted(dtype, residual)
-            is_normalized = wide == dtype or not has_gemm
-            self.saves = NormSaves(statistics=True, rows_dtype=wide, is_normalized=is_normalized)
-
-    def hold(self, results: NormResults) -> None:
-        if results.rows is not None:
-            self.held[1] = results.rows
-        self.held += (results.mean, results.rstd)
-
-    def run(self, held: list[Any], grads: Any, flow: Flow, found: Gradients) -> Flow:
-        weight, values, mean, rstd = held
-        grad = grads.output
-        found.add(self._post_residual, grad)
-        if rstd is None:
-            if self._shift and grad is not None:
-                found.add(self._shift, products.column_sums(grad))
-            return NO_FLOW
-        rows = SavedRows(values, mean, rstd, is_normalized=self.saves.is_normalized)
-        of_norm = products.run_backward(
-            operators.norm_backward,
-            torch.zeros_like(values) if grad is None else grad,
-            rows,
-            self._norm.with_affine(weight),
-            sum_gradient(rows, self._norm, grads),
-            self._dtypes,
-        )
-        found.add(self._gain, of_norm.gain)
-        found.add(self._shift, None if grad is None else of_norm.shift)
-        found.add(self._residual, of_norm.input if self._is_shared else of_norm.input_copy)
-        return Flow([of_norm.input], [of_norm.sums])
 
 
 class LastActivation(BackwardLink):

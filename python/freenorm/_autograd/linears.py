@@ -44,6 +44,20 @@ class ThroughLinears(BackwardLink):
             layout = self._are_transposed[index]
             found.add(self.weights[index], products.weight_gradient(grad, x, is_transposed=layout))
 
+    def to_input(
+        self, x: Tensor, weights: list[Tensor], flow: Flow, found: Gradients, onto: Tensor | None
+    ) -> Tensor | None:
+        """Finds the parameters' gradients. With `weights`, it adds that of `x` `onto` another."""
+        self.add_biases(flow, found)
+        for index in reversed(range(len(self.weights) if self.grad_dtype else 0)):
+            if (grad := flow.grads[index]) is None:
+                continue
+            grad = grad if grad.dtype == self.dtype else grad.to(self.dtype)
+            self.add_weight(index, grad, x, found)
+            if weights:
+                onto = products.input_gradient(grad, weights[index], onto)
+        return onto
+
 
 class FirstLinears(ThroughLinears):
     """Linear layers that read the chain's input as it is."""
@@ -55,14 +69,7 @@ class FirstLinears(ThroughLinears):
 
     def run(self, held: list[Any], grads: None, flow: Flow, found: Gradients) -> Flow:
         x, *weights = held
-        self.add_biases(flow, found)
-        for index in reversed(range(len(self.weights) if self.grad_dtype else 0)):
-            if (grad := flow.grads[index]) is None:
-                continue
-            grad = grad if grad.dtype == self.dtype else grad.to(self.dtype)
-            self.add_weight(index, grad, x, found)
-            if self._x:
-                found[self._x] = products.input_gradient(grad, weights[index], found[self._x])
+        found[self._x] = self.to_input(x, weights, flow, found, found[self._x])
         return NO_FLOW
 
 

@@ -17,11 +17,13 @@ from freenorm import _plan
 from freenorm._autograd import products
 from freenorm._autograd.linears import ThroughLinears
 from freenorm._autograd.link import NO_FLOW, BackwardLink, Flow, Gradients, Inputs
-from freenorm._calls.arithmetic import add, as_rows, promoted, wide_dtype
+from freenorm._calls.arithmetic import add, as_rows, wide_dtype
 from freenorm._calls.links import NormLinear
 from freenorm._calls.stages import AddNorm, Linears, Norm, NormResults, NormSaves
+from freenorm._calls.tracing import is_known
 from freenorm._ops import operators
 from freenorm._reference.backward import (
+    NO_SAVED_BRANCH,
     FoldGradDtypes,
     NormalizedRows,
     NormGradDtypes,
@@ -40,13 +42,7 @@ def _has_few_rows(x: Tensor, weights: Sequence[Tensor]) -> bool:
     norm's it saves about 5, and 16 for every further weight, whose fp32 product would be added.
     """
     outputs = sum(weight.shape[0] for weight in weights)
-    has_few = (5 + 16 * (len(weights) - 1)) * prod(x.shape[:-1]) < 10 * outputs
-    if isinstance(has_few, bool):
-        return has_few
-    # A symbolic size gets no guard. This import loads SymPy, which a tracer has done already.
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(has_few)
+    return is_known((5 + 16 * (len(weights) - 1)) * prod(x.shape[:-1]) < 10 * outputs)
 
 
 class _Layer(NamedTuple):
@@ -178,7 +174,8 @@ class _NormThenLinears(ThroughLinears):
         else:
             pairs = ((as_rows(it.grad).to(weight.dtype), it.weight) for it in layers)
             grad = reduce(add, (products.wide_product(*pair) for pair in pairs)).view(output.shape)
-        grads = products.run_backward(operators.norm_backward, grad, rows, norm, onto, dtypes)
+        arguments = grad, None, rows, norm, onto, NO_SAVED_BRANCH, dtypes
+        grads = products.run_backward(operators.norm_backward, *arguments)
         found.add(self._gain, grads.gain)
         found.add(self._shift, grads.shift)
         result: Tensor | None = grads.input
@@ -208,7 +205,7 @@ class FirstNormThenLinears(_NormThenLinears):
 
 
 class InnerNormThenLinears(_NormThenLinears):
-    """A sum and a norm between linear layers. It saves only the normalized rows."""
+    """A plain sum in the GEMMs' dtype, and a norm. It saves only the normalized rows."""
 
     def __init__(
         self, inputs: Inputs, x: Tensor, before: BackwardLink, stage: AddNorm, linears: Linears
@@ -216,7 +213,6 @@ class InnerNormThenLinears(_NormThenLinears):
         dtype, residual = stage.output_dtype, stage.residual
         self._residual = inputs.add_residual(residual)
         self._input_dtype = dtype if self._residual or before.needs_flow() else None
-        self._stream_dtype = promoted(dtype, residual)
         super().__init__(inputs, x, stage.norm, linears)
         # With no affine, the output is the normalized rows.
         self._rows = "rows" if stage.norm.has_affine() else "output"
@@ -234,12 +230,10 @@ class InnerNormThenLinears(_NormThenLinears):
         return norm.affine(held[0]).to(self.dtype) if norm.has_affine() else held[0], rows
 
     def run(self, held: list[Any], grads: NormResults, flow: Flow, found: Gradients) -> Flow:
-        onto, dtype = grads.sum, self._input_dtype
+        onto = grads.sum
         if self._needs_rows:
             rows = self._output(held, self._norm)[1]
             onto = sum_gradient(rows, self._norm, grads._replace(rows=getattr(grads, self._rows)))
-        if dtype is not None and (self._residual or onto is not None):
-            dtype = self._stream_dtype  # The stream's gradient is no narrower than the stream.
-        grad = self._to_input(held, flow, found, onto, dtype)
+        grad = self._to_input(held, flow, found, onto, self._input_dtype)
         found.add(self._residual, grad)
         return Flow([grad])

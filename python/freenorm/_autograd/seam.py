@@ -37,6 +37,8 @@ def _why_not_split(x: Tensor, links: Sequence[Any]) -> str | None:
     tail = links[0].tail
     if tail.residual is None or tail.sum_dtype != x.dtype:
         return "the call does not return a sum with a residual in the weights' dtype"
+    if not tail.is_plain():
+        return "the call has a branch, or an affine for each sample"
     return "the call needs gradients" if needs_gradients(x, links) else None
 
 
@@ -124,7 +126,7 @@ class Seam(Chain):
             return super().run(x, links, request)
         first, second = _SPLIT.run(x, _split_links(*links), request)
         (total,) = first.outputs
-        return [NormResults(output=total, sum=total, rows=None, mean=None, rstd=None), second]
+        return [NormResults(output=total, sum=total), second]
 
     def plan(self, x: Tensor, links: Sequence[Any], request: list[int]) -> _plan.Plan:
         if not _splits(x, links, request):

@@ -8,10 +8,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from freenorm._calls import activations, autocast
+from freenorm._calls import activations, autocast, samples
 from freenorm._calls.arithmetic import promoted
 
 NormKind = Literal["rms", "layer"]
+OPTIONAL_NORMS = ("rms", "layer", None)
 Shape = tuple[int, ...]
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -59,6 +60,18 @@ def eps(value: object) -> float:
     return number
 
 
+def dropout_rate(value: object) -> float:
+    number = value if type(value) is float else _number("dropout", value)
+    if not 0 <= number <= 1:
+        raise ValueError(f"dropout is {value}; expected a probability, from 0 to 1")
+    return number
+
+
+def require_absent(name: str, value: object, reason: str) -> None:
+    if value is not None:
+        raise ValueError(f"{name} is given; expected None, as {reason}")
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; expected True or False")
@@ -68,6 +81,9 @@ def flag(name: str, value: object) -> bool:
 class Operands:
     """Checks a call's tensors against its input `x`, and settles the `dtype` of its products."""
 
+    # The checks of the stages set these, so that a call with neither need not look for them.
+    has_dropout = has_samples = False
+
     def __init__(self, x: Tensor, name: str = "x") -> None:
         self._name, self._device = name, x.device if isinstance(x, Tensor) else None
         self._check(name, x, FLOAT_DTYPES)
@@ -76,7 +92,7 @@ class Operands:
         self.x, self._shape, self.width = x, shape, shape[-1]
         # As in PyTorch, autocast leaves fp64 alone.
         region = None if x.dtype == torch.float64 else autocast.enabled_for(x)
-        self._is_autocast = region is not None
+        self.is_autocast = region is not None
         if region is not None:
             self.dtype = torch.get_autocast_dtype(region)
             self._matmul_dtypes: Sequence[torch.dtype] = (*HALF_DTYPES, torch.float32)
@@ -92,7 +108,7 @@ class Operands:
 
     def sum_dtype(self, stream: Tensor | None) -> torch.dtype:
         """That of a result to which `stream` is added. Autocast promotes it, as in PyTorch."""
-        return promoted(self.dtype, stream) if self._is_autocast else self.dtype
+        return promoted(self.dtype, stream) if self.is_autocast else self.dtype
 
     def factor(self, name: str, tensor: Tensor, shape: Shape | None = None) -> None:
         """An operand of a matmul."""
@@ -104,9 +120,35 @@ class Operands:
             expected = f"[out, {in_features}] to match {source or self._name}"
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
 
-    def addend(self, name: str, tensor: Tensor, shape: Shape) -> None:
-        """A bias, a norm's parameter or a residual. These may always be fp32."""
-        self._check(name, tensor, self._addend_dtypes, shape)
+    def addend(self, name: str, tensor: Tensor, shape: Shape, reason: str = "") -> None:
+        """A bias, a norm's parameter or a residual. These may always be fp32.
+
+        `reason` says why it cannot have more dimensions.
+        """
+        self._check(name, tensor, self._addend_dtypes)
+        if tensor.shape != shape:
+            why = f", as {reason}" if reason and tensor.dim() > len(shape) else ""
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {list(shape)}{why}")
+
+    def per_sample(
+        self, name: str, tensor: Tensor, width: int, *, may_be_narrow: bool = False
+    ) -> Tensor:
+        """A vector, or one for each sample. If it `may_be_narrow`, a sample may have one value.
+
+        A tensor whose only sample serves all rows is returned as a vector.
+        """
+        self._check(name, tensor, self._addend_dtypes)
+        if (shape := tensor.shape) == (width,):
+            return tensor
+        has_width = len(shape) > 0 and (shape[-1] == width or (may_be_narrow and shape[-1] == 1))
+        if not (has_width and samples.fits(shape, self._shape)):
+            expected = samples.expected_shapes(self._shape, width)
+            expected += ", where the last size may be 1" * may_be_narrow
+            raise ValueError(f"{name} has shape {list(shape)}; expected {expected}")
+        if samples.depth_of(shape) == 0:
+            return tensor.flatten()
+        self.has_samples = True
+        return tensor
 
     def rows(self, name: str, tensor: Tensor, width: int) -> None:
         """An addend with a row for each row of the input."""

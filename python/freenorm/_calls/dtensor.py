@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from freenorm._calls import samples
 from freenorm._calls.stages import AddNorm, PerRow, is_several
 
-# The arguments with a row for each of the input's. Any other tensor serves all rows.
+# The arguments with a row for each of the input's.
 _ROWS = ("x", "q", *(name for name, it in AddNorm.__annotations__.items() if it == PerRow | None))
 _KEYS = ("k", "v")
+# These may have a vector for each sample. Any other tensor serves all rows.
+_SAMPLED = ("branch_scale", "norm_weight", "norm_bias")
+_SAMPLED_IN_A_NORM = ("branch_scale", "weight", "bias")
 
 
 def _divisible_dimensions(call: Mapping[str, Any]) -> list[int]:
@@ -30,7 +34,9 @@ def _divisible_dimensions(call: Mapping[str, Any]) -> list[int]:
 class Split:
     """Keeps the input's sharding over tokens, and replicates it along every other mesh axis."""
 
-    def __init__(self, call: Mapping[str, Any]) -> None:
+    def __init__(self, function_name: str, call: Mapping[str, Any]) -> None:
+        is_norm = function_name in ("rms_norm", "layer_norm")
+        self._sampled = _SAMPLED_IN_A_NORM if is_norm else _SAMPLED
         self._name = "q" if "q" in call else "x"
         self._input = call[self._name]
         divisible = _divisible_dimensions(call)
@@ -41,12 +47,20 @@ class Split:
         ]
         self._local_input = self._part(self._name, self._input)
 
-    def _placements(self, name: str) -> tuple[list[Placement], list[Placement]]:
+    def _has_samples(self, name: str, tensor: Tensor) -> bool:
+        return name in self._sampled and samples.is_per_sample(tensor)
+
+    def _is_divided(self, name: str, tensor: Tensor, dimension: int) -> bool:
+        if self._has_samples(name, tensor):
+            return bool(tensor.shape[dimension] == self._input.shape[dimension])
+        return name in _ROWS or (name in _KEYS and dimension == 0)
+
+    def _placements(self, name: str, tensor: Tensor) -> tuple[list[Placement], list[Placement]]:
         """Those of an argument, and of its gradient: a sum over the ranks that share it."""
         values: list[Placement] = []
         gradients: list[Placement] = []
         for dimension in self._dimensions:
-            if dimension is not None and (name in _ROWS or (name in _KEYS and dimension == 0)):
+            if dimension is not None and self._is_divided(name, tensor, dimension):
                 values.append(Shard(dimension))
                 gradients.append(Shard(dimension))
             else:
@@ -68,9 +82,12 @@ class Split:
                 f"{name} has shape {list(tensor.shape)};"
                 f" expected the leading sizes {list(like.shape[:-1])}, like {self._name}"
             )
+        if self._has_samples(name, tensor) and not samples.fits(tensor.shape, like.shape):
+            expected = samples.expected_shapes(like.shape, "width")
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
 
     def _part(self, name: str, tensor: Any) -> Any:
-        values, gradients = self._placements(name)
+        values, gradients = self._placements(name, tensor)
         return tensor.redistribute(placements=values).to_local(grad_placements=gradients)
 
     def local(self, name: str, value: Any) -> Any:
@@ -86,6 +103,17 @@ class Split:
         self._check(name, value)
         return self._part(name, value)
 
+    def seed(self, drawn: Tensor) -> Tensor:
+        """Replicas take the seed of the first of them, and each shard adds its own number."""
+        mesh, shard = self._input.device_mesh, 0
+        placements: list[Placement] = []
+        for axis, dimension in enumerate(self._dimensions):
+            placements.append(Shard(0) if dimension is None else Replicate())
+            if dimension is not None:
+                shard = shard * mesh.size(axis) + mesh.get_local_rank(axis)
+        of_replicas = DTensor.from_local(drawn, mesh, placements, run_check=False).full_tensor()
+        return of_replicas[:1] + shard
+
     def joined(self, results: Any) -> Any:
         if isinstance(results, tuple):
             return tuple(self.joined(each) for each in results)
@@ -97,7 +125,7 @@ class Split:
         return DTensor.from_local(
             results,
             self._input.device_mesh,
-            self._placements(self._name)[0],
+            self._placements(self._name, self._input)[0],
             run_check=False,
             shape=torch.Size(shape),
             stride=tuple(prod(shape[first + 1 :]) for first in range(len(shape))),

@@ -3,14 +3,30 @@
 `AddNorm` is also a link by itself, with no product.
 """
 
-from typing import NamedTuple
+from math import prod
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
 from freenorm._calls import checks
+from freenorm._calls.arithmetic import promoted
 from freenorm._calls.checks import Operands
-from freenorm._calls.stages import NO_NORM, AddNorm, Layer, Linears, Norm, PerRow
+from freenorm._calls.stages import (
+    NO_NORM,
+    AddNorm,
+    Branch,
+    Layer,
+    Linears,
+    Norm,
+    NormResults,
+    PerRow,
+)
+from freenorm._calls.tracing import is_known
+
+Joined = Literal["gate_up", "up_gate"]
+JOINED = ("gate_up", "up_gate", None)
+_DECODE_ROWS = 64  # Up to here, `norm_linear` has a kernel that is made for few rows.
 
 
 class LinearNorm(NamedTuple):
@@ -40,21 +56,102 @@ class LinearResults(NamedTuple):
     preactivations: list[Tensor]  # One for each weight if they are saved, or else none.
 
 
+def outputs_of(results: LinearResults | NormResults) -> list[Tensor]:
+    return list(results.outputs) if isinstance(results, LinearResults) else [results.output]
+
+
+def with_outputs(results: LinearResults | NormResults, outputs: list[Tensor]) -> Any:
+    if isinstance(results, LinearResults):
+        return results._replace(outputs=outputs)
+    return results._replace(output=outputs[0])
+
+
+def with_seed(link: Any, seed: Tensor) -> Any:
+    """Gives `seed` to the link's dropout, if it has one."""
+    if isinstance(link, LinearNorm):
+        return LinearNorm(link.linears, link.tail.with_seed(seed))
+    return link.with_seed(seed) if isinstance(link, AddNorm) and link.branch.is_present() else link
+
+
+def first_links(operands: Operands, link: NormLinear) -> tuple[Any, ...]:
+    """An affine for each sample cannot be folded into a weight, so its norm is a link by itself."""
+    if not (operands.has_samples and link.norm.has_samples()):
+        return (link,)
+    norm = AddNorm.checked(operands, operands.width, link.norm)
+    return norm, NormLinear(link.linears, [], NO_NORM, link.activation, link.is_gated)
+
+
+def is_wide_stream(operands: Operands, dtype: torch.dtype) -> bool:
+    """Whether a sum is wider than the GEMM before it, and has too many rows for a decode kernel."""
+    return dtype != operands.dtype and not is_known(prod(operands.x.shape[:-1]) <= _DECODE_ROWS)
+
+
+def last_link(
+    operands: Operands, layer: Linears, branch: Branch, residual: Tensor | None, dtype: torch.dtype
+) -> NormLinear | LinearNorm:
+    """`branch(layer(input)) + residual` in `dtype`. Only `linear_norm` fuses all such sums."""
+    if branch.is_present() or is_wide_stream(operands, dtype):
+        return LinearNorm(layer, AddNorm(NO_NORM, residual, None, None, dtype, branch=branch))
+    if residual is None:
+        return NormLinear(layer, [])
+    return NormLinear(layer, [], residual=residual, sum_dtype=dtype)
+
+
+def checked_last_link(
+    operands: Operands,
+    layer: Linears,
+    residual: Tensor | None,
+    dropout: float,
+    branch_scale: Tensor | None,
+) -> NormLinear | LinearNorm:
+    """A `last_link` whose residual promotes the result as in PyTorch, with or without autocast."""
+    width = layer.width()
+    if residual is not None:
+        operands.rows("residual", residual, width)
+    branch = Branch.checked(operands, width, dropout, branch_scale)
+    return last_link(operands, layer, branch, residual, promoted(operands.dtype, residual))
+
+
+class GateOptions(TypedDict, total=False):
+    gate_weight: Tensor | None
+    gate_bias: Tensor | None
+    joined: Joined | None
+
+
+def _halves(operands: Operands, joined: Layer, order: Joined) -> Linears:
+    """The up projection and the gate, as views. Autograd joins their gradients with one `cat`."""
+    whole = Linears.checked(operands, operands.width, joined)
+    if whole.width() % 2 != 0:
+        raise ValueError(
+            f"up_weight has shape {list(joined.weight.shape)};"
+            f" expected an even number of rows, as joined is {order!r}"
+        )
+    step = 1 if order == "up_gate" else -1
+    biases = list(whole.biases[0].chunk(2))[::step] if whole.biases else []
+    return Linears(list(whole.weights[0].chunk(2))[::step], biases)
+
+
 def checked_mlp(
     operands: Operands,
     up: tuple[Tensor, Tensor | None],
     gate: tuple[Tensor | None, Tensor | None],
     down: tuple[Tensor, Tensor | None],
+    joined: Joined | None,
 ) -> tuple[Linears, Linears]:
     """From each layer's weight and bias, makes the layers on each side of the activation."""
-    layers = [Layer(*up, "up_%s")]
-    if gate[0] is not None:
+    layer = Layer(*up, "up_%s")
+    if joined is not None:
+        checks.choice("joined", joined, JOINED)
+        checks.require_absent("gate_weight", gate[0], f"joined is {joined!r}")
+        checks.require_absent("gate_bias", gate[1], f"joined is {joined!r}")
+        first = _halves(operands, layer, joined)
+    elif gate[0] is not None:
         operands.weight("up_weight", up[0], operands.width)
         operands.factor("gate_weight", gate[0], up[0].shape)
-        layers.append(Layer(*gate, "gate_%s"))
-    elif gate[1] is not None:
-        raise ValueError("gate_bias is given; expected None, as gate_weight is None")
-    first = Linears.checked(operands, operands.width, *layers)
+        first = Linears.checked(operands, operands.width, layer, Layer(*gate, "gate_%s"))
+    else:
+        checks.require_absent("gate_bias", gate[1], "gate_weight is None")
+        first = Linears.checked(operands, operands.width, layer)
     second = Linears.checked(operands, first.width(), Layer(*down, "down_%s"), source="up_weight")
     return first, second
 

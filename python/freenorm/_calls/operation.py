@@ -16,6 +16,9 @@ Result = TypeVar("Result")
 class Call(Generic[Result]):
     """A call whose arguments have been checked. It can be run, or only planned."""
 
+    # Turns the seed that this process drew for a dropout into the one that the call uses.
+    adapt_seed: Callable[[Tensor], Tensor] | None = None
+
     def run(self) -> Result:
         raise NotImplementedError
 
@@ -34,7 +37,7 @@ def is_dtensor(value: object) -> bool:
 def operation(describe: Callable[_Parameters, Call[Result]]) -> Callable[_Parameters, Result]:
     """If the function's input is a DTensor, each rank runs the call on its own tokens."""
     signature = inspect.signature(describe)
-    names = tuple(signature.parameters)
+    function_name, names = describe.__name__, tuple(signature.parameters)
     takes_dtensors = names[0] in ("x", "q")
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -42,15 +45,16 @@ def operation(describe: Callable[_Parameters, Call[Result]]) -> Callable[_Parame
             return describe(*args, **kwargs).run()
         from freenorm._calls import dtensor  # PyTorch's module is slow to import.
 
-        split = dtensor.Split(dict(zip(names, args, strict=False)) | kwargs)
+        split = dtensor.Split(function_name, dict(zip(names, args, strict=False)) | kwargs)
         local = describe(
             *[split.local(*each) for each in zip(names, args, strict=False)],
             **{name: split.local(name, value) for name, value in kwargs.items()},
         )
+        local.adapt_seed = split.seed
         return split.joined(local.run())
 
     # torch.compile limits the recompilations of each code object, so the functions share none.
-    run.__code__ = run.__code__.replace(co_name=describe.__name__)
+    run.__code__ = run.__code__.replace(co_name=function_name)
     function: Any = wraps(describe)(run)
     (result,) = get_args(signature.return_annotation)
     function.__signature__ = signature.replace(return_annotation=result)

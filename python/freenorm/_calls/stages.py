@@ -11,12 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from freenorm._calls import checks
-from freenorm._calls.arithmetic import add, rounded_if, widened
-from freenorm._calls.checks import Operands
+from freenorm._calls import checks, samples
+from freenorm._calls.arithmetic import add, rounded_if, wide_dtype, widened
+from freenorm._calls.checks import NormKind, Operands
+from freenorm._calls.dropout import Dropout
+from freenorm._calls.samples import PerSample, is_per_sample
 from freenorm._calls.tracing import is_forward_mode
 
-# `vmap` and DTensors divide the tensors with these marks. Every other tensor serves all rows.
+# `vmap` and DTensors divide the tensors with these marks. An unmarked tensor serves all rows.
 PerRow = Annotated[Tensor, "[..., width], with a row for each row of the input"]
 Statistic = Annotated[Tensor, "a vector with a value for each row of the input"]
 
@@ -83,6 +85,15 @@ class Linears(NamedTuple):
         return products
 
 
+def _parameter(
+    operands: Operands, name: str, tensor: Tensor, width: int, why_shared: str
+) -> Tensor:
+    if not why_shared:
+        return operands.per_sample(name, tensor, width)
+    operands.addend(name, tensor, (width,), why_shared)
+    return tensor
+
+
 class NormOptions(TypedDict, total=False):
     """The keyword arguments that make a `Norm`, for the overloads of the public functions."""
 
@@ -95,8 +106,8 @@ class NormOptions(TypedDict, total=False):
 class Norm(NamedTuple):
     """LayerNorm or RMSNorm over the last dimension. The defaults stand for no norm."""
 
-    weight: Tensor | None = None
-    bias: Tensor | None = None
+    weight: PerSample | None = None
+    bias: PerSample | None = None
     is_present: bool = False
     subtracts_mean: bool = False
     eps: float = 0.0
@@ -113,11 +124,13 @@ class Norm(NamedTuple):
         *,
         zero_centered: bool = False,
         pattern: str = "norm_%s",
+        why_shared: str = "",
     ) -> "Norm":
+        """The weight and the bias may belong to each sample, unless `why_shared` says why not."""
         if weight is not None:
-            operands.addend(pattern % "weight", weight, (width,))
+            weight = _parameter(operands, pattern % "weight", weight, width, why_shared)
         if bias is not None:
-            operands.addend(pattern % "bias", bias, (width,))
+            bias = _parameter(operands, pattern % "bias", bias, width, why_shared)
         return Norm(
             weight,
             bias,
@@ -129,6 +142,9 @@ class Norm(NamedTuple):
 
     def has_affine(self) -> bool:
         return self.weight is not None or self.bias is not None
+
+    def has_samples(self) -> bool:
+        return is_per_sample(self.weight) or is_per_sample(self.bias)
 
     def with_affine(self, weight: Tensor | None = None, bias: Tensor | None = None) -> "Norm":
         return Norm(weight, bias, *self[2:])
@@ -158,6 +174,8 @@ class Norm(NamedTuple):
             return rows
         if is_forward_mode():  # torch.compile fails on the tangents of PyTorch's own norms.
             return self.affine(self.normalized(rows)[0])
+        if is_per_sample(self.weight):
+            return self.affine(self.with_affine().apply(rows))
         # PyTorch's own norms are single kernels, and save less than their formulas would.
         shape, gain = rows.shape[-1:], self.gain(rows.dtype)
         if self.subtracts_mean:
@@ -168,44 +186,129 @@ class Norm(NamedTuple):
 NO_NORM = Norm()
 
 
+class BranchOptions(TypedDict, total=False):
+    dropout: float
+    branch_scale: Tensor | None
+
+
+class Branch(NamedTuple):
+    """`dropout(norm(input)) * scale`, before a residual is added. The defaults stand for none."""
+
+    norm: Norm = NO_NORM
+    scale: PerSample | None = None
+    dropout: Dropout = Dropout()
+
+    @staticmethod
+    def checked(
+        operands: Operands, width: int, rate: float, scale: Tensor | None, norm: Norm = NO_NORM
+    ) -> "Branch":
+        rate = checks.dropout_rate(rate)
+        if rate == 0 and scale is None and not norm.is_present:
+            return NO_BRANCH
+        if scale is not None:
+            scale = operands.per_sample("branch_scale", scale, width, may_be_narrow=True)
+        operands.has_dropout = rate > 0
+        return Branch(norm, scale, Dropout(rate))
+
+    @staticmethod
+    def checked_norm(
+        operands: Operands,
+        width: int,
+        kind: NormKind | None,
+        affine: tuple[Tensor | None, Tensor | None],
+        like: Norm,
+    ) -> Norm:
+        """A branch's norm has the `eps` and the `zero_centered` of the norm after the sum."""
+        if kind is None:
+            if affine[0] is not None or affine[1] is not None:
+                checks.require_absent("branch_norm_weight", affine[0], "branch_norm is None")
+                checks.require_absent("branch_norm_bias", affine[1], "branch_norm is None")
+            return NO_NORM
+        checks.choice("branch_norm", kind, checks.OPTIONAL_NORMS)
+        return Norm.checked(
+            operands,
+            width,
+            kind,
+            *affine,
+            like.eps,
+            zero_centered=like.zero_centered,
+            pattern="branch_norm_%s",
+            why_shared=SHARED_IN_A_BRANCH,
+        )
+
+    def is_present(self) -> bool:
+        return self.dropout.rate > 0 or self.scale is not None or self.norm.is_present
+
+    def scaled(self, rows: Tensor) -> Tensor:
+        return rows if self.scale is None else rows * self.scale.to(rows.dtype)
+
+    def apply(self, rows: Tensor) -> Tensor:
+        return self.scaled(self.dropout.apply(self.norm.apply(rows)))
+
+
+NO_BRANCH = Branch()
+SHARED_IN_A_BRANCH = "a branch's norm is the same for every sample"
+
+
 class NormSaves(NamedTuple):
     """What a norm writes for its backward pass. The defaults ask for nothing."""
 
     statistics: bool = False  # The rstd, and LayerNorm's mean unless the rows are normalized.
     rows_dtype: torch.dtype | None = None
     is_normalized: bool = False  # If not, the rows are a copy of the norm's input.
+    # The branch's input or, if the branch has a norm, its normalized rows and their rstd.
+    branch_dtype: torch.dtype | None = None
 
 
 class NormResults(NamedTuple):
     output: Tensor
-    sum: Tensor | None
-    rows: Tensor | None
-    mean: Tensor | None
-    rstd: Tensor | None
+    sum: Tensor | None = None
+    output_copy: Tensor | None = None
+    rows: Tensor | None = None
+    mean: Tensor | None = None
+    rstd: Tensor | None = None
+    branch_rows: Tensor | None = None
+    branch_rstd: Tensor | None = None
 
 
-class AddNormOptions(NormOptions, total=False):
+class SumOptions(BranchOptions, total=False):
     residual: Tensor | None
+    branch_norm: NormKind | None
+    branch_norm_weight: Tensor | None
+    branch_norm_bias: Tensor | None
+
+
+class AddNormOptions(NormOptions, SumOptions, total=False):
+    pass
 
 
 class AddNorm(NamedTuple):
-    """`sum = input + residual`, and `output = norm(sum) + post_residual`."""
+    """`sum = branch(input) + residual`, and `output = norm(sum) + post_residual`.
+
+    With no norm, the output is the sum, and the stage has no other result for the caller.
+    """
 
     norm: Norm
     residual: PerRow | None
     post_residual: PerRow | None
     sum_dtype: torch.dtype | None  # None unless the sum is returned.
     output_dtype: torch.dtype
+    copy_dtype: torch.dtype | None = None  # None unless the output is also returned unrounded.
+    # The backward pass may save its rows in the output's dtype, even if the sum is wider.
+    rounds_saved_rows: bool = False
+    branch: Branch = NO_BRANCH
 
     @staticmethod
     def checked(
         operands: Operands,
         width: int,
         norm: Norm,
+        branch: Branch = NO_BRANCH,
         *,
         residual: Tensor | None = None,
         post_residual: Tensor | None = None,
         return_sum: bool = False,
+        return_fp32: bool = False,
         input_dtype: torch.dtype | None = None,
     ) -> "AddNorm":
         """Unless `input_dtype` is given, the input is a product."""
@@ -217,15 +320,44 @@ class AddNorm(NamedTuple):
             output_dtype = operands.sum_dtype(post_residual)
         if checks.flag("return_sum", return_sum):
             sum_dtype = (input_dtype or operands.dtype) if residual is None else residual.dtype
-        return AddNorm(norm, residual, post_residual, sum_dtype, output_dtype)
+        copy_dtype = wide_dtype(output_dtype) if checks.flag("return_fp32", return_fp32) else None
+        if operands.has_samples:
+            weight, bias, scale = samples.alike(norm.weight, norm.bias, branch.scale)
+            norm, branch = (
+                norm.with_affine(weight, bias),
+                Branch(branch.norm, scale, branch.dropout),
+            )
+        # Under autocast, a 16-bit output's gradient comes from a GEMM, and is rounded as much.
+        rounds = operands.is_autocast and output_dtype == operands.dtype and not return_fp32
+        return AddNorm(
+            norm, residual, post_residual, sum_dtype, output_dtype, copy_dtype, rounds, branch
+        )
+
+    def with_seed(self, seed: Tensor) -> "AddNorm":
+        norm, scale, dropout = self.branch
+        return AddNorm(*self[:-1], Branch(norm, scale, Dropout(dropout.rate, seed)))
+
+    def is_plain(self) -> bool:
+        """Whether it has neither a branch nor an affine for each sample."""
+        return not (self.branch.is_present() or self.norm.has_samples())
 
     def apply(self, term: Tensor, saves: NormSaves) -> NormResults:
-        total = add(widened(term), self.residual)
-        output = add(self.norm.apply(total), self.post_residual).to(self.output_dtype).contiguous()
-        returned = rounded_if(total, self.sum_dtype)
-        if not saves.statistics:
-            return NormResults(output, returned, None, None, None)
-        normalized, mean, rstd = self.norm.normalized(total)
-        rows = rounded_if(normalized if saves.is_normalized else total, saves.rows_dtype)
-        mean = None if mean is None or saves.is_normalized else mean.flatten()
-        return NormResults(output, returned, rows, mean, rstd.flatten())
+        term = widened(term)
+        total = add(self.branch.apply(term), self.residual)
+        output = add(self.norm.apply(total), self.post_residual)
+        rows = mean = rstd = branch_rstd = None
+        if saves.statistics:
+            normalized, mean, rstd = self.norm.normalized(total)
+            rows = rounded_if(normalized if saves.is_normalized else total, saves.rows_dtype)
+        if saves.branch_dtype is not None and self.branch.norm.is_present:
+            term, _, branch_rstd = self.branch.norm.normalized(term)
+        return NormResults(
+            output=output.to(self.output_dtype).contiguous(),
+            sum=rounded_if(total, self.sum_dtype),
+            output_copy=rounded_if(output, self.copy_dtype),
+            rows=rows,
+            mean=None if mean is None or saves.is_normalized else mean.flatten(),
+            rstd=None if rstd is None else rstd.flatten(),
+            branch_rows=rounded_if(term, saves.branch_dtype),
+            branch_rstd=None if branch_rstd is None else branch_rstd.flatten(),
+        )

@@ -8,12 +8,12 @@ from freenorm._calls.operation import OPERATIONS, is_dtensor
 from freenorm._plan import Plan
 
 
-def _on_this_rank(call: dict[str, Any]) -> dict[str, Any]:
+def _on_this_rank(function_name: str, call: dict[str, Any]) -> dict[str, Any]:
     if not is_dtensor(call.get("x", call.get("q"))):
         return call
     from freenorm._calls import dtensor
 
-    split = dtensor.Split(call)
+    split = dtensor.Split(function_name, call)
     return {name: split.local(name, value) for name, value in call.items()}
 
 
@@ -28,4 +28,4 @@ def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Pl
         raise TypeError(f"function is {function!r}; expected one of {expected}")
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
-    return OPERATIONS[function](**_on_this_rank(call.arguments)).plan()
+    return OPERATIONS[function](**_on_this_rank(function.__name__, call.arguments)).plan()

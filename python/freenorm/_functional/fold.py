@@ -72,7 +72,14 @@ def fold(
     operands = Operands(layers[0].weight, layers[0].pattern % "weight")
     width, dtype = operands.width, operands.dtype
     stage = Norm.checked(
-        operands, width, norm, norm_weight, norm_bias, 0.0, zero_centered=zero_centered
+        operands,
+        width,
+        norm,
+        norm_weight,
+        norm_bias,
+        0.0,
+        zero_centered=zero_centered,
+        why_shared="an affine for each sample cannot be folded",
     )
     for each in layers:
         operands.weight(each.pattern % "weight", each.weight, width)

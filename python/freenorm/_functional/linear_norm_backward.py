@@ -75,7 +75,14 @@ def linear_norm_backward(
         [operands.cast(grad_output)],
         [operands.cast(weight)],
         Norm.checked(
-            operands, width, norm, norm_weight, None, known_eps, zero_centered=zero_centered
+            operands,
+            width,
+            norm,
+            norm_weight,
+            None,
+            known_eps,
+            zero_centered=zero_centered,
+            why_shared="the GEMM takes no gain for each sample",
         ),
         grad_sum,
         operands.dtype if grad_sum is None else grad_sum.dtype,

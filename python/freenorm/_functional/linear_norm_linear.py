@@ -12,7 +12,7 @@ from freenorm._calls.activations import ActivationName
 from freenorm._calls.checks import NormKind, Operands
 from freenorm._calls.links import LinearNorm, NormLinear
 from freenorm._calls.operation import Call, operation
-from freenorm._calls.stages import AddNorm, AddNormOptions, Layer, Linears, Norm
+from freenorm._calls.stages import AddNorm, AddNormOptions, Branch, Layer, Linears, Norm
 
 _CHAIN = Seam("linear_norm_linear")
 
@@ -65,10 +65,15 @@ def linear_norm_linear(
     residual: Tensor | None = None,
     return_sum: bool = False,
     activation: ActivationName | None = None,
+    dropout: float = 0.0,
+    branch_scale: Tensor | None = None,
+    branch_norm: NormKind | None = None,
+    branch_norm_weight: Tensor | None = None,
+    branch_norm_bias: Tensor | None = None,
 ) -> Call[Tensor | tuple[Tensor, Tensor]]:
     """Computes `z = activation(norm(h) @ weight2.T + bias2)`.
 
-    Here, `h = x @ weight1.T + bias1 + residual`.
+    Here, `h = branch(x @ weight1.T + bias1) + residual`.
     The norm runs inside the first GEMM, and its backward pass inside the second's input gradient.
     A call that needs no gradient, and returns `h` with a residual in the weights' dtype, may
     instead normalize that `h` inside the second GEMM.
@@ -82,7 +87,8 @@ def linear_norm_linear(
         residual: `[..., N]`.
         return_sum: Also return `h`, in the dtype of `residual` if there is one.
 
-    The norm's arguments and the activation are as in `norm_linear`.
+    The norm's and the branch's arguments are as in `linear_norm`, and the activation as in
+    `norm_linear`.
 
     Returns:
         `z`, or `(z, h)`. `z` has the dtype of `x`, or under autocast that of the region.
@@ -94,6 +100,9 @@ def linear_norm_linear(
     stage = Norm.checked(
         operands, width, norm, norm_weight, norm_bias, eps, zero_centered=zero_centered
     )
-    tail = AddNorm.checked(operands, width, stage, residual=residual, return_sum=return_sum)
+    affine = branch_norm_weight, branch_norm_bias
+    own_norm = Branch.checked_norm(operands, width, branch_norm, affine, like=stage)
+    branch = Branch.checked(operands, width, dropout, branch_scale, own_norm)
+    tail = AddNorm.checked(operands, width, stage, branch, residual=residual, return_sum=return_sum)
     last = NormLinear(second, [], activation=checks.activation(activation))
     return ChainCall(_CHAIN, operands, operands.cast(x), LinearNorm(first, tail), last)

@@ -1,23 +1,23 @@
 """A norm with the linear layers that follow it."""
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import overload
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from freenorm._autograd.chain import Chain, ChainCall
+from freenorm._autograd.forms import Forms
 from freenorm._calls import checks
 from freenorm._calls.activations import ActivationName
 from freenorm._calls.checks import NormKind, Operands
-from freenorm._calls.links import NormLinear
+from freenorm._calls.links import NormLinear, first_links
 from freenorm._calls.operation import Call, operation
 from freenorm._calls.stages import Layer, Linears, Norm, NormOptions, is_several, pair_up
 from freenorm._functional.fold import FoldedLinear
 from freenorm._ops import operators
 
-_CHAIN = Chain("norm_linear", link=operators.norm_linear)
+_FORMS = Forms("norm_linear", ["link"], endings=[operators.norm_linear], begins_with_norm=True)
 
 
 class _Options(NormOptions, total=False):
@@ -89,8 +89,9 @@ def norm_linear(
             `[K, N]` storage is read where it lies. May also be what `fold` returned.
         bias: `[N]`. With a sequence of weights, a sequence, in which any entry may be None.
         norm: `"rms"` or `"layer"`, over the last dimension.
-        norm_weight: `[K]`, the norm's gain.
-        norm_bias: `[K]`, added after the gain.
+        norm_weight: `[K]`, the norm's gain. Or one for each sample, as in `linear_norm`: the norm
+            is then a kernel of its own.
+        norm_bias: `[K]` or likewise, added after the gain.
         eps: Added to the variance, or to the mean square.
         zero_centered: The gain is `1 + norm_weight`, added in fp32.
         activation: `"relu"`, `"relu2"` (squared), `"leaky_relu"` (0.01), `"gelu"`, `"gelu_tanh"`,
@@ -113,6 +114,6 @@ def norm_linear(
     )
     # Under autocast, x is not cast: it is normalized first.
     link = NormLinear(linears, terms, stage, checks.activation(activation))
-    call: ChainCall[Any] = ChainCall(_CHAIN, operands, x, link)
+    call = _FORMS.call(operands, x, *first_links(operands, link))
     call.returns_tuple = is_several(weight)
     return call

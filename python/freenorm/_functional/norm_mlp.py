@@ -2,16 +2,22 @@
 
 from torch import Tensor
 
-from freenorm._autograd.chain import Chain, ChainCall
+from freenorm._autograd.forms import Forms
 from freenorm._calls import checks
 from freenorm._calls.activations import ActivationName
 from freenorm._calls.checks import NormKind, Operands
-from freenorm._calls.links import NormLinear, checked_mlp, hidden_link, require_input_width
+from freenorm._calls.links import (
+    Joined,
+    checked_mlp,
+    first_links,
+    hidden_link,
+    last_link,
+    require_input_width,
+)
 from freenorm._calls.operation import Call, operation
-from freenorm._calls.stages import Norm
-from freenorm._ops import operators
+from freenorm._calls.stages import Branch, Norm
 
-_CHAIN = Chain("norm_mlp", up=operators.norm_linear, down=operators.norm_linear)
+_FORMS = Forms("norm_mlp", ("up", "down"), begins_with_norm=True)
 
 
 @operation
@@ -30,12 +36,16 @@ def norm_mlp(
     activation: ActivationName | None,
     gate_weight: Tensor | None = None,
     gate_bias: Tensor | None = None,
+    joined: Joined | None = None,
     add_input: bool = True,
+    dropout: float = 0.0,
+    branch_scale: Tensor | None = None,
 ) -> Call[Tensor]:
-    """Computes `down(a) + x`, where `a` is `activation(up(n))` or `activation(gate(n)) * up(n)`.
+    """Computes `dropout(down(a)) * branch_scale + x`.
 
-    Here, `n = norm(x)`. The norm, the activation and the gating run inside the first GEMM, and the
-    sum inside the second. Their backward passes run inside the input-gradient GEMMs.
+    Here, `a` is `activation(up(n))` or `activation(gate(n)) * up(n)`, and `n = norm(x)`. The norm,
+    the activation and the gating run inside the first GEMM, and the sum inside the second. Their
+    backward passes run inside the input-gradient GEMMs.
 
     Args:
         x: `[..., K]`.
@@ -45,9 +55,11 @@ def norm_mlp(
         down_bias: `[P]`.
         gate_weight: Like `up_weight`. With `"silu"`, it makes SwiGLU, and with `"gelu"`, GeGLU.
         gate_bias: `[N]`.
+        joined: As in `mlp`.
         add_input: Whether to add `x`.
 
-    The norm's arguments and the activation are as in `norm_linear`.
+    The norm's arguments and the activation are as in `norm_linear`, and `dropout` and
+    `branch_scale` as in `linear_norm`.
 
     Returns:
         `[..., P]`, in the dtype of `x`. Under autocast, `down(a)` has the region's dtype, and the
@@ -55,14 +67,15 @@ def norm_mlp(
     """
     operands = Operands(x)
     layers = (up_weight, up_bias), (gate_weight, gate_bias), (down_weight, down_bias)
-    up, down = checked_mlp(operands, *layers)
+    up, down = checked_mlp(operands, *layers, joined)
     width = operands.width
     stage = Norm.checked(
         operands, width, norm, norm_weight, norm_bias, eps, zero_centered=zero_centered
     )
-    if checks.flag("add_input", add_input):
+    residual = x if checks.flag("add_input", add_input) else None
+    if add_input:
         require_input_width(operands, down, "add_input is True")
-        last = NormLinear(down, [], residual=x, sum_dtype=operands.sum_dtype(x))
-    else:
-        last = NormLinear(down, [])
-    return ChainCall(_CHAIN, operands, x, hidden_link(up, activation, stage), last)
+    branch = Branch.checked(operands, down.width(), dropout, branch_scale)
+    first = first_links(operands, hidden_link(up, activation, stage))
+    last = last_link(operands, down, branch, residual, operands.sum_dtype(residual))
+    return _FORMS.call(operands, x, *first, last)

@@ -1,6 +1,6 @@
 """LayerNorm and RMSNorm on their own."""
 
-from typing import Any, Literal, TypedDict, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -10,16 +10,15 @@ from freenorm._autograd.chain import Chain, ChainCall
 from freenorm._calls import nested
 from freenorm._calls.checks import NormKind, Operands
 from freenorm._calls.operation import Call, operation
-from freenorm._calls.stages import AddNorm, Norm
+from freenorm._calls.stages import AddNorm, Branch, Norm, SumOptions
 from freenorm._ops import operators
 
 _CHAIN = Chain("norm", link=operators.norm)
 
 
-class _Options(TypedDict, total=False):
+class _Options(SumOptions, total=False):
     eps: float
     zero_centered: bool
-    residual: Tensor | None
 
 
 class _NormCall(ChainCall[Any]):
@@ -32,22 +31,43 @@ class _NormCall(ChainCall[Any]):
 def _norm(
     kind: NormKind,
     x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
+    affine: tuple[Tensor | None, Tensor | None],
     residual: Tensor | None,
     *,
+    eps: float,
     zero_centered: bool,
     return_sum: bool,
+    dropout: float,
+    branch_scale: Tensor | None,
+    branch_norm: NormKind | None,
+    branch_affine: tuple[Tensor | None, Tensor | None],
+    return_fp32: bool,
 ) -> Call[Any]:
     rows, residual = nested.unpack_rows(x, residual)
     operands = Operands(rows)
-    width = operands.width
+    width, shared = operands.width, "" if rows is x else "x is nested"
     norm = Norm.checked(
-        operands, width, kind, weight, bias, eps, zero_centered=zero_centered, pattern="%s"
+        operands,
+        width,
+        kind,
+        *affine,
+        eps,
+        zero_centered=zero_centered,
+        pattern="%s",
+        why_shared=shared,
     )
+    if shared and branch_scale is not None:
+        operands.addend("branch_scale", branch_scale, (width,), shared)
+    own_norm = Branch.checked_norm(operands, width, branch_norm, branch_affine, like=norm)
     link = AddNorm.checked(
-        operands, width, norm, residual=residual, return_sum=return_sum, input_dtype=rows.dtype
+        operands,
+        width,
+        norm,
+        Branch.checked(operands, width, dropout, branch_scale, own_norm),
+        residual=residual,
+        return_sum=return_sum,
+        return_fp32=return_fp32,
+        input_dtype=rows.dtype,
     )
     call = _NormCall(_CHAIN, operands, rows, link)
     call.nested_like = None if rows is x else x
@@ -60,6 +80,7 @@ def rms_norm(
     weight: Tensor | None = ...,
     *,
     return_sum: Literal[False] = ...,
+    return_fp32: Literal[False] = ...,
     **options: Unpack[_Options],
 ) -> Tensor: ...
 
@@ -70,8 +91,20 @@ def rms_norm(
     weight: Tensor | None = ...,
     *,
     return_sum: Literal[True],
+    return_fp32: Literal[False] = ...,
     **options: Unpack[_Options],
 ) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = ...,
+    *,
+    return_sum: bool = ...,
+    return_fp32: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Tensor, ...]: ...
 
 
 @operation
@@ -83,15 +116,33 @@ def rms_norm(
     zero_centered: bool = False,
     residual: Tensor | None = None,
     return_sum: bool = False,
-) -> Call[Tensor | tuple[Tensor, Tensor]]:
-    """Computes `h = x + residual` and `y = h / sqrt(mean(h^2) + eps) * weight`.
+    dropout: float = 0.0,
+    branch_scale: Tensor | None = None,
+    branch_norm: NormKind | None = None,
+    branch_norm_weight: Tensor | None = None,
+    branch_norm_bias: Tensor | None = None,
+    return_fp32: bool = False,
+) -> Call[Tensor | tuple[Tensor, ...]]:
+    """Computes `h = branch(x) + residual` and `y = h / sqrt(mean(h^2) + eps) * weight`.
 
     The mean is over the last dimension. With `zero_centered`, the gain is `1 + weight`.
     `x` may be a nested tensor, and then `residual` and the results are nested like it.
     Returns `y`, or with `return_sum` `(y, h)`, where `h` has the dtype of `residual`.
+    The branch, `return_fp32` and parameters for each sample are as in `linear_norm`.
     """
     return _norm(
-        "rms", x, weight, None, eps, residual, zero_centered=zero_centered, return_sum=return_sum
+        "rms",
+        x,
+        (weight, None),
+        residual,
+        eps=eps,
+        zero_centered=zero_centered,
+        return_sum=return_sum,
+        dropout=dropout,
+        branch_scale=branch_scale,
+        branch_norm=branch_norm,
+        branch_affine=(branch_norm_weight, branch_norm_bias),
+        return_fp32=return_fp32,
     )
 
 
@@ -102,6 +153,7 @@ def layer_norm(
     bias: Tensor | None = ...,
     *,
     return_sum: Literal[False] = ...,
+    return_fp32: Literal[False] = ...,
     **options: Unpack[_Options],
 ) -> Tensor: ...
 
@@ -113,8 +165,21 @@ def layer_norm(
     bias: Tensor | None = ...,
     *,
     return_sum: Literal[True],
+    return_fp32: Literal[False] = ...,
     **options: Unpack[_Options],
 ) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = ...,
+    bias: Tensor | None = ...,
+    *,
+    return_sum: bool = ...,
+    return_fp32: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Tensor, ...]: ...
 
 
 @operation
@@ -127,13 +192,31 @@ def layer_norm(
     zero_centered: bool = False,
     residual: Tensor | None = None,
     return_sum: bool = False,
-) -> Call[Tensor | tuple[Tensor, Tensor]]:
-    """Computes `h = x + residual` and `y = (h - mean(h)) / sqrt(var(h) + eps) * weight + bias`.
+    dropout: float = 0.0,
+    branch_scale: Tensor | None = None,
+    branch_norm: NormKind | None = None,
+    branch_norm_weight: Tensor | None = None,
+    branch_norm_bias: Tensor | None = None,
+    return_fp32: bool = False,
+) -> Call[Tensor | tuple[Tensor, ...]]:
+    """Computes `y = (h - mean(h)) / sqrt(var(h) + eps) * weight + bias`, for `h` as in `rms_norm`.
 
     The statistics are over the last dimension. With `zero_centered`, the gain is `1 + weight`.
     `x` may be a nested tensor, and then `residual` and the results are nested like it.
     Returns `y`, or with `return_sum` `(y, h)`, where `h` has the dtype of `residual`.
+    The branch, `return_fp32` and parameters for each sample are as in `linear_norm`.
     """
     return _norm(
-        "layer", x, weight, bias, eps, residual, zero_centered=zero_centered, return_sum=return_sum
+        "layer",
+        x,
+        (weight, bias),
+        residual,
+        eps=eps,
+        zero_centered=zero_centered,
+        return_sum=return_sum,
+        dropout=dropout,
+        branch_scale=branch_scale,
+        branch_norm=branch_norm,
+        branch_affine=(branch_norm_weight, branch_norm_bias),
+        return_fp32=return_fp32,
     )

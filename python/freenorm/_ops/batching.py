@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from freenorm._calls.samples import is_per_sample
+
 Arguments = dict[str, Any]
 
 
@@ -16,6 +18,10 @@ class Merger(ABC):
     """Makes one call of a batch in which only the arguments with these `names` vary."""
 
     names: Collection[str]
+
+    def takes(self, arguments: Arguments) -> bool:
+        """Whether the arguments that do not vary allow one call."""
+        return True
 
     @abstractmethod
     def run(self, operator: Callable[..., Any], arguments: Arguments) -> Any:
@@ -27,11 +33,25 @@ class Rows(Merger):
 
     `tensors` name its `[..., width]` arguments, and `statistics` its vectors of a value for each
     row. Every result is of one of those two kinds: none is a sum over the rows.
+
+    A row's place in the call decides its vector of a `sampled` argument, and its mask under one of
+    the `seeds`. A batch with either is therefore not merged.
     """
 
-    def __init__(self, tensors: Sequence[str], statistics: Sequence[str]) -> None:
+    def __init__(
+        self,
+        tensors: Sequence[str],
+        statistics: Sequence[str],
+        sampled: Sequence[str],
+        seeds: Sequence[str],
+    ) -> None:
         self.names = (*tensors, *statistics)
         self._first, self._statistics = tensors[0], statistics
+        self._sampled, self._seeds = sampled, seeds
+
+    def takes(self, arguments: Arguments) -> bool:
+        has_samples = any(is_per_sample(arguments[name]) for name in self._sampled)
+        return not has_samples and all(arguments[name] is None for name in self._seeds)
 
     def run(self, operator: Callable[..., Any], arguments: Arguments) -> Any:
         rows = arguments[self._first].shape[:-1]
@@ -54,7 +74,8 @@ def vmap_rule(
     """`names` are those of the operator's arguments."""
     given = list(zip(names, values, dims, strict=True))
     batched = {name for name, _, dim in given if any(it is not None for it in tree_leaves(dim))}
-    if merger is not None and batched.issubset(merger.names):
+    by_name = dict(zip(names, values, strict=True))
+    if merger is not None and batched.issubset(merger.names) and merger.takes(by_name):
         arguments = {
             name: _batch_first(value, dim, info.batch_size) if name in merger.names else value
             for name, value, dim in given

@@ -8,6 +8,8 @@ import torch
 from torch.overrides import has_torch_function
 from torch.utils.flop_counter import register_flop_formula
 
+from freenorm._calls.dropout import Seed
+from freenorm._calls.samples import PerSample
 from freenorm._calls.stages import PerRow, Statistic
 from freenorm._ops import compiler, schema
 from freenorm._ops.batching import Merger, Rows, vmap_rule
@@ -30,7 +32,8 @@ class Operator:
         torch.library.define(self.name, schema.signature(self.arguments, result), tags=_TAGS)
         self.overload = getattr(torch.ops.freenorm, f"_{name}").default
         if rows := schema.marked(self.arguments, PerRow):
-            merger = merger or Rows(rows, schema.marked(self.arguments, Statistic))
+            others = (schema.marked(self.arguments, it) for it in (Statistic, PerSample, Seed))
+            merger = merger or Rows(rows, *others)
         rule = partial(vmap_rule, lambda *flat: self.call_flat(flat), list(self.arguments), merger)
         torch.library.register_vmap(self.name, rule)
 

@@ -23,8 +23,12 @@ def _link_flops(x: Shape, link: Any, *_: object) -> int:
 norm = NativeOperator(forward.norm)
 linear_norm = NativeOperator(forward.linear_norm, flops=_link_flops, has_planner=True)
 norm_linear = NativeOperator(forward.norm_linear, flops=_link_flops, has_planner=True)
+dropout_factors = NativeOperator(
+    forward.dropout_factors, shapes=lambda like, _: like.new_empty(like.shape)
+)
 
 norm_backward = NativeOperator(backward.norm_backward)
+sum_backward = NativeOperator(backward.sum_backward)
 activation_backward = NativeOperator(backward.activation_backward)
 fold_backward = NativeOperator(backward.fold_backward)
 linear_norm_backward = NativeOperator(

@@ -12,7 +12,8 @@ from torch import Tensor
 from freenorm._calls.activations import ACTIVATIONS, without_overflow
 from freenorm._calls.arithmetic import add, as_rows, rounded, rounded_if, wide_dtype, widened
 from freenorm._calls.autocast import without_autocast
-from freenorm._calls.stages import Norm, NormResults, PerRow, Statistic
+from freenorm._calls.samples import is_per_sample
+from freenorm._calls.stages import NO_BRANCH, Branch, Norm, NormResults, PerRow, Statistic
 
 
 def _per_row(statistic: Tensor, like: Tensor) -> Tensor:
@@ -71,34 +72,101 @@ def sum_gradient(rows: SavedRows, norm: Norm, grads: NormResults) -> Tensor | No
     return add(total, grads.sum)
 
 
+class SavedBranch(NamedTuple):
+    """A branch with its seed, and what its forward pass saved."""
+
+    stage: Branch = NO_BRANCH
+    rows: Tensor | None = None
+    rstd: Tensor | None = None
+
+
+NO_SAVED_BRANCH = SavedBranch()
+
+
+def term_gradient(branch: SavedBranch, grads: NormResults) -> Tensor | None:
+    """What reaches a branch's input through its saved results, at the second order."""
+    if branch.rows is None or branch.rstd is None:
+        return grads.branch_rows
+    rows = SavedRows(branch.rows, None, branch.rstd, is_normalized=True)
+    own = NormResults(grads.output, rows=grads.branch_rows, rstd=grads.branch_rstd)
+    return sum_gradient(rows, branch.stage.norm, own)
+
+
 class NormGradDtypes(NamedTuple):
     """Asks for each of `NormGrads` that has a dtype here."""
 
     input: torch.dtype | None = None
-    input_copy: torch.dtype | None = None
+    residual: torch.dtype | None = None
     gain: torch.dtype | None = None
     shift: torch.dtype | None = None
     sums: torch.dtype | None = None
+    scale: torch.dtype | None = None
+    branch_gain: torch.dtype | None = None
+    branch_shift: torch.dtype | None = None
 
 
 class NormGrads(NamedTuple):
     input: Tensor | None
-    input_copy: Tensor | None
+    residual: Tensor | None  # That of the sum. With no branch, it is `input` in another dtype.
     gain: Tensor | None
     shift: Tensor | None
-    sums: Tensor | None  # The column sums of `input`, which a bias before the norm gets.
+    sums: Tensor | None  # The column sums of `input`, which a bias before the stage gets.
+    scale: Tensor | None
+    branch_gain: Tensor | None
+    branch_shift: Tensor | None
+
+
+def _summed_for(parameter: Tensor | None, terms: Tensor) -> Tensor:
+    if parameter is not None and is_per_sample(parameter):
+        return terms.sum_to_size(parameter.shape)
+    return as_rows(terms).sum(0)
+
+
+def _through_branch(total: Tensor, branch: SavedBranch, dtypes: NormGradDtypes) -> NormGrads:
+    """Every gradient that follows from `total`, which is the sum's."""
+    (norm, scale, dropout), rows = branch.stage, branch.rows
+    dropped = dropout.apply(total)
+    term = branch.stage.scaled(dropped)
+    grads: dict[str, Tensor] = {"residual": total}
+    if rows is not None:
+        rows = rows.to(total.dtype)
+        if scale is not None:
+            grads["scale"] = (dropped * norm.affine(rows)).sum_to_size(scale.shape)
+        if branch.rstd is not None:
+            grads["branch_gain"] = as_rows(term * rows).sum(0)
+            grads["branch_shift"] = as_rows(term).sum(0)
+            grad = norm.scaled(term)
+            term = _input_gradient(grad, rows, branch.rstd, norm, corrects_rounding=True)
+    grads |= {"input": term, "sums": as_rows(term).sum(0)}
+    return NormGrads._make(
+        rounded_if(grads[name], dtype) if name in grads else None
+        for name, dtype in dtypes._asdict().items()
+    )
+
+
+def sum_backward(grad: Tensor, branch: SavedBranch, dtypes: NormGradDtypes) -> NormGrads:
+    """For a sum with no norm after it."""
+    return _through_branch(widened(grad), branch, dtypes)
 
 
 def norm_backward(
-    grad: Tensor, rows: SavedRows, norm: Norm, grad_sum: Tensor | None, dtypes: NormGradDtypes
+    grad: Tensor,
+    grad_copy: Tensor | None,
+    rows: SavedRows,
+    norm: Norm,
+    grad_sum: Tensor | None,
+    branch: SavedBranch,
+    dtypes: NormGradDtypes,
 ) -> NormGrads:
-    grad, normalized = grad.to(rows.rstd.dtype), rows.normalized()
+    """Of the norm's bias it needs only the shape, and that only if each sample has its own."""
+    grad, normalized = add(grad.to(rows.rstd.dtype), grad_copy), rows.normalized()
     total = _input_gradient(
         norm.scaled(grad), normalized, rows.rstd, norm, corrects_rounding=rows.is_normalized
     )
-    total = add(total, grad_sum)
-    sums = [as_rows(each).sum(0) for each in (grad * normalized, grad, total)]
-    return NormGrads._make(map(rounded_if, (total, total, *sums), dtypes))
+    return _through_branch(add(total, grad_sum), branch, dtypes)._replace(
+        gain=rounded_if(_summed_for(norm.weight, grad * normalized), dtypes.gain),
+        shift=rounded_if(_summed_for(norm.bias, grad), dtypes.shift),
+    )
 
 
 class NormalizedRows(NamedTuple):

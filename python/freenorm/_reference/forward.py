@@ -6,6 +6,7 @@ from torch import Tensor
 from freenorm._calls.activations import ACTIVATIONS
 from freenorm._calls.arithmetic import add, rounded, wide_dtype, widened
 from freenorm._calls.autocast import without_autocast
+from freenorm._calls.dropout import Dropout
 from freenorm._calls.links import LinearNorm, LinearResults, NormLinear
 from freenorm._calls.stages import AddNorm, Norm, NormResults, NormSaves, PerRow
 
@@ -37,6 +38,11 @@ def norm_linear(x: PerRow, link: NormLinear, request: list[int], saves: bool) ->
             outputs=[each.to(dtype).contiguous() for each in outputs],
             preactivations=[rounded(each, dtype) for each in products] if saves else [],
         )
+
+
+def dropout_factors(like: Tensor, dropout: Dropout) -> Tensor:
+    """What dropout multiplies a tensor by. Only the shape and the dtype of `like` are read."""
+    return dropout.is_kept(like.shape).to(like.dtype).contiguous().mul_(dropout.kept_factor())
 
 
 def fold(

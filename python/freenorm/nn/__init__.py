@@ -2,13 +2,16 @@
 
 from freenorm.nn import _children
 from freenorm.nn._attention import FlashNormAttention
+from freenorm.nn._linear import Linear
 from freenorm.nn._linears import LinearNorm, LinearNormLinear, NormLinear
-from freenorm.nn._mlp import MLPNorm, NormMLP, SandwichMLP
+from freenorm.nn._mlp import MLP, MLPNorm, NormMLP, SandwichMLP
 from freenorm.nn._norms import LayerNorm, RMSNorm
 
 __all__ = [
+    "MLP",
     "FlashNormAttention",
     "LayerNorm",
+    "Linear",
     "LinearNorm",
     "LinearNormLinear",
     "MLPNorm",

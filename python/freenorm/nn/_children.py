@@ -55,6 +55,16 @@ def weight_and_bias(name: str, module: Any) -> tuple[Any, Any]:
     return parameter(linear(name, module), "weight"), parameter(module, "bias")
 
 
+def share_parameters(name: str, source: nn.Module, target: nn.Module) -> None:
+    """Gives `target` the very parameters of `source`, and its mode."""
+    for each in list(target._parameters):
+        own = getattr(source, each, None)
+        if not isinstance(own, nn.Parameter | None):
+            raise TypeError(f"{name}.{each} is computed or a buffer; expected an nn.Parameter")
+        setattr(target, each, own)
+    target.training = source.training
+
+
 def size(name: str, value: Any) -> int:
     if not checks.is_integer(value):
         raise TypeError(f"{name} is {value!r}; expected an integer")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from freenorm._calls import checks
 from freenorm._calls.activations import ActivationName
@@ -13,8 +14,9 @@ from freenorm._functional.linear_norm import linear_norm
 from freenorm._functional.linear_norm_linear import linear_norm_linear
 from freenorm._functional.norm_linear import norm_linear
 from freenorm.nn import _children, _norms
+from freenorm.nn._branch import Branched
 from freenorm.nn._children import Device, Fused, require_width, size
-from freenorm.nn._norms import Norm
+from freenorm.nn._norms import GivenAffine, Norm
 from freenorm.nn._parts import Parts
 
 
@@ -75,7 +77,7 @@ class NormLinear(Fused):
         fused._adopt(norm=norm, linear=nn.ModuleList(linears) if is_several else linears)
         return fused
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor, **affine: Unpack[GivenAffine]) -> Any:
         """See `freenorm.norm_linear`."""
         linear = self._child("linear")
         if isinstance(linear, nn.ModuleList):
@@ -83,15 +85,18 @@ class NormLinear(Fused):
             parameters: Any = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         else:
             parameters = _children.weight_and_bias("linear", linear)
-        norm = _norms.arguments_of(self._child("norm"), x)
+        norm = _norms.arguments_of(self._child("norm"), x, given=affine)
         return norm_linear(x, *parameters, **norm, activation=self.activation)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
 
 
-class LinearNorm(Fused):
-    """`norm(linear(x) + residual) + post_residual`, with the children `linear` and `norm`."""
+class LinearNorm(Branched):
+    """`norm(branch(linear(x)) + residual) + post_residual`.
+
+    The children are `linear`, `norm` and `branch_norm`, which is None unless it is asked for.
+    """
 
     def __init__(
         self,
@@ -103,23 +108,28 @@ class LinearNorm(Fused):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         zero_centered: bool = False,
+        dropout: float = 0.0,
+        branch_norm: NormKind | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(dropout)
         parts = Parts(bias, eps, elementwise_affine, zero_centered, device, dtype)
         self.linear = parts.linear(
             size("in_features", in_features), size("out_features", out_features)
         )
-        self.norm = parts.norm(norm, out_features)
+        self._add_norms(parts, norm, out_features, branch_norm)
 
     @classmethod
-    def from_modules(cls, linear: nn.Linear, norm: Norm) -> "LinearNorm":
+    def from_modules(
+        cls, linear: nn.Linear, norm: Norm, *, dropout: float = 0.0, branch_norm: Norm | None = None
+    ) -> "LinearNorm":
         """Holds these modules."""
         found = _children.linear("linear", linear).out_features
         require_width("linear.out_features", found, "norm", _norms.width_of("norm", norm))
-        fused = cls(1, 1, norm="rms", device="meta")
+        fused = cls(1, 1, norm="rms", dropout=dropout, device="meta")
         fused._adopt(linear=linear, norm=norm)
+        fused._adopt_branch_norm(branch_norm)
         return fused
 
     def forward(
@@ -129,15 +139,24 @@ class LinearNorm(Fused):
         *,
         return_sum: bool = False,
         post_residual: Tensor | None = None,
+        return_fp32: bool = False,
+        branch_scale: Tensor | None = None,
+        **affine: Unpack[GivenAffine],
     ) -> Any:
         """See `freenorm.linear_norm`."""
-        options = _norms.arguments_of(self._child("norm"), x)
+        options = self._tail(x, branch_scale, affine) | {"return_fp32": return_fp32}
         options |= {"residual": residual, "return_sum": return_sum, "post_residual": post_residual}
         return linear_norm(x, *self._linear("linear"), **options)
 
+    def extra_repr(self) -> str:
+        return self._describe()
 
-class LinearNormLinear(Fused):
-    """`activation(linear2(norm(linear1(x) + residual)))`, with children of those three names."""
+
+class LinearNormLinear(Branched):
+    """`activation(linear2(norm(branch(linear1(x)) + residual)))`.
+
+    The children have those three names, and `branch_norm` is as in `LinearNorm`.
+    """
 
     def __init__(
         self,
@@ -151,16 +170,18 @@ class LinearNormLinear(Fused):
         elementwise_affine: bool = True,
         zero_centered: bool = False,
         activation: ActivationName | None = None,
+        dropout: float = 0.0,
+        branch_norm: NormKind | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(dropout)
         checks.activation(activation)
         self.activation = activation
         parts = Parts(bias, eps, elementwise_affine, zero_centered, device, dtype)
         hidden = size("hidden_features", hidden_features)
         self.linear1 = parts.linear(size("in_features", in_features), hidden)
-        self.norm = parts.norm(norm, hidden)
+        self._add_norms(parts, norm, hidden, branch_norm)
         self.linear2 = parts.linear(hidden, size("out_features", out_features))
 
     @classmethod
@@ -171,6 +192,8 @@ class LinearNormLinear(Fused):
         linear2: nn.Linear,
         *,
         activation: ActivationName | None = None,
+        dropout: float = 0.0,
+        branch_norm: Norm | None = None,
     ) -> "LinearNormLinear":
         """Holds these modules."""
         before = _children.linear("linear1", linear1).out_features
@@ -178,18 +201,25 @@ class LinearNormLinear(Fused):
         after = _children.linear("linear2", linear2).in_features
         require_width("linear1.out_features", before, "norm", width)
         require_width("linear2.in_features", after, "norm", width)
-        fused = cls(1, 1, 1, norm="rms", activation=activation, device="meta")
+        fused = cls(1, 1, 1, norm="rms", activation=activation, dropout=dropout, device="meta")
         fused._adopt(linear1=linear1, norm=norm, linear2=linear2)
+        fused._adopt_branch_norm(branch_norm)
         return fused
 
     def forward(
-        self, x: Tensor, residual: Tensor | None = None, *, return_sum: bool = False
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        *,
+        return_sum: bool = False,
+        branch_scale: Tensor | None = None,
+        **affine: Unpack[GivenAffine],
     ) -> Any:
         """See `freenorm.linear_norm_linear`."""
         (weight1, bias1), (weight2, bias2) = self._linear("linear1"), self._linear("linear2")
-        options = _norms.arguments_of(self._child("norm"), x)
+        options = self._tail(x, branch_scale, affine)
         options |= {"residual": residual, "return_sum": return_sum, "activation": self.activation}
         return linear_norm_linear(x, weight1, weight2, bias1, bias2, **options)
 
     def extra_repr(self) -> str:
-        return f"activation={self.activation!r}"
+        return self._describe(f"activation={self.activation!r}")

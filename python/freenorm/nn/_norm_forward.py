@@ -41,33 +41,79 @@ def _gain_for(x: Tensor, weight: Tensor | None) -> Tensor | None:
     return weight.to(wide_dtype(x.dtype))
 
 
+def _require_shared(tensors: dict[str, Any], dimensions: int) -> None:
+    """The packed rows of a nested tensor do not divide into equal samples."""
+    for name, each in tensors.items():
+        if isinstance(each, Tensor) and each.dim() > dimensions:
+            raise ValueError(
+                f"{name} has shape {list(each.shape)}; expected that of the norm, as x is nested"
+            )
+
+
+def with_given(
+    own: tuple[Tensor | None, ...],
+    is_zero_centered: bool,
+    given: tuple[Tensor | None, ...],
+    zero_centered: bool,
+    pattern: str = "%s",
+) -> tuple[tuple[Tensor | None, ...], bool]:
+    """A norm's weight and any bias, and whether the gain is one more than that weight.
+
+    A call's `given` tensors stand for parameters that the module lacks.
+    """
+    if checks.flag("zero_centered", zero_centered) and given[0] is None:
+        name = pattern % "weight"
+        raise ValueError(f"zero_centered is True; expected False, as no {name} is given")
+    for name, parameter, other in zip(("weight", "bias"), own, given, strict=False):
+        if parameter is not None:
+            checks.require_absent(pattern % name, other, f"the norm has a {name} of its own")
+    found = [other if it is None else it for it, other in zip(own, given, strict=False)]
+    return tuple(found), is_zero_centered or zero_centered
+
+
 @fx.wrap  # `fx.symbolic_trace` records a call of this function, as it cannot follow the checks.
 def normalize(
     kind: NormKind,
     x: Tensor,
     shape: tuple[int, ...],
     parameters: tuple[Tensor | None, ...],
-    residual: Tensor | None,
+    given: tuple[Any, ...],
+    branch: dict[str, Any],
     *,
     eps: float | None,
     zero_centered: bool,
-    return_sum: bool,
 ) -> Any:
-    """`parameters` holds the weight, and for LayerNorm the bias."""
+    """`parameters` holds the weight, and for LayerNorm the bias.
+
+    `given` holds the further arguments of `LayerNorm.forward`, and `branch` the function's
+    arguments for the module's dropout and branch norm.
+    """
+    residual, return_sum, return_fp32, scale, weight, bias, is_centered = given
     eps = eps_or_default(eps, getattr(x, "dtype", None))
-    pytorch_has_it = residual is None and return_sum is False and zero_centered is False
+    has_weight = parameters[0] is not None
+    if weight is not None or bias is not None or is_centered is not False:
+        parameters, zero_centered = with_given(
+            parameters, zero_centered, (weight, bias), is_centered
+        )
+    is_alone = residual is None and scale is None and not branch
+    has_one_result = return_sum is False and return_fp32 is False
+    pytorch_has_it = is_alone and has_one_result and zero_centered is False
     if pytorch_has_it and _small_calls.suits_pytorch(x, shape, parameters, eps):
         pytorchs: Any = torch.layer_norm if kind == "layer" else torch.rms_norm
         return pytorchs(x, shape, *parameters, eps)
 
     rows, residual = nested.unpack_rows(x, residual, len(shape))
+    options = {"residual": residual, "branch_scale": scale, **branch}
+    if rows is not x and nested.is_nested(x):
+        _require_shared({"weight": weight, "bias": bias, "branch_scale": scale}, len(shape))
     if len(shape) > 1:
-        rows, residual = _flattened("x", rows, shape), _flattened("residual", residual, shape)
+        rows = _flattened("x", rows, shape)
+        options = {name: _flattened(name, each, shape) for name, each in options.items()}
         named = zip(("weight", "bias"), parameters, strict=False)
         parameters = tuple(_flattened(name, each, shape) for name, each in named)
-    elif parameters[0] is None and isinstance(rows, Tensor) and rows.dim() > 0:
+    elif not has_weight and isinstance(rows, Tensor) and rows.dim() > 0:
         _children.require_width("x's width", rows.shape[-1], "the norm", shape[0])
-    if kind == "rms":
+    if kind == "rms" and has_weight:
         parameters = (_gain_for(rows, parameters[0]),)
 
     ours: Any = layer_norm if kind == "layer" else rms_norm
@@ -76,8 +122,9 @@ def normalize(
         *parameters,
         eps=eps,
         zero_centered=zero_centered,
-        residual=residual,
         return_sum=return_sum,
+        return_fp32=return_fp32,
+        **options,
     )
     if rows is x:
         return results
@@ -86,4 +133,4 @@ def normalize(
         shaped = torch.unflatten(result, -1, shape) if len(shape) > 1 else result
         return nested.pack_like(x, shaped)
 
-    return (like_x(results[0]), like_x(results[1])) if return_sum else like_x(results)
+    return like_x(results) if has_one_result else tuple([like_x(each) for each in results])

@@ -3,7 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,14 @@ from freenorm.nn._children import Device, parameter
 
 Norm = nn.LayerNorm | nn.RMSNorm
 _NormT = TypeVar("_NormT", bound=Norm)
+
+
+class GivenAffine(TypedDict, total=False):
+    """Arguments of a fused module's `forward`, for a norm that lacks such parameters itself."""
+
+    norm_weight: Tensor | None
+    norm_bias: Tensor | None
+    zero_centered: bool
 
 
 def _sizes(shape: int | Sequence[int]) -> list[int]:
@@ -48,6 +56,9 @@ def require_input(norm: Norm, name: str, x: Tensor, dimensions: int = 1) -> None
 class RMSNorm(nn.RMSNorm):
     """`nn.RMSNorm` on our kernels. With `zero_centered`, the gain is `1 + weight`."""
 
+    dropout: float
+    branch_norm: Norm | None
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -57,12 +68,15 @@ class RMSNorm(nn.RMSNorm):
         dtype: torch.dtype | None = None,
         *,
         zero_centered: bool = False,
+        dropout: float = 0.0,
+        branch_norm: NormKind | None = None,
     ) -> None:
         self.zero_centered = _is_zero_centered(zero_centered, elementwise_affine)
         eps = None if eps is None else checks.eps(eps)
         super().__init__(_sizes(normalized_shape), eps, elementwise_affine, device, dtype)
         self.register_parameter("bias", None)  # `nn.TransformerEncoder` reads any norm's bias.
         _fast_path.avoid(self)
+        _set_branch(self, dropout, _made_like(self, branch_norm, device, dtype))
 
     @classmethod
     def from_modules(cls, norm: nn.RMSNorm) -> "RMSNorm":
@@ -73,24 +87,36 @@ class RMSNorm(nn.RMSNorm):
     def reset_parameters(self) -> None:
         if self.elementwise_affine:
             nn.init.constant_(self.weight, 0 if self.zero_centered else 1)
+        _reset_children(self)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None = None, *, return_sum: bool = False
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        *,
+        return_sum: bool = False,
+        return_fp32: bool = False,
+        branch_scale: Tensor | None = None,
+        weight: Tensor | None = None,
+        zero_centered: bool = False,
     ) -> Any:
-        """See `freenorm.rms_norm`."""
-        return _forward("rms", self, x, (parameter(self, "weight"),), residual, return_sum)
+        """See `freenorm.rms_norm`. A module with no weight may be given one, as in adaLN."""
+        given = residual, return_sum, return_fp32, branch_scale, weight, None, zero_centered
+        return _forward("rms", self, x, (parameter(self, "weight"),), given)
 
     def __prepare_scriptable__(self) -> nn.Module:
         return _for_torchscript(self, nn.RMSNorm)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + ", zero_centered=True" * self.zero_centered
+        return super().extra_repr() + _describe(self)
 
 
 class LayerNorm(nn.LayerNorm):
     """`nn.LayerNorm` on our kernels. With `zero_centered`, the gain is `1 + weight`."""
 
     zero_centered = False
+    dropout: float
+    branch_norm: Norm | None
 
     def __init__(
         self,
@@ -102,16 +128,19 @@ class LayerNorm(nn.LayerNorm):
         dtype: torch.dtype | None = None,
         *,
         zero_centered: bool = False,
+        dropout: float = 0.0,
+        branch_norm: NormKind | None = None,
     ) -> None:
         shape = _sizes(normalized_shape)
         super().__init__(shape, checks.eps(eps), elementwise_affine, bias, device, dtype)
         if _is_zero_centered(zero_centered, elementwise_affine):
             self.zero_centered = True
             self.reset_parameters()
+        _set_branch(self, dropout, _made_like(self, branch_norm, device, dtype))
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name == "zero_centered" and value:
+        if name in ("zero_centered", "branch_norm") and value:
             _fast_path.avoid(self)
 
     @classmethod
@@ -124,19 +153,65 @@ class LayerNorm(nn.LayerNorm):
         super().reset_parameters()
         if self.zero_centered:
             nn.init.zeros_(self.weight)
+        _reset_children(self)
 
     def forward(
-        self, input: Tensor, residual: Tensor | None = None, *, return_sum: bool = False
+        self,
+        input: Tensor,
+        residual: Tensor | None = None,
+        *,
+        return_sum: bool = False,
+        return_fp32: bool = False,
+        branch_scale: Tensor | None = None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        zero_centered: bool = False,
     ) -> Any:
-        """See `freenorm.layer_norm`."""
+        """See `freenorm.layer_norm`. A weight or a bias that the module lacks may be given."""
+        given = residual, return_sum, return_fp32, branch_scale, weight, bias, zero_centered
         affine = parameter(self, "weight"), parameter(self, "bias")
-        return _forward("layer", self, input, affine, residual, return_sum)
+        return _forward("layer", self, input, affine, given)
 
     def __prepare_scriptable__(self) -> nn.Module:
         return _for_torchscript(self, nn.LayerNorm)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + ", zero_centered=True" * self.zero_centered
+        return super().extra_repr() + _describe(self)
+
+
+def _made_like(
+    norm: LayerNorm | RMSNorm, kind: NormKind | None, device: Device, dtype: torch.dtype | None
+) -> Norm | None:
+    """The norm of a branch, with the settings of the `norm` after the sum."""
+    checks.choice("branch_norm", kind, checks.OPTIONAL_NORMS)
+    if kind is None:
+        return None
+    settings: Any = {"device": device, "dtype": dtype, "zero_centered": norm.zero_centered}
+    if kind == "layer":
+        settings["bias"] = isinstance(norm, RMSNorm) or norm.bias is not None
+    make = LayerNorm if kind == "layer" else RMSNorm
+    return make(norm.normalized_shape, eps_of(norm, None), norm.elementwise_affine, **settings)
+
+
+def _set_branch(norm: Any, dropout: float, branch_norm: Norm | None) -> None:
+    norm.dropout, norm.branch_norm = checks.dropout_rate(dropout), branch_norm
+
+
+def _require_no_branch(name: str, norm: Norm, where: str) -> None:
+    if isinstance(norm, (LayerNorm, RMSNorm)) and (norm.dropout or norm.branch_norm is not None):
+        raise ValueError(f"{name} has a dropout or a branch_norm; expected neither {where}")
+
+
+def _reset_children(norm: nn.Module) -> None:
+    child: Any
+    for child in norm.children():
+        if isinstance(child, Norm):
+            child.reset_parameters()
+
+
+def _describe(norm: LayerNorm | RMSNorm) -> str:
+    dropout = f", dropout={norm.dropout}" * (norm.dropout > 0)
+    return ", zero_centered=True" * norm.zero_centered + dropout
 
 
 def _forward(
@@ -144,18 +219,21 @@ def _forward(
     norm: LayerNorm | RMSNorm,
     x: Tensor,
     parameters: tuple[Tensor | None, ...],
-    residual: Tensor | None,
-    return_sum: bool,
+    given: tuple[Any, ...],
 ) -> Any:
+    branch: dict[str, Any] = {"dropout": norm.dropout} if norm.dropout and norm.training else {}
+    if (branch_norm := norm.branch_norm) is not None:
+        _children.require_plain("branch_norm", branch_norm, _NORMS, _A_NORM)
+        branch |= branch_arguments(branch_norm, norm, norm.zero_centered or given[-1])
     return _norm_forward.normalize(
         kind,
         x,
         norm.normalized_shape,
         parameters,
-        residual,
+        given,
+        branch,
         eps=norm.eps,
         zero_centered=norm.zero_centered,
-        return_sum=return_sum,
     )
 
 
@@ -163,6 +241,7 @@ def _for_torchscript(norm: LayerNorm | RMSNorm, pytorchs: type[Norm]) -> nn.Modu
     """PyTorch's module on the same parameters, since TorchScript cannot compile ours."""
     if norm.zero_centered:
         raise ValueError("zero_centered is True; expected False under torch.jit.script")
+    _require_no_branch("the norm", norm, "under torch.jit.script")
     if type(norm) not in (LayerNorm, RMSNorm):
         return norm  # A subclass may compute something else.
     plain: Any = copy.copy(norm)
@@ -181,21 +260,20 @@ def _sharing(kind: type[_NormT], norm: Any) -> _NormT:
         device="meta",
         zero_centered=is_zero_centered(norm),
     )
-    for name in list(shared._parameters):
-        own = getattr(norm, name, None)
-        if not isinstance(own, nn.Parameter | None):
-            raise TypeError(f"norm.{name} is computed or a buffer; expected an nn.Parameter")
-        setattr(shared, name, own)
-    shared.training = norm.training
+    _children.share_parameters("norm", norm, shared)
+    if isinstance(norm, (LayerNorm, RMSNorm)):
+        _set_branch(shared, norm.dropout, norm.branch_norm)
     return shared
 
 
 _NORMS = (LayerNorm, RMSNorm, nn.LayerNorm, nn.RMSNorm)
+_A_NORM = "an nn.LayerNorm or an nn.RMSNorm"
 
 
 def width_of(name: str, norm: Any) -> int:
     """Checks that a norm can be fused, and returns its width."""
-    _children.require_plain(name, norm, _NORMS, "an nn.LayerNorm or an nn.RMSNorm")
+    _children.require_plain(name, norm, _NORMS, _A_NORM)
+    _require_no_branch(name, norm, "in a child, where it would be skipped")
     shape = norm.normalized_shape
     if len(shape) != 1:
         raise ValueError(f"{name}.normalized_shape is {list(shape)}; expected one dimension")
@@ -207,13 +285,44 @@ def kind_of(norm: Norm) -> NormKind:
     return "layer" if isinstance(norm, nn.LayerNorm) else "rms"
 
 
-def arguments_of(norm: Norm, x: Tensor, name: str = "norm") -> dict[str, Any]:
+def _affine_of(norm: Norm) -> tuple[Tensor | None, Tensor | None]:
+    bias = parameter(norm, "bias") if isinstance(norm, nn.LayerNorm) else None
+    return parameter(norm, "weight"), bias
+
+
+def arguments_of(
+    norm: Norm, x: Tensor, name: str = "norm", given: GivenAffine | None = None
+) -> dict[str, Any]:
     """What tells a function of this norm. It is read on every call, as children may change."""
     width_of(name, norm)
+    (weight, bias), zero_centered = _affine_of(norm), is_zero_centered(norm)
+    if given:
+        for key in given:
+            if key not in GivenAffine.__annotations__:
+                raise TypeError(f"forward() got an unexpected keyword argument {key!r}")
+        (weight, bias), zero_centered = _norm_forward.with_given(
+            (weight, bias),
+            zero_centered,
+            (given.get("norm_weight"), given.get("norm_bias")),
+            given.get("zero_centered", False),
+            "norm_%s",
+        )
     return {
         "norm": kind_of(norm),
-        "norm_weight": parameter(norm, "weight"),
-        "norm_bias": parameter(norm, "bias") if isinstance(norm, nn.LayerNorm) else None,
+        "norm_weight": weight,
+        "norm_bias": bias,
         "eps": eps_of(norm, getattr(x, "dtype", None)),
-        "zero_centered": is_zero_centered(norm),
+        "zero_centered": zero_centered,
     }
+
+
+def branch_arguments(branch_norm: Norm, norm: Norm, zero_centered: bool) -> dict[str, Any]:
+    """The functions give a branch's norm the `eps` and `zero_centered` of the other `norm`."""
+    (weight, bias), eps = _affine_of(branch_norm), eps_of(branch_norm, None)
+    if eps != eps_of(norm, None):
+        raise ValueError(f"branch_norm has eps {eps}; expected {eps_of(norm, None)}, like norm")
+    if weight is not None and is_zero_centered(branch_norm) != zero_centered:
+        found = f"zero_centered {not zero_centered}"
+        raise ValueError(f"branch_norm has {found}; expected {zero_centered}, like norm")
+    kind = kind_of(branch_norm)
+    return {"branch_norm": kind, "branch_norm_weight": weight, "branch_norm_bias": bias}

@@ -16,11 +16,11 @@ class Parts:
     def __init__(
         self,
         bias: bool,
-        eps: float,
-        elementwise_affine: bool,
-        zero_centered: bool,
-        device: Device,
-        dtype: torch.dtype | None,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        zero_centered: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         self._bias = checks.flag("bias", bias)
         self._factory: dict[str, Any] = {"device": device, "dtype": dtype}

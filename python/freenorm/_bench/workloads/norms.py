@@ -13,7 +13,7 @@ from freenorm._bench.workloads.workload import EPS, Results, Way
 from freenorm._calls import stages
 from freenorm._calls.checks import NormKind
 from freenorm._ops import library, operators
-from freenorm._reference.backward import NormGradDtypes, SavedRows
+from freenorm._reference.backward import NO_SAVED_BRANCH, NormGradDtypes, SavedRows
 
 
 def input_gradient(norm: NormKind, grad: Tensor, normalized: Tensor, inputs: Inputs) -> Tensor:
@@ -96,7 +96,8 @@ class NormBackward(RowWorkload):
         rows = SavedRows(inputs["x"], inputs.get("mean"), inputs["rstd"], is_normalized=False)
         norm = stages.Norm(inputs["norm_weight"], is_present=True, subtracts_mean=is_layer, eps=EPS)
         dtypes = NormGradDtypes(self.dtype, gain=self.dtype, shift=self.dtype if is_layer else None)
-        found = run(inputs["grad_output"], rows, norm, inputs.get("grad_sum"), dtypes)
+        grad, grad_sum = inputs["grad_output"], inputs.get("grad_sum")
+        found = run(grad, None, rows, norm, grad_sum, NO_SAVED_BRANCH, dtypes)
         return tuple(gradient for gradient in found if gradient is not None)
 
     def eager_ways(self) -> dict[str, Way]:
