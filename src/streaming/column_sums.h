@@ -18,7 +18,7 @@ struct ColumnSums {
   [[nodiscard]] FREENORM_HOST_DEVICE bool wanted() const { return totals.size > 0; }
 };
 
-inline constexpr int kMaxColumnSums = 3;
+inline constexpr int kMaxColumnSums = 6;
 
 // Adds up each of `sums`, which has `parts` rows that are `part_columns` apart. That may overwrite
 // them. Launches nothing if none is wanted.

@@ -93,12 +93,15 @@ class RowLoop {
 
   // Called by the whole CTA. Writes this part of `sums`, given each thread's `own`.
   FREENORM_DEVICE void leave_part(const ColumnSums& sums, const Segment& own, void* scratch) const {
-    if (!sums.wanted()) {
-      return;
+    if (sums.wanted()) {
+      leave_part(sums.parts, own, scratch);
     }
-    const unsigned own_group = fresh_row_group();
+  }
+
+  FREENORM_DEVICE void leave_part(float* parts, const Segment& own, void* scratch) const {
+    const auto [thread, own_group] = fresh_thread_index();
     const RowPiece own_piece = piece(own_group);
-    Segment placed(0, own_piece);
+    Segment placed(0, own_piece, thread);
     placed.zip([](float& value, float sum) { value = sum; }, own);
     // A row group's chunks are aligned in the scratch, with any loose columns on either side.
     const auto chunks_of = [&](unsigned row_group) {
@@ -106,12 +109,12 @@ class RowLoop {
              leading_margin(kAccess);
     };
     __syncthreads();  // Guards overwriting the scratch.
-    placed.write_from(chunks_of(own_group) + own_column());
+    placed.write_from(chunks_of(own_group) + thread * Segment::kWidth);
     __syncthreads();  // Guards reading the scratch.
     // A CTA with several row groups has whole rows, so all its threads have the same bounds.
-    float* part = sums.parts + std::int64_t{part_} * queues_.part_columns;
-    for (int column = own_piece.begin + own_group * blockDim.x + threadIdx.x;
-         column < own_piece.end; column += blockDim.x * blockDim.y) {
+    float* part = parts + std::int64_t{part_} * queues_.part_columns;
+    for (int column = own_piece.begin + own_group * blockDim.x + thread; column < own_piece.end;
+         column += blockDim.x * blockDim.y) {
       float total = 0;
 #pragma unroll 8
       for (unsigned row_group = 0; row_group < blockDim.y; ++row_group) {
@@ -122,12 +125,12 @@ class RowLoop {
   }
 
  private:
-  // Returns threadIdx.y. What follows from it is not computed ahead of the loop, where it would
+  // Returns threadIdx. What follows from it is not computed ahead of the loop, where it would
   // hold registers throughout.
-  static FREENORM_DEVICE unsigned fresh_row_group() {
-    unsigned row_group = 0;
-    asm volatile("mov.u32 %0, %%tid.y;" : "=r"(row_group));
-    return row_group;
+  static FREENORM_DEVICE uint2 fresh_thread_index() {
+    uint2 index{};
+    asm volatile("mov.u32 %0, %%tid.x; mov.u32 %1, %%tid.y;" : "=r"(index.x), "=r"(index.y));
+    return index;
   }
 
   // What a row group holds of each of its rows.

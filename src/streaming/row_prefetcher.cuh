@@ -16,13 +16,15 @@ constexpr int prefetch_stage_bytes(Access access, DType dtype) {
 }
 
 // The caller commits the requests, and waits for them. Rows that are not aligned cannot be copied,
-// so they wait in the cache instead.
-template <Access kAccess>
+// so they wait in the cache instead. The slots of kSlotThreads threads lie together: those of a
+// whole CTA, or of one warp.
+template <Access kAccess, int kSlotThreads = kMaxThreadsPerRow>
 class RowPrefetcher {
+  static_assert(kSlotThreads == kMaxThreadsPerRow || !is_ragged(kAccess));
   using Segment = typename RowLoop<kAccess>::Segment;
 
  public:
-  // The operand must be present, and `slots` must have its prefetch_stage_bytes.
+  // The operand must be present, and `slots` must have its threads' share of prefetch_stage_bytes.
   FREENORM_DEVICE RowPrefetcher(const ConstMatrix& operand, std::byte* slots)
       : operand_(operand), slots_(reinterpret_cast<uint4*>(slots) + thread()) {}
 
@@ -55,10 +57,31 @@ class RowPrefetcher {
     }
   }
 
+  // Does the same a chunk at a time, which takes half the registers and twice the branches.
+  template <class Combine>
+  FREENORM_DEVICE void read_by_chunks(Segment& segment, Combine combine) const {
+    static_assert(kAccess == Access::kChunks);
+#pragma unroll
+    for (int wanted = 0; wanted < Segment::kChunks; ++wanted) {
+      with_element(dtype(), [&]<class Element>(Element) {
+        typename Segment::template Stored<Element> landed;
+        for_each_quadword<Element>([&](uint4& slot, int chunk, int quadword) {
+          if (chunk == wanted) {
+            reinterpret_cast<uint4*>(&landed)[quadword] = slot;
+          }
+        });
+        segment.read_loaded(wanted, landed, combine);
+      });
+    }
+  }
+
  private:
   [[nodiscard]] FREENORM_DEVICE DType dtype() const { return dtype_under(kAccess, operand_.dtype); }
 
-  static FREENORM_DEVICE unsigned thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
+  static FREENORM_DEVICE unsigned thread() {
+    const unsigned in_cta = threadIdx.y * blockDim.x + threadIdx.x;
+    return kSlotThreads == kMaxThreadsPerRow ? in_cta : in_cta % kSlotThreads;
+  }
 
   template <class Element>
   [[nodiscard]] FREENORM_DEVICE std::uint32_t& loose_slot() const {
@@ -79,7 +102,7 @@ class RowPrefetcher {
     constexpr int kQuadwords = sizeof(Element) * kChunkElements / sizeof(uint4);
 #pragma unroll
     for (int i = 0; i < Segment::kChunks * kQuadwords; ++i) {
-      function(slots_[i * kMaxThreadsPerRow], i / kQuadwords, i % kQuadwords);
+      function(slots_[i * kSlotThreads], i / kQuadwords, i % kQuadwords);
     }
   }
 

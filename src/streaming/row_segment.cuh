@@ -84,9 +84,9 @@ class RowSegment {
         loose_column_(loose_column) {}
 
   // The thread's share of what its row group holds.
-  FREENORM_DEVICE RowSegment(unsigned row, const RowPiece& piece)
-      : RowSegment(row, piece.chunks_begin + threadIdx.x * kWidth, blockDim.x * kWidth,
-                   piece.chunks_end, piece.loose_column(threadIdx.x)) {}
+  FREENORM_DEVICE RowSegment(unsigned row, const RowPiece& piece, unsigned thread = threadIdx.x)
+      : RowSegment(row, piece.chunks_begin + thread * kWidth, blockDim.x * kWidth, piece.chunks_end,
+                   piece.loose_column(thread)) {}
 
   // first_in gives the address of the thread's first chunk, and offset_of each chunk's distance
   // from there.
@@ -141,12 +141,17 @@ class RowSegment {
   FREENORM_DEVICE void read_loaded(const Stored<Element> (&loaded)[kChunks], Combine combine) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      float elements[kWidth];
-      widen(loaded[chunk], elements);
+      read_loaded(chunk, loaded[chunk], combine);
+    }
+  }
+
+  template <class Element, class Combine>
+  FREENORM_DEVICE void read_loaded(int chunk, const Stored<Element>& loaded, Combine combine) {
+    float elements[kWidth];
+    widen(loaded, elements);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        values_[chunk][i] = combine(values_[chunk][i], elements[i]);
-      }
+    for (int i = 0; i < kWidth; ++i) {
+      values_[chunk][i] = combine(values_[chunk][i], elements[i]);
     }
   }
 

@@ -5,14 +5,13 @@
 
 #include "device/built_dtypes.h"
 #include "device/kernel_limits.h"
+#include "streaming/row_backward.cuh"
 #include "streaming/row_prefetcher.cuh"
 #include "streaming/split_row_group.cuh"
 #include "streaming/streaming_backward.h"
 
 namespace freenorm::detail {
 namespace {
-
-enum class Pass : std::uint8_t { kBoth, kMeasure, kApply };
 
 constexpr std::array kAccesses{Access::kElements,      Access::kChunks, Access::kBFloat16Chunks,
                                Access::kFloat16Chunks, Access::kRagged, Access::kBFloat16Ragged,
@@ -32,7 +31,7 @@ static_assert(fits(Access::kRagged, kRaggedSharedBytes));
 // What the kernel would otherwise work out for every row.
 struct Lowered {
   RowQueues queues;
-  Pass pass;
+  RowBackwardParams norm;
   int stages;
   int stage_bytes;  // A stage holds one row of each operand.
   int x_offset;     // x_offset and grad_sum_offset count bytes within a stage.
@@ -63,7 +62,7 @@ class BackwardRowLoop {
     gain_ = row_loop_.columns_of(params_.norm.weight, params_.norm.gain_offset);
     row_loop_.for_each_row([&](int row) { process_row(row); });
     cp_async_wait<0>();  // Frees the stages, so that they can serve as scratch.
-    if (lowered_.pass != Pass::kMeasure) {
+    if (lowered_.norm.pass != RowPass::kMeasure) {
       row_loop_.leave_part(params_.grad_norm_weight, grad_norm_weight_, shared_);
       row_loop_.leave_part(params_.grad_norm_bias, grad_norm_bias_, shared_);
       if constexpr (sums_grad_bias(kAccess)) {
@@ -97,55 +96,14 @@ class BackwardRowLoop {
     }
     if (lowered_.needs_grad_input) {
       gradient.zip([](float& g, float gain) { g *= gain; }, gain_);
-      const SegmentSums sums = row_sums(row, gradient, normalized);
-      if (lowered_.pass != Pass::kMeasure) {
-        finish(gradient, normalized, formula(sums, own.rstd));
-      } else if (threadIdx.x == 0 && row_loop_.has(row)) {
-        segment_sums(row)[blockIdx.x] = sums;
-      }
+      RowBackward<kAccess>(lowered_.norm, row, row_loop_.has(row))
+          .find_formula(row_group_, gradient, normalized, own.rstd,
+                        [&](InputGradient apply) { finish(gradient, normalized, apply); });
     }
     if (!lowered_.requests_early) {
       begin_stage(ahead);
     }
     finish_stage(ahead);
-  }
-
-  FREENORM_DEVICE SegmentSums row_sums(int row, Segment& gradient, const Segment& normalized) {
-    const auto sync = [] { RowLoop<kAccess>::sync_row_group(); };
-    if (!params_.corrects_rounding) {  // Only two of the four sums are needed.
-      const GradientSums own = own_sums(row, gradient, normalized).gradient;
-      const auto sums = row_group_.sums(Floats<2>{own.values, own.products}, sync);
-      return {{sums[0], sums[1]}};
-    }
-    const SegmentSums own = own_sums(row, gradient, normalized);
-    const auto sums = row_group_.sums(Floats<4>{own.gradient.values, own.gradient.products,
-                                                own.normalized.values, own.normalized.squares},
-                                      sync);
-    return {{sums[0], sums[1]}, {sums[2], sums[3]}};
-  }
-
-  FREENORM_DEVICE SegmentSums own_sums(int row, Segment& gradient,
-                                       const Segment& normalized) const {
-    SegmentSums own{};
-    if (lowered_.pass != Pass::kApply) {
-      gradient.zip([&](float g, float n) { own.add(g, n); }, normalized);
-    } else if (row_loop_.has(row)) {
-#pragma unroll 1
-      for (unsigned segment = threadIdx.x; segment < gridDim.x; segment += blockDim.x) {
-        own = merge(own, segment_sums(row)[segment]);
-      }
-    }
-    return own;
-  }
-
-  [[nodiscard]] FREENORM_DEVICE InputGradient formula(SegmentSums sums, float rstd) const {
-    const auto count = static_cast<float>(static_cast<int>(params_.x.columns));
-    if (!params_.norm.subtracts_mean) {
-      sums.gradient.values = sums.normalized.values = 0;
-    }
-    return input_gradient(
-        params_.corrects_rounding ? sums.corrected(count, rstd, params_.norm.eps) : sums.gradient,
-        count, rstd);
   }
 
   FREENORM_DEVICE void finish(Segment& gradient, const Segment& normalized, InputGradient apply) {
@@ -158,10 +116,6 @@ class BackwardRowLoop {
     if (sums_grad_bias(kAccess) && params_.grad_bias.wanted()) {
       grad_bias_.zip([](float& sum, float g) { sum += g; }, gradient);
     }
-  }
-
-  [[nodiscard]] FREENORM_DEVICE SegmentSums* segment_sums(int row) const {
-    return params_.segment_sums + std::int64_t{row} * gridDim.x;
   }
 
   // statistics(), grad_output(), x() and grad_sum() return the prefetchers of the current stage.
@@ -223,7 +177,7 @@ __global__ __launch_bounds__(kMaxThreadsPerRow, 1) void streaming_backward_kerne
 }
 
 cudaError_t launch_pass(const StreamingBackwardParams& params, const StreamingGrid& shape,
-                        Pass pass, cudaStream_t stream) {
+                        RowPass pass, cudaStream_t stream) {
   const auto stage_bytes_of = [&](const ConstMatrix& operand) {
     return operand.data == nullptr ? 0 : prefetch_stage_bytes(shape.access, operand.dtype);
   };
@@ -240,7 +194,12 @@ cudaError_t launch_pass(const StreamingBackwardParams& params, const StreamingGr
                                  (size_of(params.grad_output.dtype) + size_of(params.x.dtype));
   const Lowered lowered{
       .queues = {shape, params.queues},
-      .pass = pass,
+      .norm = {.pass = pass,
+               .corrects_rounding = params.corrects_rounding,
+               .subtracts_mean = params.norm.subtracts_mean,
+               .eps = params.norm.eps,
+               .count = static_cast<float>(params.x.columns),
+               .segment_sums = params.segment_sums},
       .stages = stages,
       .stage_bytes = stage_bytes,
       .x_offset = x_offset,
@@ -264,12 +223,12 @@ cudaError_t launch_pass(const StreamingBackwardParams& params, const StreamingGr
 cudaError_t launch_passes(const StreamingBackwardParams& params, const StreamingGrid& shape,
                           cudaStream_t stream) {
   if (!shape.takes_two_passes() || !params.needs_grad_input()) {
-    return launch_pass(params, shape, Pass::kBoth, stream);
+    return launch_pass(params, shape, RowPass::kBoth, stream);
   }
   StreamingBackwardParams measuring = params;
   measuring.grad_sum = {};
-  const cudaError_t error = launch_pass(measuring, shape, Pass::kMeasure, stream);
-  return error != cudaSuccess ? error : launch_pass(params, shape, Pass::kApply, stream);
+  const cudaError_t error = launch_pass(measuring, shape, RowPass::kMeasure, stream);
+  return error != cudaSuccess ? error : launch_pass(params, shape, RowPass::kApply, stream);
 }
 
 }  // namespace

@@ -139,13 +139,15 @@ struct StreamingGrid {
   bool in_clusters = false;  // The CTAs across a row form a cluster. See SplitRowGroup.
   int parts_per_cta = 1;
 
-  // `resident_clusters` is that of DeviceFacts, or empty for a kernel that has no clusters.
+  // `resident_clusters` is that of DeviceFacts, or empty for a kernel that has no clusters. A CTA
+  // has at most `cta_threads`, which are whole warps.
   static constexpr StreamingGrid of(std::int64_t rows, std::int64_t columns, Access access,
-                                    int sm_count, std::span<const int> resident_clusters = {}) {
-    StreamingGrid grid = across(columns, access);
+                                    int sm_count, std::span<const int> resident_clusters = {},
+                                    int cta_threads = kMaxThreadsPerRow) {
+    StreamingGrid grid = across(columns, access, cta_threads);
     int resident = grid.fit_to(sm_count, resident_clusters);
     if (resident == 0) {
-      grid = across(columns, Access::kElements);
+      grid = across(columns, Access::kElements, cta_threads);
       resident = grid.fit_to(sm_count, resident_clusters);
     }
     grid.ctas_down = static_cast<int>(std::min<std::int64_t>(
@@ -168,18 +170,19 @@ struct StreamingGrid {
   }
 
   // Spreads a row over segments and threads.
-  static constexpr StreamingGrid across(std::int64_t columns, Access access) {
+  static constexpr StreamingGrid across(std::int64_t columns, Access access,
+                                        int cta_threads = kMaxThreadsPerRow) {
     const auto threads = std::max<std::int64_t>(
         ceil_div<std::int64_t>(chunked_columns(access, columns), thread_columns(access)), 1);
-    const auto segments = static_cast<int>(ceil_div<std::int64_t>(threads, kMaxThreadsPerRow));
+    const auto segments = static_cast<int>(ceil_div<std::int64_t>(threads, cta_threads));
     const auto wanted = static_cast<int>(ceil_div<std::int64_t>(threads, segments));
     const int whole = row_group_size(access, wanted);
     // Two row groups may share a warp, if the CTA then has room for more.
     const int halved = round_up(wanted, kHalfWarp);
-    const int paired = kMaxThreadsPerRow / (2 * halved) * 2;
-    return wanted > kWarpSize && paired > kMaxThreadsPerRow / whole
+    const int paired = cta_threads / (2 * halved) * 2;
+    return wanted > kWarpSize && paired > cta_threads / whole
                ? StreamingGrid{access, halved, paired, segments}
-               : StreamingGrid{access, whole, kMaxThreadsPerRow / whole, segments};
+               : StreamingGrid{access, whole, cta_threads / whole, segments};
   }
 
   // Each part costs a few microseconds, and writes and reads its sums. Beside another kernel, about
@@ -197,6 +200,8 @@ struct StreamingGrid {
   }
 
   [[nodiscard]] constexpr int parts() const { return ctas_down * parts_per_cta; }
+
+  [[nodiscard]] constexpr int warps() const { return threads_per_row * row_groups / kWarpSize; }
 
   // A CTA helps only those that have its columns.
   [[nodiscard]] constexpr WorkQueues queues() const {

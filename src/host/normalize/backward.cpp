@@ -2,9 +2,11 @@
 #include "host/normalize/backward.h"
 
 #include "device/layout.h"
+#include "host/normalize/block_planner.h"
 #include "host/normalize/operation.h"
 #include "host/runtime/column_parts.h"
 #include "host/runtime/cuda_check.h"
+#include "streaming/block_backward.h"
 #include "streaming/fold_backward.h"
 #include "streaming/streaming_backward.h"
 
@@ -24,7 +26,13 @@ StreamingConfig prepare(const FoldBackwardArguments& arguments, Purpose purpose,
 
 void launch(const NormalizeBackwardArguments& arguments, const StreamingConfig& prepared,
             Workspace workspace, const Site& site) {
-  launch_norm_backward(arguments, prepared, {}, workspace, site.stream);
+  if (has_block_options(arguments)) {
+    check(launch_block_backward(block_params(arguments, prepared, workspace.data), prepared.shape,
+                                site.stream),
+          "launching a block's streaming backward pass");
+  } else {
+    launch_norm_backward(arguments, prepared, {}, workspace, site.stream);
+  }
 }
 
 void launch(const FoldBackwardArguments& arguments, const StreamingConfig& prepared,

@@ -6,8 +6,8 @@
 
 namespace freenorm::detail {
 
-// The arguments must be valid. With varlen `sequences`, the kernel skips the rows that lie outside
-// them all.
+// The arguments must be valid, and have none of a block's options. With varlen `sequences`, the
+// kernel skips the rows that lie outside them all.
 void launch_norm_backward(const NormalizeBackwardArguments& arguments,
                           const StreamingConfig& config, const Sequences& sequences,
                           Workspace workspace, Stream stream);

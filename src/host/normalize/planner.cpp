@@ -2,6 +2,7 @@
 #include "host/normalize/planner.h"
 
 #include "device/layout.h"
+#include "host/normalize/block_planner.h"
 #include "host/runtime/workspace.h"
 
 namespace freenorm::detail {
@@ -10,9 +11,7 @@ namespace {
 template <class Arguments>
 StreamingConfig with_plan(StreamingConfig config, const Arguments& arguments, Operation operation) {
   config.parts_bytes = padded(config.shape.parts_bytes());
-  config.plan = {.workspace_bytes = lay_out(arguments, config, nullptr).bytes,
-                 .reason = "there is no GEMM to fuse with",
-                 .operation = operation};
+  config.plan = streaming_plan(operation, lay_out(arguments, config, nullptr).bytes);
   return config;
 }
 
@@ -52,6 +51,12 @@ StreamingWorkspace lay_out(const FoldBackwardArguments& arguments, const Streami
           .bytes = parts.used()};
 }
 
+Plan streaming_plan(Operation operation, std::size_t workspace_bytes) {
+  return {.workspace_bytes = workspace_bytes,
+          .reason = "there is no GEMM to fuse with",
+          .operation = operation};
+}
+
 std::size_t segment_sums_bytes(std::int64_t rows, const StreamingGrid& shape) {
   return shape.takes_two_passes()
              ? padded(rows * shape.segments * std::int64_t{sizeof(SegmentSums)})
@@ -60,6 +65,9 @@ std::size_t segment_sums_bytes(std::int64_t rows, const StreamingGrid& shape) {
 
 StreamingConfig streaming_config(const NormalizeBackwardArguments& arguments,
                                  const DeviceFacts& device) {
+  if (has_block_options(arguments)) {
+    return block_config(arguments, device);
+  }
   const ConstMatrix& x = arguments.x;
   const StreamingGrid shape = StreamingGrid::of(x.rows, x.columns, access_of(arguments, device),
                                                 device.sm_count, device.resident_clusters);

@@ -26,10 +26,13 @@ struct StreamingWorkspace {
   std::size_t bytes = 0;
 };
 
+// A call with a block's options has the layout of block_planner.h instead.
 StreamingWorkspace lay_out(const NormalizeBackwardArguments& arguments,
                            const StreamingConfig& config, void* workspace);
 StreamingWorkspace lay_out(const FoldBackwardArguments& arguments, const StreamingConfig& config,
                            void* workspace);
+
+Plan streaming_plan(Operation operation, std::size_t workspace_bytes);
 
 std::size_t segment_sums_bytes(std::int64_t rows, const StreamingGrid& shape);
 
