@@ -104,7 +104,7 @@ class BlockRowLoop {
     }
     add_products_to(Sum::kNormWeight, gradient, normalized);
     add_to(Sum::kNormBias, gradient);
-    multiply(gradient, Input::kWeight, params_.norm.gain_offset);
+    apply_gain(gradient, Input::kWeight, params_.norm);
     inputs_.request_early(next());
     to_grad_input(params_.norm, gradient, normalized, own.rstd);
   }
@@ -114,23 +114,24 @@ class BlockRowLoop {
       // What the scale multiplied is the saved row, after any norm's gain and bias.
       Segment scaled = row_loop_.at(row_);
       inputs_[Input::kBranchRows].read(scaled, Replace{});
-      multiply(scaled, Input::kBranchWeight, params_.branch_norm.gain_offset);
+      apply_gain(scaled, Input::kBranchWeight, params_.branch_norm);
       inputs_.read_vector(Input::kBranchBias, row_, scaled, Add{});
       add_products_to(Sum::kScale, gradient, scaled);
     }
-    multiply(gradient, Input::kScale, 0);
+    inputs_.read_vector(Input::kScale, row_, gradient, Multiply{});
     if (params_.sample_factors.data != nullptr) {
       gradient.zip([&](float& g) { g *= sample_factor_; });
     }
   }
 
   FREENORM_DEVICE void through_branch_norm(Segment& gradient) {
+    gradient.clear_outside();  // The other norm has left values there, which this one would sum.
     const float rstd = inputs_.branch_statistics().read().rstd;
     Segment normalized = row_loop_.at(row_);
     inputs_[Input::kBranchRows].read(normalized, Replace{});
     add_products_to(Sum::kBranchWeight, gradient, normalized);
     add_to(Sum::kBranchBias, gradient);
-    multiply(gradient, Input::kBranchWeight, params_.branch_norm.gain_offset);
+    apply_gain(gradient, Input::kBranchWeight, params_.branch_norm);
     inputs_.request_late(next());
     to_grad_input(params_.branch_norm, gradient, normalized, rstd);
   }
@@ -143,14 +144,12 @@ class BlockRowLoop {
           .find_formula(row_group_, gradient, normalized, rstd, [&](InputGradient apply) {
             gradient.zip([&](float& g, float n) { g = apply(g, n); }, normalized);
           });
-      gradient.clear_outside();  // The branch's norm would sum those values too.
     }
   }
 
-  // Multiplies by `offset` plus a vector of the row's sample, if that input is present.
-  FREENORM_DEVICE void multiply(Segment& values, int input, float offset) const {
-    inputs_.read_vector(input, row_, values,
-                        [&](float value, float each) { return value * (offset + each); });
+  FREENORM_DEVICE void apply_gain(Segment& values, int weight, const BlockNorm& norm) const {
+    inputs_.read_vector(weight, row_, values,
+                        [&](float value, float each) { return value * (norm.gain_offset + each); });
   }
 
   [[nodiscard]] FREENORM_DEVICE bool wants(int sum) const { return params_.sums[sum].wanted(); }

@@ -21,6 +21,7 @@ add_executable(host_tests
   cost/model_test.cpp
   cost/regret_test.cpp
   device/activation_test.cpp
+  device/dropout_test.cpp
   device/linear_table_test.cpp
   gemm/interleave_test.cpp
   gemm/schedule_test.cpp
@@ -28,6 +29,7 @@ add_executable(host_tests
   host/activation_backward_planner_test.cpp
   host/attention_backward_planner_test.cpp
   host/attention_planner_test.cpp
+  host/block_backward_planner_test.cpp
   host/gate_planner_test.cpp
   host/left_out_dtype_test.cpp
   host/linear_norm_planner_test.cpp
@@ -42,6 +44,7 @@ add_executable(host_tests
   host/validate_attention_backward_test.cpp
   host/validate_attention_test.cpp
   host/validate_backward_test.cpp
+  host/validate_normalize_block_test.cpp
   host/validate_test.cpp
   host/work_queues_test.cpp
   norm/held_part_test.cpp
@@ -52,6 +55,7 @@ add_executable(host_tests
   norm/split_norm_test.cpp
   scheduler/protocol_test.cpp
   streaming/row_piece_test.cpp
+  streaming/row_strips_test.cpp
   streaming/activation_backward_test.cpp
   streaming/streaming_grid_test.cpp)
 target_link_libraries(host_tests PRIVATE freenorm_planner freenorm_replay GTest::gtest_main)
@@ -71,6 +75,7 @@ if(FREENORM_HAS_CUDA)
     gpu/mlp_test.cpp
     gpu/norm_linear_test.cpp
     gpu/normalize_backward_test.cpp
+    gpu/normalize_block_test.cpp
     gpu/norms_apart_test.cpp
     gpu/workspace_test.cpp)
   target_link_libraries(gpu_tests PRIVATE freenorm::freenorm CUDA::cudart_static GTest::gtest_main)
