@@ -5,6 +5,7 @@
 #include <span>
 
 #include "freenorm/activation.h"
+#include "freenorm/heads.h"
 #include "freenorm/norm.h"
 #include "freenorm/plan.h"
 #include "freenorm/status.h"
@@ -50,6 +51,12 @@ struct NormLinearArguments {
   // [M, N], in any dtype. The residual is added before the output is rounded. It is allowed only
   // with `skips_norm`, one linear and no activation, as in an MLP's down projection.
   std::optional<ConstMatrix> residual = {};
+  // Its matrices are [S, K]. It is allowed neither with `skips_norm` nor with folded linears.
+  SampleAffine sample_affine = {};
+  // Applied to the products and their biases. It is allowed with no activation, gate, residual or
+  // folded linear.
+  std::optional<HeadTransform> heads = {};
+  std::optional<HeadSaves> head_saves = {};  // Allowed only if the heads have a norm.
 };
 
 // Finds how norm_linear would run on the stream's SMs, and the workspace that it needs. Reads

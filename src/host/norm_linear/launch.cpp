@@ -10,6 +10,7 @@
 #include "device/layout.h"
 #include "gemm/epilogues/pre_norm_params.h"
 #include "gemm/epilogues/residual_params.h"
+#include "host/heads/projection.h"
 #include "host/norm_linear/operation.h"
 #include "host/runtime/cublaslt.h"
 #include "host/runtime/cuda_check.h"
@@ -34,7 +35,8 @@ class NormLinearCall {
  public:
   NormLinearCall(const NormLinearArguments& arguments, const NormLinearProblem& problem,
                  Workspace workspace, const Site& site)
-      : x_(arguments.x),
+      : arguments_(arguments),
+        x_(arguments.x),
         norm_(lower(arguments.norm)),
         activation_(arguments.activation),
         is_gated_(arguments.is_gated),
@@ -80,6 +82,9 @@ class NormLinearCall {
     std::array<void*, 1> arguments{&params};
     launcher.launch(params.linears.column_tiles() * shape.splits, shape.splits, arguments.data(),
                     site_.stream);
+    if (const auto heads = heads_of({0, x_.rows})) {
+      heads->transform_outputs();
+    }
   }
 
   void run(const NormThenGemmConfig& config) {
@@ -90,13 +95,19 @@ class NormLinearCall {
     }
     const NormThenGemmWorkspace parts = lay_out(config, workspace_);
     for_each_row_batch(x_.rows, config.row_batch_size, [&](RowBatch batch) {
-      const ConstMatrix normalized = normalize(batch.of(x_), parts);
+      const ConstMatrix normalized = normalize(batch, parts);
+      const auto heads = heads_of(batch);
       if (!config.gemm) {
-        run_linears_apart(batch, normalized, parts);
+        heads ? run_heads_apart(*heads, batch, normalized, parts)
+              : run_linears_apart(batch, normalized, parts);
         return;
       }
       const Gemm gemm{*config.gemm, parts.queues, normalized, batch};
-      if (config.gemm->tile.is_ping_pong) {
+      if (heads) {
+        TransformHeadsParams epilogue = heads->prepare_epilogue(parts.angles);
+        launch_gemm<TransformHeads>(gemm, &epilogue, epilogue.epilogue_steps(gemm.config.tile),
+                                    Extra::kNothing);
+      } else if (config.gemm->tile.is_ping_pong) {
         run_activate(gemm);
       } else if (residual_) {
         run_residual(gemm);
@@ -119,6 +130,14 @@ class NormLinearCall {
 
   [[nodiscard]] DType dtype() const { return problem_.dtype; }
 
+  [[nodiscard]] std::optional<HeadProjection> heads_of(RowBatch batch) const {
+    if (!arguments_.heads || !problem_.heads) {
+      return std::nullopt;
+    }
+    return HeadProjection(*arguments_.heads, arguments_.head_saves, *problem_.heads, linears_,
+                          batch, site_.stream);
+  }
+
   [[nodiscard]] ColumnTerms terms_of(const Linear& linear) const {
     if (!linear.terms) {
       return {.offset = linear.bias.value_or(ConstVector{})};
@@ -131,17 +150,20 @@ class NormLinearCall {
             row(kOffsetRow, !problem_.needs_fold || linear.bias || norm_.bias.size > 0)};
   }
 
-  [[nodiscard]] ConstMatrix normalize(const ConstMatrix& row_batch,
-                                      const NormThenGemmWorkspace& parts) const {
+  [[nodiscard]] ConstMatrix normalize(RowBatch batch, const NormThenGemmWorkspace& parts) const {
+    const ConstMatrix row_batch = batch.of(x_);
     if (problem_.skips_norm || row_batch.columns == 0) {
       return row_batch;
     }
     const Matrix normalized =
         with_aligned_rows(parts.normalized, dtype(), row_batch.rows, row_batch.columns);
-    check(launch_streaming_norm(
-              {.x = row_batch, .norm = norm_, .output = normalized, .rest = parts.rest},
-              site_.stream),
-          "launching the streaming norm");
+    StreamingNormParams pass{
+        .x = row_batch, .norm = norm_, .output = normalized, .rest = parts.rest};
+    if (is_present(arguments_.sample_affine)) {
+      pass.sample_affine = lower(arguments_.norm, arguments_.sample_affine, x_.rows);
+      pass.first_row = batch.first;
+    }
+    check(launch_streaming_norm(pass, site_.stream), "launching the streaming norm");
     return normalized;
   }
 
@@ -172,6 +194,22 @@ class NormLinearCall {
     const UnfusedEpilogueParams pass{
         .product = gate.output, .activation = activation_, .output = output, .factor = up.output};
     check(launch_unfused_epilogue(pass, site_.stream), "launching the gate");
+  }
+
+  void run_heads_apart(const HeadProjection& heads, RowBatch batch, const ConstMatrix& normalized,
+                       const NormThenGemmWorkspace& parts) const {
+    const bool is_fp32 = problem_.has_fp32_product(true);
+    for (std::size_t i = 0; i < linears_.size(); ++i) {
+      const Linear linear = row_batch_of(linears_[i], batch);
+      if (is_fp32 && heads.has_heads(i)) {
+        heads.finish(i, fp32_product(normalized, linear, parts));
+      } else {
+        run_cublas(normalized, linear, Activation::kNone, {}, parts);
+      }
+    }
+    if (!is_fp32) {
+      heads.transform_outputs();
+    }
   }
 
   // Replaces the linears by folded ones in the workspace.
@@ -268,6 +306,14 @@ class NormLinearCall {
     launch_gemm<Residual>(gemm, &epilogue, ResidualParams::epilogue_steps(tile), Extra::kResidual);
   }
 
+  [[nodiscard]] ConstMatrix fp32_product(const ConstMatrix& normalized, const Linear& linear,
+                                         const NormThenGemmWorkspace& parts) const {
+    const Matrix product = with_aligned_rows(parts.product, DType::kFloat32, linear.output.rows,
+                                             linear.output.columns);
+    multiply(normalized, linear.weight, {}, product, parts.scratch, site_);
+    return product;
+  }
+
   void run_cublas(const ConstMatrix& normalized, const Linear& linear, Activation activation,
                   const std::optional<ConstMatrix>& residual,
                   const NormThenGemmWorkspace& parts) const {
@@ -275,10 +321,7 @@ class NormLinearCall {
     const Matrix rounded = linear.preactivation.value_or(output);
     UnfusedEpilogueParams pass{.product = rounded, .activation = activation, .output = output};
     if (problem_.second_pass == SecondPass::kFromFp32) {
-      const Matrix product =
-          with_aligned_rows(parts.product, DType::kFloat32, output.rows, output.columns);
-      multiply(normalized, linear.weight, {}, product, parts.scratch, site_);
-      pass.product = product;
+      pass.product = fp32_product(normalized, linear, parts);
       pass.terms = terms_of(linear);
       pass.rest = parts.rest;
       pass.preactivation = linear.preactivation.value_or(Matrix{});
@@ -291,6 +334,7 @@ class NormLinearCall {
     }
   }
 
+  const NormLinearArguments& arguments_;
   ConstMatrix x_;
   NormParams norm_;
   std::vector<Linear> linears_;  // Only the linears that have outputs.

@@ -48,10 +48,15 @@ std::int64_t factor_row_bytes(const NormLinearProblem& problem) {
              : 0;
 }
 
+std::int64_t angle_bytes_for(const NormLinearProblem& problem, std::int64_t rows) {
+  const auto& heads = problem.heads;
+  return heads ? angle_bytes(heads->layout, angle_blocks(rows, heads->period)) : 0;
+}
+
 NormThenGemm with_cublas(const NormLinearProblem& problem, const DeviceFacts& device) {
   const auto widest = round_up<std::int64_t>(std::ranges::max(problem.widths), 8);
   const std::int64_t normalized_row = normalized_row_bytes(problem);
-  const std::int64_t product_row = problem.second_pass == SecondPass::kFromFp32 ? widest * 4 : 0;
+  const std::int64_t product_row = problem.has_fp32_product(true) ? widest * 4 : 0;
   const std::int64_t rows =
       row_batch_size(problem.m, normalized_row + product_row + factor_row_bytes(problem));
   const NormThenGemmConfig config{.row_batch_size = rows,
@@ -66,6 +71,13 @@ NormThenGemm with_cublas(const NormLinearProblem& problem, const DeviceFacts& de
 
 // The tiles of the kernels that multiply rows which are normalized already.
 std::vector<TileShape> plain_tiles(const NormLinearProblem& problem) {
+  if (problem.heads) {
+    std::vector<TileShape> tiles;
+    std::ranges::copy_if(
+        GemmRow<TransformHeads>::kTiles, std::back_inserter(tiles),
+        [&](TileShape tile) { return tile.columns >= problem.heads->layout.size; });
+    return tiles;
+  }
   if (problem.adds_residual) {
     return {GemmRow<Residual>::kTiles.begin(), GemmRow<Residual>::kTiles.end()};
   }
@@ -82,13 +94,19 @@ NormThenGemm best_norm_then_gemm(const NormLinearProblem& problem, const DeviceF
   const NormThenGemm cublas = with_cublas(problem, device);
   const bool is_requested = request.path == Path::kUnfused && request.tile_rows > 0;
   if (device.why_no_kernels(problem.dtype) != nullptr || problem.unsupported_reason != nullptr ||
-      problem.splits_norm || (request.path == Path::kUnfused && !is_requested)) {
+      problem.splits_norm || (problem.heads && !problem.heads->suits_gemm) ||
+      (request.path == Path::kUnfused && !is_requested)) {
     return cublas;
   }
-  const std::int64_t rows = row_batch_size(problem.m, normalized_row_bytes(problem));
+  const std::int64_t angle_row = angle_bytes_for(problem, kWarpRows) / kWarpRows;
+  const std::int64_t rows = row_batch_size(problem.m, normalized_row_bytes(problem) + angle_row);
   BestCandidate<NormThenGemmConfig> best(request);
   for (const GemmConfig& gemm : lazy_candidates(rows, problem, device, plain_tiles(problem))) {
-    const NormThenGemmConfig config{rows, gemm, padded(rows * normalized_row_bytes(problem))};
+    const NormThenGemmConfig config{
+        .row_batch_size = rows,
+        .gemm = gemm,
+        .normalized_bytes = padded(rows * normalized_row_bytes(problem)),
+        .angle_bytes = padded(angle_bytes_for(problem, rows))};
     best.consider(config, gemm.plan(Path::kUnfused), time_of(problem, config, {device}));
   }
   const auto& winner = best.winner();
@@ -121,7 +139,7 @@ NormLinearChoice choose_path(const NormLinearProblem& problem, const DeviceFacts
   }
 
   BestCandidate<decltype(NormLinearChoice::config)> best(request);
-  if (!problem.skips_norm) {
+  if (!problem.skips_norm && !problem.heads) {
     for (const GemmConfig& config : lazy_candidates(problem.m, problem, device)) {
       Plan plan = config.plan(Path::kLazy);
       plan.workspace_bytes = lay_out(problem, config, nullptr).bytes;
@@ -168,6 +186,7 @@ NormThenGemmWorkspace lay_out(const NormThenGemmConfig& config, void* workspace)
           .product = parts.allocate(config.product_bytes),
           .factor = parts.allocate(config.factor_bytes),
           .scratch = parts.allocate_workspace(config.scratch_bytes),
+          .angles = parts.allocate(config.angle_bytes),
           .bytes = parts.used()};
 }
 

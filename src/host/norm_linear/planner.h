@@ -24,6 +24,7 @@ struct NormThenGemmConfig {
   std::size_t product_bytes = 0;
   std::size_t factor_bytes = 0;
   std::size_t scratch_bytes = 0;
+  std::size_t angle_bytes = 0;
 };
 
 struct NormLinearChoice {
@@ -42,6 +43,7 @@ struct NormThenGemmWorkspace {
   void* product;      // In fp32.
   void* factor;       // A gate's second product, unless the caller saves it.
   Workspace scratch;  // For cuBLASLt.
+  void* angles;       // See gather_angles.h.
   std::size_t bytes;
 };
 

@@ -1,7 +1,9 @@
 // What the fused kernels and cuBLASLt require of norm_linear, and the fold kernel of fold.
 #include "host/norm_linear/problem.h"
 
+#include "decode/decode_shape.h"
 #include "host/gemm/requirements.h"
+#include "norm/branch_params.h"
 
 namespace freenorm::detail {
 namespace {
@@ -42,6 +44,20 @@ const char* why_residual_unsupported(const std::optional<ConstMatrix>& residual,
     return "the fused kernels need the residual in x's dtype or in fp32";
   }
   return is_mappable(residual) ? nullptr : kMisaligned;
+}
+
+const char* why_x_unsupported(const NormLinearArguments& arguments) {
+  if (arguments.x.dtype != arguments.linears.front().weight.dtype) {
+    return "x must be normalized before it is rounded to the weights' dtype";
+  }
+  if (is_present(arguments.sample_affine)) {
+    return "an affine for each sample cannot be folded into the weights";
+  }
+  if (arguments.heads && !arguments.skips_norm && arguments.x.rows > DecodeShape::kMaxRows) {
+    return "the GEMM that transforms heads takes rows that are normalized already";
+  }
+  return suits_tensor_map(arguments.x) && has_aligned_vectors(arguments.norm) ? nullptr
+                                                                              : kMisaligned;
 }
 
 // Completes the problem with the linears that have outputs.
@@ -96,16 +112,12 @@ NormLinearProblem problem_of(const NormLinearArguments& arguments) {
       .saves_preactivations = first.preactivation.has_value(),
       .adds_residual = arguments.residual.has_value(),
       .activation = arguments.activation,
-      .dtype = first.weight.dtype};
+      .dtype = first.weight.dtype,
+      .heads = heads_problem_of(arguments)};
 
   add_linears(problem, arguments);
 
-  if (arguments.x.dtype != first.weight.dtype) {
-    problem.x_unsupported_reason =
-        "x must be normalized before it is rounded to the weights' dtype";
-  } else if (!suits_tensor_map(arguments.x) || !has_aligned_vectors(norm)) {
-    problem.x_unsupported_reason = kMisaligned;
-  }
+  problem.x_unsupported_reason = why_x_unsupported(arguments);
   if (arguments.skips_norm) {  // Without a norm, the GEMM reads x itself.
     problem.unsupported_reason = problem.unsupported_reason != nullptr
                                      ? problem.unsupported_reason

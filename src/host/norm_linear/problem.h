@@ -7,6 +7,7 @@
 
 #include "device/linear_table.h"
 #include "freenorm/norm_linear.h"
+#include "host/heads/planner.h"
 
 namespace freenorm::detail {
 
@@ -42,6 +43,12 @@ struct NormLinearProblem {
   bool adds_residual = false;
   Activation activation = Activation::kNone;
   DType dtype = DType::kBFloat16;  // The dtype of the weights.
+  std::optional<HeadsProblem> heads = {};
+
+  // Whether cuBLASLt leaves a linear's product in fp32. A head is normalized before it is rounded.
+  [[nodiscard]] bool has_fp32_product(bool has_heads) const {
+    return second_pass == SecondPass::kFromFp32 || (has_heads && heads && heads->has_norm);
+  }
 
   // A gate's two linears have half of each tile.
   [[nodiscard]] LinearTable gemm_columns(int tile_columns) const {

@@ -1,5 +1,8 @@
 // Checks the arguments of norm_linear and fold.
+#include "host/heads/operation.h"
 #include "host/norm_linear/operation.h"
+#include "host/validate/branch.h"
+#include "norm/branch_params.h"
 
 namespace freenorm::detail {
 namespace {
@@ -20,20 +23,30 @@ void validate_gate(std::span<const Linear> linears) {
           "linears[1].output is present; expected it empty, as is_gated is set");
 }
 
-}  // namespace
-
-void validate(const NormLinearArguments& arguments, Purpose purpose) {
-  const Checker check(purpose);
+void validate_norm(const NormLinearArguments& arguments, const Checker& check) {
   const ConstMatrix& x = arguments.x;
-  check.matrix("x", x, x.rows, x.columns);
   check.norm(arguments.norm, x.columns);
-  require_known(arguments.activation);
   const bool has_affine = arguments.norm.weight || arguments.norm.bias;
   const bool is_folded = !arguments.linears.empty() && arguments.linears.front().terms;
   require(!has_affine || !is_folded,
           "norm has a weight or a bias; expected neither, as the linears are folded");
   require(!arguments.skips_norm || !(has_affine || is_folded),
           "skips_norm is set; expected neither an affine nor folded linears with it");
+  if (is_present(arguments.sample_affine)) {
+    require(!arguments.skips_norm && !is_folded,
+            "sample_affine is present; expected neither skips_norm nor folded linears with it");
+    BranchChecker(check, x.rows, x.columns).affine(arguments.sample_affine, arguments.norm);
+  }
+}
+
+}  // namespace
+
+void validate(const NormLinearArguments& arguments, Purpose purpose) {
+  const Checker check(purpose);
+  const ConstMatrix& x = arguments.x;
+  check.matrix("x", x, x.rows, x.columns);
+  validate_norm(arguments, check);
+  require_known(arguments.activation);
   if (arguments.is_gated) {
     validate_gate(arguments.linears);
   }
@@ -74,6 +87,7 @@ void validate(const NormLinearArguments& arguments, Purpose purpose) {
             "residual is present; expected it only with skips_norm, one linear and no activation");
     check.matrix("residual", arguments.residual, x.rows, arguments.linears.front().weight.rows);
   }
+  validate_heads(arguments, check);
 }
 
 void validate(const FoldArguments& arguments) {
