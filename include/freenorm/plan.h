@@ -29,6 +29,8 @@ enum class Operation : std::uint8_t {
   kAttentionBackward,
   kLinearActivationBackward,
   kActivationBackward,
+  // linear_norm with a branch, an affine for each sample, an fp32 output or `skips_norm`.
+  kBlock,
 };
 
 // Limits on the planner. A number that is zero is left to the planner.

@@ -23,7 +23,9 @@ struct GemmRow;
 // A row is one line: an epilogue's class, its header in gemm/epilogues, and its list of tiles.
 FREENORM_GEMM_ROW(PreNorm, pre_norm, kTileShapes);
 FREENORM_GEMM_ROW(Activate, activate, kPingPongTileShapes);
+FREENORM_GEMM_ROW(TransformHeads, transform_heads, kHeadTileShapes);
 FREENORM_GEMM_ROW(ActivationBackward, activation_backward, kGateTileShapes);
+FREENORM_GEMM_ROW(Block, block, kBlockTileShapes);
 FREENORM_GEMM_ROW(NormBackward, norm_backward, kTileShapes);
 FREENORM_GEMM_ROW(PostNorm, post_norm, kTileShapes);
 FREENORM_GEMM_ROW(Residual, residual, kTileShapes);

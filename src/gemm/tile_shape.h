@@ -52,6 +52,9 @@ constexpr bool keeps_rows_in_registers(TileShape tile) { return tile.columns <= 
 // tile leaves room for only one of the two.
 constexpr bool fits_mailbox_and_gain(TileShape tile) { return tile != TileShape{128, 256}; }
 
+// The same for a block's mailbox and the affine of its branch's norm. A fifth stage takes the room.
+constexpr bool fits_mailbox_and_branch_norm(TileShape tile) { return tile != TileShape{128, 192}; }
+
 // Each tile shape costs one kernel per dtype and epilogue.
 inline constexpr std::array<TileShape, 7> kTileShapes{{
     {128, 256},  // The most work per byte loaded.
@@ -63,8 +66,16 @@ inline constexpr std::array<TileShape, 7> kTileShapes{{
     {64, 64},
 }};
 
+// A block's options are for training, which has many rows. No sample may be shorter than a tile.
+inline constexpr int kBlockTileRows = 128;
+inline constexpr std::array<TileShape, 3> kBlockTileShapes{
+    {{kBlockTileRows, 256}, {kBlockTileRows, 192}, {kBlockTileRows, 128}}};
+
 // The largest tile that one warpgroup has the registers for.
 inline constexpr std::array<TileShape, 1> kPingPongTileShapes{{{192, 128, true}}};
+
+// The tiles for a norm of each head and RoPE. A tile must be at least as wide as a head.
+inline constexpr std::array<TileShape, 2> kHeadTileShapes{{{192, 128, true}, {128, 256}}};
 
 // Those of kTileShapes that can compute a gate: each half is whole boxes, and each warp has room
 // for two panels.

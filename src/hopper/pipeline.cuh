@@ -99,6 +99,13 @@ class Pipeline {
                          predicate && lane_index() < sharers_.count);
   }
 
+  // The same for the latest stage, where the lanes may have read it at different times.
+  FREENORM_DEVICE void release_from_warp(bool predicate = true) const {
+    __syncwarp();
+    consumer_release(latest_, predicate);
+    __syncwarp();  // Lets the lanes rejoin here. See elect_one.
+  }
+
   // Called by a consumer warp. Passes the next stage to `function`, which must finish reading it.
   template <class Function>
   FREENORM_DEVICE void use(Function function) {

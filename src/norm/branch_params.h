@@ -14,6 +14,24 @@ struct SampleVectors {
   [[nodiscard]] FREENORM_HOST_DEVICE bool is_present() const { return values.columns > 0; }
   // `row` counts from the first of the whole call.
   [[nodiscard]] FREENORM_HOST_DEVICE int sample_of(int row) const { return row / rows_per_sample; }
+
+  // The vector of a row's sample. It is empty if these are absent.
+  [[nodiscard]] FREENORM_HOST_DEVICE ConstVector of_row(int row) const {
+    const std::int64_t first = is_present() ? sample_of(row) * values.row_stride : 0;
+    return {static_cast<const std::byte*>(values.data) + first * size_of(values.dtype),
+            values.dtype, values.columns};
+  }
+};
+
+// How a call's rows divide into the shortest samples that any of its vectors have.
+struct SampleRows {
+  int rows;
+  int per_sample;
+
+  // A row past the last belongs to the last sample.
+  [[nodiscard]] FREENORM_HOST_DEVICE int start_of_sample(int row) const {
+    return (row < rows ? row : rows - 1) / per_sample * per_sample;
+  }
 };
 
 // `rows` are those of the whole call.

@@ -186,13 +186,18 @@ class HeldTile {
 
   // The normalized strip that starts at `first_group`, a constant.
   [[nodiscard]] FREENORM_DEVICE Strip normalized(int first_group) const {
-    Strip strip;
-    strip.for_each([&](float2& pair, int group, int half) {
-      const Correction correct{scale_.half[half], shift_.half[half]};
-      const float2 held = unpack<Float16>(values_.pairs[first_group + group][half]);
-      pair = {correct(held.x), correct(held.y)};
-    });
+    Strip strip = unpack<Float16>(values_.strip(first_group));
+    normalize(strip);
     return strip;
+  }
+
+  // Normalizes values that have not been rounded: any part of the tile as `hold` left it.
+  template <int kWidth>
+  FREENORM_DEVICE void normalize(Accumulator<kWidth>& values) const {
+    values.for_each([&](float2& pair, int, int half) {
+      const Correction correct{scale_.half[half], shift_.half[half]};
+      pair = {correct(pair.x), correct(pair.y)};
+    });
   }
 
  private:

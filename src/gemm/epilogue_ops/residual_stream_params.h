@@ -13,6 +13,8 @@ struct ResidualStreamParams {
   bool stores_sum;
   bool stores_sum_twice;
   bool is_fp32;  // The residual and the sums are fp32. If not, they have the operands' dtype.
+
+  [[nodiscard]] constexpr bool is_active() const { return adds_residual || stores_sum; }
 };
 
 }  // namespace freenorm::detail

@@ -72,9 +72,7 @@ class TermPipeline {
       pipeline_.consumer_wait();
     }
     function(*reinterpret_cast<const Terms*>(pipeline_.data(pipeline_.latest())));
-    __syncwarp();
-    pipeline_.consumer_release(pipeline_.latest(), rows.ends_columns);
-    __syncwarp();  // Lets the lanes rejoin here. See elect_one.
+    pipeline_.release_from_warp(rows.ends_columns);
     if (kTile.is_ping_pong && rows.ends_columns) {
       pipeline_.skip(1);
     }

@@ -3,6 +3,7 @@
 
 #include "gemm/epilogue_ops/output_writer.cuh"
 #include "gemm/epilogue_ops/residual_stream.cuh"
+#include "gemm/epilogue_ops/row_statistics.cuh"
 #include "gemm/epilogues/post_norm_params.h"
 #include "gemm/kernel.cuh"
 #include "hopper/column_vector.cuh"
@@ -36,13 +37,14 @@ class PostNorm : EpilogueDefaults {
       : params_(params),
         storage_(storage),
         stream_(params.stream, storage.stream, pipeline, warp),
+        sums_(storage.stream, pipeline),
         writer_(storage.output, warp),
         exchange_(params.exchange, {schedule.column_tiles, first.column, first.row},
                   storage.mailbox, warp),
         column_(first.column * kTile.columns) {}
 
   FREENORM_DEVICE void prepare() const {
-    stream_.prepare();
+    storage_.stream.prepare();
     writer_.prepare();
     exchange_.clear(Transport::kCluster);
   }
@@ -51,10 +53,11 @@ class PostNorm : EpilogueDefaults {
 
   FREENORM_DEVICE void load(TilePlace place) const { stream_.load({place.row, column_}); }
 
-  [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return stream_.stores_sum(); }
+  [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return params_.stream.stores_sum; }
 
   FREENORM_DEVICE void help(TilePlace place, int k_blocks) {
-    stream_.store({place.row, column_}, k_blocks);
+    sums_.skip_operands(k_blocks);
+    sums_.follow(params_.stream, {place.row, column_});
   }
 
   FREENORM_DEVICE void start() const {
@@ -91,9 +94,7 @@ class PostNorm : EpilogueDefaults {
     }
     const Moments row = exchange_.receive(held_.moments());
     held_.complete(row, params_.norm.eps);
-    if (params_.statistics_rows > 0 && column_ == 0) {
-      store_statistics(row);
-    }
+    store_statistics(params_.statistics, {held_row_, column_}, row, params_.norm.eps);
     // This branches once, and not in each epilogue step, because a jump costs an instruction cache
     // miss.
     if (params_.finish == Finish::kPlain) {
@@ -127,17 +128,6 @@ class PostNorm : EpilogueDefaults {
     }
   }
 
-  // Both of a row's lanes store, as a predicate for one would cost a register that is not there.
-  FREENORM_DEVICE void store_statistics(Moments row) const {
-    const int index = held_row_ + own_row();
-    if (params_.mean != nullptr && index < params_.statistics_rows) {
-      params_.mean[index] = row.mean;
-    }
-    if (params_.rstd != nullptr && index < params_.statistics_rows) {
-      params_.rstd[index] = rstd(row, params_.norm.eps);
-    }
-  }
-
   template <class AdvanceMainloop>
   FREENORM_DEVICE void store_normalized(AdvanceMainloop advance_mainloop) {
 #pragma unroll
@@ -164,6 +154,7 @@ class PostNorm : EpilogueDefaults {
   const Params& params_;
   Storage& storage_;
   ResidualStream<kTile, Element> stream_;
+  SumStorer<kTile, Element> sums_;
   OutputWriter writer_;
   RowExchange<kTile.rows, kTile.columns> exchange_;
   int column_;

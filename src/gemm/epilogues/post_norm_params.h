@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/epilogue_ops/residual_stream_params.h"
+#include "gemm/epilogue_ops/row_statistics_params.h"
 #include "gemm/gemm_params.h"
 #include "norm/mailbox.h"
 #include "norm/norm_params.h"
@@ -20,10 +21,7 @@ struct PostNormParams {
   NormParams norm;
   ConstVector bias;  // Has size zero when absent.
   ExchangeParams exchange;
-  // `mean` and `rstd` are each null when not wanted.
-  float* mean;
-  float* rstd;
-  int statistics_rows;  // Zero if neither `mean` nor `rstd` is wanted.
+  RowStatisticsParams statistics;
   Finish finish;
   bool stores_normalized;
 

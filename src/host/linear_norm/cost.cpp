@@ -10,15 +10,27 @@ namespace {
 constexpr int kFloatBytes = sizeof(float);
 
 EpilogueWork forward_epilogue(const LinearNormProblem& problem, const CostParameters& fitted) {
-  // Before the pass for an fp32 output, the kernel stores only the normalized rows.
-  const int addend_bytes = problem.has_fp32_output ? 0 : problem.addend_bytes;
-  const int saved_bytes = problem.saves_normalized && !problem.has_fp32_output ? kOperandBytes : 0;
+  const int saved_bytes = problem.saves_normalized ? kOperandBytes : 0;
   return {.stored_bytes = real(kOperandBytes + saved_bytes),
-          .loaded_bytes = real(addend_bytes - saved_bytes),
+          .loaded_bytes = real(problem.addend_bytes - saved_bytes),
           .pipeline_bytes = real(problem.stream_bytes),
           .hold = fitted.row_sums,
           .steps = fitted.column_terms,
           .exchange_rounds = 1};
+}
+
+// Dropout and a scale each take about as long as applying a vector.
+EpilogueWork block_epilogue(const LinearNormProblem& problem, const BlockOptions& block,
+                            const CostParameters& fitted) {
+  const auto count = [](auto... flags) { return ((flags ? 1 : 0) + ...); };
+  const int norms = count(block.has_norm, block.has_branch_norm);
+  const int vectors = count(block.has_dropout, block.has_scale) +
+                      2 * count(block.has_branch_norm, block.has_fp32_output);
+  return {.stored_bytes = real(kOperandBytes + problem.addend_bytes),
+          .pipeline_bytes = real(problem.stream_bytes),
+          .hold = norms * fitted.row_sums + vectors * fitted.column_terms,
+          .steps = block.has_16_bit_output ? fitted.column_terms : 0,
+          .exchange_rounds = norms};
 }
 
 // The normalized rows come through the pipeline, and the steps load the sum's gradient.
@@ -36,14 +48,13 @@ EpilogueWork backward_epilogue(const LinearNormProblem& problem, TileShape tile,
 
 double time_of(const LinearNormProblem& problem, const LinearNormFusedConfig& config,
                const CostModel& model) {
+  const CostParameters& fitted = model.parameters;
   const EpilogueWork epilogue = problem.is_backward
-                                    ? backward_epilogue(problem, config.tile, model.parameters)
-                                    : forward_epilogue(problem, model.parameters);
-  // For an fp32 output, a pass reads the normalized rows and adds them to the stream.
-  const double pass_bytes = real(problem.m) * real(problem.n) * (kOperandBytes + 2 * kFloatBytes);
+                                    ? backward_epilogue(problem, config.tile, fitted)
+                                : problem.block ? block_epilogue(problem, *problem.block, fitted)
+                                                : forward_epilogue(problem, fitted);
   return gemm_time({problem.m, problem.k, problem.n, problem.weight_transposed}, epilogue, config,
-                   model) +
-         (problem.has_fp32_output ? model.pass_time(pass_bytes) : 0);
+                   model);
 }
 
 double time_of(const LinearNormProblem& problem, const LinearNormUnfusedConfig& config,

@@ -22,14 +22,28 @@ Path path_of(Transport transport) {
 }
 
 Operation operation_of(const LinearNormProblem& problem) {
-  return problem.is_backward ? Operation::kLinearNormBackward : Operation::kForward;
+  if (problem.is_backward) {
+    return Operation::kLinearNormBackward;
+  }
+  return problem.block ? Operation::kBlock : Operation::kForward;
 }
 
 std::span<const TileShape> tiles_for(const LinearNormProblem& problem) {
   if (problem.is_backward) {
     return GemmRow<NormBackward>::kTiles;
   }
+  if (problem.block) {
+    return GemmRow<Block>::kTiles;
+  }
   return GemmRow<PostNorm>::kTiles;
+}
+
+// Whether shared memory has room for the mailbox that a cluster's exchange needs.
+bool fits_mailbox(const LinearNormProblem& problem, TileShape tile) {
+  if (problem.is_backward) {
+    return !problem.has_gain || fits_mailbox_and_gain(tile);
+  }
+  return !(problem.block && problem.block->has_branch_norm) || fits_mailbox_and_branch_norm(tile);
 }
 
 LinearNormChoice unfused(const LinearNormProblem& problem, const char* reason) {
@@ -42,7 +56,7 @@ LinearNormChoice unfused(const LinearNormProblem& problem, const char* reason) {
 Plan plan_of(const LinearNormProblem& problem, const LinearNormFusedConfig& config) {
   Plan plan = config.plan(path_of(config.transport));
   plan.operation = operation_of(problem);
-  plan.workspace_bytes = lay_out(problem, config, nullptr).bytes;
+  plan.workspace_bytes = lay_out(config, nullptr).bytes;
   return plan;
 }
 
@@ -64,9 +78,7 @@ std::vector<LinearNormFusedConfig> fused_candidates(const LinearNormProblem& pro
         candidates.push_back({*config, transport});
       }
     };
-    const bool fits_mailbox =
-        !(problem.is_backward && problem.has_gain) || fits_mailbox_and_gain(tile);
-    if (1 < column_tiles && column_tiles <= kMaxClusterSize && fits_mailbox) {
+    if (1 < column_tiles && column_tiles <= kMaxClusterSize && fits_mailbox(problem, tile)) {
       consider(Transport::kCluster, column_tiles, ClusterAxis::kColumns);
     }
     const Transport transport = column_tiles == 1 ? Transport::kNone : Transport::kGlobal;
@@ -88,13 +100,10 @@ LinearNormUnfusedConfig unfused_config(const LinearNormProblem& problem) {
           problem.is_backward ? padded(WorkQueues::bytes_for(kMostSms)) : 0};
 }
 
-LinearNormFusedWorkspace lay_out(const LinearNormProblem& problem,
-                                 const LinearNormFusedConfig& config, void* workspace) {
-  const bool needs_rows = problem.has_fp32_output && !problem.saves_normalized;
+LinearNormFusedWorkspace lay_out(const LinearNormFusedConfig& config, void* workspace) {
   const std::size_t mailboxes = config.transport == Transport::kGlobal ? config.schedule.ctas() : 0;
   WorkspaceAllocator parts(workspace);
-  return {.normalized = parts.allocate(needs_rows ? padded(problem.m * problem.n * 2) : 0),
-          .queues = parts.allocate_for(config.schedule.queues()),
+  return {.queues = parts.allocate_for(config.schedule.queues()),
           .mailboxes = parts.allocate(mailboxes * mailbox_bytes(config.tile.rows)),
           .bytes = parts.used()};
 }

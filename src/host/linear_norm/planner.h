@@ -41,7 +41,6 @@ LinearNormUnfusedConfig unfused_config(const LinearNormProblem& problem);
 
 // The layout of the workspace on each path.
 struct LinearNormFusedWorkspace {
-  void* normalized;  // The rows from which an fp32 output is made, unless the call saves them.
   void* queues;
   void* mailboxes;
   std::size_t bytes;
@@ -55,8 +54,7 @@ struct LinearNormUnfusedWorkspace {
   std::size_t bytes;
 };
 
-LinearNormFusedWorkspace lay_out(const LinearNormProblem& problem,
-                                 const LinearNormFusedConfig& config, void* workspace);
+LinearNormFusedWorkspace lay_out(const LinearNormFusedConfig& config, void* workspace);
 LinearNormUnfusedWorkspace lay_out(const LinearNormUnfusedConfig& config, void* workspace);
 
 // Throws if nothing satisfies the request.

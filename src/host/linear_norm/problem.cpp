@@ -1,7 +1,10 @@
 // What the fused kernels require of linear_norm and of its backward.
 #include "host/linear_norm/problem.h"
 
+#include <algorithm>
+
 #include "device/linear_table.h"
+#include "gemm/tile_shape.h"
 #include "host/gemm/requirements.h"
 
 namespace freenorm::detail {
@@ -12,11 +15,40 @@ int element_bytes(const std::optional<View>& view) {
   return view ? size_of(view->dtype) : 0;
 }
 
+bool needs_block(const LinearNormArguments& arguments) {
+  return is_present(arguments.branch) || arguments.branch_saves.rows ||
+         is_present(arguments.sample_affine) || arguments.output_copy || arguments.skips_norm ||
+         arguments.output.dtype == DType::kFloat32;
+}
+
+const char* why_block_unsupported(const LinearNormArguments& arguments) {
+  const DType dtype = arguments.x.dtype;
+  const std::int64_t m = arguments.x.rows;
+  if (m > 0 && sample_rows(arguments).per_sample < std::min<std::int64_t>(m, kBlockTileRows)) {
+    return "the fused kernels need at least 128 rows in a sample";
+  }
+  if (!has_dtype(arguments.branch_saves.rows, dtype)) {
+    return "the fused kernels need branch_saves.rows in x's dtype";
+  }
+  if (arguments.skips_norm) {
+    return nullptr;
+  }
+  const auto [narrow, fp32] = norm_outputs(arguments);
+  if (arguments.output_copy && !(narrow && fp32 && narrow->dtype == dtype)) {
+    return "the fused kernels need one of output and output_copy in x's dtype, and one in fp32";
+  }
+  if (arguments.post_residual && (narrow || arguments.post_residual->dtype != DType::kFloat32)) {
+    return "beside these options, the fused kernels need post_residual and the output in fp32";
+  }
+  return nullptr;
+}
+
 const char* why_fusion_unsupported(const LinearNormArguments& arguments) {
   const DType dtype = arguments.x.dtype;
   const auto stream_is = [&](DType wanted) {
     return has_dtype(arguments.residual, wanted) && has_dtype(arguments.sum, wanted) &&
-           has_dtype(arguments.sum_copy, wanted);
+           has_dtype(arguments.sum_copy, wanted) &&
+           (!arguments.skips_norm || arguments.output.dtype == wanted);
   };
   if (const char* unsupported_reason = why_weight_unsupported(arguments.weight)) {
     return unsupported_reason;
@@ -24,22 +56,32 @@ const char* why_fusion_unsupported(const LinearNormArguments& arguments) {
   if (!suits_tensor_map(arguments.x) || !suits_tensor_map(arguments.output) ||
       !is_mappable(arguments.residual) || !is_mappable(arguments.post_residual) ||
       !is_mappable(arguments.sum) || !is_mappable(arguments.sum_copy) ||
-      !is_mappable(arguments.normalized)) {
+      !is_mappable(arguments.normalized) || !is_mappable(arguments.output_copy) ||
+      !is_mappable(arguments.branch_saves.rows)) {
     return kMisaligned;
   }
   if (!stream_is(dtype) && !stream_is(DType::kFloat32)) {
     return "the fused kernels need the residual and the sum both in x's dtype or both in fp32";
   }
-  if (arguments.output.dtype == dtype && !has_dtype(arguments.post_residual, dtype)) {
-    return "the fused kernels need post_residual in x's dtype";
-  }
-  if (arguments.output.dtype != dtype && !stream_is(dtype)) {
-    return "the fused kernels would round the norm of an fp32 sum";
-  }
   if (!has_dtype(arguments.normalized, dtype)) {
     return "the fused kernels need normalized in x's dtype";
   }
-  return nullptr;
+  if (needs_block(arguments)) {
+    return why_block_unsupported(arguments);
+  }
+  return has_dtype(arguments.post_residual, dtype)
+             ? nullptr
+             : "the fused kernels need post_residual in x's dtype";
+}
+
+BlockOptions block_options(const LinearNormArguments& arguments) {
+  const NormOutputs outputs = norm_outputs(arguments);
+  return {.has_norm = !arguments.skips_norm,
+          .has_branch_norm = arguments.branch.norm.has_value(),
+          .has_dropout = arguments.branch.dropout.rate > 0,
+          .has_scale = arguments.branch.scale.has_value(),
+          .has_fp32_output = outputs.fp32.has_value(),
+          .has_16_bit_output = outputs.narrow.has_value()};
 }
 
 // Linears without outputs add nothing, and are left out.
@@ -85,19 +127,47 @@ const char* why_fusion_unsupported(const LinearNormBackwardArguments& arguments)
 
 }  // namespace
 
+NormOutputs norm_outputs(const LinearNormArguments& arguments) {
+  NormOutputs outputs;
+  for (const auto& output : {std::optional(arguments.output), arguments.output_copy}) {
+    if (output && !arguments.skips_norm) {
+      (output->dtype == DType::kFloat32 ? outputs.fp32 : outputs.narrow) = output;
+    }
+  }
+  return outputs;
+}
+
+SampleRows sample_rows(const LinearNormArguments& arguments) {
+  std::int64_t samples = 1;
+  for (const auto& vectors :
+       {arguments.branch.scale, arguments.sample_affine.weight, arguments.sample_affine.bias}) {
+    samples = std::max(samples, vectors ? vectors->rows : 1);
+  }
+  return {static_cast<int>(arguments.x.rows), static_cast<int>(arguments.x.rows / samples)};
+}
+
 LinearNormProblem problem_of(const LinearNormArguments& arguments) {
-  return {.m = arguments.x.rows,
-          .k = arguments.x.columns,
-          .n = arguments.weight.rows,
-          .stream_bytes = element_bytes(arguments.residual) + element_bytes(arguments.sum) +
-                          element_bytes(arguments.sum_copy),
-          .addend_bytes = element_bytes(arguments.post_residual) +
-                          element_bytes(arguments.normalized) + size_of(arguments.output.dtype) - 2,
-          .unsupported_reason = why_fusion_unsupported(arguments),
-          .weight_transposed = !is_row_major(arguments.weight),
-          .has_fp32_output = arguments.output.dtype == DType::kFloat32,
-          .saves_normalized = arguments.normalized.has_value(),
-          .dtype = arguments.x.dtype};
+  LinearNormProblem problem{
+      .m = arguments.x.rows,
+      .k = arguments.x.columns,
+      .n = arguments.weight.rows,
+      .stream_bytes = element_bytes(arguments.residual) + element_bytes(arguments.sum) +
+                      element_bytes(arguments.sum_copy),
+      .addend_bytes = element_bytes(arguments.post_residual) + element_bytes(arguments.normalized),
+      .unsupported_reason = why_fusion_unsupported(arguments),
+      .weight_transposed = !is_row_major(arguments.weight),
+      .saves_normalized = arguments.normalized.has_value(),
+      .dtype = arguments.x.dtype};
+  if (needs_block(arguments)) {
+    problem.block = block_options(arguments);
+    const int outputs = size_of(arguments.output.dtype) + element_bytes(arguments.output_copy);
+    problem.stream_bytes += element_bytes(arguments.branch_saves.rows) +
+                            element_bytes(arguments.post_residual) + outputs -
+                            (problem.block->has_16_bit_output ? 2 : 0);
+    problem.addend_bytes =
+        element_bytes(arguments.normalized) - (problem.block->has_16_bit_output ? 0 : 2);
+  }
+  return problem;
 }
 
 LinearNormProblem problem_of(const LinearNormBackwardArguments& arguments) {

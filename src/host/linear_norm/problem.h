@@ -2,18 +2,32 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "freenorm/backward.h"
 #include "freenorm/linear_norm.h"
+#include "norm/branch_params.h"
 
 namespace freenorm::detail {
+
+// What the Block epilogue does for a call, beyond the work of PostNorm.
+struct BlockOptions {
+  bool has_norm = true;
+  bool has_branch_norm = false;
+  bool has_dropout = false;
+  bool has_scale = false;
+  bool has_fp32_output = false;  // That is the output of a norm, and not a sum.
+  bool has_16_bit_output = true;
+
+  bool operator==(const BlockOptions&) const = default;
+};
 
 // The GEMMs of both directions make whole rows.
 struct LinearNormProblem {
   std::int64_t m = 0;
   std::int64_t k = 0;
   std::int64_t n = 0;
-  // The bytes moved per output element by the residual and the sum, and by all else beyond a
+  // The bytes moved per output element through the GEMM's pipeline, and by all else beyond a
   // 16-bit output.
   int stream_bytes = 0;
   int addend_bytes = 0;
@@ -25,16 +39,25 @@ struct LinearNormProblem {
   bool has_gain = false;
   bool corrects_rounding = false;
   bool weight_transposed = false;  // The weight's rows in memory run along N.
-  // No fused kernel writes an fp32 output. The kernel writes the normalized rows, and a second pass
-  // does the rest.
-  bool has_fp32_output = false;
-  bool saves_normalized = false;   // If not, the normalized rows need room in the workspace.
-  DType dtype = DType::kBFloat16;  // The dtype of the GEMM's operands.
+  bool saves_normalized = false;
+  std::optional<BlockOptions> block = {};  // Present if the call needs the Block epilogue.
+  DType dtype = DType::kBFloat16;          // The dtype of the GEMM's operands.
 
   [[nodiscard]] bool empty() const { return m == 0 || n == 0; }
 
   bool operator==(const LinearNormProblem&) const = default;
 };
+
+// The outputs of a call that has a norm, by their dtypes. Either may be absent.
+struct NormOutputs {
+  std::optional<Matrix> narrow;
+  std::optional<Matrix> fp32;
+};
+
+NormOutputs norm_outputs(const LinearNormArguments& arguments);
+
+// How the call's rows divide into its shortest samples. It has at least one row.
+SampleRows sample_rows(const LinearNormArguments& arguments);
 
 LinearNormProblem problem_of(const LinearNormArguments& arguments);
 LinearNormProblem problem_of(const LinearNormBackwardArguments& arguments);

@@ -1,5 +1,6 @@
 // Checks the arguments of linear_norm and linear_norm_backward.
 #include "host/linear_norm/operation.h"
+#include "host/validate/branch.h"
 
 namespace freenorm::detail {
 
@@ -23,8 +24,13 @@ void validate(const LinearNormArguments& arguments, Purpose purpose) {
   check.fp32_vector("mean", arguments.mean, m);
   check.fp32_vector("rstd", arguments.rstd, m);
   require_dtype("weight", weight.dtype, "x", x.dtype);
-  if (!arguments.post_residual || arguments.output.dtype != DType::kFloat32) {
+  if (arguments.output.dtype != DType::kFloat32) {
     require_dtype("output", arguments.output.dtype, "x", x.dtype);
+  }
+  validate_block_options(arguments, check, m, n);
+  if (arguments.skips_norm) {
+    require_absent_without_norm("post_residual", arguments.post_residual.has_value());
+    require_absent_without_norm("sum_copy", arguments.sum_copy.has_value());
   }
 }
 

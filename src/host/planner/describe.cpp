@@ -11,7 +11,8 @@ std::string grid_of(const Plan& plan) {
 }
 
 bool normalizes_tiles(Operation operation) {
-  return operation == Operation::kForward || operation == Operation::kLinearNormBackward;
+  return operation == Operation::kForward || operation == Operation::kBlock ||
+         operation == Operation::kLinearNormBackward;
 }
 
 const char* fusion_of(const Plan& plan) {
@@ -24,6 +25,8 @@ const char* fusion_of(const Plan& plan) {
       return "GEMM with a norm-backward epilogue";
     case Operation::kLinearActivationBackward:
       return "GEMM with an activation-backward epilogue";
+    case Operation::kBlock:
+      return "GEMM with a block's epilogue";
     default:
       return "GEMM with a post-norm epilogue";
   }
@@ -47,6 +50,7 @@ std::string unfused_kernels(const Plan& plan) {
     case Operation::kAttention:  // Attention is always fused, in both directions.
     case Operation::kAttentionBackward:
     case Operation::kForward:
+    case Operation::kBlock:
       break;
   }
   return plan.norm_comes_first ? "the streaming norm, then " + gemm

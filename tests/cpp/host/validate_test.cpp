@@ -56,11 +56,6 @@ TEST(Validate, NamesTheArgumentAtFault) {
       {"residual has shape", [](Arguments& a) { a.residual->rows = 1; }},
       {"post_residual has shape", [](Arguments& a) { a.post_residual->columns = 8; }},
       {"output is fp16", [](Arguments& a) { a.output.dtype = DType::kFloat16; }},
-      {"output is fp32",
-       [](Arguments& a) {
-         a.output.dtype = DType::kFloat32;
-         a.post_residual = {};
-       }},
       {"output has strides", [](Arguments& a) { a.output.row_stride = 16; }},
       {"sum has shape", [](Arguments& a) { a.sum->rows = 6; }},
       {"sum_copy has shape [5, 16]", [](Arguments& a) { a.sum_copy = matrix(5, 16); }},

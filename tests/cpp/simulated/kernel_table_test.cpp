@@ -47,6 +47,7 @@ TEST_P(KernelTable, HasEachGemm) {
   expect_row<PreNorm>();
   expect_row<Activate>();
   expect_row<ActivationBackward>();
+  expect_row<Block>();
   expect_row<NormBackward>();
   expect_row<PostNorm>();
   expect_row<Residual>();

@@ -71,6 +71,8 @@ Outcome RandomCaller::linear_norm(Extents extents) {
   const auto [m, k, n] = extents;
   const DType stream = half_or_fp32();
   const auto post_residual = maybe(matrix(m, n, half_or_fp32()));
+  const bool is_block = one_in(3);
+  const auto for_block = [&](const auto& operand) { return when(is_block && one_in(2), operand); };
   return run(plan_linear_norm, freenorm::linear_norm,
              {.x = matrix(m, k, dtype_),
               .weight = weight(n, k),
@@ -81,7 +83,11 @@ Outcome RandomCaller::linear_norm(Extents extents) {
               .output = matrix(m, n, post_residual ? half_or_fp32() : dtype_),
               .sum = maybe(matrix(m, n, stream)),
               .normalized = maybe(matrix(m, n, dtype_)),
-              .rstd = maybe(vector(m, kFloat))});
+              .rstd = maybe(vector(m, kFloat)),
+              .branch = {.norm = for_block(norm(n)),
+                         .scale = for_block(matrix(one_in(2) ? 1 : m, n, half_or_fp32()))},
+              .branch_saves = {.rows = for_block(matrix(m, n, dtype_))},
+              .output_copy = for_block(matrix(m, n, kFloat))});
 }
 
 Outcome RandomCaller::norm_linear(Extents extents) {
