@@ -67,13 +67,16 @@ def test_samples_may_share_rows(hopper, name, varies):
 
 
 def a_parameter_of(name):
-    return "norm_weight" if OPERATIONS[name].has_norm else "bias"
+    if OPERATIONS[name].has_norm:
+        return "norm_weight"
+    return "down_bias" if OPERATIONS[name].has_gate else "bias"
 
 
 @pytest.mark.parametrize("trains_x", [True, False], ids=["x", "parameter"])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_nested_maps_over_single_rows_train_as_the_whole_batch_does(hopper, name, trains_x):
-    call = OPERATIONS[name].make(hopper, 6, 16, 24, norm="layer", options=[a_parameter_of(name)])
+    options = [a_parameter_of(name).removeprefix("down_")]
+    call = OPERATIONS[name].make(hopper, 6, 16, 24, norm="layer", options=options)
     trains = "x" if trains_x else a_parameter_of(name)
     call["x"] = call["x"].view(2, 3, -1)
 

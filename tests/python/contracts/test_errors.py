@@ -1,5 +1,7 @@
 """An invalid call names its cause, and does no harm."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -20,13 +22,18 @@ from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
 from support.operations import OPERATIONS
 
 
+def with_more_dimensions(name, tensor):
+    """A norm's parameter may have as many as the input, which here has two."""
+    return tensor[None, None] if name.startswith("norm_") else tensor[None]
+
+
 def mistakes_in(*names):
     return [
         (name, *mistake)
         for name in names
         for mistake in [
             (lambda t: t[..., :-1], ValueError, "has shape"),
-            (lambda t: t[None], ValueError, "has shape"),
+            (partial(with_more_dimensions, name), ValueError, "has shape"),
             (torch.Tensor.half, TypeError, "has dtype torch.float16"),
             (lambda t: t.to("meta"), ValueError, "is on meta"),
             (torch.Tensor.tolist, TypeError, "is a list"),
@@ -85,7 +92,9 @@ def test_linear_norm_linear_names_the_argument(device, name, spoil, error, compl
 @pytest.mark.parametrize(
     ("name", "spoil", "error", "complaint"),
     [
-        *[row for row in MISTAKES if row[0] in ("x", "weight", "bias", "residual")],
+        *[row for row in MISTAKES if row[0] in ("x", "bias", "residual")],
+        *mistakes_in("weight")[:-1],  # A list is taken for several weights.
+        ("weight", lambda _: None, TypeError, "is a NoneType"),
         ("activation", lambda _: "tanh", ValueError, "is 'tanh'"),
     ],
 )
@@ -132,7 +141,19 @@ def test_mlp_norm_names_the_argument(name, spoil, error, complaint):
     check_mistake(call, name, spoil, error, complaint)
 
 
-@pytest.mark.parametrize("name", ["norm_mlp", "mlp_norm"])
+@pytest.mark.parametrize(
+    ("name", "spoil", "error", "complaint"),
+    [
+        *[row for row in MLP_MISTAKES if row[0] in ("x", "activation", *MLP_TENSORS)],
+        *[row for row in MISTAKES if row[0] == "residual"],
+    ],
+)
+def test_mlp_names_the_argument(name, spoil, error, complaint):
+    call = OPERATIONS["mlp"].make("cpu", 8, 16, 24, gated=True, options=EVERYTHING)
+    check_mistake(call, name, spoil, error, complaint)
+
+
+@pytest.mark.parametrize("name", ["norm_mlp", "mlp_norm", "mlp"])
 def test_a_gates_bias_needs_its_weight(name):
     call = OPERATIONS[name].make("cpu", 8, 16, 24, norm="rms", gated=False)
     check_mistake(call, "gate_bias", lambda _: torch.ones(24), ValueError, "is given")

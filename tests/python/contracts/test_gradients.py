@@ -133,7 +133,9 @@ def test_long_sums_are_taken_in_fp32(device, name, frozen):
         "linear_norm_linear": ["bias2"],
         "norm_mlp": ["up_bias", "down_bias"],
     }
-    last_bias = next(each for each in ("post_norm_bias", "norm_bias", "bias") if each in call)
+    last_bias = next(
+        each for each in ("post_norm_bias", "norm_bias", "bias", "down_bias") if each in call
+    )
     sums = [*later_biases.get(name, []), last_bias]
     wanted = sums if frozen else [*sums, *TENSORS]
     grads = gradients(run, call, [torch.ones(4096, 64, device=device)], wanted)
@@ -172,7 +174,11 @@ def test_a_shared_upstream_gradient_and_the_inputs_are_not_modified(device, oper
     inputs = [*upstream, *(call[name] for name in tensors_of(call))]
     before = map_tensors(torch.clone, inputs)
 
-    change = {"eps": 1.0} if operation.has_norm else {"bias": None}
+    change = (
+        {"eps": 1.0}
+        if operation.has_norm
+        else {"down_bias" if operation.has_gate else "bias": None}
+    )
 
     def twice(function):
         return lambda c: (function(c)[0] + function(c | change)[0] + c["x"],)
@@ -209,6 +215,8 @@ def test_checkpointing_and_retained_graphs_change_nothing(device, operation, nor
 @pytest.mark.parametrize("options", [(), ("norm_weight", "residual")], ids=["plain", "more"])
 @pytest.mark.parametrize("name", CURVED)
 def test_second_order_gradients_in_16_bits(device, name, norm, options):
+    # With no norm after it, a residual has no part in the gradient of x.
+    options = options if OPERATIONS[name].has_norm else ()
     call = OPERATIONS[name].make(device, norm=norm, options=options, activation="silu")
     (upstream,) = correlated_upstream(call)
 

@@ -110,7 +110,7 @@ def test_inputs_are_not_modified(case, norm):
 @each_case(
     on("linear_norm_linear", [CPU, PLANNED], **RAGGED, options=OPTIONS, activation="gelu"),
     on(
-        [*MLPS, *WITHOUT_NORMS],
+        sorted({*MLPS, *WITHOUT_NORMS}),
         [CPU, PLANNED, UNFUSED],
         options=EVERYTHING,
         activation="silu",

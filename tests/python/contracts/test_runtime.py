@@ -61,7 +61,7 @@ def parameters_from(case, call, x):
         keys = call["k"].shape
         k, v = x[-2 * keys[:2].numel() :].view(2, *keys)
         return {"k": k, "v": v, "pre_norm_bias": x[-1].flatten()}
-    if case.operation.has_gate:
+    if "gate_weight" in call:
         return {"gate_bias": x[0], "down_bias": x[-1]}
     if case.name == "norm_linear":
         return {"weight": [x[:48], call["weight"]], "bias": [None, x[-1]], "norm_bias": x[0]}
@@ -74,7 +74,8 @@ def parameters_from(case, call, x):
 
 def square(name, paths, m):
     activation = None if name == "norm_linear" else "silu"
-    return on(name, paths, m=m, k=512, n=512, norm="rms", gated=True, activation=activation)
+    gated = name != "mlp"  # With no norm, a gate would square the values in each call.
+    return on(name, paths, m=m, k=512, n=512, norm="rms", gated=gated, activation=activation)
 
 
 @each_case(

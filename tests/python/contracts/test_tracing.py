@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import freenorm
+from freenorm._calls.dropout import Dropout, draw_seed
 from freenorm._ops import operators
 from freenorm._ops.operator import NativeOperator
 from support.attention import AFFINE
@@ -165,6 +166,9 @@ def arguments_in_training(device):
             n = (16, 8) if name == "norm_linear" else 16
             call = OPERATIONS[name].make(device, 48, 32, n, norm="layer", **settings)
             gradients(run, call, correlated_upstream(call))
+        x = call["x"].detach().requires_grad_()
+        freenorm.linear(x, x.detach(), dropout=0.5, branch_scale=x.new_ones(48, 1)).sum().backward()
+        operators.dropout_factors(x.detach(), Dropout(0.5, draw_seed(x.device)))
     return calls.arguments
 
 
@@ -174,7 +178,9 @@ def arguments_in_training(device):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_each_operator_passes_opcheck(device, name):
     arguments = map_tensors(
-        lambda tensor: tensor.detach().requires_grad_(name in FUNCTIONS),
+        lambda tensor: tensor.detach().requires_grad_(
+            name in FUNCTIONS and tensor.is_floating_point()
+        ),
         arguments_in_training(device)[name],
     )
     checks = ["test_schema", "test_autograd_registration", "test_faketensor"]

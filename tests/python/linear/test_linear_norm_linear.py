@@ -59,7 +59,7 @@ def test_each_of_the_four_dimensions_odd_or_empty(device, norm, shape):
         {"options": ()},
         {"options": ("residual", "return_sum")},
         {},
-        {"fp32": (*VECTORS, "residual")},
+        {"fp32": VECTORS},
     ],
     ids=["plain", "residual", "everything", "fp32"],
 )
@@ -68,6 +68,13 @@ def test_the_norm_fuses_in_both_directions(path, norm, dtype, variant):
         operators = check_gradients(run, make(path.device, norm=norm, dtype=dtype, **variant))
     assert "linear_norm_backward" in operators
     assert "norm_backward" not in operators
+
+
+@with_operators
+def test_an_fp32_stream_takes_the_streaming_backward_pass(path, norm, dtype):
+    call = make(path.device, norm=norm, dtype=dtype, fp32=(*VECTORS, "residual"))
+    with path.forced():
+        assert check_gradients(run, call) == {"norm_backward", "norm_linear", "product"}
 
 
 @with_operators

@@ -139,5 +139,5 @@ def test_backward_casts_the_gradient_once_and_adds_it_in_the_gemm(gated):
     upstream = torch.randn_like(y)
     with StreamPasses(x, upstream) as passes:
         grad_x, *_ = torch.autograd.grad(y, [x, *layers.parameters()], upstream)
-    assert passes.names == ["to_copy", "norm", "linear_norm_backward"]
+    assert passes.names == ["sum_backward", "norm", "linear_norm_backward"]
     assert passes.last_result.data_ptr() == grad_x.data_ptr()

@@ -15,7 +15,7 @@ from support.calls import as_tuple
 from support.modules import CASES, by_children, inputs_for, randomized
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "modules_format_1.pt"
-LATER_THAN_FORMAT_1 = {"MLPNorm", "SandwichMLP"}
+LATER_THAN_FORMAT_1 = {"Linear", "MLP", "MLPNorm", "SandwichMLP"}
 
 pytestmark = pytest.mark.usefixtures("through_the_operators")
 

@@ -68,6 +68,8 @@ def projected(call, name, x):
 
 def unfused_mlp(call):
     output = projected(call, "down", unfused_hidden(call)[0])
+    if "norm" not in call:
+        return (output + call["residual"] if "residual" in call else output,)
     if "add_input" in call:
         return (output + call["x"] if call["add_input"] else output,)
     norm = without(call, "up_weight", "activation") | {"x": output}
@@ -94,16 +96,20 @@ def unfused(call):
     """What a user would write. Without a weight, it is the norm alone."""
     if "grad_output" in call:
         return unfused_backward(call)
+    if "up_weight" in call:
+        return unfused_mlp(call)
     if "norm" not in call:
         return unfused_linear(call)
     if "weight1" in call:
         return unfused_linear_norm_linear(call)
-    if "up_weight" in call:
-        return unfused_mlp(call)
     if "activation" in call:
         return unfused_pre_norm(call)
     x, residual = call["x"], call.get("residual")
     total = unfused_product(call) if "weight" in call else x
+    if "branch_norm" in call:
+        shared = {name: call[name] for name in ("eps", "zero_centered") if name in call}
+        own = {"norm": call["branch_norm"], "norm_weight": call["branch_norm_weight"]}
+        total = unfused({"x": total, **own, **shared})[0] * call["branch_scale"]
     if residual is not None:
         total = total + residual
     wide = total.to(torch.promote_types(x.dtype, torch.float32))

@@ -15,7 +15,7 @@ EVERYTHING = (*VECTORS, *MATRICES, "return_sum")
 
 def function_of(call):
     if "x" in call and "norm" not in call:
-        return freenorm.linear
+        return freenorm.mlp if "up_weight" in call else freenorm.linear
     for name, function in [
         ("pre_norm", freenorm.flash_norm_attention),
         ("q", freenorm.gdpa),

@@ -186,6 +186,31 @@ def linear_keeps_its_tokens_sharded(mesh):
     assert result.placements == (Shard(1),)
 
 
+def each_sample_keeps_its_scale_and_its_affine(mesh):
+    tensors = without(linear_norm_tensors(mesh, 3, 5), "post_residual")
+    shapes = {"branch_scale": (3, 5, 1), "norm_weight": (3, 1, 8), "norm_bias": (1, 1, 8)}
+    tensors |= {name: torch.randn(shape, **options_on(mesh)) for name, shape in shapes.items()}
+    alone = {"x": tensors["residual"], "weight": tensors["norm_weight"]}
+    for dimension in (0, 1):
+        check_dtensors(mesh, linear_norm, tensors, {"x": [Shard(dimension)]})
+        check_dtensors(mesh, freenorm.rms_norm, alone, {"x": [Shard(dimension)]})
+    x, scale = (torch.ones(shape, **options_on(mesh)) for shape in [(4, 3, 8), (2, 1, 8)])
+    x, scale = distribute_tensor(x, mesh, [Shard(0)]), distribute_tensor(scale, mesh)
+    with pytest.raises(ValueError, match=r"^branch_scale has shape \[2, 1, 8\]"):
+        freenorm.rms_norm(x, branch_scale=scale)  # On two ranks, it would suit each shard.
+
+
+def shards_drop_other_elements_and_replicas_the_same(mesh):
+    ones = torch.ones(2 * mesh.size(), 256, **options_on(mesh))
+    for placement, seed in [(Shard(0), 0), (Replicate(), mesh.get_local_rank())]:
+        x = distribute_tensor(ones, mesh, [placement])
+        torch.manual_seed(seed)
+        local = freenorm.rms_norm(x, dropout=0.5, return_sum=True)[1].to_local()
+        first, *others = DTensor.from_local(local[None], mesh, [Shard(0)]).full_tensor()
+        assert 0.35 < first.eq(0).double().mean() < 0.65
+        assert all(torch.equal(first, each) == placement.is_replicate() for each in others)
+
+
 def an_input_that_is_the_residual_stays_one_tensor(mesh):
     """So it is gathered once, and its two gradients are added before they are rounded."""
     shapes = {"x": (200, 16), "up_weight": (8, 16), "down_weight": (16, 8)}
@@ -244,6 +269,8 @@ CHECKS = [
     a_mesh_may_have_two_axes,
     mlp_norm_keeps_its_tokens_sharded,
     linear_keeps_its_tokens_sharded,
+    each_sample_keeps_its_scale_and_its_affine,
+    shards_drop_other_elements_and_replicas_the_same,
     an_input_that_is_the_residual_stays_one_tensor,
     attention_gathers_what_it_cannot_divide,
     dtensors_trace_whole,

@@ -26,6 +26,8 @@ LINEAR_TENSORS = (
     *MLP_TENSORS,
     *VECTORS,
     *MATRICES,
+    "branch_scale",
+    "branch_norm_weight",
 )
 # Every argument that has a gradient, in the order in which the gradients are returned.
 TENSORS = (

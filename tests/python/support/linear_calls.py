@@ -74,6 +74,19 @@ def make_mlp_norm_call(device, m, k, n, p=None, *, gated=True, activation=None, 
     return norm | _mlp(device, m, k, n, p, gated, settings) | {"activation": activation}
 
 
+def make_mlp_call(device, m, k, n, p=None, *, norm=None, gated=False, **settings):
+    """It ignores the `norm` that every operation is given."""
+    call = make_mlp_norm_call(device, m, k, n, p, norm=norm, gated=gated, **settings)
+    return without(call, "norm")
+
+
+def make_branch_call(device, m, k, n, *, norm, **settings):
+    """A `linear_norm` whose branch has a norm and a scale. block/ tests the other branches."""
+    call = make_call(device, m, k, n, norm=norm, **settings)
+    gain, scale = (0.75 + 0.25 * torch.randn(2, n)).to(call["x"]).unbind()
+    return call | {"branch_norm": norm, "branch_norm_weight": gain, "branch_scale": scale.clone()}
+
+
 def make_backward_call(
     device, m=128, k=256, n=256, *, norm, dtype=torch.bfloat16, options=(), fp32=()
 ):

@@ -27,6 +27,10 @@ CASES = {
         nn.SandwichMLP, 16, 24, norm="rms", activation="gelu_tanh", gated=True, zero_centered=True
     ),
     "FlashNormAttention": partial(nn.FlashNormAttention, 16),
+    "Linear": partial(nn.Linear, 16, 8, activation="gelu"),
+    "MLP_joined": partial(nn.MLP, 16, 24, 8, activation="silu", joined="gate_up"),
+    "LinearNorm_branched": partial(nn.LinearNorm, 16, 8, norm="layer", branch_norm="rms"),
+    "RMSNorm_branched": partial(nn.RMSNorm, 16, branch_norm="layer", eps=1e-5),
 }
 
 
@@ -55,9 +59,9 @@ def normalize(norm, x):
 
 def by_children(module, x, *keys):
     if isinstance(module, nn.RMSNorm | nn.LayerNorm):
-        return normalize(module, x)
+        return normalize(module, normalize(module.branch_norm, x))
     if isinstance(module, nn.LinearNorm):
-        return normalize(module.norm, module.linear(x))
+        return normalize(module.norm, normalize(module.branch_norm, module.linear(x)))
     if isinstance(module, nn.FlashNormAttention):
         normed = normalize(module.pre_norm, x.flatten(-2)).view(x.shape)
         total = freenorm.gdpa(normed, *keys) + normed
@@ -66,9 +70,16 @@ def by_children(module, x, *keys):
 
     def mlp(rows):
         up = module.up(rows)
+        if module.joined == "gate_up":
+            gate, up = up.chunk(2, -1)
+            return module.down(activation(gate) * up)
         hidden = activation(up) if module.gate is None else activation(module.gate(rows)) * up
         return module.down(hidden)
 
+    if isinstance(module, nn.Linear):
+        return activation(torch.nn.Linear.forward(module, x))
+    if isinstance(module, nn.MLP):
+        return mlp(x)
     if isinstance(module, nn.MLPNorm):
         return normalize(module.norm, mlp(x))
     if isinstance(module, nn.LinearNormLinear):

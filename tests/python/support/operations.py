@@ -34,8 +34,10 @@ from support.gradients import (
 from support.linear_calls import (
     BACKWARD_OPTIONS,
     make_backward_call,
+    make_branch_call,
     make_linear_call,
     make_linear_norm_linear_call,
+    make_mlp_call,
     make_mlp_norm_call,
     make_norm_call,
     make_norm_mlp_call,
@@ -230,6 +232,11 @@ OPERATIONS = {
         make_norm_call, _all_but("bias", "post_residual", "transposed"), NORM_PATHS, linears=0
     ),
     "linear_norm": Operation(make_call, OPTIONS, PATHS),
+    "linear_norm_branched": Operation(
+        make_branch_call,
+        ("residual", "norm_weight", "return_sum", "zero_centered"),
+        norm_alone=None,
+    ),
     "norm_linear": _NORM_LINEAR,
     "norm_linear_regrouped": replace(_NORM_LINEAR, rows=300),
     "linear_norm_linear": _LINEAR_NORM_LINEAR,
@@ -248,6 +255,14 @@ OPERATIONS = {
     ),
     "linear": _LINEAR,
     "linear_activation": replace(_LINEAR, options=("bias", "transposed"), has_activation=True),
+    "mlp": replace(
+        _LINEAR,
+        maker=make_mlp_call,
+        linears=2,
+        has_activation=True,
+        has_gate=True,
+        has_own_output_width=True,
+    ),
     "linear_norm_backward": Operation(
         make_backward_call, (*BACKWARD_OPTIONS, "transposed"), PATHS, "grad_output", norm_alone=None
     ),
@@ -259,7 +274,7 @@ OPERATIONS = {
 
 LINEAR = [name for name, each in OPERATIONS.items() if each.input == "x"]
 # One name for each function of an `x`, and two for `linear`, whose options exclude each other.
-FUNCTIONS = [name for name in LINEAR if not name.endswith("_regrouped")]
+FUNCTIONS = [name for name in LINEAR if not name.endswith(("_regrouped", "_branched"))]
 WITH_NORMS = [name for name in FUNCTIONS if OPERATIONS[name].has_norm]
 WITHOUT_NORMS = [name for name in FUNCTIONS if name not in WITH_NORMS]
 # The gradient of `x` depends on `x`, given an activation where the operation takes one.
