@@ -94,12 +94,20 @@ class RowLoop {
   // Called by the whole CTA. Writes this part of `sums`, given each thread's `own`.
   FREENORM_DEVICE void leave_part(const ColumnSums& sums, const Segment& own, void* scratch) const {
     if (sums.wanted()) {
-      leave_part(sums.parts, own, scratch);
+      leave_part(sums.parts, own, scratch, threadIdx.x);
     }
   }
 
+  // The same, for sums that are wanted. It holds one register fewer through the loop before it.
   FREENORM_DEVICE void leave_part(float* parts, const Segment& own, void* scratch) const {
-    const auto [thread, own_group] = fresh_thread_index();
+    leave_part(parts, own, scratch, fresh_thread());
+  }
+
+ private:
+  // `thread` is threadIdx.x.
+  FREENORM_DEVICE void leave_part(float* parts, const Segment& own, void* scratch,
+                                  unsigned thread) const {
+    const unsigned own_group = fresh_row_group();
     const RowPiece own_piece = piece(own_group);
     Segment placed(0, own_piece, thread);
     placed.zip([](float& value, float sum) { value = sum; }, own);
@@ -124,13 +132,17 @@ class RowLoop {
     }
   }
 
- private:
-  // Returns threadIdx. What follows from it is not computed ahead of the loop, where it would
-  // hold registers throughout.
-  static FREENORM_DEVICE uint2 fresh_thread_index() {
-    uint2 index{};
-    asm volatile("mov.u32 %0, %%tid.x; mov.u32 %1, %%tid.y;" : "=r"(index.x), "=r"(index.y));
-    return index;
+  // These return threadIdx.x and threadIdx.y. What follows from them is not computed ahead of the
+  // loop, where it would hold registers throughout.
+  static FREENORM_DEVICE unsigned fresh_thread() {
+    unsigned thread = 0;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+  }
+  static FREENORM_DEVICE unsigned fresh_row_group() {
+    unsigned row_group = 0;
+    asm volatile("mov.u32 %0, %%tid.y;" : "=r"(row_group));
+    return row_group;
   }
 
   // What a row group holds of each of its rows.
