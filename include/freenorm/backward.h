@@ -54,7 +54,8 @@ Status linear_norm_backward(const LinearNormBackwardArguments& arguments, Worksp
 // dtype, but for `rstd`.
 struct BranchBackward {
   Branch branch = {};  // As it was in the forward call, with the same seed.
-  // These two are the forward call's BranchSaves. `rows` is needed with a norm or `grad_scale`.
+  // These two are the forward call's BranchSaves. `rows` is needed with a norm or `grad_scale`, and
+  // `rstd` is present exactly when there is a norm.
   std::optional<ConstMatrix> rows = {};
   std::optional<ConstVector> rstd = {};
   std::optional<Matrix> grad_term = {};   // [M, N]: the gradient of the branch's input.
@@ -87,8 +88,10 @@ struct NormalizeBackwardArguments {
   std::optional<Vector> grad_bias = {};
   std::optional<ConstMatrix> grad_output_copy = {};  // That of the forward call's `output_copy`.
   SampleAffine sample_affine = {};                   // Only its weight is read.
-  std::optional<Matrix> grad_sample_weight = {};     // [S, N]
-  std::optional<Matrix> grad_sample_bias = {};       // [S, N]
+  // [S, N], like any member of `sample_affine` that they belong to. Each takes the place of the
+  // gradient of the norm's own vector.
+  std::optional<Matrix> grad_sample_weight = {};
+  std::optional<Matrix> grad_sample_bias = {};
   BranchBackward branch = {};
   // The forward call had no norm after the sum, so grad_output is the sum's gradient. `x` and
   // `rstd` then stay empty, and only `grad_input`, `grad_input_copy`, `grad_bias` and `branch`

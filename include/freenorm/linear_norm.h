@@ -36,7 +36,8 @@ struct LinearNormArguments {
   BranchSaves branch_saves = {};
   SampleAffine sample_affine = {};
   // [M, N]: the output again, in another dtype. So a post-norm block gets its fp32 stream and the
-  // next GEMM's rows from one pass.
+  // next GEMM's rows from one pass. A fused kernel rounds the latter twice, as it does any 16-bit
+  // output, so they are not always the fp32 values rounded.
   std::optional<Matrix> output_copy = {};
   // The output is the sum. There is then no affine, and none of `post_residual`, `sum`,
   // `normalized`, `sum_copy`, `mean`, `rstd` and `output_copy`.

@@ -29,7 +29,7 @@ enum class Operation : std::uint8_t {
   kAttentionBackward,
   kLinearActivationBackward,
   kActivationBackward,
-  // linear_norm with a branch, an affine for each sample, an fp32 output or `skips_norm`.
+  // linear_norm with an fp32 output, or with any of its arguments from `branch` on.
   kBlock,
 };
 

@@ -59,10 +59,10 @@ class DropoutMask {
   FREENORM_DEVICE void apply(Accumulator<kTile.columns>& tile) {
     pipeline_.consumer_wait();
     const int lane = fresh_lane_index();
-    const std::uint32_t* rows = storage_.kept[0] + warp_ * kWarpRows + lane / kQuadSize;
+    const int upper_row = warp_ * kWarpRows + lane / kQuadSize;
     tile.for_each([&](float2& pair, int group, int half) {
       const std::uint32_t word =
-          rows[group / kWordGroups * kTile.rows + half * (kWarpRows / kHalves)];
+          storage_.kept[group / kWordGroups][upper_row + half * (kWarpRows / kHalves)];
       const std::uint32_t own = word >> 2 * (lane % kQuadSize);
       const auto factor = [&](int column) {
         const std::uint32_t bit = 1U << (group % kWordGroups * kGroupColumns + column);

@@ -60,14 +60,15 @@ class SampleColumns {
   FREENORM_DEVICE void load(SampleRows rows, TileCoord tile, SourceOf source_of) {
     const int last_start = rows.start_of_sample(tile.row + kTile.rows - 1);
     const int boundary = last_start - tile.row;
-    const bool has_last = std::exchange(last_start_, last_start) == last_start;
+    const bool is_last_loaded = std::exchange(last_start_, last_start) == last_start;
     pipeline_.fill([&](std::byte*) {
       storage_.boundary = boundary;
 #pragma unroll 1
-      for (int side = boundary > 0 ? 0 : 1; side < (has_last ? 1 : 2); ++side) {
+      for (int side = boundary > 0 ? 0 : 1; side < (is_last_loaded ? 1 : 2); ++side) {
+        const int row = side == 0 ? tile.row : last_start;
 #pragma unroll 1
         for (int index = 0; index < kVectors; ++index) {
-          load(storage_.vectors[index][side], source_of(index), last_start - 1 + side, tile.column);
+          load(storage_.vectors[index][side], source_of(index), row, tile.column);
         }
       }
     });

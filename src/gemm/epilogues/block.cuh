@@ -20,7 +20,7 @@ namespace freenorm::detail {
 template <TileShape kTile, class Element>
 class Block : EpilogueDefaults {
   using Tile = Accumulator<kTile.columns>;
-  using Stream = ResidualStream<kTile, Element>;
+  using Slabs = ResidualStream<kTile, Element>;
   using Scale = SampleColumns<kTile, 1>;
   using Affine = SampleColumns<kTile, 2>;  // The gain, then the bias.
 
@@ -32,6 +32,7 @@ class Block : EpilogueDefaults {
     Mailbox<kTile.rows> mailbox;
     BranchAffine branch;
   };
+  // With this, the planner gives a call that has a branch norm no exchange within a cluster.
   union MailboxOrAffine {
     Mailbox<kTile.rows> mailbox;
     BranchAffine branch;
@@ -106,8 +107,8 @@ class Block : EpilogueDefaults {
 
   [[nodiscard]] FREENORM_DEVICE bool needs_helper() const { return true; }
 
-  // Each vector's stage is free by the time that the tile's mainloop ends, so no sum waits for it
-  // for long.
+  // The affine's stage is released during this tile's mainloop, which needs the stages of the
+  // previous tile's sums. So those sums must have been stored first, as they are in this order.
   FREENORM_DEVICE void help(TilePlace place, int k_blocks) {
     const TileCoord tile{place.row, column_};
     if (has_scale()) {
@@ -147,6 +148,8 @@ class Block : EpilogueDefaults {
       stream(Params::kFp32Output).template store_finished<float>(tile, affine);
     }
     if (has_steps()) {
+      // Rows that are normalized already may have small values past their end. Those are measured
+      // too, which only affects the scale at which the rows are packed.
       held_.hold(tile, columns(), params_.subtracts_mean && !normalizes_in_hold());
     } else {
       held_ = {};  // Otherwise the previous values would keep their registers throughout.
@@ -173,7 +176,7 @@ class Block : EpilogueDefaults {
   }
 
  private:
-  [[nodiscard]] FREENORM_DEVICE Stream stream(int index) const {
+  [[nodiscard]] FREENORM_DEVICE Slabs stream(int index) const {
     return {params_.streams[index], storage_.streams, pipeline_, warp_};
   }
 
@@ -204,7 +207,7 @@ class Block : EpilogueDefaults {
     if (branch.has_norm) {
       normalize(tile, branch.norm.subtracts_mean, branch.norm.eps, params_.branch_statistics);
     }
-    if (const Stream rows = stream(Params::kBranchRows); rows.active()) {
+    if (const Slabs rows = stream(Params::kBranchRows); rows.active()) {
       rows.template store_finished<Element>(tile, as_it_is);
     }
     if (branch.has_norm) {
@@ -241,7 +244,8 @@ class Block : EpilogueDefaults {
   template <class AdvanceMainloop>
   FREENORM_DEVICE void complete(AdvanceMainloop advance_mainloop) {
     if (normalizes_in_hold()) {
-      held_.complete({.count = 1, .m2 = 1}, 0);  // This only undoes the scale of the packed values.
+      constexpr Moments kOfNormalizedRow{.count = 1, .mean = 0, .m2 = 1};
+      held_.complete(kOfNormalizedRow, 0);
       return;
     }
     exchange_.send(held_.moments());

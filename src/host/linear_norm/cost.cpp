@@ -26,11 +26,12 @@ EpilogueWork block_epilogue(const LinearNormProblem& problem, const BlockOptions
   const int norms = count(block.has_norm, block.has_branch_norm);
   const int vectors = count(block.has_dropout, block.has_scale) +
                       2 * count(block.has_branch_norm, block.has_fp32_output);
-  return {.stored_bytes = real(kOperandBytes + problem.addend_bytes),
-          .pipeline_bytes = real(problem.stream_bytes),
-          .hold = norms * fitted.row_sums + vectors * fitted.column_terms,
-          .steps = block.has_16_bit_output ? fitted.column_terms : 0,
-          .exchange_rounds = norms};
+  return {
+      .stored_bytes = real((block.has_16_bit_output ? kOperandBytes : 0) + problem.addend_bytes),
+      .pipeline_bytes = real(problem.stream_bytes),
+      .hold = norms * fitted.row_sums + vectors * fitted.column_terms,
+      .steps = block.has_16_bit_output ? fitted.column_terms : 0,
+      .exchange_rounds = norms};
 }
 
 // The normalized rows come through the pipeline, and the steps load the sum's gradient.

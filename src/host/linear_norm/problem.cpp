@@ -38,7 +38,8 @@ const char* why_block_unsupported(const LinearNormArguments& arguments) {
     return "the fused kernels need one of output and output_copy in x's dtype, and one in fp32";
   }
   if (arguments.post_residual && (narrow || arguments.post_residual->dtype != DType::kFloat32)) {
-    return "beside these options, the fused kernels need post_residual and the output in fp32";
+    return "with an fp32 output or a block's options, the fused kernels need post_residual and the "
+           "output in fp32";
   }
   return nullptr;
 }
@@ -160,12 +161,12 @@ LinearNormProblem problem_of(const LinearNormArguments& arguments) {
       .dtype = arguments.x.dtype};
   if (needs_block(arguments)) {
     problem.block = block_options(arguments);
+    // Of the outputs, only a norm's 16-bit one is stored in the epilogue steps.
     const int outputs = size_of(arguments.output.dtype) + element_bytes(arguments.output_copy);
     problem.stream_bytes += element_bytes(arguments.branch_saves.rows) +
                             element_bytes(arguments.post_residual) + outputs -
-                            (problem.block->has_16_bit_output ? 2 : 0);
-    problem.addend_bytes =
-        element_bytes(arguments.normalized) - (problem.block->has_16_bit_output ? 0 : 2);
+                            element_bytes(norm_outputs(arguments).narrow);
+    problem.addend_bytes = element_bytes(arguments.normalized);
   }
   return problem;
 }

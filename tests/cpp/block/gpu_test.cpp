@@ -10,7 +10,6 @@ namespace {
 
 constexpr int kSamples = 3;
 constexpr int kM = kSamples * 197;
-constexpr int kK = 72;
 constexpr DType kFloat = DType::kFloat32;
 
 enum class Ending : std::uint8_t { kSum, kNorm, kNormInBothDTypes, kPostResidual };
@@ -18,16 +17,18 @@ enum class Ending : std::uint8_t { kSum, kNorm, kNormInBothDTypes, kPostResidual
 // A call with random options, all of which the fused kernel takes.
 class RandomCall {
  public:
-  RandomCall(int n, Ending ending, unsigned seed)
-      : n_(n), ending_(ending), operands_(kM, false, seed) {
+  RandomCall(int k, int n, Ending ending, bool may_have_branch_norm, unsigned seed)
+      : k_(k), n_(n), ending_(ending), operands_(kM, false, seed) {
     operands_.description() << "seed " << seed << ", ending " << static_cast<int>(ending);
     EXPECT_EQ(cudaMemcpy(device_seed_.get(), &kSeed, sizeof kSeed, cudaMemcpyDefault), cudaSuccess);
     x_.randomize(1, operands_.random(), 0.3F);
     weight_.randomize(0.2F, operands_.random(), 0.1F);
     residual_.randomize(2, operands_.random(), 1);
     call_ = {.x = x_.view(), .weight = weight_.view(), .bias = bias_.vector()};
-    call_.residual = residual_.view();
-    choose_branch();
+    if (operands_.chance(0.75)) {
+      call_.residual = residual_.view();
+    }
+    choose_branch(may_have_branch_norm);
     choose_ending();
   }
 
@@ -51,8 +52,8 @@ class RandomCall {
   }
   NormKind any_kind() { return operands_.chance(0.5) ? NormKind::kRms : NormKind::kLayer; }
 
-  void choose_branch() {
-    if (maybe()) {
+  void choose_branch(bool may_have_norm) {
+    if (may_have_norm && maybe()) {
       branch_gain_ = maybe_input("branch.norm.weight", 1, n_);
       branch_bias_ = maybe_input("branch.norm.bias", 1, n_);
       call_.branch.norm = {any_kind(), branch_gain_.vector(), branch_bias_.vector(), 0.03F};
@@ -62,13 +63,13 @@ class RandomCall {
     const int scale_rows = maybe() ? kSamples : 1;
     scale_ = maybe_input("branch.scale", scale_rows, maybe() ? n_ : 1);
     call_.branch.scale = scale_.view();
-    branch_rows_ = operands_.output("branch_saves.rows", kM, n_, dtype_);
+    branch_rows_ = maybe() ? operands_.output("branch_saves.rows", kM, n_, dtype_) : Operand();
     call_.branch_saves = {branch_rows_.view(), branch_rstd_.vector()};
   }
 
   void choose_ending() {
     const bool is_narrow = ending_ == Ending::kNorm || ending_ == Ending::kNormInBothDTypes;
-    output_ = operands_.output("output", kM, n_, is_narrow ? dtype_ : kFloat);
+    output_ = operands_.output("output", kM, n_, is_narrow ? dtype_ : stream_dtype_);
     call_.output = output_->view();
     if (ending_ == Ending::kSum) {
       call_.skips_norm = true;
@@ -77,7 +78,10 @@ class RandomCall {
     call_.norm = {.kind = any_kind(), .eps = 0.01F, .zero_centered = maybe()};
     gain_ = maybe_input("sample_affine.weight", maybe() ? kSamples : 1, n_);
     shift_ = maybe_input("sample_affine.bias", maybe() ? kSamples : 1, n_);
-    sum_ = maybe() ? operands_.output("sum", kM, n_, kFloat) : Operand();
+    sum_ = maybe() ? operands_.output("sum", kM, n_, stream_dtype_) : Operand();
+    sum_copy_ =
+        operands_.chance(0.3) ? operands_.output("sum_copy", kM, n_, stream_dtype_) : Operand();
+    mean_ = operands_.output("mean", 1, kM, kFloat);
     normalized_ = maybe() ? operands_.output("normalized", kM, n_, dtype_) : Operand();
     rstd_ = operands_.output("rstd", 1, kM, kFloat);
     if (ending_ == Ending::kNormInBothDTypes) {
@@ -87,6 +91,8 @@ class RandomCall {
     }
     call_.sample_affine = {gain_.view(), shift_.view()};
     call_.sum = sum_.view();
+    call_.sum_copy = sum_copy_.view();
+    call_.mean = mean_.vector();
     call_.normalized = normalized_.view();
     call_.rstd = rstd_.vector();
     call_.output_copy = output_copy_.view();
@@ -102,7 +108,7 @@ class RandomCall {
   }
 
   [[nodiscard]] BoundedRow sum_of(int row, const std::vector<Row>& weights) const {
-    BoundedRow values{Row(n_), kK * kFp32Error};
+    BoundedRow values{Row(n_), k_ * kFp32Error};
     Row factors(n_);
     const Row input = x_.row(row);
     for (int column = 0; column < n_; ++column) {
@@ -117,7 +123,9 @@ class RandomCall {
     apply(values, row, branch_gain_, branch_bias_);
     values *= factors;
     apply(values, row, scale_, {});
-    values += residual_.row(row);
+    if (call_.residual) {
+      values += residual_.row(row);
+    }
     return values;
   }
 
@@ -128,7 +136,10 @@ class RandomCall {
       return;
     }
     sum_.expect(row, values);
-    rstd_.expect(0, row, values.normalize(call_.norm).second);
+    sum_copy_.expect(row, values);
+    const auto [mean, rstd] = values.normalize(call_.norm);
+    mean_.expect(0, row, mean);
+    rstd_.expect(0, row, rstd);
     // The rows for the 16-bit outputs wait in fp16, around a mean of their own.
     BoundedRow held{values.values, values.slack + 0x1p-10 * largest_magnitude(values.values)};
     normalized_.expect(row, held);
@@ -142,17 +153,20 @@ class RandomCall {
     output_copy_.expect(row, values);
   }
 
+  int k_;
   int n_;
   Ending ending_;
   RandomOperands operands_;
   DType dtype_ = operands_.chance(0.5) ? DType::kBFloat16 : DType::kFloat16;
-  GuardedMatrix x_{kM, kK, 8, dtype_};
-  GuardedMatrix weight_{n_, kK, 8, dtype_};
-  GuardedMatrix residual_{kM, n_, 8, kFloat};
+  DType stream_dtype_ = ending_ == Ending::kPostResidual || maybe() ? kFloat : dtype_;
+  GuardedMatrix x_{kM, k_, 8, dtype_};
+  GuardedMatrix weight_{n_, k_, 8, dtype_};
+  GuardedMatrix residual_{kM, n_, 8, stream_dtype_};
   DeviceMemory device_seed_ = poisoned(sizeof kSeed);
   Operand bias_ = maybe_input("bias", 1, n_);
   Operand branch_gain_, branch_bias_, scale_, gain_, shift_;
-  Operand branch_rows_, branch_rstd_, sum_, normalized_, rstd_, output_, output_copy_;
+  Operand branch_rows_, branch_rstd_, sum_, sum_copy_, normalized_, mean_, rstd_, output_,
+      output_copy_;
   LinearNormArguments call_ = {};
 };
 
@@ -165,10 +179,11 @@ class BlockOnGpu : public OnGpu {
     }
     for (const Ending ending :
          {Ending::kSum, Ending::kNorm, Ending::kNormInBothDTypes, Ending::kPostResidual}) {
-      for (int trial = 0; trial < 2 && !HasFailure(); ++trial) {
+      // The pipeline has more stages than the first K has K-blocks, and fewer than the last.
+      for (const int k : {56, 136, 456}) {
         SCOPED_TRACE(testing::Message() << n << " columns in tiles of " << tile_columns);
         const int sms = path == Path::kOneTile ? 2 : path == Path::kCluster ? 4 : 8;
-        RandomCall(n, ending, random_())
+        RandomCall(k, n, ending, path != Path::kCluster || tile_columns != 192, random_())
             .check({.path = path, .tile_columns = tile_columns, .sm_count = sms});
       }
     }
@@ -182,7 +197,7 @@ TEST_F(BlockOnGpu, OneTileSpansARow) {
 }
 
 TEST_F(BlockOnGpu, AClusterSharesARow) {
-  for (const int columns : {128, 256}) {
+  for (const int columns : {128, 192, 256}) {
     check(Path::kCluster, columns + 72, columns);
   }
 }
