@@ -53,8 +53,10 @@ class _ThroughBranch:
         inputs: Inputs, before: BackwardLink, branch: Branch, x: Tensor
     ) -> "_ThroughBranch | None":
         """None if no gradient passes through a branch."""
-        found = _ThroughBranch(inputs, before, branch, x) if branch.is_present() else None
-        return found if found and found.is_needed else None
+        if not branch.is_present():
+            return None
+        found = _ThroughBranch(inputs, before, branch, x)
+        return found if found.is_needed else None
 
     def ask(self, inputs: Inputs, dtypes: NormGradDtypes) -> NormGradDtypes:
         scale, gain, shift = (inputs.dtypes[slot] for slot in self._slots)

@@ -120,26 +120,30 @@ class Operands:
             expected = f"[out, {in_features}] to match {source or self._name}"
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
 
-    def addend(self, name: str, tensor: Tensor, shape: Shape, reason: str = "") -> None:
-        """A bias, a norm's parameter or a residual. These may always be fp32.
-
-        `reason` says why it cannot have more dimensions.
-        """
-        self._check(name, tensor, self._addend_dtypes)
-        if tensor.shape != shape:
-            why = f", as {reason}" if reason and tensor.dim() > len(shape) else ""
-            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {list(shape)}{why}")
+    def addend(self, name: str, tensor: Tensor, shape: Shape) -> None:
+        """A bias, a norm's parameter or a residual. These may always be fp32."""
+        self._check(name, tensor, self._addend_dtypes, shape)
 
     def per_sample(
-        self, name: str, tensor: Tensor, width: int, *, may_be_narrow: bool = False
+        self,
+        name: str,
+        tensor: Tensor,
+        width: int,
+        why_shared: str = "",
+        *,
+        may_be_narrow: bool = False,
     ) -> Tensor:
-        """A vector, or one for each sample. If it `may_be_narrow`, a sample may have one value.
+        """A vector, or one for each sample unless `why_shared` says why not.
 
-        A tensor whose only sample serves all rows is returned as a vector.
+        If it `may_be_narrow`, a sample may have one value instead. A tensor whose only sample
+        serves all rows is returned as a vector.
         """
         self._check(name, tensor, self._addend_dtypes)
         if (shape := tensor.shape) == (width,):
             return tensor
+        if why_shared:
+            reason = f", as {why_shared}" if len(shape) > 1 else ""
+            raise ValueError(f"{name} has shape {list(shape)}; expected [{width}]{reason}")
         has_width = len(shape) > 0 and (shape[-1] == width or (may_be_narrow and shape[-1] == 1))
         if not (has_width and samples.fits(shape, self._shape)):
             expected = samples.expected_shapes(self._shape, width)

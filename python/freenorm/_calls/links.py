@@ -13,6 +13,7 @@ from freenorm._calls import checks
 from freenorm._calls.arithmetic import promoted
 from freenorm._calls.checks import Operands
 from freenorm._calls.stages import (
+    NO_BRANCH,
     NO_NORM,
     AddNorm,
     Branch,
@@ -90,7 +91,7 @@ def last_link(
     operands: Operands, layer: Linears, branch: Branch, residual: Tensor | None, dtype: torch.dtype
 ) -> NormLinear | LinearNorm:
     """`branch(layer(input)) + residual` in `dtype`. Only `linear_norm` fuses all such sums."""
-    if branch.is_present() or is_wide_stream(operands, dtype):
+    if branch is not NO_BRANCH or is_wide_stream(operands, dtype):
         return LinearNorm(layer, AddNorm(NO_NORM, residual, None, None, dtype, branch=branch))
     if residual is None:
         return NormLinear(layer, [])

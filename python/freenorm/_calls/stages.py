@@ -85,15 +85,6 @@ class Linears(NamedTuple):
         return products
 
 
-def _parameter(
-    operands: Operands, name: str, tensor: Tensor, width: int, why_shared: str
-) -> Tensor:
-    if not why_shared:
-        return operands.per_sample(name, tensor, width)
-    operands.addend(name, tensor, (width,), why_shared)
-    return tensor
-
-
 class NormOptions(TypedDict, total=False):
     """The keyword arguments that make a `Norm`, for the overloads of the public functions."""
 
@@ -128,9 +119,9 @@ class Norm(NamedTuple):
     ) -> "Norm":
         """The weight and the bias may belong to each sample, unless `why_shared` says why not."""
         if weight is not None:
-            weight = _parameter(operands, pattern % "weight", weight, width, why_shared)
+            weight = operands.per_sample(pattern % "weight", weight, width, why_shared)
         if bias is not None:
-            bias = _parameter(operands, pattern % "bias", bias, width, why_shared)
+            bias = operands.per_sample(pattern % "bias", bias, width, why_shared)
         return Norm(
             weight,
             bias,
@@ -200,41 +191,42 @@ class Branch(NamedTuple):
 
     @staticmethod
     def checked(
-        operands: Operands, width: int, rate: float, scale: Tensor | None, norm: Norm = NO_NORM
-    ) -> "Branch":
-        rate = checks.dropout_rate(rate)
-        if rate == 0 and scale is None and not norm.is_present:
-            return NO_BRANCH
-        if scale is not None:
-            scale = operands.per_sample("branch_scale", scale, width, may_be_narrow=True)
-        operands.has_dropout = rate > 0
-        return Branch(norm, scale, Dropout(rate))
-
-    @staticmethod
-    def checked_norm(
         operands: Operands,
         width: int,
-        kind: NormKind | None,
-        affine: tuple[Tensor | None, Tensor | None],
-        like: Norm,
-    ) -> Norm:
-        """A branch's norm has the `eps` and the `zero_centered` of the norm after the sum."""
+        rate: float,
+        scale: Tensor | None,
+        kind: NormKind | None = None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        *,
+        like: Norm = NO_NORM,
+    ) -> "Branch":
+        """Its norm has the `eps` and the `zero_centered` of `like`, the norm after the sum."""
+        has_no_norm = kind is None and weight is None and bias is None
+        if has_no_norm and scale is None and type(rate) is float and rate == 0:
+            return NO_BRANCH
+        rate, norm = checks.dropout_rate(rate), NO_NORM
+        operands.has_dropout = rate > 0
+        if scale is not None:
+            scale = operands.per_sample("branch_scale", scale, width, may_be_narrow=True)
         if kind is None:
-            if affine[0] is not None or affine[1] is not None:
-                checks.require_absent("branch_norm_weight", affine[0], "branch_norm is None")
-                checks.require_absent("branch_norm_bias", affine[1], "branch_norm is None")
-            return NO_NORM
-        checks.choice("branch_norm", kind, checks.OPTIONAL_NORMS)
-        return Norm.checked(
-            operands,
-            width,
-            kind,
-            *affine,
-            like.eps,
-            zero_centered=like.zero_centered,
-            pattern="branch_norm_%s",
-            why_shared=SHARED_IN_A_BRANCH,
-        )
+            checks.require_absent("branch_norm_weight", weight, "branch_norm is None")
+            checks.require_absent("branch_norm_bias", bias, "branch_norm is None")
+        else:
+            checks.choice("branch_norm", kind, checks.OPTIONAL_NORMS)
+            norm = Norm.checked(
+                operands,
+                width,
+                kind,
+                weight,
+                bias,
+                like.eps,
+                zero_centered=like.zero_centered,
+                pattern="branch_norm_%s",
+                why_shared=SHARED_IN_A_BRANCH,
+            )
+        branch = Branch(norm, scale, Dropout(rate))
+        return branch if branch.is_present() else NO_BRANCH
 
     def is_present(self) -> bool:
         return self.dropout.rate > 0 or self.scale is not None or self.norm.is_present
@@ -312,15 +304,16 @@ class AddNorm(NamedTuple):
         input_dtype: torch.dtype | None = None,
     ) -> "AddNorm":
         """Unless `input_dtype` is given, the input is a product."""
-        sum_dtype, output_dtype = None, operands.dtype
+        sum_dtype, copy_dtype, output_dtype = None, None, operands.dtype
         if residual is not None:
             operands.rows("residual", residual, width)
         if post_residual is not None:
             operands.rows("post_residual", post_residual, width)
             output_dtype = operands.sum_dtype(post_residual)
-        if checks.flag("return_sum", return_sum):
+        if return_sum is not False and checks.flag("return_sum", return_sum):
             sum_dtype = (input_dtype or operands.dtype) if residual is None else residual.dtype
-        copy_dtype = wide_dtype(output_dtype) if checks.flag("return_fp32", return_fp32) else None
+        if return_fp32 is not False and checks.flag("return_fp32", return_fp32):
+            copy_dtype = wide_dtype(output_dtype)
         if operands.has_samples:
             weight, bias, scale = samples.alike(norm.weight, norm.bias, branch.scale)
             norm, branch = (

@@ -12,7 +12,7 @@ from freenorm._calls.activations import ActivationName
 from freenorm._calls.checks import Operands
 from freenorm._calls.links import NormLinear, checked_last_link
 from freenorm._calls.operation import Call, operation
-from freenorm._calls.stages import BranchOptions, Linears, is_several, pair_up
+from freenorm._calls.stages import BranchOptions, Layer, Linears, is_several, pair_up
 
 _FORMS = Forms("linear", ["link"])
 
@@ -71,7 +71,8 @@ def linear(
         stream stays in fp32.
     """
     operands, returns_tuple = Operands(x), is_several(weight)
-    layers = Linears.checked(operands, operands.width, *pair_up(weight, bias))
+    given = pair_up(weight, bias) if returns_tuple else (Layer(weight, bias),)
+    layers = Linears.checked(operands, operands.width, *given)
     if activation is None and not returns_tuple:
         link = checked_last_link(operands, layers, residual, dropout, branch_scale)
     else:

@@ -114,9 +114,16 @@ def linear_norm(
     stage = Norm.checked(
         operands, width, norm, norm_weight, norm_bias, eps, zero_centered=zero_centered
     )
-    affine = branch_norm_weight, branch_norm_bias
-    own_norm = Branch.checked_norm(operands, width, branch_norm, affine, like=stage)
-    branch = Branch.checked(operands, width, dropout, branch_scale, own_norm)
+    branch = Branch.checked(
+        operands,
+        width,
+        dropout,
+        branch_scale,
+        branch_norm,
+        branch_norm_weight,
+        branch_norm_bias,
+        like=stage,
+    )
     tail = AddNorm.checked(
         operands,
         width,

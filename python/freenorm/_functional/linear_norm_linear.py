@@ -100,9 +100,16 @@ def linear_norm_linear(
     stage = Norm.checked(
         operands, width, norm, norm_weight, norm_bias, eps, zero_centered=zero_centered
     )
-    affine = branch_norm_weight, branch_norm_bias
-    own_norm = Branch.checked_norm(operands, width, branch_norm, affine, like=stage)
-    branch = Branch.checked(operands, width, dropout, branch_scale, own_norm)
+    branch = Branch.checked(
+        operands,
+        width,
+        dropout,
+        branch_scale,
+        branch_norm,
+        branch_norm_weight,
+        branch_norm_bias,
+        like=stage,
+    )
     tail = AddNorm.checked(operands, width, stage, branch, residual=residual, return_sum=return_sum)
     last = NormLinear(second, [], activation=checks.activation(activation))
     return ChainCall(_CHAIN, operands, operands.cast(x), LinearNorm(first, tail), last)

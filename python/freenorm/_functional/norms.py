@@ -31,18 +31,17 @@ class _NormCall(ChainCall[Any]):
 def _norm(
     kind: NormKind,
     x: Tensor,
-    affine: tuple[Tensor | None, Tensor | None],
-    residual: Tensor | None,
-    *,
+    weight: Tensor | None,
+    bias: Tensor | None,
     eps: float,
+    residual: Tensor | None,
+    branch: tuple[float, Tensor | None, NormKind | None, Tensor | None, Tensor | None],
+    *,
     zero_centered: bool,
     return_sum: bool,
-    dropout: float,
-    branch_scale: Tensor | None,
-    branch_norm: NormKind | None,
-    branch_affine: tuple[Tensor | None, Tensor | None],
     return_fp32: bool,
 ) -> Call[Any]:
+    """`branch` has the arguments from `dropout` to `branch_norm_bias`."""
     rows, residual = nested.unpack_rows(x, residual)
     operands = Operands(rows)
     width, shared = operands.width, "" if rows is x else "x is nested"
@@ -50,20 +49,20 @@ def _norm(
         operands,
         width,
         kind,
-        *affine,
+        weight,
+        bias,
         eps,
         zero_centered=zero_centered,
         pattern="%s",
         why_shared=shared,
     )
-    if shared and branch_scale is not None:
-        operands.addend("branch_scale", branch_scale, (width,), shared)
-    own_norm = Branch.checked_norm(operands, width, branch_norm, branch_affine, like=norm)
+    if shared and (scale := branch[1]) is not None:
+        operands.per_sample("branch_scale", scale, width, shared)
     link = AddNorm.checked(
         operands,
         width,
         norm,
-        Branch.checked(operands, width, dropout, branch_scale, own_norm),
+        Branch.checked(operands, width, *branch, like=norm),
         residual=residual,
         return_sum=return_sum,
         return_fp32=return_fp32,
@@ -130,18 +129,17 @@ def rms_norm(
     Returns `y`, or with `return_sum` `(y, h)`, where `h` has the dtype of `residual`.
     The branch, `return_fp32` and parameters for each sample are as in `linear_norm`.
     """
+    branch = dropout, branch_scale, branch_norm, branch_norm_weight, branch_norm_bias
     return _norm(
         "rms",
         x,
-        (weight, None),
+        weight,
+        None,
+        eps,
         residual,
-        eps=eps,
+        branch,
         zero_centered=zero_centered,
         return_sum=return_sum,
-        dropout=dropout,
-        branch_scale=branch_scale,
-        branch_norm=branch_norm,
-        branch_affine=(branch_norm_weight, branch_norm_bias),
         return_fp32=return_fp32,
     )
 
@@ -206,17 +204,16 @@ def layer_norm(
     Returns `y`, or with `return_sum` `(y, h)`, where `h` has the dtype of `residual`.
     The branch, `return_fp32` and parameters for each sample are as in `linear_norm`.
     """
+    branch = dropout, branch_scale, branch_norm, branch_norm_weight, branch_norm_bias
     return _norm(
         "layer",
         x,
-        (weight, bias),
+        weight,
+        bias,
+        eps,
         residual,
-        eps=eps,
+        branch,
         zero_centered=zero_centered,
         return_sum=return_sum,
-        dropout=dropout,
-        branch_scale=branch_scale,
-        branch_norm=branch_norm,
-        branch_affine=(branch_norm_weight, branch_norm_bias),
         return_fp32=return_fp32,
     )

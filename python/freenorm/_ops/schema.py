@@ -60,9 +60,20 @@ def _generated(parameters: Iterable[str], items: Iterable[str]) -> Getter:
     return function
 
 
+def _items(annotations: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Expressions for the flat arguments. Unpacking a record is quicker than naming its fields."""
+    for name, annotation in annotations.items():
+        if not is_record(annotation):
+            yield prefix + name
+        elif any(map(is_record, annotation.__annotations__.values())):
+            yield from _items(annotation.__annotations__, f"{prefix}{name}.")
+        else:
+            yield f"*{prefix}{name}"
+
+
 def flattener(parameters: Mapping[str, Any]) -> Getter:
     """Makes a function from the parameters to the flat arguments."""
-    return _generated(parameters, _paths(parameters))
+    return _generated(parameters, _items(parameters))
 
 
 def tensor_picker(arguments: Mapping[str, Any]) -> Getter:

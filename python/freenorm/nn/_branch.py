@@ -37,8 +37,10 @@ class Branched(Fused):
 
     def _tail(self, x: Tensor, scale: Tensor | None, affine: GivenAffine) -> dict[str, Any]:
         """The arguments for the branch with any norm of its own, and for the norm after the sum."""
-        norm, branch_norm = self._child("norm"), self._child("branch_norm")
-        options = _norms.arguments_of(norm, x, given=affine) | self._branch(scale)
+        norm, branch_norm = self._child("norm"), self.branch_norm
+        options = _norms.arguments_of(norm, x, given=affine)
+        if self.dropout or scale is not None:
+            options |= self._branch(scale)
         if branch_norm is not None:
             _norms.width_of("branch_norm", branch_norm)
             options |= _norms.branch_arguments(branch_norm, norm, options["zero_centered"])

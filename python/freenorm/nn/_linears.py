@@ -144,7 +144,8 @@ class LinearNorm(Branched):
         **affine: Unpack[GivenAffine],
     ) -> Any:
         """See `freenorm.linear_norm`."""
-        options = self._tail(x, branch_scale, affine) | {"return_fp32": return_fp32}
+        options = self._tail(x, branch_scale, affine)
+        options["return_fp32"] = return_fp32
         options |= {"residual": residual, "return_sum": return_sum, "post_residual": post_residual}
         return linear_norm(x, *self._linear("linear"), **options)
 

@@ -103,11 +103,11 @@ def normalize(
         return pytorchs(x, shape, *parameters, eps)
 
     rows, residual = nested.unpack_rows(x, residual, len(shape))
-    options = {"residual": residual, "branch_scale": scale, **branch}
+    options = branch if scale is None else branch | {"branch_scale": scale}
     if rows is not x and nested.is_nested(x):
         _require_shared({"weight": weight, "bias": bias, "branch_scale": scale}, len(shape))
     if len(shape) > 1:
-        rows = _flattened("x", rows, shape)
+        rows, residual = _flattened("x", rows, shape), _flattened("residual", residual, shape)
         options = {name: _flattened(name, each, shape) for name, each in options.items()}
         named = zip(("weight", "bias"), parameters, strict=False)
         parameters = tuple(_flattened(name, each, shape) for name, each in named)
@@ -122,6 +122,7 @@ def normalize(
         *parameters,
         eps=eps,
         zero_centered=zero_centered,
+        residual=residual,
         return_sum=return_sum,
         return_fp32=return_fp32,
         **options,
