@@ -48,7 +48,7 @@ struct Rope {
   bool is_interleaved = false;  // Pair j is columns 2j and 2j + 1. If not, it is j and j + R / 2.
 };
 
-// head -> rope(norm(head)). Either may be left out, but not both.
+// head -> rope(norm(head)). Either may be left out, and going backward both.
 //
 // Take the products of a call's linears as lying side by side. They begin with the query heads, and
 // the key heads follow. The remaining columns, which are the values, stay as they are. Neither the

@@ -4,6 +4,7 @@
 
 #include "heads/gather_angles.h"
 #include "heads/streaming_heads.h"
+#include "host/heads/columns.h"
 #include "host/runtime/cuda_check.h"
 #include "host/runtime/launch.h"
 #include "streaming/unfused_epilogue.h"
@@ -11,25 +12,14 @@
 namespace freenorm::detail {
 namespace {
 
-// The columns from `first` to before `end`. An absent view, with null data, stays absent.
-template <class Void>
-BasicMatrix<Void> columns_of(BasicMatrix<Void> matrix, std::int64_t first, std::int64_t end) {
-  matrix.column_stride = 1;  // That of a single column may have been anything.
-  return rows_of(matrix.transposed(), first, end - first).transposed();
-}
-
-ConstVector columns_of(const ConstVector& vector, std::int64_t first, std::int64_t end) {
-  return row_as_vector(columns_of(as_row(vector), first, end), 0);
-}
-
 // Gives the pass the heads of one linear.
 void add_parts(StreamingHeadsParams& pass, const LinearHeads& heads, const ConstMatrix& product,
                const ConstVector& bias, const Matrix& output) {
   const auto add = [&](HeadKind kind, int first, int end) {
     if (first < end) {
       pass.parts[kind] = {(end - first) / pass.transform.layout.size,
-                          columns_of(product, first, end), columns_of(bias, first, end),
-                          columns_of(output, first, end)};
+                          columns_between(product, first, end), columns_between(bias, first, end),
+                          columns_between(output, first, end)};
     }
   };
   add(kQuery, 0, heads.query_end);
@@ -93,7 +83,7 @@ void HeadProjection::finish(std::size_t linear, const ConstMatrix& product) cons
   check(launch_streaming_heads(pass, stream_), "launching the transform of the heads");
   if (heads.key_end < output.columns) {
     const auto values = [&](const auto& view) {
-      return columns_of(view, heads.key_end, output.columns);
+      return columns_between(view, heads.key_end, output.columns);
     };
     check(launch_unfused_epilogue({.product = values(product),
                                    .terms = {.offset = values(bias)},
@@ -114,8 +104,8 @@ LinearHeads HeadProjection::heads_of(std::size_t linear) const {
 HeadSaves HeadProjection::saves_of(const LinearHeads& heads) const {
   const std::int64_t size = problem_.layout.size;
   const std::int64_t end = heads.first_head + heads.key_end / size;
-  return {columns_of(saves_.normalized, heads.first_head * size, end * size),
-          columns_of(saves_.rstd, heads.first_head, end)};
+  return {columns_between(saves_.normalized, heads.first_head * size, end * size),
+          columns_between(saves_.rstd, heads.first_head, end)};
 }
 
 }  // namespace freenorm::detail

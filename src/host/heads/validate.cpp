@@ -43,7 +43,6 @@ void validate_transform(const HeadTransform& heads, std::int64_t rows, const Che
   require(fewest <= heads.key_heads && heads.key_heads <= most - heads.query_heads,
           "heads.key_heads is ", heads.key_heads, "; expected ", fewest, " to ",
           most - heads.query_heads);
-  require(heads.norm || heads.rope, "heads has neither a norm nor a rope; expected at least one");
   if (heads.norm) {
     with_prefix([&] { validate_norm(*heads.norm, size, check); }, "heads.");
   }
@@ -115,6 +114,7 @@ void validate_heads(const NormLinearArguments& arguments, const Checker& check) 
               !first.terms,
           "heads is present; expected no activation, gate, residual or folded linear with it");
   validate_transform(heads, arguments.x.rows, check);
+  require(heads.norm || heads.rope, "heads has neither a norm nor a rope; expected at least one");
   const std::int64_t query_end = heads.query_heads * heads.head_size;
   require_in_one_linear("heads.query_heads", heads.query_heads, 0, query_end, arguments.linears);
   require_in_one_linear("heads.key_heads", heads.key_heads, query_end,

@@ -178,6 +178,11 @@ TEST_F(HeadsBackwardOnGpu, KeysNeedNoQueries) {
   GuardedBackward({.heads = {0, 3, 2}, .tokens = 11}, Order::kTokensFirst, random_).check();
 }
 
+TEST_F(HeadsBackwardOnGpu, PlainHeadsAreOnlyJoinedAndSummed) {
+  const HeadSetting setting{.rotary_size = 0, .norm = {}, .has_biases = true, .tokens = 11};
+  GuardedBackward(setting, Order::kHeadsFirst, random_).check();
+}
+
 TEST_F(HeadsBackwardOnGpu, NoRowsGiveSumsOfZero) {
   GuardedBackward({.has_biases = true, .batch = 0}, Order::kTokensFirst, random_).check();
 }
