@@ -18,8 +18,8 @@ backward_request: list[int] = []
 class Plan:
     """How a call would run.
 
-    `fused` says that every norm runs inside our GEMM or attention. For `linear`, which has no norm,
-    it says that the GEMM is ours. `microseconds` is the planner's rough estimate of the GPU's time,
+    `fused` says that every norm runs inside our GEMM or attention. For a call that has no norm,
+    it says that the last GEMM is ours. `microseconds` is the rough estimate of the GPU's time,
     or zero if it has none. `is_ours` says that the kernel beside the norm is ours, and not
     cuBLASLt's, whether or not the norm runs inside it.
     """
