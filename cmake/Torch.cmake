@@ -15,6 +15,7 @@ add_library(freenorm_torch MODULE
   src/torch/binding.cpp
   src/torch/call.cpp
   src/torch/forward_operators.cpp
+  src/torch/heads_operators.cpp
   src/torch/operands.cpp)
 target_include_directories(freenorm_torch PRIVATE src)
 target_include_directories(freenorm_torch SYSTEM PRIVATE ${torch_dir}/include)

@@ -1,6 +1,8 @@
 """LayerNorm and RMSNorm that run inside the GEMM beside them."""
 
 from freenorm import nn
+from freenorm._calls.heads import QKNorm
+from freenorm._calls.rope import RoPE
 from freenorm._compile.report import FusionReport, record_fusions
 from freenorm._functional.attention import flash_norm_attention, gdpa
 from freenorm._functional.explain import explain
@@ -23,6 +25,8 @@ __all__ = [
     "FoldedLinear",
     "FusionReport",
     "Plan",
+    "QKNorm",
+    "RoPE",
     "explain",
     "flash_norm_attention",
     "fold",

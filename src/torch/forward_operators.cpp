@@ -89,12 +89,6 @@ struct NormLinearLink {
   FREENORM_FIELDS(linears, terms, norm, activation, is_gated, residual, sum_dtype)
 };
 
-struct LinearResults {
-  Tensors outputs;
-  Tensors preactivations;
-  FREENORM_FIELDS(outputs, preactivations)
-};
-
 void norm_linear_operator(const ForwardArguments<NormLinearLink, bool>& in, Call& call,
                           LinearResults& results) {
   const NormLinearLink& link = in.link;

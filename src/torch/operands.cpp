@@ -3,6 +3,8 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <functional>
+#include <numeric>
 #include <string_view>
 
 #include "device/layout.h"
@@ -196,6 +198,18 @@ std::optional<ConstHeads> Operands::heads(const OptionalTensor& tensor, bool mus
   return tensor ? std::optional(heads(*tensor, must_be_matrix)) : std::nullopt;
 }
 
+ConstHeads Operands::token_heads(const Tensor& tensor, bool must_be_matrix) {
+  const auto sizes = tensor.sizes();
+  if (sizes.size() == 3 || sizes.size() == 4) {
+    return heads(tensor, must_be_matrix);
+  }
+  require_same_device(tensor);
+  require(sizes.size() >= 2, "a tensor has no heads");
+  const void* data = tensor.is_contiguous() ? tensor.const_data_ptr() : packed_data(tensor);
+  const std::int64_t tokens = row_count({sizes.data(), sizes.size() - 1});
+  return {data, dtype_of(tensor), 1, tokens, sizes.end()[-2], sizes.back()};
+}
+
 std::optional<Offsets> Operands::offsets(const OptionalTensor& tensor) {
   if (!tensor) {
     return std::nullopt;
@@ -233,6 +247,19 @@ Matrix Operands::result(Tensor& tensor, std::int64_t columns, ScalarType dtype) 
   std::vector<std::int64_t> sizes = x_.sizes().vec();
   sizes.back() = columns;
   return {allocate_result(tensor, sizes, dtype), dtype_of(dtype), x_shape_.rows, columns};
+}
+
+Matrix Operands::result_ending_in(Tensor& tensor, std::size_t replaced,
+                                  std::initializer_list<std::int64_t> last, ScalarType dtype) {
+  const auto product = [](const auto& sizes) {
+    return std::reduce(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies());
+  };
+  std::vector<std::int64_t> sizes = x_.sizes().vec();
+  require(replaced <= sizes.size(), "a tensor has too few dimensions");
+  sizes.resize(sizes.size() - replaced);
+  const std::int64_t rows = product(sizes);
+  sizes.insert(sizes.end(), last);
+  return {allocate_result(tensor, sizes, dtype), dtype_of(dtype), rows, product(last)};
 }
 
 Vector Operands::vector_result(Tensor& tensor, std::int64_t size, ScalarType dtype) {

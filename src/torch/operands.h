@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <vector>
 
@@ -35,6 +36,8 @@ class Operands {
   // A tensor with three dimensions is a batch of 1.
   ConstHeads heads(const Tensor& tensor, bool must_be_matrix = false);
   std::optional<ConstHeads> heads(const OptionalTensor& tensor, bool must_be_matrix = false);
+  // Takes [..., heads, head size], with any number of leading dimensions.
+  ConstHeads token_heads(const Tensor& tensor, bool must_be_matrix = false);
   std::optional<Offsets> offsets(const OptionalTensor& tensor);
   const std::uint64_t* seed(const OptionalTensor& tensor);  // Null if there is none.
 
@@ -47,6 +50,9 @@ class Operands {
   std::optional<Vector> vector_result(OptionalTensor& tensor, std::int64_t size,
                                       OptionalType dtype);
   std::optional<Heads> heads_result(OptionalTensor& tensor, const Tensor& like, OptionalType dtype);
+  // This result has the sizes `last`, which are its columns, in place of x's last `replaced` sizes.
+  Matrix result_ending_in(Tensor& tensor, std::size_t replaced,
+                          std::initializer_list<std::int64_t> last, ScalarType dtype);
   // This result has the shape of `like`, which must be present if there is a dtype.
   std::optional<Matrix> result_like(OptionalTensor& tensor, const OptionalTensor& like,
                                     OptionalType dtype);

@@ -131,6 +131,12 @@ struct AddNormStage {
                   rounds_saved_rows, branch)
 };
 
+struct LinearResults {
+  Tensors outputs;
+  Tensors preactivations;
+  FREENORM_FIELDS(outputs, preactivations)
+};
+
 // The arguments of every forward operator but attention.
 template <class Link, class Saves>
 struct ForwardArguments {

@@ -20,6 +20,7 @@ from freenorm._calls.links import (
     LinearNorm,
     LinearResults,
     NormLinear,
+    NormLinearHeads,
     outputs_of,
     with_outputs,
     with_seed,
@@ -30,7 +31,7 @@ from freenorm._calls.tracing import is_forward_mode, is_traced, is_transformed
 from freenorm._ops import compiler, library
 from freenorm._ops.batching import Merger
 from freenorm._ops.operator import NativeOperator, Operator
-from freenorm._ops.operators import linear_norm, norm, norm_linear
+from freenorm._ops.operators import linear_norm, norm, norm_linear, norm_linear_heads
 
 Wiring = Callable[[Inputs, Tensor, Sequence[Any], list[int]], Links]
 
@@ -57,7 +58,7 @@ def _returned(results: Sequence[Any]) -> list[Tensor]:
 def _has_norm(link: Any) -> bool:
     if isinstance(link, LinearNorm):
         return link.tail.norm.is_present or link.tail.branch.norm.is_present
-    return not isinstance(link, NormLinear) or link.norm.is_present
+    return not isinstance(link, (NormLinear, NormLinearHeads)) or link.norm.is_present
 
 
 def _takes(link: Any, request: list[int]) -> bool:
@@ -181,7 +182,7 @@ def make_differentiable(operator: NativeOperator, wiring: Wiring = backward_link
     torch.library.impl(operator.name, "Autograd", autograd_kernel)
 
 
-for _operator in (norm, linear_norm, norm_linear):
+for _operator in (norm, linear_norm, norm_linear, norm_linear_heads):
     make_differentiable(_operator)
 
 

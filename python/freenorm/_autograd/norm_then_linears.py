@@ -18,7 +18,6 @@ from freenorm._autograd import products
 from freenorm._autograd.linears import ThroughLinears
 from freenorm._autograd.link import NO_FLOW, BackwardLink, Flow, Gradients, Inputs
 from freenorm._calls.arithmetic import add, as_rows, wide_dtype
-from freenorm._calls.links import NormLinear
 from freenorm._calls.stages import AddNorm, Linears, Norm, NormResults, NormSaves
 from freenorm._calls.tracing import is_known
 from freenorm._ops import operators
@@ -185,9 +184,11 @@ class _NormThenLinears(ThroughLinears):
 class FirstNormThenLinears(_NormThenLinears):
     """A norm of the chain's input. It saves that input, and normalizes it again."""
 
-    def __init__(self, inputs: Inputs, x: Tensor, link: NormLinear) -> None:
+    def __init__(
+        self, inputs: Inputs, x: Tensor, norm: Norm, linears: Linears, terms: Sequence[Tensor]
+    ) -> None:
         self._x, self._input_dtype = inputs.x, inputs.dtypes[inputs.x]
-        super().__init__(inputs, x, link.norm, link.linears, link.terms)
+        super().__init__(inputs, x, norm, linears, terms)
         if self._needs_rows:
             self.held[0] = x
 

@@ -7,20 +7,22 @@ from typing import Any
 from torch import Tensor
 
 from freenorm._autograd.ends import BareInput, LastActivation
+from freenorm._autograd.heads import LastHeads
 from freenorm._autograd.linears import ActivationThenLinear, FirstLinears
 from freenorm._autograd.link import BackwardLink, Inputs, Links
 from freenorm._autograd.norm_then_linears import FirstNormThenLinears, InnerNormThenLinears
 from freenorm._autograd.sums import LastNorm, LastSum, StreamingNormThenLinears
 from freenorm._calls.arithmetic import promoted
-from freenorm._calls.links import LinearNorm, NormLinear
+from freenorm._calls.links import LinearNorm, NormLinear, NormLinearHeads
 from freenorm._calls.stages import AddNorm
 
 
-def _first(inputs: Inputs, x: Tensor, link: AddNorm | LinearNorm | NormLinear) -> BackwardLink:
+def _first(inputs: Inputs, x: Tensor, link: Any) -> BackwardLink:
     if isinstance(link, AddNorm):
         return BareInput(inputs)
-    if isinstance(link, NormLinear) and link.norm.is_present:
-        return FirstNormThenLinears(inputs, x, link)
+    if not isinstance(link, LinearNorm) and link.norm.is_present:
+        terms = link.terms if isinstance(link, NormLinear) else ()
+        return FirstNormThenLinears(inputs, x, link.norm, link.linears, terms)
     return FirstLinears(inputs, x, link.linears)
 
 
@@ -51,5 +53,7 @@ def backward_links(inputs: Inputs, x: Tensor, links: Sequence[Any], _request: li
     last = links[-1]
     if isinstance(last, NormLinear):
         return [*found, LastActivation(inputs, found[-1], last)]
+    if isinstance(last, NormLinearHeads):
+        return [*found, LastHeads(inputs, found[-1], last)]
     stage = last if isinstance(last, AddNorm) else last.tail
     return [*found, (LastNorm if stage.norm.is_present else LastSum)(inputs, found[-1], stage, x)]

@@ -53,10 +53,10 @@ def finite(name: str, value: object) -> float:
     return number
 
 
-def eps(value: object) -> float:
-    number = value if type(value) is float else _number("eps", value)
+def eps(value: object, name: str = "eps") -> float:
+    number = value if type(value) is float else _number(name, value)
     if not 0 <= number <= MAX_FLOAT32:
-        raise ValueError(f"eps is {value}; expected a finite number that is not negative")
+        raise ValueError(f"{name} is {value}; expected a finite number that is not negative")
     return number
 
 
@@ -173,9 +173,16 @@ class Operands:
         if shape != tuple(rows) and shape != (*rows, 1) and shape != (prod(rows),):
             raise ValueError(f"{name} has shape {list(shape)}; expected {list(rows)}")
 
+    def table(self, name: str, tensor: Tensor) -> None:
+        """An addend of any shape."""
+        self._check(name, tensor, self._addend_dtypes)
+
+    def indices(self, name: str, tensor: Tensor) -> None:
+        self._check(name, tensor, (torch.int32, torch.int64))
+
     def offsets(self, name: str, tensor: Tensor) -> None:
         """Where packed sequences begin, and where the last one ends."""
-        self._check(name, tensor, (torch.int32, torch.int64))
+        self.indices(name, tensor)
         if tensor.dim() != 1 or tensor.shape[0] == 0:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [B + 1]")
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from freenorm._calls import samples
+from freenorm._calls.heads import QKNorm
+from freenorm._calls.rope import RoPE, along_tokens
 from freenorm._calls.stages import AddNorm, PerRow, is_several
 
 # The arguments with a row for each of the input's.
@@ -90,9 +92,39 @@ class Split:
         values, gradients = self._placements(name, tensor)
         return tensor.redistribute(placements=values).to_local(grad_placements=gradients)
 
+    def _own_tokens(self, name: str, whole: Any, *, is_table: bool) -> Any:
+        """This rank's entries of a tensor that has one for each token, or that repeats."""
+        if not isinstance(whole, Tensor) or whole.dim() < is_table:
+            return whole  # The call's own checks name it.
+        like, mesh = self._input, self._input.device_mesh
+        repeating = along_tokens(name, whole, like.shape[:-1], is_table=is_table)
+        first = like.dim() - 1 - (repeating.dim() - is_table)
+        placements = [
+            Replicate() if dimension is None or dimension < first else Shard(dimension - first)
+            for dimension in self._dimensions
+        ]
+        replicated = DTensor.from_local(repeating, mesh, [Replicate()] * mesh.ndim, run_check=False)
+        return replicated.redistribute(placements=placements).to_local()
+
+    def _local_rope(self, rope: RoPE) -> RoPE:
+        """Its tensors may be plain, as a model's buffers often are. They are then whole."""
+        whole: list[Any] = [it.full_tensor() if isinstance(it, DTensor) else it for it in rope[:3]]
+        cos, sin, positions = whole
+        if positions is not None:
+            positions = self._own_tokens("rope.positions", positions, is_table=False)
+        else:
+            cos = self._own_tokens("rope.cos", cos, is_table=True)
+            sin = self._own_tokens("rope.sin", sin, is_table=True)
+        return rope._replace(cos=cos, sin=sin, positions=positions)
+
     def local(self, name: str, value: Any) -> Any:
         """This rank's part of an argument."""
-        if name in ("weight", "bias") and is_several(value):
+        if isinstance(value, QKNorm):
+            fields = value._asdict().items()
+            return QKNorm._make(self.local(f"{name}.{field}", each) for field, each in fields)
+        if isinstance(value, RoPE):
+            return self._local_rope(value)
+        if name in ("weight", "bias", "weight2", "bias2") and is_several(value):
             return [self.local(f"{name}[{index}]", each) for index, each in enumerate(value)]
         if not isinstance(value, Tensor):
             return value

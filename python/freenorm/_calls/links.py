@@ -12,6 +12,7 @@ from torch import Tensor
 from freenorm._calls import checks
 from freenorm._calls.arithmetic import promoted
 from freenorm._calls.checks import Operands
+from freenorm._calls.heads import HeadTransform
 from freenorm._calls.stages import (
     NO_BRANCH,
     NO_NORM,
@@ -52,9 +53,19 @@ class NormLinear(NamedTuple):
         return self.sum_dtype or self.linears.weights[0].dtype
 
 
+class NormLinearHeads(NamedTuple):
+    """`heads(linears(norm(x)))`: the queries, and any keys and values."""
+
+    linears: Linears
+    norm: Norm
+    heads: HeadTransform
+
+
 class LinearResults(NamedTuple):
     outputs: list[Tensor]
-    preactivations: list[Tensor]  # One for each weight if they are saved, or else none.
+    # Empty unless they are saved. There is then one for each weight or, with heads, the normalized
+    # heads and their rstd.
+    preactivations: list[Tensor]
 
 
 def outputs_of(results: LinearResults | NormResults) -> list[Tensor]:
@@ -74,11 +85,13 @@ def with_seed(link: Any, seed: Tensor) -> Any:
     return link.with_seed(seed) if isinstance(link, AddNorm) and link.branch.is_present() else link
 
 
-def first_links(operands: Operands, link: NormLinear) -> tuple[Any, ...]:
+def first_links(operands: Operands, link: NormLinear | NormLinearHeads) -> tuple[Any, ...]:
     """An affine for each sample cannot be folded into a weight, so its norm is a link by itself."""
     if not (operands.has_samples and link.norm.has_samples()):
         return (link,)
     norm = AddNorm.checked(operands, operands.width, link.norm)
+    if isinstance(link, NormLinearHeads):
+        return norm, NormLinearHeads(link.linears, NO_NORM, link.heads)
     return norm, NormLinear(link.linears, [], NO_NORM, link.activation, link.is_gated)
 
 

@@ -37,19 +37,22 @@ def is_several(argument: object) -> bool:
     return isinstance(argument, (list, Sequence, nn.ParameterList))
 
 
-def pair_up(weight: Any, bias: Any) -> list[Layer]:
+def pair_up(weight: Any, bias: Any, pattern: str = "%s") -> list[Layer]:
     """The layers of a function that takes one weight or a sequence of them."""
     if not is_several(weight):
-        return [Layer(weight, bias)]
+        return [Layer(weight, bias, pattern)]
+    weights, biases = pattern % "weight", pattern % "bias"
     if len(weight) == 0:
-        raise ValueError("weight is an empty sequence; expected at least one")
+        raise ValueError(f"{weights} is an empty sequence; expected at least one")
     if bias is None:
         bias = [None] * len(weight)
     if not is_several(bias):
-        raise TypeError(f"bias is a {type(bias).__name__}; expected a sequence, like weight")
+        raise TypeError(f"{biases} is a {type(bias).__name__}; expected a sequence, like {weights}")
     if len(bias) != len(weight):
-        raise ValueError(f"bias has {len(bias)} entries; expected {len(weight)}, like weight")
-    return [Layer(weight[i], bias[i], f"%s[{i}]") for i in range(len(weight))]
+        raise ValueError(
+            f"{biases} has {len(bias)} entries; expected {len(weight)}, like {weights}"
+        )
+    return [Layer(weight[i], bias[i], f"{pattern}[{i}]") for i in range(len(weight))]
 
 
 class Linears(NamedTuple):

@@ -1,7 +1,7 @@
 """A norm with the linear layers that follow it."""
 
 from collections.abc import Sequence
-from typing import overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -11,17 +11,28 @@ from freenorm._autograd.forms import Forms
 from freenorm._calls import checks
 from freenorm._calls.activations import ActivationName
 from freenorm._calls.checks import NormKind, Operands
-from freenorm._calls.links import NormLinear, first_links
+from freenorm._calls.heads import HeadOptions, HeadTransform, QKNorm, require_no_heads
+from freenorm._calls.links import NormLinear, NormLinearHeads, first_links
 from freenorm._calls.operation import Call, operation
+from freenorm._calls.rope import RoPE
 from freenorm._calls.stages import Layer, Linears, Norm, NormOptions, is_several, pair_up
 from freenorm._functional.fold import FoldedLinear
 from freenorm._ops import operators
 
-_FORMS = Forms("norm_linear", ["link"], endings=[operators.norm_linear], begins_with_norm=True)
+_FORMS = Forms(
+    "norm_linear",
+    ["link"],
+    endings=[operators.norm_linear, operators.norm_linear_heads],
+    begins_with_norm=True,
+)
 
 
 class _Options(NormOptions, total=False):
     activation: ActivationName | None
+
+
+class _HeadOptions(NormOptions, HeadOptions, total=False):
+    pass
 
 
 def _require_folded_in(name: str, tensor: Tensor | None) -> None:
@@ -68,6 +79,19 @@ def norm_linear(
 ) -> tuple[Tensor, ...]: ...
 
 
+@overload
+def norm_linear(
+    x: Tensor,
+    weight: Tensor | Sequence[Tensor],
+    bias: Tensor | Sequence[Tensor | None] | None = ...,
+    *,
+    norm: NormKind,
+    head_dim: int,
+    num_heads: tuple[int, int] | None = ...,
+    **options: Unpack[_HeadOptions],
+) -> Any: ...
+
+
 @operation
 def norm_linear(
     x: Tensor,
@@ -80,6 +104,10 @@ def norm_linear(
     eps: float = 1e-5,
     zero_centered: bool = False,
     activation: ActivationName | None = None,
+    head_dim: int | None = None,
+    num_heads: tuple[int, int] | None = None,
+    qk_norm: QKNorm | None = None,
+    rope: RoPE | None = None,
 ) -> Call[Tensor | tuple[Tensor, ...]]:
     """Computes `activation(norm(x) @ weight.T + bias)`.
 
@@ -96,14 +124,21 @@ def norm_linear(
         zero_centered: The gain is `1 + norm_weight`, added in fp32.
         activation: `"relu"`, `"relu2"` (squared), `"leaky_relu"` (0.01), `"gelu"`, `"gelu_tanh"`,
             `"silu"`, `"hardswish"` or None.
+        head_dim: Splits each result into heads of this size. The weights are then those of the
+            queries, and of any keys and values. They are not folded, and there is no activation.
+        num_heads: The numbers of query heads and of key heads, if one weight has the queries, the
+            keys and the values, in that order. The result is then those three.
+        qk_norm: A norm over each query head and each key head.
+        rope: Rotates each query head and each key head, after any `qk_norm`.
 
     Returns:
         `[..., N]`, or a tuple with one for each weight. They have the dtype of `x`, or under
-        autocast that of the region.
+        autocast that of the region. With `head_dim`, each is `[..., heads, head_dim]`.
     """
     operands = Operands(x)
     width, layers, terms = operands.width, pair_up(weight, bias), []
     if isinstance(layers[0].weight, FoldedLinear):
+        checks.require_absent("head_dim", head_dim, "the weights are folded")
         _require_folded_in("norm_weight", norm_weight)
         _require_folded_in("norm_bias", norm_bias)
         folded, layers = layers, [_unpacked(layer, norm, operands.dtype) for layer in layers]
@@ -113,7 +148,14 @@ def norm_linear(
         operands, width, norm, norm_weight, norm_bias, eps, zero_centered=zero_centered
     )
     # Under autocast, x is not cast: it is normalized first.
-    link = NormLinear(linears, terms, stage, checks.activation(activation))
+    link: NormLinear | NormLinearHeads
+    if head_dim is None:
+        require_no_heads(num_heads, qk_norm, rope)
+        link = NormLinear(linears, terms, stage, checks.activation(activation))
+    else:
+        checks.require_absent("activation", activation, "head_dim is given")
+        heads = HeadTransform.checked(operands, linears, head_dim, num_heads, qk_norm, rope)
+        link = NormLinearHeads(linears, stage, heads)
     call = _FORMS.call(operands, x, *first_links(operands, link))
     call.returns_tuple = is_several(weight)
     return call

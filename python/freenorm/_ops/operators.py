@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from freenorm._ops.operator import NativeOperator
-from freenorm._reference import backward, forward
+from freenorm._reference import backward, forward, heads
 
 Shape = Sequence[int]
 
@@ -23,6 +23,7 @@ def _link_flops(x: Shape, link: Any, *_: object) -> int:
 norm = NativeOperator(forward.norm)
 linear_norm = NativeOperator(forward.linear_norm, flops=_link_flops, has_planner=True)
 norm_linear = NativeOperator(forward.norm_linear, flops=_link_flops, has_planner=True)
+norm_linear_heads = NativeOperator(heads.norm_linear_heads, flops=_link_flops, has_planner=True)
 dropout_factors = NativeOperator(
     forward.dropout_factors, shapes=lambda like, _: like.new_empty(like.shape)
 )
@@ -30,6 +31,7 @@ dropout_factors = NativeOperator(
 norm_backward = NativeOperator(backward.norm_backward)
 sum_backward = NativeOperator(backward.sum_backward)
 activation_backward = NativeOperator(backward.activation_backward)
+heads_backward = NativeOperator(heads.heads_backward)
 fold_backward = NativeOperator(backward.fold_backward)
 linear_norm_backward = NativeOperator(
     backward.linear_norm_backward,

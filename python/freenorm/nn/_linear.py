@@ -7,15 +7,20 @@ from torch import Tensor, nn
 
 from freenorm._calls import checks
 from freenorm._calls.activations import ActivationName
+from freenorm._calls.checks import NormKind
+from freenorm._calls.rope import RoPE
 from freenorm._functional.linear import linear
 from freenorm.nn import _children
 from freenorm.nn._children import Device, parameter, size
+from freenorm.nn._heads import WithHeads
+from freenorm.nn._norms import Norm
+from freenorm.nn._parts import Parts
 
 
-class Linear(nn.Linear):
+class Linear(nn.Linear, WithHeads):
     """`activation(z)`, or `dropout(z) * branch_scale + residual`, for the `z` of `nn.Linear`.
 
-    The dropout applies only in training mode.
+    The dropout applies only in training mode. With `head_dim`, the result is heads instead.
     """
 
     def __init__(
@@ -28,6 +33,10 @@ class Linear(nn.Linear):
         *,
         activation: ActivationName | None = None,
         dropout: float = 0.0,
+        head_dim: int | None = None,
+        num_heads: tuple[int, int] | None = None,
+        qk_norm: NormKind | None = None,
+        eps: float = 1e-5,
     ) -> None:
         checks.activation(activation)
         if checks.dropout_rate(dropout) > 0 and activation is not None:
@@ -35,19 +44,49 @@ class Linear(nn.Linear):
         widths = size("in_features", in_features), size("out_features", out_features)
         super().__init__(*widths, checks.flag("bias", bias), device, dtype)
         self.activation, self.dropout = activation, float(dropout)
+        if head_dim is not None and dropout > 0:
+            raise ValueError(f"dropout is {dropout}; expected 0, as head_dim is given")
+        self._add_heads(Parts(bias, eps, device=device, dtype=dtype), head_dim, num_heads, qk_norm)
 
     @classmethod
     def from_modules(
-        cls, linear: nn.Linear, *, activation: ActivationName | None = None, dropout: float = 0.0
+        cls,
+        linear: nn.Linear,
+        *,
+        activation: ActivationName | None = None,
+        dropout: float = 0.0,
+        head_dim: int | None = None,
+        num_heads: tuple[int, int] | None = None,
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
     ) -> "Linear":
         """A module that shares the weight and the bias of `linear`."""
         widths = _children.linear("linear", linear).in_features, linear.out_features
-        shared = cls(*widths, device="meta", activation=activation, dropout=dropout)
+        shared = cls(
+            *widths,
+            device="meta",
+            activation=activation,
+            dropout=dropout,
+            head_dim=head_dim,
+            num_heads=num_heads,
+        )
         _children.share_parameters("linear", linear, shared)
+        shared._adopt_head_norms(q_norm, k_norm)
         return shared
 
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        for child in self.children():
+            if isinstance(child, Norm):
+                child.reset_parameters()
+
     def forward(
-        self, input: Tensor, residual: Tensor | None = None, *, branch_scale: Tensor | None = None
+        self,
+        input: Tensor,
+        residual: Tensor | None = None,
+        *,
+        branch_scale: Tensor | None = None,
+        rope: RoPE | None = None,
     ) -> Any:
         """See `freenorm.linear`."""
         return linear(
@@ -58,7 +97,9 @@ class Linear(nn.Linear):
             residual=residual,
             dropout=self.dropout if self.training else 0.0,
             branch_scale=branch_scale,
+            **self._heads(input, rope),
         )
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, activation={self.activation!r}, dropout={self.dropout}"
+        options = f"activation={self.activation!r}, dropout={self.dropout}"
+        return f"{super().extra_repr()}, {options}{self._describe_heads()}"

@@ -92,8 +92,60 @@ def unfused_backward(call):
     return ((total + call.get("grad_sum", 0)).to(call.get("grad_sum", product).dtype),)
 
 
+def rotated(heads, rope):
+    """As `transformers` does it, with a value of each table for each column."""
+    dim = rope.dim or heads.shape[-1]
+    cos, sin = rope.cos, rope.sin
+    if rope.positions is not None:
+        cos, sin = cos[rope.positions.long()], sin[rope.positions.long()]
+    elif cos.dim() == 2:
+        cos, sin = (each[: heads.shape[-3] if heads.dim() > 2 else 1] for each in (cos, sin))
+    if cos.shape[-1] != dim:
+        cos, sin = (
+            each.repeat_interleave(2, -1) if rope.interleaved else torch.cat([each, each], -1)
+            for each in (cos, sin)
+        )
+    part = heads[..., :dim]
+    if rope.interleaved:
+        turned = torch.stack([-part[..., 1::2], part[..., ::2]], -1).flatten(-2)
+    else:
+        turned = torch.cat([-part[..., dim // 2 :], part[..., : dim // 2]], -1)
+    result = (part * cos[..., None, :] + turned * sin[..., None, :]).view(part.shape)
+    return torch.cat([result.to(heads.dtype), heads[..., dim:]], -1)
+
+
+def unfused_heads(call):
+    """Joins the projection's weights, and splits its product again."""
+    suffix, size = "2" * ("weight2" in call), call["head_dim"]
+    weights = as_tuple(call[f"weight{suffix}"])
+    plain = without(call, "head_dim") | {f"weight{suffix}": torch.cat(weights)}
+    if biases := as_tuple(call.get(f"bias{suffix}", ())):
+        pairs = zip(weights, biases, strict=True)
+        plain[f"bias{suffix}"] = torch.cat(
+            [w.new_zeros(len(w)) if b is None else b for w, b in pairs]
+        )
+    product, *total = unfused(plain)
+    counts = [len(weight) // size for weight in weights]
+    if "num_heads" in call:
+        counts = [*call["num_heads"], counts[0] - sum(call["num_heads"])]
+    parts = list(product.unflatten(-1, (sum(counts), size)).split(counts, -2))
+    for index, kind in enumerate("qk"[: len(parts)]):
+        if "qk_norm" in call:
+            affine = {f"norm_{name}": call.get(f"{kind}_{name}") for name in ("weight", "bias")}
+            settings = {
+                "norm": call["qk_norm"],
+                "zero_centered": call.get("qk_zero_centered", False),
+            }
+            (parts[index],) = unfused({"x": parts[index], **affine, **settings})
+        if "rope" in call:
+            parts[index] = rotated(parts[index], call["rope"].rope)
+    return *(each.flatten(-2) for each in parts), *total
+
+
 def unfused(call):
     """What a user would write. Without a weight, it is the norm alone."""
+    if "head_dim" in call:
+        return unfused_heads(call)
     if "grad_output" in call:
         return unfused_backward(call)
     if "up_weight" in call:

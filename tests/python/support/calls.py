@@ -3,6 +3,8 @@
 A call is a dictionary of keyword arguments, whose names tell the function: see `function_of`.
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -11,6 +13,14 @@ import freenorm
 VECTORS = ("bias", "norm_weight", "norm_bias")
 MATRICES = ("residual", "post_residual")
 EVERYTHING = (*VECTORS, *MATRICES, "return_sum")
+HEAD_VECTORS = ("q_weight", "k_weight", "q_bias", "k_bias")  # The tensors of a `QKNorm`.
+
+
+@dataclass
+class Tables:
+    """A call's `rope`. What maps a call's tensors does not look inside it."""
+
+    rope: freenorm.RoPE
 
 
 def function_of(call):
@@ -32,14 +42,32 @@ def function_of(call):
     return freenorm.rms_norm if call["norm"] == "rms" else freenorm.layer_norm
 
 
+def _with_records(call):
+    """A call with heads has the fields of its `QKNorm` among its own, and the kind as `qk_norm`."""
+    arguments = without(call, *HEAD_VECTORS, "qk_zero_centered")
+    if "qk_norm" in call:
+        arguments["qk_norm"] = freenorm.QKNorm(
+            call["qk_norm"],
+            *map(call.get, HEAD_VECTORS),
+            zero_centered=call.get("qk_zero_centered", False),
+        )
+    return arguments | ({"rope": call["rope"].rope} if "rope" in call else {})
+
+
 def arguments_of(call):
+    if "head_dim" in call:
+        return _with_records(call)
     if "weight" in call or "activation" in call or "q" in call:
         return call
     return {name.removeprefix("norm_"): call[name] for name in call if name != "norm"}
 
 
 def run(call):
-    return as_tuple(function_of(call)(**arguments_of(call)))
+    """Heads are flattened, so that every result has rows."""
+    results = as_tuple(function_of(call)(**arguments_of(call)))
+    if "head_dim" not in call:
+        return results
+    return tuple(each.flatten(-2) if each.dim() > call["x"].dim() else each for each in results)
 
 
 def explain(call):

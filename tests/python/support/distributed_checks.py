@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn.parallel import DistributedDataParallel
 
 import freenorm
-from freenorm import nn
+from freenorm import RoPE, nn
 from support.calls import as_tuple, map_tensors, without
 from support.modules import CASES, inputs_for, randomized
 from support.paths import as_hopper
@@ -200,6 +200,22 @@ def each_sample_keeps_its_scale_and_its_affine(mesh):
         freenorm.rms_norm(x, branch_scale=scale)  # On two ranks, it would suit each shard.
 
 
+def each_token_keeps_its_angles(mesh):
+    shapes = {"x": (3, 5, 16), "weight": (32, 16), "gain": (8,)}
+    tensors = {name: torch.randn(shape, **options_on(mesh)) for name, shape in shapes.items()}
+    repeating, own = (torch.randn(2, *it, 4, **options_on(mesh)) for it in [(9,), (3, 5)])
+    positions = torch.randint(9, (3, 5), device=mesh.device_type)
+    for rope in [RoPE(*repeating), RoPE(*own), RoPE(*repeating, positions)]:
+
+        def project(x, weight, gain, rope=rope):
+            norm = freenorm.QKNorm("rms", gain, gain)
+            return freenorm.linear(x, weight, head_dim=8, num_heads=(2, 1), qk_norm=norm, rope=rope)
+
+        for dimension in (0, 1):
+            result = check_dtensors(mesh, project, tensors, {"x": [Shard(dimension)]})
+            assert result.placements == (Shard(dimension),)
+
+
 def shards_drop_other_elements_and_replicas_the_same(mesh):
     ones = torch.ones(2 * mesh.size(), 256, **options_on(mesh))
     for placement, seed in [(Shard(0), 0), (Replicate(), mesh.get_local_rank())]:
@@ -270,6 +286,7 @@ CHECKS = [
     mlp_norm_keeps_its_tokens_sharded,
     linear_keeps_its_tokens_sharded,
     each_sample_keeps_its_scale_and_its_affine,
+    each_token_keeps_its_angles,
     shards_drop_other_elements_and_replicas_the_same,
     an_input_that_is_the_residual_stays_one_tensor,
     attention_gathers_what_it_cannot_divide,

@@ -12,7 +12,7 @@ from support.baselines import (
     unfused,
     unfused_hidden,
 )
-from support.calls import MATRICES, VECTORS, as_tuple, map_tensors, run
+from support.calls import HEAD_VECTORS, MATRICES, VECTORS, as_tuple, map_tensors, run
 from support.paths import poison_free_memory
 
 MLP_TENSORS = ("up_weight", "gate_weight", "down_weight", "up_bias", "gate_bias", "down_bias")
@@ -28,6 +28,7 @@ LINEAR_TENSORS = (
     *MATRICES,
     "branch_scale",
     "branch_norm_weight",
+    *HEAD_VECTORS,
 )
 # Every argument that has a gradient, in the order in which the gradients are returned.
 TENSORS = (

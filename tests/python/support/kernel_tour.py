@@ -13,6 +13,7 @@ from support import attention as attention_support
 from support.attention import AFFINE, LONG_KV, SHORT_KV, deterministic
 from support.calls import EVERYTHING, VECTORS, run, without
 from support.gradients import TENSORS, results_and_gradients
+from support.linear_calls import make_heads_call
 from support.mlp import BACKWARD, DOWN, request_of
 from support.operations import OPERATIONS
 from support.paths import PING_PONG, Path
@@ -63,6 +64,12 @@ OPERATOR_STEPS = {
     "activation_backward": (BACKWARD, ACTIVATION_BACKWARD, {"gated": False, "activation": "gelu"}),
     "gate_backward": (BACKWARD, ACTIVATION_BACKWARD, {"gated": True, "activation": "silu"}),
 }
+# The path, and the call's settings.
+HEAD_STEPS = {
+    "heads_in_turns": (IN_TURNS, {"biases": True, "qk_norm": "layer"}),
+    "wide_heads": (Path("unfused", (128, 256), 1, sm_count=2), {"size": 256, "joined": True}),
+    "odd_heads": (UNFUSED, {"size": 6, "biases": True}),
+}
 LONG = {"keys": (300, 9, 130), "affine": AFFINE}
 # The path, whether the order of sums is fixed, and the call's settings.
 ATTENTION_STEPS = {
@@ -111,6 +118,11 @@ def _operator_step(device, scale, subject, path, settings):
     subject.operator(*subject.arguments(call, request_of(_resized(path, scale))))
 
 
+def _heads_step(device, scale, path, settings):
+    with _resized(path, scale).forced():
+        _train(run, make_heads_call(device, (3 * scale, 211), K, **settings), TENSORS)
+
+
 def _attention_step(device, scale, path, is_ordered, settings):
     lengths = (scale * 330, 1, scale * 70) * settings.get("repeats", 1)
     is_wide = "is_wide" in settings
@@ -128,6 +140,7 @@ def steps(device, scale=1):
         for function, table in [
             (_linear_step, LINEAR_STEPS),
             (_operator_step, OPERATOR_STEPS),
+            (_heads_step, HEAD_STEPS),
             (_attention_step, ATTENTION_STEPS),
         ]
         for name, arguments in table.items()

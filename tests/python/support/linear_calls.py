@@ -2,7 +2,8 @@
 
 import torch
 
-from support.calls import make_call, without
+import freenorm
+from support.calls import HEAD_VECTORS, Tables, make_call, make_pre_norm_call, without
 
 BACKWARD_OPTIONS = ("norm_weight", "zero_centered", "grad_sum")
 
@@ -85,6 +86,69 @@ def make_branch_call(device, m, k, n, *, norm, **settings):
     call = make_call(device, m, k, n, norm=norm, **settings)
     gain, scale = (0.75 + 0.25 * torch.randn(2, n)).to(call["x"]).unbind()
     return call | {"branch_norm": norm, "branch_norm_weight": gain, "branch_scale": scale.clone()}
+
+
+def make_tables(device, *shape, dtype=torch.float32):
+    """Cosines and sines."""
+    angles = 6 * torch.rand(shape, device=device)
+    return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def make_one_head_call(device, m, k, n, *, norm, **settings):
+    """A `norm_linear` with one query head, which has a norm and is rotated alike in every row."""
+    size = n + n % 2
+    call = make_pre_norm_call(device, m, k, size, norm=norm, **settings)
+    gain = (0.75 + 0.25 * torch.randn(size)).to(call["x"])
+    rope = Tables(freenorm.RoPE(*make_tables(device, size // 2)))
+    return call | {"head_dim": size, "qk_norm": norm, "q_weight": gain, "rope": rope}
+
+
+def make_heads_call(
+    device,
+    tokens=(3, 48),
+    k=72,
+    size=64,
+    *,
+    function="linear",
+    counts=(3, 2, 1),
+    joined=False,
+    qk_norm="rms",
+    biases=False,
+    rope=(),
+    dtype=torch.bfloat16,
+    fp32=False,
+):
+    """`rope` is None, or what differs from a table of the sequence that repeats along the batch.
+
+    With `fp32`, the vectors have that dtype.
+    """
+
+    def normal(*shape, mean=0.0, std=1.0):
+        values = torch.randn(shape, device=device) * std + mean
+        return values if fp32 and len(shape) == 1 else values.to(dtype)
+
+    widths = [sum(counts) * size] if joined else [count * size for count in counts]
+    weights = [normal(width, k, std=max(k, 1) ** -0.5) for width in widths]
+    layer = {"weight": weights} | (
+        {"bias": [normal(it, std=0.5) for it in widths]} if biases else {}
+    )
+    if joined:
+        layer = {name: each[0] for name, each in layer.items()} | {"num_heads": counts[:2]}
+    call = {"x": normal(*tokens, k).to(dtype), "head_dim": size, "activation": None}
+    if function != "linear":
+        call |= {"norm": "rms", "norm_weight": normal(k, mean=1, std=0.25)}
+    if function == "linear_norm_linear":
+        layer = {name + "2" * (name != "num_heads"): each for name, each in layer.items()}
+        call |= {"weight1": normal(k, k, std=k**-0.5), "residual": normal(*tokens, k)}
+        call["return_sum"] = True
+    if qk_norm is not None:
+        names = [it for it in HEAD_VECTORS[: 4 if biases else 2] if len(counts) > 1 or it[0] == "q"]
+        call |= {name: normal(size, mean=0.75, std=0.25) for name in names} | {"qk_norm": qk_norm}
+    if rope is not None:
+        fields = dict(rope)
+        cos, sin = make_tables(device, *tokens[-1:], fields.get("dim", size) // 2)
+        call["rope"] = Tables(freenorm.RoPE(**{"cos": cos, "sin": sin} | fields))
+    return call | layer
 
 
 def make_backward_call(

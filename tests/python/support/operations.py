@@ -41,6 +41,7 @@ from support.linear_calls import (
     make_mlp_norm_call,
     make_norm_call,
     make_norm_mlp_call,
+    make_one_head_call,
     make_sandwich_mlp_call,
 )
 from support.paths import (
@@ -239,6 +240,13 @@ OPERATIONS = {
     ),
     "norm_linear": _NORM_LINEAR,
     "norm_linear_regrouped": replace(_NORM_LINEAR, rows=300),
+    "norm_linear_heads": Operation(
+        make_one_head_call,
+        ("bias", "norm_weight"),
+        (CPU, UNFUSED),
+        norm_is_first=True,
+        norm_alone=None,
+    ),
     "linear_norm_linear": _LINEAR_NORM_LINEAR,
     "linear_norm_linear_regrouped": replace(_LINEAR_NORM_LINEAR, rows=300),
     "norm_mlp": _NORM_MLP,
@@ -274,7 +282,7 @@ OPERATIONS = {
 
 LINEAR = [name for name, each in OPERATIONS.items() if each.input == "x"]
 # One name for each function of an `x`, and two for `linear`, whose options exclude each other.
-FUNCTIONS = [name for name in LINEAR if not name.endswith(("_regrouped", "_branched"))]
+FUNCTIONS = [name for name in LINEAR if not name.endswith(("_regrouped", "_branched", "_heads"))]
 WITH_NORMS = [name for name in FUNCTIONS if OPERATIONS[name].has_norm]
 WITHOUT_NORMS = [name for name in FUNCTIONS if name not in WITH_NORMS]
 # The gradient of `x` depends on `x`, given an activation where the operation takes one.
