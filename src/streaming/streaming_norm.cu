@@ -4,7 +4,7 @@
 #include <array>
 
 #include "device/built_dtypes.h"
-#include "streaming/block_norm.h"
+#include "streaming/block/block_norm.h"
 #include "streaming/forward_row.cuh"
 #include "streaming/packed_row.cuh"
 

@@ -29,7 +29,6 @@ add_executable(host_tests
   host/activation_backward_planner_test.cpp
   host/attention_backward_planner_test.cpp
   host/attention_planner_test.cpp
-  host/block_backward_planner_test.cpp
   host/gate_planner_test.cpp
   host/left_out_dtype_test.cpp
   host/linear_norm_planner_test.cpp
@@ -44,7 +43,6 @@ add_executable(host_tests
   host/validate_attention_backward_test.cpp
   host/validate_attention_test.cpp
   host/validate_backward_test.cpp
-  host/validate_normalize_block_test.cpp
   host/validate_test.cpp
   host/work_queues_test.cpp
   norm/held_part_test.cpp

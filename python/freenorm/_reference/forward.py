@@ -10,7 +10,7 @@ from freenorm._calls.dropout import Dropout
 from freenorm._calls.links import LinearNorm, LinearResults, NormLinear
 from freenorm._calls.stages import AddNorm, Norm, NormResults, NormSaves, PerRow
 
-SCALE, OFFSET = 1, 2  # Rows of a folded weight's terms, as src/streaming/fold.h defines them.
+SCALE, OFFSET = 1, 2  # Rows of a folded weight's terms, as src/streaming/fold/fold.h defines them.
 
 
 def norm(x: PerRow, link: AddNorm, request: list[int], saves: NormSaves) -> NormResults:

@@ -3,7 +3,7 @@
 
 #include "host/norm_linear/operation.h"
 #include "host/runtime/cuda_check.h"
-#include "streaming/fold.h"
+#include "streaming/fold/fold.h"
 
 namespace freenorm {
 namespace detail {

@@ -15,7 +15,7 @@
 #include "host/runtime/cublaslt.h"
 #include "host/runtime/cuda_check.h"
 #include "host/runtime/row_batches.h"
-#include "streaming/fold.h"
+#include "streaming/fold/fold.h"
 #include "streaming/streaming_norm.h"
 #include "streaming/unfused_epilogue.h"
 

@@ -6,8 +6,8 @@
 #include "host/normalize/operation.h"
 #include "host/runtime/column_parts.h"
 #include "host/runtime/cuda_check.h"
-#include "streaming/block_backward.h"
-#include "streaming/fold_backward.h"
+#include "streaming/block/block_backward.h"
+#include "streaming/fold/fold_backward.h"
 #include "streaming/streaming_backward.h"
 
 namespace freenorm {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "host/normalize/planner.h"
-#include "streaming/block_backward_params.h"
+#include "streaming/block/block_backward_params.h"
 
 namespace freenorm::detail {
 

@@ -3,7 +3,7 @@
 #include "freenorm/norm.h"
 #include "host/normalize/operation.h"
 #include "host/runtime/cuda_check.h"
-#include "streaming/dropout_factors.h"
+#include "streaming/block/dropout_factors.h"
 #include "streaming/streaming_norm.h"
 
 namespace freenorm {

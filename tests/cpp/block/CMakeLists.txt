@@ -1,4 +1,7 @@
-target_sources(host_tests PRIVATE planner_test.cpp)
+target_sources(host_tests PRIVATE
+  block_backward_planner_test.cpp
+  planner_test.cpp
+  validate_normalize_block_test.cpp)
 
 if(FREENORM_HAS_CUDA)
   target_sources(gpu_tests PRIVATE gpu_test.cpp)

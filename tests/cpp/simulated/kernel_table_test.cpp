@@ -46,6 +46,7 @@ INSTANTIATE_TEST_SUITE_P(, KernelTable,
 TEST_P(KernelTable, HasEachGemm) {
   expect_row<PreNorm>();
   expect_row<Activate>();
+  expect_row<TransformHeads>();
   expect_row<ActivationBackward>();
   expect_row<Block>();
   expect_row<NormBackward>();

@@ -1,5 +1,5 @@
 // Strips cover every row once, and each sample finds the slots of its own runs and no others.
-#include "streaming/row_strips.h"
+#include "streaming/block/row_strips.h"
 
 #include <gtest/gtest.h>
 

@@ -4,7 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "streaming/block_backward_params.h"
+#include "streaming/block/block_backward_params.h"
 
 namespace freenorm::detail {
 

@@ -4,7 +4,7 @@
 // requested again as soon as it has been read, so the other is in flight meanwhile.
 #pragma once
 
-#include "streaming/block_backward_params.h"
+#include "streaming/block/block_backward_params.h"
 #include "streaming/row_prefetcher.cuh"
 
 namespace freenorm::detail {

@@ -2,10 +2,10 @@
 // A thread keeps the sums for all the parameters in registers, and the parameters themselves in
 // shared memory. It leaves the sums of a sample as it comes to the end of each run. See RowStrips.
 #include "device/kernel_limits.h"
-#include "streaming/block_backward.h"
-#include "streaming/block_inputs.cuh"
+#include "streaming/block/block_backward.h"
+#include "streaming/block/block_inputs.cuh"
+#include "streaming/block/sample_sums.h"
 #include "streaming/row_backward.cuh"
-#include "streaming/sample_sums.h"
 
 namespace freenorm::detail {
 namespace {

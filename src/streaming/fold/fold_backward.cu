@@ -1,7 +1,7 @@
 // The fold's backward pass, as a persistent row loop over the weight.
 #include <array>
 
-#include "streaming/fold_backward.h"
+#include "streaming/fold/fold_backward.h"
 #include "streaming/row_loop.cuh"
 
 namespace freenorm::detail {

@@ -4,8 +4,8 @@
 #include <array>
 
 #include "device/dropout.h"
+#include "streaming/block/row_strips.h"
 #include "streaming/row_backward.h"
-#include "streaming/row_strips.h"
 
 namespace freenorm::detail {
 

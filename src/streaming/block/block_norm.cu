@@ -1,7 +1,7 @@
 // A row group sweeps its row up to three times: to measure the branch's term, to measure the sum,
 // and to write the output. A row of one segment stays in registers throughout. A longer one is read
 // again in each sweep.
-#include "streaming/block_norm.h"
+#include "streaming/block/block_norm.h"
 #include "streaming/forward_row.cuh"
 #include "streaming/row_segment.cuh"
 

@@ -1,8 +1,8 @@
 // Valid arguments of normalize_backward with a block's options, in the dtypes of autocast.
 #pragma once
 
+#include "../host/imagined_operands.h"
 #include "freenorm/backward.h"
-#include "imagined_operands.h"
 
 namespace freenorm::detail {
 

@@ -1,6 +1,6 @@
 // A thread takes the columns that share one call of the generator.
 #include "device/launch.cuh"
-#include "streaming/dropout_factors.h"
+#include "streaming/block/dropout_factors.h"
 #include "streaming/row_segment.cuh"
 
 namespace freenorm::detail {

@@ -1,7 +1,7 @@
 // A CTA adds the slots of one sample for a tile of columns: first in each warp, and then the warps.
 #include "device/chunk.cuh"
 #include "device/launch.cuh"
-#include "streaming/sample_sums.h"
+#include "streaming/block/sample_sums.h"
 
 namespace freenorm::detail {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <span>
 
-#include "streaming/block_backward_params.h"
+#include "streaming/block/block_backward_params.h"
 
 namespace freenorm::detail {
 

@@ -1,11 +1,11 @@
 // A block's backward pass fits in shared memory and in its workspace, and does no needless work.
 #include <gtest/gtest.h>
 
+#include "../host/backward_arguments.h"
+#include "../host/imagined_devices.h"
 #include "../support/log_uniform.h"
-#include "backward_arguments.h"
 #include "block_backward_arguments.h"
 #include "host/normalize/block_planner.h"
-#include "imagined_devices.h"
 
 namespace freenorm::detail {
 namespace {

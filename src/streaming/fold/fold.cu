@@ -8,7 +8,7 @@
 #include "device/linear_table.h"
 #include "norm/column_terms.h"
 #include "norm/held_part.h"
-#include "streaming/fold.h"
+#include "streaming/fold/fold.h"
 
 namespace freenorm::detail {
 namespace {
