@@ -24,10 +24,11 @@ struct HeadLayout {
   bool operator==(const HeadLayout&) const = default;
 };
 
+// With no rotation either layout will do. A head of 72 columns has aligned chunks only in one.
 inline HeadLayout layout_of(const HeadTransform& heads) {
   return {static_cast<int>(heads.head_size),
           heads.rope ? static_cast<int>(2 * heads.rope->cos.columns) : 0,
-          heads.rope && heads.rope->is_interleaved};
+          heads.rope ? heads.rope->is_interleaved : heads.head_size % 16 != 0};
 }
 
 // Where a linear's heads lie. Its columns are queries up to the first end, and keys up to the

@@ -64,7 +64,8 @@ class HeadThread {
   }
 
   [[nodiscard]] FREENORM_DEVICE bool has(int element) const {
-    return kInChunks ? slice_ * kSliceElements < layout_.size : column(element) >= 0;
+    return kInChunks ? slice_ * kSliceElements + element / kSlicePairs * kSlicePairs < layout_.size
+                     : column(element) >= 0;
   }
 
   [[nodiscard]] FREENORM_DEVICE PackedSlice fetch(const void* data, std::int64_t at) const {
@@ -204,6 +205,8 @@ class HeadThread {
   FREENORM_DEVICE void for_each_chunk(Function function) const {
     if (has(0)) {
       function(0, column(0));
+    }
+    if (has(kSlicePairs)) {
       function(1, column(kSlicePairs));
     }
   }

@@ -21,8 +21,10 @@ constexpr int head_group_size(int head_size) {
 }
 
 // Whether each half of every slice is eight adjacent columns, which are all rotated or all not.
+// In the interleaved layout, the last slice may lack its second half.
 constexpr bool has_whole_slices(const HeadLayout& layout) {
-  return layout.size % kSliceElements == 0 && layout.rotary_size % kSliceElements == 0;
+  return layout.size % (layout.is_interleaved ? kSlicePairs : kSliceElements) == 0 &&
+         layout.rotary_size % kSliceElements == 0;
 }
 
 // The column of one element of a slice, or -1 if the head ends before it. The slice's pair j is its

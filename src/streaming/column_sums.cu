@@ -61,8 +61,8 @@ cudaError_t launch_add_parts(std::span<const ColumnSums> sums, int parts, int pa
     const dim3 ctas(across, end - params.sums, bands);
     return launch_plain(add_parts_kernel, {ctas, {kWarpSize, kWarps}}, stream, params);
   };
-  constexpr int kMostRowsAtOnce = 2048;
-  constexpr int kFewestRowsInABand = 512;
+  constexpr int kMostRowsAtOnce = 1280;
+  constexpr int kFewestRowsInABand = 256;
   if (parts > kMostRowsAtOnce) {
     params.band = std::max(ceil_div(parts, kMostRowsAtOnce), kFewestRowsInABand);
     const int bands = ceil_div(parts, params.band);

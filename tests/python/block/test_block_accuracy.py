@@ -119,7 +119,14 @@ TILES = [(128, 256), (128, 192), (128, 128)]
 @pytest.mark.parametrize("name", ["linear_norm", "sandwich_mlp"])
 def test_rows_over_one_or_several_ctas(path, name, n, is_autocast, norm):
     settings = {"rows": (5, 136), "k": 200, "n": n, "norm": norm, "is_autocast": is_autocast}
-    make_block(name, "cuda", **settings).check(path)
+    block = make_block(name, "cuda", **settings)
+    if path.name == "cluster" and path.tile == (128, 192):
+        # That tile has no room for both a cluster's mailbox and a branch's norm.
+        with pytest.raises(RuntimeError, match="no kernel for this shape matches"):
+            block.check(path)
+        features = [each for each in EVERYTHING if each != "branch_norm"]
+        block = make_block("linear_norm", "cuda", features, **settings)
+    block.check(path)
 
 
 @with_and_without_autocast
