@@ -170,7 +170,8 @@ def with_pytorch(layer: Layer, rows: Tensor, stream: Tensor, condition: Tensor) 
 
 
 def _freenorm_heads(layer: Layer, rows: Tensor) -> Any:
-    design, options = layer.design, dict[str, Any](head_dim=layer.design.head_dim)
+    design = layer.design
+    options: dict[str, Any] = {"head_dim": design.head_dim}
     if design.has_qk_norm:
         options["qk_norm"] = freenorm.QKNorm(
             "rms", layer.head_gains[0], layer.head_gains[1], eps=EPS

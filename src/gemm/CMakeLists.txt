@@ -1,3 +1,5 @@
+target_sources(freenorm_hopper PRIVATE make_dropout_bits.cu)
+
 # Compiles instances.cu for each row of kernel_table.h in each dtype. The pairs compile in parallel,
 # and a new row recompiles no other.
 

@@ -67,14 +67,6 @@ concept GemmEpilogue = requires(Fusion fusion, TilePlace place, WarpRows rows, i
   fusion.store_held(advance_mainloop);
 };
 
-// An epilogue may also have work for the last warp of the producer's warpgroup, which is called
-// once for each tile.
-template <class Fusion>
-concept UsesSpareWarp = requires(Fusion fusion, TilePlace place) {
-  fusion.work_ahead(place);
-  { fusion.needs_spare_warp() } -> std::same_as<bool>;
-};
-
 // An epilogue derives from this privately, and names the members that it takes in a `using`. A
 // misspelt member of its own then breaks the contract, and cannot leave a default in its place.
 struct EpilogueDefaults {

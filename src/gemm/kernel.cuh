@@ -1,8 +1,8 @@
 // The persistent, warp-specialised GEMM that every fusion runs on.
 //
 // The consumer warpgroups multiply, on one of the schedules in gemm/schedules. The last warpgroup
-// has the producer thread, a helper warp, the scheduler warp and a spare warp. A fusion is an
-// epilogue class: see epilogue.cuh.
+// has the producer thread, a helper warp and the scheduler warp. A fusion is an epilogue class: see
+// epilogue.cuh.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -76,10 +76,6 @@ class GemmCta {
         storage_.tiles.for_each([&](TilePlace tile) { epilogue_.help(tile, params_.k_blocks); });
       } else if (warp_ == kSchedulerWarp) {
         scheduler_.run();
-      } else if constexpr (UsesSpareWarp<Epilogue>) {
-        if (warp_ == kSpareWarp && needs_spare_warp()) {
-          storage_.tiles.for_each([&](TilePlace tile) { epilogue_.work_ahead(tile); });
-        }
       }
     }
     // No CTA may exit while another can still reach into its shared memory.
@@ -94,18 +90,10 @@ class GemmCta {
   static constexpr int kProducerWarp = kTile.consumer_warps();
   static constexpr int kHelperWarp = kProducerWarp + 1;
   static constexpr int kSchedulerWarp = kProducerWarp + 2;
-  static constexpr int kSpareWarp = kProducerWarp + 3;
 
   [[nodiscard]] FREENORM_DEVICE bool is_consumer() const { return warp_ < kProducerWarp; }
   [[nodiscard]] FREENORM_DEVICE bool in_cluster() const {
     return params_.schedule.cluster_size > 1;
-  }
-  [[nodiscard]] FREENORM_DEVICE bool needs_spare_warp() const {
-    if constexpr (UsesSpareWarp<Epilogue>) {
-      return epilogue_.needs_spare_warp();
-    } else {
-      return false;
-    }
   }
   [[nodiscard]] FREENORM_DEVICE int early_k_blocks() const {
     return min(params_.k_blocks, kTile.stages());
@@ -125,8 +113,7 @@ class GemmCta {
         storage_.consumer.initialize();
       });
     } else if (warp_ == kSchedulerWarp) {
-      const int readers = kTile.sharing_warps() + 1 + (epilogue_.needs_helper() ? 1 : 0) +
-                          (needs_spare_warp() ? 1 : 0);
+      const int readers = kTile.sharing_warps() + 1 + (epilogue_.needs_helper() ? 1 : 0);
       elect_one([&] { storage_.tiles.initialize(readers); });
     }
     // All threads sync. Guards the use of any barrier in the cluster.

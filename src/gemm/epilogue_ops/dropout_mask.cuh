@@ -1,30 +1,27 @@
-// Makes a tile's dropout mask while the tile is multiplied, and applies it.
+// Brings a tile's dropout mask into shared memory, and applies it.
 #pragma once
 
-#include "device/dropout.h"
-#include "device/warp.h"
+#include "device/async_copy.cuh"
+#include "gemm/dropout_bits.h"
 #include "gemm/loader.cuh"
 #include "hopper/fragment.cuh"
 
 namespace freenorm::detail {
 
-// A pipeline of one stage, from the spare warp to the consumers. The generator takes over ten
-// instructions for each element, which would otherwise keep the tensor cores waiting.
+// A pipeline of one stage, from the helper warp to the consumers.
 template <TileShape kTile>
 class DropoutMask {
-  static_assert(kDropoutColumns == kGroupColumns);
-  static constexpr int kWordGroups = 32 / kGroupColumns;
-  static constexpr int kWords = kTile.columns / (kWordGroups * kGroupColumns);
+  static constexpr int kWordGroups = DropoutBits::kWordColumns / kGroupColumns;
+  static constexpr int kWords = kTile.columns / DropoutBits::kWordColumns;
 
  public:
   struct Storage {
-    std::uint32_t kept[kWords][kTile.rows];  // A bit for each column. Rows lie in different banks.
+    alignas(uint4) std::uint32_t kept[kWords][kTile.rows];
     PipelineBarriers<1> barriers;
   };
 
-  FREENORM_DEVICE DropoutMask(const DropoutParams& params, Storage& storage, int warp)
-      : params_(params),
-        storage_(storage),
+  FREENORM_DEVICE DropoutMask(Storage& storage, int warp)
+      : storage_(storage),
         pipeline_({storage.kept, 1, 0}, storage.barriers, Sharers::only_this_cta()),
         warp_(warp) {}
 
@@ -35,28 +32,27 @@ class DropoutMask {
     }
   }
 
-  // Called by the spare warp.
-  FREENORM_DEVICE void make(TileCoord tile) {
-    const std::uint64_t key = as_uniform_struct(*params_.seed);
+  // Called by the helper warp. Each lane copies four rows of each word.
+  FREENORM_DEVICE void load(const DropoutBits& bits, TileCoord tile) {
+    constexpr int kLaneRows = sizeof(uint4) / sizeof(std::uint32_t);
+    static_assert(kTile.rows == kLaneRows * kWarpSize);
+    const int own_row = kLaneRows * fresh_lane_index();
     pipeline_.fill([&](std::byte*) {
 #pragma unroll 1
-      for (unsigned index = lane_index(); index < kWords * kTile.rows; index += kWarpSize) {
-        const unsigned word = index / kTile.rows;
-        const unsigned row = index % kTile.rows;
-        const unsigned first_run = tile.column / kDropoutColumns + word * kWordGroups;
-        std::uint32_t kept = 0;
-#pragma unroll
-        for (int group = 0; group < kWordGroups; ++group) {
-          kept |= params_.kept_bits(key, tile.row + row, first_run + group)
-                  << group * kGroupColumns;
-        }
-        storage_.kept[word][row] = kept;
+      for (int index = 0; index < kWords; ++index) {
+        const int word = tile.column / DropoutBits::kWordColumns + index;
+        const bool exists = tile.row < bits.rows && word < bits.words;
+        const std::uint32_t* source = exists ? bits.at(tile.row + own_row, word) : bits.data;
+        cp_async_zfill<false>(reinterpret_cast<uint4&>(storage_.kept[index][own_row]),
+                              reinterpret_cast<const uint4*>(source), exists);
       }
+      cp_async_commit();
+      cp_async_wait<0>();
     });
   }
 
   // Called by a consumer warp.
-  FREENORM_DEVICE void apply(Accumulator<kTile.columns>& tile) {
+  FREENORM_DEVICE void apply(Accumulator<kTile.columns>& tile, float kept_factor) {
     pipeline_.consumer_wait();
     const int lane = fresh_lane_index();
     const int upper_row = warp_ * kWarpRows + lane / kQuadSize;
@@ -66,7 +62,7 @@ class DropoutMask {
       const std::uint32_t own = word >> 2 * (lane % kQuadSize);
       const auto factor = [&](int column) {
         const std::uint32_t bit = 1U << (group % kWordGroups * kGroupColumns + column);
-        return (own & bit) != 0 ? params_.kept_factor : 0;
+        return (own & bit) != 0 ? kept_factor : 0;
       };
       pair = {pair.x * factor(0), pair.y * factor(1)};
     });
@@ -74,7 +70,6 @@ class DropoutMask {
   }
 
  private:
-  const DropoutParams& params_;
   Storage& storage_;
   Pipeline pipeline_;
   int warp_;

@@ -62,7 +62,7 @@ class Block : EpilogueDefaults {
         storage_(storage),
         pipeline_(pipeline),
         warp_(warp),
-        mask_(params.branch.dropout, storage.mask, warp),
+        mask_(storage.mask, warp),
         scale_(storage.scale, warp),
         affine_(storage.affine, warp),
         sums_(storage.streams, pipeline),
@@ -111,6 +111,9 @@ class Block : EpilogueDefaults {
   // previous tile's sums. So those sums must have been stored first, as they are in this order.
   FREENORM_DEVICE void help(TilePlace place, int k_blocks) {
     const TileCoord tile{place.row, column_};
+    if (params_.branch.dropout.is_present()) {
+      mask_.load(params_.dropout_bits, tile);
+    }
     if (has_scale()) {
       scale_.load(params_.samples, tile,
                   [&](int) { return typename Scale::Source{params_.branch.scale, 0}; });
@@ -128,11 +131,6 @@ class Block : EpilogueDefaults {
       sums_.follow(each, tile);
     }
   }
-
-  [[nodiscard]] FREENORM_DEVICE bool needs_spare_warp() const {
-    return params_.branch.dropout.is_present();
-  }
-  FREENORM_DEVICE void work_ahead(TilePlace place) { mask_.make({place.row, column_}); }
 
   FREENORM_DEVICE void hold(Tile& tile, const WarpRows& rows) {
     held_row_ = rows.coord.row;
@@ -217,7 +215,7 @@ class Block : EpilogueDefaults {
       });
     }
     if (branch.dropout.is_present()) {
-      mask_.apply(tile);
+      mask_.apply(tile, branch.dropout.kept_factor);
     }
     if (has_scale()) {
       scale_.wait();

@@ -1,6 +1,7 @@
 // The parameters of the epilogue that ends a transformer's block.
 #pragma once
 
+#include "gemm/dropout_bits.h"
 #include "gemm/epilogue_ops/residual_stream_params.h"
 #include "gemm/epilogue_ops/row_statistics_params.h"
 #include "gemm/gemm_params.h"
@@ -23,6 +24,7 @@ struct BlockParams {
 
   ConstVector bias;  // Has size zero when absent.
   BranchParams branch;
+  DropoutBits dropout_bits;  // Filled if the branch has dropout.
   SampleAffineParams affine;
   SampleRows samples;
   ExchangeParams exchange;

@@ -28,7 +28,7 @@ void run_fused(const LinearNormBackwardArguments& arguments, const LinearNormPro
     }
   }
   const GemmLauncher launcher(find_kernel<NormBackward>({problem.dtype, config.tile}));
-  const LinearNormFusedWorkspace parts = lay_out(config, workspace.data);
+  const LinearNormFusedWorkspace parts = lay_out(problem, config, workspace.data);
   const bool is_fp32 = arguments.grad_input.dtype == DType::kFloat32;
   // Up to this K, memory sets the speed, and the tensor cores can afford to wait.
   constexpr std::int64_t kSmallK = 512;

@@ -54,7 +54,9 @@ double time_of(const LinearNormProblem& problem, const LinearNormFusedConfig& co
                                     ? backward_epilogue(problem, config.tile, fitted)
                                 : problem.block ? block_epilogue(problem, *problem.block, fitted)
                                                 : forward_epilogue(problem, fitted);
-  return gemm_time({problem.m, problem.k, problem.n, problem.weight_transposed}, epilogue, config,
+  const bool makes_mask = problem.block && problem.block->has_dropout;
+  return (makes_mask ? fitted.launch : 0) +
+         gemm_time({problem.m, problem.k, problem.n, problem.weight_transposed}, epilogue, config,
                    model);
 }
 

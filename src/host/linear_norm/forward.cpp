@@ -57,8 +57,8 @@ void launch(const LinearNormArguments& arguments, const PreparedLinearNorm& prep
   const LinearNormProblem& problem = prepared.problem;
   if (prepared.fused) {
     const LinearNormFusedConfig& config = *prepared.fused;
-    (problem.block ? launch_block : launch_post_norm)(arguments, config,
-                                                      lay_out(config, workspace.data), site.stream);
+    (problem.block ? launch_block : launch_post_norm)(
+        arguments, config, lay_out(problem, config, workspace.data), site.stream);
   } else if (!problem.empty()) {
     run_unfused(arguments, problem, workspace, site);
   }

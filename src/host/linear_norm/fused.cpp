@@ -4,7 +4,9 @@
 #include "device/layout.h"
 #include "gemm/epilogues/block_params.h"
 #include "gemm/epilogues/post_norm_params.h"
+#include "gemm/make_dropout_bits.h"
 #include "host/gemm/launch.h"
+#include "host/runtime/cuda_check.h"
 
 namespace freenorm::detail {
 namespace {
@@ -91,6 +93,11 @@ void launch_block(const LinearNormArguments& arguments, const LinearNormFusedCon
   epilogue.has_norm = !arguments.skips_norm;
   epilogue.subtracts_mean = arguments.norm.kind == NormKind::kLayer;
   epilogue.stores_output = outputs.narrow.has_value();
+  if (epilogue.branch.dropout.is_present()) {
+    epilogue.dropout_bits = parts.dropout_bits;
+    check(launch_dropout_bits(epilogue.branch.dropout, parts.dropout_bits, stream),
+          "launching dropout's mask");
+  }
   launch<Block>(arguments, config, parts, epilogue, Extra::kResidual, stream);
 }
 

@@ -56,7 +56,7 @@ LinearNormChoice unfused(const LinearNormProblem& problem, const char* reason) {
 Plan plan_of(const LinearNormProblem& problem, const LinearNormFusedConfig& config) {
   Plan plan = config.plan(path_of(config.transport));
   plan.operation = operation_of(problem);
-  plan.workspace_bytes = lay_out(config, nullptr).bytes;
+  plan.workspace_bytes = lay_out(problem, config, nullptr).bytes;
   return plan;
 }
 
@@ -100,12 +100,19 @@ LinearNormUnfusedConfig unfused_config(const LinearNormProblem& problem) {
           problem.is_backward ? padded(WorkQueues::bytes_for(kMostSms)) : 0};
 }
 
-LinearNormFusedWorkspace lay_out(const LinearNormFusedConfig& config, void* workspace) {
+LinearNormFusedWorkspace lay_out(const LinearNormProblem& problem,
+                                 const LinearNormFusedConfig& config, void* workspace) {
   const std::size_t mailboxes = config.transport == Transport::kGlobal ? config.schedule.ctas() : 0;
   WorkspaceAllocator parts(workspace);
-  return {.queues = parts.allocate_for(config.schedule.queues()),
-          .mailboxes = parts.allocate(mailboxes * mailbox_bytes(config.tile.rows)),
-          .bytes = parts.used()};
+  LinearNormFusedWorkspace layout{
+      .queues = parts.allocate_for(config.schedule.queues()),
+      .mailboxes = parts.allocate(mailboxes * mailbox_bytes(config.tile.rows))};
+  if (problem.block && problem.block->has_dropout) {
+    layout.dropout_bits = DropoutBits::of(problem.m, problem.n);
+    layout.dropout_bits.data = parts.allocate<std::uint32_t>(padded(layout.dropout_bits.bytes()));
+  }
+  layout.bytes = parts.used();
+  return layout;
 }
 
 LinearNormUnfusedWorkspace lay_out(const LinearNormUnfusedConfig& config, void* workspace) {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "gemm/dropout_bits.h"
 #include "host/linear_norm/problem.h"
 #include "host/planner/planning.h"
 #include "norm/mailbox.h"
@@ -43,7 +44,8 @@ LinearNormUnfusedConfig unfused_config(const LinearNormProblem& problem);
 struct LinearNormFusedWorkspace {
   void* queues;
   void* mailboxes;
-  std::size_t bytes;
+  DropoutBits dropout_bits = {};
+  std::size_t bytes = 0;
 };
 
 struct LinearNormUnfusedWorkspace {
@@ -54,7 +56,8 @@ struct LinearNormUnfusedWorkspace {
   std::size_t bytes;
 };
 
-LinearNormFusedWorkspace lay_out(const LinearNormFusedConfig& config, void* workspace);
+LinearNormFusedWorkspace lay_out(const LinearNormProblem& problem,
+                                 const LinearNormFusedConfig& config, void* workspace);
 LinearNormUnfusedWorkspace lay_out(const LinearNormUnfusedConfig& config, void* workspace);
 
 // Throws if nothing satisfies the request.

@@ -24,7 +24,7 @@ EpilogueWork plain_epilogue(const NormLinearProblem& problem, const CostParamete
                               (problem.is_gated ? fitted.activate : 0))};
 }
 
-// The epilogue that transforms heads. A rotation costs about what an activation does.
+// The epilogue that transforms heads. A rotation, with its swaps, costs about two activations.
 EpilogueWork heads_epilogue(const NormLinearProblem& problem, const HeadsProblem& heads,
                             const CostParameters& fitted) {
   const double share = real(heads.columns) / real(problem.n());
@@ -33,7 +33,7 @@ EpilogueWork heads_epilogue(const NormLinearProblem& problem, const HeadsProblem
   work.stored_bytes += heads.saves ? share * kOperandBytes : 0;
   work.hold += share * row_sums * fitted.row_sums;
   work.steps += share * ((heads.has_norm ? fitted.column_terms : 0) +
-                         (heads.layout.rotary_size > 0 ? fitted.activate : 0));
+                         (heads.layout.rotary_size > 0 ? 2 * fitted.activate : 0));
   return work;
 }
 
