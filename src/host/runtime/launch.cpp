@@ -10,6 +10,7 @@
 #include "device/layout.h"
 #include "hopper/geometry.h"
 #include "host/runtime/cuda_check.h"
+#include "host/runtime/made_once.h"
 
 namespace freenorm::detail {
 namespace {
@@ -54,13 +55,20 @@ CUtensorMap encode(const void* data, DType dtype, std::array<std::int64_t, kRank
   std::ranges::copy(box_extents, box.begin() + 1);
   const std::array<cuuint32_t, 4> element_strides{1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult result = tensor_map_encoder()(
-      &map, map_type_of(dtype), kRank, const_cast<void*>(data), unsigned_extents.data(),
-      unsigned_pitches.data(), box.data(), element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B,
-      promotion == Promotion::kOneLine ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-                                       : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto attempt = [&] {
+    return tensor_map_encoder()(
+        &map, map_type_of(dtype), kRank, const_cast<void*>(data), unsigned_extents.data(),
+        unsigned_pitches.data(), box.data(), element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+        CU_TENSOR_MAP_SWIZZLE_128B,
+        promotion == Promotion::kOneLine ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+                                         : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult result = attempt();
+  if (result == CUDA_ERROR_INVALID_CONTEXT) {  // A new thread has none yet.
+    check(cudaSetDevice(current_device()), "starting to use the GPU");
+    result = attempt();
+  }
   if (result != CUDA_SUCCESS) {
     fail(StatusCode::kCudaError, "encoding a tensor map failed with driver error ", result);
   }

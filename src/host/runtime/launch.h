@@ -14,8 +14,7 @@ namespace freenorm::detail {
 // How much a miss brings into L2. Two lines gain a GEMM up to 2%, and lose the decode kernel 7%.
 enum class Promotion : std::uint8_t { kOneLine, kTwoLines };
 
-// Describes a row-major matrix to TMA, in swizzled boxes of `box_rows` lines. Needs a current
-// context.
+// Describes a row-major matrix to TMA, in swizzled boxes of `box_rows` lines.
 CUtensorMap tensor_map(const ConstMatrix& matrix, int box_rows,
                        Promotion promotion = Promotion::kTwoLines);
 
@@ -32,7 +31,7 @@ CUtensorMap optional_map(const std::optional<View>& view, int box_rows) {
 
 class Launcher {
  public:
-  // Throws if `function` is null. The constructor also gives a new thread its current context.
+  // Throws if `function` is null.
   Launcher(const void* function, int threads, int shared_bytes);
 
   // How many clusters of this size the stream's context has room for, which may be none.

@@ -90,10 +90,22 @@ TEST(DriverCalls, ANewContextGetsItsAttributesAndANewThreadItsContext) {
   // This stream has its context, whether or not the thread has one.
   gpu.site.stream = Simulation::green_stream(kGreen64);
   attributes_set();
-  on_new_thread([&] {
-    EXPECT_EQ(attributes_set(), 2);
-    EXPECT_EQ(attributes_set(), 0);
-  });
+  on_new_thread([&] { EXPECT_EQ(attributes_set(), 0); });
+}
+
+TEST(DriverCalls, AnyCallMayBeAThreadsFirstOnAStreamFromAnotherThread) {
+  for (unsigned seed = 0; seed < 24; ++seed) {
+    for (const SimulatedOperation& operation : kMatrixOperations) {
+      const auto launches = [&] {
+        Simulation gpu(kH200Index);
+        gpu.site.stream = Simulation::green_stream(kGreen64);
+        (void)(RandomCaller(gpu, seed).*operation.call)({8 << seed % 12, 512, 64 << seed % 8});
+        return gpu.launches;
+      };
+      const auto usual = launches();
+      on_new_thread([&] { EXPECT_EQ(launches(), usual) << operation.name << ", seed " << seed; });
+    }
+  }
 }
 
 TEST(DriverCalls, TheHeuristicIsAskedAgainWhenAnyPartOfTheQuestionChanges) {

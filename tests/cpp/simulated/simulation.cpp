@@ -107,7 +107,9 @@ CUresult encode_tiled(CUtensorMap* /*map*/, CUtensorMapDataType type, cuuint32_t
                       const cuuint32_t* /*element_strides*/, CUtensorMapInterleave,
                       CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
   const unsigned element = type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32 ? 4 : 2;
-  EXPECT_TRUE(has_context);
+  if (!has_context) {
+    return CUDA_ERROR_INVALID_CONTEXT;
+  }
   EXPECT_TRUE(gpu().facts().is_hopper());
   EXPECT_TRUE(is_aligned(data, 16));
   EXPECT_TRUE(box[0] * element % 16 == 0 && box[0] * element <= 128);
