@@ -67,9 +67,10 @@ inline constexpr std::array<TileShape, 7> kTileShapes{{
 }};
 
 // A block's options are for training, which has many rows. No sample may be shorter than a tile.
+// With 256 columns, the epilogue's code would overflow the instruction cache.
 inline constexpr int kBlockTileRows = 128;
-inline constexpr std::array<TileShape, 3> kBlockTileShapes{
-    {{kBlockTileRows, 256}, {kBlockTileRows, 192}, {kBlockTileRows, 128}}};
+inline constexpr std::array<TileShape, 2> kBlockTileShapes{
+    {{kBlockTileRows, 192}, {kBlockTileRows, 128}}};
 
 // The largest tile that one warpgroup has the registers for.
 inline constexpr std::array<TileShape, 1> kPingPongTileShapes{{{192, 128, true}}};

@@ -191,19 +191,19 @@ class BlockOnGpu : public OnGpu {
 };
 
 TEST_F(BlockOnGpu, OneTileSpansARow) {
-  for (const int columns : {128, 192, 256}) {
+  for (const int columns : {128, 192}) {
     check(Path::kOneTile, columns - 8, columns);
   }
 }
 
 TEST_F(BlockOnGpu, AClusterSharesARow) {
-  for (const int columns : {128, 192, 256}) {
+  for (const int columns : {128, 192}) {
     check(Path::kCluster, columns + 72, columns);
   }
 }
 
 TEST_F(BlockOnGpu, PeersShareARowThroughGlobalMemory) {
-  for (const int columns : {128, 192, 256}) {
+  for (const int columns : {128, 192}) {
     check(Path::kGlobal, columns + 8, columns);
   }
 }

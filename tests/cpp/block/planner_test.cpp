@@ -81,7 +81,7 @@ TEST(BlockPlanner, ABranchNormTakesTheMailboxsPlaceInOneTileOnly) {
       in_clusters.push_back(config.tile);
     }
   }
-  EXPECT_EQ(in_clusters, (std::vector<TileShape>{{128, 256}, {128, 128}}));
+  EXPECT_EQ(in_clusters, (std::vector<TileShape>{{128, 128}}));
 }
 
 TEST(BlockPlanner, NamesTheArgumentAtFault) {

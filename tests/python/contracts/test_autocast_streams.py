@@ -8,12 +8,13 @@ import torch.nn.functional as F
 
 import freenorm
 from support import attention as attention_support
+from support import paths
 from support.attention import AFFINE, BLOCK, CPU, FUSED, LONG_KEYS, OPERATOR, UNFUSED, on_paths
 from support.attention_loop import unfused as unfused_attention
 from support.baselines import ERROR_ALLOWANCE, unfused
 from support.calls import VECTORS, explain, make_call, map_tensors, run, without
 from support.gradients import TENSORS, results_and_gradients
-from support.paths import kernels_run
+from support.paths import Path, kernels_run, on_hopper
 
 each_attention_path = on_paths(CPU, OPERATOR, UNFUSED, FUSED, LONG_KEYS)
 
@@ -46,6 +47,16 @@ def sandwich(call):
     return unfused(rest | {"x": total.to(call["post_residual"].dtype)})
 
 
+# The GEMM that writes an fp32 output has only two tiles.
+FP32_OUTPUT_PATHS = [
+    paths.CPU,
+    paths.UNFUSED,
+    on_hopper(Path("fused", (128, 192)), "wide_tile"),
+    *(on_hopper(Path(name, (128, 128)), name) for name in ("cluster", "global")),
+]
+
+
+@pytest.mark.parametrize("path", FP32_OUTPUT_PATHS)
 @pytest.mark.parametrize("options", [(), (*VECTORS, "zero_centered")], ids=["plain", "affine"])
 def test_post_residual(path, norm, dtype, options):
     settings = {"norm": norm, "dtype": torch.float32, "options": (*options, "post_residual")}
@@ -66,11 +77,11 @@ def test_post_residual_beside_an_fp32_residual(device, dtype):
 
 
 @pytest.mark.hopper
-def test_a_large_post_residual_call_is_one_gemm_and_one_pass():
+def test_a_large_post_residual_call_is_one_gemm():
     call = make_call("cuda", 65536, norm="rms", options=["post_residual"], fp32=["post_residual"])
     with torch.autocast("cuda", torch.bfloat16):
         assert explain(call).fused
-        assert len(kernels_run(lambda: run(call))) == 2
+        assert len(kernels_run(lambda: run(call))) == 1
 
 
 @pytest.mark.parametrize("stream", [torch.float32, torch.bfloat16, torch.float16], ids=str)
