@@ -54,7 +54,10 @@ template <bool kInChunks>
 class HeadThread {
  public:
   FREENORM_DEVICE HeadThread(const HeadLayout& layout, int group_size)
-      : layout_(layout), group_size_(group_size), slice_(threadIdx.x & (group_size - 1)) {}
+      : layout_(layout),
+        group_size_(group_size),
+        slice_(threadIdx.x & (group_size - 1)),
+        share_(1 / static_cast<float>(layout.size)) {}
 
   [[nodiscard]] FREENORM_DEVICE int group() const { return threadIdx.x / group_size_; }
 
@@ -180,13 +183,11 @@ class HeadThread {
   [[nodiscard]] FREENORM_DEVICE float mean(Term term) const {
     float sum = 0;
     for_each_in_slice([&](int i) { sum += term(i); });
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      if (distance < group_size_) {
-        sum += __shfl_xor_sync(kWholeWarp, sum, distance);
-      }
+#pragma unroll 1
+    for (int distance = min(group_size_, kWarpSize) / 2; distance > 0; distance /= 2) {
+      sum += __shfl_xor_sync(kWholeWarp, sum, distance);
     }
-    return (group_size_ > kWarpSize ? sum_of_warps(sum) : sum) / static_cast<float>(layout_.size);
+    return (group_size_ > kWarpSize ? sum_of_warps(sum) : sum) * share_;
   }
 
   // Returns the rstd.
@@ -229,6 +230,7 @@ class HeadThread {
   const HeadLayout& layout_;
   int group_size_;
   int slice_;
+  float share_;  // That of one column in a mean.
 };
 
 }  // namespace freenorm::detail

@@ -9,8 +9,9 @@ namespace freenorm::detail {
 namespace {
 
 // A warp may have heads of several kinds, and rows past the end. All its threads still take part in
-// each sum over a head.
-template <bool kInChunks>
+// each sum over a head. The sums for biases take a quarter of the registers, without which the
+// compiler must find every address anew for each row.
+template <bool kInChunks, bool kSumsBiases>
 class BackwardStripe {
  public:
   FREENORM_DEVICE explicit BackwardStripe(const HeadsBackwardParams& params)
@@ -28,12 +29,14 @@ class BackwardStripe {
       const unsigned row = first + place_.stripe;
       take(row, has_stripe() && row < rows);
     }
-    if (params_.parts.bias != nullptr && has_stripe()) {
-      const std::int64_t head = std::int64_t{place_.stripe} * params_.grid.heads + place_.head;
-      thread_.write(bias_sums_, params_.parts.bias + head * size());
-    }
     write_cta_sums(weight_sums_, params_.parts.weights);
-    write_cta_sums(norm_bias_sums_, params_.parts.norm_biases);
+    if constexpr (kSumsBiases) {
+      write_cta_sums(norm_bias_sums_, params_.parts.norm_biases);
+      if (params_.parts.bias != nullptr && has_stripe()) {
+        const std::int64_t head = std::int64_t{place_.stripe} * params_.grid.heads + place_.head;
+        thread_.write(bias_sums_, params_.parts.bias + head * size());
+      }
+    }
   }
 
  private:
@@ -48,19 +51,27 @@ class BackwardStripe {
     return heads(kQuery) + heads(kKey);
   }
 
+  [[nodiscard]] FREENORM_DEVICE int own_head() const { return place_.head - first_head(kind_); }
+
+  [[nodiscard]] FREENORM_DEVICE std::int64_t grad_at(unsigned row) const {
+    const auto& source = params_.gradients[kind_].grad_output;
+    const auto tokens = static_cast<unsigned>(source.tokens);
+    const std::int64_t head = own_head() * source.head_stride;
+    if (source.batch_stride == tokens * source.token_stride) {  // This needs no division.
+      return head + row * source.token_stride;
+    }
+    return head + row / tokens * source.batch_stride + row % tokens * source.token_stride;
+  }
+
   FREENORM_DEVICE void take(unsigned row, bool is_inside) {
     const auto& [source, destination] = params_.gradients[kind_];
     const auto& [normalized, rstds] = params_.saves;
-    const int own_head = place_.head - first_head(kind_);
     PackedSlice packed_grad;
     PackedSlice packed_normalized;
     float rstd = 0;
     SliceAngles angles;
     if (is_inside) {
-      const auto tokens = static_cast<unsigned>(source.tokens);
-      packed_grad = thread_.fetch(source.data, row / tokens * source.batch_stride +
-                                                   row % tokens * source.token_stride +
-                                                   own_head * source.head_stride);
+      packed_grad = thread_.fetch(source.data, grad_at(row));
     }
     if (is_inside && kind_ != kValue) {
       if (params_.transform.has_norm) {
@@ -76,7 +87,7 @@ class BackwardStripe {
       through_norm(grad, packed_normalized.unpacked(normalized.dtype), rstd);
     }
     if (is_inside) {
-      thread_.write(grad, destination, row, own_head);
+      thread_.write(grad, destination, row, own_head());
       for_each_in_slice([&](int i) { bias_sums_[i] += grad[i]; });
     }
   }
@@ -143,10 +154,10 @@ class BackwardStripe {
   SliceValues bias_sums_;
 };
 
-template <bool kInChunks>
+template <bool kInChunks, bool kSumsBiases>
 __global__ __launch_bounds__(kHeadCtaThreads, kInChunks ? 2 : 1) void heads_backward_kernel(
     const __grid_constant__ HeadsBackwardParams params) {
-  BackwardStripe<kInChunks>(params).run();
+  BackwardStripe<kInChunks, kSumsBiases>(params).run();
 }
 
 }  // namespace
@@ -157,8 +168,14 @@ cudaError_t launch_heads_backward(const HeadsBackwardParams& params, cudaStream_
       std::ranges::all_of(params.gradients, [](const HeadGradient& gradient) {
         return suits_tensor_map(gradient.grad_output) && suits_chunks(gradient.grad_product);
       });
-  return launch_plain(in_chunks ? heads_backward_kernel<true> : heads_backward_kernel<false>,
-                      {static_cast<unsigned>(params.grid.ctas()), kHeadCtaThreads}, stream, params);
+  const HeadParts& parts = params.parts;
+  const bool sums_biases = parts.bias != nullptr || parts.norm_biases[kQuery] != nullptr ||
+                           parts.norm_biases[kKey] != nullptr;
+  const auto kernel = !in_chunks    ? heads_backward_kernel<false, true>
+                      : sums_biases ? heads_backward_kernel<true, true>
+                                    : heads_backward_kernel<true, false>;
+  return launch_plain(kernel, {static_cast<unsigned>(params.grid.ctas()), kHeadCtaThreads}, stream,
+                      params);
 }
 
 }  // namespace freenorm::detail

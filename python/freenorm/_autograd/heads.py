@@ -14,7 +14,7 @@ from freenorm._calls.links import LinearResults, NormLinearHeads
 from freenorm._calls.rope import Rotation
 from freenorm._calls.stages import NormResults
 from freenorm._ops import operators
-from freenorm._reference.backward import SavedRows, sum_gradient
+from freenorm._reference.backward import NO_SAVED_BRANCH, NormGradDtypes, SavedRows, sum_gradient
 from freenorm._reference.heads import HeadGradDtypes
 
 
@@ -68,9 +68,13 @@ class LastHeads(BackwardLink):
             return Flow([None] * (1 if heads.is_joined else len(self._counts)))
         given, values = self._filled(grads.outputs, like), []
         dtypes = self._dtypes._replace(sums=None) if has_own else self._dtypes
-        # Values that are a matrix already need no copy.
+        # Gradients that pass unchanged need no copy, if they are matrices already.
+        if heads.only_splits() and not heads.is_joined and all(it.is_contiguous() for it in given):
+            return _as_they_are(grads.outputs, dtypes.sums)
         if len(given) == 3 and not (heads.is_joined or dtypes.sums) and given[2].is_contiguous():
             values = [given.pop().flatten(-2)]
+        if heads.only_splits():
+            heads, given = _in_convenient_heads(heads, given)
         result = products.run_backward(
             operators.heads_backward, given[0], given[1:], heads, saved, dtypes
         )
@@ -94,6 +98,33 @@ class LastHeads(BackwardLink):
             like.new_zeros(size).expand(*like.shape[:-2], count, size) if grad is None else grad
             for grad, count in zip(grads, self._counts, strict=True)
         ]
+
+
+def _in_convenient_heads(
+    heads: HeadTransform, grads: list[Tensor]
+) -> tuple[HeadTransform, list[Tensor]]:
+    """Any split will do for a copy. With heads of 72, say, half of the threads would be idle."""
+    size = 64
+    if heads.size % size != 0 and all(
+        it.is_contiguous() and it.shape[-2] * heads.size % size == 0 for it in grads
+    ):
+        counts = [it.shape[-2] * heads.size // size for it in grads]
+        grads = [
+            it.view(*it.shape[:-2], count, size) for it, count in zip(grads, counts, strict=True)
+        ]
+        heads = heads._replace(size=size, query_heads=counts[0], key_heads=sum(counts[1:2]))
+    return heads, grads
+
+
+def _as_they_are(grads: list[Any], sums_dtype: torch.dtype | None) -> Flow:
+    def sums_of(matrix: Tensor) -> Any:
+        dtypes = NormGradDtypes(sums=sums_dtype)
+        return products.run_backward(operators.sum_backward, matrix, NO_SAVED_BRANCH, dtypes).sums
+
+    matrices = [None if grad is None else grad.flatten(-2) for grad in grads]
+    return Flow(
+        matrices, [None if it is None or not sums_dtype else sums_of(it) for it in matrices]
+    )
 
 
 def _if_used(tensors: Any, grads: list[Any]) -> list[Tensor | None]:

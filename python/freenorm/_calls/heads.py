@@ -154,6 +154,9 @@ class HeadTransform(NamedTuple):
     def has_norm(self) -> bool:
         return self.query_norm.is_present
 
+    def only_splits(self) -> bool:
+        return not self.has_norm() and self.rotation.cos is None
+
     def norms(self) -> tuple[Norm, Norm]:
         return self.query_norm, self.key_norm
 

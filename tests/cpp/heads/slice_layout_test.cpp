@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <random>
 #include <vector>
@@ -52,14 +53,22 @@ TEST(SliceLayout, EachAngleHasItsPairInOneSlice) {
 
 TEST(SliceLayout, WholeSlicesAreAlignedChunks) {
   for_each_layout([](const HeadLayout& layout) {
-    for (int slice = 0; has_whole_slices(layout) && slice < layout.size / kSliceElements; ++slice) {
-      for (int element = 0; element < kSliceElements; ++element) {
+    const int slices = has_whole_slices(layout) ? ceil_div(layout.size, kSliceElements) : 0;
+    for (int slice = 0; slice < slices; ++slice) {
+      const int elements = std::min(kSliceElements, layout.size - slice * kSliceElements);
+      for (int element = 0; element < elements; ++element) {
         const int first = slice_column(layout, slice, element - element % kSlicePairs);
         ASSERT_EQ(first % kSlicePairs, 0);
         ASSERT_EQ(slice_column(layout, slice, element), first + element % kSlicePairs);
       }
     }
   });
+}
+
+TEST(SliceLayout, AnInterleavedHeadMayEndInHalfASlice) {
+  EXPECT_TRUE(has_whole_slices({72, 0, true}));
+  EXPECT_FALSE(has_whole_slices({72, 0, false}));
+  EXPECT_FALSE(has_whole_slices({72, 72, true}));
 }
 
 TEST(HeadGrid, EachHeadOfEachStripeHasOneGroup) {

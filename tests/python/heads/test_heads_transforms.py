@@ -5,10 +5,11 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import freenorm
-from support.calls import Tables, map_tensors, run
+from support.calls import Tables, map_tensors, run, without
 from support.gradients import (
     OperatorCalls,
     assert_equal,
+    check_gradients,
     correlated_upstream,
     exact_gradients,
     forward,
@@ -140,6 +141,23 @@ def test_the_backward_pass_has_one_pass_and_two_gemms_for_each_weight(device, jo
     weights = 1 if joined else 3
     assert ours == ["heads_backward", *["norm_linear"] * weights, *["product"] * weights]
     assert not {"cat", "sum", "clone", "copy"} & set(calls.order)
+
+
+@pytest.mark.parametrize(("counts", "size"), [((16, 8, 8), 64), ((8, 4, 4), 72)], ids=str)
+def test_the_gradients_of_plain_heads_are_joined_in_runs_of_64_if_they_fit(device, counts, size):
+    settings = {"counts": counts, "qk_norm": None, "biases": True, "joined": True}
+    call = without(make_heads_call(device, (3, 48), 32, 72, **settings), "rope")
+    check_gradients(run, call)
+    with OperatorCalls() as calls:
+        gradients(run, call, correlated_upstream(call))
+    assert calls.named["heads_backward"]["grad_query"].shape[-1] == size
+
+
+@pytest.mark.parametrize("biases", [False, True])
+def test_the_gradients_of_plain_heads_of_separate_weights_are_not_copied(device, biases):
+    call = without(make_heads_call(device, qk_norm=None, biases=biases), "rope")
+    ours = check_gradients(run, call)
+    assert ours == {"norm_linear", "product", *["sum_backward"] * biases}
 
 
 @pytest.mark.gpu
