@@ -14,6 +14,7 @@ from freenorm._autograd.link import Inputs, Links
 from freenorm._autograd.node import Node
 from freenorm._autograd.wiring import backward_links
 from freenorm._calls import nested
+from freenorm._calls.autocast import NO_CASTS, Casts
 from freenorm._calls.checks import Operands
 from freenorm._calls.dropout import draw_seed
 from freenorm._calls.links import (
@@ -109,12 +110,14 @@ class LinkSequence:
             x = _next_input(results[-1])
         return results
 
-    def run(self, x: Tensor, links: Sequence[Any], request: list[int]) -> list[Any]:
+    def run(
+        self, x: Tensor, links: Sequence[Any], request: list[int], casts: Casts = NO_CASTS
+    ) -> list[Any]:
         """Returns every link's results, behind one node if anything gets a gradient."""
         requests = _requests(links, request) if request else self._no_requests
         if not needs_gradients(x, links):
             return self._launch(x, links, requests, self.no_saves)
-        inputs = Inputs(x)
+        inputs = Inputs(x, casts)
         backward = self.wiring(inputs, x, links, request)
         saves = [link.saves for link in backward[-len(links) :]]
         stand_ins = backward[-1].stand_ins(x, links[-1]) if checkpointing.has_hooks() else None
@@ -205,15 +208,15 @@ class Chain(LinkSequence):
         super().__init__(name, list(operators.values()), wiring)
         links = {role: operator.parameters["link"] for role, operator in operators.items()}
         # Dynamo guards on `source`, so even code that it loads without tracing is of this source.
-        parameters = {"x": PerRow, **links, "request": list[int], "source": int}
+        parameters = {"x": PerRow, **links, "request": list[int], "casts": Casts, "source": int}
         self.entry = Operator(f"{name}{form}_chain", parameters, list[Tensor], merger)
 
         @self.entry.structured
         def decomposition(x: Tensor, *rest: Any) -> list[Tensor]:
-            *links, request, _ = rest
+            *links, request, casts, _ = rest
             if is_transformed():
                 return _returned(self.through_references(x, links))
-            return _returned(self.run(x, links, request))
+            return _returned(self.run(x, links, request, casts))
 
         torch.library.impl(self.entry.name, "CompositeImplicitAutograd", decomposition)
 
@@ -236,6 +239,7 @@ class ChainCall(Call[Result]):
 
     def run(self) -> Any:
         chain, links, request = self.chain, self.links, _plan.request
+        casts = self.operands.casts
         if self.operands.has_dropout:
             seed = draw_seed(self.x.device)
             seed = seed if self.adapt_seed is None else self.adapt_seed(seed)
@@ -244,9 +248,9 @@ class ChainCall(Call[Result]):
         if self.unsupported_reason() or is_forward_mode():
             outputs = _returned(chain.through_references(self.x, links))
         elif is_traced():
-            outputs = chain.entry(self.kernel_input(), *links, request, compiler.SOURCE)
+            outputs = chain.entry(self.kernel_input(), *links, request, casts, compiler.SOURCE)
         else:  # This saves a round trip through the dispatcher.
-            outputs = _returned(chain.run(self.kernel_input(), links, request))
+            outputs = _returned(chain.run(self.kernel_input(), links, request, casts))
         if self.nested_like is not None:
             outputs = [nested.pack_like(self.nested_like, each) for each in outputs]
         return tuple(outputs) if self.returns_tuple or len(outputs) > 1 else outputs[0]

@@ -21,7 +21,8 @@ class ThroughLinears(BackwardLink):
 
     def __init__(self, inputs: Inputs, linears: Linears, *, needs_input: bool) -> None:
         self.dtype = linears.weights[0].dtype
-        self.weights = inputs.add(*linears.weights)
+        self.weights = inputs.add_weights(linears.weights)
+        self.slot_dtypes = inputs.dtypes
         self._biases = inputs.add(*linears.biases) if linears.biases else []
         self._are_transposed = list(map(products.is_transposed, linears.weights))
         if needs_input or any(self.weights):
@@ -40,9 +41,9 @@ class ThroughLinears(BackwardLink):
         return sums
 
     def add_weight(self, index: int, grad: Tensor | None, x: Tensor, found: Gradients) -> None:
-        if self.weights[index] and grad is not None:
-            layout = self._are_transposed[index]
-            found.add(self.weights[index], products.weight_gradient(grad, x, is_transposed=layout))
+        if (slot := self.weights[index]) and grad is not None:
+            dtype, layout = self.slot_dtypes[slot], self._are_transposed[index]
+            found.add(slot, products.weight_gradient(grad, x, dtype, is_transposed=layout))
 
     def to_input(
         self, x: Tensor, weights: list[Tensor], flow: Flow, found: Gradients, onto: Tensor | None

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from freenorm._calls.arithmetic import Tensors
+from freenorm._calls.autocast import NO_CASTS, Casts
 
 
 class Inputs:
     """Numbers the tensors of a call that get gradients. Every other tensor has the slot 0."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, casts: Casts = NO_CASTS) -> None:
+        self._casts = casts
         self.tensors: list[Tensor] = []
         self.dtypes: list[torch.dtype | None] = [None]  # By slot.
         (self.x,) = self.add(x)
@@ -27,6 +29,11 @@ class Inputs:
             else:
                 slots.append(0)
         return slots
+
+    def add_weights(self, weights: Sequence[Tensor]) -> list[int]:
+        return self.add(
+            *(map(self._casts.original_of, weights) if self._casts.results else weights)
+        )
 
     def add_residual(self, tensor: Tensor | None) -> int:
         """A residual that is `x` shares its slot, so that a GEMM can add up their gradients."""
@@ -78,7 +85,7 @@ class BackwardLink:
     def run(self, held: list[Any], grads: Any, flow: Flow, found: Gradients) -> Flow:
         """`grads` are those of the forward link's results, and `flow` is from the next link.
 
-        Under checkpointing nothing else refers to `held`, so removing a tensor from it frees it.
+        As a rule nothing else refers to `held`, so removing a tensor from it frees it.
         """
         raise NotImplementedError
 

@@ -52,6 +52,7 @@ class Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         saved, found, flow = list(ctx.saved_tensors), Gradients([None] * ctx.slots), NO_FLOW
+        ctx.maybe_clear_saved_tensors()  # Unless the graph is retained, the links now own them.
         any_grad = next((grad for grad in grads if grad is not None), None)
         if any_grad is None:
             return tuple(found)

@@ -143,7 +143,7 @@ class _NormThenLinears(ThroughLinears):
         gain, shift = self._gain_dtype, self._shift_dtype
         if not is_alone:  # The shares are added up before they are rounded.
             gain, shift = gain and wide_dtype(gain), shift and wide_dtype(shift)
-        dtypes = FoldGradDtypes(self.dtype if slot else None, gain, shift)
+        dtypes = FoldGradDtypes(self.slot_dtypes[slot], gain, shift)
         grads = products.run_backward(
             operators.fold_backward, layer.weight, folded, sums, norm, dtypes
         )

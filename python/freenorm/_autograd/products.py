@@ -43,13 +43,15 @@ def is_transposed(weight: Tensor) -> bool:
     return row_stride == 1 and column_stride != 1
 
 
-def weight_gradient(grad: Tensor, x: Tensor, *, is_transposed: bool) -> Tensor:
+def weight_gradient(
+    grad: Tensor, x: Tensor, dtype: torch.dtype | None, *, is_transposed: bool
+) -> Tensor:
     """The result has the weight's own layout, so that accumulating it needs no copy."""
     left, right = as_rows(x if is_transposed else grad).T, as_rows(grad if is_transposed else x)
     if torch.is_grad_enabled():
         found = input_gradient(left, right)
     else:
-        found = operators.product(left, right, x.dtype)
+        found = operators.product(left, right, dtype)
     return found.T if is_transposed else found
 
 

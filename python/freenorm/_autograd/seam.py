@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from freenorm import _plan
 from freenorm._autograd.chain import Chain, LinkSequence, needs_gradients
+from freenorm._calls.autocast import NO_CASTS, Casts
 from freenorm._calls.links import LinearNorm, NormLinear
 from freenorm._calls.stages import AddNorm, Linears, Norm, NormResults
 from freenorm._calls.tracing import traced
@@ -121,9 +122,11 @@ class Seam(Chain):
     def __init__(self, name: str) -> None:
         super().__init__(name, first=operators.linear_norm, second=operators.norm_linear)
 
-    def run(self, x: Tensor, links: Sequence[Any], request: list[int]) -> list[Any]:
+    def run(
+        self, x: Tensor, links: Sequence[Any], request: list[int], casts: Casts = NO_CASTS
+    ) -> list[Any]:
         if not _splits(x, links, request):
-            return super().run(x, links, request)
+            return super().run(x, links, request, casts)
         first, second = _SPLIT.run(x, _split_links(*links), request)
         (total,) = first.outputs
         return [NormResults(output=total, sum=total), second]

@@ -1,11 +1,27 @@
 """Tells whether autocast is on, and casts through the cache that PyTorch's own operators use."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
+
+
+class Casts(NamedTuple):
+    """The weights that a call has cast. Their gradients go straight to the originals, unrounded."""
+
+    results: list[Tensor]
+    originals: list[Tensor]
+
+    def original_of(self, weight: Tensor) -> Tensor:
+        for index, result in enumerate(self.results):
+            if result is weight:
+                return self.originals[index]
+        return weight
+
+
+NO_CASTS = Casts([], [])
 
 
 def enabled_for(tensor: Tensor) -> str | None:
@@ -42,17 +58,22 @@ def _from_cache(tensor: Tensor) -> Tensor:
     return view if view._base is None else view._base
 
 
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`dtype` is that of the current region, and not that of the tensor."""
+def cast(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, bool]:
+    """Also tells whether an earlier call of ours, with gradients on, got the same result.
+
+    `dtype` is that of the current region, and not that of the tensor.
+    """
     if not _is_cached(tensor):
-        return tensor.to(dtype)
+        return tensor.to(dtype), False
     found = _from_cache(tensor)
     node = found.grad_fn
     if found.dtype != dtype or (node is None and torch.is_grad_enabled()):
-        return tensor.to(dtype)  # The cache is from an enclosing region, or from `no_grad`.
+        return tensor.to(dtype), False  # The cache is from an enclosing region, or from `no_grad`.
     version = tensor._version
     metadata: Any = {} if node is None else node.metadata
+    is_reused = metadata.get("freenorm_is_trained", False)
+    metadata["freenorm_is_trained"] = is_reused or torch.is_grad_enabled()
     if metadata.setdefault("freenorm_version", version) == version:
-        return found
+        return found, is_reused
     torch.clear_autocast_cache()  # An optimizer has stepped inside the region.
     return cast(tensor, dtype)

@@ -83,6 +83,7 @@ class Operands:
 
     # The checks of the stages set these, so that a call with neither need not look for them.
     has_dropout = has_samples = False
+    casts = autocast.NO_CASTS
 
     def __init__(self, x: Tensor, name: str = "x") -> None:
         self._name, self._device = name, x.device if isinstance(x, Tensor) else None
@@ -104,7 +105,17 @@ class Operands:
     def cast(self, tensor: Tensor) -> Tensor:
         """An operand of a matmul, in the dtype that it is multiplied in."""
         dtype = self.dtype
-        return tensor if tensor.dtype == dtype else autocast.cast(tensor, dtype)
+        return tensor if tensor.dtype == dtype else autocast.cast(tensor, dtype)[0]
+
+    def cast_weight(self, weight: Tensor) -> Tensor:
+        if weight.dtype == self.dtype:
+            return weight
+        result, is_reused = autocast.cast(weight, self.dtype)
+        # The gradients of a weight's later uses are added up in 16 bits, as in PyTorch.
+        if weight.dtype == torch.float32 and weight.requires_grad and not is_reused:
+            results, originals = self.casts
+            self.casts = autocast.Casts([*results, result], [*originals, weight])
+        return result
 
     def sum_dtype(self, stream: Tensor | None) -> torch.dtype:
         """That of a result to which `stream` is added. Autocast promotes it, as in PyTorch."""

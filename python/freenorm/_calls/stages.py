@@ -68,7 +68,7 @@ class Linears(NamedTuple):
         weights, has_bias = [], False
         for weight, bias, pattern in layers:
             operands.weight(pattern % "weight", weight, width, source)
-            weights.append(operands.cast(weight))
+            weights.append(operands.cast_weight(weight))
             if bias is not None:
                 operands.addend(pattern % "bias", bias, (weight.shape[0],))
                 has_bias = True

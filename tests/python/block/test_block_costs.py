@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -128,8 +130,9 @@ def test_the_forward_pass_is_one_gemm_that_reads_adalns_chunks_in_place(path, na
     with path.forced():
         assert block.explain().fused
         kernels = kernels_run(lambda: block.run(block.call))
-    (kernel,) = [each for each in kernels if "distribution" not in each]
-    assert "gemm_kernel" in kernel
+    before = ["distribution", "dropout_bits_kernel"] if "dropout" in features else []
+    for kernel, expected in zip(kernels, [*before, "gemm_kernel"], strict=True):
+        assert expected in kernel
 
 
 @pytest.mark.parametrize("path", [OPERATORS, PLANNED])
@@ -208,3 +211,36 @@ def test_explain_lists_a_norm_that_cannot_be_folded():
     assert not plan.fused
     assert plan.kernel.startswith("the streaming norm; then ")
     assert "an affine for each sample" in plan.reason
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("name", ["linear", "mlp_norm", "norm_linear"])
+def test_an_fp32_weights_gradient_is_never_rounded(name, backend):
+    block = make_block(name, "cpu", ["residual"], rows=ROWS, k=K, n=N, is_autocast=True)
+    _, upstream = block.upstream()
+    torch.compiler.reset()
+    run = block.unseeded if backend is None else torch.compile(block.unseeded, backend=backend)
+    weights = [each for each in block.tensors if block.call[each].dim() == 2]
+    for grad in forward(run, block.call, weights)(upstream):
+        assert (grad != grad.to(block.dtype)).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("retains", [False, True])
+def test_the_hidden_tensor_is_freed_before_its_gradient_is_made(retains):
+    block, saved, is_alive = make("mlp", []), [], []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if "activation_backward" in operator.__name__:
+                is_alive.extend(not each.expired() for each in saved)
+            result = operator(*args, **kwargs or {})
+            if operator is torch.ops.freenorm._norm_linear.default and not saved:
+                saved.append(StorageWeakRef(result[0][0].untyped_storage()))
+            return result
+
+    weight = block.call["down_weight"].requires_grad_()
+    with Watch():
+        (output,) = block.run(block.call | {"x": block.call["x"].requires_grad_()})
+        output.sum().backward(retain_graph=retains)
+    assert weight.grad is not None
+    assert is_alive == [retains]

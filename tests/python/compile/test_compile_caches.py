@@ -39,10 +39,11 @@ frame = CompilePackage.source_id_from_fn(freenorm.layer_norm)
 print(json.dumps({"gradient": found.tolist(), "hits": hits, "frame": frame}))
 """
 
-# A release with the same version number, whose backward pass is applied twice.
+# A release with the same version number, whose backward pass normalizes its gradient first.
 OTHER_BACKWARD = """
-_once = Node.backward
-Node.backward = staticmethod(lambda ctx, y, *rest: _once(ctx, _once(ctx, y, *rest)[1], *rest))
+import freenorm
+_usual = Node.backward
+Node.backward = staticmethod(lambda ctx, y, *rest: _usual(ctx, freenorm.rms_norm(y), *rest))
 """
 
 

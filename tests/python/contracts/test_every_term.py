@@ -92,7 +92,7 @@ def test_a_weights_gradient_is_summed_in_fp32_under_any_settings(monkeypatch):
     truth = left.double().T @ right.double()
     for is_differentiable in (False, True):
         with torch.set_grad_enabled(is_differentiable):
-            found = weight_gradient(left, right, is_transposed=False)
+            found = weight_gradient(left, right, right.dtype, is_transposed=False)
         assert_accurate([found], [truth], [truth.half()])
 
 
@@ -106,7 +106,7 @@ def test_empty_and_odd_products_and_their_gradients(device, shape):
     )
 
     def product(left, right):
-        return weight_gradient(left.T, right, is_transposed=False)
+        return weight_gradient(left.T, right, right.dtype, is_transposed=False)
 
     with torch.no_grad():
         assert_equal(product(left, right), left @ right)
