@@ -1,11 +1,13 @@
-// The steps of an MLP's epilogues. A step past their count could be due after its tile has ended.
+// The epilogues' steps. A step past their count could be due after its tile has ended.
 #include <gtest/gtest.h>
 
 #include <vector>
 
 #include "gemm/epilogues/activation_backward_params.h"
+#include "gemm/epilogues/block_params.h"
 #include "gemm/epilogues/pre_norm_params.h"
 #include "gemm/epilogues/residual_params.h"
+#include "gemm/epilogues/transform_heads_params.h"
 
 namespace freenorm::detail {
 namespace {
@@ -64,6 +66,22 @@ TEST(EpilogueSteps, AllAreDueWithinTheNextTileAndBeforeItsSkew) {
       expect_interleaved(tile, epilogue_steps, Extra::kNothing);
     }
     expect_interleaved(tile, ResidualParams::epilogue_steps(tile), Extra::kResidual);
+  }
+}
+
+TEST(EpilogueSteps, SoAreThoseOfABlockAndOfHeads) {
+  for (const bool saves : {false, true}) {
+    BlockParams block{};
+    block.stores_output = true;
+    block.stores_normalized = saves;
+    for (const TileShape tile : kBlockTileShapes) {
+      expect_interleaved(tile, block.epilogue_steps(tile), Extra::kResidual);
+    }
+    TransformHeadsParams heads{};
+    heads.saves = saves;
+    for (const TileShape tile : kHeadTileShapes) {
+      expect_interleaved(tile, heads.epilogue_steps(tile), Extra::kNothing);
+    }
   }
 }
 

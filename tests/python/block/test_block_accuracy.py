@@ -104,7 +104,7 @@ def test_zeros_in_the_scale_and_the_gains_have_gradients(path):
     block.check(path)
 
 
-TILES = [(128, 256), (128, 192), (128, 128)]
+TILES = [(128, 192), (128, 128)]
 
 
 @with_and_without_autocast
@@ -169,11 +169,14 @@ def draw_block(seed, device, *, is_fused):
     features = [each for each in features if not (is_fused and each in NOT_FORCED_TO_FUSE)]
     least, most = (128, 300) if is_fused else (1, 300 if device == "cuda" else 40)
     step = 8 if is_fused or draw.random() < 0.5 else 1
+    # DropPath's gradient is one sum for each sample, which a norm can cancel to nothing but
+    # rounding. It takes many such sums to tell how large the baseline's error is.
+    samples = draw.randint(1, 4) * (16 if "drop_path" in features else 1)
     return make_block(
         name,
         device,
         features,
-        rows=(draw.randint(1, 4), draw.randint(least, most)),
+        rows=(samples, draw.randint(least, most)),
         k=draw.randrange(16, 200, step),
         n=draw.randrange(32, 1100 if device == "cuda" and name not in NORMS_ALONE else 200, step),
         norm=draw.choice(["rms", "layer"]),

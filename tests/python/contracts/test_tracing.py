@@ -24,7 +24,7 @@ from support.gradients import (
     correlated_upstream,
     gradients,
 )
-from support.linear_calls import BACKWARD_OPTIONS, make_backward_call
+from support.linear_calls import BACKWARD_OPTIONS, make_backward_call, make_heads_call
 from support.operations import FUNCTIONS, OPERATIONS, SHORT_KEYS
 from support.paths import pretend_hopper
 
@@ -162,6 +162,8 @@ def arguments_in_training(device):
     """For each operator, arguments that it gets in a training step."""
     settings = {"options": EVERYTHING, "fp32": ["residual"], "activation": "gelu"}
     with OperatorCalls() as calls:
+        call = make_heads_call(device, (3, 16), 32, 16, counts=(2, 1, 1))
+        gradients(run, call, correlated_upstream(call))
         for name in reversed(FUNCTIONS):  # The norm comes last, as others call it too.
             n = (16, 8) if name == "norm_linear" else 16
             call = OPERATIONS[name].make(device, 48, 32, n, norm="layer", **settings)

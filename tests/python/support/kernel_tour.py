@@ -9,7 +9,10 @@ from functools import partial
 
 import torch
 
+from freenorm._calls.dropout import Dropout, draw_seed
+from freenorm._ops import operators
 from support import attention as attention_support
+from support import blocks
 from support.attention import AFFINE, LONG_KV, SHORT_KV, deterministic
 from support.calls import EVERYTHING, VECTORS, run, without
 from support.gradients import TENSORS, results_and_gradients
@@ -70,6 +73,13 @@ HEAD_STEPS = {
     "wide_heads": (Path("unfused", (128, 256), 1, sm_count=2), {"size": 256, "joined": True}),
     "odd_heads": (UNFUSED, {"size": 6, "biases": True}),
 }
+# The function, the path, and the block's options. Each is under autocast.
+BLOCK_STEPS = {
+    "block_in_a_cluster": ("linear_norm", CLUSTER, blocks.EVERYTHING),
+    "block_of_peers": ("linear_norm", GLOBAL, ("dropout", "gate", "residual", "return_sum")),
+    "block_with_no_norm": ("linear", Path("fused", sm_count=4), ("layer_scale", "residual")),
+    "streaming_block": ("layer_norm", UNFUSED, blocks.EVERYTHING),
+}
 LONG = {"keys": (300, 9, 130), "affine": AFFINE}
 # The path, whether the order of sums is fixed, and the call's settings.
 ATTENTION_STEPS = {
@@ -123,6 +133,18 @@ def _heads_step(device, scale, path, settings):
         _train(run, make_heads_call(device, (3 * scale, 211), K, **settings), TENSORS)
 
 
+def _block_step(device, scale, name, path, features):
+    settings = {"rows": (3 * scale, 211), "k": K, "n": N, "is_autocast": True}
+    block = blocks.make_block(name, device, features, **settings)
+    with _resized(path, scale).forced():
+        _train(block.run, block.call, block.tensors)
+
+
+def _mask_step(device, scale):
+    dropout = Dropout(0.5, draw_seed(torch.device(device)))
+    operators.dropout_factors(torch.empty(scale * M, N, device=device), dropout)
+
+
 def _attention_step(device, scale, path, is_ordered, settings):
     lengths = (scale * 330, 1, scale * 70) * settings.get("repeats", 1)
     is_wide = "is_wide" in settings
@@ -141,6 +163,8 @@ def steps(device, scale=1):
             (_linear_step, LINEAR_STEPS),
             (_operator_step, OPERATOR_STEPS),
             (_heads_step, HEAD_STEPS),
+            (_block_step, BLOCK_STEPS),
+            (_mask_step, {"dropout_factors": ()}),
             (_attention_step, ATTENTION_STEPS),
         ]
         for name, arguments in table.items()

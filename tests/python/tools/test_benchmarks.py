@@ -78,6 +78,31 @@ def test_an_unknown_model_is_refused(program, capsys):
     assert "'resnet'; expected one of recommender, bert" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["bert", "gpt2", "vit", "dit", "qwen3", "gemma3", "llama"])
+def test_a_layer_is_one_graph_with_the_same_results_on_both_sides(
+    program, monkeypatch, name, fresh_dynamo
+):
+    blocks = program("blocks")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(memory, "peak_bytes", lambda step: len(step()) << 20)
+    monkeypatch.setattr(
+        timing, "compare", lambda steps, sets: dict(zip(steps, [3, 2], strict=True))
+    )
+    row = blocks.measure(
+        replace(blocks.DESIGNS[name], batch=2, tokens=8, width=64, hidden=96), "cpu"
+    )
+    assert row["speedup"] == 1.5
+    assert row["their_peak"] == row["our_peak"] > 4
+
+
+def test_a_layer_that_differs_is_not_timed(program, monkeypatch):
+    blocks = program("blocks")
+    ours = blocks.with_freenorm
+    monkeypatch.setattr(blocks, "with_freenorm", lambda *given: [1.1 * it for it in ours(*given)])
+    with pytest.raises(ValueError, match="result 0 differs from PyTorch's"):
+        blocks.measure(replace(blocks.DESIGNS["vit"], batch=2, tokens=8, width=64), "cpu")
+
+
 @pytest.mark.gpu
 def test_a_call_is_timed_alone_and_beside_a_neighbour(program):
     pytest.importorskip("cupy")

@@ -105,7 +105,7 @@ def kernel_families():
     """The name of each kernel in the sources, and of each of the GEMM's epilogues."""
     sources = "".join(path.read_text() for path in (ROOT / "src").rglob("*.cu*"))
     kernels = re.findall(r"__global__[^;]*?\bvoid\s+(\w+)\(", sources)
-    return {*kernels, *re.findall(r"class (\w+) : public EpilogueDefaults", sources)}
+    return {*kernels, *re.findall(r"class (\w+) : EpilogueDefaults", sources)}
 
 
 @pytest.mark.hopper
