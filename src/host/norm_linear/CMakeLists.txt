@@ -1,2 +1,2 @@
 target_sources(freenorm_planner PRIVATE cost.cpp planner.cpp problem.cpp validate.cpp)
-target_sources(freenorm PRIVATE forward.cpp launch.cpp)
+target_sources(freenorm PRIVATE apart.cpp forward.cpp launch.cpp own_gemm.cpp)
