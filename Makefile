@@ -50,8 +50,8 @@ lint: .venv/has-test .venv/has-lint build
 	$(RUN) ruff format --check
 	$(RUN) ruff check
 	.venv/bin/python -m mypy
-	run-clang-tidy -quiet -p $(BUILD) '^$(CURDIR)/(benchmarks|src|tests)/.*\.cpp$$'
-	$(if $(CUDA_INCLUDE),clang-tidy --quiet --header-filter=examples/cpp examples/cpp/*.cpp \
+	$(RUN) run-clang-tidy.py -quiet -p $(BUILD) '^$(CURDIR)/(benchmarks|src|tests)/.*\.cpp$$'
+	$(if $(CUDA_INCLUDE),$(RUN) clang-tidy --quiet --header-filter=examples/cpp examples/cpp/*.cpp \
 		-- -std=c++20 -Iinclude -isystem $(CUDA_INCLUDE))
 
 format: .venv/has-lint

@@ -22,12 +22,12 @@ cudaError_t set_attributes(const void* function, KernelLimits limits) {
 class RaisedKernels {
  public:
   bool contains(ContextId context, const void* function) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     return kernels_.contains({context, function});
   }
 
   void insert(ContextId context, const void* function) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     kernels_.insert({context, function});
   }
 

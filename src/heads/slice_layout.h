@@ -14,7 +14,7 @@ namespace freenorm::detail {
 inline constexpr int kSlicePairs = 8;
 inline constexpr int kSliceElements = 2 * kSlicePairs;
 inline constexpr int kHeadCtaThreads = 256;
-static_assert(kMaxHeadSize == kHeadCtaThreads * kSliceElements);
+static_assert(kMaxHeadSize == std::int64_t{kHeadCtaThreads} * kSliceElements);
 
 constexpr int head_group_size(int head_size) {
   return static_cast<int>(std::bit_ceil<unsigned>(ceil_div(head_size, kSliceElements)));

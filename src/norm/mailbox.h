@@ -10,6 +10,7 @@ namespace freenorm::detail {
 
 // How the mailboxes are reached. It is a whole word, which kernels test in fewer instructions than
 // a byte.
+// NOLINTNEXTLINE(performance-enum-size)
 enum class Transport : std::uint32_t {
   kNone,     // One CTA has the whole row.
   kCluster,  // Mailboxes are in the shared memory of a cluster's CTAs.

@@ -34,7 +34,8 @@ class SchedulerProtocol {
     std::uint32_t& present = queues.state(group_).present;
     Warp::fence();
     Warp::add(present, 1U);
-    Warp::acquire("the rest of the peer group", present, std::uint32_t(queues.group_size));
+    Warp::acquire("the rest of the peer group", present,
+                  static_cast<std::uint32_t>(queues.group_size));
   }
 
   // Returns the group's next unit. Every CTA calls this until there is none, and the CTAs of a

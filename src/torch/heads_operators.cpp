@@ -66,6 +66,7 @@ struct NormLinearHeadsLink {
 // Each result is a tensor of its own, so a joined weight becomes three linears.
 std::vector<Linear> linears_of(const NormLinearHeadsLink& link, Operands& operands) {
   std::vector<Linear> linears;
+  linears.reserve(link.linears.weights.size());
   for (std::size_t i = 0; i < link.linears.weights.size(); ++i) {
     linears.push_back({operands.weight(link.linears.weights[i]), link.linears.bias(operands, i)});
   }

@@ -265,10 +265,13 @@ AttentionConfig attention_config(const FlashNormAttentionArguments& arguments,
                               is_long ? kLongForward : short_kernel, seen);
   };
   std::optional<AttentionConfig> config = choose(arguments.norms);
-  if (!config && leaves_the_path_open(arguments.request) && (config = choose(kNothingAround))) {
-    config->has_norms_apart = true;
-    config->plan.reason =
-        "the heads need more than a quarter of the SMs, so the norms run as streaming kernels";
+  if (!config && leaves_the_path_open(arguments.request)) {
+    config = choose(kNothingAround);
+    if (config) {
+      config->has_norms_apart = true;
+      config->plan.reason =
+          "the heads need more than a quarter of the SMs, so the norms run as streaming kernels";
+    }
   }
   if (!config) {
     refuse(arguments.inputs, seen);

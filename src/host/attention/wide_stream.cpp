@@ -117,7 +117,7 @@ class Backward : WideCall {
               .log_sums = arguments.log_sums,
               .deterministic = arguments.deterministic} {
     require(arguments.attended.has_value(), "attended is absent; expected it, as q is fp32");
-    params_.attended = as_matrix(*arguments.attended);
+    params_.attended = as_matrix(arguments.attended.value_or(ConstHeads{}));
     params_.grad_output = as_matrix(arguments.grad_output);
     params_.queries = as_matrix(queries_);
     if (arguments.gradients.q || pre_gain_.wanted() || pre_bias_.wanted()) {

@@ -22,7 +22,7 @@ class MadeOnce {
   // If the key has no value yet, `make()` provides it.
   template <class Make>
   const Value& get(Key key, Make make) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     auto entry = values_.find(key);
     if (entry == values_.end()) {
       const OutsideCapture scope;

@@ -26,7 +26,7 @@ class WorkspaceAllocator {
   template <class Element = void>
   Element* allocate(std::size_t bytes) {
     const std::size_t offset = std::exchange(used_, used_ + bytes);
-    return static_cast<Element*>(static_cast<void*>(data_ == nullptr ? data_ : data_ + offset));
+    return reinterpret_cast<Element*>(data_ == nullptr ? data_ : data_ + offset);
   }
 
   // Room for the fp32 partial sums of a result. A result that is not wanted takes nothing.

@@ -27,7 +27,8 @@ BlockBackwardParams params_for(const Arguments& arguments) {
 Arguments largest_call(std::int64_t samples, std::int64_t sample_rows, std::int64_t n) {
   Arguments call = block_backward_arguments(samples, sample_rows, n);
   add_branch_norm(call);
-  call.grad_output_copy = call.branch.rows = call.grad_output = call.x = *call.grad_sum;
+  call.grad_output_copy = call.branch.rows = call.grad_output = call.x =
+      call.grad_sum.value_or(ConstMatrix{});
   call.sample_affine.weight = call.branch.branch.scale = matrix(samples, n, DType::kFloat32);
   return call;
 }
@@ -107,7 +108,7 @@ TEST(BlockBackwardPlanner, OnlyAMisalignedOperandThatIsUsedCostsTheChunks) {
   Arguments call = block_backward_arguments(4, 16, 768);
   call.branch.branch.scale = call.branch.grad_scale = Matrix{&memory[2], DType::kBFloat16, 4, 1};
   EXPECT_EQ(streaming_config(call, kHopper).shape.access, Access::kChunks);
-  call.branch.rows->data = &memory[2];
+  call.branch.rows = ConstMatrix{&memory[2], call.x.dtype, call.x.rows, call.x.columns};
   EXPECT_EQ(streaming_config(call, kHopper).shape.access, Access::kElements);
   call.branch.grad_scale.reset();
   EXPECT_EQ(streaming_config(call, kHopper).shape.access, Access::kChunks);

@@ -59,7 +59,7 @@ TEST(BlockPlanner, FusesEachOption) {
 
 TEST(BlockPlanner, LeavesUnfusedWhatTheEpilogueCannotDo) {
   const std::vector<Change> changes{
-      [](Arguments& a) { a.branch.scale = matrix(2 * 197, 1); },
+      [](Arguments& a) { a.branch.scale = matrix(394, 1); },
       [](Arguments& a) { a.sample_affine.weight = matrix(kM, kN); },
       [](Arguments& a) { a.branch_saves.rows = matrix(kM, kN, kFloat); },
       [](Arguments& a) { a.output_copy = matrix(kM, kN, DType::kFloat16); },
