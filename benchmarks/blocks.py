@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from block_layers import DESIGNS, Design, Layer, Pair, with_freenorm, with_pytorch
 
+import freenorm
 from freenorm._bench import memory, timing
 from freenorm._bench.report import Report, add_json_argument
 from freenorm._bench.tables import Row, Table
@@ -20,6 +21,14 @@ Times are for the forward and the backward pass, in a CUDA graph, with fp32 para
 compiled    the layer in PyTorch, under torch.compile
 freenorm    the layer in freenorm's functions, also under torch.compile
 their_peak  the MiB that the compiled step needs, beyond its inputs and parameters""",
+)
+HEADS_TABLE = Table(
+    dict.fromkeys(("cublas", "freenorm"), "11.0f"),
+    ("speedup",),
+    """
+Times are for the forward pass of a projection of 16384 x 2048 x 3072.
+cublas      the bare GEMM
+freenorm    the same, with QK-norm and RoPE on five sixths of its columns""",
 )
 
 
@@ -76,6 +85,32 @@ def measure(design: Design, device: str = "cuda") -> Row:
     return times | {"their_peak": theirs, "our_peak": ours, "speedup": speedup}
 
 
+def measure_heads(size: int, tokens: int = 2048, device: str = "cuda") -> Row:
+    def make() -> timing.Inputs:
+        x, weight = torch.randn(8, tokens, 2048), torch.randn(3072, 2048) / 45
+        return {"x": x.bfloat16(), "weight": weight.bfloat16()}
+
+    with torch.device(device):
+        sets, gain, angles = (
+            timing.input_sets(make),
+            torch.rand(size),
+            torch.rand(tokens, size // 2),
+        )
+    project = partial(
+        freenorm.linear,
+        head_dim=size,
+        num_heads=(2048 // size, 512 // size),
+        qk_norm=freenorm.QKNorm("rms", gain, gain),
+        rope=freenorm.RoPE(angles.cos(), angles.sin()),
+    )
+    candidates: dict[str, timing.Candidate] = {
+        "cublas": lambda inputs: inputs["x"] @ inputs["weight"].T,
+        "freenorm": lambda inputs: project(inputs["x"], inputs["weight"]),
+    }
+    times = timing.compare(candidates, sets)
+    return times | {"speedup": times["cublas"] / times["freenorm"]}
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("layers", nargs="*", metavar="LAYER", help=f"of {', '.join(DESIGNS)}")
@@ -85,7 +120,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if unknown := [name for name in names if name not in DESIGNS]:
         parser.error(f"LAYER is {unknown[0]!r}; expected one of {', '.join(DESIGNS)}")
     jobs = {f"blocks/{name}": partial(measure, DESIGNS[name]) for name in names}
-    Report("blocks", options.json).tabulate(TABLE, jobs)
+    report = Report("blocks", options.json)
+    report.tabulate(TABLE, jobs)
+    sizes = () if options.layers else (64, 128, 256)
+    report.tabulate(
+        HEADS_TABLE, {f"blocks_heads/head{it}": partial(measure_heads, it) for it in sizes}
+    )
 
 
 if __name__ == "__main__":

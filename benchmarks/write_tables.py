@@ -20,9 +20,21 @@ PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 RESULTS = Path(__file__).with_name("results.json")
 MARKED = re.compile(r"(<!-- table: ([^;]+); by (\w+); ([^;]+?) -->\n).*?(?=<!-- end -->)", re.S)
 # Every other suite is `freenorm bench`'s.
-PROGRAMS = ("models", "host_cost", "neighbours", "peers")
+PROGRAMS = ("models", "host_cost", "neighbours", "peers", "blocks")
+ON_EACH_GPU = ("blocks", "blocks_heads")  # These suites keep their figures from other GPUs.
 PEERS = ("quack", "liger")
-BASELINES = ("unfused", "compiled", "eager", "pytorch", "cudnn", "flash", "flex", "triton", *PEERS)
+BASELINES = (
+    "unfused",
+    "compiled",
+    "eager",
+    "pytorch",
+    "cublas",
+    "cudnn",
+    "flash",
+    "flex",
+    "triton",
+    *PEERS,
+)
 DIGITS = {"speedup": 2, "of_floor": 2, "tflops": 0}
 DIGITS |= {"our_saved": 2, "their_saved": 2, "our_peak": 0, "their_peak": 0}
 # The page's words for the columns, and for the parts of a case's name.
@@ -50,9 +62,10 @@ def add(results: Results, report: dict[str, Any], page: str) -> None:
     setup = f"{report['gpu']}, CUDA {report['cuda']}, PyTorch {version}, {report['dtype']}"
     shown = {s: marker[4].split() for marker in MARKED.finditer(page) for s in marker[2].split()}
     for name, row in cases_of(report).items():
-        if columns := shown.get(name.split("/")[0]):
+        if columns := shown.get(suite := name.split("/")[0]):
             for other in results.keys() - {setup}:
-                results[other].pop(name, None)
+                if suite not in ON_EACH_GPU or other.startswith(f"{report['gpu']},"):
+                    results[other].pop(name, None)
             keys = [key for key in columns if key in row and key != "speedup"]
             kept = {key: round(row[key], DIGITS.get(key, 1)) for key in keys}
             results.setdefault(setup, {})[name] = kept

@@ -95,6 +95,16 @@ def test_a_layer_is_one_graph_with_the_same_results_on_both_sides(
     assert row["their_peak"] == row["our_peak"] > 4
 
 
+def test_a_projection_with_heads_is_timed_beside_the_bare_gemm(program, monkeypatch):
+    def time_by_results(candidates, sets):
+        return {name: len(call(sets[0])) for name, call in candidates.items()}
+
+    monkeypatch.setattr(timing, "compare", time_by_results)
+    monkeypatch.setattr(timing, "MAX_INPUT_SETS", 1)
+    row = program("blocks").measure_heads(128, tokens=1, device="cpu")
+    assert row == {"cublas": 8, "freenorm": 3, "speedup": 8 / 3}
+
+
 def test_a_layer_that_differs_is_not_timed(program, monkeypatch):
     blocks = program("blocks")
     ours = blocks.with_freenorm
@@ -185,6 +195,8 @@ def test_a_partial_run_replaces_only_its_own_cases(run, writer, tmp_path):
     page = add("Two", {first: row})
     assert new not in page
     assert page.index("9 x 9 x 9") < page.index("One, CUDA") < page.index(old) < page.index("Two, ")
+    add("One", {"blocks/layer_one": row})
+    assert add("Two", {"blocks/layer_one": row}).count("| layer_one |") == 2
 
 
 @pytest.mark.parametrize("contents", ["", "[]", '{"cases": {}}'])
