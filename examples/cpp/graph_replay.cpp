@@ -110,7 +110,7 @@ bool run() {
     check(freenorm::linear_norm_backward(backward, workspace, stream));
   });
 
-  std::mt19937 generator;
+  std::mt19937 generator;  // NOLINT(bugprone-random-generator-seed): runs should repeat.
   for (int replay = 1; replay <= kReplays; ++replay) {
     randomize(tensors, generator);
     graph.replay();

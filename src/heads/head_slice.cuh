@@ -3,6 +3,7 @@
 
 #include <cuda/std/limits>
 
+#include "device/async_copy.cuh"
 #include "device/chunk.cuh"
 #include "heads/slice_layout.h"
 
@@ -84,6 +85,14 @@ class HeadThread {
       std::memcpy(packed.halves, bits, sizeof bits);
     }
     return packed;
+  }
+
+  // Brings what `fetch` will read into L2.
+  FREENORM_DEVICE void prefetch(const void* data, std::int64_t at) const {
+    if constexpr (kInChunks) {
+      const auto* head = static_cast<const std::uint16_t*>(data) + at;
+      for_each_chunk([&](int, int first) { prefetch_to_l2(head + first); });
+    }
   }
 
   [[nodiscard]] FREENORM_DEVICE SliceValues read(const void* data, DType dtype,

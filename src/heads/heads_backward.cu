@@ -27,6 +27,11 @@ class BackwardStripe {
 #pragma unroll 1
     for (unsigned first = 0; first < rows; first += params_.grid.stripes) {
       const unsigned row = first + place_.stripe;
+      // With a norm, instructions set the pace. Without one, a single row in flight is too few.
+      if (const unsigned next = row + params_.grid.stripes;
+          !params_.transform.has_norm && has_stripe() && next < rows) {
+        thread_.prefetch(params_.gradients[kind_].grad_output.data, grad_at(next));
+      }
       take(row, has_stripe() && row < rows);
     }
     write_cta_sums(weight_sums_, params_.parts.weights);

@@ -21,12 +21,8 @@ class GemmEstimate {
         across_(ceil_div(schedule_.column_tiles, schedule_.wave_width)) {}
 
   [[nodiscard]] double time() const {
-    const double dram = model_.dram_time(dram_bytes());
     const Finish finish = finish_time();
-    return start_time() +
-           overlapped(busiest_sm_time(finish) + fitted_.dram_exposed * dram, dram,
-                      time_at_power_limit()) +
-           finish.hold + finish.steps;
+    return start_time() + waves_time(finish) + finish.hold + finish.steps;
   }
 
  private:
@@ -42,6 +38,22 @@ class GemmEstimate {
            (schedule_.cluster_size > 1 ? fitted_.clustered_cta * schedule_.ctas() : 0) +
            (forms_groups ? fitted_.form_groups : 0) +
            fitted_.cold_panels * (epilogue_.hold + epilogue_.steps);
+  }
+
+  [[nodiscard]] double waves_time(Finish finish) const {
+    const auto with_dram = [&](double dram) {
+      return overlapped(busiest_sm_time(finish) + fitted_.dram_exposed * dram, dram,
+                        time_at_power_limit());
+    };
+    const double dram = model_.dram_time(first_bytes() + repeated_bytes());
+    if (epilogue_.measure == 0) {
+      return with_dram(dram);
+    }
+    // Measuring x lowers the SMs' clock under a sustained load, and DRAM keeps its own. So reading
+    // x again is free, up to this share of DRAM's rate. Bursts do not show that, so it is not
+    // fitted.
+    constexpr double kFreeShare = 0.8;
+    return std::max(with_dram(model_.dram_time(first_bytes())), dram / kFreeShare);
   }
 
   [[nodiscard]] double output_straddling() const {
@@ -104,22 +116,28 @@ class GemmEstimate {
            down_ * (across_ - 1) * tile_time(k_block, 0, finish);
   }
 
+  [[nodiscard]] double row_bytes() const { return kOperandBytes * real(shape_.k); }
+  [[nodiscard]] double element_bytes() const {
+    return output_straddling() *
+           (epilogue_.stored_bytes + epilogue_.loaded_bytes + epilogue_.pipeline_bytes);
+  }
+
+  // What DRAM moves on any schedule.
+  [[nodiscard]] double first_bytes() const {
+    return real(shape_.m + shape_.n) * row_bytes() + shape_.elements() * element_bytes();
+  }
+
   // Each step across reads x again, and each step down the weights.
-  [[nodiscard]] double dram_bytes() const {
+  [[nodiscard]] double repeated_bytes() const {
     const double m = real(shape_.m);
     const double n = real(shape_.n);
-    const double row_bytes = kOperandBytes * real(shape_.k);
-    const double element_bytes =
-        output_straddling() *
-        (epilogue_.stored_bytes + epilogue_.loaded_bytes + epilogue_.pipeline_bytes);
     const double wave_rows = std::min(m, real(schedule_.wave_height) * tile_.rows);
-    const auto reads = [&](double times, double columns_between) {
-      const double bytes_between =
-          (wave_rows + columns_between) * row_bytes + wave_rows * columns_between * element_bytes;
-      return 1 + (times - 1) * model_.miss_rate(bytes_between);
+    const auto misses = [&](double times, double columns_between) {
+      const double bytes_between = (wave_rows + columns_between) * row_bytes() +
+                                   wave_rows * columns_between * element_bytes();
+      return (times - 1) * model_.miss_rate(bytes_between);
     };
-    return (m * reads(across_, n / across_) + n * reads(down_, n)) * row_bytes +
-           shape_.elements() * element_bytes;
+    return (m * misses(across_, n / across_) + n * misses(down_, n)) * row_bytes();
   }
 
   // At the power limit, an idle SM lets the others run faster. So only the total work counts.
