@@ -116,7 +116,7 @@ def with_tables(page: str, results: Results) -> str:
         for setup, cases in results.items():
             members = {n: cases[n] for suite in suites for n in cases if n.startswith(f"{suite}/")}
             tables += [_table(setup, members, marker[3], marker[4].split())] if members else []
-        return marker[1] + "\n\n".join(tables)
+        return marker[1] + "\n\n".join(tables).replace(" \n", "\n")
 
     return MARKED.sub(fill, page)
 

@@ -46,12 +46,12 @@ class GemmEstimate {
                         time_at_power_limit());
     };
     const double dram = model_.dram_time(first_bytes() + repeated_bytes());
-    if (epilogue_.measure == 0) {
+    if (epilogue_.measure == 0 || epilogue_.steps > 0) {
       return with_dram(dram);
     }
-    // Measuring x lowers the SMs' clock under a sustained load, and DRAM keeps its own. So reading
-    // x again is free, up to this share of DRAM's rate. Bursts do not show that, so it is not
-    // fitted.
+    // Measuring x lowers the SMs' clock under a sustained load, and DRAM keeps its own. So with no
+    // activation, reading x again is free, up to this share of DRAM's rate. Bursts do not show
+    // that, so it is not fitted.
     constexpr double kFreeShare = 0.8;
     return std::max(with_dram(model_.dram_time(first_bytes())), dram / kFreeShare);
   }
