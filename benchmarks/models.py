@@ -1,100 +1,191 @@
-"""Times whole training steps in bf16, compiled with and without freenorm. Needs a Hopper GPU.
+"""Times whole steps of real recipes, under `torch.compile` with and without freenorm's backend.
 
-All models but the recommender need `transformers`. Nothing is downloaded.
+It needs a Hopper GPU, `transformers`, `peft` and `timm`. Each recipe is a process. All compile at
+once, and then each is timed alone.
 """
 
 import argparse
-import gc
+import multiprocessing
+import os
+import statistics
+import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
-from model_cases import CASES, OURS, Case
-from torch import Tensor, nn
+from recipes import RECIPES, Case
+from torch import Tensor
 
 import freenorm
-from freenorm._bench import memory, timing
 from freenorm._bench.report import Report, add_json_argument
 from freenorm._bench.tables import Row, Table
 
-STEPS_IN_A_BURST = 4  # The host runs ahead of the GPU in all but the first, as in a training loop.
-ROUNDS = 7
-
+ROUNDS, BURST_MILLISECONDS, PATIENCE_SECONDS = 7, 50, 1800
+# The backend and its options, for each column.
+SIDES: dict[str, tuple[str, dict[str, Any]]] = {
+    "compiled": ("inductor", {}),
+    "freenorm": ("freenorm", {}),
+    "norms_alone": ("freenorm", {"freenorm.attention": False}),
+}
 TABLE = Table(
-    dict.fromkeys(("compiled", "triton", OURS), "10.2f")
-    | dict.fromkeys(("their_peak", "our_peak", "fused"), "11.0f"),
-    ("speedup", "vs_triton"),
+    dict.fromkeys(SIDES, "12.3f")
+    | {"speedup": "8.2f", "norms_speedup": "14.2f", "memory": "8.3f", "error": "7.2f"}
+    | dict.fromkeys(("fused", "left"), "6.0f"),
+    ("speedup", "norms_speedup"),
     """
-Times are for the forward pass, the backward pass and a fused AdamW.
-An unmasked model runs plain SDPA on both sides, without the mask that transformers would build.
-compiled    torch.compile
-triton      torch.compile, with a tuned Triton kernel for the recommender's attention
-their_peak  the least MiB that a baseline's step needs beyond its parameters and optimizer
-fused       the norms that the backend fused; the recommender's modules come fused
-speedup     compiled / freenorm
-vs_triton   triton / freenorm""",
+A step of training is the forward pass, the backward pass and a fused AdamW.
+compiled       torch.compile
+norms_alone    freenorm's backend, with attention left to PyTorch
+memory         freenorm's peak over torch.compile's
+error          freenorm's distance from an fp32 run over torch.compile's, where nothing is random
+fused, left    how many norms and attentions
+speedup        compiled / freenorm
+norms_speedup  compiled / norms_alone""",
     title="times in ms",
+    geometric=True,
 )
 
 
-def training_step(case: Case, name: str) -> Callable[[timing.Inputs], Tensor]:
-    model = case.models[name]
-    backend = OURS if name == OURS else "inductor"
-    compiled = torch.compile(model, backend=backend, dynamic=False)
-    assert isinstance(compiled, nn.Module)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+class Comparison:
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.models: dict[str, Callable[..., Any]] = {}
+        self.kernels: dict[str, Counter[str]] = {}
+        self.row: Row = {}
+        for side, (backend, options) in SIDES.items():
+            options = options | {"triton.cudagraphs": case.is_captured}
+            self.models[side] = torch.compile(case.model, backend=backend, options=options)
+            with freenorm.record_fusions() as report:
+                for _ in range(1 + 2 * case.is_captured):  # A graph is recorded on a later call.
+                    case.run(self.models[side])
+            if side == "freenorm":
+                self.report = report
+                self.row |= {"fused": len(report.fused), "left": len(report.left)}
+            self.release()
 
-    def step(inputs: timing.Inputs) -> Tensor:
-        loss = case.loss(compiled, inputs)
-        torch.autograd.backward(loss)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss
+    def release(self) -> None:
+        self.case.model.zero_grad()
+        torch.cuda.empty_cache()
 
-    return step
+    def _step(self, side: str, optimizer: torch.optim.Optimizer) -> None:
+        self.case.run(self.models[side])
+        if self.case.trains:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def _profile(self, side: str, step: Callable[[], None]) -> int:
+        """Returns the peak of memory."""
+        torch.cuda.reset_peak_memory_stats()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as run:
+            step()
+            torch.cuda.synchronize()
+        times = self.kernels[side] = Counter()
+        for event in run.events():
+            if event.device_type.name == "CUDA" and not event.is_user_annotation:
+                times[event.name] += event.time_range.elapsed_us()
+        return torch.cuda.max_memory_allocated()
+
+    def time(self) -> None:
+        trained = [each for each in self.case.model.parameters() if each.requires_grad]
+        optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)  # The weights stay as they are.
+        steps = {side: partial(self._step, side, optimizer) for side in SIDES}
+        count = max(2, int(BURST_MILLISECONDS / max(_milliseconds(it, 2) for it in steps.values())))
+        rounds = [
+            {side: _milliseconds(steps[side], count) for side in list(SIDES)[:: (-1) ** index]}
+            for index in range(ROUNDS)
+        ]
+        self.row |= {side: statistics.median(each[side] for each in rounds) for side in SIDES}
+        for ratio, side in (("speedup", "freenorm"), ("norms_speedup", "norms_alone")):
+            self.row[ratio] = statistics.median(each["compiled"] / each[side] for each in rounds)
+        peaks = {side: self._profile(side, steps[side]) for side in ("compiled", "freenorm")}
+        self.row["memory"] = peaks["freenorm"] / peaks["compiled"]
+
+    def _values(self, model: Callable[..., Any]) -> Tensor:
+        """All the gradients, or else the result."""
+        self.case.model.zero_grad()
+        result = self.case.run(model)
+        found = [each.grad for each in self.case.model.parameters() if each.grad is not None]
+        return torch.cat([each.float().flatten() for each in found or [result]])
+
+    def check(self) -> None:
+        """This leaves the model in fp32."""
+        case = self.case
+        ours, theirs = (self._values(self.models[side]) for side in ("freenorm", "compiled"))
+        assert ours.isfinite().all()
+        if case.is_random or isinstance(case.model, torch.nn.parallel.DistributedDataParallel):
+            return
+        self.release()
+        case.model.float()
+        case.autocast = False
+        for name, value in case.inputs.items():
+            if torch.is_tensor(value) and value.is_floating_point():
+                case.inputs[name] = value.float()
+        exact = self._values(case.model)
+        self.row["error"] = float((ours - exact).norm() / (theirs - exact).norm())
 
 
-def measure(make_case: Callable[[], Case], device: str = "cuda") -> Row:
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    case = make_case()
-    for model in case.models.values():
-        model.to(device, torch.bfloat16)
-    inputs = {
-        name: tensor.to(device, torch.bfloat16 if tensor.is_floating_point() else None)
-        for name, tensor in case.inputs.items()
-    }
-    steps = {name: training_step(case, name) for name in case.models}
-    with freenorm.record_fusions() as report:
-        losses = {name: step(inputs).item() for name, step in steps.items()}
-    # A wrong model might well be a fast one.
-    torch.testing.assert_close(losses, dict.fromkeys(losses, losses["compiled"]), rtol=0.05, atol=0)
+def _milliseconds(step: Callable[[], None], count: int) -> float:
+    events: list[Any] = [torch.Event(enable_timing=True) for _ in range(2)]
+    step()  # It is not timed, and lets the host get ahead.
+    events[0].record()
+    for _ in range(count):
+        step()
+    events[1].record()
+    events[1].synchronize()
+    return float(events[0].elapsed_time(events[1])) / count
 
-    gc.collect()
-    peaks = {name: memory.peak_bytes(partial(step, inputs)) / 2**20 for name, step in steps.items()}
-    times = timing.compare(steps, [inputs] * STEPS_IN_A_BURST, ROUNDS, timing.wall_timer)
-    baselines = [name for name in steps if name != OURS]
-    row = {name: time / 1e3 for name, time in times.items()} | {
-        "their_peak": min(peaks[name] for name in baselines),
-        "our_peak": peaks[OURS],
-        "fused": len(report.fused),
-        "speedup": times["compiled"] / times[OURS],
-    }
-    if "triton" in times:
-        row["vs_triton"] = times["triton"] / times[OURS]
-    return row
+
+def _work(name: str, all_compiled: Any, alone: Any, results: Any) -> None:
+    """Sends the recipe's row and its details, or no row and the error."""
+    try:
+        try:
+            torch.manual_seed(0)
+            with torch.device("cuda"):
+                case = RECIPES[name](False)
+            comparison = Comparison(case)
+        finally:
+            all_compiled.wait(PATIENCE_SECONDS)
+        with alone:
+            comparison.time()
+            torch.set_float32_matmul_precision("high")  # TF32 is 8 times as exact as bf16.
+            comparison.check()
+            comparison.release()
+        lines = [
+            f"{side:9}{microseconds:8.0f} us  {kernel[:150]}"
+            for side, times in comparison.kernels.items()
+            for kernel, microseconds in times.most_common(40)
+        ]
+        results.put((name, comparison.row, "\n".join([str(comparison.report), *lines])))
+    except Exception:
+        results.put((name, None, traceback.format_exc()))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(CASES)}")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(RECIPES)}")
+    parser.add_argument("--details", action="store_true", help="list the fusions and the kernels")
     add_json_argument(parser)
     options = parser.parse_args(arguments)
-    names = options.models or list(CASES)
-    if unknown := [name for name in names if name not in CASES]:
-        parser.error(f"MODEL is {unknown[0]!r}; expected one of {', '.join(CASES)}")
-    jobs = {f"models/{name}": partial(measure, CASES[name]) for name in names}
-    Report("models", options.json).tabulate(TABLE, jobs)
+    names = options.models or list(RECIPES)
+    if unknown := [name for name in names if name not in RECIPES]:
+        parser.error(f"MODEL is {unknown[0]!r}; expected one of {', '.join(RECIPES)}")
+    report = Report("models", options.json)
+    os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    context = multiprocessing.get_context("spawn")
+    shared = context.Barrier(len(names)), context.Lock(), context.Queue()
+    for name in names:
+        context.Process(target=_work, args=(name, *shared), daemon=True).start()
+    rows: dict[str, Row] = {}
+    for _ in names:
+        name, row, details = shared[2].get(timeout=PATIENCE_SECONDS)
+        if row is None or options.details:
+            print(f"\n{name}: {row}\n{details}", flush=True)
+        rows |= {name: row} if row else {}
+    report.tabulate(TABLE, {f"models/{it}": rows[it].copy for it in names if it in rows})
+    if failed := [name for name in names if name not in rows]:
+        parser.exit(1, f"models: {', '.join(failed)} failed\n")
 
 
 if __name__ == "__main__":

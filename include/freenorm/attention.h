@@ -1,8 +1,7 @@
 // Generalized dot-product attention (GDPA), alone or with the norms and the residuals around it.
 //
-// The kernels need a Hopper GPU, a head size of 64 or 128, data and strides that are multiples of
-// 16 bytes, and with a norm an SM for each head. Otherwise a call returns kUnsupported, and says
-// why.
+// The kernels need a Hopper GPU, a head size that is a multiple of 8 up to 128, and data and
+// strides that are multiples of 16 bytes. Otherwise a call returns kUnsupported, and says why.
 //
 // Each operation has a function that finds its plan and its workspace for the stream's SMs.
 // Planning reads no tensor: of each pointer, only the alignment counts, and null passes as aligned.
@@ -15,6 +14,8 @@
 #include <type_traits>
 
 #include "freenorm/activation.h"
+#include "freenorm/attention_mask.h"
+#include "freenorm/dropout.h"
 #include "freenorm/norm.h"
 #include "freenorm/plan.h"
 #include "freenorm/status.h"
@@ -86,6 +87,13 @@ struct AttentionInputs {
   // Applies softmax to the scaled scores. `activation` must then be kNone. The attention of a query
   // that sees no key is zero.
   bool softmax = false;
+  // Hides more keys, as the window does. It cannot go with offsets.
+  std::optional<ReducedMask> mask = {};
+  // Applies to the activation's or softmax's results, with a counter of its own. Let i and j be the
+  // indices of a query and a key, less the lengths of their sequences. The counter is (the head,
+  // i & ~8, the token of the sequence's first query, j & ~9), and of its eight numbers the pair has
+  // number (j & 8) / 2 + (i & 8) / 4 + (j & 1).
+  Dropout dropout = {};
 };
 
 struct GdpaArguments {

@@ -4,6 +4,7 @@
 #include "freenorm/activation.h"
 #include "freenorm/attention.h"
 #include "freenorm/attention_backward.h"
+#include "freenorm/attention_mask.h"
 #include "freenorm/backward.h"
 #include "freenorm/dropout.h"
 #include "freenorm/heads.h"

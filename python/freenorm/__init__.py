@@ -1,10 +1,12 @@
 """LayerNorm and RMSNorm that run inside the GEMM beside them."""
 
 from freenorm import nn
+from freenorm._attention.mask import ReducedMask
 from freenorm._calls.heads import QKNorm
 from freenorm._calls.rope import RoPE
+from freenorm._compile import fuse_exported
 from freenorm._compile.report import FusionReport, record_fusions
-from freenorm._functional.attention import flash_norm_attention, gdpa
+from freenorm._functional.attention import flash_norm_attention, gdpa, reduce_mask
 from freenorm._functional.explain import explain
 from freenorm._functional.fold import FoldedLinear, fold
 from freenorm._functional.linear import linear
@@ -26,10 +28,12 @@ __all__ = [
     "FusionReport",
     "Plan",
     "QKNorm",
+    "ReducedMask",
     "RoPE",
     "explain",
     "flash_norm_attention",
     "fold",
+    "fuse_exported",
     "gdpa",
     "layer_norm",
     "linear",
@@ -42,6 +46,7 @@ __all__ = [
     "norm_linear",
     "norm_mlp",
     "record_fusions",
+    "reduce_mask",
     "rms_norm",
     "sandwich_mlp",
 ]

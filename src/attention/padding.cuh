@@ -31,7 +31,8 @@ FREENORM_DEVICE void zero_padding(const Heads& result, const Sequences& sequence
       }
     }
   };
-  if (sequences.is_varlen() && result.data != nullptr) {
+  const bool has_column = share.thread % kRowChunks * (kSize / kRowChunks) < result.head_size;
+  if (sequences.is_varlen() && result.data != nullptr && has_column) {
     zero(0, sequences.offset(0));
     zero(sequences.offset(sequences.count), sequences.rows);
   }

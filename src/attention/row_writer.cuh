@@ -10,11 +10,14 @@
 
 namespace freenorm::detail {
 
+// Whether a head has all the columns of a fragment, or only as many as its view says.
+enum class Columns : std::uint8_t { kAll, kOfTheView };
+
 // Stores up to 16 rows of one head, a panel at a time, through a panel that belongs to the warp.
 //
 // It uses ordinary stores. TMA would take a fence and a wait for each panel, and could not stop at
 // the end of a varlen sequence.
-template <class Element>
+template <class Element, Columns kStored = Columns::kAll>
 class RowWriter {
   static_assert(Panel<Element>::kColumns == kPanelColumns);
 
@@ -26,6 +29,7 @@ class RowWriter {
         chunk_(fresh_lane_index() % kLineChunks),
         row_(coord.row + first_row_),
         end_(end),
+        columns_(static_cast<int>(result.head_size) - coord.column),
         pass_bytes_(kRowsAtOnce * result.token_stride * sizeof(Element)) {
     Element* row = static_cast<Element*>(result.data) + coord.entry * result.batch_stride +
                    coord.head * result.head_stride + row_ * result.token_stride + coord.column;
@@ -59,9 +63,11 @@ class RowWriter {
       chunks[pass] = panel_.chunk(pass / 2, first_row_ + pass % 2 * kRowsAtOnce, chunk_);
     }
     __syncwarp();
+    const bool has_column =
+        kStored == Columns::kAll || box * kPanelColumns + chunk_ * kGroupColumns < columns_;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      store_if(is_below(row_ + pass * kRowsAtOnce, end_),
+      store_if(has_column && is_below(row_ + pass * kRowsAtOnce, end_),
                first_ + pass * pass_bytes_ + box * kLineBytes, chunks[pass]);
     }
   }
@@ -81,6 +87,7 @@ class RowWriter {
   int chunk_;
   int row_;
   int end_;
+  int columns_;
   std::uint64_t first_;
   std::uint64_t pass_bytes_;
 };

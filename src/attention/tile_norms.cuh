@@ -17,7 +17,7 @@ struct RowPlace {
 };
 
 // A whole warp calls each member.
-template <class Element, class Queries>
+template <class Element, class Queries, Columns kStored = Columns::kAll>
 class TileNorms {
   static constexpr int kSize = Queries::kSize;
   using Rows = Accumulator<kSize>;
@@ -79,7 +79,7 @@ class TileNorms {
   FREENORM_DEVICE void save(const Heads& result, const RowPlace& place,
                             const Fragment<Pair, kSize>& rows) const {
     if (result.data != nullptr) {
-      RowWriter<Element>(result, place.coord, place.end, panel_).store(rows);
+      RowWriter<Element, kStored>(result, place.coord, place.end, panel_).store(rows);
     }
   }
 
@@ -91,7 +91,7 @@ class TileNorms {
   }
 
   FREENORM_DEVICE void store_output(const RowPlace& place, const PackedRows& output) const {
-    RowWriter<Element>(results_.output, place.coord, place.end, panel_).store(output);
+    RowWriter<Element, kStored>(results_.output, place.coord, place.end, panel_).store(output);
   }
 
  private:

@@ -16,17 +16,27 @@ struct PhiloxWords {
   std::uint32_t at[4];
 };
 
+// Given a product of 64 bits, nvcc would spend an addition on the factors' upper halves.
+FREENORM_HOST_DEVICE std::uint32_t high_product(std::uint32_t a, std::uint32_t b) {
+#ifdef __CUDA_ARCH__
+  return __umulhi(a, b);
+#else
+  return static_cast<std::uint32_t>(std::uint64_t{a} * b >> 32);
+#endif
+}
+
 FREENORM_HOST_DEVICE PhiloxWords philox(PhiloxWords counter, std::uint64_t key) {
   constexpr int kRounds = 10;
-  constexpr std::uint64_t kMultipliers[] = {0xD2511F53, 0xCD9E8D57};
+  constexpr std::uint32_t kMultipliers[] = {0xD2511F53, 0xCD9E8D57};
   constexpr std::uint32_t kKeySteps[] = {0x9E3779B9, 0xBB67AE85};
   const auto low = [](std::uint64_t both) { return static_cast<std::uint32_t>(both); };
   for (std::uint32_t round = 0; round < kRounds; ++round) {
-    const std::uint64_t first = kMultipliers[0] * counter.at[0];
-    const std::uint64_t second = kMultipliers[1] * counter.at[2];
-    counter = {low(second >> 32) ^ counter.at[1] ^ (low(key) + round * kKeySteps[0]), low(second),
-               low(first >> 32) ^ counter.at[3] ^ (low(key >> 32) + round * kKeySteps[1]),
-               low(first)};
+    const auto [first, second, third, fourth] = counter.at;
+    counter = {
+        high_product(kMultipliers[1], third) ^ second ^ (low(key) + round * kKeySteps[0]),
+        kMultipliers[1] * third,
+        high_product(kMultipliers[0], first) ^ fourth ^ (low(key >> 32) + round * kKeySteps[1]),
+        kMultipliers[0] * first};
   }
   return counter;
 }
@@ -57,9 +67,11 @@ inline DropoutParams lower(const Dropout& dropout) {
   if (dropout.rate == 0) {
     return {};
   }
+  constexpr std::uint32_t kNumbers = 65536;
+  const auto threshold = static_cast<std::uint32_t>(std::nearbyint(dropout.rate * kNumbers));
   return {.seed = dropout.seed,
-          .threshold = static_cast<std::uint32_t>(std::nearbyint(dropout.rate * 65536)),
-          .kept_factor = dropout.rate < 1 ? 1 / (1 - dropout.rate) : 0};
+          .threshold = threshold,
+          .kept_factor = threshold < kNumbers ? 1 / (1 - dropout.rate) : 0};
 }
 
 }  // namespace freenorm::detail

@@ -61,8 +61,8 @@ FREENORM_DEVICE void tma_prefetch_head(const CUtensorMap& map, HeadCoord coord) 
   cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, coord.column, coord.row, coord.head, coord.entry);
 }
 
-FREENORM_DEVICE void tma_prefetch_interleaved(const CUtensorMap& map, TileCoord coord) {
-  cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, coord.column, 0, coord.row, 0);
+FREENORM_DEVICE void tma_prefetch_interleaved(const CUtensorMap& map, HeadCoord coord) {
+  cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, coord.column, 0, coord.row, 0, coord.head);
 }
 
 // Call this only within issue_tma_stores.
@@ -70,10 +70,10 @@ FREENORM_DEVICE void tma_store(const CUtensorMap& map, TileCoord coord, const vo
   cute::SM90_TMA_STORE_2D::copy(&map, source, coord.column, coord.row);
 }
 
-// Adds a box to a matrix with an interleaved map, atomically for each element. Call this only
-// within issue_tma_stores.
-FREENORM_DEVICE void tma_reduce_add(const CUtensorMap& map, TileCoord coord, const void* source) {
-  cute::SM90_TMA_REDUCE_ADD_4D::copy(&map, source, coord.column, 0, coord.row, 0);
+// Adds a box to one head of a matrix with an interleaved map, atomically for each element. Call
+// this only within issue_tma_stores.
+FREENORM_DEVICE void tma_reduce_add(const CUtensorMap& map, HeadCoord coord, const void* source) {
+  cute::SM90_TMA_REDUCE_ADD_5D::copy(&map, source, coord.column, 0, coord.row, 0, coord.head);
 }
 
 // Called by a whole warp. Orders its reads and writes of shared memory before later TMA copies and

@@ -1,4 +1,4 @@
-// The CUDA kernels of the operators that python/freenorm/_attention/reference.py declares.
+// The CUDA kernels of the operators that python/freenorm/_attention declares.
 #include "host/attention/wide_stream.h"
 #include "torch/binding.h"
 #include "torch/stages.h"
@@ -9,18 +9,56 @@ namespace {
 // Under autocast, q may be an fp32 stream.
 bool is_wide(const Tensor& q) { return q.scalar_type() == ScalarType::Float; }
 
+MaskShape shape_of(const Tensor& mask) {
+  require(mask.scalar_type() == ScalarType::Bool && mask.dim() == 4,
+          "a mask is not a bool tensor of four dimensions");
+  const auto sizes = mask.sizes();
+  return {sizes[0], sizes[1], sizes[2], sizes[3]};
+}
+
+struct MaskBlocks {
+  Tensor mask;
+  FREENORM_FIELDS(mask)
+};
+
+void mask_blocks_operator(const MaskBlocks& in, Call& call, Tensor& blocks) {
+  const MaskShape shape = shape_of(in.mask);
+  const auto strides = in.mask.strides();
+  const AttentionMask mask{.data = static_cast<const bool*>(in.mask.const_data_ptr()),
+                           .shape = shape,
+                           .key_stride = strides[3],
+                           .query_stride = strides[2],
+                           .head_stride = strides[1],
+                           .batch_stride = strides[0]};
+  raise_unless_ok(
+      reduce_mask(mask, call.words_result(blocks, reduced_mask_bytes(shape)), call.stream()));
+}
+
 struct AttentionStage {
   Tensor k;
   Tensor v;
   OptionalTensor offsets;
   OptionalTensor key_offsets;
+  OptionalTensor mask;
+  OptionalTensor mask_blocks;
+  DropoutStage dropout;
   std::int64_t activation{};
   bool is_softmax{};
   double scale{};
   std::int64_t left{};
   std::int64_t right{};
   std::int64_t max_keys{};  // Only PyTorch's operators use it.
-  FREENORM_FIELDS(k, v, offsets, key_offsets, activation, is_softmax, scale, left, right, max_keys)
+  bool saves_output{};
+  FREENORM_FIELDS(k, v, offsets, key_offsets, mask, mask_blocks, dropout, activation, is_softmax,
+                  scale, left, right, max_keys, saves_output)
+
+  std::optional<ReducedMask> reduced_mask(Operands& operands) const {
+    if (!mask) {
+      return std::nullopt;
+    }
+    const MaskShape shape = shape_of(*mask);
+    return ReducedMask{operands.mask_blocks(mask_blocks, reduced_mask_bytes(shape)), shape};
+  }
 
   AttentionInputs lowered(Operands& operands, const Tensor& q) const {
     return {.q = operands.heads(q, is_wide(q)),
@@ -31,7 +69,9 @@ struct AttentionStage {
             .scale = static_cast<float>(scale),
             .k_offsets = operands.offsets(key_offsets),
             .window = {left, right},
-            .softmax = is_softmax};
+            .softmax = is_softmax,
+            .mask = reduced_mask(operands),
+            .dropout = dropout.lowered(operands)};
   }
 };
 
@@ -92,7 +132,8 @@ void attention_operator(const AttentionForward& in, Call& call, AttentionResults
       .pre_rstd = statistic(results.pre_rstd, saves_pre, tokens),
       .post_rstd = statistic(results.post_rstd, saves_post, tokens),
       .request = request_of(in.request),
-      .attended = heads(results.attended, saves_softmax || (in.saves && is_wide(in.q))),
+      .attended = heads(results.attended, (saves_softmax && !link.attention.saves_output) ||
+                                              (in.saves && is_wide(in.q))),
       .log_sums = statistic(results.lse, saves_softmax, tokens * inputs.q.heads)};
   is_wide(in.q) ? call.submit(WideAttentionArguments{arguments}) : call.submit(arguments);
 }
@@ -144,6 +185,7 @@ void attention_backward_operator(const AttentionBackward& in, Call& call,
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(freenorm, CUDA, library) {
+  Binding<&mask_blocks_operator>::bind(library, "mask_blocks");
   Binding<&attention_operator>::bind_with_planner(library, "attention");
   Binding<&attention_backward_operator>::bind(library, "attention_backward");
 }

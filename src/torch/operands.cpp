@@ -102,7 +102,10 @@ void raise_unless_ok(const Status& status) {
 }
 
 Operands::Operands(const Tensor& x, Purpose purpose, const char* name)
-    : x_(x), x_shape_(packed_like(x)), device_index_(x.get_device_index()), purpose_(purpose) {
+    : x_(x),
+      x_shape_(x.scalar_type() == ScalarType::Bool ? ConstMatrix{} : packed_like(x)),
+      device_index_(x.get_device_index()),
+      purpose_(purpose) {
   require_valid_extents(name, x_shape_);
 }
 
@@ -221,6 +224,18 @@ std::optional<Offsets> Operands::offsets(const OptionalTensor& tensor) {
                  type == ScalarType::Int ? IndexType::kInt32 : IndexType::kInt64, tensor->numel()};
 }
 
+const void* Operands::mask_blocks(const OptionalTensor& tensor, std::size_t bytes) {
+  if (!tensor) {
+    require(purpose_ == Purpose::kPlan, "a mask has not been reduced");
+    return nullptr;
+  }
+  require_same_device(*tensor);
+  require(tensor->scalar_type() == ScalarType::Int && tensor->is_contiguous() &&
+              tensor->numel() * sizeof(std::int32_t) == bytes,
+          "a mask's blocks are not those of its shape");
+  return tensor->const_data_ptr();
+}
+
 const std::uint64_t* Operands::seed(const OptionalTensor& tensor) {
   if (!tensor) {
     return nullptr;
@@ -264,6 +279,11 @@ Matrix Operands::result_ending_in(Tensor& tensor, std::size_t replaced,
 
 Vector Operands::vector_result(Tensor& tensor, std::int64_t size, ScalarType dtype) {
   return {allocate_result(tensor, {size}, dtype), dtype_of(dtype), size};
+}
+
+void* Operands::words_result(Tensor& tensor, std::size_t bytes) {
+  return allocate_result(tensor, {static_cast<std::int64_t>(bytes / sizeof(std::int32_t))},
+                         ScalarType::Int);
 }
 
 Heads Operands::heads_result(Tensor& tensor, const Tensor& like, ScalarType dtype) {

@@ -39,6 +39,8 @@ class Operands {
   // Takes [..., heads, head size], with any number of leading dimensions.
   ConstHeads token_heads(const Tensor& tensor, bool must_be_matrix = false);
   std::optional<Offsets> offsets(const OptionalTensor& tensor);
+  // Takes the result of the operator `mask_blocks`, which a plan does without.
+  const void* mask_blocks(const OptionalTensor& tensor, std::size_t bytes);
   const std::uint64_t* seed(const OptionalTensor& tensor);  // Null if there is none.
 
   // Each of these allocates `tensor`, and returns a view of it. An optional result is made only if
@@ -59,6 +61,8 @@ class Operands {
   // A statistic has one fp32 value for each row of x.
   std::optional<Vector> statistic(OptionalTensor& tensor, bool is_wanted);
 
+  void* words_result(Tensor& tensor, std::size_t bytes);  // A vector of int32.
+
   Workspace workspace(std::size_t bytes);
 
  protected:
@@ -74,7 +78,7 @@ class Operands {
   [[nodiscard]] std::optional<ConstMatrix> in_place(const Tensor& tensor) const;
 
   const Tensor& x_;
-  ConstMatrix x_shape_;  // Has no data.
+  ConstMatrix x_shape_;  // Has no data. It is empty if x is a mask.
   std::int32_t device_index_;
   Purpose purpose_;
   std::vector<Tensor> temporaries_;

@@ -15,6 +15,7 @@ from freenorm._attention.stages import (
     NormAttention,
 )
 from freenorm._autograd.link import NO_FLOW, BackwardLink, Flow, Gradients, Inputs, Links
+from freenorm._calls.dropout import Dropout
 
 
 class _ThroughAttention(BackwardLink):
@@ -28,18 +29,23 @@ class _ThroughAttention(BackwardLink):
         parameters, attention = link.parameters(), link.attention
         self._slots = [inputs.x, *inputs.add(*parameters)]
         self._dtypes = AttentionGradDtypes._make([inputs.dtypes[slot] for slot in self._slots])
-        self._options, self._residuals, self._request = attention[4:], link[3:], request
+        self._options, self._residuals, self._request = attention[7:], link[3:], request
+        self._rate, self._saves_output = attention.dropout.rate, attention.saves_output
         self._norms = link.pre_norm.with_affine(), link.post_norm.with_affine()
         self.saves = link.has_norm() or attention.is_softmax or link.is_wide(q)
-        self.held = [q, *parameters, attention.offsets, attention.key_offsets]
+        self.held = [q, *parameters, *attention[2:6], attention.dropout.seed]
 
     def hold(self, results: AttentionResults) -> None:
+        if self._saves_output:
+            results = results._replace(attended=results.output)
         self.held += results[1:]
 
     def run(self, held: list[Any], grads: Any, flow: Flow, found: Gradients) -> Flow:
-        q, k, v, pre_gain, pre_shift, post_gain, offsets, key_offsets, *saved = held
+        q, k, v, pre_gain, pre_shift, post_gain, offsets, key_offsets, mask, blocks = held[:10]
+        seed, *saved = held[10:]
+        dropout = Dropout(self._rate, seed)
         link = NormAttention(
-            Attention(k, v, offsets, key_offsets, *self._options),
+            Attention(k, v, offsets, key_offsets, mask, blocks, dropout, *self._options),
             self._norms[0].with_affine(pre_gain, pre_shift),
             self._norms[1].with_affine(post_gain),
             *self._residuals,

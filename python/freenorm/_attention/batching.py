@@ -38,6 +38,10 @@ class _Side:
 class Sequences(Merger):
     names = ("x", *(f"link_attention_{name}" for name in ("k", "v", "offsets", "key_offsets")))
 
+    def takes(self, arguments: Arguments) -> bool:
+        """A sequence's place in the call decides its part of a mask, and its dropout."""
+        return all(arguments[f"link_attention_{name}"] is None for name in ("mask", "dropout_seed"))
+
     def run(self, operator: Callable[..., Any], arguments: Arguments) -> Any:
         q, k, v, offsets, key_offsets = (arguments[name] for name in self.names)
         queries, keys = _Side(q, offsets), _Side(k, key_offsets)

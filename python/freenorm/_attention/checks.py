@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from freenorm._attention import nested
+from freenorm._attention.mask import ReducedMask, compact
 from freenorm._attention.stages import UNBOUNDED, Attention
 from freenorm._calls import activations, checks
 from freenorm._calls.checks import Operands
+from freenorm._calls.dropout import Dropout
 from freenorm._calls.stages import NO_NORM, Norm
 
 _ACTIVATIONS = (*activations.NAMES, "softmax")
@@ -112,6 +114,26 @@ def _window(window: Any) -> tuple[int, int]:
     return left, right
 
 
+def _mask(mask: Tensor | ReducedMask | None, q: Tensor, k: Tensor) -> tuple[Any, Any]:
+    """The fields of a `ReducedMask`. The call reduces a tensor only as it runs."""
+    if mask is None:
+        return None, None
+    if q.dim() != 4 or k.dim() != 4:
+        raise ValueError("mask is given; expected None, as q or k is packed or nested")
+    whole, blocks = mask if isinstance(mask, ReducedMask) else (compact(mask), None)
+    if whole.device != q.device:
+        raise ValueError(f"mask is on {whole.device}; expected {q.device}, like q")
+    shape = [k.shape[0], q.shape[2], q.shape[1], k.shape[1]]
+    given = whole.shape if isinstance(mask, ReducedMask) else mask.shape
+    if any(
+        size != full and size != 1 for size, full in zip(given[::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(f"mask has shape {list(given)}; expected one that broadcasts to {shape}")
+    if whole.shape[3] != shape[3]:
+        return whole.expand(-1, -1, -1, shape[3]), None
+    return whole, blocks
+
+
 def checked_norm(
     operands: Operands,
     name: str,
@@ -148,6 +170,9 @@ def checked_attention(
     window: tuple[int, int] | None,
     *,
     causal: bool,
+    mask: Tensor | ReducedMask | None,
+    dropout: float,
+    saves_output: bool = False,
 ) -> tuple[Operands, Attention]:
     """The input of the operands is q, or the rows of a nested q."""
     q, offsets = nested.unpack("q", q, "cu_seqlens_q", cu_seqlens_q)
@@ -157,15 +182,20 @@ def checked_attention(
     index = checks.choice("activation", activation, _ACTIVATIONS)
     is_softmax = activation == "softmax"
     left, right = _window(window)
+    rate = checks.dropout_rate(dropout)
+    operands.has_dropout = rate > 0
     return operands, Attention(
         operands.cast(k),
         operands.cast(v),
         offsets,
         key_offsets,
+        *_mask(mask, q, k),
+        dropout=Dropout(rate),
         activation=0 if is_softmax else index,
         is_softmax=is_softmax,
         scale=operands.width**-0.5 if scale is None else checks.finite("scale", scale),
         left=left,
         right=0 if checks.flag("causal", causal) else right,
         max_keys=_max_keys(max_keys, key_offsets),
+        saves_output=saves_output and is_softmax,
     )

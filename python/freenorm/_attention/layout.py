@@ -5,7 +5,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from freenorm._attention import jagged
+from freenorm._attention import dropout, jagged
 from freenorm._attention.key_padding import key_positions
 from freenorm._attention.stages import UNBOUNDED, Attention
 
@@ -38,8 +38,9 @@ class Layout:
             if self._chunks is not None:
                 lengths = keys.lengths[self._chunks.sequence]
             key_from_end = key - lengths.view(-1, 1, 1, 1, 1)
-        # Broadcasts to the scores, unless every pair counts.
-        self.visible = self._visible(from_end, key_from_end)
+        # Each query's position, and each key's, less the length of its sequence.
+        self._query, self._key = from_end[:, None, None, :, None], key_from_end
+        self.visible = self._visible()  # Broadcasts to the scores, unless every pair counts.
 
     def _elements_per_key(self) -> int:
         """Of the scores, the keys and the values, for one key in each entry of the batch."""
@@ -50,17 +51,37 @@ class Layout:
             batch, queries = self._chunks.position.shape
         return batch * (queries * q.shape[-2] + 2 * k.shape[-2] * k.shape[-1])
 
-    def _visible(self, from_end: Tensor, key_from_end: Tensor) -> Tensor | None:
-        """The arguments are each query's position, and each key's, less its sequence's length."""
+    def _grouped(self, by_head: Tensor) -> Tensor:
+        """Splits the second dimension, which may be broadcast, as the scores have it."""
+        groups = 1 if by_head.shape[1] == 1 else self._attention.k.shape[-2]
+        return by_head.reshape(
+            by_head.shape[0], groups, by_head.shape[1] // groups, *by_head.shape[2:]
+        )
+
+    def _visible(self) -> Tensor | None:
         attention = self._attention
-        conditions = [] if attention.key_offsets is None else [key_from_end < 0]
+        conditions = [] if attention.key_offsets is None else [self._key < 0]
+        if attention.mask is not None:
+            conditions.append(self._grouped(attention.mask))
         if attention.left != UNBOUNDED or attention.right != UNBOUNDED:
-            distance = key_from_end - from_end[:, None, None, :, None]
+            distance = self._key - self._query
             if attention.left != UNBOUNDED:
                 conditions.append(distance >= -attention.left)
             if attention.right != UNBOUNDED:
                 conditions.append(distance <= attention.right)
         return reduce(torch.logical_and, conditions) if conditions else None
+
+    def is_kept(self) -> Tensor:
+        """Dropout's mask, which has the shape of the scores."""
+        q, attention = self._q, self._attention
+        if attention.offsets is None or self._chunks is None:
+            token = torch.arange(attention.batch(), device=q.device) * q.shape[1]
+        else:
+            token = attention.offsets.long()[self._chunks.sequence]
+        head = self._grouped(torch.arange(q.shape[-2], device=q.device).view(1, -1, 1, 1))
+        indices = head, self._query.long(), token.view(-1, 1, 1, 1, 1), self._key.long()
+        kept: Tensor = dropout.is_kept(*indices, attention.dropout)
+        return kept
 
     def queries(self, tokens: Tensor) -> Tensor:
         """From a tensor like q, of any head size, to `[batch, H_k, H / H_k, queries, size]`."""

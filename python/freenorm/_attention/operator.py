@@ -27,7 +27,7 @@ def _forward_shapes(q: Tensor, link: NormAttention, _: list[int], saves: bool) -
         pre_mean=saved(pre_norm and link.pre_norm.subtracts_mean, [tokens], wide),
         pre_rstd=saved(pre_norm, [tokens], wide),
         post_rstd=saved(post_norm, [tokens], wide),
-        attended=saved(link.attention.is_softmax or is_wide, q.shape, link.attention.k.dtype),
+        attended=saved(link.saves_attended(q), q.shape, link.attention.k.dtype),
         lse=saved(link.attention.is_softmax, [q.shape[-2] * tokens], wide),
     )
 

@@ -67,7 +67,10 @@ def _values(q: Tensor, link: NormAttention, layout: Layout) -> _Values:
         normed = _norm(q, is_token, link.pre_norm)
         k, v = layout.keys(widened(attention.k)), layout.keys(widened(attention.v))
         scores = _product(layout.queries(normed), k.mT) * attention.scale
-        attended = layout.like_q(_product(_probs(scores, layout.visible, attention), v))
+        probs = _probs(scores, layout.visible, attention)
+        if attention.dropout.rate > 0:
+            probs = probs * layout.is_kept() * attention.dropout.kept_factor()
+        attended = layout.like_q(_product(probs, v))
         total = attended + normed if link.inner_residual else attended
         output = _norm(total, is_token, link.post_norm)
         output = (output + q if link.outer_residual else output).to(dtype)
@@ -87,7 +90,7 @@ def attention(q: Tensor, link: NormAttention, request: list[int], saves: bool) -
     if link.post_norm.is_present and not link.is_wide(q):
         rows, _, rstd = link.post_norm.normalized(values.total.flatten(-2))
         saved.update(normalized=rounded(rows.view_as(q), q.dtype), post_rstd=rstd.flatten())
-    if link.attention.is_softmax or link.is_wide(q):
+    if link.saves_attended(q):
         saved["attended"] = rounded(values.attended, link.attention.k.dtype)
     if link.attention.is_softmax:
         by_query = _select(layout.visible, values.scores, -torch.inf).logsumexp(-1, keepdim=True)

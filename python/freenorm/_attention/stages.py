@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from freenorm._calls.dropout import Dropout
 from freenorm._calls.stages import NO_NORM, Norm
 from freenorm._ops.schema import Size
 
@@ -18,12 +19,16 @@ class Attention(NamedTuple):
     v: Tensor
     offsets: Tensor | None
     key_offsets: Tensor | None
+    mask: Tensor | None  # These two are the fields of a `ReducedMask`.
+    mask_blocks: Tensor | None
+    dropout: Dropout
     activation: int  # Under softmax, it is that of no activation.
     is_softmax: bool
     scale: float
     left: int
     right: int
     max_keys: Size  # The caller's bound on a sequence of jagged keys, or 0. It may be too small.
+    saves_output: bool  # Softmax's backward pass reads the call's output, and not a copy of it.
 
     def batch(self) -> int:
         """The number of sequences. The keys tell it, since they may all share one q."""
@@ -45,6 +50,9 @@ class NormAttention(NamedTuple):
     def is_wide(self, q: Tensor) -> bool:
         """Under autocast, q may be an fp32 stream. Only the attention itself is then rounded."""
         return q.dtype != self.attention.k.dtype
+
+    def saves_attended(self, q: Tensor) -> bool:
+        return self.is_wide(q) or (self.attention.is_softmax and not self.attention.saves_output)
 
     def output_dtype(self, q: Tensor) -> torch.dtype:
         return q.dtype if self.inner_residual or self.outer_residual else self.attention.k.dtype

@@ -237,13 +237,15 @@ class ChainCall(Call[Result]):
     def kernel_input(self) -> Tensor:
         return self.x
 
+    def seeded(self, seed: Tensor) -> tuple[Any, ...]:
+        return tuple([with_seed(link, seed) for link in self.links])
+
     def run(self) -> Any:
         chain, links, request = self.chain, self.links, _plan.request
         casts = self.operands.casts
         if self.operands.has_dropout:
             seed = draw_seed(self.x.device)
-            seed = seed if self.adapt_seed is None else self.adapt_seed(seed)
-            links = tuple([with_seed(link, seed) for link in links])
+            links = self.seeded(seed if self.adapt_seed is None else self.adapt_seed(seed))
         # Only the first tracer of torch.compile can tell forward mode, so it decides here.
         if self.unsupported_reason() or is_forward_mode():
             outputs = _returned(chain.through_references(self.x, links))

@@ -42,11 +42,15 @@ class Dropout(NamedTuple):
     rate: float = 0.0
     seed: Seed | None = None
 
+    def threshold(self) -> int:
+        """An element is kept if its 16-bit number is at least this."""
+        (rate,) = struct.unpack("f", struct.pack("f", self.rate))  # The kernels have it in fp32.
+        return round(float(rate) * 65536)
+
     def is_kept(self, shape: torch.Size) -> Tensor:
         """The mask, whose rows are all the leading dimensions of `shape`."""
         assert self.seed is not None
-        (rate,) = struct.unpack("f", struct.pack("f", self.rate))  # The kernels have it in fp32.
-        threshold, width, device = round(rate * 65536), shape[-1], self.seed.device
+        threshold, width, device = self.threshold(), shape[-1], self.seed.device
         runs = torch.arange(-(-width // _COLUMNS), device=device)
         rows = torch.arange(prod(shape[:-1]), device=device)[:, None]
         zero = torch.zeros_like(self.seed)

@@ -28,6 +28,8 @@ def _divisible_dimensions(call: Mapping[str, Any]) -> list[int]:
     q, k, v = call["q"], call.get("k"), call.get("v")
     if q.dim() != 4 or not isinstance(k, Tensor) or not isinstance(v, Tensor):
         return []  # Packed offsets count rows of the whole tensor.
+    if call.get("mask") is not None:
+        return []  # Every rank has the whole mask.
     has_own_keys = k.dim() == 4 and k.shape[0] == q.shape[0] and v.shape == k.shape
     has_mask = call.get("causal", False) or call.get("window") is not None
     return [0] * has_own_keys + [1] * (not has_mask)
@@ -128,7 +130,7 @@ class Split:
             return [self.local(f"{name}[{index}]", each) for index, each in enumerate(value)]
         if not isinstance(value, Tensor):
             return value
-        if name.startswith("cu_seqlens") and not isinstance(value, DTensor):
+        if name.startswith(("cu_seqlens", "mask")) and not isinstance(value, DTensor):
             return value
         if name in _ROWS and value is self._input:
             return self._local_input  # A chain tells by identity that a residual is its input.

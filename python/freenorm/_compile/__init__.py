@@ -6,3 +6,19 @@ backward passes. It also comes before autocast and functionalization, which `haz
 `torch.compile` finds `backend` through an entry point. Only `report` is imported with the package,
 as the rest loads Dynamo and SymPy.
 """
+
+from torch.export import ExportedProgram
+
+from freenorm._calls.checks import flag
+
+
+def fuse_exported(program: ExportedProgram, *, attention: bool = True) -> ExportedProgram:
+    """Returns the program with the fusions of `torch.compile(backend="freenorm")`.
+
+    `program` is left as it is, and the two share their parameters. `record_fusions` reports on it.
+    """
+    if not isinstance(program, ExportedProgram):
+        raise TypeError(f"program is a {type(program).__name__}; expected an ExportedProgram")
+    from freenorm._compile import export
+
+    return export.fuse(program, attention=flag("attention", attention))

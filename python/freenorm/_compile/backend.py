@@ -1,42 +1,41 @@
 """The function that `torch.compile` calls with each graph."""
 
-import hashlib
 import logging
+import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.exc import RestartAnalysis
-from torch._dynamo.package import CompilePackage
 from torch.fx import GraphModule
 
-from freenorm._compile import report
-from freenorm._compile.report import NormDecision
-from freenorm._compile.rewrite import fuse_norms, graph_modules
-from freenorm._ops import compiler
+from freenorm._compile import caches, ddp, report
+from freenorm._compile.choices import Scope
+from freenorm._compile.graph import nodes
+from freenorm._compile.report import Decision
+from freenorm._compile.rewrite import graph_modules, rewrite
+from freenorm._ops import library
 
+Compiled = Callable[..., Any]
+
+_ATTENTION_OPTION = "freenorm.attention"
 _log = logging.getLogger("freenorm")
-_source_id = CompilePackage.source_id_from_fn
-
-
-def _source_id_with_digest(function: Callable[..., Any]) -> str:
-    return hashlib.sha256(f"{_source_id(function)}{compiler.SOURCE}".encode()).hexdigest()
-
-
-# Under `caching_precompile`, Dynamo loads a function's compiled code by this name alone, without
-# calling the backend. It loads this module through the entry point before that.
-CompilePackage.source_id_from_fn = staticmethod(_source_id_with_digest)  # type: ignore[assignment]
-compiler.prepare()
+_may_warn = True  # Until anything is fused in this process, or the warning has been given.
 
 
 def _compile_fused(
-    module: GraphModule, compile_rest: Callable[[], Callable[..., Any]]
-) -> tuple[Callable[..., Any] | None, list[NormDecision]]:
+    module: GraphModule, scope: Scope, compile_rest: Callable[[], Compiled]
+) -> tuple[Compiled | None, list[Decision]]:
     """If nothing fuses, or anything fails, it gives None and the module keeps its own graphs."""
     originals = {each: each.graph for each in graph_modules(module)}
     try:
-        decisions = fuse_norms(module)
-        return compile_rest() if any(each.function for each in decisions) else None, decisions
+        decisions = rewrite(module, scope)
+        if not any(each.function for each in decisions):
+            return None, decisions
+        with caches.knowing_our_functions(module):
+            return compile_rest(), decisions
     except RestartAnalysis:
         raise
     except Exception as error:
@@ -44,7 +43,27 @@ def _compile_fused(
         for each, graph in originals.items():
             each.graph = graph
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
-        return None, [NormDecision("graph", None, f"the rewrite failed with {summary}")]
+        return None, [Decision("graph", None, f"the rewrite failed with {summary}", "graph")]
+
+
+def _warn_if_idle(module: GraphModule, decisions: list[Decision]) -> None:
+    """A graph that ends at a break may be only the model's first steps, so it is not judged."""
+    global _may_warn
+    _may_warn &= not any(each.function for each in decisions)
+    is_cut = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+    tensors = map(nodes.value, filter(nodes.is_tensor, module.graph.nodes))
+    if (
+        _may_warn
+        and decisions
+        and not is_cut
+        and any(it.is_cuda and library.is_hopper(it) for it in tensors)
+    ):
+        _may_warn = False
+        warnings.warn(
+            f"freenorm has fused nothing, so this model runs as under plain torch.compile."
+            f" {decisions[-1]}. freenorm.record_fusions() gives every reason.",
+            stacklevel=1,
+        )
 
 
 def compile_graph(
@@ -53,14 +72,28 @@ def compile_graph(
     *,
     mode: str | None = None,
     options: dict[str, Any] | None = None,
+    buckets: DDPOptimizer | None = None,
     **settings: Any,
-) -> Callable[..., Any]:
+) -> Compiled:
+    """With `buckets`, the graph is cut for DDP after it has been rewritten."""
+    options = dict(options or {})
+    takes_attention = options.pop(_ATTENTION_OPTION, True)
+    if not isinstance(takes_attention, bool):
+        raise TypeError(f"{_ATTENTION_OPTION} is {takes_attention!r}; expected True or False")
     # What backend="inductor" stands for, so modes and options mean the same and fail alike.
     inductor: Any = torch._TorchCompileInductorWrapper
     compile_rest = inductor(mode, options, None, **settings)
-    compiled, decisions = _compile_fused(module, lambda: compile_rest(module, inputs))
+    if buckets is not None:
+        compile_rest = partial(ddp.compile_in_buckets, buckets, compile_rest)
+    scope = Scope(takes_attention)
+    compiled, decisions = _compile_fused(module, scope, lambda: compile_rest(module, inputs))
     if compiled is None:
         compiled = compile_rest(module, inputs)
     # Not earlier: compiling may raise to make Dynamo trace the same code again.
     report.publish(decisions)
+    _warn_if_idle(module, decisions)
     return compiled
+
+
+caches.prepare()
+ddp.go_before_buckets(compile_graph)

@@ -1,127 +1,191 @@
-"""Chooses a fusion for each norm, on the graph as it was traced.
+"""Chooses the fusions of one graph, as it was traced.
 
-An MLP is kept whole, as its activation costs more than a norm. Otherwise, a linear layer before the
-norm is preferred to one after it. Its GEMM takes in the residual sum as well, which would otherwise
-be a kernel of its own, and its backward pass need not normalize again. Where a norm does go
-into the GEMM after it, the layer before it may still take in that sum, as a call of `linear`.
+Attention and the heads before it come first, as nothing else has a use for their norms. An MLP is
+kept whole, as its activation costs more than a norm. Otherwise, a linear layer before a norm is
+preferred to one after it. Its GEMM takes in the residual sum as well, which would otherwise be a
+kernel of its own, and its backward pass need not normalize again. Layers that no norm took come
+last.
 """
 
-import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
-from freenorm._compile import fusions, planner
-from freenorm._compile.effects import Effects
-from freenorm._compile.fusions import Fusion
-from freenorm._compile.hazards import RESHAPED, Hazards
-from freenorm._compile.linears import Linear, Linears
-from freenorm._compile.mlps import Mlps
-from freenorm._compile.norms import Norm, find_norms, unfit_norms
-from freenorm._compile.report import NormDecision
+from freenorm._compile import planner, sdpa, selective
+from freenorm._compile.fusions import layers
+from freenorm._compile.fusions.attention import of_attention
+from freenorm._compile.fusions.fusion import Fusion
+from freenorm._compile.fusions.norms import NormFusions
+from freenorm._compile.graph.effects import Effects
+from freenorm._compile.hazards import LATE_OPERAND, Hazards
+from freenorm._compile.patterns.attention import Attention, find_attentions, is_only_attended
+from freenorm._compile.patterns.heads import find_projections
+from freenorm._compile.patterns.linears import Linear, Linears
+from freenorm._compile.patterns.mlps import Mlp, Mlps
+from freenorm._compile.patterns.norms import Norm, find_norms
+from freenorm._compile.patterns.sums import Sum, Sums
+from freenorm._compile.patterns.values import Values
 from freenorm._plan import Plan, pytorch_plan
 
-_ALONE = "no linear layer makes its input, and its result does not go only to linear layers"
-# A norm that is left gives the reasons of the simplest fusion on each side.
-_REPORTED = ("linear_norm", "norm_linear")
-_NORM_FIRST = ("norm_linear", "norm_mlp")
-_WITH_THE_SUM = "; its input comes from linear, which adds the residual"
+_TAKEN = "another fusion has its linear layer"
 
 
-def _name(core: Node) -> str:
-    """The path of the module that holds it, as in a `state_dict`, or else its node's name."""
-    stack = list(core.meta.get("nn_module_stack", {}).values())
-    path = re.sub(r"^[LG]\['\w+'\]|\._modules", "", stack[-1][0]) if stack else ""
-    return re.sub(r"\['?(\w+)'?\]", r".\1", path).lstrip(".") or core.name
+@dataclass(frozen=True)
+class Scope:
+    """What surrounds a graph."""
+
+    takes_attention: bool = True
+    refusal: str | None = None  # Why nothing in it may be fused.
+    selection: selective.Selection | None = None
+    # For each input of a region, what its callers pass: in order, and by the input's node. The
+    # latter covers the regions around it too.
+    arguments: list[list[Node]] = field(default_factory=list)
+    callers: dict[Node, list[Node]] = field(default_factory=dict)
 
 
-def _taken(plans: dict[str, Plan]) -> list[str]:
-    """The function that took the norm, and then any that took its input."""
-    return [function for function, plan in plans.items() if plan.fused]
-
-
-def _decision(norm: Norm, plans: dict[str, Plan], effects: Effects) -> NormDecision:
-    if taken := _taken(plans):
-        reason = plans[taken[0]].reason + (_WITH_THE_SUM if "linear" in taken else "")
-        return NormDecision(_name(norm.core), taken[0], reason)
-    reasons = [f"as {name}, {plans[name].reason}" for name in _REPORTED if name in plans]
-    if not reasons:
-        # A linear layer is not even found if the shapes around it no longer agree.
-        terms = [norm.x, *norm.x.all_input_nodes, *norm.output.users]
-        near = [each for node in terms for each in (node, *node.all_input_nodes)]
-        reasons = [RESHAPED if effects.reshapes(near, since=norm.core) else _ALONE]
-    return NormDecision(_name(norm.core), None, "; ".join(reasons))
-
-
-def _unfit(graph: Graph) -> list[NormDecision]:
-    return [NormDecision(_name(node), None, reason) for node, reason in unfit_norms(graph)]
-
-
-def leave(graph: Graph, reason: str) -> list[NormDecision]:
-    """The decisions for a graph in which nothing may be fused."""
-    found = [NormDecision(_name(norm.core), None, reason) for norm in find_norms(graph)]
-    return found + _unfit(graph)
-
-
-class _Choices:
+class Choices:
     """No two fusions replace the same node."""
 
-    def __init__(self, effects: Effects, norms: list[Norm], linears: Linears) -> None:
-        self._linears = linears
-        self._mlps = Mlps(linears)
-        self._hazards = Hazards(effects, linears)
+    def __init__(self, graph: Graph, scope: Scope) -> None:
+        self.graph, self.scope, self.effects = graph, scope, Effects(graph)
+        self.norms, self.values = find_norms(graph), Values(scope.callers)
+        self.attentions = find_attentions(graph, self.values)
+        boundaries = {node for norm in self.norms for node in (norm.x, norm.output)}
+        boundaries |= {it.output()[0] for it in self.attentions if isinstance(it, Attention)}
+        self.linears = Linears(graph, boundaries)
+        self.projections = find_projections(self.linears, self.norms, self.values)
+        self._mlps, self._sums = Mlps(self.linears), Sums(graph, self.linears, self.norms)
+        self._of_norms = NormFusions(self.linears, self._mlps, self._sums)
+        self._hazards = Hazards(self.effects, self.linears)
+        self._saves_products = bool(
+            scope.selection and scope.selection.saves_products(self.linears)
+        )
         self._taken: set[Node] = set()
         self.fusions: list[Fusion] = []
-        # The layers of the MLPs that the norms after them can take.
-        self._claimed = {linear for norm in norms for linear in self._claim(norm)}
-        self._reserved = self._claimed | {
-            found.linear for norm in norms for found in fusions.sums_before(norm, linears)
-        }
+        # For the core of each norm and attention, the last plan of each function that was tried.
+        self.plans: dict[Node, dict[str, Plan]] = {}
+        if scope.refusal is None:
+            self._choose_attention()
+            self._choose_heads(transformed=True)
+            self._choose_norms()
+            self._choose_layers()
+
+    def is_taken(self, node: Node) -> bool:
+        return node in self._taken
+
+    def _objection(self, fusion: Fusion) -> str | None:
+        if not self._taken.isdisjoint(fusion.replaced):
+            return _TAKEN
+        for other in self.fusions:
+            for first, second in ((other, fusion), (fusion, other)):
+                if first.place > second.place and first.output_nodes & second.operands:
+                    return LATE_OPERAND
+        if self._saves_products and selective.saves_more_than_products(fusion):
+            return selective.SAVES_MORE
+        return self._hazards.of(fusion)
 
     def _plan(self, fusion: Fusion) -> Plan:
-        if not self._taken.isdisjoint(fusion.replaced()):
-            return pytorch_plan("another norm has its linear layer")
-        hazard = self._hazards.of(fusion)
-        return pytorch_plan(hazard) if hazard else planner.plan(fusion)
+        objection = self._objection(fusion)
+        return pytorch_plan(objection) if objection else planner.plan(fusion)
 
-    def _claim(self, norm: Norm) -> list[Linear]:
-        candidates = fusions.with_mlp_before(norm, self._linears, self._mlps)
-        return next((fusion.linears for fusion in candidates if self._plan(fusion).fused), [])
+    def _record(self, fusion: Fusion, plan: Plan, *cores: Node) -> bool:
+        for core in (*cores, *(norm.core for norm in fusion.norms)):
+            self.plans.setdefault(core, {})[fusion.name] = plan
+        if plan.fused:
+            self._taken |= fusion.replaced
+            self.fusions.append(fusion)
+        return plan.fused
 
-    def preferred(self, norm: Norm) -> Iterator[Fusion]:
+    def _take_first(self, candidates: Iterable[Fusion]) -> bool:
+        return any(self._record(fusion, self._plan(fusion)) for fusion in candidates)
+
+    def _choose_attention(self) -> None:
+        for found in self.attentions if self.scope.takes_attention else ():
+            for fusion in of_attention(found, self.norms) if isinstance(found, Attention) else ():
+                plan = self._plan(fusion)
+                if plan.fused and (reason := sdpa.why_slower(fusion, found.core)):
+                    plan = pytorch_plan(reason)
+                if self._record(fusion, plan, found.core):
+                    break
+
+    def _choose_heads(self, *, transformed: bool) -> None:
+        """Heads alone gain only going backward, where one pass joins their gradients."""
+        for parts in self.projections:
+            fusion = layers.of_heads(parts)
+            # Inductor would take a norm or a copy into whatever else it does to the heads.
+            is_last = all(it.rope or is_only_attended(it.node, fusion.dtype) for it in parts[:2])
+            if (
+                parts[0].is_transformed == transformed
+                and is_last
+                and (transformed or fusion.trains)
+            ):
+                self._take_first([fusion])
+
+    def _preferred(
+        self, norm: Norm, claimed: set[Linear], reserved: set[Linear]
+    ) -> Iterator[Fusion]:
         """All but `norm_linear`, best first."""
         # An MLP goes with the norm after it. In Llama, the norm before it makes for a slower step.
-        after = list(fusions.with_mlp_after(norm, self._linears, self._mlps))
-        yield from fusions.with_mlp_before(norm, self._linears, self._mlps)
-        yield from (fusion for fusion in after if self._claimed.isdisjoint(fusion.linears))
-        yield from fusions.with_linear_before(norm, self._linears, self._reserved)
-        yield from (fusion for fusion in after if not self._claimed.isdisjoint(fusion.linears))
+        after = list(self._of_norms.with_mlp_after(norm))
+        yield from self._of_norms.with_mlp_before(norm)
+        yield from (fusion for fusion in after if claimed.isdisjoint(fusion.linears))
+        yield from self._of_norms.with_linear_before(norm, reserved)
+        yield from (fusion for fusion in after if not claimed.isdisjoint(fusion.linears))
 
-    def take_first(self, candidates: Iterable[Fusion]) -> dict[str, Plan]:
-        """Returns the last plan of each function that it tried."""
-        plans: dict[str, Plan] = {}
-        for fusion in candidates:
-            plan = plans[fusion.function.__name__] = self._plan(fusion)
-            if plan.fused:
-                self._taken |= fusion.replaced()
-                self.fusions.append(fusion)
-                break
-        return plans
+    def _claim(self, norm: Norm) -> list[Linear]:
+        """The layers of the MLP before it, if it can take them."""
+        candidates = self._of_norms.with_mlp_before(norm)
+        return next((fusion.linears for fusion in candidates if self._plan(fusion).fused), [])
 
+    def _free_norms(self) -> Iterator[Norm]:
+        return (norm for norm in self.norms if not self.is_taken(norm.core))
 
-def choose(graph: Graph) -> tuple[list[Fusion], list[NormDecision]]:
-    norms = find_norms(graph)
-    linears = Linears(graph, {node for norm in norms for node in (norm.x, norm.output)})
-    effects = Effects(graph)
-    choices = _Choices(effects, norms, linears)
-    tried = [choices.take_first(choices.preferred(norm)) for norm in norms]
-    # Only now, so that no `norm_linear` takes a layer that a later norm has a better use for.
-    for norm, plans in zip(norms, tried, strict=True):
-        if not _taken(plans):
-            plans |= choices.take_first(fusions.with_linears_after(norm, linears))
-    # Last, so that a layer is left to `linear` only if no norm has a use for it.
-    for norm, plans in zip(norms, tried, strict=True):
-        if any(function in _NORM_FIRST for function in _taken(plans)):
-            plans |= choices.take_first(fusions.of_the_sum_before(norm, linears))
-    decisions = [_decision(*each, effects) for each in zip(norms, tried, strict=True)]
-    return choices.fusions, decisions + _unfit(graph)
+    def _choose_norms(self) -> None:
+        sums = [found for norm in self._free_norms() for found in self._of_norms.sums_before(norm)]
+        claimed = {linear for norm in self._free_norms() for linear in self._claim(norm)}
+        reserved = claimed | {found.linear for found in sums}
+        for mlp in self._mlps.all:
+            alone = layers.of_a_sum(mlp.down.output, Sum(mlp.down), mlp)
+            if claimed.isdisjoint(mlp.linears) and self._plan(alone).fused:
+                reserved.add(mlp.up)
+        # A branch's norm waits, since the norm after the sum may take both.
+        in_branches = {found.norm for found in sums}
+        for is_in_branch in (False, True):
+            for norm in self._free_norms():
+                if (norm in in_branches) == is_in_branch:
+                    self._take_first(self._preferred(norm, claimed, reserved))
+        # Only now, so that no `norm_linear` takes a layer that a later norm has a better use for.
+        for norm in self._free_norms():
+            self._take_first(
+                self._of_norms.with_linears_after(norm, activates=not self._saves_products)
+            )
+
+    def _is_worth_taking(self, total: Node, found: Sum) -> bool:
+        """Inductor adds for nothing in a kernel that makes the residual, or that reads the sum."""
+        residual = found.residual
+        if residual is None or found.norm is not None:
+            return False
+        is_stored = residual.op == "placeholder" or len(residual.users) > 1
+        is_stored |= self.is_taken(residual) or self.linears.making(residual) is not None
+        is_read_by_inductor = any(norm.x is total for norm in self._free_norms())
+        is_needed = (
+            self.linears.among_users(total)
+            or any(total in fusion.operands for fusion in self.fusions)
+            or any(user.op == "output" or user in self.effects.nodes for user in total.users)
+        )
+        return bool(is_stored and is_needed and not is_read_by_inductor)
+
+    def _of_layer(self, linear: Linear, mlp: Mlp | None) -> Iterator[Fusion]:
+        for total, found in self._sums.ending(linear):
+            if self._is_worth_taking(total, found):
+                yield layers.of_a_sum(total, found, mlp)
+        if mlp:
+            yield layers.of_a_sum(linear.output, Sum(linear), mlp)
+
+    def _choose_layers(self) -> None:
+        for mlp in self._mlps.all:
+            self._take_first(self._of_layer(mlp.down, mlp))
+        self._choose_heads(transformed=False)
+        for linear in self.linears:
+            self._take_first(self._of_layer(linear, None))

@@ -1,65 +1,73 @@
 """Asks the planner about a fusion, from the sizes of the call that is being compiled."""
 
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from freenorm._calls.autocast import without_autocast
 from freenorm._calls.tracing import traced
-from freenorm._compile import sizes
-from freenorm._compile.fusions import Fusion
-from freenorm._compile.linears import Half, Weight
-from freenorm._compile.nodes import value
+from freenorm._compile.fusions.fusion import Fusion
+from freenorm._compile.graph.derived import example
+from freenorm._compile.graph.sizes import traced_sizes
 from freenorm._functional.explain import explain
+from freenorm._functional.linear import linear
 from freenorm._plan import Plan, pytorch_plan
 
 _SAVES_THE_ACTIVATION = "the norm is a kernel of its own, but the GEMM takes in the activation"
+_DECODE_ROWS = 64
 
 
-def _weight_stand_in(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
-    """The planner takes an expanded tensor for row-major, as its copy would be.
+def _stand_in(fake: Any, dtype: torch.dtype | None, is_weight: bool) -> Any:
+    """A real tensor of one element, expanded. The planner takes that for row-major, as its copy is.
 
-    Columns that are contiguous are read in place and change the plan, so they need real storage.
+    A weight whose columns are contiguous is read in place and changes the plan, so it has storage.
     """
-    matrix = _stand_in(weight.node, dtype, is_factor=True)
-    strides = sizes.traced_sizes(value(weight.node).stride())
-    if weight.transposed:
-        matrix, strides = matrix.T, strides[::-1]
-    if weight.half is not None:
-        matrix = matrix.chunk(2)[weight.half]
-    result: torch.Tensor = matrix.new_empty(matrix.T.shape).T if strides[0] == 1 else matrix
-    return result
+    if not isinstance(fake, Tensor):
+        return traced(fake)
+    shape = traced_sizes(fake.shape)
+    element = torch.empty((), dtype=dtype or fake.dtype, device=fake.device)
+    is_column_major = is_weight and traced(fake.stride(0)) == 1
+    return element.new_empty(shape[::-1]).T if is_column_major else element.expand(shape)
 
 
-def _stand_in(argument: Any, dtype: torch.dtype, is_factor: bool) -> Any:
-    """A real tensor of one element, expanded. A matmul's factors are already cast to `dtype`."""
-    if isinstance(argument, list):
-        return [_stand_in(each, dtype, is_factor) for each in argument]
-    if isinstance(argument, Weight):
-        return _weight_stand_in(argument, dtype)
-    if isinstance(argument, Half):
-        return _stand_in(argument.node, dtype, is_factor).chunk(2)[argument.half]
-    if not isinstance(argument, Node):
-        return traced(argument)
-    fake = value(argument)
-    element = torch.empty((), dtype=dtype if is_factor else fake.dtype, device=fake.device)
-    return element.expand(sizes.traced_sizes(fake.shape))
+def _stand_ins(fusion: Fusion) -> dict[str, Any]:
+    """A product's factors are already cast to its dtype."""
+
+    def of(name: str, argument: Any) -> Any:
+        is_weight = "weight" in name and "norm" not in name
+        dtype = fusion.dtype if is_weight or name in ("x", "q", "k", "v") else None
+        return tree_map(lambda fake: _stand_in(fake, dtype, is_weight), example(argument))
+
+    return {name: of(name, argument) for name, argument in fusion.arguments.items()}
+
+
+def _explain(fusion: Fusion, call: dict[str, Any]) -> Plan:
+    if "head_dim" in call and prod(call["x"].shape[:-1]) <= _DECODE_ROWS:
+        return pytorch_plan("with so few rows, the heads would take a kernel of their own")
+    found = explain(fusion.function, **call)
+    if found.fused:
+        return found
+    if fusion.name == "mlp" and call["residual"] is None:  # What counts is then its first GEMM.
+        return explain(linear, call["x"], call["up_weight"], activation=call["activation"])
+    activates = fusion.name in ("norm_mlp", "norm_linear") and call["activation"] is not None
+    if activates and found.is_ours and not fusion.norms[0].has_samples:
+        return replace(found, fused=True, reason=_SAVES_THE_ACTIVATION)
+    return found
 
 
 def plan(fusion: Fusion) -> Plan:
     """A call that our function would refuse is not fused either."""
-    call = {
-        name: _stand_in(argument, fusion.dtype, is_factor=name == "x")
-        for name, argument in fusion.arguments.items()
-    }
-    call["x"].requires_grad_(fusion.trains)
+    call = _stand_ins(fusion)
+    x = call["x" if "x" in call else "q"].requires_grad_(fusion.trains)
+    # Only here does autocast change a plan.
+    promotes = "post_residual" in call and fusion.is_surely_autocast
+    region = torch.autocast(x.device.type, fusion.dtype) if promotes else without_autocast(x)
     try:
-        with without_autocast(call["x"]), torch.set_grad_enabled(fusion.trains):
-            found = explain(fusion.function, **call)
+        with region, torch.set_grad_enabled(fusion.trains):
+            return _explain(fusion, call)
     except (TypeError, ValueError) as error:
         return pytorch_plan(str(error))
-    if not found.fused and found.is_ours and fusion.activates_after_its_norm():
-        return replace(found, fused=True, reason=_SAVES_THE_ACTIVATION)
-    return found

@@ -2,14 +2,26 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from freenorm._attention.call import AttentionCall
 from freenorm._attention.checks import checked_attention, checked_norm
+from freenorm._attention.mask import ReducedMask, blocks_of, compact
 from freenorm._attention.stages import NormAttention
 from freenorm._calls.activations import ActivationName
 from freenorm._calls.checks import NormKind, flag
 from freenorm._calls.operation import Call, operation
+
+
+def reduce_mask(mask: Tensor) -> ReducedMask:
+    """Finds a boolean mask's empty, full and partial blocks once, for several calls of attention.
+
+    The mask must not change while the result is in use.
+    """
+    whole = compact(mask)
+    return ReducedMask(whole, blocks_of(whole))
 
 
 @operation
@@ -25,6 +37,8 @@ def gdpa(
     scale: float | None = None,
     causal: bool = False,
     window: tuple[int, int] | None = None,
+    mask: Tensor | ReducedMask | None = None,
+    dropout: float = 0.0,
 ) -> Call[Tensor]:
     """Computes `activation(scale * q @ k.T) @ v` for each sequence and head.
 
@@ -42,13 +56,31 @@ def gdpa(
         scale: `D ** -0.5` unless given.
         causal: A query sees no later key. Its sequence and the keys are aligned at their ends.
         window: A query sees `(left, right)` keys around its own, as `causal` aligns it. -1 is all.
+        mask: Booleans that broadcast to `[B, H, L, L_k]`, true where a query sees a key, or what
+            `reduce_mask` made of them. It goes with `causal` and `window`, but needs dense tensors.
+        dropout: The probability that a result of the activation is zeroed.
 
     Returns:
         A tensor like `q`, with batch `B`. A query that sees no key gets zeros, and so does a row
         that lies in no sequence. Under autocast it has the dtype of the region.
     """
+    # Compiled code never writes in place to what is saved, so the output needs no copy there.
+    is_functional = torch.compiler.is_dynamo_compiling() or type(q) is FunctionalTensor
+    is_functional = is_functional and not torch.compiler.is_exporting()
     operands, attention = checked_attention(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_k, activation, scale, window, causal=causal
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_k,
+        activation,
+        scale,
+        window,
+        causal=causal,
+        mask=mask,
+        dropout=dropout,
+        saves_output=is_functional,
     )
     return AttentionCall(q, operands, NormAttention(attention))
 
@@ -66,6 +98,8 @@ def flash_norm_attention(
     scale: float | None = None,
     causal: bool = False,
     window: tuple[int, int] | None = None,
+    mask: Tensor | ReducedMask | None = None,
+    dropout: float = 0.0,
     eps: float = 1e-5,
     pre_norm: NormKind | None = "layer",
     pre_norm_weight: Tensor | None = None,
@@ -77,7 +111,7 @@ def flash_norm_attention(
 ) -> Call[Tensor]:
     """Computes `n = pre_norm(q)` and `post_norm(gdpa(n, k, v) + n) + q`.
 
-    Both norms span all heads of a token. The arguments up to `window` are those of `gdpa`.
+    Both norms span all heads of a token. The arguments up to `dropout` are those of `gdpa`.
 
     Args:
         eps: Added to the variance, or to the mean square, in both norms.
@@ -95,7 +129,18 @@ def flash_norm_attention(
         residual stream stays in fp32.
     """
     operands, attention = checked_attention(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_k, activation, scale, window, causal=causal
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_k,
+        activation,
+        scale,
+        window,
+        causal=causal,
+        mask=mask,
+        dropout=dropout,
     )
     pre_kinds, post_kinds = ("layer", "rms", None), ("rms", None)
     link = NormAttention(

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from freenorm._attention.mask import ReducedMask
 from freenorm._calls.activations import ActivationName
 from freenorm._calls.arithmetic import widened
 from freenorm._calls.checks import NormKind
@@ -15,7 +16,15 @@ from freenorm.nn._children import Device, Fused, parameter, require_width, size
 from freenorm.nn._norms import Norm
 from freenorm.nn._parts import Parts
 
-_OPTIONS = ("activation", "scale", "causal", "window", "inner_residual", "outer_residual")
+_OPTIONS = (
+    "activation",
+    "scale",
+    "causal",
+    "window",
+    "dropout",
+    "inner_residual",
+    "outer_residual",
+)
 
 
 def _gain(norm: Norm) -> Tensor | None:
@@ -43,7 +52,8 @@ class FlashNormAttention(Fused):
     """`post_norm(gdpa(n, k, v) + n) + q` for `n = pre_norm(q)`. It has no projections.
 
     The children are `pre_norm` and `post_norm`, and either may be None. `embed_dim` is their width:
-    the number of heads of `q` times their size. `bias` is that of a LayerNorm.
+    the number of heads of `q` times their size. `bias` is that of a LayerNorm. `dropout` applies
+    only in training.
     """
 
     def __init__(
@@ -61,11 +71,13 @@ class FlashNormAttention(Fused):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
+        dropout: float = 0.0,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.activation, self.scale, self.causal, self.window = activation, scale, causal, window
+        self.dropout = dropout
         self.inner_residual, self.outer_residual = inner_residual, outer_residual
         # Lets the function reject a wrong option now, rather than at the first call.
         token = torch.empty(1, 1, 1, 1, device="meta")
@@ -88,6 +100,7 @@ class FlashNormAttention(Fused):
         window: tuple[int, int] | None = None,
         inner_residual: bool = True,
         outer_residual: bool = True,
+        dropout: float = 0.0,
     ) -> "FlashNormAttention":
         """Holds these norms, which must have one `eps`."""
         _require_fusable(pre_norm, post_norm, None)
@@ -99,6 +112,7 @@ class FlashNormAttention(Fused):
             window=window,
             inner_residual=inner_residual,
             outer_residual=outer_residual,
+            dropout=dropout,
             device="meta",
         )
         fused._adopt(pre_norm=pre_norm, post_norm=post_norm)
@@ -113,12 +127,13 @@ class FlashNormAttention(Fused):
         cu_seqlens_q: Tensor | None = None,
         cu_seqlens_k: Tensor | None = None,
         max_seqlen_k: int | None = None,
+        mask: Tensor | ReducedMask | None = None,
     ) -> Tensor:
         """See `freenorm.flash_norm_attention`."""
         pre_norm, post_norm = self._child("pre_norm"), self._child("post_norm")
         dtype = getattr(q, "dtype", None)
         _require_fusable(pre_norm, post_norm, dtype)
-        options = self._options()
+        options = self._options() | {"dropout": self.dropout if self.training else 0.0}
         for name, norm in (("pre_norm", pre_norm), ("post_norm", post_norm)):
             options[name] = None if norm is None else _norms.kind_of(norm)
             if norm is not None:
@@ -131,6 +146,7 @@ class FlashNormAttention(Fused):
             cu_seqlens_q=cu_seqlens_q,
             cu_seqlens_k=cu_seqlens_k,
             max_seqlen_k=max_seqlen_k,
+            mask=mask,
             pre_norm_bias=parameter(pre_norm, "bias")
             if isinstance(pre_norm, nn.LayerNorm)
             else None,

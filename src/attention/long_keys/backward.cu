@@ -8,9 +8,11 @@
 #include "attention/long_keys/backward_parts.cuh"
 #include "attention/long_keys/backward_producer.cuh"
 #include "attention/long_keys/kinds.cuh"
+#include "attention/long_keys/score_dropout.cuh"
 #include "attention/padding.cuh"
 #include "attention/row_writer.cuh"
 #include "attention/score_activation.h"
+#include "norm/fragment_norm.cuh"
 #include "scheduler/peer_group.cuh"
 
 namespace freenorm::detail {
@@ -20,6 +22,7 @@ namespace {
 template <class Element, int kSize, bool kSoftmax>
 class KvBlockOwner {
   using Keys = KvBlock<Element, kSize>;
+  using Dropped = ScoreDropout<kTileRows, RowsAre::kKeys>;
 
  public:
   FREENORM_DEVICE KvBlockOwner(const LongKeysParams& params, const LongKeysGradients& grads,
@@ -37,8 +40,11 @@ class KvBlockOwner {
       grad_v_ = {};
       fence_operand(grad_k_);
       fence_operand(grad_v_);
-      if (work_tile.q_tiles > 0) {
+      if (work_tile.places > 0) {
         differentiate(work_tile);
+      }
+      if (params_.dropout.is_present()) {
+        scale_rows(grad_v_, kept_factors());
       }
       const Panel<Element> panel = parts_.borrow_panel();
       store(grads_.grad_v, work_tile, grad_v_, panel);
@@ -47,25 +53,31 @@ class KvBlockOwner {
   }
 
  private:
+  [[nodiscard]] FREENORM_DEVICE PerRow<float> kept_factors() const {
+    return {params_.dropout.kept_factor, params_.dropout.kept_factor};
+  }
+
   FREENORM_DEVICE void differentiate(const BackwardWorkTile& work_tile) {
     buffers_.kv_pipeline.consumer_wait(kv_count_);
-    work_tile.for_each_q_tile(params_.q_heads_per_kv_head,
-                              [&](const QueryTileRef& q_tile) FREENORM_INLINE_LAMBDA {
-                                process_q_tile(work_tile, q_tile);
-                                ++q_tile_count_;
-                              });
+#pragma unroll 1
+    for (int left = work_tile.places * params_.q_heads_per_kv_head; left > 0; --left) {
+      process_q_tile(work_tile);
+      ++q_tile_count_;
+    }
     parts_.finish_work_tile(q_tile_count_ - 1,
                             [&] { buffers_.kv_pipeline.consumer_release(kv_count_++); });
   }
 
-  FREENORM_DEVICE void process_q_tile(const BackwardWorkTile& work_tile,
-                                      const QueryTileRef& q_tile) {
+  FREENORM_DEVICE void process_q_tile(const BackwardWorkTile& work_tile) {
     buffers_.tile_pipeline.consumer_wait(q_tile_count_);
     const std::uint32_t stage = buffers_.tile_pipeline.stage_of(q_tile_count_);
     const auto& tile = buffers_.tiles[stage];
+    const QueryTileRef q_tile = buffers_.q_tiles[stage];
+    const Dropped dropout(params_.dropout, {q_tile.head, work_tile.queries.token, q_tile.position,
+                                            work_tile.position + warp_ * kWarpRows});
     Square scores = {};
     Square gradient = {};
-    to_probs(scores, gradient, buffers_.terms[stage], [&] {
+    to_probs(scores, gradient, buffers_.terms[stage], dropout, [&] {
       Keys::start_with_tile(scores, buffers_.k, warpgroup_, tile.n);
       Keys::start_with_tile(gradient, buffers_.v, warpgroup_, tile.grad_z);
     });
@@ -82,10 +94,12 @@ class KvBlockOwner {
   }
 
   // Calls `start` to begin the products for the scores and for the gradient of the probs. Then
-  // turns those into the probs and the gradient of the scores.
+  // turns those into the probs and the gradient of the scores. The probs lack dropout's
+  // factor, which grad_v gets at the end.
   template <class Start>
   FREENORM_DEVICE void to_probs(Square& scores, Square& gradient, const TileTerms& terms,
-                                Start start) const {
+                                const Dropped& dropout, Start start) const {
+    const bool drops = params_.dropout.is_present();
     if constexpr (kSoftmax) {
       // The LSE is read first: behind the products, a read of shared memory takes hundreds of
       // cycles.
@@ -102,9 +116,13 @@ class KvBlockOwner {
         entries[group / 2] = terms.scaled_dots.read(group);
       });
       wgmma_wait(gradient);
+      if (drops) {
+        dropout.hide(gradient);
+      }
+      const float kept_scale = scale * params_.dropout.kept_factor;
       for_each_strip(gradient, [&](Strip& strip, int group) {
-        entries[group / 2].apply(strip,
-                                 [&](float g, float term, int) { return fmaf(g, scale, term); });
+        entries[group / 2].apply(
+            strip, [&](float g, float term, int) { return fmaf(g, kept_scale, term); });
         strip = strip * scores.strip(group);
       });
     } else {
@@ -115,24 +133,34 @@ class KvBlockOwner {
         wgmma_wait(gradient);
         activate(scores, gradient, activation);
       });
+      if (drops) {
+        dropout.hide(gradient);
+        scale_rows(gradient, kept_factors());
+      }
+    }
+    if (drops) {
+      dropout.hide(scores);
     }
   }
 
-  // Applies the window mask. The zeros that TMA loads before a sequence's first key need masking
+  // Applies both masks. The zeros that TMA loads before a sequence's first key need masking
   // only under softmax, since every activation is zero at zero.
   FREENORM_DEVICE void mask(Square& probs, Square& gradient, const BackwardWorkTile& work_tile,
                             const QueryTileRef& q_tile) const {
     const WindowMask window = params_.window.transposed();
     const int first = work_tile.position + warp_ * kWarpRows;
-    if (window.cuts({first, first + kWarpRows}, {q_tile.position, q_tile.position + kTileRows}) ||
-        (kSoftmax && first < -work_tile.keys.length)) {
-      const LaneMask mask([&](int row) {
+    const bool is_cut =
+        window.cuts({first, first + kWarpRows}, {q_tile.position, q_tile.position + kTileRows}) ||
+        (kSoftmax && first < -work_tile.keys.length) || q_tile.bit_set != kNoBits;
+    if (__any_sync(kWholeWarp, is_cut)) {
+      LaneMask seen(params_.mask.by_key, q_tile.bit_set);
+      seen &= LaneMask([&](int row) {
         return first + row < -work_tile.keys.length
                    ? Range{}
                    : window.columns_seen(first + row, q_tile.position);
       });
-      mask.hide(probs, 0);
-      mask.hide(gradient, 0);
+      seen.hide(probs, 0);
+      seen.hide(gradient, 0);
     }
   }
 
@@ -144,7 +172,8 @@ class KvBlockOwner {
   FREENORM_DEVICE void store(const Heads& result, const BackwardWorkTile& work_tile,
                              const Accumulator<kSize>& total, Panel<Element> panel) const {
     if (result.data != nullptr) {
-      RowWriter<Element>(result, work_tile.coord(warp_ * kWarpRows), work_tile.keys.length, panel)
+      RowWriter<Element, Columns::kOfTheView>(result, work_tile.coord(warp_ * kWarpRows),
+                                              work_tile.keys.length, panel)
           .store(total);
     }
   }

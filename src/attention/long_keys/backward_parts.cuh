@@ -39,8 +39,10 @@ class GradientParts {
     if (are_wanted_) {
       buffers_.score_pipeline.producer_commit(count);
     }
-    previous_ = {are_wanted_, are_wanted_ && Boxes::has_one(warpgroup_, q_tile),
-                 work_tile.queries.length + q_tile.position};
+    // The vote tells the compiler what all lanes know: that they take the same branch.
+    const bool has_box =
+        Boxes::kIsOneEach || __any_sync(kWholeWarp, Boxes::has_one(warpgroup_, q_tile));
+    previous_ = {are_wanted_, are_wanted_ && has_box, work_tile.queries.length + q_tile.position};
   }
 
   // Passes on the part of a work tile's last tile of queries, whose pipeline count was `count`.
@@ -100,7 +102,7 @@ class GradientParts {
 
   FREENORM_DEVICE void pass_on(Square& part) {
     // Rows before zero belong to another sequence. They must be zeroed, since a key may be NaN.
-    if (previous_.first_row < 0) {
+    if (__any_sync(kWholeWarp, previous_.first_row < 0)) {
       LaneMask([&](int row) {
         return Range{0, previous_.first_row + first_row() + row < 0 ? 0 : kBoxColumns};
       }).hide(part, 0);

@@ -7,6 +7,7 @@
 
 #include "attention/kv_block.cuh"
 #include "attention/long_keys/backward_storage.cuh"
+#include "attention/long_keys/lane_mask.cuh"
 
 namespace freenorm::detail {
 
@@ -25,10 +26,10 @@ class Progress {
   [[nodiscard]] FREENORM_DEVICE bool is_kept() const { return q_tiles_done_ != nullptr; }
 
   // A whole warp calls `follow` or `report`.
-  FREENORM_DEVICE void follow(const QueryTileRef& q_tile) const {
+  FREENORM_DEVICE void follow(int number) const {
     const GlobalCounter earlier(q_tiles_done_[-kLongWarpGroups]);
     spin_until("the previous work tile's sums", [&] {
-      return __all_sync(kWholeWarp, earlier.load(cuda::memory_order_acquire) > q_tile.number);
+      return __all_sync(kWholeWarp, earlier.load(cuda::memory_order_acquire) > number);
     });
     cuda::ptx::fence_proxy_async();
   }
@@ -62,9 +63,8 @@ class LongBackwardProducer {
       if (info.is_valid()) {
         const BackwardWorkTile work_tile = work_tile_at(info, slot);
         buffers_.work_tiles.post(posted++, work_tile);
-        work_tile.for_each_q_tile(params_.q_heads_per_kv_head, [&](const QueryTileRef& q_tile) {
-          load_q_tile(work_tile, q_tile);
-        });
+        work_tile.for_each_q_tile(
+            params_, [&](const QueryTileRef& q_tile) { load_q_tile(work_tile, q_tile); });
       } else {  // The slot is empty, but if the offsets decrease, a work tile might wait for it.
         for (int warpgroup = 0; warpgroup < kLongWarpGroups; ++warpgroup) {
           Progress(grads_, slot, warpgroup).report(Progress::kDone);
@@ -76,7 +76,7 @@ class LongBackwardProducer {
 
   FREENORM_DEVICE void load_keys() {
     buffers_.work_tiles.for_each([&](const BackwardWorkTile& work_tile) {
-      if (work_tile.q_tiles == 0) {
+      if (work_tile.places == 0) {
         return;
       }
       elect_one([&] {
@@ -96,15 +96,20 @@ class LongBackwardProducer {
   FREENORM_DEVICE void add_sums(int warpgroup) {
     buffers_.work_tiles.for_each([&](const BackwardWorkTile& work_tile) {
       const Progress progress(grads_, work_tile.slot, warpgroup);
-      // The tiles of queries before the first count as done: no earlier work tile starts before
-      // this one does.
-      progress.report(work_tile.first.number);
-      work_tile.for_each_q_tile(params_.q_heads_per_kv_head, [&](const QueryTileRef& q_tile) {
+      const bool follows = progress.is_kept() && work_tile.rank > 0;
+      // A report also speaks for the earlier work tiles. Under a window, none of them starts before
+      // this one, or has a tile that this one's followers share and this one lacks. A boolean mask
+      // promises neither, so each report then comes after a wait.
+      const bool has_holes = params_.mask.by_key.exists();
+      if (!has_holes && work_tile.places > 0) {
+        progress.report(work_tile.number_of(params_, work_tile.first_place));
+      }
+      work_tile.for_each_q_tile(params_, [&](const QueryTileRef& q_tile) {
         if (!grads_.needs_grad_n || !GradientBoxes<kSize>::has_one(warpgroup, q_tile)) {
           return;
         }
-        if (progress.is_kept() && work_tile.rank > 0) {
-          progress.follow(q_tile);
+        if (follows) {
+          progress.follow(q_tile.number);
         }
         add_box_of(warpgroup, work_tile.queries, q_tile);
         if (progress.is_kept()) {
@@ -112,6 +117,9 @@ class LongBackwardProducer {
           progress.report(q_tile.number + 1);
         }
       });
+      if (has_holes && follows) {
+        progress.follow(Progress::kDone - 1);
+      }
       progress.report(Progress::kDone);
     });
   }
@@ -126,36 +134,37 @@ class LongBackwardProducer {
     const bool reverses = grads_.progress != nullptr;
     const int kv_block = reverses ? info.rank : info.span.work_tiles() - 1 - info.rank;
     const Span queries = Span::of(params_.queries, info.sequence);
-    const Range tiles = params_.window.transposed().tiles_seen(info.span.positions(kv_block),
-                                                               queries.length, kTileRows);
-    const int skipped = reverses ? ceil_div(queries.length, kTileRows) - tiles.end : tiles.begin;
-    return {
-        .queries = queries,
-        .keys = info.span,
-        .head = info.head,
-        .position = first_position(kv_block, kKvBlockKeys),
-        .first = {skipped * params_.q_heads_per_kv_head, info.head * params_.q_heads_per_kv_head,
-                  first_position(reverses ? tiles.end - 1 : tiles.begin, kTileRows)},
-        .q_tiles = tiles.size() * params_.q_heads_per_kv_head,
-        .stride = reverses ? kTileRows : -kTileRows,
-        .slot = index,
-        .rank = info.rank};
+    const Range keys = info.span.positions(kv_block);
+    const auto& side = params_.mask.by_key;
+    const Range places = as_uniform_struct(
+        side.places(side.list_of(info.sequence, keys.begin),
+                    params_.window.transposed().tiles_seen(keys, queries.length, kTileRows)));
+    return {.queries = queries,
+            .keys = info.span,
+            .head = info.head,
+            .position = first_position(kv_block, kKvBlockKeys),
+            .first_place = reverses ? places.end - 1 : places.begin,
+            .places = places.size(),
+            .step = reverses ? -1 : 1,
+            .slot = index,
+            .rank = info.rank};
   }
 
-  static FREENORM_DEVICE TileCoord sums_at(const Span& queries, const QueryTileRef& q_tile,
+  static FREENORM_DEVICE HeadCoord sums_at(const Span& queries, const QueryTileRef& q_tile,
                                            int column) {
-    return {kSpareRows + queries.token + queries.length + q_tile.position,
-            q_tile.head * kSize + column};
+    return {0, q_tile.head, kSpareRows + queries.token + queries.length + q_tile.position, column};
   }
 
   FREENORM_DEVICE void load_q_tile(const BackwardWorkTile& work_tile, const QueryTileRef& q_tile) {
     const Span& queries = work_tile.queries;
     const HeadCoord coord{queries.entry, q_tile.head, queries.length + q_tile.position, 0};
     const std::uint32_t stage = buffers_.tile_pipeline.stage_of(count_);
+    prefetch_bits(params_.mask.by_key, q_tile.bit_set);
     if constexpr (kSoftmax) {
       fill(buffers_.terms[stage], q_tile.head * params_.tokens + queries.token, coord.row);
     }
     buffers_.tile_pipeline.produce(count_++, sizeof buffers_.tiles[stage], [&](Barrier& full) {
+      buffers_.q_tiles[stage] = q_tile;
       load_tile<kSize>(params_.q, coord, buffers_.tiles[stage].n, full);
       load_tile<kSize>(grads_.grad_z, coord, buffers_.tiles[stage].grad_z, full);
       if (grads_.needs_grad_n && work_tile.rank == 0) {

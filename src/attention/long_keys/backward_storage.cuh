@@ -9,10 +9,11 @@ namespace freenorm::detail {
 
 // One tile of queries in one head. A tile has the same `number` in every work tile, and a work tile
 // takes its tiles in the order of their numbers.
-struct QueryTileRef {
+struct alignas(16) QueryTileRef {
   int number;
   int head;
-  int position;  // The position of the tile's first row.
+  int position;           // The position of the tile's first row.
+  std::uint32_t bit_set;  // The boolean mask's, or kNoBits.
 };
 
 // A KV block in one head of k, and the tiles of queries that see any of its keys.
@@ -21,9 +22,11 @@ struct alignas(16) BackwardWorkTile {
   Span keys;
   int head;
   int position;  // The position of the KV block's first key.
-  QueryTileRef first;
-  int q_tiles;
-  int stride;  // The distance from one tile's position to the next tile's.
+  // The tiles of queries are at these places in the boolean mask's list. With no such mask, a place
+  // is a tile's index.
+  int first_place;
+  int places;
+  int step;  // From one place to the next: 1 or -1.
   int slot;
   int rank;  // See WorkTileInfo::rank.
 
@@ -32,16 +35,27 @@ struct alignas(16) BackwardWorkTile {
     return {keys.entry, head, keys.length + position + first_key, 0};
   }
 
-  // Calls `function(q_tile)` for each tile of queries and, within that, for each head of q that
-  // shares this head of k (GQA).
+  // The number of a tile of queries, in the first of the heads that share this head of k (GQA).
+  [[nodiscard]] FREENORM_DEVICE int number_of(const LongKeysParams& params, int tile) const {
+    return (step > 0 ? tile : ceil_div(queries.length, kTileRows) - 1 - tile) *
+           params.q_heads_per_kv_head;
+  }
+
+  // Called by a whole warp. Calls `function(q_tile)` for each tile of queries and, within that, for
+  // each of those heads.
   template <class Function>
-  FREENORM_DEVICE void for_each_q_tile(int q_heads_per_kv_head, Function function) const {
+  FREENORM_DEVICE void for_each_q_tile(const LongKeysParams& params, Function function) const {
+    const auto& side = params.mask.by_key;
+    const int list = side.list_of(keys.entry, position);
+    const int group = params.q_heads_per_kv_head;
 #pragma unroll 1
-    for (QueryTileRef q_tile = first; q_tile.number < first.number + q_tiles; ++q_tile.number) {
-      function(q_tile);
-      if (++q_tile.head == first.head + q_heads_per_kv_head) {
-        q_tile.head = first.head;
-        q_tile.position += stride;
+    for (int place = first_place; place != first_place + places * step; place += step) {
+      const MaskTile tile = side.at(list, place);
+#pragma unroll 1
+      for (int each = 0; each < group; ++each) {
+        function(QueryTileRef{number_of(params, tile.index) + each, head * group + each,
+                              first_position(tile.index, kTileRows),
+                              side.bits_to_apply(list, tile, head * group + each)});
       }
     }
   }
@@ -90,7 +104,9 @@ struct BackwardBuffers {
   // Each warpgroup's part of grad_n. A warp also stores its keys' gradients through its first panel
   // here.
   std::byte grad_n[kLongWarpGroups][kSumBoxes][kBoxBytes];
-  TileTerms terms[kTileStages];  // Guarded by the stages of tile_pipeline.
+  // These two are guarded by the stages of tile_pipeline.
+  QueryTileRef q_tiles[kTileStages];
+  TileTerms terms[kTileStages];
 
   // The warp that loads the tiles passes work tiles to all the other warps.
   WorkTilePipeline<BackwardWorkTile> work_tiles;

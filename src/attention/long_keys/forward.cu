@@ -8,6 +8,7 @@
 #include "attention/long_keys/forward_producer.cuh"
 #include "attention/long_keys/kinds.cuh"
 #include "attention/long_keys/lane_mask.cuh"
+#include "attention/long_keys/score_dropout.cuh"
 #include "attention/long_keys/softmax.cuh"
 #include "attention/peer_cta.cuh"
 #include "attention/score_activation.h"
@@ -72,6 +73,10 @@ class ForwardConsumer {
   }
 
  private:
+  struct ArrivedKeys : KvBlockRef {
+    ScoreDropout<kKvBlockKeys, RowsAre::kQueries> dropout;
+  };
+
   // The two warpgroups play ping-pong: they take turns to start their products, so that one
   // computes probs while the tensor cores serve the other. Each waits at a barrier of its own, at
   // which the other arrives.
@@ -91,8 +96,8 @@ class ForwardConsumer {
 
   FREENORM_DEVICE PackedRows attend(const PackedRows& n) {
     OnlineSoftmax softmax(params_.scale > 0 ? params_.scale * kLog2E : kLog2E);
+    ArrivedKeys keys = wait_for_keys(count_);
     Scores scores = {};
-    wait_for_kv_block(count_);
     pingpong_wait();
     Keys::start_scores(scores, n, kv_block(count_));
     pingpong_arrive();
@@ -102,7 +107,7 @@ class ForwardConsumer {
     fence_operand(rows);
     bool accumulates = !kSoftmax && params_.options.inner_residual;
     finish<0>(scores, count_);
-    to_probs(scores, info_.key_position, softmax);
+    to_probs(scores, keys, softmax);
     wait_for_kv_block(count_ + 1);
     PackedFragment<kKvBlockKeys> probs = pack<Element>(scores);
 
@@ -114,13 +119,13 @@ class ForwardConsumer {
     };
 #pragma unroll 1
     for (int later = 1; later < info_.kv_blocks; ++later, count_ += 2) {
-      wait_for_kv_block(count_ + 2);
+      keys = wait_for_keys(count_ + 2);
       pingpong_wait();
       Keys::start_scores(scores, n, kv_block(count_ + 2));
       start_values();
       pingpong_arrive();
       finish<1>(scores, count_ + 2);
-      to_probs(scores, info_.key_position - later * kKvBlockKeys, softmax);
+      to_probs(scores, keys, softmax);
       fence_operand(scores);
       // This wait's loop keeps ptxas from moving the wait for `rows` above the probs.
       wait_for_kv_block(count_ + 3);
@@ -139,36 +144,48 @@ class ForwardConsumer {
     return norms_.finish(rows, q, next_, next_moments, place());
   }
 
-  // Turns the scores of the keys from `position` on into their probs.
-  FREENORM_DEVICE void to_probs(Scores& scores, int position, OnlineSoftmax& softmax) const {
+  // Waits for a block of K. Dropout's generator runs now, while the scores' registers are free.
+  [[nodiscard]] FREENORM_DEVICE ArrivedKeys wait_for_keys(std::uint32_t count) const {
+    wait_for_kv_block(count);
+    const KvBlockRef ref = producer_.kv_refs[producer_.keys.stage_of(count)];
+    return {ref,
+            {params_.dropout,
+             {info_.head, info_.queries.token, info_.position + first_row_, ref.position}}};
+  }
+
+  // Turns a KV block's scores into their probs.
+  FREENORM_DEVICE void to_probs(Scores& scores, const ArrivedKeys& keys,
+                                OnlineSoftmax& softmax) const {
     const int first = info_.position + first_row_;
-    const bool is_cut =
-        params_.window.cuts({first, first + kWarpRows}, {position, position + kKvBlockKeys});
-    const auto seen = [&](int row) {
-      const Range columns = params_.window.columns_seen(first + row, position);
-      return Range{max(columns.begin, -info_.keys - position), columns.end};
-    };
+    if (kSoftmax && params_.scale <= 0) {  // Only a positive scale can follow the maximum.
+      scale_rows(scores, PerRow<float>{params_.scale, params_.scale});
+    }
+    if (__any_sync(kWholeWarp, keys.is_cut)) {
+      LaneMask seen(params_.mask.by_query, keys.bit_set);
+      seen &= LaneMask([&](int row) {
+        const Range columns = params_.window.columns_seen(first + row, keys.position);
+        return Range{max(columns.begin, -info_.keys - keys.position), columns.end};
+      });
+      seen.hide(scores, kSoftmax ? -INFINITY : 0);  // Each activation is zero at zero.
+    }
     if constexpr (kSoftmax) {
-      if (params_.scale <= 0) {  // Only a positive scale can be applied after the maximum is found.
-        scale_rows(scores, PerRow<float>{params_.scale, params_.scale});
-      }
-      if (is_cut || position < -info_.keys) {
-        LaneMask(seen).hide(scores, -INFINITY);
-      }
       softmax.to_probs(scores);
     } else {
-      if (is_cut) {  // Each activation is zero at zero, so keys of zeros need no mask.
-        LaneMask(seen).hide(scores, 0);
-      }
       with_score_activation(params_.activation, params_.scale,
                             [&](auto activation) { activate(scores, activation); });
+    }
+    if (params_.dropout.is_present()) {
+      keys.dropout.hide(scores);
+      if constexpr (!kSoftmax) {  // Softmax applies the factor with its division.
+        scale_rows(scores, PerRow<float>{params_.dropout.kept_factor, params_.dropout.kept_factor});
+      }
     }
   }
 
   // Turns softmax's running sums into the post-norm's input.
   FREENORM_DEVICE void complete(Rows& rows, const OnlineSoftmax& softmax,
                                 const PackedRows& n) const {
-    const float lse = softmax.finish(rows);
+    const float lse = softmax.finish(rows, params_.dropout.kept_factor);
     if (results_.lse != nullptr) {
       norms_.record(results_.lse + info_.head * params_.tokens, place(), lse);
     }
@@ -201,7 +218,7 @@ class ForwardConsumer {
   int warpgroup_;
   std::byte* panels_;
   Lookahead<Element, Queries> next_;
-  TileNorms<Element, Queries> norms_;
+  TileNorms<Element, Queries, Columns::kOfTheView> norms_;
   LongTileInfo info_;
   std::uint32_t count_ = 0;  // The pipeline count of the K whose V is multiplied next.
 };

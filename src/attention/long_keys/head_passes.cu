@@ -1,5 +1,7 @@
 // Elementwise passes over heads. A thread has one chunk, and the threads along x have one head of
 // one token.
+#include <bit>
+
 #include "attention/long_keys/head_passes.h"
 #include "device/built_dtypes.h"
 #include "device/chunk.cuh"
@@ -23,7 +25,7 @@ struct OwnChunk {
     token = index / static_cast<unsigned>(shape.heads);
     entry = token / static_cast<unsigned>(shape.tokens);
     row = token % static_cast<unsigned>(shape.tokens);
-    exists = entry < shape.batch;
+    exists = entry < shape.batch && threadIdx.x * kChunkElements < shape.head_size;
   }
 
   template <class Element, class Void>
@@ -86,7 +88,9 @@ __global__ __launch_bounds__(kThreads) void dot_heads(float* dots, const ConstHe
 template <class... Parameters>
 cudaError_t launch_over(const ConstHeads& shape, void (*kernel)(Parameters...), cudaStream_t stream,
                         const Parameters&... arguments) {
-  const dim3 threads(shape.head_size / kChunkElements, kThreads * kChunkElements / shape.head_size);
+  // The shuffles of dot_heads need a power of two.
+  const unsigned chunks = std::bit_ceil(static_cast<unsigned>(shape.head_size / kChunkElements));
+  const dim3 threads(chunks, kThreads / chunks);
   const auto ctas = static_cast<unsigned>(
       ceil_div<std::int64_t>(shape.batch * shape.tokens * shape.heads, threads.y));
   return ctas > 0 ? launch_plain(kernel, {ctas, threads}, stream, arguments...) : cudaSuccess;

@@ -1,15 +1,39 @@
-// Applies the window mask to a tile of scores.
+// Applies the window mask and the boolean mask to a tile of scores.
 #pragma once
 
-#include "attention/long_keys/window_mask.h"
+#include "attention/long_keys/block_mask.h"
 #include "hopper/fragment.cuh"
 
 namespace freenorm::detail {
+
+// Called by a whole producer warp, some tiles ahead. Brings a tile's bits to where the consumers
+// will find them quickly, as those have no registers to load them early.
+template <int kColumns>
+FREENORM_DEVICE void prefetch_bits(const MaskSide<kColumns>& side, std::uint32_t bit_set) {
+  constexpr int kSectorWords = 8;
+  if (bit_set != kNoBits) {
+#pragma unroll
+    for (int pass = 0; pass < side.kLaneWords; ++pass) {
+      const auto* sector =
+          side.lane_bits(bit_set, 0) + (pass * kWarpSize + lane_index()) * kSectorWords;
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(sector)));
+    }
+  }
+}
 
 // Has a bit for each of a lane's elements in a tile of up to 128 columns, which is set if the
 // element's row sees its column. One instruction turns several such bits into predicates.
 class LaneMask {
  public:
+  // The boolean mask's bits for a consumer warp's rows of a tile.
+  template <int kColumns>
+  FREENORM_DEVICE LaneMask(const MaskSide<kColumns>& side, std::uint32_t bit_set) {
+    if (bit_set != kNoBits) {
+      const std::uint32_t* words = side.lane_bits(bit_set, threadIdx.x);
+      bits_ = {words[0], side.kLaneWords == kHalves ? words[1] : words[0] >> 16};
+    }
+  }
+
   // `seen(row)` gives the columns for each of a warp's rows.
   template <class Seen>
   FREENORM_DEVICE explicit LaneMask(Seen seen) {
@@ -18,6 +42,10 @@ class LaneMask {
       const Range columns = seen(fragment_row(half));
       bits_.half[half] = before(columns.end) & ~before(columns.begin);
     }
+  }
+
+  FREENORM_DEVICE void operator&=(const LaneMask& other) {
+    bits_ = {bits_.half[0] & other.bits_.half[0], bits_.half[1] & other.bits_.half[1]};
   }
 
   template <int kColumns>
@@ -35,7 +63,7 @@ class LaneMask {
     return __funnelshift_lc(~0U, 0, elements);
   }
 
-  PerRow<std::uint32_t> bits_;
+  PerRow<std::uint32_t> bits_{~0U, ~0U};
 };
 
 }  // namespace freenorm::detail

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "attention/attention_params.h"
+#include "attention/long_keys/block_mask.h"
 #include "attention/long_keys/work_tile_list.h"
+#include "device/dropout.h"
 
 namespace freenorm::detail {
 
@@ -14,6 +16,8 @@ struct LongKeysParams : AttentionParams {
   int peer_count;
   int q_heads_per_kv_head;  // Above 1 with GQA.
   int tokens;               // The tokens of q in the whole batch.
+  BlockMask mask;
+  DropoutParams dropout;
 };
 
 struct LongKeysResults : AttentionForwardParams {
@@ -42,7 +46,7 @@ struct LongKeysGradients {
 // Each combination of these has a kernel of its own.
 struct LongKeysKind {
   DType dtype;
-  int head_size;
+  int head_size;  // One of kHeadSizes.
   bool softmax;
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 
 #include "attention/tiles.h"
 
@@ -9,8 +10,14 @@ namespace freenorm::detail {
 
 inline constexpr int kSmallHead = kBoxColumns;
 inline constexpr int kLargeHead = 2 * kBoxColumns;
-// The head sizes that the kernels are compiled for, and that the planner accepts.
+// The head sizes that the kernels are compiled for. A narrower head runs on the next of them: TMA
+// fills its other columns with zeros, and the stores leave them out.
 inline constexpr std::array kHeadSizes{kSmallHead, kLargeHead};
+inline constexpr int kHeadSizeMultiple = 8;  // TMA needs strides of 16 bytes.
+
+constexpr int padded_head_size(std::int64_t size) {
+  return size <= kSmallHead ? kSmallHead : kLargeHead;
+}
 
 // There are two consumer warpgroups. Each has a tile of queries going forward, and half of a KV
 // block going backward.

@@ -44,11 +44,12 @@ class OnlineSoftmax {
     }
   }
 
-  // Divides `rows` by the sum of the probs. Returns the LSE of the lane's own row, to base 2.
+  // Multiplies `rows` by `factor` over the sum of the probs. Returns the LSE of the lane's own row,
+  // to base 2.
   template <int kSize>
-  FREENORM_DEVICE float finish(Accumulator<kSize>& rows) const {
+  FREENORM_DEVICE float finish(Accumulator<kSize>& rows, float factor) const {
     const float sum = own_row_sum(sums_);
-    scale_rows(rows, sum > 0 ? __fdividef(1, sum) : 0);
+    scale_rows(rows, sum > 0 ? __fdividef(factor, sum) : 0);
     return fmaf(peaks_.own(), rate_, __log2f(sum));
   }
 

@@ -1,4 +1,4 @@
 target_sources(freenorm_planner PRIVATE
   long_backward_plan.cpp planner.cpp requirements.cpp validate.cpp)
 target_sources(freenorm PRIVATE
-  backward.cpp forward.cpp launch.cpp long_backward.cpp norms_apart.cpp wide_stream.cpp)
+  backward.cpp forward.cpp launch.cpp long_backward.cpp mask.cpp norms_apart.cpp wide_stream.cpp)

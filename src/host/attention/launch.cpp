@@ -69,11 +69,15 @@ LongKeysParams long_keys_params(const AttentionInputs& inputs, const AttentionNo
           {window_side(inputs.window.left), window_side(inputs.window.right)},
           static_cast<int>(config.transport == Transport::kNone ? 1 : inputs.q.heads),
           static_cast<int>(inputs.q.heads / inputs.k.heads),
-          static_cast<int>(inputs.q.batch * inputs.q.tokens)};
+          static_cast<int>(inputs.q.batch * inputs.q.tokens),
+          // The kernels only read the mask.
+          inputs.mask ? BlockMask::of(inputs.mask->shape, const_cast<void*>(inputs.mask->data))
+                      : BlockMask{},
+          lower(inputs.dropout)};
 }
 
 LongKeysKind kind_of(const AttentionInputs& inputs) {
-  return {inputs.q.dtype, static_cast<int>(inputs.q.head_size), inputs.softmax};
+  return {inputs.q.dtype, padded_head_size(inputs.q.head_size), inputs.softmax};
 }
 
 void AttentionLauncher::launch_attention(const AttentionConfig& config, void* params,

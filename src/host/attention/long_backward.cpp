@@ -24,7 +24,8 @@ void launch_attention(const AttentionLauncher& launcher,
   };
   LongKeysGradients grads{
       .grad_z = head_map(by_sequence(attention.grad_z, params.queries)),
-      .grad_n = attention.grad_n ? interleaved_map(*attention.grad_n) : CUtensorMap{},
+      .grad_n =
+          attention.grad_n ? interleaved_map(*attention.grad_n, inputs.q.head_size) : CUtensorMap{},
       // A norm's backward pass skips the padding.
       .grad_q = plan.to_grad_q ? Heads{} : arguments.gradients.q.value_or(Heads{}),
       .grad_k = of_keys(arguments.gradients.k),

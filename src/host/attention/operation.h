@@ -1,10 +1,13 @@
-// flash_norm_attention and its backward. See host/planner/operation.h.
+// flash_norm_attention, its backward, and reduce_mask. See host/planner/operation.h.
 #pragma once
 
 #include "host/attention/planner.h"
 #include "host/planner/operation.h"
 
 namespace freenorm::detail {
+
+void validate(const MaskShape& shape);
+void validate(const AttentionMask& mask, const void* reduced);
 
 void validate(const FlashNormAttentionArguments& arguments, Purpose purpose);
 AttentionConfig prepare(const FlashNormAttentionArguments& arguments, Purpose purpose,

@@ -39,7 +39,8 @@ bool takes_short_keys(const AttentionInputs& inputs, const PlanRequest& request)
   const ConstHeads& k = inputs.k;
   const bool fits = k.head_size == kHeadSize && 1 <= k.tokens && k.tokens <= kMaxKeys &&
                     k.heads == inputs.q.heads && k.heads <= kMaxHeads && !inputs.k_offsets &&
-                    !inputs.softmax && inputs.window.left == Window::kUnbounded &&
+                    !inputs.softmax && !inputs.mask && inputs.dropout.rate == 0 &&
+                    inputs.window.left == Window::kUnbounded &&
                     inputs.window.right == Window::kUnbounded;
   return fits && request.tile_rows != kWorkTileRows;
 }
@@ -144,7 +145,7 @@ std::optional<AttentionConfig> choose_peer_groups(const AttentionInputs& inputs,
     const std::int64_t mailboxes = transport == Transport::kGlobal ? peer_groups * heads : 0;
     const Plan plan{.path = path,
                     .tile_rows = tile_rows,
-                    .tile_columns = static_cast<int>(inputs.q.head_size),
+                    .tile_columns = padded_head_size(inputs.q.head_size),
                     .cluster_size = transport == Transport::kCluster ? heads : 1,
                     .ctas = peer_groups * peer_count,
                     .operation = Operation::kAttention,
@@ -196,7 +197,7 @@ AttentionConfig long_backward_config(const FlashNormAttentionBackwardArguments& 
   Plan plan{
       .path = Path::kOneTile,
       .tile_rows = kWorkTileRows,
-      .tile_columns = static_cast<int>(arguments.inputs.q.head_size),
+      .tile_columns = padded_head_size(arguments.inputs.q.head_size),
       .cluster_size = 1,
       .ctas = device.sm_count,
       .workspace_bytes = long_backward_plan(arguments, actual_device, nullptr).workspace_bytes,
@@ -264,13 +265,19 @@ AttentionConfig attention_config(const FlashNormAttentionArguments& arguments,
     return choose_peer_groups(arguments.inputs, norms, arguments.request,
                               is_long ? kLongForward : short_kernel, seen);
   };
-  std::optional<AttentionConfig> config = choose(arguments.norms);
+  // The kernel's norms would count the zeros that pad a narrow head.
+  const std::int64_t size = arguments.inputs.q.head_size;
+  const bool is_narrow =
+      size != padded_head_size(size) && (arguments.norms.pre_norm || arguments.norms.post_norm);
+  std::optional<AttentionConfig> config = is_narrow ? std::nullopt : choose(arguments.norms);
   if (!config && leaves_the_path_open(arguments.request)) {
     config = choose(kNothingAround);
     if (config) {
       config->has_norms_apart = true;
       config->plan.reason =
-          "the heads need more than a quarter of the SMs, so the norms run as streaming kernels";
+          is_narrow ? "the head size is not 64 or 128, so the norms run as streaming kernels"
+                    : "the heads need more than a quarter of the SMs, so the norms run as "
+                      "streaming kernels";
     }
   }
   if (!config) {

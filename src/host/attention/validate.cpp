@@ -3,16 +3,23 @@
 #include <array>
 #include <ostream>
 
+#include "attention/long_keys/block_mask.h"
 #include "host/attention/operation.h"
 
 namespace freenorm::detail {
 namespace {
+
+constexpr int kMaskAlignment = 16;
 
 struct Shape {
   std::array<std::int64_t, 4> extents;
 
   static Shape of(const ConstHeads& view) {
     return {{view.batch, view.tokens, view.heads, view.head_size}};
+  }
+
+  static Shape of(const MaskShape& shape) {
+    return {{shape.batch, shape.heads, shape.queries, shape.keys}};
   }
 
   bool operator==(const Shape&) const = default;
@@ -98,6 +105,10 @@ class AttentionChecker : public Checker {
             "); expected sides of -1 (unbounded) or more");
     require(std::isfinite(inputs.scale.value_or(0)), "scale is ", inputs.scale.value_or(0),
             "; expected a finite number");
+    dropout(inputs.dropout);
+    if (inputs.mask) {
+      mask(*inputs.mask, inputs);
+    }
   }
 
   void norms(const AttentionNorms& norms, const ConstHeads& q) const {
@@ -112,6 +123,19 @@ class AttentionChecker : public Checker {
   }
 
  private:
+  void mask(const ReducedMask& mask, const AttentionInputs& inputs) const {
+    require(!inputs.q_offsets && !inputs.k_offsets, "mask is present; expected none, with offsets");
+    validate(mask.shape);
+    const ConstHeads& q = inputs.q;
+    const auto fits = [](std::int64_t size, std::int64_t all) { return size == 1 || size == all; };
+    require(fits(mask.shape.batch, q.batch) && fits(mask.shape.heads, q.heads) &&
+                fits(mask.shape.queries, q.tokens) && mask.shape.keys == inputs.k.tokens,
+            "mask has shape ", Shape::of(mask.shape), "; expected ",
+            Shape{{q.batch, q.heads, q.tokens, inputs.k.tokens}},
+            ", where all but the last size may be 1");
+    memory("mask", mask.data, kMaskAlignment, detail::is_empty(mask.shape) ? 0 : 1);
+  }
+
   [[nodiscard]] std::int64_t count_sequences(const char* name, const Offsets& offsets) const {
     require(offsets.type <= IndexType::kInt64, name, ".type is ", static_cast<int>(offsets.type),
             "; expected kInt32 or kInt64");
@@ -130,6 +154,31 @@ void require_only_with(const char* name, bool is_present, const char* owner, boo
 }
 
 }  // namespace
+
+void validate(const MaskShape& shape) {
+  const Shape given = Shape::of(shape);
+  require(std::ranges::min(given.extents) >= 0 && std::ranges::max(given.extents) <= kMaxLength,
+          "mask has shape ", given, "; expected extents from 0 to ", kMaxLength);
+  const auto blocks = [](std::int64_t size) {
+    return static_cast<double>(ceil_div<std::int64_t>(size, kWorkTileRows) + 1);
+  };
+  require(static_cast<double>(shape.batch * std::max<std::int64_t>(shape.heads, 1)) *
+                  blocks(shape.queries) * blocks(shape.keys) <=
+              kMaxExtent,
+          "mask has shape ", given, "; expected fewer than 2^31 blocks of 128 x 128");
+}
+
+void validate(const AttentionMask& mask, const void* reduced) {
+  const MaskShape& shape = mask.shape;
+  validate(shape);
+  require(is_within(shape.batch, mask.batch_stride) && is_within(shape.heads, mask.head_stride) &&
+              is_within(shape.queries, mask.query_stride) && is_within(shape.keys, mask.key_stride),
+          "mask has strides (", mask.batch_stride, ", ", mask.head_stride, ", ", mask.query_stride,
+          ", ", mask.key_stride, "); expected none that is negative, or that spans 2^60 elements");
+  const Checker check(Purpose::kRun);
+  check.memory("mask", mask.data, 1, is_empty(shape) ? 0 : 1);
+  check.memory("reduced", reduced, kMaskAlignment, is_empty(shape) ? 0 : 1);
+}
 
 void validate(const FlashNormAttentionArguments& arguments, Purpose purpose) {
   const ConstHeads& q = arguments.inputs.q;

@@ -98,7 +98,7 @@ void validate(const NormalizeArguments& arguments) {
 
 void validate(const Dropout& dropout, const Matrix& factors) {
   const Checker check(Purpose::kRun);
-  BranchChecker(check, factors.rows, factors.columns).dropout(dropout);
+  check.dropout(dropout);
   check.matrix("factors", factors, factors.rows, factors.columns);
 }
 

@@ -53,7 +53,7 @@ CUtensorMap encode(const void* data, DType dtype, std::array<std::int64_t, kRank
   std::ranges::copy(pitches, unsigned_pitches.begin());
   std::array<cuuint32_t, kRank> box{static_cast<cuuint32_t>(kLineBytes / size_of(dtype))};
   std::ranges::copy(box_extents, box.begin() + 1);
-  const std::array<cuuint32_t, 4> element_strides{1, 1, 1, 1};
+  const std::array<cuuint32_t, 5> element_strides{1, 1, 1, 1, 1};
   CUtensorMap map;
   const auto attempt = [&] {
     return tensor_map_encoder()(
@@ -88,12 +88,13 @@ CUtensorMap tensor_map(const ConstHeads& heads, int box_rows) {
                    {box_rows, 1, 1}, Promotion::kTwoLines);
 }
 
-CUtensorMap interleaved_map(const ConstMatrix& matrix) {
+CUtensorMap interleaved_map(const ConstMatrix& matrix, std::int64_t head_size) {
   constexpr int kPeriods = kBoxRows / kSwizzleLines;
   const std::int64_t row = pitch(matrix);
-  return encode<4>(matrix.data, matrix.dtype, {matrix.columns, 2, matrix.rows, kPeriods},
-                   {kInterleavedRows * row, row, kSwizzleLines * row},
-                   {2, kInterleavedRows, kPeriods}, Promotion::kTwoLines);
+  return encode<5>(
+      matrix.data, matrix.dtype, {head_size, 2, matrix.rows, kPeriods, matrix.columns / head_size},
+      {kInterleavedRows * row, row, kSwizzleLines * row, head_size * size_of(matrix.dtype)},
+      {2, kInterleavedRows, kPeriods, 1}, Promotion::kTwoLines);
 }
 
 Launcher::Launcher(const void* function, int threads, int shared_bytes)

@@ -21,8 +21,8 @@ CUtensorMap tensor_map(const ConstMatrix& matrix, int box_rows,
 CUtensorMap tensor_map(const ConstHeads& heads, int box_rows);
 
 // A map for boxes of 64 rows that Panel::write_interleaved has filled. No box may pass the last
-// row.
-CUtensorMap interleaved_map(const ConstMatrix& matrix);
+// row. The columns are heads, and a box is clipped at the end of its own.
+CUtensorMap interleaved_map(const ConstMatrix& matrix, std::int64_t head_size);
 
 template <class View>
 CUtensorMap optional_map(const std::optional<View>& view, int box_rows) {

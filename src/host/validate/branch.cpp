@@ -3,19 +3,13 @@
 
 namespace freenorm::detail {
 
-void BranchChecker::dropout(const Dropout& dropout) const {
-  require(0 <= dropout.rate && dropout.rate <= 1, "dropout.rate is ", dropout.rate,
-          "; expected 0 to 1");
-  check_.memory("dropout.seed", dropout.seed, sizeof(*dropout.seed), dropout.rate > 0 ? 1 : 0);
-}
-
 void BranchChecker::branch(const Branch& branch) {
   with_prefix(
       [&] {
         if (branch.norm) {
           check_.norm(*branch.norm, columns_);
         }
-        dropout(branch.dropout);
+        check_.dropout(branch.dropout);
         samples("scale", branch.scale, branch.scale && branch.scale->columns == 1 ? 1 : columns_);
       },
       "branch.");

@@ -11,7 +11,6 @@ class BranchChecker {
   BranchChecker(const Checker& check, std::int64_t rows, std::int64_t columns)
       : check_(check), rows_(rows), columns_(columns) {}
 
-  void dropout(const Dropout& dropout) const;
   void branch(const Branch& branch);
   void saves(const BranchSaves& saves, const Branch& branch) const;
   void affine(const SampleAffine& affine, const Norm& norm);

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "device/layout.h"
+#include "freenorm/dropout.h"
 #include "freenorm/norm_linear.h"
 #include "host/runtime/errors.h"
 
@@ -142,6 +143,12 @@ class Checker {
           vector("norm.bias", norm.bias, columns);
         },
         prefix);
+  }
+
+  void dropout(const Dropout& dropout) const {
+    require(0 <= dropout.rate && dropout.rate <= 1, "dropout.rate is ", dropout.rate,
+            "; expected 0 to 1");
+    memory("dropout.seed", dropout.seed, sizeof(*dropout.seed), dropout.rate > 0 ? 1 : 0);
   }
 
   void memory(const char* name, const void* data, DType dtype, std::int64_t elements) const {

@@ -159,10 +159,10 @@ def assert_runs_unfused(call, reason):
     assert not operators_run(call)
 
 
-@pytest.mark.parametrize("size", [32, 96, 256])
+@pytest.mark.parametrize("size", [4, 100, 136, 256])
 def test_explain_names_the_head_size_and_a_forced_kernel_raises(hopper, size):
     call = make_call(hopper, (3, 5), keys=4, size=size)
-    assert_runs_unfused(call, "head size of 64 or 128")
+    assert_runs_unfused(call, "head size that is a multiple of 8, up to 128")
     for function in (run, explain):
         with forced("fused"), pytest.raises(RuntimeError, match="head size"):
             function(call)
@@ -179,6 +179,8 @@ def test_explain_names_the_head_size_and_a_forced_kernel_raises(hopper, size):
         ({"keys": (3, 4)}, LONG_KV),
         ({"key_heads": 1}, LONG_KV),
         ({"size": 64}, LONG_KV),
+        ({"size": 72}, LONG_KV),
+        ({"dropout": 0.1}, LONG_KV),
         ({"keys": 0}, LONG_KV),
         ({"keys": 129}, LONG_KV),
         ({"heads": 17}, LONG_KV),

@@ -96,7 +96,7 @@ def test_nested_keys_that_do_not_know_their_longest_sequence(device, size, cache
 
 @pytest.mark.parametrize("bound", [None, 3, 16])
 def test_a_large_call_does_only_the_work_of_its_longest_sequence(device, bound):
-    call = make_call(device, dense=(64, 16), keys=(16,) * 64, size=32, block={})
+    call = make_call(device, dense=(64, 16), keys=(16,) * 64, size=36, block={})
     assert flops(call | {"max_seqlen_k": bound}) == 4 * call["q"].numel() * 16
 
 
@@ -219,7 +219,7 @@ def test_a_small_call_does_not_wait_for_the_gpu():
 FAILING_REPLAY = """
 import os, pytest, torch
 from support.attention import *
-call = make_call("cuda", (16,) * 64, keys=(16,) * 64, size=32)
+call = make_call("cuda", (16,) * 64, keys=(16,) * 64, size=36)
 graph, _ = captured(lambda: run(call))
 call["cu_seqlens_k"][1] += 1
 with pytest.raises(RuntimeError, match="device-side assert"):

@@ -162,7 +162,7 @@ def test_the_layer_before_takes_the_sum_unless_that_changes_the_program(
     report = check(Block(wiring), rows(), context=torch.no_grad)
     assert not report.left
     assert len(calls(traced_graphs[0], freenorm.linear)) == count
-    assert str(report).count("its input comes from linear") == count
+    assert ("its input comes from linear" in str(report)) == (count > 0)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -191,7 +191,7 @@ def test_a_sum_in_place_is_not_promoted(stream, count, traced_graphs):
     def wiring(m, x):
         residual = x.to(stream)
         total = m.a(x).add_(residual)
-        return m.b(F.rms_norm(total, total.shape[-1:])), total
+        return m.b(F.rms_norm(total, total.shape[-1:])), total, residual
 
     with torch.no_grad():
         report = check(Block(wiring), rows(), context=autocast, tolerance=0.02)

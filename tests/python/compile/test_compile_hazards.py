@@ -141,12 +141,12 @@ CASES = [
     (sum_in_place, ["linear_norm"]),
     (sum_into_the_residual, "writes in place"),
     (sum_through_an_old_name, "in between"),
-    (write_in_between, "computed after"),
+    (write_in_between, "in between"),
     (residual_written_in_between, "in between"),
     (input_written_later, "later written"),
     (result_written_later, ["linear_norm"]),
     (norm_without_gradients, "change of mode"),
-    (norm_outside_autocast, "needed in torch.float32"),
+    (norm_outside_autocast, "change of mode"),
     (product_needed_too, "another user"),
     (late_weight, "computed after"),
     (permuted_residual, "not contiguous"),
@@ -198,9 +198,16 @@ def test_autocast_may_begin_inside_the_graph():
 
 
 def test_autocast_does_not_round_a_result_that_is_the_next_residual():
-    model = Block(lambda m, x: m.norm(x + m.a(x)))
-    (decision,) = check(model, rows(), context=autocast).left
-    assert "needed in torch.float32" in decision.reason
+    def wiring(m, x):
+        y = m.norm(30 * x + m.a(x))
+        return y, y + m.b(y)
+
+    model, x = Block(autocast()(wiring)), rows()
+    assert functions(check(model, x, tolerance=0.03)) == ["linear_norm"]
+    assert torch.compile(model, backend="freenorm")(x)[0].dtype == torch.float32
+    torch.testing.assert_close(
+        torch.compile(model, backend="freenorm")(x)[0], model(x)[0], rtol=0, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("add", [torch.add, torch.Tensor.add_], ids=["promoted", "in_place"])
@@ -216,8 +223,10 @@ def test_under_autocast_a_sum_after_a_layer_has_the_dtype_of_eager_mode(add, str
     assert functions(report) == ["norm_mlp", "linear_norm"]
 
 
-@pytest.mark.parametrize(("is_training", "function"), [(True, None), (False, "linear_norm_linear")])
-def test_only_dropout_that_is_off_is_fused_over(is_training, function):
+@pytest.mark.parametrize(
+    ("is_training", "function"), [(True, "linear_norm"), (False, "linear_norm_linear")]
+)
+def test_dropout_after_a_norm_is_fused_over_only_if_it_is_off(is_training, function):
     drop = partial(F.dropout, p=0.5, training=is_training)
     model = Block(lambda m, x: m.b(drop(m.norm(x + drop(m.a(x))))))
     assert functions(check(model, rows())) == [function]

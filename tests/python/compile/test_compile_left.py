@@ -89,14 +89,6 @@ def test_a_norm_under_control_flow_is_left():
     assert "control flow" in only_reason(check(model, rows(), context=torch.no_grad))
 
 
-def test_selective_checkpointing_keeps_the_operators_that_it_names():
-    policy = partial(
-        checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
-    )
-    wiring = partial(checkpoint.checkpoint, residual_block, use_reentrant=False, context_fn=policy)
-    assert "selective checkpointing" in only_reason(check(Block(wiring), rows()))
-
-
 def test_a_size_that_depends_on_the_data_is_left():
     model = Block(lambda m, x: m.a(m.norm(x[x[..., 0] > 0])))
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):

@@ -15,6 +15,7 @@ from support.backend import (
     check,
     conv1d,
     functions,
+    options_of,
     pretend_planner,
     replace_inductor,
     rows,
@@ -218,7 +219,7 @@ BROKEN = {
         lambda m, x: m.c(dropout_on(F.gelu(m.a(x)))),
         ["linear_norm_linear", "linear_norm"],
     ),
-    "output_dropout": (lambda m, x: dropout_on(plain(m, x)), ["norm_mlp", None]),
+    "output_dropout": (lambda m, x: dropout_on(plain(m, x)), ["linear_norm", "mlp_norm"]),
     "hidden_used_too": (hidden_used_too, ["linear_norm_linear", "linear_norm"]),
     "preactivation_used_too": (preactivation_used_too, ["linear_norm_linear", "linear_norm"]),
     "gate_used_too": (gate_used_too, ["linear_norm", "linear_norm"]),
@@ -249,7 +250,7 @@ def test_an_mlp_is_not_left_for_a_norm_that_the_planner_refuses(monkeypatch, fre
     with pretend_planner(monkeypatch, lambda operator, x: operator != "linear_norm"):
         report = check(Block(partial(transformer_layer, plain)), rows())
     assert functions(report) == ["norm_mlp", None]
-    assert report.left[0].reason == "as linear_norm, another norm has its linear layer"
+    assert report.left[0].reason == "as linear_norm, another fusion has its linear layer"
 
 
 @pytest.mark.parametrize("mlp", [plain, gated])
@@ -264,5 +265,5 @@ def test_autocast_keeps_the_sum_after_an_mlp_in_fp32(mlp, traced_graphs):
 
 def test_autocast_does_not_round_the_result_of_a_post_norm_mlp(graphs):
     model = Block(lambda m, x: m.norm(x + plain(m, x)))
-    (decision,) = check(model, rows(), context=autocast).left
-    assert "needed in torch.float32" in decision.reason
+    assert functions(check(model, rows(), context=autocast, tolerance=0.03)) == ["mlp_norm"]
+    assert "return_fp32" in options_of(graphs[0], freenorm.mlp_norm)[0]

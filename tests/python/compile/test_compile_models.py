@@ -7,7 +7,14 @@ import torch
 from torch import nn
 
 import freenorm
-from support.backend import assert_close_in_norm, autocast, check, counts, perturb_vectors
+from support.backend import (
+    assert_close_in_norm,
+    autocast,
+    check,
+    counts,
+    options_of,
+    perturb_vectors,
+)
 
 pytest_plugins = ["support.compile_fixtures"]
 transformers = pytest.importorskip("transformers")
@@ -24,18 +31,21 @@ MODELS = {
     "gpt2": ("GPT2LMHeadModel", SIZES | TEXT | dict.fromkeys(GPT2_DROPOUTS, 0.0)),
     "llama": ("LlamaForCausalLM", DECODER),
     "qwen3": ("Qwen3ForCausalLM", DECODER),
-    "gemma2": ("Gemma2ForCausalLM", DECODER),
+    "gemma3": ("Gemma3ForCausalLM", DECODER | {"sliding_window": 4}),
+    "phi3": ("Phi3ForCausalLM", DECODER | {"pad_token_id": 0, "partial_rotary_factor": 0.5}),
 }
-# How many norms each function takes. None counts those that are left.
-PRE_NORM = {"norm_linear": 1, "linear_norm": 2, "mlp_norm": 2}
+# How many norms and attentions each function takes. None counts those that are left.
+PRE_NORM = {"linear_norm": 2, "mlp_norm": 2, "gdpa": 2}
 FUSED = {
-    "bert": {"linear_norm": 2, "mlp_norm": 2, None: 1},
-    "vit": PRE_NORM,
-    "gpt2": PRE_NORM,
-    "llama": PRE_NORM,
-    "qwen3": PRE_NORM | {None: 4},
-    "gemma2": {"norm_linear": 2, "linear_norm": 2, "norm_mlp": 2, None: 3},
+    "bert": PRE_NORM | {None: 1},
+    "vit": PRE_NORM | {"norm_linear": 1},
+    "gpt2": PRE_NORM | {"norm_linear": 1},
+    "llama": PRE_NORM | {None: 1},
+    "qwen3": PRE_NORM | {"linear": 4, None: 1},
+    "gemma3": {"linear_norm": 4, "mlp_norm": 4, "linear": 4, "gdpa": 2, None: 1},
+    "phi3": PRE_NORM | {None: 1},
 }
+ROTATED = ("llama", "qwen3", "gemma3", "phi3")
 
 
 class FirstOutput(nn.Module):
@@ -63,6 +73,8 @@ def test_a_training_step_matches_and_the_parameters_are_untouched(name, traced_g
     model = build(name)
     before = {key: (x.data_ptr(), x.clone()) for key, x in model.state_dict().items()}
     assert counts(check(model, example(name))) == FUSED[name]
+    rotations = [each for each in options_of(traced_graphs[0], freenorm.linear) if "rope" in each]
+    assert len(rotations) == 2 * (name in ROTATED)
     after = model.state_dict()
     assert list(after) == list(before)
     for key, (address, values) in before.items():
@@ -80,34 +92,12 @@ def test_the_same_norms_fuse_in_bf16_with_dynamic_shapes(name, graphs):
 def test_under_autocast_the_residual_stream_stays_in_fp32(graphs):
     model = build("llama", num_hidden_layers=1)
     report = check(model, example("llama"), context=autocast, tolerance=0.05)
-    assert counts(report) == {"linear_norm": 1, None: 2}
+    assert counts(report) == {"linear_norm": 1, "mlp_norm": 1, "gdpa": 1, None: 1}
 
 
-def test_dropout_leaves_each_norm_the_layers_after_it(graphs):
-    report = check(build("gpt2", **dict.fromkeys(GPT2_DROPOUTS, 0.2)), example("gpt2"))
-    assert counts(report) == {"norm_linear": 2, "norm_mlp": 2, None: 1}
-
-
-class LoRA(nn.Module):
-    def __init__(self, base, dropout):
-        super().__init__()
-        self.base, self.dropout = base, nn.Dropout(dropout)
-        self.down = nn.Linear(base.in_features, 8, bias=False)
-        self.up = nn.Linear(8, base.out_features, bias=False)
-
-    def forward(self, x):
-        return self.base(x) + self.up(self.down(self.dropout(x.to(self.down.weight.dtype)))) * 2
-
-
-@pytest.mark.parametrize(("dropout", "first"), [(0.0, "norm_linear"), (0.2, None)])
-def test_lora_is_one_more_reader_of_the_norm(dropout, first, graphs):
-    model = build("llama", num_hidden_layers=1).requires_grad_(False)
-    attention = model.model.model.layers[0].self_attn
-    attention.q_proj = LoRA(attention.q_proj, dropout)
-    attention.v_proj = LoRA(attention.v_proj, dropout)
-    report = check(model, example("llama"))
-    assert counts(report) == {first: 1, "linear_norm": 1, "mlp_norm": 1}
-    assert report.decisions[0].name == "model.model.layers.0.input_layernorm"
+def test_dropout_runs_in_the_gemm_before_it(graphs):
+    report = check(build("gpt2", **dict.fromkeys(GPT2_DROPOUTS[:2], 0.2)), example("gpt2"))
+    assert counts(report) == FUSED["gpt2"]
 
 
 def test_a_pretrained_model_keeps_its_logits(graphs):
@@ -119,7 +109,7 @@ def test_a_pretrained_model_keeps_its_logits(graphs):
     with torch.no_grad(), freenorm.record_fusions() as report:
         logits = torch.compile(model, backend="freenorm")(tokens).logits
         torch.testing.assert_close(logits, model(tokens).logits, rtol=1e-4, atol=1e-3)
-    assert len(report.fused) == len(report.decisions) == 13
+    assert len(report.fused) == len(report.decisions) == 13 + 6
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])

@@ -32,6 +32,29 @@ PATTERNS = {
     "sandwich": "out = torch.add(x, F.layer_norm(m.a(x), [WIDTH], m.gain, m.shift, 0.1))",
     "norm_mlp": "y = m.rms(x); g = m.a(y); out = torch.add(x, m.c(g * g.sigmoid() * m.b(y)))",
     "mlp_norm": "out = m.norm(torch.add(x, m.b(F.dropout(F.gelu(m.a(x)), 0.0))))",
+    "branch": "y = F.dropout(m.a(x), 0.25) * m.gain * x[:, :1, :1];"
+    " out = m.norm(torch.add(x, y / 3))",
+    "ada_ln": "s = torch.add(x, x[:, 2:3] * m.a(x));"
+    " out = F.layer_norm(s, [WIDTH]) * (1 + x[:, :1]) + x[:, 1:2], s",
+    "two_norms": "out = m.norm(torch.add(x, F.rms_norm(m.a(x), [WIDTH], m.gain, 1e-5)))",
+    "rope": "t = torch.arange(20, dtype=x.dtype).view(5, 1, 4); u = torch.cat([t, t], -1);"
+    " q = F.rms_norm(m.a(x).view(3, 5, 2, 8), [8], m.gain[:8], 0.1);"
+    " out = torch.add(q * u.cos(), torch.cat([-q[..., 4:], q[..., :4]], -1) * u.sin())",
+    "paired_rope": "t = torch.arange(20, dtype=x.dtype).view(5, 1, 4); c = t.cos(); s = t.sin();"
+    " q = F.rms_norm(m.a(x).view(3, 5, 2, 8), [8]); a = q[..., 0::2]; b = q[..., 1::2];"
+    " out = torch.stack([torch.sub(a * c, b * s), torch.add(b * c, a * s)], -1).flatten(-2)",
+    "sdpa": "q = m.a(x).view(3, 5, 2, 8).transpose(1, 2); k = x.view(3, 5, 2, 8).transpose(1, 2);"
+    " r = k[:, :1, None].expand(3, 1, 2, 5, 8).reshape(3, 2, 5, 8); w = x[0, :, :5] > 0;"
+    " b = torch.zeros(5, 5, dtype=x.dtype).masked_fill(w, -torch.inf);"
+    " out = F.scaled_dot_product_attention(q, r, k[:, 1:].repeat_interleave(2, 1), b, scale=0.5)",
+    "softmax": "q = m.a(x).view(3, 2, 5, 8); k = x.view(3, 2, 5, 8); s = torch.div(q @ k.mT, 3);"
+    " w = torch.ones(5, 5).triu(1) > 0; out = s.masked_fill(w, -torch.inf).softmax(-1) @ k",
+    "hstu": "q = m.a(x).view(3, 2, 5, 8); k = x.view(3, 2, 5, 8);"
+    " w = (x[0, :, :5] > 0).to(x.dtype);"
+    " out = (torch.div(F.silu(q @ k.transpose(2, 3) * 0.5), 5) * (1 - w)) @ k",
+    "article": "z = x.repeat(1, 1, 4); n = F.layer_norm(z, [64]); k = z.sin()[:, None];"
+    " y = (F.relu(n.view(3, 5, 1, 64).transpose(1, 2) @ k.mT) @ k).transpose(1, 2).flatten(2);"
+    " out = torch.add(z, F.rms_norm(torch.add(y, n), [64], eps=1e-5))",
 }
 
 NEW_CONSTANTS = ("{} * 1.001", "{} + 1", "{} - 1", "-{}")
@@ -57,6 +80,8 @@ def replacements(node):
     if not is_variable and not isinstance(node, ast.Call | ast.BinOp | ast.Constant):
         return []
     source = ast.unparse(node)
+    if isinstance(node, ast.Constant) and not isinstance(node.value, int | float):
+        return []
     if {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} <= {"math"}:
         return [change.format(f"({source})") for change in NEW_CONSTANTS]
     found = [change.format(f"({source})") for change in NEW_OPERATORS]
@@ -114,6 +139,6 @@ def test_a_near_miss_gives_the_results_of_eager_mode(name, graphs, pytestconfig)
     assert compare(PATTERNS[name]).fused
     bodies = near_misses(PATTERNS[name])
     random.Random(name).shuffle(bodies)
-    count = math.ceil(pytestconfig.getoption("--cases") / len(PATTERNS))
+    count = math.ceil(pytestconfig.getoption("--cases") / 10)
     compared = list(itertools.islice(filter(None, map(compare, bodies)), count))
     assert len(compared) >= min(count, len(bodies) // 2)

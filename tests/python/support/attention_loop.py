@@ -4,9 +4,12 @@ from itertools import pairwise
 
 import torch
 
+from freenorm._calls.dropout import philox
 from support.baselines import ACTIVATIONS
 from support.calls import map_tensors
 from support.gradients import KINKS
+
+SEED = -0x0123456789ABCDEF  # A test of dropout makes every call draw this.
 
 
 def _norm(tokens, call, name):
@@ -27,7 +30,22 @@ def _mask(queries, keys, call):
         mask = mask.tril(keys - queries)
     if right >= 0:
         mask = mask.tril(keys - queries + right)
-    return mask.triu(keys - queries - left) if left >= 0 else mask
+    mask = mask.triu(keys - queries - left) if left >= 0 else mask
+    return mask if call.get("mask") is None else mask & call["mask"].bool()
+
+
+def _is_kept(scores, call):
+    """Spells out the rule of include/freenorm/attention.h."""
+    *batch, heads, queries, keys = scores.shape
+    first_tokens = (
+        torch.arange(batch[0]) * queries if batch else torch.tensor([call["first_token"]])
+    )
+    axes = first_tokens, torch.arange(heads), torch.arange(-queries, 0), torch.arange(-keys, 0)
+    token, head, i, j = torch.meshgrid(*(each.to(scores.device) for each in axes), indexing="ij")
+    words = philox([head, (i & ~8) % 2**32, token, (j & ~9) % 2**32], torch.tensor(SEED))
+    numbers = torch.stack([half for word in words for half in (word % 2**16, word // 2**16)], -1)
+    own = numbers.gather(-1, ((j & 8) // 2 + (i & 8) // 4 + (j & 1))[..., None])
+    return own.view(scores.shape) >= round(call["dropout"] * 2**16)
 
 
 def _by_head(tokens, call):
@@ -47,6 +65,8 @@ def _attend(q, k, v, call):
         weights = scores.masked_fill(~mask & mask.any(-1, keepdim=True), -torch.inf).softmax(-1)
     else:
         weights = ACTIVATIONS[activation](scores)
+    if rate := call.get("dropout"):
+        weights = weights * _is_kept(scores, call) * (1 / (1 - rate) if rate < 1 else 0)
     return ((weights * mask) @ _by_head(v, call)).transpose(-2, -3)
 
 
@@ -71,7 +91,11 @@ def _for_each_sequence(function, call):
         return function(q.expand(len(call["k"]), -1, -1, -1), call["k"], call["v"], call)
     ks, vs = sequences(call["k"], key_offsets), sequences(call["v"], key_offsets)
     qs = sequences(q.expand(len(ks), -1, -1, -1) if offsets is None else q, offsets)
-    results = [function(*each, call) for each in zip(qs, ks, vs, strict=True)]
+    firsts = (
+        [q.shape[1] * index for index in range(len(qs))] if offsets is None else offsets.tolist()
+    )
+    calls = [call | {"first_token": int(first)} for first in firsts[: len(qs)]]
+    results = [function(*each) for each in zip(qs, ks, vs, calls, strict=True)]
     if offsets is None:
         return torch.stack(results)
     before, after = q[: int(offsets[0])], q[int(offsets[-1]) :]

@@ -11,7 +11,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import freenorm
+from freenorm._attention.layout import Layout
+from freenorm._autograd import chain
 from freenorm._autograd.seam import is_split_faster
+from freenorm._calls.dropout import Dropout
+from freenorm._compile import planner, sdpa
+from freenorm._compile.patterns import norms
 from support.calls import map_tensors
 from support.paths import pretend_hopper
 
@@ -26,6 +31,10 @@ def pretend_planner(
 ):
     """Gives the planner's operators CPU kernels, which fuse whatever it `accepts`."""
     pretend_hopper(monkeypatch)
+    # The tests' sizes are all too small for the backend's own rules.
+    monkeypatch.setattr(planner, "_DECODE_ROWS", 0)
+    monkeypatch.setattr(norms, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(sdpa, "why_slower", lambda *_: None)
 
     def planner_of(operator):
         def plan(x, *_):
@@ -36,13 +45,28 @@ def pretend_planner(
         return plan
 
     with torch.library._scoped_library("freenorm", "FRAGMENT") as library:
-        for operator in ("linear_norm", "norm_linear"):
+        for operator in ("linear_norm", "norm_linear", "norm_linear_heads", "attention"):
             library.impl(f"_plan_{operator}", planner_of(operator), "CPU")
         is_split_faster.cache_clear()
         try:
             yield
         finally:
             is_split_faster.cache_clear()
+
+
+def drop_fixed_columns(monkeypatch):
+    """Gives `F.dropout` and ours one mask, so that fused and eager results can be compared."""
+
+    def is_kept(width):
+        return torch.arange(width) % 3 > 0
+
+    def dropout(x, rate, training):
+        return x * is_kept(x.shape[-1]) / (1 - rate) if training and rate else x
+
+    monkeypatch.setattr(torch._VF, "dropout", dropout)
+    monkeypatch.setattr(chain, "draw_seed", lambda device: torch.zeros(1, dtype=torch.int64))
+    monkeypatch.setattr(Dropout, "is_kept", lambda _, shape: is_kept(shape[-1]).expand(shape))
+    monkeypatch.setattr(Layout, "is_kept", lambda layout: is_kept(layout._key.shape[-1]))
 
 
 def replace_inductor(monkeypatch, backend):
@@ -153,6 +177,14 @@ def functions(report):
 
 def calls(graph, function):
     return graph.graph.find_nodes(op="call_function", target=function)
+
+
+def options_of(graph, function):
+    """For each call, the names of the arguments that are set."""
+    return [
+        {name for name, each in node.kwargs.items() if each not in (None, False)}
+        for node in calls(graph, function)
+    ]
 
 
 def counts(report):

@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from support.backend import pretend_planner, replace_inductor
+from support.backend import drop_fixed_columns, pretend_planner, replace_inductor
 
 
 @pytest.fixture
@@ -17,6 +17,7 @@ def fresh_dynamo(monkeypatch):
 
 @pytest.fixture
 def planner(monkeypatch, fresh_dynamo):
+    drop_fixed_columns(monkeypatch)
     with pretend_planner(monkeypatch):
         yield
 

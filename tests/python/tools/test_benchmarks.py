@@ -16,18 +16,8 @@ from freenorm._bench.workloads.gemm import NormLinear
 
 pytest_plugins = ["support.compile_fixtures"]
 
-TINY = {"batch": 2, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-TEXT = TINY | {"length": 8, "vocab_size": 40, "bos_token_id": 0, "eos_token_id": 0}
-# What makes each model small, and how many norms the backend then fuses.
-MODELS = {
-    "recommender": ({"size_name": "small"}, 0),
-    "bert": (TEXT | {"intermediate_size": 48}, 2),
-    "vit": (TINY | {"intermediate_size": 48, "image_size": 8, "patch_size": 4}, 3),
-    "gpt2": (TEXT, 3),
-    "llama": (TEXT | {"intermediate_size": 48, "num_key_value_heads": 1}, 3),
-}
-UNMASKED = {f"{name}_unmasked": case for name, case in MODELS.items() if name != "recommender"}
-MODELS |= UNMASKED
+# For a few recipes, how many norms and attentions the backend fuses, and how many it leaves.
+RECIPES = {"bert_amp_dropout_pad": (5, 2), "dit_amp": (6, 1), "nanogpt_amp": (6, 1)}
 
 
 @pytest.fixture
@@ -37,45 +27,38 @@ def program(monkeypatch):
     return importlib.import_module
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_model_is_compared_with_each_baseline(program, monkeypatch, name, graphs):
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_is_compared_with_torch_compile(program, name, graphs):
     pytest.importorskip("transformers")
-    models, (settings, fused) = program("models"), MODELS[name]
-    peaks = iter([3 << 20, 2 << 20, 1 << 20])
-    monkeypatch.setattr(memory, "peak_bytes", lambda step: next(peaks))
-    monkeypatch.setattr(models, "ROUNDS", 1)
-    monkeypatch.setattr(models, "STEPS_IN_A_BURST", 1)
-    row = models.measure(partial(models.CASES[name], **settings), "cpu")
-    assert row["speedup"] == pytest.approx(row["compiled"] / row["freenorm"])
-    assert row.get("vs_triton", 0) == pytest.approx(row.get("triton", 0) / row["freenorm"])
-    assert (row["their_peak"], row["our_peak"]) == ((2, 1) if "triton" in row else (3, 2))
-    assert row["fused"] == fused
+    comparison = program("models").Comparison(program("recipes").RECIPES[name](True))
+    assert (comparison.row["fused"], comparison.row["left"]) == RECIPES[name]
+    comparison.check()
+    assert 0.3 < comparison.row.get("error", 1) < 1.5
+    assert ("error" in comparison.row) == ("dropout" not in name)
 
 
-@pytest.mark.parametrize("name", UNMASKED)
-def test_an_unmasked_model_gives_the_default_result_with_no_mask(program, name, fresh_dynamo):
+def test_every_recipe_runs(program):
+    pytest.importorskip("peft")
+    pytest.importorskip("timm")
+    for name, recipe in program("recipes").RECIPES.items():
+        if "ddp" not in name:
+            case = recipe(True)
+            assert case.run(case.model).isfinite().all()
+
+
+def test_the_losses_of_both_backends_fall_together(program, graphs):
     pytest.importorskip("transformers")
-    cases, settings, attentions = program("models").CASES, MODELS[name][0], []
-
-    def backend(module, inputs):
-        sdpa = torch.nn.functional.scaled_dot_product_attention
-        attentions.extend(node.kwargs for node in module.graph.nodes if node.target is sdpa)
-        return module
-
-    default, unmasked = cases[name.removesuffix("_unmasked")](**settings), cases[name](**settings)
-    reference, x = default.models["compiled"], default.inputs["x"]
-    for model in unmasked.models.values():
-        model.load_state_dict(reference.state_dict())
-        compiled = torch.compile(model, backend=backend, fullgraph=True)
-        torch.testing.assert_close(compiled(x)[0], reference(x)[0])
-    is_decoder = name.startswith(("gpt2", "llama"))
-    assert {(each["attn_mask"], each["is_causal"]) for each in attentions} == {(None, is_decoder)}
+    losses = program("losses")
+    sizes = losses.Sizes(steps=12, batch=2, length=16, width=64, layers=1)
+    ours, theirs = (losses.train(each, 0, sizes, "cpu") for each in ("freenorm", "inductor"))
+    assert ours[-1] < ours[0]
+    assert ours == pytest.approx(theirs, rel=0.02)
 
 
 def test_an_unknown_model_is_refused(program, capsys):
     with pytest.raises(SystemExit):
         program("models").main(["resnet"])
-    assert "'resnet'; expected one of recommender, bert" in capsys.readouterr().err
+    assert "'resnet'; expected one of gpt2_amp_dropout, bert" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "vit", "dit", "qwen3", "gemma3", "llama"])

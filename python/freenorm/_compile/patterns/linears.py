@@ -2,37 +2,23 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from freenorm._compile import nodes, sizes
-from freenorm._compile.nodes import arguments, value
+from freenorm._compile.graph import nodes, sizes
+from freenorm._compile.graph.derived import Operand, derived
+from freenorm._compile.graph.nodes import arguments, value
 
 _WIDTH_MULTIPLE = 8  # TMA needs rows of 16 bytes.
-
-
-class Weight(NamedTuple):
-    """`[out, in]`, or if `transposed` the `[in, out]` of GPT-2."""
-
-    node: Node
-    transposed: bool
-    half: int | None = None  # Which half of the outputs the layer has, unless it has them all.
-
-
-class Half(NamedTuple):
-    """The first or the second half of a vector."""
-
-    node: Node
-    half: int
 
 
 @dataclass(eq=False)
 class Linear:
     x: Node
-    weight: Weight
-    bias: Node | Half | None
+    weight: Operand  # `[out, in]`
+    bias: Operand | None
     output: Node  # With the leading dimensions of x.
     entry: Node  # The user of x that belongs to this layer.
 
@@ -49,14 +35,15 @@ class Linear:
         return all(width is not None and width % _WIDTH_MULTIPLE == 0 for width in widths)
 
 
-def _weight(node: Any, transposed: bool) -> Weight:
+def _weight(node: Any, transposed: bool) -> Any:
     source = nodes.first_input(node)
     if source is not None and nodes.operation(node) in ("t", "T", "mT"):
         return _weight(source, not transposed)
-    return Weight(node, transposed)
+    is_matrix = nodes.is_tensor(node) and value(node).dim() == 2
+    return None if not is_matrix else derived("t", node) if transposed else node
 
 
-def _product(node: Node) -> tuple[Any, Weight, Any] | None:
+def _product(node: Node) -> tuple[Any, Operand | None, Any] | None:
     """The input, the weight and the bias."""
     if found := arguments(node, "linear", "input", "weight", "bias"):
         return found[0], _weight(found[1], False), found[2]
@@ -97,16 +84,17 @@ def _linear(product: Node, boundaries: Collection[Node]) -> Linear | None:
     if found is None:
         return None
     operand, weight, bias = found
-    if not nodes.is_tensor(operand) or not nodes.is_tensor(weight.node):
-        return None
-    if value(weight.node).dim() != 2:
+    if not nodes.is_tensor(operand) or weight is None:
         return None
     if bias is not None and not nodes.has_shape(bias, value(product).shape[-1:]):
         return None
 
     def view_before(node: Node) -> Node | None:
         is_ours = len(node.users) == 1 and node not in boundaries
-        return nodes.same_rows_input(node) if is_ours else None
+        # Under autocast, the layer rounds a widened input back to what it was.
+        source = nodes.widened_input(node)
+        is_undone = source is not None and value(source).dtype == value(product).dtype
+        return (source if is_undone else nodes.same_rows_input(node)) if is_ours else None
 
     inputs = _chain(operand, view_before)
     outputs, bias = _outputs(product, bias, boundaries)
@@ -131,8 +119,10 @@ class Linears:
     def making(self, node: Node) -> Linear | None:
         return self._by_output.get(node)
 
+    def among_users(self, node: Node) -> list[Linear]:
+        return [self._by_entry[node, user] for user in node.users if (node, user) in self._by_entry]
+
     def reading(self, node: Node) -> list[Linear]:
         """The layers whose input it is. Empty unless they are all of its users."""
-        keys = [(node, user) for user in node.users]
-        is_theirs = all(key in self._by_entry for key in keys)
-        return [self._by_entry[key] for key in keys] if is_theirs else []
+        found = self.among_users(node)
+        return found if len(found) == len(node.users) else []

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from freenorm._calls.activations import ActivationName
-from freenorm._compile import nodes
-from freenorm._compile.activations import activation_after
-from freenorm._compile.halves import halves_of
-from freenorm._compile.linears import Linear, Linears
+from freenorm._compile.graph import nodes
+from freenorm._compile.patterns.activations import activation_after
+from freenorm._compile.patterns.halves import halves_of
+from freenorm._compile.patterns.linears import Linear, Linears
 
 _Finder = Callable[[Node], Linear | None]  # From a result to the layer that makes it.
 
@@ -63,6 +63,7 @@ class Mlps:
 
     def __init__(self, linears: Linears) -> None:
         found = [mlp for linear in linears for mlp in _mlps(linear, linears)]
+        self.all = found
         self._by_down = {mlp.down: mlp for mlp in found}
         self._by_readers = {frozenset(mlp.linears[:-1]): mlp for mlp in found}
 

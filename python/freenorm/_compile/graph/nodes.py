@@ -1,4 +1,4 @@
-"""Reads the nodes of Dynamo's graph, in which one operation has many spellings."""
+"""Reads the nodes of a traced graph, in which one operation has many spellings."""
 
 import operator
 from collections.abc import Sequence
@@ -12,20 +12,30 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from freenorm._calls.checks import HALF_DTYPES
+from freenorm._calls.tracing import traced
 
 _NAMESPACES = (torch, F, operator, Tensor, torch.ops.aten)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _IN_PLACE_OPERATORS = {f"i{name}": name for name in (*_ARITHMETIC, *_BITWISE)}
-_SYNONYMS = {"truediv": "div", "multiply": "mul", "mm": "matmul", "numpy_T": "T"}
-_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
+_SYNONYMS = {"truediv": "div", "multiply": "mul", "mm": "matmul", "numpy_T": "T", "concat": "cat"}
+CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
 _CAST_DTYPES = (*HALF_DTYPES, torch.float32)
 _RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten")
+SPLITS = ("chunk", "split", "split_with_sizes", "tensor_split", "unbind")
+
+NOT_PLAIN = "its input is of a tensor subclass, or under a torch.func transform"
 
 
 def value(node: object) -> Any:
-    """The fake tensor or the number that Dynamo traced with."""
-    return node.meta.get("example_value") if isinstance(node, Node) else node
+    """The fake tensor or the number that the graph was traced with."""
+    return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else node
+
+
+def number(argument: object) -> Any:
+    """Its value, which may be symbolic, if it is a number that does not depend on data."""
+    found = value(argument)
+    return found if isinstance(traced(found), int | float) else None
 
 
 def is_tensor(node: object) -> bool:
@@ -47,6 +57,8 @@ def _spelling(node: object) -> str:
         return node.target.removeprefix("__").removesuffix("__")
     if node.target is getattr:
         return str(node.args[1])
+    if isinstance(node.target, torch._ops.OpOverload):
+        return str(node.target.overloadpacket.__name__) if node.target.namespace == "aten" else ""
     name: str = getattr(node.target, "__name__", "")
     return name if any(getattr(space, name, None) is node.target for space in _NAMESPACES) else ""
 
@@ -120,7 +132,7 @@ def has_shape(node: object, shape: Sequence[Any]) -> bool:
 def cast_input(node: object) -> Node | None:
     """The input of a cast among the dtypes that the kernels take."""
     source = first_input(node)
-    if source is None or operation(node) not in _CASTS:
+    if source is None or operation(node) not in CASTS:
         return None
     is_known = value(source).dtype in _CAST_DTYPES and value(node).dtype in _CAST_DTYPES
     return source if is_known else None
@@ -128,7 +140,7 @@ def cast_input(node: object) -> Node | None:
 
 def rounds_otherwise(node: Node, dtype: torch.dtype) -> bool:
     """Whether a kernel that rounds from fp32 to `dtype` would leave out this tensor's rounding."""
-    return value(node).dtype not in (dtype, torch.float32)
+    return value(node).dtype not in (dtype, torch.float32, torch.complex64)
 
 
 def unchanged_input(node: object) -> Node | None:
@@ -138,8 +150,33 @@ def unchanged_input(node: object) -> Node | None:
         return None
     if dropout := arguments(node, "dropout", "input", "p", "training", "inplace"):
         return source if dropout[1] == 0 or dropout[2] is False else None
-    keeps_values = operation(node) in (*_CASTS, *_RESHAPES, "contiguous")
+    keeps_values = operation(node) in (*CASTS, *_RESHAPES, "contiguous", "slice", "alias")
+    if operation(node) == "getitem" and isinstance(node, Node):
+        index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
+        keeps_values = all(isinstance(each, slice) or each is ... for each in index)
     return source if keeps_values and has_shape(node, value(source).shape) else None
+
+
+def reshaped_input(node: object) -> Node | None:
+    source = first_input(node)
+    is_reshape = operation(node) in _RESHAPES
+    return source if source and is_reshape and value(source).dtype == value(node).dtype else None
+
+
+def permutation(node: Node) -> list[int] | None:
+    """For each dimension of a transposed tensor, the dimension of its input."""
+    name, steps = operation(node), node.args[1:]
+    if first_input(node) is None or node.kwargs or is_in_place(node):
+        return None
+    order = list(range(value(node).dim()))
+    given: Any = steps[0] if steps and isinstance(steps[0], list | tuple) else steps
+    given = (-1, -2) if name == "mT" else given
+    if len(order) < 2 or not all(isinstance(each, int) for each in given):
+        return None
+    if name in ("transpose", "swapaxes", "swapdims", "mT"):
+        order[given[0]], order[given[1]] = order[given[1]], order[given[0]]
+        return order
+    return [order[each] for each in given] if name == "permute" else None
 
 
 def same_rows_input(node: object) -> Node | None:
@@ -160,7 +197,14 @@ def widened_input(node: object) -> Node | None:
     return None
 
 
+def unwidened(node: Any) -> Any:
+    """The tensor before any such casts."""
+    while (source := widened_input(node)) is not None:
+        node = source
+    return node
+
+
 def value_inputs(node: Node) -> list[Node]:
     """Leaves out a tensor that only lends its dtype or its shape, as in `x.type_as(other)`."""
-    source = cast_input(node) or same_rows_input(node)
+    source = cast_input(node) or same_rows_input(node) or reshaped_input(node)
     return node.all_input_nodes if source is None else [source]

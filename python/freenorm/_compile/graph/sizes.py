@@ -1,4 +1,4 @@
-"""Handles symbolic sizes without adding guards."""
+"""Handles symbolic sizes with as few guards as it can."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +8,18 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from freenorm._calls.tracing import traced
-from freenorm._compile.nodes import operation, value
+from freenorm._compile.graph.nodes import operation, value
 
-_SIZE_QUERIES = ("size", "shape", "getitem")
+_SIZE_QUERIES = ("size", "shape", "getitem", "sym_size")
 
 
 def traced_sizes(sizes: Sequence[Any]) -> list[Any]:
     return [traced(size) for size in sizes]
+
+
+def constant(size: Any) -> int:
+    """For a width, which no model changes between calls. This alone adds a guard."""
+    return int(size)
 
 
 def _replace_uses(node: Node, replacement: Any) -> None:

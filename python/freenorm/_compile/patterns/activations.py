@@ -8,8 +8,9 @@ from torch.fx.node import map_arg
 
 from freenorm._calls.activations import ActivationName
 from freenorm._calls.tracing import traced
-from freenorm._compile import algebra, nodes
-from freenorm._compile.algebra import Formula
+from freenorm._compile.graph import nodes
+from freenorm._compile.patterns import algebra
+from freenorm._compile.patterns.algebra import Formula
 
 
 class Activation(NamedTuple):

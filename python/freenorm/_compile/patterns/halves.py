@@ -1,16 +1,17 @@
 """Finds a linear layer that is two layers joined, since its result is only ever cut in half."""
 
+import operator
 from dataclasses import replace
 
 from torch.fx import Node
 
-from freenorm._compile import nodes
-from freenorm._compile.effects import storages
-from freenorm._compile.linears import Half, Linear
-from freenorm._compile.nodes import value
+from freenorm._compile.graph import nodes
+from freenorm._compile.graph.derived import Operand, derived
+from freenorm._compile.graph.effects import storages
+from freenorm._compile.graph.nodes import value
+from freenorm._compile.patterns.linears import Linear
 
-_SLICERS = ("getitem", "narrow")
-_SPLITTERS = ("chunk", "split", "split_with_sizes", "tensor_split")
+_SLICERS = ("getitem", "narrow", "slice")
 
 
 def _pieces(whole: Node) -> list[Node]:
@@ -18,7 +19,7 @@ def _pieces(whole: Node) -> list[Node]:
     return [
         piece
         for user in whole.users
-        for piece in (user.users if nodes.operation(user) in _SPLITTERS else [user])
+        for piece in (user.users if nodes.operation(user) in nodes.SPLITS else [user])
     ]
 
 
@@ -36,18 +37,22 @@ def _is_half(piece: Node, whole: Node, index: int) -> bool:
     )
 
 
+def _half(operand: Operand, index: int) -> Operand:
+    return derived(operator.getitem, derived("chunk", operand, 2), index)
+
+
 def halves_of(joined: Linear) -> list[Linear]:
     """A layer for each half of the weight's outputs, in order, or else none."""
     pieces = _pieces(joined.output)
-    halves = [
+    found = [(i, piece) for i in range(2) for piece in pieces if _is_half(piece, joined.output, i)]
+    if len(pieces) != 2 or [index for index, _ in found] != [0, 1]:
+        return []
+    return [
         replace(
             joined,
-            weight=joined.weight._replace(half=index),
-            bias=Half(joined.bias, index) if isinstance(joined.bias, Node) else None,
+            weight=_half(joined.weight, index),
+            bias=None if joined.bias is None else _half(joined.bias, index),
             output=piece,
         )
-        for index in range(2)
-        for piece in pieces
-        if _is_half(piece, joined.output, index)
+        for index, piece in found
     ]
-    return halves if len(pieces) == 2 and [it.weight.half for it in halves] == [0, 1] else []

@@ -1,7 +1,8 @@
 """Finds LayerNorms and RMSNorms over the last dimension, built in or written out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import torch
@@ -9,12 +10,14 @@ from torch.fx import Graph, Node
 
 from freenorm._calls.arithmetic import wide_dtype
 from freenorm._calls.checks import NormKind
-from freenorm._calls.tracing import traced
-from freenorm._compile import nodes
-from freenorm._compile.nodes import arguments, either_order, value
+from freenorm._compile.graph import nodes
+from freenorm._compile.graph.nodes import arguments, either_order, unwidened, value
+from freenorm._compile.graph.sizes import traced_sizes
+
+_FEWEST_ROWS = 128  # In a sample. The kernels fuse no vector for a shorter one.
 
 
-@dataclass
+@dataclass(eq=False)
 class Norm:
     kind: NormKind
     x: Node
@@ -28,6 +31,14 @@ class Norm:
     def __post_init__(self) -> None:
         self.output = self.core
 
+    @property
+    def has_samples(self) -> bool:
+        return any(each is not None and value(each).dim() > 1 for each in (self.weight, self.bias))
+
+    def settings(self) -> tuple[Any, ...]:
+        """What two norms must share to be in one call."""
+        return self.kind, float(self.eps), self.zero_centered
+
     def arguments(self) -> dict[str, Any]:
         return {
             "norm": self.kind,
@@ -38,18 +49,24 @@ class Norm:
         }
 
 
-def _furthest(node: Any, step: Callable[[Any], Node | None]) -> Any:
-    while (source := step(node)) is not None:
-        node = source
-    return node
+def is_per_sample(shape: Sequence[Any], whole: Sequence[Any]) -> bool:
+    """Whether its leading sizes are the first of `whole` and then ones, at least one of them."""
+    rank = len(whole) - 1
+    return any(
+        nodes.are_equal(shape[:-1], [*whole[:depth], *[1] * (rank - depth)])
+        for depth in range(rank)
+    )
 
 
-def _uncast(node: Any) -> Any:
-    return _furthest(node, nodes.widened_input)
-
-
-def _is_number(argument: object) -> bool:
-    return isinstance(traced(value(argument)), int | float)
+def _is_affine(term: object, x: Node) -> bool:
+    """Whether it is a row for all of x, or as in adaLN for each sample."""
+    whole = value(x).shape
+    if not nodes.is_tensor(term) or not nodes.are_equal(value(term).shape[-1:], whole[-1:]):
+        return False
+    shape = value(term).shape
+    if len(shape) == 1 or not is_per_sample(shape, whole) or None in traced_sizes(whole):
+        return len(shape) == 1
+    return bool(prod(traced_sizes(whole)) >= _FEWEST_ROWS * prod(traced_sizes(shape)))
 
 
 def _built_in(node: Node) -> Norm | None:
@@ -68,20 +85,10 @@ def _built_in(node: Node) -> Norm | None:
     if len(value(shape)) != 1:
         return None
     eps = default_eps if eps is None else value(eps)
-    norm = Norm(kind, _uncast(x), eps, node, bias=_uncast(bias))
+    norm = Norm(kind, unwidened(x), eps, node, bias=unwidened(bias))
     if weight is not None:
         _set_gain(norm, weight)
     return norm
-
-
-def unfit_norms(graph: Graph) -> Iterator[tuple[Node, str]]:
-    """The calls of PyTorch's norms that `find_norms` passes over, each with the reason."""
-    for node in graph.nodes:
-        if nodes.operation(node) in ("layer_norm", "rms_norm") and _built_in(node) is None:
-            if nodes.is_tensor(node):
-                yield node, "it is not over the last dimension alone"
-            else:
-                yield node, "its input is of a tensor subclass, or under a torch.func transform"
 
 
 def _is_over_rows(x: object, dim: Any, keepdim: object) -> bool:
@@ -104,17 +111,17 @@ def _base(node: object, exponent: float, name: str) -> Any:
 
 def _squared(node: object) -> Any:
     for left, right in either_order(node, "mul"):
-        if _uncast(left) is _uncast(right):
+        if unwidened(left) is unwidened(right):
             return left
     return _base(node, 2, "square")
 
 
 def _rows(node: object) -> tuple[NormKind, Any]:
     """The norm that scales these rows, and its input: they are `x - mean(x)`, or just x."""
-    node = _uncast(node)
+    node = unwidened(node)
     found = arguments(node, "sub", "input", "other")
-    if found and _uncast(found[0]) is _uncast(_averaged(found[1])):
-        return "layer", _uncast(found[0])
+    if found and unwidened(found[0]) is unwidened(_averaged(found[1])):
+        return "layer", unwidened(found[0])
     return "rms", node
 
 
@@ -123,14 +130,19 @@ def _measured(node: object) -> tuple[NormKind, Any]:
     if found := arguments(node, "var", "input", "dim", "unbiased", "keepdim", "correction"):
         x, dim, unbiased, keepdim, correction = found
         if _is_over_rows(x, dim, keepdim) and (unbiased is False or correction == 0):
-            return "layer", _uncast(x)
+            return "layer", unwidened(x)
     return _rows(_squared(_averaged(node)))
+
+
+def _before_casts(node: Any) -> Any:
+    source = nodes.cast_input(node)
+    return node if source is None else _before_casts(source)
 
 
 def _written_out(node: Node) -> Norm | None:
     """`rows * rsqrt(mean(rows ** 2) + eps)`, or the same with a division."""
     scalings = [
-        (rows, _base(_furthest(scale, nodes.cast_input), -0.5, "rsqrt"))
+        (rows, _base(_before_casts(scale), -0.5, "rsqrt"))
         for rows, scale in either_order(node, "mul")
     ]
     if quotient := arguments(node, "div", "input", "other"):
@@ -138,27 +150,30 @@ def _written_out(node: Node) -> Norm | None:
     for rows, radicand in scalings:
         for mean_square, eps in either_order(radicand, "add"):
             kind, x = _rows(rows)
-            if _is_number(eps) and nodes.is_tensor(x) and _measured(mean_square) == (kind, x):
+            if (
+                nodes.number(eps) is not None
+                and nodes.is_tensor(x)
+                and _measured(mean_square) == (kind, x)
+            ):
                 return Norm(kind, x, value(eps), node)
     return None
 
 
 def _set_gain(norm: Norm, gain: Node) -> None:
-    norm.weight = _uncast(gain)
+    norm.weight = unwidened(gain)
     for one, weight in either_order(norm.weight, "add"):
         if one == 1:
-            norm.weight, norm.zero_centered = _uncast(weight), True
+            norm.weight, norm.zero_centered = unwidened(weight), True
 
 
 def _absorb(norm: Norm, user: Node) -> bool:
     """Takes in the norm's only user, if that is a cast, its gain or its bias."""
-    row = value(norm.x).shape[-1:]
     gain = nodes.other_operand(user, "mul", norm.output)
     bias = nodes.other_operand(user, "add", norm.output)
-    if nodes.has_shape(gain, row) and norm.weight is None and norm.bias is None:
+    if _is_affine(gain, norm.x) and norm.weight is None and norm.bias is None:
         _set_gain(norm, gain)
-    elif nodes.has_shape(bias, row) and norm.bias is None:
-        norm.bias = _uncast(bias)
+    elif _is_affine(bias, norm.x) and norm.bias is None:
+        norm.bias = unwidened(bias)
     elif norm.output not in (nodes.cast_input(user), nodes.unchanged_input(user)):
         return False
     norm.output = user
@@ -171,6 +186,6 @@ def find_norms(graph: Graph) -> list[Norm]:
         while (user := nodes.sole_user(norm.output)) and _absorb(norm, user):
             pass
         # A cast that only widens the result belongs to what follows.
-        if value(_uncast(norm.output)).dtype != value(norm.output).dtype:
-            norm.output = _uncast(norm.output)
+        if value(unwidened(norm.output)).dtype != value(norm.output).dtype:
+            norm.output = unwidened(norm.output)
     return norms

@@ -7,8 +7,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from freenorm._compile import nodes
-from freenorm._compile.nodes import value
+from freenorm._compile.graph import nodes
+from freenorm._compile.graph.nodes import value
 
 # In place, these change a tensor's sizes or strides.
 _RESHAPERS = (
@@ -27,7 +27,7 @@ def was_written(node: Node) -> bool:
     return bool(value(node).is_inference() or value(node)._version > 0)
 
 
-def _is_opaque(node: Node) -> bool:
+def is_opaque(node: Node) -> bool:
     """Whether it might do more than compute its result. A change of mode has no result."""
     if node.op in ("placeholder", "get_attr", "output"):
         return False
@@ -44,7 +44,7 @@ def _tensors(*arguments: object) -> list[Node]:
 def _written_by(node: Node) -> list[Node]:
     """The tensors that it may write to."""
     first = node.args[:1] if nodes.is_in_place(node) else ()
-    return _tensors(first, node.kwargs.get("out"), node.all_input_nodes if _is_opaque(node) else ())
+    return _tensors(first, node.kwargs.get("out"), node.all_input_nodes if is_opaque(node) else ())
 
 
 def _reshaped_by(node: Node, written: list[Node]) -> list[Node]:
@@ -60,7 +60,7 @@ def _reshaped_by(node: Node, written: list[Node]) -> list[Node]:
 class Effects:
     def __init__(self, graph: Graph) -> None:
         self.writes = {node: written for node in graph.nodes if (written := _written_by(node))}
-        self.nodes = {node for node in graph.nodes if node in self.writes or _is_opaque(node)}
+        self.nodes = {node for node in graph.nodes if node in self.writes or is_opaque(node)}
         self._last_reshapers = {
             id(value(tensor)): node
             for node, written in self.writes.items()

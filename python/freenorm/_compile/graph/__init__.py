@@ -1,0 +1,1 @@
+"""Reads and edits an FX graph. Nothing here knows what is fused."""
