@@ -3,8 +3,12 @@
 Dynamo's graph comes before autograd, so the operations that replace its nodes bring their own
 backward passes. It also comes before autocast and functionalization, which `hazards` allows for.
 
-`torch.compile` finds `backend` through an entry point. Only `report` is imported with the package,
-as the rest loads Dynamo and SymPy.
+`rewrite` runs the passes. `graph` reads and edits a graph, `patterns` finds the parts of a block,
+and `fusions` lists the calls that could replace them. `choices` picks among those, `insertion` puts
+them in, and `decisions` says why. docs/architecture.md has the other modules.
+
+`torch.compile` finds `backend` through an entry point, and `fuse_exported` is the way in for an
+exported program. Only `report` is imported with the package, as the rest loads Dynamo and SymPy.
 """
 
 from torch.export import ExportedProgram
