@@ -11,6 +11,7 @@ include(GoogleTest)
 
 add_executable(host_tests
   attention/exact_attention_backward_test.cpp
+  attention/long_keys/block_mask_test.cpp
   attention/long_keys/window_mask_test.cpp
   attention/long_keys/work_tile_list_test.cpp
   attention/score_activation_test.cpp

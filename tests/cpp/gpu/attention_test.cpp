@@ -167,7 +167,7 @@ TEST_F(AttentionRefusalOnGpu, ACallThatTheKernelCannotTakeWritesNothing) {
   arguments.output.data = output.view().data;
   arguments.output.token_stride = output.view().row_stride;
   AttentionInputs& inputs = arguments.inputs;
-  inputs.q.head_size = inputs.k.head_size = inputs.v.head_size = arguments.output.head_size = 96;
+  inputs.q.head_size = inputs.k.head_size = inputs.v.head_size = arguments.output.head_size = 100;
   Plan plan;
   EXPECT_EQ(plan_gdpa(arguments, plan).code, StatusCode::kUnsupported);
   EXPECT_EQ(gdpa(arguments, {}, nullptr).code, StatusCode::kUnsupported);

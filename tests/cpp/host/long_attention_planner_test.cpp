@@ -66,6 +66,55 @@ TEST(LongAttentionPlanner, TakesEachCallThatTheShortKernelsCannot) {
   });
 }
 
+TEST(LongAttentionPlanner, TakesAShortCallWithAMaskOrWithDropout) {
+  for_each_pass({}, [](auto call) {
+    call.inputs.mask = ReducedMask{.shape = {.keys = call.inputs.k.tokens}};
+    EXPECT_TRUE(plan_of(call).has_long_keys);
+    call.inputs.mask.reset();
+    EXPECT_FALSE(plan_of(call).has_long_keys);
+    call.inputs.dropout.rate = 0.1F;
+    EXPECT_TRUE(plan_of(call).has_long_keys);
+  });
+}
+
+TEST(LongAttentionPlanner, PadsEachMultipleOfEightUpTo128AndRefusesOtherHeadSizes) {
+  for (int size = 0; size <= 256; ++size) {
+    SCOPED_TRACE(size);
+    for_each_pass({.keys = 200, .head_size = size}, [&](const auto& call) {
+      if (size == 0 || size % 8 != 0 || size > 128) {
+        expect_unsupported("the head size is " + std::to_string(size) +
+                               "; the attention kernel needs a multiple of 8, up to 128",
+                           call);
+      } else {
+        EXPECT_EQ(plan_of(call).tile_columns, size <= 64 ? 64 : 128);
+      }
+    });
+  }
+}
+
+// The kernel's own norms would count the zeros that pad a head.
+TEST(LongAttentionPlanner, RunsTheNormsApartFromNarrowHeads) {
+  for (const int size : {8, 56, 72, 120}) {
+    SCOPED_TRACE(size);
+    FlashNormAttentionArguments call = attention_arguments({.head_size = size});
+    const AttentionNorms both = call.norms;
+    for (int parts = 0; parts < 4; ++parts) {
+      call.norms.pre_norm = (parts & 1) != 0 ? both.pre_norm : std::nullopt;
+      call.norms.post_norm = (parts & 2) != 0 ? both.post_norm : std::nullopt;
+      const AttentionConfig config = attention_config(call, kH200);
+      EXPECT_TRUE(config.plan.has_long_keys);
+      EXPECT_EQ(config.has_norms_apart, parts != 0);
+      EXPECT_EQ(config.transport, Transport::kNone);
+    }
+    EXPECT_STREQ(plan_of(call).reason,
+                 "the head size is not 64 or 128, so the norms run as streaming kernels");
+    for (const Path path : {Path::kCluster, Path::kGlobal}) {
+      call.request.path = path;
+      expect_unsupported("no attention kernel for 2 heads", call);
+    }
+  }
+}
+
 TEST(LongAttentionPlanner, TakesAShortCallOnlyOnRequest) {
   for_each_pass({.heads = 16, .keys = 128, .is_varlen = true}, [](auto call) {
     EXPECT_FALSE(plan_of(call).has_long_keys);

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <cstdint>
 
 #include "attention_arguments.h"
 #include "attention_verdicts.h"
@@ -117,6 +118,78 @@ TEST(ValidateAttention, NamesWhatIsWrongWithSoftmax) {
   call.attended.reset();
   call.log_sums.reset();
   EXPECT_EQ(complaint_about(call), "");
+}
+
+TEST(ValidateAttention, NamesWhatIsWrongWithAReducedMask) {
+  const auto mask = [](const MaskShape& shape, const void* data = memory.data()) {
+    return [=](Call& c) { c.inputs.mask = ReducedMask{data, shape}; };
+  };
+  const Mistakes<Call> mistakes{
+      {"mask has shape [2, 2, 50, 20]; expected [3, 2, 50, 20], where all but the last size may be "
+       "1",
+       mask({2, 2, 50, 20})},
+      {"mask has shape [3, 4, 50, 20]; expected [3, 2, 50, 20]", mask({3, 4, 50, 20})},
+      {"mask has shape [3, 2, 49, 20]; expected [3, 2, 50, 20]", mask({3, 2, 49, 20})},
+      {"mask has shape [3, 2, 50, 1]; expected [3, 2, 50, 20]", mask({3, 2, 50, 1})},
+      {"mask has shape [3, 2, -1, 20]; expected extents from 0 to", mask({3, 2, -1, 20})},
+      {"mask has null data", mask({.keys = 20}, nullptr)},
+      {"mask starts at", mask({.keys = 20}, &memory[8])}};
+  // With GQA, a mask has the heads of q.
+  Call call = attention_arguments({.group = 2});
+  for (const MaskShape& shape : {MaskShape{3, 2, 50, 20}, MaskShape{.keys = 20}}) {
+    mask(shape)(call);
+    expect_named(call, mistakes);
+  }
+  mask({.keys = 20}, nullptr)(call);
+  EXPECT_EQ(complaint_about(call, Purpose::kPlan), "");
+  for (const AttentionExtents& extents : {kPacked, AttentionExtents{.has_packed_keys = true}}) {
+    expect_named(attention_arguments(extents),
+                 {{"mask is present; expected none, with offsets", mask({.keys = 20})}});
+  }
+}
+
+TEST(ValidateAttention, NamesWhatIsWrongWithAMaskToReduce) {
+  const auto complaint = [](const AttentionMask& mask, const void* reduced = memory.data()) {
+    return status_of([&] { validate(mask, reduced); });
+  };
+  const auto expect_start = [](const char* start, const Status& status) {
+    EXPECT_EQ(status.code, StatusCode::kInvalidArgument) << start;
+    EXPECT_TRUE(status.message.starts_with(start)) << status.message << " lacks " << start;
+  };
+  const bool element = true;
+  const MaskShape shape{3, 2, 50, 20};
+  EXPECT_EQ(complaint({&element, shape}).message, "");
+  EXPECT_EQ(complaint({&element, shape, 0, 0, 0, 0}).message, "");
+  EXPECT_EQ(complaint({nullptr, {.keys = 0}}, nullptr).message, "");
+  expect_start("mask has null data", complaint({nullptr, shape}));
+  expect_start("reduced has null data", complaint({&element, shape}, nullptr));
+  expect_start("reduced starts at", complaint({&element, shape}, &memory[8]));
+  expect_start("mask has shape [-3, 2, 50, 20]; expected extents from 0 to",
+               complaint({&element, {-3, 2, 50, 20}}));
+  expect_start("mask has shape [1, 1, 1, 1073741824]; expected extents from 0 to",
+               complaint({&element, {.keys = 1 << 30}}));
+  expect_start("mask has shape [1, 1, 8388608, 8388608]; expected fewer than 2^31 blocks",
+               complaint({&element, {1, 1, 1 << 23, 1 << 23}}));
+  expect_start("mask has strides (0, 0, 20, -1); expected none that is negative",
+               complaint({&element, shape, -1, 20, 0, 0}));
+  expect_start("mask has strides (576460752303423488, 0, 20, 1)",
+               complaint({&element, shape, 1, 20, 0, std::int64_t{1} << 59}));
+}
+
+TEST(ValidateAttention, NamesWhatIsWrongWithDropout) {
+  const std::uint64_t seed = 0;
+  const auto* misaligned = reinterpret_cast<const std::uint64_t*>(&memory[4]);
+  const Mistakes<Call> mistakes{
+      {"dropout.rate is -0.5; expected 0 to 1", [](Call& c) { c.inputs.dropout.rate = -0.5F; }},
+      {"dropout.rate is 1.5", [](Call& c) { c.inputs.dropout.rate = 1.5F; }},
+      {"dropout.rate is nan", [](Call& c) { c.inputs.dropout.rate = NAN; }},
+      {"dropout.seed has null data", [](Call& c) { c.inputs.dropout.seed = nullptr; }},
+      {"dropout.seed starts at", [&](Call& c) { c.inputs.dropout.seed = misaligned; }}};
+  Call call = attention_arguments({});
+  call.inputs.dropout = {1, &seed};
+  expect_named(call, mistakes);
+  call.inputs.dropout.seed = nullptr;
+  EXPECT_EQ(complaint_about(call, Purpose::kPlan), "");
 }
 
 TEST(ValidateAttention, NamesTheNormAtFault) {

@@ -149,6 +149,23 @@ TEST_P(OnSimulatedGpu, WorkspaceAndLaunchesGrowAtMostLinearlyWithTheRows) {
   std::ranges::for_each(kAttentionOperations, expect_linear);
 }
 
+// The reduction overwrites what an earlier attention may be reading, so it must not start early.
+TEST_P(OnSimulatedGpu, ReducesAValidMaskInStreamOrderOnlyOnHopper) {
+  Simulation gpu(GetParam());
+  const MaskShape shape{1, 1, 300, 200};
+  const auto* elements = static_cast<const bool*>(gpu.allocate(shape.queries * shape.keys));
+  void* reduced = gpu.allocate(static_cast<std::int64_t>(reduced_mask_bytes(shape)));
+  EXPECT_EQ(reduced_mask_bytes({.keys = -1}), 0);
+  EXPECT_EQ(reduce_mask({elements, {.keys = -1}}, reduced, nullptr).code,
+            StatusCode::kInvalidArgument);
+  EXPECT_EQ(reduce_mask({nullptr, {.keys = 0}}, nullptr, nullptr).message, "");
+  EXPECT_EQ(gpu.launches, 0);
+  EXPECT_EQ(reduce_mask({elements, shape}, reduced, nullptr).message,
+            is_hopper() ? "" : "the attention kernel needs a Hopper GPU");
+  EXPECT_EQ(gpu.launches > 0, is_hopper());
+  EXPECT_TRUE(std::ranges::none_of(gpu.kernels, &SimulatedLaunch::is_programmatic));
+}
+
 TEST(Simulation, FailsATestWhoseOperandLeavesItsMemory) {
   Simulation gpu(0);
   const auto matrix = [&](std::int64_t bytes) {
