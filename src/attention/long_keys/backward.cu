@@ -19,10 +19,10 @@ namespace freenorm::detail {
 namespace {
 
 // One consumer warp, which owns 16 keys of the CTA's KV block.
-template <class Element, int kSize, bool kSoftmax>
+template <class Element, int kSize, bool kSoftmax, bool kDrops>
 class KvBlockOwner {
   using Keys = KvBlock<Element, kSize>;
-  using Dropped = ScoreDropout<kTileRows, RowsAre::kKeys>;
+  using Dropped = ScoreDropout<kTileRows, RowsAre::kKeys, kDrops>;
 
  public:
   FREENORM_DEVICE KvBlockOwner(const LongKeysParams& params, const LongKeysGradients& grads,
@@ -43,7 +43,7 @@ class KvBlockOwner {
       if (work_tile.places > 0) {
         differentiate(work_tile);
       }
-      if (params_.dropout.is_present()) {
+      if constexpr (kDrops) {
         scale_rows(grad_v_, kept_factors());
       }
       const Panel<Element> panel = parts_.borrow_panel();
@@ -99,7 +99,6 @@ class KvBlockOwner {
   template <class Start>
   FREENORM_DEVICE void to_probs(Square& scores, Square& gradient, const TileTerms& terms,
                                 const Dropped& dropout, Start start) const {
-    const bool drops = params_.dropout.is_present();
     if constexpr (kSoftmax) {
       // The LSE is read first: behind the products, a read of shared memory takes hundreds of
       // cycles.
@@ -116,7 +115,7 @@ class KvBlockOwner {
         entries[group / 2] = terms.scaled_dots.read(group);
       });
       wgmma_wait(gradient);
-      if (drops) {
+      if constexpr (kDrops) {
         dropout.hide(gradient);
       }
       const float kept_scale = scale * params_.dropout.kept_factor;
@@ -133,12 +132,12 @@ class KvBlockOwner {
         wgmma_wait(gradient);
         activate(scores, gradient, activation);
       });
-      if (drops) {
+      if constexpr (kDrops) {
         dropout.hide(gradient);
         scale_rows(gradient, kept_factors());
       }
     }
-    if (drops) {
+    if constexpr (kDrops) {
       dropout.hide(scores);
     }
   }
@@ -191,7 +190,7 @@ class KvBlockOwner {
   Accumulator<kSize> grad_v_;
 };
 
-template <class Element, int kSize, bool kSoftmax>
+template <class Element, int kSize, bool kSoftmax, bool kDrops>
 __global__ __launch_bounds__(kLongThreads, 1) void long_attention_backward(
     const __grid_constant__ LongKeysParams params,
     const __grid_constant__ LongKeysGradients grads) {
@@ -215,7 +214,7 @@ __global__ __launch_bounds__(kLongThreads, 1) void long_attention_backward(
     zero_padding<kSize>(grads.grad_q, params.queries, share);
     zero_padding<kSize>(grads.grad_k, params.keys, share);
     zero_padding<kSize>(grads.grad_v, params.keys, share);
-    KvBlockOwner<Element, kSize, kSoftmax>(params, grads, buffers, warp).run();
+    KvBlockOwner<Element, kSize, kSoftmax, kDrops>(params, grads, buffers, warp).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kLongProducerRegisters>();
     LongBackwardProducer<kSize, kSoftmax> producer(params, grads, buffers);
@@ -232,9 +231,9 @@ __global__ __launch_bounds__(kLongThreads, 1) void long_attention_backward(
 }  // namespace
 
 AttentionKernel long_keys_backward_kernel(LongKeysKind kind) {
-  return with_kind(kind, [&]<class Element, int kSize, bool kSoftmax>() {
+  return with_kind(kind, [&]<class Element, int kSize, bool kSoftmax, bool kDrops>() {
     return AttentionKernel{
-        reinterpret_cast<const void*>(long_attention_backward<Element, kSize, kSoftmax>),
+        reinterpret_cast<const void*>(long_attention_backward<Element, kSize, kSoftmax, kDrops>),
         kLongThreads, sizeof(BackwardBuffers<kSize>)};
   });
 }

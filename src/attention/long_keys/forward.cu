@@ -32,7 +32,7 @@ struct ForwardStorage {
 static_assert(sizeof(ForwardStorage<kLargeHead>) <= kMaxSharedBytes);
 
 // One consumer warp, which has 16 rows of each of its warpgroup's tiles.
-template <class Element, int kSize, bool kSoftmax>
+template <class Element, int kSize, bool kSoftmax, bool kDrops>
 class ForwardConsumer {
   using Storage = ForwardStorage<kSize>;
   using Queries = typename LongForwardProducer<kSize>::Queries;
@@ -74,7 +74,7 @@ class ForwardConsumer {
 
  private:
   struct ArrivedKeys : KvBlockRef {
-    ScoreDropout<kKvBlockKeys, RowsAre::kQueries> dropout;
+    ScoreDropout<kKvBlockKeys, RowsAre::kQueries, kDrops> dropout;
   };
 
   // The two warpgroups play ping-pong: they take turns to start their products, so that one
@@ -174,7 +174,7 @@ class ForwardConsumer {
       with_score_activation(params_.activation, params_.scale,
                             [&](auto activation) { activate(scores, activation); });
     }
-    if (params_.dropout.is_present()) {
+    if constexpr (kDrops) {
       keys.dropout.hide(scores);
       if constexpr (!kSoftmax) {  // Softmax applies the factor with its division.
         scale_rows(scores, PerRow<float>{params_.dropout.kept_factor, params_.dropout.kept_factor});
@@ -223,7 +223,7 @@ class ForwardConsumer {
   std::uint32_t count_ = 0;  // The pipeline count of the K whose V is multiplied next.
 };
 
-template <class Element, int kSize, bool kSoftmax>
+template <class Element, int kSize, bool kSoftmax, bool kDrops>
 __global__ __launch_bounds__(kLongThreads, 1) void long_attention_forward(
     const __grid_constant__ LongKeysParams params,
     const __grid_constant__ LongKeysResults results) {
@@ -236,7 +236,8 @@ __global__ __launch_bounds__(kLongThreads, 1) void long_attention_forward(
   cta.join(storage.norms, [&] { storage.producer.initialize(); }, [] {});
   if (cta.warp < kLongConsumerWarps) {
     cutlass::arch::warpgroup_reg_alloc<kLongConsumerRegisters>();
-    ForwardConsumer<Element, kSize, kSoftmax>(params, results, storage, cta.exchange, cta.warp)
+    ForwardConsumer<Element, kSize, kSoftmax, kDrops>(params, results, storage, cta.exchange,
+                                                      cta.warp)
         .run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kLongProducerRegisters>();
@@ -255,9 +256,9 @@ __global__ __launch_bounds__(kLongThreads, 1) void long_attention_forward(
 }  // namespace
 
 AttentionKernel long_keys_forward_kernel(LongKeysKind kind) {
-  return with_kind(kind, [&]<class Element, int kSize, bool kSoftmax>() {
+  return with_kind(kind, [&]<class Element, int kSize, bool kSoftmax, bool kDrops>() {
     return AttentionKernel{
-        reinterpret_cast<const void*>(long_attention_forward<Element, kSize, kSoftmax>),
+        reinterpret_cast<const void*>(long_attention_forward<Element, kSize, kSoftmax, kDrops>),
         kLongThreads, sizeof(ForwardStorage<kSize>)};
   });
 }

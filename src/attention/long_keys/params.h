@@ -48,6 +48,7 @@ struct LongKeysKind {
   DType dtype;
   int head_size;  // One of kHeadSizes.
   bool softmax;
+  bool drops;  // Even a branch around dropout would slow the calls that have none.
 };
 
 AttentionKernel long_keys_forward_kernel(LongKeysKind kind);

@@ -21,11 +21,13 @@ struct ScorePlace {
 
 // Has a bit for each of a lane's elements, which is set if the element is dropped. It needs no
 // score, so it can be made while registers or issue slots are free. A whole warp calls each member.
-template <int kColumns, RowsAre kRows>
+template <int kColumns, RowsAre kRows, bool kDrops>
 class ScoreDropout {
  public:
   FREENORM_DEVICE ScoreDropout(const DropoutParams& params, ScorePlace place) {
-    if (!params.is_present()) {
+    // The second test is redundant, but its branch keeps ptxas from moving the generator to where
+    // the scores fill the registers.
+    if (!kDrops || !params.is_present()) {
       return;
     }
     const std::uint64_t seed = *params.seed;

@@ -77,7 +77,8 @@ LongKeysParams long_keys_params(const AttentionInputs& inputs, const AttentionNo
 }
 
 LongKeysKind kind_of(const AttentionInputs& inputs) {
-  return {inputs.q.dtype, padded_head_size(inputs.q.head_size), inputs.softmax};
+  return {inputs.q.dtype, padded_head_size(inputs.q.head_size), inputs.softmax,
+          lower(inputs.dropout).is_present()};
 }
 
 void AttentionLauncher::launch_attention(const AttentionConfig& config, void* params,

@@ -65,10 +65,12 @@ TEST_P(KernelTable, HasEachKindOfAttention) {
   expect_instance(short_keys_backward_kernel(GetParam()).function);
   for (const auto find : {long_keys_forward_kernel, long_keys_backward_kernel}) {
     for (const bool softmax : {false, true}) {
-      for (const int head_size : kHeadSizes) {
-        expect_instance(find({GetParam(), head_size, softmax}).function);
+      for (const bool drops : {false, true}) {
+        for (const int head_size : kHeadSizes) {
+          expect_instance(find({GetParam(), head_size, softmax, drops}).function);
+        }
+        EXPECT_EQ(find({GetParam(), 96, softmax, drops}).function, nullptr);
       }
-      EXPECT_EQ(find({GetParam(), 96, softmax}).function, nullptr);
     }
   }
 }
