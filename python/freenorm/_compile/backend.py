@@ -46,21 +46,20 @@ def _compile_fused(
         return None, [Decision("graph", None, f"the rewrite failed with {summary}", "graph")]
 
 
+def _is_on_hopper(x: torch.Tensor) -> bool:
+    return library.unsupported_reason(x, torch.bfloat16) is None and library.is_hopper(x)
+
+
 def _warn_if_idle(module: GraphModule, decisions: list[Decision]) -> None:
     """A graph that ends at a break may be only the model's first steps, so it is not judged."""
     global _may_warn
     _may_warn &= not any(each.function for each in decisions)
     is_cut = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
     tensors = map(nodes.value, filter(nodes.is_tensor, module.graph.nodes))
-    if (
-        _may_warn
-        and decisions
-        and not is_cut
-        and any(it.is_cuda and library.is_hopper(it) for it in tensors)
-    ):
+    if _may_warn and decisions and not is_cut and any(map(_is_on_hopper, tensors)):
         _may_warn = False
         warnings.warn(
-            f"freenorm has fused nothing, so this model runs as under plain torch.compile."
+            f"freenorm has fused nothing yet, so this graph runs as under plain torch.compile."
             f" {decisions[-1]}. freenorm.record_fusions() gives every reason.",
             stacklevel=1,
         )

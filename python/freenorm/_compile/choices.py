@@ -38,10 +38,8 @@ class Scope:
     takes_attention: bool = True
     refusal: str | None = None  # Why nothing in it may be fused.
     selection: selective.Selection | None = None
-    # For each input of a region, what its callers pass: in order, and by the input's node. The
-    # latter covers the regions around it too.
-    arguments: list[list[Node]] = field(default_factory=list)
-    callers: dict[Node, list[Node]] = field(default_factory=dict)
+    arguments: list[list[Node]] = field(default_factory=list)  # What each input is given.
+    sources: dict[Node, list[Node]] = field(default_factory=dict)  # See `Values`.
 
 
 class Choices:
@@ -49,7 +47,7 @@ class Choices:
 
     def __init__(self, graph: Graph, scope: Scope) -> None:
         self.graph, self.scope, self.effects = graph, scope, Effects(graph)
-        self.norms, self.values = find_norms(graph), Values(scope.callers)
+        self.norms, self.values = find_norms(graph), Values(scope.sources)
         self.attentions = find_attentions(graph, self.values)
         boundaries = {node for norm in self.norms for node in (norm.x, norm.output)}
         boundaries |= {it.output()[0] for it in self.attentions if isinstance(it, Attention)}

@@ -13,7 +13,7 @@ _CURES = {
     "comes in between": "move that write, that change of mode or that call out of the block",
     "in place": "use the operation's form that is not in place",
     "another user": "compute what else is needed from the block's results",
-    "as under LoRA": "to serve the model, merge the adapters into the weights",
+    "as under LoRA": "merge the adapters into the weights once they are trained",
     "added to the scores": "pass a boolean mask",
     "a table for each column": "compute cos and sin in the compiled code, or store them by pair",
     "fallback_random": "turn off torch._inductor.config.fallback_random",
@@ -64,12 +64,12 @@ class FusionReport:
         return [decision for decision in self.decisions if not decision.function]
 
     def __str__(self) -> str:
-        def count(is_attention: bool) -> tuple[int, int]:
-            own = [it for it in self.decisions if (it.kind == "attention") == is_attention]
+        def count(kind: str) -> tuple[int, int]:
+            own = [it for it in self.decisions if it.kind == kind]
             return sum(it.function is not None for it in own), len(own)
 
-        summary = "fused {} of {} norms".format(*count(False))
-        summary += ", and {} of {} attentions".format(*count(True)) if count(True)[1] else ""
+        summary, attentions = "fused {} of {} norms".format(*count("norm")), count("attention")
+        summary += ", and {} of {} attentions".format(*attentions) if attentions[1] else ""
         return "\n  ".join([summary, *map(str, self.decisions + self.layers)])
 
 

@@ -1,8 +1,10 @@
 """Rewrites a graph, and the regions inside it."""
 
 import copy
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -39,6 +41,21 @@ def graph_modules(module: torch.nn.Module) -> list[GraphModule]:
     return [each for each in module.modules() if isinstance(each, GraphModule)]
 
 
+def _results(module: GraphModule, graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
+    """Each result of a region, with the node inside that makes it."""
+    for reference in graph.find_nodes(op="get_attr"):
+        body = getattr(module, str(reference.target), None)
+        calls = [
+            it for it in reference.users if getattr(it.target, "__name__", "") in _PLAIN_REGIONS
+        ]
+        if isinstance(body, GraphModule) and calls:
+            yield from _results(body, body.graph)
+            outputs: Any = body.graph.output_node().args[0]
+            for piece in (user for call in calls for user in call.users):
+                if piece.target is operator.getitem and isinstance(outputs, list | tuple):
+                    yield piece, [outputs[piece.args[1]]]
+
+
 def _scope_of(body: GraphModule, calls: list[Node], outer: Scope) -> Scope:
     if outer.refusal:
         return outer
@@ -73,10 +90,8 @@ def rewrite(module: GraphModule, scope: Scope) -> list[Decision]:
         scope = replace(scope, refusal="our operators have no forward-mode derivatives")
     draft = _draft(module.graph)
     for graph in (module.graph, draft):
-        inputs = graph.find_nodes(op="placeholder")
-        scope = replace(
-            scope, callers=scope.callers | dict(zip(inputs, scope.arguments, strict=False))
-        )
+        sources = dict(zip(graph.find_nodes(op="placeholder"), scope.arguments, strict=False))
+        scope = replace(scope, sources=scope.sources | sources | dict(_results(module, graph)))
     inline_modules(draft)
     simplify(draft)
     choices = Choices(draft, scope)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import freenorm
 from freenorm._attention.mask import blocks_of
@@ -110,6 +111,15 @@ def test_layers_share_one_reduction_of_a_mask_that_stays(is_changed, traced_grap
 
     check(attending(attend), rows(), context=torch.no_grad)
     assert len(calls(traced_graphs[0], blocks_of)) == 1 + is_changed
+
+
+@pytest.mark.parametrize(("hidden", "function"), [(-torch.inf, "gdpa"), (-3.0, None)])
+def test_a_float_mask_is_followed_into_a_checkpoint(hidden, function, traced_graphs):
+    def attend(*qkv):
+        mask = torch.where(SEEN, 0.0, hidden)
+        return checkpoint(lambda *given: sdpa(*given), *qkv, mask, use_reentrant=False)
+
+    assert functions(check(attending(attend), rows())) == [function]
 
 
 def test_an_option_leaves_attention_to_pytorch(graphs):

@@ -43,7 +43,7 @@ def llama():
 
 def gradients(model, function=None):
     torch.manual_seed(1)
-    (function or model)(input_ids=TOKENS, labels=TOKENS).loss.backward()
+    (model if function is None else function)(input_ids=TOKENS, labels=TOKENS).loss.backward()
     found = [each.grad for each in model.parameters() if each.requires_grad]
     return [each.full_tensor() if hasattr(each, "full_tensor") else each for each in found]
 

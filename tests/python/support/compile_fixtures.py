@@ -5,6 +5,7 @@ import logging
 import pytest
 import torch
 
+from freenorm._compile import backend
 from support.backend import drop_fixed_columns, pretend_planner, replace_inductor
 
 
@@ -12,6 +13,7 @@ from support.backend import drop_fixed_columns, pretend_planner, replace_inducto
 def fresh_dynamo(monkeypatch):
     # pytest attaches a handler to a logger that does not propagate, which starts PyTorch's tracing.
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "propagate", True)
+    monkeypatch.setattr(backend, "_may_warn", False)
     torch.compiler.reset()
 
 

@@ -48,10 +48,10 @@ def _is_repeatable(node: Node) -> bool:
 
 
 class Values:
-    """`callers` has, for each input of a region's graph, the nodes that are passed for it."""
+    """`sources` has, for each input or result of a region, the nodes on the other side."""
 
-    def __init__(self, callers: Mapping[Node, list[Node]]) -> None:
-        self._callers, self._effects = callers, cache(Effects)
+    def __init__(self, sources: Mapping[Node, list[Node]]) -> None:
+        self._sources, self._effects = sources, cache(Effects)
         self._first: dict[str, Node] = {}
         self.original, self.columns = cache(self._original), cache(self._columns)
 
@@ -80,16 +80,16 @@ class Values:
         labels: dict[Hashable, int] = {}
         return tuple((node, labels.setdefault(it, len(labels))) for it in found or range(width))
 
-    def _together(self, sources: list[Node], width: int) -> Columns | None:
-        if not all(map(nodes.is_tensor, sources)):
+    def _together(self, tensors: list[Node], width: int) -> Columns | None:
+        if not all(map(nodes.is_tensor, tensors)):
             return None
-        each = [self.columns(source) for source in sources]
+        each = [self.columns(tensor) for tensor in tensors]
         return tuple(zip(*(it * (width // len(it)) for it in each), strict=True))
 
     def _traced_columns(self, node: Node, width: int) -> Columns | None:
         name, source = nodes.operation(node), nodes.first_input(node)
-        if node in self._callers:
-            return self._together(self._callers[node], width)
+        if node in self._sources:
+            return self._together(self._sources[node], width)
         if name in _ELEMENTWISE or nodes.cast_input(node):
             return self._together(list(filter(nodes.has_tensors, nodes.value_inputs(node))), width)
         if (found := arguments(node, "cat", "tensors", "dim")) and isinstance(
@@ -123,6 +123,9 @@ class Values:
             return None
         if value(operand).dtype == torch.bool:
             return {0, 1}
+        if operand in self._sources:
+            each: list[Any] = [self.possible(it) for it in self._sources[operand]]
+            return None if None in each or self.writers(operand) else set().union(*each)
         name, source = nodes.operation(operand), nodes.first_input(operand)
         if found := arguments(operand, "masked_fill", "input", "mask", "value"):
             if nodes.is_in_place(operand) and self.writers(operand) == {operand}:
