@@ -18,12 +18,12 @@ from freenorm._bench.report import Report, add_json_argument
 from freenorm._bench.tables import Table
 
 # The backend and the seed of dropout, for each column.
-RUNS = {"freenorm": ("freenorm", 1), "compiled": ("inductor", 1), "other_seed": ("inductor", 2)}
+RUNS = {"our_loss": ("freenorm", 1), "their_loss": ("inductor", 1), "other_loss": ("inductor", 2)}
 WINDOW = 50
 TABLE = Table(
     dict.fromkeys(RUNS, "12.4f"),
     (),
-    "\nother_seed  torch.compile again, with other dropout masks",
+    "\nother_loss  torch.compile again, with other dropout masks",
     title=f"the mean loss of the last {WINDOW} steps",
 )
 
@@ -73,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         curves = {name: train(*run, sizes) for name, run in RUNS.items()}
     print(fusions)
     rows = {
-        f"losses/{end}": {
+        f"losses/Steps {end - WINDOW + 1} to {end}": {
             name: statistics.mean(it[end - WINDOW : end]) for name, it in curves.items()
         }
         for end in range(2 * WINDOW, sizes.steps + 1, 2 * WINDOW)

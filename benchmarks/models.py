@@ -22,7 +22,7 @@ import freenorm
 from freenorm._bench.report import Report, add_json_argument
 from freenorm._bench.tables import Row, Table
 
-ROUNDS, BURST_MILLISECONDS, PATIENCE_SECONDS = 7, 50, 1800
+ROUNDS, BURST_MICROSECONDS, PATIENCE_SECONDS = 7, 50_000, 1800
 # The backend and its options, for each column.
 SIDES: dict[str, tuple[str, dict[str, Any]]] = {
     "compiled": ("inductor", {}),
@@ -30,8 +30,8 @@ SIDES: dict[str, tuple[str, dict[str, Any]]] = {
     "norms_alone": ("freenorm", {"freenorm.attention": False}),
 }
 TABLE = Table(
-    dict.fromkeys(SIDES, "12.3f")
-    | {"speedup": "8.2f", "norms_speedup": "14.2f", "memory": "8.3f", "error": "7.2f"}
+    dict.fromkeys(SIDES, "12.0f")
+    | {"memory": "8.3f", "error": "7.2f"}
     | dict.fromkeys(("fused", "left"), "6.0f"),
     ("speedup", "norms_speedup"),
     """
@@ -43,7 +43,6 @@ error          freenorm's distance from an fp32 run over torch.compile's, where 
 fused, left    how many norms and attentions
 speedup        compiled / freenorm
 norms_speedup  compiled / norms_alone""",
-    title="times in ms",
     geometric=True,
 )
 
@@ -52,7 +51,6 @@ class Comparison:
     def __init__(self, case: Case) -> None:
         self.case = case
         self.models: dict[str, Callable[..., Any]] = {}
-        self.kernels: dict[str, Counter[str]] = {}
         self.row: Row = {}
         for side, (backend, options) in SIDES.items():
             options = options | {"triton.cudagraphs": case.is_captured}
@@ -69,37 +67,36 @@ class Comparison:
         self.case.model.zero_grad()
         torch.cuda.empty_cache()
 
-    def _step(self, side: str, optimizer: torch.optim.Optimizer) -> None:
-        self.case.run(self.models[side])
-        if self.case.trains:
-            optimizer.step()
-            optimizer.zero_grad()
-
-    def _profile(self, side: str, step: Callable[[], None]) -> int:
-        """Returns the peak of memory."""
-        torch.cuda.reset_peak_memory_stats()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as run:
-            step()
-            torch.cuda.synchronize()
-        times = self.kernels[side] = Counter()
-        for event in run.events():
-            if event.device_type.name == "CUDA" and not event.is_user_annotation:
-                times[event.name] += event.time_range.elapsed_us()
-        return torch.cuda.max_memory_allocated()
-
-    def time(self) -> None:
+    def _steps(self) -> dict[str, Callable[[], None]]:
         trained = [each for each in self.case.model.parameters() if each.requires_grad]
         optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)  # The weights stay as they are.
-        steps = {side: partial(self._step, side, optimizer) for side in SIDES}
-        count = max(2, int(BURST_MILLISECONDS / max(_milliseconds(it, 2) for it in steps.values())))
+
+        def step(side: str) -> None:
+            self.case.run(self.models[side])
+            if self.case.trains:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        return {side: partial(step, side) for side in SIDES}
+
+    def details(self) -> str:
+        steps, lines = self._steps(), [str(self.report)]
+        for side in ("compiled", "freenorm"):
+            times = _kernel_times(steps[side]).most_common(40)
+            lines += [f"{side:9}{time:8.0f} us  {kernel[:150]}" for kernel, time in times]
+        return "\n".join(lines)
+
+    def time(self) -> None:
+        steps = self._steps()
+        count = max(2, int(BURST_MICROSECONDS / max(_microseconds(it, 2) for it in steps.values())))
         rounds = [
-            {side: _milliseconds(steps[side], count) for side in list(SIDES)[:: (-1) ** index]}
+            {side: _microseconds(steps[side], count) for side in list(SIDES)[:: (-1) ** index]}
             for index in range(ROUNDS)
         ]
         self.row |= {side: statistics.median(each[side] for each in rounds) for side in SIDES}
         for ratio, side in (("speedup", "freenorm"), ("norms_speedup", "norms_alone")):
             self.row[ratio] = statistics.median(each["compiled"] / each[side] for each in rounds)
-        peaks = {side: self._profile(side, steps[side]) for side in ("compiled", "freenorm")}
+        peaks = {side: _peak_bytes(steps[side]) for side in ("compiled", "freenorm")}
         self.row["memory"] = peaks["freenorm"] / peaks["compiled"]
 
     def _values(self, model: Callable[..., Any]) -> Tensor:
@@ -126,7 +123,7 @@ class Comparison:
         self.row["error"] = float((ours - exact).norm() / (theirs - exact).norm())
 
 
-def _milliseconds(step: Callable[[], None], count: int) -> float:
+def _microseconds(step: Callable[[], None], count: int) -> float:
     events: list[Any] = [torch.Event(enable_timing=True) for _ in range(2)]
     step()  # It is not timed, and lets the host get ahead.
     events[0].record()
@@ -134,10 +131,28 @@ def _milliseconds(step: Callable[[], None], count: int) -> float:
         step()
     events[1].record()
     events[1].synchronize()
-    return float(events[0].elapsed_time(events[1])) / count
+    return float(events[0].elapsed_time(events[1])) * 1e3 / count
 
 
-def _work(name: str, all_compiled: Any, alone: Any, results: Any) -> None:
+def _peak_bytes(step: Callable[[], None]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return torch.cuda.max_memory_allocated()
+
+
+def _kernel_times(step: Callable[[], None]) -> Counter[str]:
+    step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as run:
+        step()
+        torch.cuda.synchronize()
+    times: Counter[str] = Counter()
+    for event in run.events():
+        if event.device_type.name == "CUDA" and not event.is_user_annotation:
+            times[event.name] += event.time_range.elapsed_us()
+    return times
+
+
+def _work(name: str, has_details: bool, all_compiled: Any, alone: Any, results: Any) -> None:
     """Sends the recipe's row and its details, or no row and the error."""
     try:
         try:
@@ -149,15 +164,11 @@ def _work(name: str, all_compiled: Any, alone: Any, results: Any) -> None:
             all_compiled.wait(PATIENCE_SECONDS)
         with alone:
             comparison.time()
+            details = comparison.details() if has_details else ""
             torch.set_float32_matmul_precision("high")  # TF32 is 8 times as exact as bf16.
             comparison.check()
             comparison.release()
-        lines = [
-            f"{side:9}{microseconds:8.0f} us  {kernel[:150]}"
-            for side, times in comparison.kernels.items()
-            for kernel, microseconds in times.most_common(40)
-        ]
-        results.put((name, comparison.row, "\n".join([str(comparison.report), *lines])))
+        results.put((name, comparison.row, details))
     except Exception:
         results.put((name, None, traceback.format_exc()))
 
@@ -176,7 +187,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     context = multiprocessing.get_context("spawn")
     shared = context.Barrier(len(names)), context.Lock(), context.Queue()
     for name in names:
-        context.Process(target=_work, args=(name, *shared), daemon=True).start()
+        context.Process(target=_work, args=(name, options.details, *shared), daemon=True).start()
     rows: dict[str, Row] = {}
     for _ in names:
         name, row, details = shared[2].get(timeout=PATIENCE_SECONDS)

@@ -20,8 +20,9 @@ PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 RESULTS = Path(__file__).with_name("results.json")
 MARKED = re.compile(r"(<!-- table: ([^;]+); by (\w+); ([^;]+?) -->\n).*?(?=<!-- end -->)", re.S)
 # Every other suite is `freenorm bench`'s.
-PROGRAMS = ("models", "host_cost", "neighbours", "peers", "blocks")
-ON_EACH_GPU = ("blocks", "blocks_heads")  # These suites keep their figures from other GPUs.
+PROGRAMS = ("models", "host_cost", "neighbours", "peers", "blocks", "losses", "sdpa")
+ON_EACH_GPU = ("blocks", "blocks_heads", "models")  # These keep their figures from other GPUs.
+PAIRED = ("models",)  # A speed-up is the median of the rounds' own, so the times do not give it.
 PEERS = ("quack", "liger")
 BASELINES = (
     "unfused",
@@ -37,6 +38,8 @@ BASELINES = (
 )
 DIGITS = {"speedup": 2, "of_floor": 2, "tflops": 0}
 DIGITS |= {"our_saved": 2, "their_saved": 2, "our_peak": 0, "their_peak": 0}
+DIGITS |= dict.fromkeys(("norms_speedup", "memory", "error"), 2)
+DIGITS |= dict.fromkeys(("our_loss", "their_loss", "other_loss"), 3)
 # The page's words for the columns, and for the parts of a case's name.
 WORDS: dict[str, str] = json.loads(RESULTS.with_name("words.json").read_text())
 
@@ -66,7 +69,7 @@ def add(results: Results, report: dict[str, Any], page: str) -> None:
             for other in results.keys() - {setup}:
                 if suite not in ON_EACH_GPU or other.startswith(f"{report['gpu']},"):
                     results[other].pop(name, None)
-            keys = [key for key in columns if key in row and key != "speedup"]
+            keys = [key for key in columns if key in row and (key != "speedup" or suite in PAIRED)]
             kept = {key: round(row[key], DIGITS.get(key, 1)) for key in keys}
             results.setdefault(setup, {})[name] = kept
 
@@ -85,7 +88,7 @@ def _place(name: str, by: str) -> tuple[str, str]:
 
 def _cell(row: dict[str, float], key: str) -> str:
     if key == "speedup" and (baselines := [row[name] for name in BASELINES if name in row]):
-        return f"**{min(baselines) / row['freenorm']:.2f}**"
+        return f"**{row.get(key, min(baselines) / row['freenorm']):.2f}**"
     value = row.get(key, "")
     return f"{value:.{DIGITS.get(key, 1)}f}" if isinstance(value, float) else str(value)
 
