@@ -99,6 +99,7 @@ class KvBlockOwner {
   template <class Start>
   FREENORM_DEVICE void to_probs(Square& scores, Square& gradient, const TileTerms& terms,
                                 const Dropped& dropout, Start start) const {
+    const bool drops = Dropped::applies(params_.dropout);
     if constexpr (kSoftmax) {
       // The LSE is read first: behind the products, a read of shared memory takes hundreds of
       // cycles.
@@ -115,7 +116,7 @@ class KvBlockOwner {
         entries[group / 2] = terms.scaled_dots.read(group);
       });
       wgmma_wait(gradient);
-      if constexpr (kDrops) {
+      if (drops) {
         dropout.hide(gradient);
       }
       const float kept_scale = scale * params_.dropout.kept_factor;
@@ -132,12 +133,12 @@ class KvBlockOwner {
         wgmma_wait(gradient);
         activate(scores, gradient, activation);
       });
-      if constexpr (kDrops) {
+      if (drops) {
         dropout.hide(gradient);
         scale_rows(gradient, kept_factors());
       }
     }
-    if constexpr (kDrops) {
+    if (drops) {
       dropout.hide(scores);
     }
   }

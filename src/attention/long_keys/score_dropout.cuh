@@ -24,10 +24,14 @@ struct ScorePlace {
 template <int kColumns, RowsAre kRows, bool kDrops>
 class ScoreDropout {
  public:
+  // With `kDrops` this is always true. The test stays because ptxas, with no branch in its way,
+  // moves dropout's work to where the scores fill the registers.
+  static FREENORM_DEVICE bool applies(const DropoutParams& params) {
+    return kDrops && params.is_present();
+  }
+
   FREENORM_DEVICE ScoreDropout(const DropoutParams& params, ScorePlace place) {
-    // The second test is redundant, but its branch keeps ptxas from moving the generator to where
-    // the scores fill the registers.
-    if (!kDrops || !params.is_present()) {
+    if (!applies(params)) {
       return;
     }
     const std::uint64_t seed = *params.seed;

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import freenorm
 from freenorm._attention.mask import blocks_of
+from freenorm._compile.sdpa import why_slower
 from support.backend import WIDTH, Block, autocast, calls, check, functions, options_of, rows
 
 pytest_plugins = ["support.compile_fixtures"]
@@ -120,6 +121,32 @@ def test_a_float_mask_is_followed_into_a_checkpoint(hidden, function, traced_gra
         return checkpoint(lambda *given: sdpa(*given), *qkv, mask, use_reentrant=False)
 
     assert functions(check(attending(attend), rows())) == [function]
+
+
+def with_a_mask(q, k, v):
+    return sdpa(q, k, v, torch.ones(64, 64).tril().bool())
+
+
+# The attention, the batch and the length, whether it trains, and why SDPA is faster if it is.
+RACES = {
+    "decoding": (sdpa, (256, 63), True, "as in decoding"),
+    "large": (sdpa, (256, 64), True, None),
+    "small": (sdpa, (255, 64), True, "too few queries to fill the GPU"),
+    "small_with_a_mask": (with_a_mask, (48, 64), False, None),
+    "tiny_with_a_mask": (with_a_mask, (47, 64), False, "too few queries to fill the GPU"),
+    "inference": (sdpa, (256, 64), False, "no mask and no dropout"),
+    "one_head_of_keys": (FUSED["grouped"][0], (256, 64), True, "so few heads"),
+    "written_out": (FUSED["linear"][0], (1, 64), False, None),
+}
+
+
+@pytest.mark.parametrize(("attend", "shape", "trains", "reason"), RACES.values(), ids=RACES)
+def test_sdpa_stays_where_it_is_faster(attend, shape, trains, reason, graphs, monkeypatch):
+    monkeypatch.setattr("freenorm._compile.sdpa.why_slower", why_slower)
+    with torch.set_grad_enabled(trains):
+        (decision,) = check(attending(attend), rows(*shape)).decisions
+    assert decision.function == (None if reason else "gdpa")
+    assert reason is None or reason in decision.reason
 
 
 def test_an_option_leaves_attention_to_pytorch(graphs):

@@ -55,6 +55,20 @@ def test_the_losses_of_both_backends_fall_together(program, graphs):
     assert ours == pytest.approx(theirs, rel=0.02)
 
 
+def test_sdpa_is_timed_beside_a_call_with_the_same_results(program, monkeypatch):
+    def compare(candidates, sets):
+        theirs, ours = (call(sets[0]) for call in candidates.values())
+        torch.testing.assert_close(ours, theirs, rtol=0.05, atol=0.05)
+        return dict(zip(candidates, [3, 2], strict=True))
+
+    monkeypatch.setattr(timing, "compare", compare)
+    monkeypatch.setattr(timing, "MAX_INPUT_SETS", 1)
+    sdpa = program("sdpa")
+    for case in sdpa.CASES:
+        tiny = case._replace(batch=2, queries=8, keys=8, dropout=0.0)
+        assert [sdpa.measure(tiny, trains)["speedup"] for trains in (False, True)] == [1.5, 1.5]
+
+
 def test_an_unknown_model_is_refused(program, capsys):
     with pytest.raises(SystemExit):
         program("models").main(["resnet"])
