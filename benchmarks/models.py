@@ -119,6 +119,8 @@ class Comparison:
         for name, value in case.inputs.items():
             if torch.is_tensor(value) and value.is_floating_point():
                 case.inputs[name] = value.float()
+        # TF32 is 8 times as exact as bf16. Set any sooner, it would make both sides compile again.
+        torch.backends.cuda.matmul.allow_tf32 = ours.is_cuda
         exact = self._values(case.model)
         self.row["error"] = float((ours - exact).norm() / (theirs - exact).norm())
 
@@ -165,7 +167,6 @@ def _work(name: str, has_details: bool, all_compiled: Any, alone: Any, results: 
         with alone:
             comparison.time()
             details = comparison.details() if has_details else ""
-            torch.set_float32_matmul_precision("high")  # TF32 is 8 times as exact as bf16.
             comparison.check()
             comparison.release()
         results.put((name, comparison.row, details))

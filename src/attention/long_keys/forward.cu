@@ -40,6 +40,7 @@ class ForwardConsumer {
   using Rows = Accumulator<kSize>;
   using PackedRows = PackedFragment<kSize>;
   using Scores = Accumulator<kKvBlockKeys>;
+  using Dropped = ScoreDropout<kKvBlockKeys, RowsAre::kQueries, kDrops>;
 
  public:
   FREENORM_DEVICE ForwardConsumer(const LongKeysParams& params, const LongKeysResults& results,
@@ -73,10 +74,6 @@ class ForwardConsumer {
   }
 
  private:
-  struct ArrivedKeys : KvBlockRef {
-    ScoreDropout<kKvBlockKeys, RowsAre::kQueries, kDrops> dropout;
-  };
-
   // The two warpgroups play ping-pong: they take turns to start their products, so that one
   // computes probs while the tensor cores serve the other. Each waits at a barrier of its own, at
   // which the other arrives.
@@ -96,7 +93,7 @@ class ForwardConsumer {
 
   FREENORM_DEVICE PackedRows attend(const PackedRows& n) {
     OnlineSoftmax softmax(params_.scale > 0 ? params_.scale * kLog2E : kLog2E);
-    ArrivedKeys keys = wait_for_keys(count_);
+    Dropped dropout = wait_for_keys(count_);
     Scores scores = {};
     pingpong_wait();
     Keys::start_scores(scores, n, kv_block(count_));
@@ -106,8 +103,7 @@ class ForwardConsumer {
     Rows rows = unpack<Element>(n);
     fence_operand(rows);
     bool accumulates = !kSoftmax && params_.options.inner_residual;
-    finish<0>(scores, count_);
-    to_probs(scores, keys, softmax);
+    finish_probs<0>(scores, count_, dropout, softmax);
     wait_for_kv_block(count_ + 1);
     PackedFragment<kKvBlockKeys> probs = pack<Element>(scores);
 
@@ -119,13 +115,12 @@ class ForwardConsumer {
     };
 #pragma unroll 1
     for (int later = 1; later < info_.kv_blocks; ++later, count_ += 2) {
-      keys = wait_for_keys(count_ + 2);
+      dropout = wait_for_keys(count_ + 2);
       pingpong_wait();
       Keys::start_scores(scores, n, kv_block(count_ + 2));
       start_values();
       pingpong_arrive();
-      finish<1>(scores, count_ + 2);
-      to_probs(scores, keys, softmax);
+      finish_probs<1>(scores, count_ + 2, dropout, softmax);
       fence_operand(scores);
       // This wait's loop keeps ptxas from moving the wait for `rows` above the probs.
       wait_for_kv_block(count_ + 3);
@@ -145,17 +140,18 @@ class ForwardConsumer {
   }
 
   // Waits for a block of K. Dropout's generator runs now, while the scores' registers are free.
-  [[nodiscard]] FREENORM_DEVICE ArrivedKeys wait_for_keys(std::uint32_t count) const {
+  [[nodiscard]] FREENORM_DEVICE Dropped wait_for_keys(std::uint32_t count) const {
     wait_for_kv_block(count);
-    const KvBlockRef ref = producer_.kv_refs[producer_.keys.stage_of(count)];
-    return {ref,
-            {params_.dropout,
-             {info_.head, info_.queries.token, info_.position + first_row_, ref.position}}};
+    return {params_.dropout,
+            {info_.head, info_.queries.token, info_.position + first_row_, kv_ref(count).position}};
   }
 
-  // Turns a KV block's scores into their probs.
-  FREENORM_DEVICE void to_probs(Scores& scores, const ArrivedKeys& keys,
-                                OnlineSoftmax& softmax) const {
+  // Waits for a KV block's scores, and turns them into their probs.
+  template <int kPending>
+  FREENORM_DEVICE void finish_probs(Scores& scores, std::uint32_t count, const Dropped& dropout,
+                                    OnlineSoftmax& softmax) const {
+    const KvBlockRef keys = kv_ref(count);  // The products hide this read.
+    finish<kPending>(scores, count);
     const int first = info_.position + first_row_;
     if (kSoftmax && params_.scale <= 0) {  // Only a positive scale can follow the maximum.
       scale_rows(scores, PerRow<float>{params_.scale, params_.scale});
@@ -175,7 +171,7 @@ class ForwardConsumer {
                             [&](auto activation) { activate(scores, activation); });
     }
     if constexpr (kDrops) {
-      keys.dropout.hide(scores);
+      dropout.hide(scores);
       if constexpr (!kSoftmax) {  // Softmax applies the factor with its division.
         scale_rows(scores, PerRow<float>{params_.dropout.kept_factor, params_.dropout.kept_factor});
       }
@@ -203,6 +199,10 @@ class ForwardConsumer {
 
   [[nodiscard]] FREENORM_DEVICE const std::byte* kv_block(std::uint32_t count) const {
     return producer_.kv_blocks[producer_.keys.stage_of(count)];
+  }
+
+  [[nodiscard]] FREENORM_DEVICE const KvBlockRef& kv_ref(std::uint32_t count) const {
+    return producer_.kv_refs[producer_.keys.stage_of(count)];
   }
 
   template <int kPending, int kColumns>
