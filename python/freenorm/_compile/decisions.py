@@ -18,6 +18,7 @@ _ALONE = "no linear layer makes its input, and its result does not go only to li
 _ADAPTED = "its input is a sum of two linear layers, as under LoRA, and no GEMM of ours adds those"
 _NOT_ASKED = "the option freenorm.attention is off"
 _UNKNOWN_TABLES = "its RoPE has a table for each column, whose two values for a pair might differ"
+_AFTER_THE_PRODUCT = "the layer before it takes it in"
 _WITH_THE_SUM = "; its input comes from linear, which adds the residual"
 # A norm that is left gives the reasons of the simplest fusion on each side.
 _REPORTED = ("linear", "linear_norm", "norm_linear")
@@ -61,9 +62,13 @@ class _Decisions:
 
     def of_norm(self, norm: Norm) -> Decision:
         if taken := self._taken(norm.core):
+            function, reason = taken
             maker = self._takers.get(norm.x)
-            has_sum = taken[0].startswith("norm_") and maker is not None and maker.name == "linear"
-            return Decision(_name(norm.core), taken[0], taken[1] + _WITH_THE_SUM * has_sum)
+            if function in ("linear", "mlp"):
+                reason = _AFTER_THE_PRODUCT
+            elif function.startswith("norm_") and maker is not None and maker.name == "linear":
+                reason += _WITH_THE_SUM
+            return Decision(_name(norm.core), function, reason)
         parts = (part for parts in self._choices.projections for part in parts)
         is_before_rope = any(part.norm is norm and part.has_unknown_tables for part in parts)
         reason = _UNKNOWN_TABLES if is_before_rope else self._why_left(norm)

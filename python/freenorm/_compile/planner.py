@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 from freenorm._calls.autocast import without_autocast
 from freenorm._calls.tracing import traced
 from freenorm._compile.fusions.fusion import Fusion
+from freenorm._compile.graph import nodes
 from freenorm._compile.graph.derived import example
 from freenorm._compile.graph.sizes import traced_sizes
 from freenorm._functional.explain import explain
@@ -45,9 +46,25 @@ def _stand_ins(fusion: Fusion) -> dict[str, Any]:
     return {name: of(name, argument) for name, argument in fusion.arguments.items()}
 
 
+def _why_not_in_decoding(fusion: Fusion) -> str | None:
+    """Reading the weights takes all the time, so a fusion gains too little to pay for anything."""
+    if "head_dim" in fusion.arguments:
+        return "with so few rows, the heads would take a kernel of their own"
+    reads_a_sum = fusion.name in ("norm_linear", "norm_mlp") and (
+        nodes.operation(fusion.norms[0].x) == "add"
+    )
+    stores_a_sum = fusion.arguments.get("add_input") or (
+        not fusion.norms and fusion.arguments.get("residual") is not None
+    )
+    if reads_a_sum or stores_a_sum:
+        return "with so few rows, Inductor is about as fast, and it rounds the residual sums less"
+    return None
+
+
 def _explain(fusion: Fusion, call: dict[str, Any]) -> Plan:
-    if "head_dim" in call and prod(call["x"].shape[:-1]) <= _DECODE_ROWS:
-        return pytorch_plan("with so few rows, the heads would take a kernel of their own")
+    is_decoding = "x" in call and prod(call["x"].shape[:-1]) <= _DECODE_ROWS
+    if is_decoding and (reason := _why_not_in_decoding(fusion)):
+        return pytorch_plan(reason)
     found = explain(fusion.function, **call)
     if found.fused:
         return found

@@ -15,6 +15,8 @@ _FEWEST_QUERIES = 64
 # Our kernels split no tile. With a mask they win once most SMs have one, and with none only once
 # each SM has several.
 _FEWEST_TILES_WITH_A_MASK, _FEWEST_TILES = 96, 512
+# Shorter sequences give a CTA too little work for each tile that it starts.
+_SHORTEST_WITH_A_MASK, _SHORTEST = 129, 192
 
 
 def _tiles(fusion: Fusion, name: str) -> int:
@@ -29,6 +31,9 @@ def why_slower(fusion: Fusion, core: Node) -> str | None:
     if nodes.operation(core) != SDPA:  # It is written out, and so stores all its scores.
         return None
     has_mask = "mask" in fusion.arguments
+    keys = traced_sizes(example(fusion.arguments["k"]).shape)[1]
+    if not fusion.norms and max(queries, keys) < (_SHORTEST_WITH_A_MASK if has_mask else _SHORTEST):
+        return "SDPA is faster with such short sequences"
     fewest = _FEWEST_TILES_WITH_A_MASK if has_mask else _FEWEST_TILES
     if _tiles(fusion, "q") < fewest:
         return "SDPA is faster with too few queries to fill the GPU"

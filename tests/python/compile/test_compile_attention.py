@@ -124,18 +124,20 @@ def test_a_float_mask_is_followed_into_a_checkpoint(hidden, function, traced_gra
 
 
 def with_a_mask(q, k, v):
-    return sdpa(q, k, v, torch.ones(64, 64).tril().bool())
+    return sdpa(q, k, v, torch.ones(q.shape[2], k.shape[2]).tril().bool())
 
 
 # The attention, the batch and the length, whether it trains, and why SDPA is faster if it is.
 RACES = {
     "decoding": (sdpa, (256, 63), True, "as in decoding"),
-    "large": (sdpa, (256, 64), True, None),
-    "small": (sdpa, (255, 64), True, "too few queries to fill the GPU"),
-    "small_with_a_mask": (with_a_mask, (48, 64), False, None),
-    "tiny_with_a_mask": (with_a_mask, (47, 64), False, "too few queries to fill the GPU"),
-    "inference": (sdpa, (256, 64), False, "no mask and no dropout"),
-    "one_head_of_keys": (FUSED["grouped"][0], (256, 64), True, "so few heads"),
+    "large": (sdpa, (128, 192), True, None),
+    "short": (sdpa, (128, 191), True, "such short sequences"),
+    "small": (sdpa, (127, 192), True, "too few queries to fill the GPU"),
+    "masked": (with_a_mask, (24, 129), False, None),
+    "masked_and_short": (with_a_mask, (48, 128), False, "such short sequences"),
+    "masked_and_small": (with_a_mask, (23, 129), False, "too few queries to fill the GPU"),
+    "inference": (sdpa, (128, 192), False, "no mask and no dropout"),
+    "one_head_of_keys": (FUSED["grouped"][0], (128, 192), True, "so few heads"),
     "written_out": (FUSED["linear"][0], (1, 64), False, None),
 }
 

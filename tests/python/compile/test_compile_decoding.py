@@ -1,4 +1,4 @@
-"""Where each norm goes into the GEMM after it, as in decoding, every linear layer is still ours."""
+"""Where each norm goes into the GEMM after it, the layers take the sums, except in decoding."""
 
 import re
 
@@ -21,13 +21,13 @@ from support.backend import (
     replace_inductor,
     rows,
 )
-from support.baselines import assert_accurate
 from support.paths import kernels_run, poison_free_memory
 
 pytest_plugins = ["support.compile_fixtures"]
 
 LAYERS = 2
 NORMS = ["norm_linear", "norm_mlp"] * LAYERS + ["norm_linear"]
+IN_DECODING = ["norm_linear"] + [None] * 2 * LAYERS  # Only the first norm follows no sum.
 
 
 @pytest.fixture
@@ -73,21 +73,30 @@ def test_inductor_adds_nothing_between_our_calls_but_attention(planner):
     assert launches == [ours, "cpp_fused", ours, ours, ours] * LAYERS + [ours]
 
 
+@torch.no_grad()
+def test_in_decoding_the_sums_and_their_norms_are_left(graphs, monkeypatch):
+    monkeypatch.setattr("freenorm._compile.planner._DECODE_ROWS", 4)
+    report = check(decoder(16, 48), rows(4, 1, dtype=torch.bfloat16), tolerance=0.03)
+    assert functions(report) == IN_DECODING
+    assert all("rounds the residual sums less" in it.reason for it in report.left)
+    assert [it.reason for it in report.layers] == ["it takes in the activation"] * LAYERS
+
+
 @pytest.mark.hopper
 @torch.no_grad()
-def test_a_decoder_runs_in_the_decode_kernel(fresh_dynamo):
+def test_a_decoder_is_as_exact_as_with_inductor_alone(fresh_dynamo):
     with torch.device("cuda"):
         model, x = decoder(4096, 14336), torch.randn(16, 1, 4096, dtype=torch.bfloat16)
     compiled = torch.compile(model, backend="freenorm", fullgraph=True)
     with freenorm.record_fusions() as report:
         compiled(x)
-    assert functions(report) == NORMS, report
+    assert functions(report) == IN_DECODING, report
     kernels = kernels_run(lambda: compiled(x))
-    layer = [True, False, True, True, True]
-    assert ["decode_kernel" in name for name in kernels] == layer * LAYERS + [True], kernels
+    assert sum("decode_kernel" in name for name in kernels) == 1 + 2 * LAYERS, kernels
     poison_free_memory()
-    found, usual = compiled(x), model(x)
-    assert_accurate([found], [model.double()(x.double())], [usual])
+    found, usual = compiled(x), torch.compile(model)(x)
+    exact = model.double()(x.double())
+    assert (found - exact).norm() <= 1.2 * (usual - exact).norm()
 
 
 def seam(m, x):

@@ -58,6 +58,21 @@ def test_a_training_step_leaves_pytorch_no_activation_of_an_mlp():
     assert not [name for name in others if re.search("gelu|silu|sigmoid", name, re.IGNORECASE)]
 
 
+def masked_attention(m, x):
+    q, k, v = (layer(x).unflatten(-1, (-1, 64)).transpose(1, 2) for layer in (m.a, m.b, m.c))
+    positions = torch.arange(x.shape[1], device=x.device)
+    return F.scaled_dot_product_attention(q, k, v, positions[:, None] // 300 == positions // 300)
+
+
+def test_sdpa_with_a_mask_runs_in_our_kernels_in_both_passes():
+    model, x = make(masked_attention, torch.bfloat16)
+    report = check(model, x[:8], tolerance=0.03)
+    assert functions(report) == ["gdpa"], report
+    compiled = torch.compile(model, backend="freenorm", fullgraph=True)
+    names = " ".join(kernels_run(lambda: step(model, [x[:8]], function=compiled)))
+    assert re.findall(r"long_attention_(\w+)<", names) == ["forward", "backward"]
+
+
 def test_autocast_fuses_with_fp32_parameters():
     model, x = make(lambda m, x: m.b(m.norm(x + m.a(x))), torch.float32)
     with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
