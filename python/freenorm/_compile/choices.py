@@ -146,7 +146,7 @@ class Choices:
         for mlp in self._mlps.all:
             alone = layers.of_a_sum(mlp.down.output, Sum(mlp.down), mlp)
             if claimed.isdisjoint(mlp.linears) and self._plan(alone).fused:
-                reserved.add(mlp.up)
+                reserved.update(mlp.linears[:-1])
         # A branch's norm waits, since the norm after the sum may take both.
         in_branches = {found.norm for found in sums}
         for is_in_branch in (False, True):

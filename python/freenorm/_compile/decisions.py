@@ -51,7 +51,8 @@ class _Decisions:
 
     def _why_left(self, norm: Norm) -> str:
         plans = self._choices.plans.get(norm.core, {})
-        reasons = [f"as {name}, {plans[name].reason}" for name in _REPORTED if name in plans]
+        names = {plans[name].reason: name for name in _REPORTED if name in plans}
+        reasons = [f"as {name}, {reason}" for reason, name in names.items()]
         if "linear_norm" not in plans and self._layers_before(norm.x) > 1:
             reasons.insert(0, _ADAPTED)
         # A linear layer is not even found if the shapes around it no longer agree.

@@ -50,13 +50,8 @@ def _why_not_in_decoding(fusion: Fusion) -> str | None:
     """Reading the weights takes all the time, so a fusion gains too little to pay for anything."""
     if "head_dim" in fusion.arguments:
         return "with so few rows, the heads would take a kernel of their own"
-    reads_a_sum = fusion.name in ("norm_linear", "norm_mlp") and (
-        nodes.operation(fusion.norms[0].x) == "add"
-    )
-    stores_a_sum = fusion.arguments.get("add_input") or (
-        not fusion.norms and fusion.arguments.get("residual") is not None
-    )
-    if reads_a_sum or stores_a_sum:
+    adds = fusion.arguments.get("add_input") or fusion.arguments.get("residual") is not None
+    if adds or any(nodes.operation(norm.x) == "add" for norm in fusion.norms):
         return "with so few rows, Inductor is about as fast, and it rounds the residual sums less"
     return None
 

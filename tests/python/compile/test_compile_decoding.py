@@ -74,9 +74,11 @@ def test_inductor_adds_nothing_between_our_calls_but_attention(planner):
 
 
 @torch.no_grad()
-def test_in_decoding_the_sums_and_their_norms_are_left(graphs, monkeypatch):
-    monkeypatch.setattr("freenorm._compile.planner._DECODE_ROWS", 4)
-    report = check(decoder(16, 48), rows(4, 1, dtype=torch.bfloat16), tolerance=0.03)
+def test_in_decoding_the_sums_and_their_norms_are_left(fresh_dynamo, monkeypatch):
+    replace_inductor(monkeypatch, "eager")
+    with pretend_planner(monkeypatch):
+        monkeypatch.setattr("freenorm._compile.planner._DECODE_ROWS", 4)
+        report = check(decoder(16, 48), rows(4, 1, dtype=torch.bfloat16), tolerance=0.03)
     assert functions(report) == IN_DECODING
     assert all("rounds the residual sums less" in it.reason for it in report.left)
     assert [it.reason for it in report.layers] == ["it takes in the activation"] * LAYERS
@@ -92,7 +94,7 @@ def test_a_decoder_is_as_exact_as_with_inductor_alone(fresh_dynamo):
         compiled(x)
     assert functions(report) == IN_DECODING, report
     kernels = kernels_run(lambda: compiled(x))
-    assert sum("decode_kernel" in name for name in kernels) == 1 + 2 * LAYERS, kernels
+    assert sum("freenorm" in name for name in kernels) == 1 + 2 * LAYERS, kernels
     poison_free_memory()
     found, usual = compiled(x), torch.compile(model)(x)
     exact = model.double()(x.double())

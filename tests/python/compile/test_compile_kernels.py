@@ -66,6 +66,7 @@ def masked_attention(m, x):
 
 def test_sdpa_with_a_mask_runs_in_our_kernels_in_both_passes():
     model, x = make(masked_attention, torch.bfloat16)
+    model.a.bias = model.b.bias = model.c.bias = None  # Large means make 16-bit attention inexact.
     report = check(model, x[:8], tolerance=0.03)
     assert functions(report) == ["gdpa"], report
     compiled = torch.compile(model, backend="freenorm", fullgraph=True)
