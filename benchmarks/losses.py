@@ -9,7 +9,7 @@ import statistics
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,7 +47,7 @@ def train(backend: str, seed: int, sizes: Sizes, device: str = "cuda") -> list[f
     shape = {"n_embd": sizes.width, "n_head": sizes.width // 64, "n_layer": sizes.layers}
     tokens = {"vocab_size": 256, "bos_token_id": 0, "eos_token_id": 0, "n_positions": sizes.length}
     model = GPT2LMHeadModel(GPT2Config(**shape, **tokens, use_cache=False)).to(device)
-    compiled = torch.compile(model, backend=backend)
+    compiled: Any = torch.compile(model, backend=backend)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.02, total_iters=WINDOW)
     torch.manual_seed(seed)

@@ -15,7 +15,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from recipes import RECIPES, Case
+from recipes import RECIPES
+from recipes.case import Case
 from torch import Tensor
 
 import freenorm

@@ -29,7 +29,7 @@ class Case:
         with torch.set_grad_enabled(self.trains), torch.autocast(device, BF16, self.autocast):
             result = self.result(model(**self.inputs))
         if self.trains:
-            result.backward()
+            torch.autograd.backward(result)
         return result.detach()
 
 

@@ -44,7 +44,8 @@ class NanoGPTBlock(nn.Module):
         parts = self.c_attn(self.ln_1(x)).split(x.size(-1), dim=2)
         y = _attend(*(each.unflatten(2, (self.heads, -1)) for each in parts), is_causal=True)
         x = x + self.dropout(self.c_proj(y))
-        return x + self.dropout(self.mlp_proj(F.gelu(self.c_fc(self.ln_2(x)))))
+        x = x + self.dropout(self.mlp_proj(F.gelu(self.c_fc(self.ln_2(x)))))
+        return x
 
 
 class NanoGPT(nn.Module):
@@ -76,7 +77,8 @@ def nanogpt_ddp(tiny: bool) -> Case:
     """One rank is enough for Dynamo to cut the graph at DDP's buckets."""
     case = nanogpt(tiny)
     backend = "gloo" if tiny else "nccl"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=0, world_size=1)
     with torch.device("cpu"):
         case.model = nn.parallel.DistributedDataParallel(case.model)
     return case
@@ -102,7 +104,8 @@ class KunlunBlock(nn.Module):
         q, k, v = (each.unflatten(-1, (heads, size)).transpose(1, 2) for each in (n, k, v))
         attended = F.gelu(q @ k.mT * size**-0.5, approximate="tanh") @ v
         x = x + self.after(attended.transpose(1, 2).flatten(2) + n)
-        return x + self.down(F.relu(self.norm(self.up(x))))
+        x = x + self.down(F.relu(self.norm(self.up(x))))
+        return x
 
 
 class Kunlun(nn.Module):
@@ -142,7 +145,8 @@ class DiTBlock(nn.Module):
         qkv = self.qkv(_modulate(self.norm1(x), shift1, scale1)).unflatten(2, (3, self.heads, -1))
         x = x + gate1.unsqueeze(1) * self.proj(_attend(*qkv.unbind(2)))
         hidden = F.gelu(self.fc1(_modulate(self.norm2(x), shift2, scale2)), approximate="tanh")
-        return x + gate2.unsqueeze(1) * self.fc2(hidden)
+        x = x + gate2.unsqueeze(1) * self.fc2(hidden)
+        return x
 
 
 class DiT(nn.Module):
@@ -173,6 +177,9 @@ def dit(tiny: bool) -> Case:
 class DecodeBlock(nn.Module):
     """As gpt-fast, vLLM and SGLang lay it out: one weight for qkv, and one for gate and up."""
 
+    keys: Tensor
+    values: Tensor
+
     def __init__(self, width: int, hidden: int, size: int, batch: int, length: int) -> None:
         super().__init__()
         self.size, self.kv_heads = size, width // size // 4
@@ -193,10 +200,14 @@ class DecodeBlock(nn.Module):
         y = F.scaled_dot_product_attention(groups, self.keys, self.values)  # The cache is full.
         x = x + self.o(y.reshape(x.shape))
         gate, up = self.gate_up(self.norm2(x)).chunk(2, dim=-1)
-        return x + self.down(F.silu(gate) * up)
+        x = x + self.down(F.silu(gate) * up)
+        return x
 
 
 class Decoder(nn.Module):
+    cos: Tensor
+    sin: Tensor
+
     def __init__(self, layers: int, vocabulary: int, *sizes: int) -> None:
         super().__init__()
         width, _, size, _, length = sizes
@@ -210,7 +221,8 @@ class Decoder(nn.Module):
         x, cos, sin = self.embed(ids), self.cos[position], self.sin[position]
         for block in self.blocks:
             x = block(x, position, cos, sin)
-        return self.head(self.norm(x))
+        logits: Tensor = self.head(self.norm(x))
+        return logits
 
 
 def decode(tiny: bool) -> Case:

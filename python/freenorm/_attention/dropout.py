@@ -20,8 +20,8 @@ def _is_kept(head: Tensor, query: Tensor, token: Tensor, key: Tensor, dropout: D
 
 
 def _shape(*arguments: Tensor) -> Tensor:
-    indices = torch.broadcast_tensors(*arguments[:4])
-    return indices[0].new_empty(indices[0].shape, dtype=torch.bool)
+    head, query, token, key = arguments[:4]
+    return head.new_empty((head + query + token + key).shape, dtype=torch.bool)
 
 
 # An operator keeps the generator's hundred steps out of a traced graph.

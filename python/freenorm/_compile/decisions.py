@@ -39,7 +39,7 @@ class _Decisions:
     def _taken(self, core: Node) -> tuple[str, str] | None:
         """The function, and the planner's reason."""
         fusion = self._takers.get(core)
-        return fusion and (fusion.name, self._choices.plans[core][fusion.name].reason)
+        return (fusion.name, self._choices.plans[core][fusion.name].reason) if fusion else None
 
     def _layers_before(self, node: Node, depth: int = 5) -> int:
         """How many linear layers are summed into it."""
@@ -87,13 +87,12 @@ class _Decisions:
             known |= _between([norm.x], norm.core)
             yield norm.core, self.of_norm(norm)
         for found in choices.attentions:
-            is_unfit = isinstance(found, Unfit)
-            known |= (
-                {found.core}
-                if isinstance(found, Unfit)
-                else _between([found.core], found.result.node)
-            )
-            yield found.core, self.of_attention(found.core, found.reason if is_unfit else None)
+            if isinstance(found, Unfit):
+                known.add(found.core)
+                yield found.core, self.of_attention(found.core, found.reason)
+            else:
+                known |= _between([found.core], found.result.node)
+                yield found.core, self.of_attention(found.core, None)
         for node, kind, reason in unfit(choices.graph, known):
             yield node, Decision(_name(node), None, reason, kind)
 

@@ -19,7 +19,8 @@ _WHOLE_HEADS = (64, 128)  # With other sizes, Inductor's norms are as good as ou
 
 def _rows_of_queries(found: Attention) -> Iterator[Node]:
     """The tensors of `[B, L, H * D]` from which the queries are only rearranged."""
-    flat, steps, node = found.layout.flat, [], found.q.node
+    flat, node = found.layout.flat, found.q.node
+    steps: list[Node] = []
     while source := nodes.first_input(node):
         steps.insert(0, node)
         layout: Any = flat if nodes.has_shape(node := source, flat.shape) else None

@@ -22,7 +22,8 @@ def _self_attention(
 ) -> Any:
     """The rows keep the order of x. `parameters` are those of the two linear layers."""
     order = (2, 0, 3, 1, 4) if is_batch_first else (2, 1, 3, 0, 4)
-    qkv = F.linear(x, *parameters[:2]).unflatten(-1, (3, heads, -1)).permute(order).unbind(0)
+    joined: Any = F.linear(x, *parameters[:2])
+    qkv = joined.unflatten(-1, (3, heads, -1)).permute(order).unbind(0)
     mixed = F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], **options)
     rows = mixed.permute((0, 2, 1, 3) if is_batch_first else (2, 0, 1, 3)).flatten(2)
     return F.linear(rows, *parameters[2:])
@@ -36,11 +37,11 @@ def _encoder_layer(x: Any, _: int, heads: int, *rest: Any) -> Any:
         lambda rows: _self_attention(rows, heads, list(rest[:4]), True),
         lambda rows: F.linear(activation(F.linear(rows, *rest[11:13])), *rest[13:15]),
     ]
-    for branch, affine in zip(branches, (rest[7:9], rest[9:11]), strict=True):
+    for branch, (gain, bias) in zip(branches, (rest[7:9], rest[9:11]), strict=True):
         if is_norm_first:
-            x = x + branch(torch.layer_norm(x, shape, *affine, eps))
+            x = x + branch(torch.layer_norm(x, shape, gain, bias, eps))
         else:
-            x = torch.layer_norm(x + branch(x), shape, *affine, eps)
+            x = torch.layer_norm(x + branch(x), shape, gain, bias, eps)
     return x
 
 

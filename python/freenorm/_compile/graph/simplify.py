@@ -1,12 +1,14 @@
 """Removes uses of a tensor that need none of its values, as those would keep it from a fusion."""
 
+from collections.abc import Callable
+
 import torch
 from torch.fx import Graph, Node
 
 from freenorm._compile.graph import nodes, sizes
 from freenorm._compile.graph.nodes import value
 
-_FACTORIES = {
+_FACTORIES: dict[str, Callable[..., torch.Tensor]] = {
     "new_empty": torch.empty,
     "new_full": torch.full,
     "new_ones": torch.ones,

@@ -244,7 +244,7 @@ def _written_out(scores: Node, values: Values) -> Attention | Unfit | None:
     first = _product(scores)
     if first is None:
         return None
-    b, h, i, j = first.letters[2]
+    b, h, i, j = list(first.letters[2])
     (d,) = set(first.letters[0]) - {b, h, i, j} or {""}
     probs = _Probs(scores, values)
     is_known = probs.take_weights()
@@ -253,7 +253,7 @@ def _written_out(scores: Node, values: Values) -> Attention | Unfit | None:
     second = _product(result)
     if not is_known or result is None or second is None or second.operands[0] is not probs.node:
         return None
-    b2, h2, i2, j2 = second.letters[0]
+    b2, h2, i2, j2 = list(second.letters[0])
     e = "".join(set(second.letters[1]) - {b2, h2, i2, j2})
     tensors = (*first.operands, second.operands[1], result)
     letters = (*first.letters[:2], *second.letters[1:])

@@ -217,15 +217,13 @@ def _rope(sums: list[_Sum], layout: Layout, values: Values) -> Rope | None:
     seconds = [_factors(sums[b], b, a) for a, b in pairs]
     sign = seconds[0][2]
     _require(all(a[2] == -sign == -b[2] for a, b in zip(firsts, seconds, strict=True)))
-    cos, sin = (_table([each[index] for each in firsts], layout) for index in range(2))
+    cos, sin = (_table(list(entries), layout) for entries in list(zip(*firsts, strict=True))[:2])
 
     def label(entry: _Entry) -> object:
         is_traced = entry.rank == 1 and isinstance(entry.table, Node)
         return values.columns(entry.table)[entry.column] if is_traced else entry
 
-    if any(
-        label(a[i]) != label(b[i]) for a, b in zip(firsts, seconds, strict=True) for i in (0, 1)
-    ):
+    if [[*map(label, it[:2])] for it in firsts] != [[*map(label, it[:2])] for it in seconds]:
         return None
     return Rope(cos, sin if sign > 0 else derived("neg", sin), is_interleaved, dim)
 

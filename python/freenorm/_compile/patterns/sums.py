@@ -108,7 +108,7 @@ class Sums:
             return Sum(linear)
         if norm := self._norms.get(term):
             linear = None if norm.has_samples else self._linears.making(norm.x)
-            return linear and Sum(linear, norm)
+            return Sum(linear, norm) if linear else None
         if source := nodes.unchanged_input(term) or nodes.cast_input(term):
             return self._branch(source)
         if dropped := dropout_input(term):
