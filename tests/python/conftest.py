@@ -11,7 +11,6 @@ from support.paths import (
     PLANNED,
     UNFUSED,
     pretend_hopper,
-    set_unsupported,
     why_no_kernels,
 )
 
@@ -52,7 +51,7 @@ def _seed():
 @pytest.fixture
 def through_the_operators(monkeypatch):
     """The operators have CPU kernels, so their backward passes are tested without a GPU."""
-    set_unsupported(monkeypatch, None)
+    pretend_hopper(monkeypatch)
 
 
 @pytest.fixture(params=PATHS)
