@@ -67,8 +67,5 @@ class AttentionCall(ChainCall[Tensor]):
         return super().run()
 
     def kernel_input(self) -> Tensor:
-        """The operators take a shared q as an expanded view, so autograd sums its gradient."""
-        attention = self.links[0].attention
-        if attention.offsets is not None or self.x.shape[0] == attention.batch():
-            return self.x
-        return self.x.expand(attention.batch(), -1, -1, -1)
+        q: Tensor = self.links[0].attention.for_each_sequence(self.x)
+        return q

@@ -26,6 +26,12 @@ def take(rows: Tensor, index: Tensor) -> Tensor:
     return _with_spare_row(rows)[index]
 
 
+def take_small(rows: Tensor, index: Tensor) -> Tensor:
+    """`take` for small rows. Its backward pass stays quick however often an index comes."""
+    taken = F.embedding(index, _with_spare_row(rows).flatten(1))
+    return taken.view(*index.shape, *rows.shape[1:])
+
+
 class Sequences:
     """Packed sequences, followed by a spare one that is empty."""
 

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from freenorm._calls.tracing import is_known
 from freenorm._ops import compiler
 
 _NAME = "freenorm::_key_positions"
 # A GPU works through this many scores and padded keys in less time than launching the call takes.
-_FEW_ELEMENTS = 2**22
+FEW_ELEMENTS = 2**22
 _LEAST_LENGTH = 2  # A tracer has to know that a size is neither 0 nor 1.
 
 
@@ -29,19 +30,25 @@ def _is_capturing(lengths: Tensor) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def is_few(elements: int) -> bool:
+    return elements <= FEW_ELEMENTS
+
+
 def _all_keys_are_cheap(rows: int, bound: int, elements_per_key: int) -> bool:
-    return (rows <= bound) | (rows * elements_per_key <= _FEW_ELEMENTS)
+    return (rows <= bound) | is_few(rows * elements_per_key)
 
 
-def _length(lengths: Tensor, rows: int, bound: int, elements_per_key: int) -> int:
-    if _is_on_host(lengths):
-        return int(lengths.max())
-    if _all_keys_are_cheap(rows, bound, elements_per_key):
-        return rows
-    if not _is_capturing(lengths):
+def reads(lengths: Tensor, rows: int, bound: int, elements_per_key: int) -> bool:
+    """Whether the host is to read the lengths. The arguments are those of `key_positions`."""
+    is_cheap = _all_keys_are_cheap(rows, bound, elements_per_key)
+    return _is_on_host(lengths) or not (is_cheap or _is_capturing(lengths))
+
+
+def padded_length(lengths: Tensor, rows: int, bound: int, elements_per_key: int) -> int:
+    if reads(lengths, rows, bound, elements_per_key):
         # A right bound keeps the shapes steady, and torch.compile records a CUDA graph for each.
-        return max(bound, int(lengths.max()))
-    if bound == 0:
+        return max(0 if _is_on_host(lengths) else bound, int(lengths.max()))
+    if bound == 0 or _all_keys_are_cheap(rows, bound, elements_per_key):
         return rows
     torch._assert_async(
         lengths.max() <= bound,
@@ -52,7 +59,7 @@ def _length(lengths: Tensor, rows: int, bound: int, elements_per_key: int) -> in
 
 
 def _positions(lengths: Tensor, rows: int, bound: int, elements_per_key: int) -> Tensor:
-    length = _length(lengths, rows, bound, elements_per_key)
+    length = padded_length(lengths, rows, bound, elements_per_key)
     return torch.arange(max(length, _LEAST_LENGTH), device=lengths.device)
 
 
@@ -91,12 +98,10 @@ def key_positions(lengths: Tensor, rows: int, bound: int, elements_per_key: int)
         elements_per_key: What each position adds to the scores and to the padded keys and values.
     """
     if torch._C._are_functorch_transforms_active():
-        elements_per_key = _FEW_ELEMENTS  # vmap multiplies the cost by a number that it hides.
-    if torch.compiler.is_compiling():
-        # This is slow to import, and a tracer has imported it already.
-        from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-        if statically_known_true(_all_keys_are_cheap(rows, bound, elements_per_key)):
-            return torch.arange(rows, device=lengths.device)
+        elements_per_key = FEW_ELEMENTS  # vmap multiplies the cost by a number that it hides.
+    if torch.compiler.is_compiling() and is_known(
+        _all_keys_are_cheap(rows, bound, elements_per_key)
+    ):
+        return torch.arange(rows, device=lengths.device)
     positions: Tensor = _operator(lengths, rows, bound, elements_per_key)
     return positions

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from freenorm._attention import in_parts
 from freenorm._attention.layout import Layout
+from freenorm._attention.pairs import select
 from freenorm._attention.stages import (
     Attention,
     AttentionGradDtypes,
@@ -14,72 +16,44 @@ from freenorm._attention.stages import (
     AttentionResults,
     NormAttention,
 )
-from freenorm._calls.activations import ACTIVATIONS
 from freenorm._calls.arithmetic import rounded, widened
 from freenorm._calls.autocast import without_autocast
 from freenorm._calls.stages import Norm
+from freenorm._calls.tracing import with_autograd
 
 
 class _Values(NamedTuple):
-    scores: Tensor
+    normed: Tensor
     attended: Tensor
     total: Tensor  # The post-norm's input.
     output: Tensor
-
-
-def _select(condition: Tensor | None, tensor: Tensor, otherwise: float = 0) -> Tensor:
-    return tensor if condition is None else torch.where(condition, tensor, otherwise)
-
-
-def _product(by_query: Tensor, matrices: Tensor) -> Tensor:
-    """`by_query @ matrices`, in which the heads of a group share a matrix without copying it."""
-    return torch.einsum("bhgqi,bhij->bhgqj", by_query, matrices)
-
-
-def _softmax(scores: Tensor, visible: Tensor | None) -> Tensor:
-    if visible is None:
-        return scores.softmax(-1)
-    # A row of nothing but -inf would give NaNs.
-    scores = _select(visible.any(-1, keepdim=True), _select(visible, scores, -torch.inf))
-    return _select(visible, scores.softmax(-1))
-
-
-def _probs(scores: Tensor, visible: Tensor | None, attention: Attention) -> Tensor:
-    if attention.is_softmax:
-        return _softmax(scores, visible)
-    # Every activation is zero at zero.
-    return ACTIVATIONS[attention.activation].forward(_select(visible, scores))
 
 
 def _norm(tokens: Tensor, is_token: Tensor | None, norm: Norm) -> Tensor:
     if not norm.is_present:
         return tokens
     # Padding may hold NaNs, or make them if eps is 0. They must reach no gradient.
-    rows = norm.with_affine().apply(_select(is_token, tokens.flatten(-2)))
-    rows = norm.affine(rows if norm.weight is None else _select(is_token, rows))
+    rows = norm.with_affine().apply(select(is_token, tokens.flatten(-2)))
+    rows = norm.affine(rows if norm.weight is None else select(is_token, rows))
     return rows.reshape(tokens.shape)
 
 
 def _values(q: Tensor, link: NormAttention, layout: Layout) -> _Values:
-    attention, is_token, dtype = link.attention, layout.is_token, link.output_dtype(q)
+    is_token, dtype = layout.is_token, link.output_dtype(q)
     with without_autocast(q):
         q = widened(q)
         normed = _norm(q, is_token, link.pre_norm)
-        k, v = layout.keys(widened(attention.k)), layout.keys(widened(attention.v))
-        scores = _product(layout.queries(normed), k.mT) * attention.scale
-        probs = _probs(scores, layout.visible, attention)
-        if attention.dropout.rate > 0:
-            probs = probs * layout.is_kept() * attention.dropout.kept_factor()
-        attended = layout.like_q(_product(probs, v))
+        attended = in_parts.attended(normed, layout)
         total = attended + normed if link.inner_residual else attended
         output = _norm(total, is_token, link.post_norm)
         output = (output + q if link.outer_residual else output).to(dtype)
-        output = _select(None if is_token is None else is_token[..., None], output)
-        return _Values(scores, attended, total, output.contiguous())
+        output = select(None if is_token is None else is_token[..., None], output)
+        return _Values(normed, attended, total, output.contiguous())
 
 
 def attention(q: Tensor, link: NormAttention, request: list[int], saves: bool) -> AttentionResults:
-    layout = Layout(q, link.attention)
+    k, v, *options = link.attention
+    layout = Layout(q, Attention(widened(k), widened(v), *options))
     values = _values(q, link, layout)
     if not saves:
         return AttentionResults(values.output)
@@ -93,8 +67,8 @@ def attention(q: Tensor, link: NormAttention, request: list[int], saves: bool) -
     if link.saves_attended(q):
         saved["attended"] = rounded(values.attended, link.attention.k.dtype)
     if link.attention.is_softmax:
-        by_query = _select(layout.visible, values.scores, -torch.inf).logsumexp(-1, keepdim=True)
-        saved["lse"] = layout.like_q(by_query).movedim(-2, 0).flatten() / math.log(2)
+        log_sums = in_parts.log_sums(values.normed, layout)
+        saved["lse"] = log_sums.movedim(-2, 0).flatten() / math.log(2)
     return AttentionResults(values.output, **saved)
 
 
@@ -124,8 +98,6 @@ def attention_backward(
     request: list[int],
     deterministic: bool,
 ) -> AttentionGrads:
-    """An operator's kernel runs below autograd, which this one has to turn on again."""
-    autograd = torch._C.DispatchKey.AutogradFunctionality
-    with torch.no_grad(), torch._C._SetExcludeDispatchKeyGuard(autograd, False):
+    with torch.no_grad(), with_autograd():
         found = gradients(q, link, dtypes, grad)
     return AttentionGrads._make(it if it is None else rounded(it, it.dtype) for it in found)

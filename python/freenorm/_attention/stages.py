@@ -34,6 +34,11 @@ class Attention(NamedTuple):
         """The number of sequences. The keys tell it, since they may all share one q."""
         return self.k.shape[0] if self.key_offsets is None else self.key_offsets.shape[0] - 1
 
+    def for_each_sequence(self, q: Tensor) -> Tensor:
+        """The operators take a shared q as an expanded view, so autograd sums its gradient."""
+        is_shared = self.offsets is None and q.shape[0] != self.batch()
+        return q.expand(self.batch(), -1, -1, -1) if is_shared else q
+
 
 class NormAttention(NamedTuple):
     """`n = pre_norm(q)`, and `output = post_norm(attention(n) + n) + q`."""

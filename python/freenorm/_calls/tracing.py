@@ -24,6 +24,11 @@ def is_traced() -> bool:
     )
 
 
+def with_autograd() -> Any:
+    """An operator's kernel runs below autograd, which this context turns on again."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
+
+
 def is_known(condition: Any) -> bool:
     """Whether a condition on sizes surely holds. It puts no guard on a symbolic size."""
     if not (torch.compiler.is_compiling() or isinstance(condition, torch.SymBool)):

@@ -1,6 +1,6 @@
 """Registers a private PyTorch operator, which takes and returns records."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,12 @@ _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 class Operator:
     def __init__(
-        self, name: str, parameters: Mapping[str, Any], result: Any, merger: Merger | None = None
+        self,
+        name: str,
+        parameters: Mapping[str, Any],
+        result: Any,
+        merger: Merger | None = None,
+        tags: Sequence[torch.Tag] = (),
     ) -> None:
         """Under `vmap`, it takes a batch of `PerRow` arguments as more rows, or asks `merger`."""
         self.name, self.parameters = f"freenorm::_{name}", parameters
@@ -29,7 +34,9 @@ class Operator:
         self.flatten = schema.flattener(parameters)
         self._tensors = schema.tensor_picker(self.arguments)
         self._record = result if schema.is_record(result) else None
-        torch.library.define(self.name, schema.signature(self.arguments, result), tags=_TAGS)
+        torch.library.define(
+            self.name, schema.signature(self.arguments, result), tags=(*_TAGS, *tags)
+        )
         self.overload = getattr(torch.ops.freenorm, f"_{name}").default
         if rows := schema.marked(self.arguments, PerRow):
             others = (schema.marked(self.arguments, it) for it in (Statistic, PerSample, Seed))

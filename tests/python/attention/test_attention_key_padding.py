@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
-from torch.utils.flop_counter import FlopCounterMode
+from torch.profiler import ProfilerActivity, profile
 
 from freenorm._attention import key_padding
 from support.attention import (
@@ -35,7 +35,7 @@ def size(request, monkeypatch):
     """Treats the call as one of this size, and a CPU as a device that has to be waited for."""
     monkeypatch.setattr(key_padding, "_is_on_host", lambda lengths: False)
     if request.param == "large":
-        monkeypatch.setattr(key_padding, "_FEW_ELEMENTS", 1)
+        monkeypatch.setattr(key_padding, "FEW_ELEMENTS", 1)
     return request.param
 
 
@@ -65,9 +65,10 @@ def check_training(function, call):
 
 
 def flops(call):
-    with FlopCounterMode(display=False) as counter:
+    """The profiler sees the products inside an operator."""
+    with profile(activities=[ProfilerActivity.CPU], with_flops=True) as record:
         run(call)
-    return counter.get_total_flops()
+    return sum(event.flops for event in record.events() if event.name == "aten::bmm")
 
 
 @on_paths(CPU, OPERATOR, UNFUSED, LONG_KEYS)
@@ -115,9 +116,24 @@ def test_one_compiled_graph_serves_any_offsets(device, size, options):
         with torch._dynamo.config.patch(error_on_recompile=lengths != KEYS):
             check_training(compiled, with_keys(call, lengths))
     code = backend.graphs[-1].code
-    assert "cummax" in code  # The graph is whole: it reaches from the offsets to the softmax.
-    assert "softmax" in code
-    assert ("_key_positions" in code) == (size == "large")
+    assert "cummax" in code  # The graph is whole: it reaches from the offsets to the attention.
+    assert ("_attention_in_parts" if size == "large" else ".softmax(") in code
+    assert "_key_positions" not in code
+
+
+@only_large
+def test_one_compiled_transform_serves_any_offsets(device, size):
+    def grad_of_q(call):
+        return torch.func.grad(lambda q: run(call | {"q": q})[0].sum())(call["q"])
+
+    torch.compiler.reset()
+    compiled = torch.compile(grad_of_q, backend="aot_eager", fullgraph=True)
+    for lengths in (KEYS, OTHER_KEYS):
+        call = with_keys(short_call(device), lengths)
+        with torch._dynamo.config.patch(error_on_recompile=lengths != KEYS):
+            found = compiled(call)
+        expected = exact_gradients(call, [torch.ones_like(found)], "q", exact)
+        torch.testing.assert_close([found], expected)
 
 
 @only_large

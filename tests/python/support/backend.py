@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import freenorm
-from freenorm._attention.layout import Layout
+from freenorm._attention.pairs import Pairs
 from freenorm._autograd import chain
 from freenorm._autograd.seam import is_split_faster
 from freenorm._calls.dropout import Dropout
@@ -66,7 +66,7 @@ def drop_fixed_columns(monkeypatch):
     monkeypatch.setattr(torch._VF, "dropout", dropout)
     monkeypatch.setattr(chain, "draw_seed", lambda device: torch.zeros(1, dtype=torch.int64))
     monkeypatch.setattr(Dropout, "is_kept", lambda _, shape: is_kept(shape[-1]).expand(shape))
-    monkeypatch.setattr(Layout, "is_kept", lambda layout: is_kept(layout._key.shape[-1]))
+    monkeypatch.setattr(Pairs, "_is_kept", lambda pairs: is_kept(pairs._key.shape[-1]))
 
 
 def replace_inductor(monkeypatch, backend):
