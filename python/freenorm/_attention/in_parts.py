@@ -14,7 +14,7 @@ from torch.utils.flop_counter import register_flop_formula
 from freenorm._attention import estimates, parts
 from freenorm._attention.batching import Sequences
 from freenorm._attention.layout import Layout
-from freenorm._attention.pairs import Pairs, Part
+from freenorm._attention.pairs import Pairs, whole
 from freenorm._attention.stages import AttentionGradDtypes, AttentionGrads, NormAttention
 from freenorm._calls.autocast import without_autocast
 from freenorm._calls.tracing import is_transformed, with_autograd
@@ -29,7 +29,7 @@ def _at_once(function: _ByQuery, q: Tensor, layout: Layout) -> Tensor:
     """Autograd and `torch.func` can differentiate this to any order, but it holds every score."""
     k, v = layout.attention[:2]
     with without_autocast(q):
-        return layout.like_q(function(Pairs(layout, Part()), layout.queries(q), k, v))
+        return layout.like_q(function(Pairs(layout, whole()), layout.queries(q), k, v))
 
 
 def _by_parts(function: _ByQuery, width: int, q: Tensor, layout: Layout) -> Tensor:
@@ -51,7 +51,10 @@ def _attention_in_parts_backward(
 ) -> AttentionGrads:
     layout = Layout(x, link.attention)
     tensors, grad = (layout.queries(x), *link.attention[:2]), layout.queries(grad)
-    sums = [dtype and it.new_zeros(it.shape) for it, dtype in zip(tensors, dtypes, strict=False)]
+    sums = [
+        it.new_zeros(it.shape) if dtype else None
+        for it, dtype in zip(tensors, dtypes[:3], strict=True)
+    ]
     wanted = [each for each in sums if each is not None]
     for part in parts.cut(layout):
         index = part.of_queries()
@@ -125,7 +128,7 @@ def _autograd_kernel(*flat: Any) -> list[Tensor]:
     if is_transformed():
         x, link = _arguments(*flat)
         return [_at_once(Pairs.attended, x, Layout(x, link.attention))]
-    return [FreenormAttentionInParts.apply(*flat)]  # type: ignore[no-untyped-call]
+    return [FreenormAttentionInParts.apply(*flat)]
 
 
 torch.library.impl(_FORWARD.name, "Autograd", _autograd_kernel)

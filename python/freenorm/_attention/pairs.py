@@ -18,13 +18,17 @@ _ALL = slice(None)
 class Part(NamedTuple):
     """Some rows of some entries, and a range that has every key which they can see."""
 
-    entries: slice | Tensor = _ALL
-    rows: slice = _ALL
-    keys: slice = _ALL
+    entries: slice | Tensor
+    rows: slice
+    keys: slice
 
     def of_queries(self) -> tuple[slice | Tensor, ...]:
         """Its index in a tensor that `Layout.queries` has arranged."""
         return self.entries, _ALL, _ALL, self.rows
+
+
+def whole() -> Part:
+    return Part(_ALL, _ALL, _ALL)
 
 
 def select(condition: Tensor | None, tensor: Tensor, otherwise: float = 0) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from freenorm._attention import key_padding
 from freenorm._attention.layout import Layout
-from freenorm._attention.pairs import Part
+from freenorm._attention.pairs import Part, whole
 from freenorm._attention.stages import UNBOUNDED
 from freenorm._calls.tracing import is_known
 
@@ -68,7 +68,7 @@ def _slices(count: int, step: int) -> list[slice]:
 def cut(layout: Layout) -> Iterator[Part]:
     """Every row of every entry is in one part."""
     if not needs_parts(layout):
-        yield Part()
+        yield whole()
         return
     for group, keys in _groups(layout):
         for_each_key = _budget(layout) // keys

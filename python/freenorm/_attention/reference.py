@@ -52,8 +52,8 @@ def _values(q: Tensor, link: NormAttention, layout: Layout) -> _Values:
 
 
 def attention(q: Tensor, link: NormAttention, request: list[int], saves: bool) -> AttentionResults:
-    k, v, *options = link.attention
-    layout = Layout(q, Attention(widened(k), widened(v), *options))
+    k, v = link.attention[:2]
+    layout = Layout(q, Attention(widened(k), widened(v), *link.attention[2:]))
     values = _values(q, link, layout)
     if not saves:
         return AttentionResults(values.output)

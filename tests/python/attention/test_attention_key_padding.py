@@ -121,6 +121,7 @@ def test_one_compiled_graph_serves_any_offsets(device, size, options):
     assert "_key_positions" not in code
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="Dynamo has no dynamic size under grad")
 @only_large
 def test_one_compiled_transform_serves_any_offsets(device, size):
     def grad_of_q(call):
