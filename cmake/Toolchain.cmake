@@ -2,8 +2,15 @@
 
 set(FREENORM_HAS_CUDA OFF)
 if(FREENORM_CUDA)
-  find_package(CUDAToolkit 12.8 QUIET)
-  if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
+  find_package(CUDAToolkit QUIET)
+  # nvcc 12.9 takes a pointer of the attention kernels for a local one, and stops.
+  if(CUDAToolkit_NVCC_EXECUTABLE AND
+     (CUDAToolkit_VERSION VERSION_LESS 12.8 OR CUDAToolkit_VERSION MATCHES "^12\\.9\\."))
+    message(FATAL_ERROR
+      "freenorm needs CUDA 12.8, or 13.0 or later, and ${CUDAToolkit_NVCC_EXECUTABLE} is of "
+      "${CUDAToolkit_VERSION}. Set CUDAToolkit_ROOT to such a toolkit, or FREENORM_CUDA=OFF to "
+      "build without GPU kernels.")
+  elseif(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
     set(FREENORM_HAS_CUDA ON)
   endif()
 endif()
@@ -21,7 +28,7 @@ if(FREENORM_STRICT)
 endif()
 
 if(NOT FREENORM_HAS_CUDA)
-  message(STATUS "freenorm: not using nvcc (12.8 or later), so building no GPU kernels")
+  message(STATUS "freenorm: not using nvcc, so building no GPU kernels")
   return()
 endif()
 

@@ -27,18 +27,15 @@ struct RowParts {
   // Called by a whole warp. Makes the warp's writes visible to the waiting consumers of the first
   // `ctas` ranks.
   FREENORM_DEVICE void publish(int ctas) {
-    using namespace cuda::ptx;
     __syncwarp();
     release_to_cluster();
     if (lane_index() < ctas) {
-      mbarrier_arrive(sem_relaxed, scope_cluster, space_cluster, in_rank(word(), lane_index()));
+      arrive_relaxed(in_rank(word(), lane_index()));
     }
   }
 
   FREENORM_DEVICE void wait_until_published() {
-    using namespace cuda::ptx;
-    spin_until("the slices' statistics",
-               [&] { return mbarrier_try_wait_parity(sem_relaxed, scope_cluster, word(), 0); });
+    spin_until("the slices' statistics", [&] { return has_completed_relaxed(word(), 0); });
     acquire_from_cluster();
   }
 

@@ -67,10 +67,10 @@ class GradientParts {
   };
 
   [[nodiscard]] FREENORM_DEVICE int first_row() const { return warp_ % kWarpsPerGroup * kWarpRows; }
-  [[nodiscard]] FREENORM_DEVICE auto& pipeline() const {
+  [[nodiscard]] FREENORM_DEVICE RoundRobinPipeline<1, 1>& pipeline() const {
     return buffers_.sum_pipelines[warpgroup_];
   }
-  [[nodiscard]] FREENORM_DEVICE auto& scores_of(std::uint32_t count) const {
+  FREENORM_DEVICE auto& scores_of(std::uint32_t count) const {
     return buffers_.grad_scores[buffers_.score_pipeline.stage_of(count)];
   }
   [[nodiscard]] FREENORM_DEVICE std::byte* panel(int box) const {

@@ -192,7 +192,7 @@ class Block : EpilogueDefaults {
   static FREENORM_DEVICE Strip as_it_is(Strip strip, int) { return strip; }
 
   // Returns a function from a normalized strip and its first group to the output.
-  [[nodiscard]] FREENORM_DEVICE auto affine_of_lane() const {
+  FREENORM_DEVICE auto affine_of_lane() const {
     return [gain = affine_.vector(0), bias = affine_.vector(1)](Strip strip, int group) {
       gain.apply(strip, group, [](float value, float factor) { return value * factor; });
       bias.apply(strip, group, [](float value, float term) { return value + term; });

@@ -19,7 +19,7 @@ ActivationBackwardProblem problem_of(const LinearActivationBackwardArguments& ar
        .dtype = weight.dtype}};
   problem.is_gated = arguments.gate.has_value();
   if (weight.columns > 0) {
-    problem.gemm.widths = {weight.columns};
+    problem.gemm.widths.push_back(weight.columns);
   }
   bool is_aligned = suits_tensor_map(grad_output);
   for (const auto& projection : {std::optional(arguments.up), arguments.gate}) {
