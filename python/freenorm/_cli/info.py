@@ -9,7 +9,7 @@ import torch
 
 import freenorm
 from freenorm._bench.report import why_no_gpu
-from freenorm._ops import library, operators
+from freenorm._ops import library, loading
 
 
 def _print_paths(device: torch.device) -> None:
@@ -38,8 +38,8 @@ def run(_: argparse.Namespace) -> None:
     if library.LOAD_FAILURE:
         print(f"Kernels  none: {library.LOAD_FAILURE}")
     else:
-        major, rest = divmod(operators.cuda_version(), 1000)
-        print(f"Kernels  built with CUDA {major}.{rest // 10}")
+        major, minor = loading.built_with()
+        print(f"Kernels  built with CUDA {major}.{minor}")
     if not torch.cuda.is_available():
         print(f"GPU      none: {why_no_gpu()}")
         _print_paths(torch.device("cpu"))

@@ -1,29 +1,15 @@
-"""Loads the compiled operators, and says when a call cannot use them."""
+"""Says when a call cannot use the compiled operators."""
 
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from freenorm._calls.checks import HALF_DTYPES
+from freenorm._ops import loading
 
-
-def _load() -> str | None:
-    path = Path(__file__).parents[1] / "libfreenorm_torch.so"
-    if not path.exists():
-        return "freenorm was built without nvcc, so it has no GPU kernels"
-    if torch.version.hip:
-        return "freenorm's GPU kernels need CUDA, and this PyTorch uses ROCm"
-    try:
-        torch.ops.load_library(str(path))  # type: ignore[no-untyped-call]
-    except OSError as error:
-        return f"freenorm's GPU kernels did not load: {error.__cause__ or error}"
-    return None
-
-
-LOAD_FAILURE = _load()
+LOAD_FAILURE = loading.load()
 _remembered_properties = cache(torch.cuda.get_device_properties)
 
 

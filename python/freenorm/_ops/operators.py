@@ -45,8 +45,6 @@ linear_activation_backward = NativeOperator(
 )
 product = NativeOperator(backward.product, flops=lambda left, right, _: _product_flops(left, right))
 
-torch.library.define("freenorm::_cuda_version", "() -> int")
-cuda_version = torch.ops.freenorm._cuda_version.default
 # For the tests, what the kernels see of PyTorch's SM carve-out.
 torch.library.define("freenorm::_sm_carveout", "() -> int")
 
