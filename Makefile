@@ -16,10 +16,12 @@ CXX_SOURCES = $(shell find benchmarks examples include src tests -name '*.h' -o 
 CUDA_INCLUDE = $(shell sed -n 's|^CUDAToolkit_BIN_DIR:PATH=\(.*\)/bin$$|\1/include|p' \
 	$(BUILD)/CMakeCache.txt)
 
-.PHONY: demo test sanitize check-installation bench build lint format clean
+.PHONY: demo test sanitize wheel check-installation bench build lint format clean
 .NOTPARALLEL:
 
-demo: build
+demo: .venv/has-dependencies
+	@if .venv/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; \
+	then $(MAKE) build; else echo "PyTorch finds no GPU, so the kernels are not built."; fi
 	.venv/bin/python -m freenorm demo
 
 bench: build
@@ -32,6 +34,9 @@ test: .venv/has-test build
 
 sanitize: .venv/has-test build
 	.venv/bin/python scripts/sanitize.py $(SANITIZE_ARGS)
+
+wheel: .venv/has-wheel
+	$(RUN) .venv/bin/python scripts/build_wheel.py
 
 check-installation:
 	$(PYTHON) scripts/check_installation.py
