@@ -44,7 +44,7 @@ def _groups(layout: Layout) -> Iterator[tuple[Tensor | None, int]]:
         return
     lengths = lengths.cpu().clamp(min=1)
     octaves = lengths.log2().ceil()  # Within one, padding at most doubles the work.
-    for octave in octaves.unique():
+    for octave in sorted(set(octaves.tolist())):
         (entries,) = (octaves == octave).nonzero(as_tuple=True)
         yield entries.to(layout.sequence.device), int(lengths[entries].max())
 
