@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from freenorm._calls.dropout import Dropout, philox
-from freenorm._ops import compiler
-from freenorm._ops.operator import Operator
+from freenorm._ops.operator import PythonOperator
 
 _WORD = 0xFFFFFFFF
 
@@ -19,13 +18,9 @@ def _is_kept(head: Tensor, query: Tensor, token: Tensor, key: Tensor, dropout: D
     return (word >> 16 * (key & 1) & 0xFFFF >= dropout.threshold()).contiguous()
 
 
-def _shape(*arguments: Tensor) -> Tensor:
-    head, query, token, key = arguments[:4]
+def _shape(head: Tensor, query: Tensor, token: Tensor, key: Tensor, _: Dropout) -> Tensor:
     return head.new_empty((head + query + token + key).shape, dtype=torch.bool)
 
 
 # An operator keeps the generator's hundred steps out of a traced graph.
-_parameters = dict(_is_kept.__annotations__)
-is_kept = Operator("attention_is_kept", _parameters, _parameters.pop("return"))
-torch.library.impl(is_kept.name, "default", is_kept.structured(_is_kept))
-compiler.register_fake(is_kept.name, _shape)
+is_kept = PythonOperator("attention_is_kept", _is_kept, _shape)

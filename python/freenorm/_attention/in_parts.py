@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from freenorm._attention import estimates, parts
 from freenorm._attention.batching import Sequences
@@ -18,9 +17,7 @@ from freenorm._attention.pairs import Pairs, whole
 from freenorm._attention.stages import AttentionGradDtypes, AttentionGrads, NormAttention
 from freenorm._calls.autocast import without_autocast
 from freenorm._calls.tracing import is_transformed, with_autograd
-from freenorm._ops import compiler
-from freenorm._ops.batching import Merger
-from freenorm._ops.operator import Operator
+from freenorm._ops.operator import PythonOperator
 
 _ByQuery = Callable[[Pairs, Tensor, Tensor, Tensor], Tensor]
 
@@ -70,29 +67,27 @@ def _attention_in_parts_backward(
     return AttentionGrads(for_q, sums[1], sums[2], None, None, None)
 
 
-def _operator(
-    kernel: Callable[..., Any],
-    shapes: Callable[..., Any],
-    flops: Callable[..., int],
-    merger: Merger | None = None,
-) -> Operator:
-    """It may read the lengths of jagged keys, so Inductor keeps it out of its CUDA graphs."""
-    name, parameters = kernel.__name__.removeprefix("_"), dict(kernel.__annotations__)
-    result = parameters.pop("return")
-    operator = Operator(name, parameters, result, merger, [torch.Tag.cudagraph_unsafe])
-    torch.library.impl(operator.name, "default", operator.structured(kernel))
-    compiler.register_fake(operator.name, operator.structured(shapes))
-    register_flop_formula(operator.overload.overloadpacket)(operator.structured(flops))
-    return operator
-
-
-_FORWARD = _operator(
-    _attention_in_parts, lambda x, _: [x.new_empty(x.shape)], estimates.forward_flops, Sequences()
+# They may read the lengths of jagged keys, so Inductor must keep them out of its CUDA graphs.
+_TAGS = [torch.Tag.cudagraph_unsafe]
+_FORWARD = PythonOperator(
+    "attention_in_parts",
+    _attention_in_parts,
+    lambda x, _: [x.new_empty(x.shape)],
+    estimates.forward_flops,
+    merger=Sequences(),
+    tags=_TAGS,
 )
-_BACKWARD = _operator(
-    _attention_in_parts_backward, estimates.backward_shapes, estimates.backward_flops
+_BACKWARD = PythonOperator(
+    "attention_in_parts_backward",
+    _attention_in_parts_backward,
+    estimates.backward_shapes,
+    estimates.backward_flops,
+    tags=_TAGS,
 )
 _arguments = _FORWARD.structured(lambda x, link: (x, link))
+_forward_at_once = _FORWARD.structured(
+    lambda x, link: _at_once(Pairs.attended, x, Layout(x, link.attention))
+)
 
 
 class FreenormAttentionInParts(torch.autograd.Function):
@@ -117,8 +112,7 @@ class FreenormAttentionInParts(torch.autograd.Function):
             return *_BACKWARD(*_arguments(*flat), dtypes, grad)[:3], *[None] * (len(flat) - 3)
         with torch.enable_grad():
             flat[:3] = [it.view_as(it) for it in flat[:3]]  # q, k and v may be one tensor.
-            x, link = _arguments(*flat)
-            attended = _at_once(Pairs.attended, x, Layout(x, link.attention))
+            attended = _forward_at_once(*flat)
         inputs = [it for it, is_wanted in zip(flat, wanted, strict=True) if is_wanted]
         found = iter(torch.autograd.grad(attended, inputs, grad, create_graph=is_differentiable))
         return tuple(next(found) if is_wanted else None for is_wanted in wanted)
@@ -126,8 +120,7 @@ class FreenormAttentionInParts(torch.autograd.Function):
 
 def _autograd_kernel(*flat: Any) -> list[Tensor]:
     if is_transformed():
-        x, link = _arguments(*flat)
-        return [_at_once(Pairs.attended, x, Layout(x, link.attention))]
+        return [_forward_at_once(*flat)]
     return [FreenormAttentionInParts.apply(*flat)]
 
 

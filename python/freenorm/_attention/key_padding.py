@@ -39,16 +39,20 @@ def _all_keys_are_cheap(rows: int, bound: int, elements_per_key: int) -> bool:
 
 
 def reads(lengths: Tensor, rows: int, bound: int, elements_per_key: int) -> bool:
-    """Whether the host is to read the lengths. The arguments are those of `key_positions`."""
+    """Whether `padded_length` reads the lengths. The arguments are those of `key_positions`."""
     is_cheap = _all_keys_are_cheap(rows, bound, elements_per_key)
     return _is_on_host(lengths) or not (is_cheap or _is_capturing(lengths))
 
 
 def padded_length(lengths: Tensor, rows: int, bound: int, elements_per_key: int) -> int:
-    if reads(lengths, rows, bound, elements_per_key):
+    if _is_on_host(lengths):
+        return int(lengths.max())
+    if _all_keys_are_cheap(rows, bound, elements_per_key):
+        return rows
+    if not _is_capturing(lengths):
         # A right bound keeps the shapes steady, and torch.compile records a CUDA graph for each.
-        return max(0 if _is_on_host(lengths) else bound, int(lengths.max()))
-    if bound == 0 or _all_keys_are_cheap(rows, bound, elements_per_key):
+        return max(bound, int(lengths.max()))
+    if bound == 0:
         return rows
     torch._assert_async(
         lengths.max() <= bound,

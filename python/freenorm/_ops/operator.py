@@ -65,7 +65,31 @@ class Operator:
         return results if self._record is None else tuple.__new__(self._record, results)
 
 
-class NativeOperator(Operator):
+class PythonOperator(Operator):
+    """An operator whose kernel is a function. That function's annotations give the schema."""
+
+    def __init__(
+        self,
+        name: str,
+        kernel: Callable[..., Any],
+        shapes: Callable[..., Any],
+        flops: Callable[..., int] | None = None,
+        *,
+        devices: str = "default",
+        merger: Merger | None = None,
+        tags: Sequence[torch.Tag] = (),
+    ) -> None:
+        """`flops` gets the arguments, with shapes for tensors. `shapes` makes empty results."""
+        parameters = dict(kernel.__annotations__)
+        result = parameters.pop("return")
+        super().__init__(name, parameters, result, merger, tags)
+        torch.library.impl(self.name, devices, self.structured(kernel))
+        compiler.register_fake(self.name, self.structured(shapes))
+        if flops:
+            register_flop_formula(self.overload.overloadpacket)(self.structured(flops))
+
+
+class NativeOperator(PythonOperator):
     """An operator with a CUDA kernel in src/torch. Its reference gives its name and its schema."""
 
     def __init__(
@@ -76,17 +100,11 @@ class NativeOperator(Operator):
         shapes: Callable[..., Any] | None = None,
         has_planner: bool = False,
     ) -> None:
-        """`flops` gets the arguments, with shapes for tensors. `shapes` makes empty results."""
-        name, parameters = reference.__name__, dict(reference.__annotations__)
-        result = parameters.pop("return")
-        super().__init__(name, parameters, result)
+        name = reference.__name__
+        # A CPU kernel lets a graph that was exported on a GPU run anywhere. A reference's results
+        # are contiguous like the kernel's, so it can serve for tracing too.
+        super().__init__(name, reference, shapes or reference, flops, devices="cpu")
         self.reference, self.has_planner = reference, has_planner
-        # A CPU kernel lets a graph that was exported on a GPU run anywhere.
-        torch.library.impl(self.name, "cpu", self.structured(reference))
-        # A reference's results are contiguous like the kernel's, so it can serve for tracing.
-        compiler.register_fake(self.name, self.structured(shapes or reference))
-        if flops:
-            register_flop_formula(self.overload.overloadpacket)(self.structured(flops))
         if has_planner:
             torch.library.define(f"freenorm::_plan_{name}", schema.signature(self.arguments, Plan))
             self._planner = getattr(torch.ops.freenorm, f"_plan_{name}").default
