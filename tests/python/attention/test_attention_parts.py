@@ -171,7 +171,7 @@ LARGE = {
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("name", LARGE)
 def test_memory_is_in_proportion_to_the_tokens(monkeypatch, name, is_compiled):
-    """All the scores alone would take 40 to 170 times the bytes of q, k and v."""
+    """All the scores alone would take about 85 times the bytes of q, k and v."""
     monkeypatch.setattr(key_padding, "FEW_ELEMENTS", 0)
     call = make_call(
         "cpu", size=8, dtype=torch.float32, activation="softmax", block={}, **LARGE[name]
