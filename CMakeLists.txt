@@ -10,7 +10,7 @@ option(FREENORM_BOUNDED_WAITS "Make a kernel that hangs name its barrier and tra
 set(FREENORM_DTYPES "bf16;fp16" CACHE STRING "The dtypes of the fused kernels and of attention")
 # Machine code for Ampere and Ada, Hopper and Blackwell; PTX for all that comes later.
 set(FREENORM_ARCHITECTURES "80;90-real;100-real;120-real" CACHE STRING
-  "The GPUs of the streaming kernels, written as for CUDA_ARCHITECTURES")
+  "The GPUs of the streaming and the portable kernels, written as for CUDA_ARCHITECTURES")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -28,7 +28,8 @@ include(cmake/Kernels.cmake)
 #
 #   freenorm_planner   Validation and planning, which need no CUDA, and so are tested everywhere.
 #   freenorm_hopper    The kernels that need Hopper.
-#   freenorm           The launches, and the kernels for every GPU. It includes the other two.
+#   freenorm_portable  The attention kernels for every GPU.
+#   freenorm           The launches, and the streaming kernels. It includes the others.
 add_library(freenorm_planner OBJECT)
 target_include_directories(freenorm_planner PUBLIC include src)
 
@@ -44,7 +45,7 @@ if(FREENORM_HAS_CUDA)
     PRIVATE src)
   target_link_libraries(freenorm PRIVATE CUDA::cudart_static CUDA::cublasLt)
 
-  freenorm_add_hopper_objects(freenorm_hopper)
+  freenorm_add_kernel_objects(freenorm_hopper 90a-real)
   add_subdirectory(src/attention)
   add_subdirectory(src/decode)
   add_subdirectory(src/device)

@@ -1,6 +1,6 @@
-"""Times `gdpa` with softmax beside `scaled_dot_product_attention`, which picks its own kernel.
+"""Times Hopper's softmax kernels beside `scaled_dot_product_attention`, which picks its own kernel.
 
-The compile backend's choice between the two, in freenorm/_compile/sdpa.py, follows these times.
+The choice between the two, in freenorm/_attention/sdpa.py, follows these times.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import freenorm
 from freenorm._bench import timing
 from freenorm._bench.report import Report, add_json_argument
 from freenorm._bench.tables import Row, Table
+from freenorm._plan import forced
 
 TABLE = Table(
     dict.fromkeys(("pytorch", "freenorm"), "10.1f"),
@@ -110,7 +111,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for suite in ("sdpa", "sdpa_train")
         for case in CASES
     }
-    with torch.device("cuda"):
+    with torch.device("cuda"), forced("fused"):
         report.tabulate(TABLE, cases)
 
 

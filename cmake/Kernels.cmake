@@ -1,4 +1,4 @@
-# Checks FREENORM_DTYPES and passes it to the compilers, and says how Hopper's kernels are compiled.
+# Checks FREENORM_DTYPES and passes it to the compilers, and says how the kernels are compiled.
 
 # Each dtype's name in the option, and its member of DType.
 set(freenorm_dtypes bf16 fp16)
@@ -18,10 +18,11 @@ foreach(dtype IN LISTS freenorm_dtypes)
   endif()
 endforeach()
 
-# freenorm_add_hopper_objects(TARGET [SOURCE...]) makes an object library that is part of freenorm.
-function(freenorm_add_hopper_objects target)
+# freenorm_add_kernel_objects(TARGET ARCHITECTURES [SOURCE...]) makes an object library of kernels
+# that use the tensor cores. It is part of freenorm.
+function(freenorm_add_kernel_objects target architectures)
   add_library(${target} OBJECT ${ARGN})
-  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
   target_include_directories(${target} PRIVATE
     ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_include_directories(${target} SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})

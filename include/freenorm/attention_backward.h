@@ -1,11 +1,11 @@
 // The backward passes of the operations in attention.h, whose limits and conventions apply here
 // too.
 //
-// Only the gradients that are present are computed. Each is summed in fp32, and rounded once. It is
+// Only the gradients that are present are computed. Each is summed in fp32. It is
 // zero in the tokens that belong to no sequence, and in the keys of a sequence with no query.
 //
-// If `deterministic`, every sum has a fixed order. Otherwise the long-KV kernel adds the parts of
-// grad_q as they come, which is faster.
+// If `deterministic`, every sum has a fixed order. Otherwise Hopper's long-KV kernel adds the parts
+// of grad_q as they come, which is faster.
 #pragma once
 
 #include <optional>

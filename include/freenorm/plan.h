@@ -8,14 +8,15 @@
 namespace freenorm {
 
 enum class Path : std::uint8_t {
-  kFastest,  // Only in a request: lets the planner take any path.
-  kFused,    // Only in a request: lets the planner take any path but kUnfused.
-  kOneTile,  // Fused linear_norm, backward GEMM or attention that exchanges no statistics.
-  kCluster,  // Fused; a row's tiles exchange statistics through distributed shared memory.
-  kGlobal,   // Fused; a row's tiles exchange statistics through global memory.
-  kUnfused,  // A GEMM and the streaming norm, as separate kernels.
-  kLazy,     // Fused norm_linear, in which the GEMM measures x as it passes.
-  kDecode,   // norm_linear for up to 64 rows, with its norm fused or skipped.
+  kFastest,   // Only in a request: lets the planner take any path.
+  kFused,     // Only in a request: lets the planner take any path but kUnfused.
+  kOneTile,   // Fused linear_norm, backward GEMM or attention that exchanges no statistics.
+  kCluster,   // Fused; a row's tiles exchange statistics through distributed shared memory.
+  kGlobal,    // Fused; a row's tiles exchange statistics through global memory.
+  kUnfused,   // A GEMM and the streaming norm, as separate kernels.
+  kLazy,      // Fused norm_linear, in which the GEMM measures x as it passes.
+  kDecode,    // norm_linear for up to 64 rows, with its norm fused or skipped.
+  kPortable,  // Attention, by the kernels that every GPU from Ampere on runs.
 };
 
 // What a plan is for.
@@ -60,7 +61,7 @@ struct Plan {
   int band_width = 0;             // How many CTAs of a GEMM work side by side on the same rows.
   bool norm_comes_first = false;  // On the unfused path, the norm runs before the GEMM.
   Operation operation = Operation::kForward;
-  // Attention uses the long-KV kernel, which loops over blocks of keys.
+  // Attention uses the long-KV or the portable kernels, which loop over blocks of keys.
   bool has_long_keys = false;
   bool folds = false;         // On the lazy path, a kernel first folds the norm into the weights.
   bool is_ping_pong = false;  // Two warpgroups take turns at whole tiles of the GEMM.

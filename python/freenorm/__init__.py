@@ -19,7 +19,7 @@ from freenorm._functional.norm_linear import norm_linear
 from freenorm._functional.norm_mlp import norm_mlp
 from freenorm._functional.norms import layer_norm, rms_norm
 from freenorm._functional.sandwich_mlp import sandwich_mlp
-from freenorm._plan import Plan
+from freenorm._plan import Plan, portable
 
 __version__ = "0.1.0"
 
@@ -45,6 +45,7 @@ __all__ = [
     "nn",
     "norm_linear",
     "norm_mlp",
+    "portable",
     "record_fusions",
     "reduce_mask",
     "rms_norm",

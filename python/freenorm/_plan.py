@@ -1,11 +1,21 @@
-"""The plan for a call, and the means for tests and benchmarks to force one."""
+"""The plan for a call, and the means to force one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 # A request has an index into these. src/torch/stages.h has the same list.
-PATHS = ("fastest", "fused", "one_tile", "cluster", "global", "unfused", "lazy", "decode")
+PATHS = (
+    "fastest",
+    "fused",
+    "one_tile",
+    "cluster",
+    "global",
+    "unfused",
+    "lazy",
+    "decode",
+    "portable",
+)
 
 # Each is empty, or has the fields of freenorm::PlanRequest in order. One more field, which the
 # operators ignore, asks for the split form of `linear_norm_linear`.
@@ -63,6 +73,11 @@ def without_a_norm(fields: list[int]) -> list[int]:
     return fields if path_of(fields) in ("fastest", "unfused", "decode") else []
 
 
+def for_attention(fields: list[int]) -> list[int]:
+    """The unfused path is what other GPUs get, and for attention that is the portable kernels."""
+    return [PATHS.index("portable"), 0, 0, 0, 0, 0] if path_of(fields) == "unfused" else fields
+
+
 def is_for_a_norm_first(fields: list[int]) -> bool:
     """Whether a request names a kernel that only `norm_linear` has."""
     path = path_of(fields)
@@ -95,3 +110,13 @@ def forced(
         yield
     finally:
         request, backward_request = previous
+
+
+@contextmanager
+def portable() -> Iterator[None]:
+    """Makes a Hopper GPU run what every other GPU does, so that this can be tested and timed.
+
+    It holds in every thread, for the calls and the backward passes that run inside it.
+    """
+    with forced("unfused"), forced("unfused", backward=True):
+        yield

@@ -105,20 +105,4 @@ FREENORM_DEVICE void load_tile(const CUtensorMap& map, HeadCoord first, std::byt
   }
 }
 
-// Turns scores into probs, which is what the scores are called after any activation.
-template <int kKeys, class Function>
-FREENORM_DEVICE void activate(Accumulator<kKeys>& scores, Function activation) {
-  scores.for_each([&](float2& pair, int, int) { pair = {activation(pair.x), activation(pair.y)}; });
-}
-
-// Turns scores into probs, and the gradient of the probs into the gradient of the scores.
-template <class Function>
-FREENORM_DEVICE void activate(Square& scores, Square& gradient, Function activation) {
-  scores.for_each([&](float2& pair, int group, int half) {
-    float2& g = gradient.pairs[group][half];
-    g = {g.x * activation.slope(pair.x), g.y * activation.slope(pair.y)};
-    pair = {activation(pair.x), activation(pair.y)};
-  });
-}
-
 }  // namespace freenorm::detail

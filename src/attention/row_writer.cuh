@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "attention/attention_params.h"
+#include "device/store_if.cuh"
 #include "hopper/panel.cuh"
 #include "hopper/tma.cuh"
 
@@ -70,15 +71,6 @@ class RowWriter {
       store_if(has_column && is_below(row_ + pass * kRowsAtOnce, end_),
                first_ + pass * pass_bytes_ + box * kLineBytes, chunks[pass]);
     }
-  }
-
-  // A predicated store. Given an `if`, the compiler would move the address arithmetic under the
-  // condition, and branch around both.
-  static FREENORM_DEVICE void store_if(bool condition, std::uint64_t address, uint4 bits) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-            static_cast<int>(condition)),
-        "l"(address), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
   }
 
   Panel<Element> panel_;

@@ -46,6 +46,20 @@ struct TanhGated {
   }
 };
 
+// The positive factor that turns a score into softmax's exponent of 2. A scale that is not positive
+// has been applied to the scores already.
+FREENORM_HOST_DEVICE float softmax_rate(float scale) { return scale > 0 ? scale * kLog2E : kLog2E; }
+
+// The sum of a row's exponentials. Apart, a large peak does not round the rest away.
+struct alignas(8) SoftmaxTotal {
+  float peak;     // A score.
+  float log_sum;  // To base 2, of the exponentials over that of the peak.
+
+  [[nodiscard]] FREENORM_HOST_DEVICE float lse(float rate) const {
+    return fmaf(peak, rate, log_sum);
+  }
+};
+
 // Calls `use` with the function object that computes `activation(scale * score)`.
 template <class Use>
 FREENORM_HOST_DEVICE void with_score_activation(Activation activation, float scale, Use use) {

@@ -1,7 +1,7 @@
 // Unpacking for kernels that are bound by their instructions.
 #pragma once
 
-#include "hopper/fragment.cuh"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 

@@ -7,6 +7,7 @@
 #include "decode/split_sum.cuh"
 #include "decode/tile_output.cuh"
 #include "device/built_dtypes.h"
+#include "hopper/elect.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/tma.cuh"
 #include "hopper/wgmma.cuh"

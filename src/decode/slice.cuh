@@ -2,8 +2,8 @@
 #pragma once
 
 #include "decode/decode_shape.h"
-#include "hopper/fragment.cuh"
 #include "hopper/wait.cuh"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 

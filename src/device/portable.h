@@ -19,6 +19,10 @@ namespace freenorm::detail {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
+inline constexpr int kWarpRows = 16;  // The rows of a product that one warp accumulates.
+
+// Every GPU from Ampere on gives a CTA this much shared memory.
+inline constexpr int kLeastSharedBytes = 99 * 1024;
 
 // Calls `function` with the flag as a constant, so that a loop in it has no branch.
 template <class Function>

@@ -13,7 +13,7 @@ foreach(row IN LISTS rows)
   set(header ${CMAKE_MATCH_2})
   set(tiles ${CMAKE_MATCH_3})
   foreach(dtype IN LISTS FREENORM_DTYPES)
-    freenorm_add_hopper_objects(freenorm_${header}_${dtype} instances.cu)
+    freenorm_add_kernel_objects(freenorm_${header}_${dtype} 90a-real instances.cu)
     target_compile_definitions(freenorm_${header}_${dtype} PRIVATE
       FREENORM_EPILOGUE=${epilogue}
       FREENORM_EPILOGUE_HEADER="gemm/epilogues/${header}.cuh"

@@ -11,6 +11,7 @@
 #include "gemm/schedules/interleaved.cuh"
 #include "gemm/schedules/ping_pong.cuh"
 #include "gemm/tile_scheduler.cuh"
+#include "hopper/elect.cuh"
 #include "scheduler/peer_group.cuh"
 
 namespace freenorm::detail {

@@ -3,7 +3,7 @@
 
 #include "device/launch.cuh"
 #include "heads/gather_angles.h"
-#include "hopper/fragment.cuh"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 namespace {

@@ -1,7 +1,7 @@
 // One fp32 value for each column of a tile, in shared memory.
 #pragma once
 
-#include "hopper/fragment.cuh"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 

@@ -8,9 +8,7 @@ namespace freenorm::detail {
 inline constexpr int kWarpsPerGroup = 4;
 inline constexpr int kWarpGroupSize = kWarpsPerGroup * kWarpSize;
 
-// A wgmma multiplies 64 rows, of which each warp accumulates 16.
-inline constexpr int kWarpGroupRows = 64;
-inline constexpr int kWarpRows = kWarpGroupRows / kWarpsPerGroup;
+inline constexpr int kWarpGroupRows = kWarpsPerGroup * kWarpRows;  // Those of a wgmma.
 
 // Every tile in shared memory is made of 128-byte lines, swizzled in groups of eight.
 inline constexpr int kLineBytes = 128;

@@ -5,9 +5,12 @@
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90.hpp>
 
-#include "hopper/fragment.cuh"
+#include "hopper/geometry.h"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
+
+using PackedPanel = PackedFragment<kPanelColumns>;
 
 // Called by a whole warp. Reads the first `kColumns` of a Panel or a PanelRow.
 template <int kColumns, class Source>
@@ -63,10 +66,7 @@ class Panel {
     return both;
   }
 
-  FREENORM_DEVICE void add_to(Strip& strip, int first_group) const {
-    const Strip addend = read(first_group);
-    strip.for_each([&](float2& pair, int group, int half) { pair += addend.pairs[group][half]; });
-  }
+  FREENORM_DEVICE void add_to(Strip& strip, int first_group) const { strip += read(first_group); }
 
   FREENORM_DEVICE void write(Strip strip, int first_group) const {
     if constexpr (kIsPacked) {

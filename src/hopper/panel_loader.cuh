@@ -1,6 +1,7 @@
 // Brings one warp's rows of a matrix into a panel of its own, so that it waits for no other warp.
 #pragma once
 
+#include "hopper/elect.cuh"
 #include "hopper/geometry.h"
 #include "hopper/tma.cuh"
 

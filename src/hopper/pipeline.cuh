@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "hopper/elect.cuh"
 #include "hopper/geometry.h"
-#include "hopper/thread.cuh"
 #include "hopper/wait.cuh"
 
 namespace freenorm::detail {

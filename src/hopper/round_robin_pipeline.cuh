@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
+#include "hopper/elect.cuh"
 #include "hopper/pipeline_state.h"
-#include "hopper/thread.cuh"
 #include "hopper/wait.cuh"
 
 namespace freenorm::detail {

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "hopper/thread.cuh"
+#include "hopper/elect.cuh"
 #include "hopper/wait.cuh"
 
 namespace freenorm::detail {

@@ -8,7 +8,7 @@
 #include <tuple>
 #include <utility>
 
-#include "hopper/fragment.cuh"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 

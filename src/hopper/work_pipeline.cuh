@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/warp.h"
+#include "hopper/elect.cuh"
 #include "hopper/round_robin_pipeline.cuh"
 
 namespace freenorm::detail {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "device/chunk.cuh"
-#include "hopper/fragment.cuh"
 #include "norm/pivoted_sums.h"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 

@@ -4,10 +4,10 @@
 // once. A lane's "own" row is half `quad_lane() % 2`.
 #pragma once
 
-#include "hopper/row_dots.cuh"
 #include "norm/held_part.h"
 #include "norm/pivoted_sums.h"
 #include "norm/strip_gradient.cuh"
+#include "warp/row_dots.cuh"
 
 namespace freenorm::detail {
 

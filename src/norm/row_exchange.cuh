@@ -4,11 +4,11 @@
 #include <cuda/atomic>
 
 #include "hopper/cluster.cuh"
-#include "hopper/fragment.cuh"
 #include "hopper/wait.cuh"
 #include "norm/mailbox.h"
 #include "norm/pivoted_sums.h"
 #include "norm/row_gradient.h"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 

@@ -1,8 +1,8 @@
 // The arithmetic of a norm's backward pass, for one strip of the accumulator layout.
 #pragma once
 
-#include "hopper/fragment.cuh"
 #include "norm/row_gradient.h"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 

@@ -4,7 +4,7 @@
 #include "device/async_copy.cuh"
 #include "device/warp.h"
 #include "hopper/cluster.cuh"
-#include "hopper/thread.cuh"
+#include "hopper/elect.cuh"
 #include "scheduler/scheduler.cuh"
 
 namespace freenorm::detail {

@@ -29,6 +29,7 @@ inline constexpr auto kPaths = std::to_array<std::pair<const char*, Path>>({
     {"unfused", Path::kUnfused},
     {"lazy", Path::kLazy},
     {"decode", Path::kDecode},
+    {"portable", Path::kPortable},
 });
 
 inline Activation activation_of(std::int64_t index) { return kActivations.at(index).second; }

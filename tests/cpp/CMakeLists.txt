@@ -11,9 +11,11 @@ include(GoogleTest)
 
 add_executable(host_tests
   attention/exact_attention_backward_test.cpp
-  attention/long_keys/block_mask_test.cpp
-  attention/long_keys/window_mask_test.cpp
-  attention/long_keys/work_tile_list_test.cpp
+  attention/masks/block_mask_test.cpp
+  attention/masks/window_mask_test.cpp
+  attention/portable/planner_test.cpp
+  attention/portable/step_walk_test.cpp
+  attention/work_tile_list_test.cpp
   attention/score_activation_test.cpp
   attention/short_keys/schedule_test.cpp
   attention/short_keys/split_sequence_test.cpp
@@ -22,6 +24,7 @@ add_executable(host_tests
   cost/model_test.cpp
   cost/regret_test.cpp
   device/activation_test.cpp
+  device/divisor_test.cpp
   device/dropout_test.cpp
   device/linear_table_test.cpp
   gemm/interleave_test.cpp
@@ -76,6 +79,7 @@ if(FREENORM_HAS_CUDA)
     gpu/normalize_backward_test.cpp
     gpu/normalize_block_test.cpp
     gpu/norms_apart_test.cpp
+    gpu/portable_attention_test.cpp
     gpu/workspace_test.cpp)
   target_link_libraries(gpu_tests PRIVATE freenorm::freenorm CUDA::cudart_static GTest::gtest_main)
   gtest_discover_tests(gpu_tests)

@@ -50,13 +50,9 @@ class _ThroughAttention(BackwardLink):
             self._norms[1].with_affine(post_gain),
             *self._residuals,
         )
-        grad, request = grads.output, _plan.backward_request or self._request
+        grad, request = grads.output, _plan.for_attention(_plan.backward_request) or self._request
         # The kernel has no derivative, and `is_grads_batched` takes no optional results.
-        if (
-            torch.is_grad_enabled()
-            or torch._C._functorch.is_legacy_batchedtensor(grad)
-            or _plan.path_of(request) == "unfused"
-        ):
+        if torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(grad):
             results = reference.gradients(q, link, self._dtypes, grad)
         else:
             deterministic = torch.are_deterministic_algorithms_enabled()

@@ -1,20 +1,20 @@
-"""A checked attention call, which chooses between the kernels and PyTorch's operators."""
+"""A checked attention call, which chooses among our kernels, SDPA and other operators."""
 
 from typing import Any
 
 from torch import Tensor
 
 from freenorm import _plan
-from freenorm._attention import backward, mask, operator
+from freenorm._attention import backward, mask, operator, sdpa
 from freenorm._attention.batching import Sequences
 from freenorm._attention.stages import NormAttention
-from freenorm._autograd.chain import Chain, ChainCall, make_differentiable
+from freenorm._autograd.chain import Chain, ChainCall, make_differentiable, needs_gradients
 from freenorm._calls.checks import Operands
 from freenorm._calls.dropout import Dropout
 from freenorm._calls.nested import is_nested
 from freenorm._ops import library
 
-HEAD_SIZES = range(8, 129, 8)
+HEAD_SIZES = range(8, 257, 8)
 WIDEST_STREAM = 8192  # One block of the streaming kernels holds a whole token.
 
 make_differentiable(operator.attention, backward.backward_links)
@@ -26,9 +26,7 @@ _CHAIN = Chain(
 def _beyond_the_kernels(q: Tensor, link: NormAttention) -> str | None:
     heads, size = q.shape[-2:]
     if size % HEAD_SIZES.step != 0 or size >= HEAD_SIZES.stop:
-        return "the kernels take only a head size that is a multiple of 8, up to 128"
-    if not library.is_hopper(q):
-        return "the attention kernels need a Hopper GPU"
+        return "the kernels take only a head size that is a multiple of 8, up to 256"
     if link.is_wide(q):
         is_held = heads * size <= WIDEST_STREAM
         return None if is_held else f"an fp32 stream may be at most {WIDEST_STREAM} wide"
@@ -45,12 +43,39 @@ class AttentionCall(ChainCall[Tensor]):
 
     def unsupported_reason(self) -> str | None:
         path = _plan.path_of(_plan.request)
-        if path == "unfused":
-            return "the unfused path was requested"
         found = super().unsupported_reason() or _beyond_the_kernels(self.x, self.links[0])
-        if found and path != "fastest":
+        if found and path not in ("fastest", "unfused"):
             raise RuntimeError(f"the requested path, {path}, cannot take this call: {found}")
         return found
+
+    def request(self) -> list[int]:
+        return _plan.for_attention(_plan.request)
+
+    def why_sdpa(self) -> str | None:
+        """Why SDPA is to take the call, or None if it is not."""
+        q, (link,), path = self.x, self.links, _plan.path_of(_plan.request)
+        if not (link.attention.is_softmax and q.is_cuda and path in ("fastest", "unfused")):
+            return None
+        k, has_norms = link.attention.k, link.has_norm()
+        if self.unsupported_reason() or q.dim() != 4 or k.dim() != 4:
+            return None
+        if path == "fastest" and library.is_hopper(q) and q.shape[3] <= sdpa.LARGEST_HOPPER_HEAD:
+            # With a norm, ours is one kernel in place of four.
+            reason = (
+                None
+                if has_norms
+                else sdpa.why_faster_than_hopper(
+                    q.shape,
+                    k.shape,
+                    trains=needs_gradients(q, self.links),
+                    masks=False,
+                    drops=False,
+                    has_norms=False,
+                )
+            )
+        else:
+            reason = sdpa.why_faster_than_portable(k.shape, has_norms=has_norms)
+        return reason if reason and sdpa.means_the_same(q, link.attention) else None
 
     def _with(self, **changes: Any) -> tuple[NormAttention]:
         (link,) = self.links

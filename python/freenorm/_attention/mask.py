@@ -20,7 +20,7 @@ class ReducedMask(NamedTuple):
 
 
 def mask_blocks(mask: Tensor) -> Tensor:
-    """Has the size that src/attention/long_keys/block_mask.h gives. No CPU reads its values."""
+    """Has the size that src/attention/masks/block_mask.h gives. No CPU reads its values."""
     batch, heads = mask.shape[:2]
     rows, columns = ((size + _BLOCK - 1) // _BLOCK for size in mask.shape[2:])
     bits = 2 * heads * rows * columns * (_BLOCK * _BLOCK // 32)
@@ -47,5 +47,4 @@ def compact(mask: Tensor) -> Tensor:
 
 
 def blocks_of(mask: Tensor) -> Tensor | None:
-    has_kernels = not library.unsupported_reason(mask, torch.bfloat16) and library.is_hopper(mask)
-    return _OPERATOR(mask) if has_kernels else None
+    return None if library.unsupported_reason(mask, torch.bfloat16) else _OPERATOR(mask)

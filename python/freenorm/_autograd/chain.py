@@ -234,6 +234,9 @@ class ChainCall(Call[Result]):
         """Why the call runs as PyTorch operators, or None if our kernels take it."""
         return library.unsupported_reason(self.x, self.operands.dtype)
 
+    def request(self) -> list[int]:
+        return _plan.request
+
     def kernel_input(self) -> Tensor:
         return self.x
 
@@ -241,7 +244,7 @@ class ChainCall(Call[Result]):
         return tuple([with_seed(link, seed) for link in self.links])
 
     def run(self) -> Any:
-        chain, links, request = self.chain, self.links, _plan.request
+        chain, links, request = self.chain, self.links, self.request()
         casts = self.operands.casts
         if self.operands.has_dropout:
             seed = draw_seed(self.x.device)
@@ -260,4 +263,4 @@ class ChainCall(Call[Result]):
     def plan(self) -> _plan.Plan:
         if reason := self.unsupported_reason():
             return _plan.pytorch_plan(reason)
-        return self.chain.plan(self.kernel_input(), self.links, _plan.request)
+        return self.chain.plan(self.kernel_input(), self.links, self.request())

@@ -28,7 +28,7 @@ def _print_paths(device: torch.device) -> None:
     linear = partial(freenorm.explain, freenorm.linear_norm, x, x[:256], norm="rms")
     show("linear layers", linear, "cuBLASLt and the streaming norm for shapes")
     attention = partial(freenorm.explain, freenorm.flash_norm_attention, q, q, q)
-    show("attention", attention, "PyTorch operators for calls")
+    show("attention", attention, "portable kernels, SDPA or PyTorch operators for calls")
 
 
 def run(_: argparse.Namespace) -> None:

@@ -9,7 +9,7 @@ from typing import Literal
 _CURES = {
     "bf16 or fp16": "run the model under torch.autocast, or cast it to bf16 or fp16",
     "multiples of 8": "pad the layer's widths to multiples of 8",
-    "multiple of 8": "pad the heads to a multiple of 8, of at most 128",
+    "multiple of 8": "pad the heads to a multiple of 8, of at most 256",
     "comes in between": "move that write, that change of mode or that call out of the block",
     "in place": "use the operation's form that is not in place",
     "another user": "compute what else is needed from the block's results",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from freenorm import _plan
 from freenorm._compile import insertion
 from freenorm._compile.choices import Choices, Scope
 from freenorm._compile.decisions import decisions_of
@@ -88,6 +89,8 @@ def rewrite(module: GraphModule, scope: Scope) -> list[Decision]:
         getattr(node.target, "__name__", "") == "_enter_dual_level" for node in module.graph.nodes
     ):
         scope = replace(scope, refusal="our operators have no forward-mode derivatives")
+    if _plan.path_of(_plan.request) == "unfused":
+        scope = replace(scope, refusal="freenorm.portable() leaves it, as other GPUs do")
     draft = _draft(module.graph)
     for graph in (module.graph, draft):
         sources = dict(zip(graph.find_nodes(op="placeholder"), scope.arguments, strict=False))

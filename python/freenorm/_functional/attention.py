@@ -13,6 +13,7 @@ from freenorm._attention.stages import NormAttention
 from freenorm._calls.activations import ActivationName
 from freenorm._calls.checks import NormKind, flag
 from freenorm._calls.operation import Call, operation
+from freenorm._functional.with_sdpa import or_with_sdpa
 
 
 def reduce_mask(mask: Tensor) -> ReducedMask:
@@ -82,7 +83,7 @@ def gdpa(
         dropout=dropout,
         saves_output=is_functional,
     )
-    return AttentionCall(q, operands, NormAttention(attention))
+    return or_with_sdpa(AttentionCall(q, operands, NormAttention(attention)))
 
 
 @operation
@@ -152,4 +153,4 @@ def flash_norm_attention(
         inner_residual=flag("inner_residual", inner_residual),
         outer_residual=flag("outer_residual", outer_residual),
     )
-    return AttentionCall(q, operands, link)
+    return or_with_sdpa(AttentionCall(q, operands, link))

@@ -28,6 +28,13 @@ class _NormCall(ChainCall[Any]):
         return super().unsupported_reason()
 
 
+def checked_norm(x: Tensor, norm: Norm, residual: Tensor | None) -> Call[Any]:
+    """The call for a norm that another operation has checked."""
+    operands = Operands(x)
+    link = AddNorm.checked(operands, operands.width, norm, residual=residual, input_dtype=x.dtype)
+    return _NormCall(_CHAIN, operands, x, link)
+
+
 def _norm(
     kind: NormKind,
     x: Tensor,

@@ -5,13 +5,13 @@
 // global memory.
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "attention/activate.cuh"
 #include "attention/long_keys/backward_parts.cuh"
 #include "attention/long_keys/backward_producer.cuh"
 #include "attention/long_keys/kinds.cuh"
-#include "attention/long_keys/score_dropout.cuh"
+#include "attention/masks/score_dropout.cuh"
 #include "attention/padding.cuh"
 #include "attention/row_writer.cuh"
-#include "attention/score_activation.h"
 #include "norm/fragment_norm.cuh"
 #include "scheduler/peer_group.cuh"
 

@@ -7,7 +7,7 @@
 
 #include "attention/kv_block.cuh"
 #include "attention/long_keys/backward_storage.cuh"
-#include "attention/long_keys/lane_mask.cuh"
+#include "attention/masks/lane_mask.cuh"
 #include "hopper/panel.cuh"
 
 namespace freenorm::detail {

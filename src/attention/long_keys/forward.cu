@@ -5,13 +5,13 @@
 // block's probs by V.
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "attention/activate.cuh"
 #include "attention/long_keys/forward_producer.cuh"
 #include "attention/long_keys/kinds.cuh"
-#include "attention/long_keys/lane_mask.cuh"
-#include "attention/long_keys/score_dropout.cuh"
-#include "attention/long_keys/softmax.cuh"
+#include "attention/masks/lane_mask.cuh"
+#include "attention/masks/score_dropout.cuh"
 #include "attention/peer_cta.cuh"
-#include "attention/score_activation.h"
+#include "attention/softmax.cuh"
 #include "attention/tile_norms.cuh"
 
 namespace freenorm::detail {
@@ -92,7 +92,7 @@ class ForwardConsumer {
   }
 
   FREENORM_DEVICE PackedRows attend(const PackedRows& n) {
-    OnlineSoftmax softmax(params_.scale > 0 ? params_.scale * kLog2E : kLog2E);
+    OnlineSoftmax softmax = OnlineSoftmax::of_scale(params_.scale);
     Dropped dropout = wait_for_keys(count_);
     Scores scores = {};
     pingpong_wait();
@@ -153,8 +153,8 @@ class ForwardConsumer {
     const KvBlockRef keys = kv_ref(count);  // The products hide this read.
     finish<kPending>(scores, count);
     const int first = info_.position + first_row_;
-    if (kSoftmax && params_.scale <= 0) {  // Only a positive scale can follow the maximum.
-      scale_rows(scores, PerRow<float>{params_.scale, params_.scale});
+    if constexpr (kSoftmax) {
+      OnlineSoftmax::apply_sign(scores, params_.scale);
     }
     if (__any_sync(kWholeWarp, keys.is_cut)) {
       LaneMask seen(params_.mask.by_query, keys.bit_set);
@@ -181,7 +181,7 @@ class ForwardConsumer {
   // Turns softmax's running sums into the post-norm's input.
   FREENORM_DEVICE void complete(Rows& rows, const OnlineSoftmax& softmax,
                                 const PackedRows& n) const {
-    const float lse = softmax.finish(rows, params_.dropout.kept_factor);
+    const float lse = softmax.finish(rows, params_.dropout.kept_factor).lse(softmax.rate());
     if (results_.lse != nullptr) {
       norms_.record(results_.lse + info_.head * params_.tokens, place(), lse);
     }

@@ -2,8 +2,8 @@
 // see.
 #pragma once
 
-#include "attention/long_keys/lane_mask.cuh"
 #include "attention/long_keys/tile_scheduler.cuh"
+#include "attention/masks/lane_mask.cuh"
 #include "attention/query_pipeline.cuh"
 
 namespace freenorm::detail {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "attention/attention_params.h"
-#include "attention/long_keys/block_mask.h"
-#include "attention/long_keys/work_tile_list.h"
+#include "attention/masks/block_mask.h"
+#include "attention/work_tile_list.h"
 #include "device/dropout.h"
 
 namespace freenorm::detail {

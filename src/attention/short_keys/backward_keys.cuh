@@ -11,8 +11,8 @@
 //   grad_n      = grad_scores.T @ K + grad_z        Here each takes 64 columns, and all the keys.
 #pragma once
 
+#include "attention/activate.cuh"
 #include "attention/row_writer.cuh"
-#include "attention/score_activation.h"
 #include "attention/short_keys/backward_finish.cuh"
 #include "attention/widen.cuh"
 

@@ -6,6 +6,7 @@
 
 #include "attention/short_keys/backward_storage.cuh"
 #include "attention/widen.cuh"
+#include "hopper/elect.cuh"
 #include "hopper/panel.cuh"
 #include "hopper/tma.cuh"
 

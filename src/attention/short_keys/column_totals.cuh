@@ -3,8 +3,8 @@
 
 #include <utility>
 
-#include "hopper/fragment.cuh"
 #include "streaming/row_group.cuh"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 

@@ -4,8 +4,8 @@
 // compute while the third waits for the tensor cores or for the other heads.
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "attention/activate.cuh"
 #include "attention/peer_cta.cuh"
-#include "attention/score_activation.h"
 #include "attention/short_keys/forward_producer.cuh"
 #include "attention/tile_norms.cuh"
 #include "attention/widen.cuh"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/short_keys/params.h"
+#include "hopper/elect.cuh"
 #include "hopper/work_pipeline.cuh"
 #include "scheduler/scheduler.cuh"
 

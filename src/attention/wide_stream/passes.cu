@@ -11,7 +11,8 @@
 namespace freenorm::detail {
 namespace {
 
-constexpr int kStages = 2;
+constexpr int kMostStages = 2;
+constexpr int kStaticBytes = 2048;  // At most this is taken by the row group and the scheduler.
 
 // The operands, in the order in which the passes begin to read them.
 enum Operand : std::uint8_t { kQ, kAttended, kGradOutput, kGradQueries };
@@ -30,6 +31,11 @@ class WideRowLoop {
 
  public:
   static constexpr int kStageBytes = offset_of(kOperands);
+  static_assert(kStageBytes + kStaticBytes <= kLeastSharedBytes);
+
+  static FREENORM_HOST_DEVICE int stages_in(int shared_bytes) {
+    return kMostStages * kStageBytes + kStaticBytes <= shared_bytes ? kMostStages : 1;
+  }
 
   FREENORM_DEVICE WideRowLoop(const WidePassParams& params, const RowQueues& queues, int part,
                               std::byte* shared)
@@ -40,14 +46,14 @@ class WideRowLoop {
         count_(static_cast<float>(params.q.columns)) {}
 
   FREENORM_DEVICE void run() {
-    for (int stage = 0; stage < kStages; ++stage) {
+    for (int stage = 0; stage < stages(); ++stage) {
       refill_stage(row_loop_.first_row() + stage * row_loop_.row_increment());
     }
     clear_padding();
     row_loop_.for_each_row([&](int row) {
-      cp_async_wait<kStages - 1>();
+      stages() == 1 ? cp_async_wait<0>() : cp_async_wait<kMostStages - 1>();
       result_of(row).write(params_.result);
-      refill_stage(row + kStages * row_loop_.row_increment());
+      refill_stage(row + stages() * row_loop_.row_increment());
     });
     cp_async_wait<0>();  // Frees the stages, so that they can serve as scratch.
     if constexpr (kPass >= WidePass::kGradAttended) {
@@ -57,6 +63,8 @@ class WideRowLoop {
   }
 
  private:
+  [[nodiscard]] FREENORM_DEVICE int stages() const { return stages_in(params_.shared_bytes); }
+
   FREENORM_DEVICE Segment result_of(int row) {
     Segment normalized = row_loop_.at(row);
     prefetcher(kQ).read(normalized, Replace{});
@@ -178,7 +186,7 @@ class WideRowLoop {
       prefetcher(static_cast<Operand>(operand)).request(row_loop_.at(row));
     }
     cp_async_commit();
-    stage_ = kStages - 1 - stage_;
+    stage_ = stages() - 1 - stage_;
   }
 
   const WidePassParams& params_;
@@ -203,10 +211,12 @@ __global__ __launch_bounds__(kMaxThreadsPerRow,
 }
 
 template <WidePass kPass>
-cudaError_t launch(const WidePassParams& params, const StreamingGrid& shape, cudaStream_t stream) {
-  const Grid grid = grid_of(shape, kStages * WideRowLoop<kPass>::kStageBytes);
+cudaError_t launch(const WidePassParams& params, const StreamingGrid& shape, int most_shared_bytes,
+                   cudaStream_t stream) {
+  using Loop = WideRowLoop<kPass>;
+  const Grid grid = grid_of(shape, Loop::stages_in(params.shared_bytes) * Loop::kStageBytes);
   const cudaError_t error = raise_limits(reinterpret_cast<const void*>(wide_pass_kernel<kPass>),
-                                         {.shared_bytes = grid.shared_bytes});
+                                         {.shared_bytes = most_shared_bytes - kStaticBytes});
   return error != cudaSuccess ? error
                               : launch_plain(wide_pass_kernel<kPass>, grid, stream, params,
                                              RowQueues(shape, params.queues));
@@ -215,12 +225,14 @@ cudaError_t launch(const WidePassParams& params, const StreamingGrid& shape, cud
 }  // namespace
 
 cudaError_t launch_wide_pass(WidePass pass, const WidePassParams& params,
-                             const StreamingGrid& shape, cudaStream_t stream) {
+                             const StreamingGrid& shape, int most_shared_bytes,
+                             cudaStream_t stream) {
   using enum WidePass;
   constexpr std::array kLaunches{launch<kQueries>, launch<kOutput>, launch<kGradAttended>,
                                  launch<kGradQ>};
-  const cudaError_t error =
-      shape.parts() > 0 ? kLaunches[static_cast<int>(pass)](params, shape, stream) : cudaSuccess;
+  const cudaError_t error = shape.parts() > 0 ? kLaunches[static_cast<int>(pass)](
+                                                    params, shape, most_shared_bytes, stream)
+                                              : cudaSuccess;
   const std::array sums{params.gain_sums, params.bias_sums};
   return error != cudaSuccess ? error : launch_add_parts(sums, shape, stream);
 }

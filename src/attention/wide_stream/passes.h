@@ -28,6 +28,7 @@ struct WidePassParams {
   NormParams pre_norm;
   NormParams post_norm;
   NormOptions options;
+  int shared_bytes;        // How much of the GPU's shared memory a CTA may use.
   void* queues = nullptr;  // The memory of StreamingGrid::queues().
   Matrix result = {};
   Matrix queries = {};
@@ -36,7 +37,9 @@ struct WidePassParams {
 };
 
 // `shape` must have one segment, and move chunks. Launches one more kernel for any column sums.
+// `most_shared_bytes` is the GPU's limit for a CTA.
 cudaError_t launch_wide_pass(WidePass pass, const WidePassParams& params,
-                             const StreamingGrid& shape, cudaStream_t stream);
+                             const StreamingGrid& shape, int most_shared_bytes,
+                             cudaStream_t stream);
 
 }  // namespace freenorm::detail

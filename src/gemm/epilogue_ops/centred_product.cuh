@@ -5,9 +5,9 @@
 #pragma once
 
 #include "device/chunk.cuh"
-#include "hopper/row_dots.cuh"
 #include "hopper/tma.cuh"
 #include "norm/moments.h"
+#include "warp/row_dots.cuh"
 
 namespace freenorm::detail {
 

@@ -4,7 +4,7 @@
 #include "device/async_copy.cuh"
 #include "gemm/dropout_bits.h"
 #include "gemm/loader.cuh"
-#include "hopper/fragment.cuh"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 

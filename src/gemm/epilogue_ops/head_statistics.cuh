@@ -1,8 +1,8 @@
 // Normalizes each head of a warp's rows, in fp32. A head is one, two or four whole panels.
 #pragma once
 
-#include "hopper/fragment.cuh"
 #include "norm/norm_params.h"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 

@@ -1,6 +1,7 @@
 // Stores one warp's rows of the output a panel at a time, with an optional addend.
 #pragma once
 
+#include "hopper/elect.cuh"
 #include "hopper/panel.cuh"
 #include "hopper/panel_loader.cuh"
 

@@ -7,6 +7,7 @@
 
 #include "gemm/epilogue_ops/residual_stream_params.h"
 #include "gemm/epilogue_ops/slabs.cuh"
+#include "hopper/elect.cuh"
 
 namespace freenorm::detail {
 

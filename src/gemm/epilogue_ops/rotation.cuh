@@ -2,7 +2,7 @@
 #pragma once
 
 #include "heads/tile_order.h"
-#include "hopper/fragment.cuh"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 

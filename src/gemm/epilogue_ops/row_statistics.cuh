@@ -2,9 +2,9 @@
 #pragma once
 
 #include "gemm/epilogue_ops/row_statistics_params.h"
-#include "hopper/fragment.cuh"
 #include "hopper/tma.cuh"
 #include "norm/moments.h"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 

@@ -11,6 +11,7 @@
 #include "gemm/epilogue_ops/term_pipeline.cuh"
 #include "gemm/epilogues/transform_heads_params.h"
 #include "gemm/kernel.cuh"
+#include "hopper/elect.cuh"
 
 namespace freenorm::detail {
 

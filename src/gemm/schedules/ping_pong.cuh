@@ -7,6 +7,7 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/mainloop.cuh"
 #include "gemm/tile_scheduler.cuh"
+#include "hopper/elect.cuh"
 
 namespace freenorm::detail {
 

@@ -69,8 +69,10 @@ void launch(const FlashNormAttentionBackwardArguments& arguments, const Attentio
             Workspace workspace, const Site& site) {
   if (prepared.plan.has_long_keys) {
     const AttentionWorkspace parts = lay_out(prepared, workspace.data);
+    const GradN grad_n = prepared.is_portable() ? GradN::kWhole : GradN::kSummed;
     launch_long_backward(arguments, prepared, parts,
-                         long_backward_plan(arguments, site.device(), parts.rest), site.stream);
+                         long_backward_plan(arguments, grad_n, site.device(), parts.rest),
+                         site.stream);
   } else {
     launch_short_backward(arguments, prepared, lay_out(arguments, prepared, workspace.data),
                           site.stream);

@@ -3,6 +3,7 @@
 #include "host/attention/launch.h"
 #include "host/attention/norms_apart.h"
 #include "host/attention/operation.h"
+#include "host/attention/portable.h"
 
 namespace freenorm {
 namespace detail {
@@ -63,7 +64,12 @@ void launch(const FlashNormAttentionArguments& arguments, const AttentionConfig&
   }
   const AttentionWorkspace parts = lay_out(prepared, workspace.data);
   const auto launch_kernel = [&](const FlashNormAttentionArguments& call) {
-    (prepared.plan.has_long_keys ? launch_long : launch_short)(call, prepared, parts, site.stream);
+    if (prepared.is_portable()) {
+      launch_portable(call, prepared, parts, site.stream);
+    } else {
+      (prepared.plan.has_long_keys ? launch_long : launch_short)(call, prepared, parts,
+                                                                 site.stream);
+    }
   };
   prepared.has_norms_apart ? launch_norms_apart(arguments, parts.rest, site.stream, launch_kernel)
                            : launch_kernel(arguments);

@@ -20,7 +20,7 @@ AttentionParams attention_params(const AttentionInputs& inputs, const AttentionN
           .post_norm = lower(norms.post_norm.value_or(Norm{})),
           .heads = static_cast<int>(inputs.q.heads),
           .columns = static_cast<float>(columns),
-          .scale = inputs.scale.value_or(1 / std::sqrt(static_cast<float>(inputs.q.head_size))),
+          .scale = scale_of(inputs),
           .activation = inputs.activation,
           .options = options_of(norms)};
 }
@@ -42,6 +42,20 @@ NormOptions options_of(const AttentionNorms& norms) {
           .has_post_gain = norms.post_norm && norms.post_norm->weight,
           .inner_residual = norms.inner_residual,
           .outer_residual = norms.outer_residual};
+}
+
+float scale_of(const AttentionInputs& inputs) {
+  return inputs.scale.value_or(1 / std::sqrt(static_cast<float>(inputs.q.head_size)));
+}
+
+WindowMask window_of(const AttentionInputs& inputs) {
+  return {window_side(inputs.window.left), window_side(inputs.window.right)};
+}
+
+// The kernels only read the mask.
+BlockMask mask_of(const AttentionInputs& inputs) {
+  return inputs.mask ? BlockMask::of(inputs.mask->shape, const_cast<void*>(inputs.mask->data))
+                     : BlockMask{};
 }
 
 CUtensorMap head_map(const std::optional<ConstHeads>& view) {
@@ -66,13 +80,11 @@ LongKeysParams long_keys_params(const AttentionInputs& inputs, const AttentionNo
           queries,
           keys,
           config.work_tiles,
-          {window_side(inputs.window.left), window_side(inputs.window.right)},
+          window_of(inputs),
           static_cast<int>(config.transport == Transport::kNone ? 1 : inputs.q.heads),
           static_cast<int>(inputs.q.heads / inputs.k.heads),
           static_cast<int>(inputs.q.batch * inputs.q.tokens),
-          // The kernels only read the mask.
-          inputs.mask ? BlockMask::of(inputs.mask->shape, const_cast<void*>(inputs.mask->data))
-                      : BlockMask{},
+          mask_of(inputs),
           lower(inputs.dropout)};
 }
 

@@ -11,11 +11,14 @@
 namespace freenorm::detail {
 
 NormOptions options_of(const AttentionNorms& norms);
+float scale_of(const AttentionInputs& inputs);
+WindowMask window_of(const AttentionInputs& inputs);  // Its rows are the queries.
+BlockMask mask_of(const AttentionInputs& inputs);
 
 // A tensor that is absent or empty gets a blank map, which no kernel uses.
 CUtensorMap head_map(const std::optional<ConstHeads>& view);
 
-// Returns the view as the long-KV kernels see it. See Span.
+// Returns the view as the long-KV and the portable kernels see it. See Span.
 template <class Void>
 BasicHeads<Void> by_sequence(BasicHeads<Void> view, const Sequences& sequences) {
   if (sequences.is_varlen()) {

@@ -1,9 +1,10 @@
 // Runs the launches of a LongBackwardPlan in order.
 #include "host/attention/long_backward.h"
 
-#include "attention/long_keys/head_passes.h"
+#include "attention/head_passes.h"
 #include "device/layout.h"
 #include "host/attention/launch.h"
+#include "host/attention/portable.h"
 #include "host/normalize/backward.h"
 #include "host/runtime/cuda_check.h"
 #include "streaming/streaming_norm.h"
@@ -11,29 +12,28 @@
 namespace freenorm::detail {
 namespace {
 
-void launch_attention(const AttentionLauncher& launcher,
-                      const FlashNormAttentionBackwardArguments& arguments,
+void launch_long_keys(const FlashNormAttentionBackwardArguments& arguments,
                       const AttentionConfig& config, const AttentionWorkspace& parts,
                       const LongBackwardPlan& plan, const LongBackwardPlan::Attention& attention,
                       Stream stream) {
+  const AttentionLauncher launcher(long_keys_backward_kernel(kind_of(arguments.inputs)));
   AttentionInputs inputs = arguments.inputs;
   inputs.q = attention.n;
   LongKeysParams params = long_keys_params(inputs, kNothingAround, config, parts);
   const auto of_keys = [&](const std::optional<Heads>& view) {
     return by_sequence(view.value_or(Heads{}), params.keys);
   };
-  LongKeysGradients grads{
-      .grad_z = head_map(by_sequence(attention.grad_z, params.queries)),
-      .grad_n =
-          attention.grad_n ? interleaved_map(*attention.grad_n, inputs.q.head_size) : CUtensorMap{},
-      // A norm's backward pass skips the padding.
-      .grad_q = plan.to_grad_q ? Heads{} : arguments.gradients.q.value_or(Heads{}),
-      .grad_k = of_keys(arguments.gradients.k),
-      .grad_v = of_keys(arguments.gradients.v),
-      .lse = floats_of(arguments.log_sums),
-      .dots = plan.dots.value_or(nullptr),
-      .progress = attention.progress,
-      .needs_grad_n = attention.grad_n.has_value()};
+  LongKeysGradients grads{.grad_z = head_map(by_sequence(attention.grad_z, params.queries)),
+                          .grad_n = attention.grad_n
+                                        ? interleaved_map(*attention.grad_n, inputs.q.head_size)
+                                        : CUtensorMap{},
+                          .grad_q = attention.padded_grad_q,
+                          .grad_k = of_keys(arguments.gradients.k),
+                          .grad_v = of_keys(arguments.gradients.v),
+                          .lse = floats_of(arguments.log_sums),
+                          .dots = plan.dots.value_or(nullptr),
+                          .progress = attention.progress,
+                          .needs_grad_n = attention.grad_n.has_value()};
   launcher.launch_attention(config, &params, &grads, stream);
 }
 
@@ -42,7 +42,6 @@ void launch_attention(const AttentionLauncher& launcher,
 void launch_long_backward(const FlashNormAttentionBackwardArguments& arguments,
                           const AttentionConfig& config, const AttentionWorkspace& parts,
                           const LongBackwardPlan& plan, Stream stream) {
-  const AttentionLauncher launcher(long_keys_backward_kernel(kind_of(arguments.inputs)));
   const Sequences queries = queries_of(arguments.inputs);
   const auto add = [&](const HeadSum& launch) {
     check(launch_add_heads(launch.sum, launch.a, launch.b, queries, stream),
@@ -71,7 +70,9 @@ void launch_long_backward(const FlashNormAttentionBackwardArguments& arguments,
     if (plan.zeroed.bytes > 0) {
       check(cudaMemsetAsync(plan.zeroed.data, 0, plan.zeroed.bytes, stream), "clearing the sums");
     }
-    launch_attention(launcher, arguments, config, parts, plan, *plan.attention, stream);
+    config.is_portable()
+        ? launch_portable(arguments, config, parts, plan, *plan.attention, stream)
+        : launch_long_keys(arguments, config, parts, plan, *plan.attention, stream);
   }
   through_norm(plan.pre_norm_backward);
   if (plan.to_grad_q) {

@@ -1,5 +1,5 @@
-// The launches of the long-KV backward pass, and the temporaries between them. Planning them is
-// pure, and needs no GPU.
+// The launches of the long-KV or the portable backward pass, and the temporaries between them.
+// Planning them is pure, and needs no GPU.
 //
 //   n      = pre_norm(q)
 //   grad_z = the post-norm's backward pass over grad_output
@@ -16,6 +16,12 @@
 #include "host/normalize/planner.h"
 
 namespace freenorm::detail {
+
+// How the attention leaves grad_n.
+enum class GradN : std::uint8_t {
+  kSummed,  // The long-KV kernel adds parts to sums in fp32.
+  kWhole,   // The portable kernel writes it once, with the inner residual's part, in 16 bits.
+};
 
 struct NormBackwardLaunch {
   NormalizeBackwardArguments arguments;
@@ -36,8 +42,11 @@ struct LongBackwardPlan {
   struct Attention {
     ConstHeads n;
     ConstHeads grad_z;
-    std::optional<Matrix> grad_n;  // Includes the spare rows.
-    int* progress;
+    std::optional<Matrix> grad_n = {};  // The sums, with the spare rows.
+    int* progress = nullptr;
+    std::optional<Heads> whole_grad_n = {};
+    // The kernel zeroes the padding of grad_q, unless a later launch does. A norm skips it.
+    Heads padded_grad_q = {};
   };
   std::optional<Attention> attention;
 
@@ -48,6 +57,6 @@ struct LongBackwardPlan {
 
 // The workspace may be null, to find its size.
 LongBackwardPlan long_backward_plan(const FlashNormAttentionBackwardArguments& arguments,
-                                    const DeviceFacts& device, void* workspace);
+                                    GradN grad_n, const DeviceFacts& device, void* workspace);
 
 }  // namespace freenorm::detail

@@ -1,5 +1,7 @@
 // reduce_mask: validate, launch.
-#include "attention/long_keys/reduce_mask.h"
+#include <tuple>
+
+#include "attention/masks/reduce_mask.h"
 #include "host/attention/operation.h"
 #include "host/runtime/cuda_check.h"
 
@@ -18,9 +20,7 @@ Status reduce_mask(const AttentionMask& mask, void* reduced, Stream stream) {
     if (is_empty(mask.shape)) {
       return;
     }
-    if (!Site{stream}.device().is_hopper()) {
-      fail(StatusCode::kUnsupported, "the attention kernel needs a Hopper GPU");
-    }
+    std::ignore = Site{stream}.device();  // Refuses a GPU that has no kernels.
     check(launch_reduce_mask(mask, BlockMask::of(mask.shape, reduced), stream),
           "launching the mask's reduction");
   });

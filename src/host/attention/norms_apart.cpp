@@ -1,7 +1,7 @@
 // Lists the passes and their temporaries, and launches them.
 #include "host/attention/norms_apart.h"
 
-#include "attention/long_keys/head_passes.h"
+#include "attention/head_passes.h"
 #include "host/attention/head_temporaries.h"
 #include "host/attention/launch.h"
 #include "host/runtime/cuda_check.h"

@@ -200,7 +200,8 @@ AttentionConfig long_backward_config(const FlashNormAttentionBackwardArguments& 
       .tile_columns = padded_head_size(arguments.inputs.q.head_size),
       .cluster_size = 1,
       .ctas = device.sm_count,
-      .workspace_bytes = long_backward_plan(arguments, actual_device, nullptr).workspace_bytes,
+      .workspace_bytes =
+          long_backward_plan(arguments, GradN::kSummed, actual_device, nullptr).workspace_bytes,
       .operation = Operation::kAttentionBackward,
       .has_long_keys = true};
   plan.reason = reason_for(plan, arguments.request, arguments.norms);
@@ -215,12 +216,81 @@ AttentionConfig long_backward_config(const FlashNormAttentionBackwardArguments& 
   return config;
 }
 
+// Why the call takes the portable kernels, or null if it takes Hopper's.
+const char* why_portable(const AttentionInputs& inputs, const PlanRequest& request,
+                         const DeviceFacts& device) {
+  if (request.path == Path::kPortable) {
+    return "it was requested";
+  }
+  const char* reason = !device.is_hopper()               ? "the other kernels need a Hopper GPU"
+                       : inputs.q.head_size > kLargeHead ? "the other kernels take heads up to 128"
+                                                         : nullptr;
+  if (reason != nullptr && !leaves_the_path_open(request)) {
+    refuse(inputs, device);
+  }
+  return reason;
+}
+
+Plan portable_plan(const PortableGrid& grid, Operation operation, const char* reason) {
+  return {.path = Path::kPortable,
+          .tile_rows = grid.shape.rows(),
+          .tile_columns = grid.shape.size,
+          .cluster_size = 1,
+          .ctas = grid.ctas() * grid.splits,
+          .reason = reason,
+          .operation = operation,
+          .has_long_keys = true};
+}
+
+AttentionConfig portable_config(const FlashNormAttentionArguments& arguments,
+                                const DeviceFacts& device, const char* reason) {
+  const AttentionInputs& inputs = arguments.inputs;
+  const AttentionNorms& norms = arguments.norms;
+  require_countable(inputs);
+  AttentionConfig config{.by_query = portable_grid(PortablePass::kForward, inputs, device)};
+  if (norms.pre_norm || norms.post_norm) {
+    const std::optional<PortableGrid> fused = grid_with_norms(inputs, device);
+    config.by_query = fused.value_or(config.by_query);
+    config.has_norms_apart = !fused;
+    reason = fused ? reason
+                   : "the portable kernel has too few tokens for so many heads or keys, so the "
+                     "norms run as streaming kernels";
+  } else if (norms.inner_residual || norms.outer_residual || arguments.attended) {
+    config.has_norms_apart = config.by_query.splits > 1;  // A split has only a part of each row.
+  }
+  const PortableGrid& grid = config.by_query;
+  config.splits_bytes =
+      grid.parts_bytes(inputs.q) + (inputs.softmax ? grid.totals_bytes(inputs.q) : 0);
+  config.plan = portable_plan(grid, Operation::kAttention, reason);
+  config.plan.ctas = inputs.q.batch * inputs.q.tokens > 0 ? config.plan.ctas : 0;
+  config.plan.workspace_bytes = lay_out(config, nullptr).bytes;
+  return config;
+}
+
+AttentionConfig portable_config(const FlashNormAttentionBackwardArguments& arguments,
+                                const DeviceFacts& device, const DeviceFacts& actual_device,
+                                const char* reason) {
+  const AttentionInputs& inputs = arguments.inputs;
+  require_countable(inputs);
+  AttentionConfig config{.by_query = portable_grid(PortablePass::kQueryGradients, inputs, device),
+                         .by_key = portable_grid(PortablePass::kKeyGradients, inputs, device)};
+  config.splits_bytes =
+      std::max(config.by_query.parts_bytes(inputs.q),
+               config.by_key.shape.results() * config.by_key.parts_bytes(inputs.k));
+  config.plan = portable_plan(config.by_key, Operation::kAttentionBackward, reason);
+  config.plan.workspace_bytes =
+      lay_out(config, nullptr).bytes +
+      long_backward_plan(arguments, GradN::kWhole, actual_device, nullptr).workspace_bytes;
+  return config;
+}
+
 }  // namespace
 
 AttentionWorkspace lay_out(const AttentionConfig& config, void* workspace) {
   WorkspaceAllocator parts(workspace);
   return {.mailboxes = parts.allocate(config.mailbox_bytes),
           .queues = parts.allocate_for(config.queues),
+          .splits = parts.allocate(config.splits_bytes),
           .rest = parts.allocate(0),
           .bytes = parts.used()};
 }
@@ -256,6 +326,9 @@ AttentionConfig attention_config(const FlashNormAttentionArguments& arguments,
                                  const DeviceFacts& device) {
   const DeviceFacts seen = as_requested(device, arguments.request);
   require_kernel(arguments, seen);
+  if (const char* reason = why_portable(arguments.inputs, arguments.request, seen)) {
+    return portable_config(arguments, seen, reason);
+  }
   const bool is_long = !takes_short_keys(arguments.inputs, arguments.request);
   if (is_long) {
     require_countable(arguments.inputs);
@@ -291,6 +364,9 @@ AttentionConfig attention_config(const FlashNormAttentionBackwardArguments& argu
                                  const DeviceFacts& device) {
   const DeviceFacts seen = as_requested(device, arguments.request);
   require_kernel(arguments, seen);
+  if (const char* reason = why_portable(arguments.inputs, arguments.request, seen)) {
+    return portable_config(arguments, seen, device, reason);
+  }
   if (takes_short_keys(arguments.inputs, arguments.request)) {
     if (const auto config = choose_peer_groups(arguments.inputs, arguments.norms, arguments.request,
                                                kBackward, seen)) {

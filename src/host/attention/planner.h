@@ -1,9 +1,10 @@
 // Lays out the attention kernels. The planner is pure, and needs no GPU.
 #pragma once
 
-#include "attention/long_keys/work_tile_list.h"
 #include "attention/short_keys/schedule.h"
+#include "attention/work_tile_list.h"
 #include "freenorm/attention_backward.h"
+#include "host/attention/portable_planner.h"
 #include "host/runtime/device_facts.h"
 #include "norm/mailbox.h"
 #include "scheduler/work_queues.h"
@@ -28,6 +29,12 @@ struct AttentionConfig {
   WorkTileList work_tiles = {};  // The work of a long-KV kernel.
   // If set, the forward kernel is planned as a plain GDPA. See norms_apart.h.
   bool has_norms_apart = false;
+  // The portable kernels that own queries and keys, and the room for the parts of either's splits.
+  PortableGrid by_query = {};
+  PortableGrid by_key = {};
+  std::size_t splits_bytes = 0;
+
+  [[nodiscard]] bool is_portable() const { return plan.path == Path::kPortable; }
 };
 
 // The layout of the workspace for the short-KV backward kernel, and for the others. The
@@ -35,6 +42,7 @@ struct AttentionConfig {
 struct AttentionWorkspace {
   void* mailboxes;
   void* queues;
+  void* splits;
   void* rest;
   std::size_t bytes;
 };

@@ -27,11 +27,11 @@ void require_readable(const char* name, const std::optional<View>& view) {
 
 void require_inputs(const AttentionInputs& inputs, const DeviceFacts& device) {
   const ConstHeads& q = inputs.q;
-  require_supported(device.is_hopper(), "the attention kernel needs a Hopper GPU");
   require_supported(device.is_built(q.dtype), kDTypeLeftOut);
   require_supported(
-      0 < q.head_size && q.head_size <= kLargeHead && q.head_size % kHeadSizeMultiple == 0,
-      "the head size is ", q.head_size, "; the attention kernel needs a multiple of 8, up to 128");
+      0 < q.head_size && q.head_size <= kLargestHead && q.head_size % kHeadSizeMultiple == 0,
+      "the head size is ", q.head_size, "; the attention kernel needs a multiple of 8, up to ",
+      kLargestHead);
   require_supported(q.heads > 0, "there are 0 heads; the attention kernel needs at least 1");
   require_readable("q", std::optional(q));
   require_readable("k", std::optional(inputs.k));

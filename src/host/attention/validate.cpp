@@ -3,7 +3,7 @@
 #include <array>
 #include <ostream>
 
-#include "attention/long_keys/block_mask.h"
+#include "attention/masks/block_mask.h"
 #include "host/attention/operation.h"
 
 namespace freenorm::detail {

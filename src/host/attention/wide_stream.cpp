@@ -16,7 +16,7 @@ constexpr const char* kReason = "the norms and the residuals of an fp32 stream a
 // come last.
 class WideCall {
  public:
-  WideCall(const AttentionInputs& inputs, const AttentionNorms& norms, void* workspace,
+  WideCall(const AttentionInputs& inputs, const AttentionNorms& norms, Path path, void* workspace,
            const Site& site)
       : site_(site),
         inputs_(inputs),
@@ -25,7 +25,9 @@ class WideCall {
                 .sequences = queries_of(inputs),
                 .pre_norm = lower(norms.pre_norm.value_or(Norm{})),
                 .post_norm = lower(norms.post_norm.value_or(Norm{})),
-                .options = options_of(norms)},
+                .options = options_of(norms),
+                .shared_bytes =
+                    path == Path::kPortable ? kLeastSharedBytes : site.device().shared_bytes},
         shape_(StreamingGrid::of(params_.q.rows, params_.q.columns, Access::kChunks,
                                  site.device().sm_count)),
         queries_(temporary()) {
@@ -61,7 +63,7 @@ class WideCall {
     params_.result = as_matrix(result);
     params_.gain_sums = gain;
     params_.bias_sums = bias;
-    check(launch_wide_pass(pass, params_, shape_, site_.stream),
+    check(launch_wide_pass(pass, params_, shape_, site_.device().shared_bytes, site_.stream),
           "launching a pass over the stream");
   }
 
@@ -76,7 +78,7 @@ class WideCall {
 class Forward : WideCall {
  public:
   Forward(const FlashNormAttentionArguments& arguments, void* workspace, const Site& site)
-      : WideCall(arguments.inputs, arguments.norms, workspace, site),
+      : WideCall(arguments.inputs, arguments.norms, arguments.request.path, workspace, site),
         output_(arguments.output),
         gdpa_{.inputs = inputs_,
               .norms = kNothingAround,
@@ -102,7 +104,7 @@ class Forward : WideCall {
 class Backward : WideCall {
  public:
   Backward(const FlashNormAttentionBackwardArguments& arguments, void* workspace, const Site& site)
-      : WideCall(arguments.inputs, arguments.norms, workspace, site),
+      : WideCall(arguments.inputs, arguments.norms, arguments.request.path, workspace, site),
         grad_q_(arguments.gradients.q.value_or(Heads{})),
         grad_attended_(temporary()),
         pre_gain_(sums_of(arguments.grad_pre_norm_weight)),

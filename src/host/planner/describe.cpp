@@ -73,6 +73,11 @@ std::string Plan::kernel() const {
       return (folds ? "a fold of the weights, then " : "") +
              ("GEMM with a lazy pre-norm: " + grid + ", " + std::to_string(band_width) +
               " abreast");
+    case Path::kPortable:
+      return (operation == Operation::kAttention ? "portable attention: "
+                                                 : "portable attention, backward: ") +
+             std::to_string(tile_rows) + "x" + std::to_string(tile_columns) + " tiles, " +
+             std::to_string(ctas) + " CTAs";
     case Path::kDecode:
       return "the decode kernel: " + grid + " that split K";
     default:

@@ -64,7 +64,8 @@ class AttentionBackwardCall {
     const FlashNormAttentionArguments forward = forward_.arguments();
     PlanRequest request = forward.request;
     // The long-KV backward pass has no path but kOneTile.
-    request.path = setting().has_long_keys ? Path::kOneTile : request.path;
+    request.path =
+        setting().has_long_keys && !setting().is_portable ? Path::kOneTile : request.path;
     return {.inputs = forward.inputs,
             .norms = forward.norms,
             .grad_output = grad_output_.view(),
@@ -91,7 +92,7 @@ class AttentionBackwardCall {
 
   // Padding and empty sequences have no slack around their zeros.
   void check_results() {
-    ExactBackward exact(forward_.exact_norm_attention());
+    ExactBackward exact(forward_.exact_norm_attention(), setting().is_portable);
     std::vector<NoisyRow> grad_q(setting().all_tokens(), NoisyRow(setting().columns()));
     std::vector<ExactKeyGradients> grad_keys;
     for (int sequence = 0; sequence < setting().sequences(); ++sequence) {

@@ -84,7 +84,7 @@ class AttentionCall {
         .pre_mean = when(saves_pre_norm(), pre_mean_.vector()),
         .pre_rstd = when(saves_pre_norm(), pre_rstd_.vector()),
         .post_rstd = when(saves_post_norm(), post_rstd_.vector()),
-        .request = {.path = setting_.path,
+        .request = {.path = setting_.is_portable ? Path::kPortable : setting_.path,
                     .tile_rows = setting_.has_long_keys ? 128 : 0,
                     .sm_count = setting_.sm_count.value_or(setting_.peer_groups * setting_.heads)},
         .attended = when(saves_attended(), attended_.view()),

@@ -50,6 +50,7 @@ struct AttentionSetting {
   Window window = {};
   bool softmax = false;  // In place of the activation.
   bool deterministic = true;
+  bool is_portable = false;  // In place of the path.
 
   [[nodiscard]] bool is_varlen() const { return !offsets.empty(); }
   [[nodiscard]] bool has_packed_keys() const { return !key_offsets.empty(); }
@@ -96,7 +97,8 @@ struct AttentionSetting {
     return !pre_norm && !has_post_norm && !inner_residual && !outer_residual;
   }
 
-  [[nodiscard]] bool has_norms_apart() const { return path == Path::kFused; }
+  // The portable kernels may run them apart, and otherwise round what waits for the post-norm.
+  [[nodiscard]] bool has_norms_apart() const { return path == Path::kFused || is_portable; }
 
   // With too few SMs for one peer group.
   [[nodiscard]] AttentionSetting apart() const {

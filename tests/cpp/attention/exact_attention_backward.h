@@ -46,11 +46,12 @@ struct ExactKeyGradients {
 // Sums the parameters' gradients over the tokens that it is given.
 class ExactBackward {
  public:
-  explicit ExactBackward(const ExactNormAttention& attention)
+  explicit ExactBackward(const ExactNormAttention& attention, bool rounds_grad_n = false)
       : grad_pre_gain(attention.pre_gain.size()),
         grad_pre_bias(grad_pre_gain),
         grad_post_gain(grad_pre_gain),
-        attention_(attention) {}
+        attention_(attention),
+        rounds_grad_n_(rounds_grad_n) {}
 
   // Returns the gradient of q. The slacks in `saved` are those of the forward pass that wrote it.
   NoisyRow add_token(const Row& q, const ExactKeys& keys, const ExactToken& saved,
@@ -65,6 +66,9 @@ class ExactBackward {
     NoisyRow gradient = attention_.inner_residual ? grad_z : NoisyRow(q.size());
     for (int head = 0; head < attention_.heads(); ++head) {
       add_attention(gradient, grad_keys, grad_z, saved, keys, head);
+    }
+    for (Noisy& each : gradient) {
+      each = rounds_grad_n_ ? rounded(each) : each;
     }
     if (attention_.pre_norm) {
       through_pre_norm(gradient, q, saved, *attention_.pre_norm);
@@ -167,6 +171,7 @@ class ExactBackward {
   }
 
   ExactNormAttention attention_;
+  bool rounds_grad_n_;
 };
 
 }  // namespace freenorm

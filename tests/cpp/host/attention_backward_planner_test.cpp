@@ -163,8 +163,7 @@ TEST(AttentionBackwardPlanner, DescribesABackwardKernel) {
 }
 
 TEST(AttentionBackwardPlanner, SaysWhyNoKernelTakesACall) {
-  expect_unsupported("the attention kernel needs a Hopper GPU", large_call(4), kA100);
-  expect_unsupported("the head size is 136", attention_backward_arguments({.head_size = 136}));
+  expect_unsupported("the head size is 264", attention_backward_arguments({.head_size = 264}));
   expect_unsupported("there are 0 heads", large_call(0));
   expect_unsupported("no attention kernel for 4 heads", large_call(4, {.path = Path::kUnfused}));
   for (const Path path : {Path::kCluster, Path::kGlobal}) {

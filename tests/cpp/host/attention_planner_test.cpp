@@ -245,9 +245,8 @@ TEST(AttentionPlanner, TellsTheScheduleOfTheSequences) {
 }
 
 TEST(AttentionPlanner, SaysWhichLimitOfTheKernelACallIsPast) {
-  expect_unsupported("the attention kernel needs a Hopper GPU", large_call(4), kA100);
-  expect_unsupported("the head size is 136; the attention kernel needs a multiple of 8, up to 128",
-                     attention_arguments({.head_size = 136}));
+  expect_unsupported("the head size is 264; the attention kernel needs a multiple of 8, up to 256",
+                     attention_arguments({.head_size = 264}));
   expect_unsupported("there are 0 heads; the attention kernel needs at least 1", large_call(0));
 }
 

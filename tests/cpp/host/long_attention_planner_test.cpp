@@ -77,16 +77,16 @@ TEST(LongAttentionPlanner, TakesAShortCallWithAMaskOrWithDropout) {
   });
 }
 
-TEST(LongAttentionPlanner, PadsEachMultipleOfEightUpTo128AndRefusesOtherHeadSizes) {
-  for (int size = 0; size <= 256; ++size) {
+TEST(LongAttentionPlanner, PadsEachMultipleOfEightUpTo256AndRefusesOtherHeadSizes) {
+  for (int size = 0; size <= 300; ++size) {
     SCOPED_TRACE(size);
     for_each_pass({.keys = 200, .head_size = size}, [&](const auto& call) {
-      if (size == 0 || size % 8 != 0 || size > 128) {
+      if (size == 0 || size % 8 != 0 || size > 256) {
         expect_unsupported("the head size is " + std::to_string(size) +
-                               "; the attention kernel needs a multiple of 8, up to 128",
+                               "; the attention kernel needs a multiple of 8, up to 256",
                            call);
       } else {
-        EXPECT_EQ(plan_of(call).tile_columns, size <= 64 ? 64 : 128);
+        EXPECT_EQ(plan_of(call).tile_columns, size <= 64 ? 64 : size <= 128 ? 128 : 256);
       }
     });
   }
@@ -243,7 +243,6 @@ TEST(LongAttentionPlanner, SaysWhichLimitACallIsPast) {
   for_each_pass({.sequences = 1, .tokens = kMaxLength, .heads = 1, .keys = kMaxLength},
                 [](const auto& call) { EXPECT_TRUE(plan_of(call).has_long_keys); });
   for_each_pass({.softmax = true}, [](auto call) {
-    expect_unsupported("the attention kernel needs a Hopper GPU", call, kA100);
     call.attended = Heads{&memory[2]};
     expect_unsupported("attended is misaligned", call);
   });

@@ -28,7 +28,7 @@ bool needs_grad_n(const Call& call) {
 // Follows a plan's launches in order.
 class DryRun {
  public:
-  explicit DryRun(const Call& call) : call_(call) {
+  DryRun(const Call& call, GradN grad_n) : call_(call), grad_n_(grad_n) {
     memory_.declare(call.inputs.q, "q");
     memory_.declare(call.grad_output, "dy");
     if (call.normalized) {
@@ -41,7 +41,8 @@ class DryRun {
 
   void check() {
     ASSERT_LE(plan_.workspace_bytes, workspace.size());
-    ASSERT_EQ(plan_.workspace_bytes, long_backward_plan(call_, kH200, nullptr).workspace_bytes);
+    ASSERT_EQ(plan_.workspace_bytes,
+              long_backward_plan(call_, grad_n_, kH200, nullptr).workspace_bytes);
     ASSERT_EQ(plan_.attention.has_value(),
               needs_grad_n(call_) || call_.gradients.k || call_.gradients.v);
     ASSERT_EQ(plan_.dots.has_value(),
@@ -131,7 +132,8 @@ class DryRun {
     if (plan_.dots) {
       memory_.claim(*plan_.dots, q.batch * q.tokens * q.heads * sizeof(float));
     }
-    ASSERT_EQ(launch.progress != nullptr, needs_grad_n(call_) && call_.deterministic);
+    const bool sums = needs_grad_n(call_) && grad_n_ == GradN::kSummed;
+    ASSERT_EQ(launch.progress != nullptr, sums && call_.deterministic);
     if (launch.progress != nullptr) {
       claim_counters(launch.progress,
                      backward_work_tiles(call_.inputs).capacity() * kLongWarpGroups);
@@ -141,9 +143,13 @@ class DryRun {
     }
     EXPECT_EQ("gdpa'(" + memory_.read(launch.n) + ", " + memory_.read(launch.grad_z) + ")",
               of_attention());
-    ASSERT_EQ(launch.grad_n.has_value(), needs_grad_n(call_));
+    ASSERT_EQ(launch.grad_n.has_value(), sums);
+    ASSERT_EQ(launch.whole_grad_n.has_value(), needs_grad_n(call_) && !sums);
     if (launch.grad_n) {
       add_to_grad_n(*launch.grad_n);
+    } else if (launch.whole_grad_n) {
+      memory_.write(*launch.whole_grad_n,
+                    (call_.norms.inner_residual ? grad_z() : "0") + " + " + of_attention());
     }
   }
 
@@ -159,7 +165,8 @@ class DryRun {
   }
 
   const Call& call_;
-  LongBackwardPlan plan_ = long_backward_plan(call_, kH200, workspace.data());
+  GradN grad_n_;
+  LongBackwardPlan plan_ = long_backward_plan(call_, grad_n_, kH200, workspace.data());
   SymbolicMemory memory_{
       std::span(workspace).first(std::min(plan_.workspace_bytes, workspace.size())),
       call_.inputs.q.head_size};
@@ -227,7 +234,8 @@ TEST(LongBackwardPlan, GiveAnyGradientsWithAnyNormsInAnyLayout) {
     call.deterministic = flip();
     keep_only(call, combination / 16 % 16, combination / 256);
     ASSERT_EQ(complaint_about(call), "");
-    DryRun(call).check();
+    DryRun(call, GradN::kSummed).check();
+    DryRun(call, GradN::kWhole).check();
     ASSERT_FALSE(HasFailure());
   }
 }
@@ -235,7 +243,7 @@ TEST(LongBackwardPlan, GiveAnyGradientsWithAnyNormsInAnyLayout) {
 TEST(LongBackwardPlan, CopyOnlyWhatIsNoMatrix) {
   const auto extra_launches = [](const AttentionExtents& extents, Layout layout) {
     const Call call = call_with(extents, {layout, layout, layout, layout});
-    const LongBackwardPlan plan = long_backward_plan(call, kH200, nullptr);
+    const LongBackwardPlan plan = long_backward_plan(call, GradN::kSummed, kH200, nullptr);
     return plan.copies.size() + (plan.to_grad_q ? 1 : 0);
   };
   EXPECT_EQ(extra_launches({}, Layout::kCompact), 0);
@@ -251,7 +259,8 @@ TEST(LongBackwardPlan, TakeInputsThatRepeatTheirElements) {
   for (const int tokens : {1, 3}) {
     Call call = call_with({.tokens = tokens}, {});
     call.inputs.q.batch_stride = call.grad_output.batch_stride = call.grad_output.token_stride = 0;
-    DryRun(call).check();
+    DryRun(call, GradN::kSummed).check();
+    DryRun(call, GradN::kWhole).check();
   }
 }
 

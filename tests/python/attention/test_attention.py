@@ -11,6 +11,7 @@ from support.attention import (
     BLOCK,
     CPU,
     OPERATOR,
+    PORTABLE,
     TRANSPORTS,
     UNFUSED,
     assert_matches,
@@ -23,7 +24,7 @@ from support.baselines import ACTIVATIONS
 from support.calls import map_tensors
 from support.gradients import assert_equal
 
-pytestmark = on_paths(CPU, OPERATOR, UNFUSED, *TRANSPORTS)
+pytestmark = on_paths(CPU, OPERATOR, UNFUSED, *TRANSPORTS, PORTABLE)
 either_function = pytest.mark.parametrize("block", [{}, BLOCK], ids=["gdpa", "block"])
 
 

@@ -12,6 +12,8 @@ from support.attention import (
     LONG_KEYS,
     OPERATOR,
     ORDERED,
+    PORTABLE,
+    SPREAD,
     UNFUSED,
     captured,
     make_call,
@@ -34,7 +36,7 @@ def known_seed(monkeypatch):
     monkeypatch.setattr(chain, "draw_seed", lambda device: torch.tensor([SEED], device=device))
 
 
-@on_paths(OPERATOR, UNFUSED, LONG_KEYS, ORDERED)
+@on_paths(OPERATOR, UNFUSED, LONG_KEYS, ORDERED, PORTABLE)
 @either_kind
 @either_size
 @pytest.mark.parametrize("name", CALLS)
@@ -43,7 +45,15 @@ def test_both_passes_use_the_documented_mask(path, name, activation, size, known
     check(path, make_call(path.device, **CALLS[name], **options))
 
 
-@on_paths(CPU, LONG_KEYS)
+@on_paths(PORTABLE, SPREAD)
+@either_kind
+@pytest.mark.parametrize("size", [72, 256])
+def test_the_widest_heads_and_the_splits_use_it_too(path, activation, size, known_seed):
+    options = {"activation": activation, "size": size, "dropout": 0.3, "block": {}}
+    check(path, make_call(path.device, dense=(1, 1030), keys=1100, **options))
+
+
+@on_paths(CPU, LONG_KEYS, PORTABLE)
 @pytest.mark.parametrize("rate", [1e-7, 0.1, 0.9])
 def test_any_rate_with_a_boolean_mask(path, rate, known_seed):
     mask = torch.rand(2, 1, 140, 203, device=path.device) < 0.7
@@ -53,7 +63,7 @@ def test_any_rate_with_a_boolean_mask(path, rate, known_seed):
     )
 
 
-@on_paths(CPU, LONG_KEYS)
+@on_paths(CPU, LONG_KEYS, PORTABLE)
 def test_a_rate_of_one_drops_everything(path):
     call = make_call(path.device, **CALLS["dense"], activation="softmax", dropout=1.0)
     output, grads = path.step(call, torch.ones_like(call["q"]))
@@ -91,7 +101,7 @@ def test_each_replay_has_a_new_mask():
     assert not torch.equal(mask, first)
 
 
-@on_paths(OPERATOR, LONG_KEYS)
+@on_paths(OPERATOR, LONG_KEYS, PORTABLE)
 def test_checkpointing_recomputes_the_same_mask(path):
     call = make_call(path.device, **CALLS["dense"], activation="softmax", dropout=0.5)
     v, grads = call.pop("v").requires_grad_(), []

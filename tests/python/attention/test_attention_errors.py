@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from freenorm._ops import library
+import freenorm
 from freenorm._plan import forced
 from support.attention import (
     AFFINE,
@@ -159,10 +159,10 @@ def assert_runs_unfused(call, reason):
     assert not operators_run(call)
 
 
-@pytest.mark.parametrize("size", [4, 100, 136, 256])
+@pytest.mark.parametrize("size", [4, 100, 264])
 def test_explain_names_the_head_size_and_a_forced_kernel_raises(hopper, size):
     call = make_call(hopper, (3, 5), keys=4, size=size)
-    assert_runs_unfused(call, "head size that is a multiple of 8, up to 128")
+    assert_runs_unfused(call, "head size that is a multiple of 8, up to 256")
     for function in (run, explain):
         with forced("fused"), pytest.raises(RuntimeError, match="head size"):
             function(call)
@@ -203,11 +203,6 @@ def test_explain_names_the_device_and_the_dtype(device):
     assert_runs_unfused(call, "NVIDIA GPU" if device == "cpu" else "bf16 and fp16")
 
 
-def test_explain_names_another_architecture(hopper, monkeypatch):
-    monkeypatch.setattr(library, "is_hopper", lambda x: False)
-    assert_runs_unfused(make_call(hopper, keys=4), "Hopper")
-
-
 @pytest.mark.parametrize(
     ("options", "is_apart"),
     [({"heads": 8}, False), ({"heads": 9}, True), ({"heads": 9, "block": {}}, False)],
@@ -232,11 +227,10 @@ def test_the_norms_run_apart_from_more_heads_than_a_peer_group_may_have(extra):
     AttentionPath("fused").check_training(call)
 
 
-def test_the_unfused_path_can_be_forced(hopper):
-    call = make_call(hopper, keys=4, window=(-1, -1))
-    assert operators_run(call) == {"attention"}
-    with forced("unfused"):
-        assert_runs_unfused(call, "requested")
+def test_the_portable_context_leaves_what_no_kernel_takes_to_pytorch(hopper):
+    with freenorm.portable():
+        assert operators_run(make_call(hopper, keys=4)) == {"attention"}
+        assert_runs_unfused(make_call(hopper, keys=4, size=12), "head size")
 
 
 @pytest.mark.hopper

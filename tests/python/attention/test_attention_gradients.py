@@ -15,6 +15,7 @@ from support.attention import (
     FUSED,
     LONG_KEYS,
     OPERATOR,
+    PORTABLE,
     TENSORS,
     TRANSPORTS,
     assert_gradients_match,
@@ -37,7 +38,7 @@ from support.gradients import (
 )
 
 on_the_cpu = on_paths(CPU, OPERATOR)
-through_the_node = on_paths(OPERATOR, FUSED)
+through_the_node = on_paths(OPERATOR, FUSED, PORTABLE)
 
 
 @pytest.fixture(params=[CPU, OPERATOR, FUSED])
@@ -57,7 +58,7 @@ def test_every_tensor_gets_a_gradient_of_its_dtype(path, dtype, dense, affine_dt
     path.check_gradients(make_call(path.device, dense=dense, keys=16, **options))
 
 
-@on_paths(CPU, OPERATOR, *TRANSPORTS)
+@on_paths(CPU, OPERATOR, *TRANSPORTS, PORTABLE)
 def test_every_subset_of_the_tensors(path):
     call = make_call(path.device, (200, 0, 1, 330), heads=3, keys=16, affine=AFFINE)
     path = replace(path, sm_count=8)  # Each team then has several tiles.
@@ -108,7 +109,7 @@ def test_one_tensor_as_q_k_and_v(path):
     assert_gradients_accurate(grads, call, upstream, ["q"], shared(unfused))
 
 
-@on_paths(CPU, OPERATOR, FUSED, LONG_KEYS)
+@on_paths(CPU, OPERATOR, FUSED, LONG_KEYS, PORTABLE)
 @pytest.mark.parametrize(
     "view",
     [
@@ -169,7 +170,7 @@ def test_a_batch_of_upstream_gradients(path, call):
         assert_gradients_match([grad], call, upstream, ["q"])
 
 
-@through_the_node
+@on_paths(OPERATOR, FUSED)
 @pytest.mark.parametrize("name", ["cluster", "global", "unfused"])
 def test_the_backward_pass_can_be_forced_on_its_own(path, call, name):
     upstream = upstream_for(call)
@@ -178,7 +179,8 @@ def test_the_backward_pass_can_be_forced_on_its_own(path, call, name):
         grads = backward([upstream])
     assert_gradients_match(grads, call, upstream)
     requests = [arguments["request"] for arguments in calls.named.values()]
-    assert requests == ([] if name == "unfused" else [[PATHS.index(name), 0, 0, 0, 9, 0]])
+    expected = ("portable", 0) if name == "unfused" else (name, 9)
+    assert requests == [[PATHS.index(expected[0]), 0, 0, 0, expected[1], 0]]
 
 
 @on_paths(OPERATOR)

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from support.attention import AFFINE, BLOCK, LONG_KEYS, ORDERED, make_call, on_paths, step
+from support.attention import AFFINE, BLOCK, LONG_KEYS, ORDERED, PORTABLE, make_call, on_paths, step
 from support.attention_long_keys import JAGGED, check, either_kind
 
 
-@on_paths(LONG_KEYS)
+@on_paths(LONG_KEYS, PORTABLE)
 @either_kind
 @pytest.mark.parametrize("size", range(8, 129, 8))
 def test_every_multiple_of_eight(path, size, activation):
@@ -15,7 +15,7 @@ def test_every_multiple_of_eight(path, size, activation):
     check(path, make_call("cuda", **JAGGED, block={}, size=size, **options))
 
 
-@on_paths(LONG_KEYS, ORDERED)
+@on_paths(LONG_KEYS, ORDERED, PORTABLE)
 @pytest.mark.parametrize("size", [24, 72, 96])
 @pytest.mark.parametrize(
     "block", [BLOCK, BLOCK | {"pre_norm": None, "post_norm": None}], ids=["norms", "residuals"]

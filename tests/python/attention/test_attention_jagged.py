@@ -12,6 +12,7 @@ from support.attention import (
     FUSED,
     LONG_KEYS,
     OPERATOR,
+    PORTABLE,
     TRANSPORTS,
     UNFUSED,
     assert_does_no_harm,
@@ -26,7 +27,7 @@ from support.attention import (
 from support.calls import without
 from support.gradients import assert_equal
 
-everywhere = on_paths(CPU, OPERATOR, UNFUSED, *TRANSPORTS)
+everywhere = on_paths(CPU, OPERATOR, UNFUSED, *TRANSPORTS, PORTABLE)
 either_function = pytest.mark.parametrize("block", [{}, BLOCK], ids=["gdpa", "block"])
 
 UNEVEN = (1, 127, 128, 129, 0, 1025)
@@ -59,7 +60,7 @@ def test_sequence_lengths(path, lengths):
         path.check_gradients(call)
 
 
-@on_paths(OPERATOR, *TRANSPORTS, LONG_KEYS)
+@on_paths(OPERATOR, *TRANSPORTS, LONG_KEYS, PORTABLE)
 @pytest.mark.parametrize("empty", [1, 1100])
 def test_runs_of_empty_sequences_among_the_gradients(path, empty):
     """The loop, which is slow, gets the batch without them."""
@@ -78,7 +79,7 @@ def test_runs_of_empty_sequences_among_the_gradients(path, empty):
     assert_gradients_match(grads, short, upstream)
 
 
-@on_paths(*TRANSPORTS)
+@on_paths(*TRANSPORTS, PORTABLE)
 @pytest.mark.parametrize("heads", [1, 2, 3, 8, 16])
 @pytest.mark.parametrize("longest", [0, 40000])
 def test_many_tiles_for_each_sm(path, heads, longest):
@@ -91,7 +92,7 @@ def test_many_tiles_for_each_sm(path, heads, longest):
         path.check(call)
 
 
-@on_paths(UNFUSED, *TRANSPORTS)
+@on_paths(UNFUSED, *TRANSPORTS, PORTABLE)
 def test_65536_sequences_of_one_query(path):
     call = make_call(path.device, dense=(65536, 1), keys=3)
     packed = {"q": call["q"][:, 0], "cu_seqlens_q": offsets_of([1] * 65536, path.device)}
@@ -167,7 +168,7 @@ def test_a_neighbours_nan_reaches_no_output_or_gradient(path, block, kept, spoil
     assert_equal(of_the_sequence(), clean)
 
 
-@on_paths(CPU, OPERATOR, *TRANSPORTS)
+@on_paths(CPU, OPERATOR, *TRANSPORTS, PORTABLE)
 @pytest.mark.parametrize("eps", [1e-5, 0])
 def test_padding_reaches_no_gradient(path, eps):
     call = make_call(path.device, (5, 128), padding=(2, 25), keys=7, affine=AFFINE, eps=eps)
@@ -191,7 +192,7 @@ def test_pytorchs_operators_clamp_offsets_that_cannot_be_checked(path, monkeypat
     assert_matches(path.run(call | {name: bad}), call | {name: clamped})
 
 
-@on_paths(*TRANSPORTS)
+@on_paths(*TRANSPORTS, PORTABLE)
 @pytest.mark.parametrize("offsets", BAD_OFFSETS, ids=str)
 def test_bad_offsets_do_the_kernel_no_harm(path, offsets):
     call = make_call(path.device, (80, 80), keys=7, affine=AFFINE)
@@ -199,7 +200,7 @@ def test_bad_offsets_do_the_kernel_no_harm(path, offsets):
     path.check_training(call)
 
 
-@on_paths(CPU, OPERATOR, UNFUSED, FUSED)
+@on_paths(CPU, OPERATOR, UNFUSED, FUSED, PORTABLE)
 @either_function
 def test_a_nested_q_gives_a_nested_result_and_gradient(path, block):
     call = make_call(path.device, keys=16, block=block)

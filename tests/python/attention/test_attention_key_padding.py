@@ -11,6 +11,7 @@ from support.attention import (
     CPU,
     LONG_KEYS,
     OPERATOR,
+    PORTABLE,
     UNFUSED,
     assert_gradients_match,
     assert_matches,
@@ -71,7 +72,7 @@ def flops(call):
     return sum(event.flops for event in record.events() if event.name == "aten::bmm")
 
 
-@on_paths(CPU, OPERATOR, UNFUSED, LONG_KEYS)
+@on_paths(CPU, OPERATOR, UNFUSED, LONG_KEYS, PORTABLE)
 def test_a_bound_that_is_one_short(path):
     head_size = 64 if path.uses_the_operators else 80
     call = make_call(path.device, (100, 300), keys=(100, 300), size=head_size, causal=True)
@@ -160,7 +161,7 @@ def test_vmap_over_the_offsets(device, size):
     torch.testing.assert_close(list(outputs), [exact(call)[0] for call in calls])
 
 
-@on_paths(OPERATOR, LONG_KEYS)
+@on_paths(OPERATOR, LONG_KEYS, PORTABLE)
 def test_create_graph_after_a_fused_forward_pass(path, size):
     call = short_call(path.device, size=64, dtype=torch.bfloat16)
     leaves = {name: call[name].clone().requires_grad_() for name in "qkv"}

@@ -7,6 +7,7 @@ from support.attention import (
     AFFINE,
     CPU,
     ORDERED,
+    PORTABLE,
     TENSORS,
     TRANSPORTS,
     UNFUSED,
@@ -20,8 +21,8 @@ from support.attention import (
 from support.calls import map_tensors, misaligned
 from support.gradients import assert_equal
 
-everywhere = on_paths(CPU, UNFUSED, *TRANSPORTS)
-with_long_keys = on_paths(CPU, UNFUSED, *TRANSPORTS, ORDERED)
+everywhere = on_paths(CPU, UNFUSED, *TRANSPORTS, PORTABLE)
+with_long_keys = on_paths(CPU, UNFUSED, *TRANSPORTS, ORDERED, PORTABLE)
 dense_and_packed = pytest.mark.parametrize("dense", [(3, 70), None], ids=["dense", "packed"])
 
 
@@ -121,7 +122,7 @@ def test_dimensions_of_one_may_have_any_stride(path, heads, stride, dense):
     assert_matches(path.run(call | views), call)
 
 
-@on_paths(*TRANSPORTS, ORDERED)
+@on_paths(*TRANSPORTS, ORDERED, PORTABLE)
 @pytest.mark.parametrize(
     ("name", "dense", "dim"),
     [("q", None, 0), ("q", (3, 3), 0), ("q", (3, 3), 1), ("k", None, 0), ("v", None, 1)],
@@ -136,7 +137,7 @@ def test_three_rows_that_lie_2_to_the_30_apart(path, name, dense, dim):
     assert_equal(path.gradients(spread, upstream), path.gradients(call, upstream))
 
 
-@on_paths(*TRANSPORTS, ORDERED)
+@on_paths(*TRANSPORTS, ORDERED, PORTABLE)
 def test_a_step_on_a_q_of_more_than_2_to_the_31_elements(path):
     call = make_call(path.device, (200, 300), keys=20)
     tokens = 2**23 + 128

@@ -14,6 +14,7 @@ from support.attention import (
     LONG_KEYS,
     OPERATOR,
     ORDERED,
+    PORTABLE,
     make_call,
     on_paths,
 )
@@ -23,8 +24,8 @@ from support.baselines import ACTIVATIONS, assert_accurate
 from support.calls import map_tensors
 from support.gradients import subsets
 
-long_keys = on_paths(LONG_KEYS)
-with_the_operator = on_paths(OPERATOR, LONG_KEYS)
+long_keys = on_paths(LONG_KEYS, PORTABLE)
+with_the_operator = on_paths(OPERATOR, LONG_KEYS, PORTABLE)
 
 WHOLE_BLOCK = {"block": BLOCK, "affine": AFFINE}
 SMOKE = {
@@ -116,7 +117,7 @@ def test_every_layout_and_mask_in_the_long_kv_kernels(path, activation, layout, 
     check(path, make_call(path.device, heads=4, key_heads=2, activation=activation, **options))
 
 
-@on_paths(LONG_KEYS, ORDERED)
+@on_paths(LONG_KEYS, ORDERED, PORTABLE)
 @pytest.mark.parametrize(
     ("heads", "key_heads", "size", "activation"),
     [
@@ -249,7 +250,7 @@ def test_softmax_is_as_accurate_as_pytorchs_fused_attention(path, options):
     assert_accurate([output, *grads], truths, of_the_loop(call, upstream, "qkv", pytorchs))
 
 
-@on_paths(LONG_KEYS, ORDERED)
+@on_paths(LONG_KEYS, ORDERED, PORTABLE)
 def test_random_calls_with_long_keys_and_masks(path):
     length = st.sampled_from([0, *EDGES]) | st.integers(0, 400)
     side = st.sampled_from([-1, *EDGES]) | st.integers(8, 300)

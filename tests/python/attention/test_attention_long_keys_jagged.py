@@ -10,6 +10,7 @@ from support.attention import (
     LONG_KEYS,
     OPERATOR,
     ORDERED,
+    PORTABLE,
     TENSORS,
     assert_does_no_harm,
     assert_gradients_match,
@@ -21,7 +22,7 @@ from support.attention import (
 from support.attention_long_keys import JAGGED, check, either_kind, either_size
 from support.gradients import assert_equal
 
-with_the_same_bits = on_paths(OPERATOR, ORDERED)
+with_the_same_bits = on_paths(OPERATOR, ORDERED, PORTABLE)
 either_function = pytest.mark.parametrize(
     "options", [{"block": {}}, {"block": BLOCK, "affine": AFFINE}], ids=["gdpa", "block"]
 )
@@ -46,7 +47,7 @@ def test_views_give_the_bits_of_their_copies(path, options, size, layout):
     assert_gradients_match(grads, call, upstream)
 
 
-@on_paths(OPERATOR, LONG_KEYS, ORDERED)
+@on_paths(OPERATOR, LONG_KEYS, ORDERED, PORTABLE)
 @either_kind
 def test_what_sees_nothing_and_what_nothing_sees_is_exactly_zero(path, activation):
     shape = {"lengths": (0, 140, 0, 300, 10, 0), "keys": (200, 0, 0, 20, 300, 1), "size": 64}
@@ -64,7 +65,7 @@ def test_what_sees_nothing_and_what_nothing_sees_is_exactly_zero(path, activatio
         assert by_key.isfinite().all()
 
 
-@on_paths(OPERATOR, LONG_KEYS)
+@on_paths(OPERATOR, LONG_KEYS, PORTABLE)
 @pytest.mark.parametrize(
     "shape",
     [
@@ -126,7 +127,7 @@ def test_a_nan_in_any_one_tensor_of_both_neighbours_reaches_nothing(
         assert_equal(of_the_middle_sequence(**tensors | {name: spoilt}), clean)
 
 
-@on_paths(LONG_KEYS, ORDERED)
+@on_paths(LONG_KEYS, ORDERED, PORTABLE)
 @either_kind
 @pytest.mark.parametrize(
     "names", [["cu_seqlens_q"], ["cu_seqlens_k"], ["cu_seqlens_q", "cu_seqlens_k"]], ids="+".join
@@ -142,7 +143,7 @@ def test_bad_offsets_do_the_kernels_no_harm(path, activation, names):
     check(path, call)
 
 
-@on_paths(LONG_KEYS, ORDERED)
+@on_paths(LONG_KEYS, ORDERED, PORTABLE)
 def test_65536_sequences(path):
     call = make_call(path.device, dense=(65536, 1), keys=3, size=64, activation="silu")
     upstream = path.upstream_for(call)

@@ -10,6 +10,7 @@ from support.attention import (
     LONG_KEYS,
     LONG_KV,
     ORDERED,
+    PORTABLE,
     SHORT_KV,
     assert_gradients_match,
     assert_matches,
@@ -24,7 +25,7 @@ from support.attention_long_keys import JAGGED, check, either_kind
 from support.gradients import assert_equal
 from support.runtime import assert_repeats_beside_a_busy_stream
 
-either_order = on_paths(LONG_KEYS, ORDERED)
+either_order = on_paths(LONG_KEYS, ORDERED, PORTABLE)
 
 # Many blocks of keys add to each block of q's gradient, and the sequences' costs are uneven.
 UNEVEN = {"lengths": (1, 1100, 129, 0, 700, 64), "keys": (300, 1100, 0, 130, 900, 65)}
@@ -76,7 +77,7 @@ def test_each_pass_may_take_either_kernel(path, first, second):
     assert_gradients_match(grads, call, upstream)
 
 
-@on_paths(ORDERED)
+@on_paths(ORDERED, PORTABLE)
 @either_kind
 def test_deterministic_mode_gives_the_same_bits_and_the_default_nearly(path, activation):
     options = {"heads": 4, "key_heads": 2, "affine": AFFINE, "causal": activation == "softmax"}

@@ -13,6 +13,7 @@ from support.attention import (
     LONG_KEYS,
     OPERATOR,
     ORDERED,
+    PORTABLE,
     captured,
     make_call,
     on_paths,
@@ -57,7 +58,7 @@ def masked_call(path, kind, queries=520, keys=650, **options):
     return make_call(path.device, dense=(BATCH, queries), keys=keys, mask=mask, **options)
 
 
-@on_paths(OPERATOR, LONG_KEYS, ORDERED)
+@on_paths(OPERATOR, LONG_KEYS, ORDERED, PORTABLE)
 @either_kind
 @either_size
 @pytest.mark.parametrize("kind", KINDS)
@@ -65,7 +66,7 @@ def test_each_kind_of_mask(path, kind, activation, size):
     check(path, masked_call(path, kind, activation=activation, size=size))
 
 
-@on_paths(CPU, LONG_KEYS, ORDERED)
+@on_paths(CPU, LONG_KEYS, ORDERED, PORTABLE)
 @pytest.mark.parametrize("kind", ["padded", "blocks", "sink_and_window"])
 @pytest.mark.parametrize(
     "options",
@@ -76,13 +77,13 @@ def test_a_mask_goes_with_the_other_options(path, kind, options):
     check(path, masked_call(path, kind, **options))
 
 
-@on_paths(OPERATOR, LONG_KEYS)
+@on_paths(OPERATOR, LONG_KEYS, PORTABLE)
 def test_a_mask_inside_the_whole_block(path):
     block = {"pre_norm": "layer", "post_norm": "rms", "inner_residual": True}
     check(path, masked_call(path, "blocks", block=block | {"outer_residual": True}, affine=AFFINE))
 
 
-@on_paths(LONG_KEYS, ORDERED)
+@on_paths(LONG_KEYS, ORDERED, PORTABLE)
 @settings(max_examples=25)
 @given(st.sampled_from(EDGES), st.sampled_from(EDGES), st.sampled_from(KINDS), st.booleans())
 def test_lengths_around_the_blocks(path, queries, keys, kind, is_small):
@@ -91,7 +92,7 @@ def test_lengths_around_the_blocks(path, queries, keys, kind, is_small):
     check(path, call, as_a_whole=min(queries, keys) > 1)
 
 
-@on_paths(ORDERED)
+@on_paths(ORDERED, PORTABLE)
 def test_a_fixed_order_of_additions_survives_holes(path):
     call = masked_call(path, "blocks", 4500, 4500, size=64)
     upstream = torch.randn_like(call["q"])
@@ -100,7 +101,7 @@ def test_a_fixed_order_of_additions_survives_holes(path):
         assert all(map(torch.equal, path.gradients(call, upstream), first))
 
 
-@on_paths(CPU, LONG_KEYS)
+@on_paths(CPU, LONG_KEYS, PORTABLE)
 @pytest.mark.parametrize("kind", ["left_padded", "rows"])
 def test_a_row_that_sees_no_key_is_as_in_sdpa(path, kind):
     call = masked_call(path, kind)
@@ -113,18 +114,19 @@ def test_a_row_that_sees_no_key_is_as_in_sdpa(path, kind):
     torch.testing.assert_close(output.double(), expected, rtol=0.02, atol=0.05)
 
 
-@on_paths(LONG_KEYS)
+@on_paths(LONG_KEYS, PORTABLE)
 def test_an_empty_block_is_never_read(path):
     call = masked_call(path, "full", 256, 640)
     call["mask"] = (torch.arange(640, device="cuda") // 128 % 2 == 0).expand(256, -1).contiguous()
     upstream = torch.randn_like(call["q"])
-    expected = step(call, upstream)
-    for name in "kv":
-        call[name][:, ~call["mask"][0]] = torch.nan
-    torch.testing.assert_close(step(call, upstream), expected)
+    with path.forced():
+        expected = step(call, upstream)
+        for name in "kv":
+            call[name][:, ~call["mask"][0]] = torch.nan
+        torch.testing.assert_close(step(call, upstream), expected)
 
 
-@on_paths(OPERATOR, LONG_KEYS)
+@on_paths(OPERATOR, LONG_KEYS, PORTABLE)
 def test_a_reduced_mask_gives_the_same_bits(path):
     call = masked_call(path, "blocks")
     with path.forced():
@@ -136,7 +138,7 @@ def test_a_reduced_mask_gives_the_same_bits(path):
         ]
 
 
-@on_paths(LONG_KEYS)
+@on_paths(LONG_KEYS, PORTABLE)
 def test_a_replay_follows_a_new_mask(path):
     call = masked_call(path, "blocks")
     graph, output = captured(lambda: freenorm.gdpa(**call))
@@ -150,7 +152,7 @@ def test_a_mask_of_keys_is_not_expanded(hopper):
     assert freenorm.reduce_mask(mask).blocks.nbytes < 2**21
 
 
-@on_paths(OPERATOR, LONG_KEYS)
+@on_paths(OPERATOR, LONG_KEYS, PORTABLE)
 def test_it_traces_with_dynamic_shapes_and_under_vmap(path):
     def attend(q, k, v, mask):
         return freenorm.gdpa(q, k, v, activation="softmax", mask=freenorm.reduce_mask(mask))

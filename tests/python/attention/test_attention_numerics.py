@@ -8,6 +8,7 @@ from support.attention import (
     CPU,
     OPERATOR,
     ORDERED,
+    PORTABLE,
     TRANSPORTS,
     UNFUSED,
     assert_gradients_match,
@@ -18,7 +19,7 @@ from support.attention import (
 from support.baselines import ACTIVATIONS, assert_rounds_to
 from support.calls import alt
 
-pytestmark = on_paths(CPU, OPERATOR, UNFUSED, *TRANSPORTS, ORDERED)
+pytestmark = on_paths(CPU, OPERATOR, UNFUSED, *TRANSPORTS, ORDERED, PORTABLE)
 
 
 def with_rows(path, row, **options):

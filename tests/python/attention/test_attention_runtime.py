@@ -6,6 +6,7 @@ import torch
 from support.attention import (
     FUSED,
     LARGE_BATCH,
+    PORTABLE,
     TENSORS,
     TRANSPORTS,
     UNFUSED,
@@ -24,8 +25,8 @@ from support.runtime import (
     DELAY_CYCLES,
 )
 
-on_a_gpu = on_paths(UNFUSED, *TRANSPORTS)
-fused = on_paths(*TRANSPORTS)
+on_a_gpu = on_paths(UNFUSED, *TRANSPORTS, PORTABLE)
+fused = on_paths(*TRANSPORTS, PORTABLE)
 
 OTHER_LENGTHS = [
     (9000, 0, 0, 3, 64, 10933),
@@ -86,7 +87,7 @@ def test_a_graph_replays_with_new_key_offsets(path):
     check(results, call)
 
 
-@on_paths(UNFUSED, FUSED)
+@on_paths(UNFUSED, FUSED, PORTABLE)
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_nested_q_does_not_wait_for_the_gpu(call):
     q = nested(call["q"], call["cu_seqlens_q"])

@@ -15,6 +15,7 @@ from support.attention import (
     LONG_KEYS,
     OPERATOR,
     ORDERED,
+    PORTABLE,
     UNFUSED,
     deterministic,
     make_call,
@@ -28,7 +29,7 @@ from support.calls import without
 from support.gradients import assert_equal, exact_gradients, gradients
 
 as_pytorch = on_paths(CPU, UNFUSED)
-everywhere = on_paths(CPU, OPERATOR, UNFUSED, ORDERED)
+everywhere = on_paths(CPU, OPERATOR, UNFUSED, ORDERED, PORTABLE)
 either_kind = pytest.mark.parametrize("activation", ["silu", "softmax"])
 
 LAYOUTS = {
@@ -70,7 +71,7 @@ def test_softmax_is_pytorchs_attention(path, causal):
     torch.testing.assert_close(output.transpose(1, 2), expected)
 
 
-@on_paths(CPU, OPERATOR, UNFUSED, LONG_KEYS)
+@on_paths(CPU, OPERATOR, UNFUSED, LONG_KEYS, PORTABLE)
 def test_a_causal_mask_is_aligned_to_the_bottom_right(path):
     def keys_seen(queries, keys, **mask):
         q, k = (torch.ones(1, rows, 1, 64, device=path.device).half() for rows in (queries, keys))
@@ -111,7 +112,7 @@ def test_no_keys_give_no_attention(path, activation, keys, dense):
     assert not path.run(without(call, *BLOCK))[0].any()
 
 
-@on_paths(CPU, OPERATOR, UNFUSED, FUSED, LONG_KEYS)
+@on_paths(CPU, OPERATOR, UNFUSED, FUSED, LONG_KEYS, PORTABLE)
 @pytest.mark.parametrize("batch", [0, 3])
 def test_learned_queries_are_shared_by_the_batch(path, batch):
     call = make_call(path.device, dense=(batch, 70), shares_q=True, keys=5, affine=AFFINE)

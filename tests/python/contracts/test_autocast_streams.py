@@ -9,14 +9,24 @@ import torch.nn.functional as F
 import freenorm
 from support import attention as attention_support
 from support import paths
-from support.attention import AFFINE, BLOCK, CPU, FUSED, LONG_KEYS, OPERATOR, UNFUSED, on_paths
+from support.attention import (
+    AFFINE,
+    BLOCK,
+    CPU,
+    FUSED,
+    LONG_KEYS,
+    OPERATOR,
+    PORTABLE,
+    UNFUSED,
+    on_paths,
+)
 from support.attention_loop import unfused as unfused_attention
 from support.baselines import ERROR_ALLOWANCE, unfused
 from support.calls import VECTORS, explain, make_call, map_tensors, run, without
 from support.gradients import TENSORS, results_and_gradients
 from support.paths import Path, kernels_run, on_hopper
 
-each_attention_path = on_paths(CPU, OPERATOR, UNFUSED, FUSED, LONG_KEYS)
+each_attention_path = on_paths(CPU, OPERATOR, UNFUSED, FUSED, LONG_KEYS, PORTABLE)
 
 
 def assert_as_accurate_as_autocast(ours, theirs, call, stream, region, tensors):

@@ -14,7 +14,7 @@ from support.attention_loop import exact, is_near_a_kink, unfused
 from support.baselines import ERROR_ALLOWANCE, assert_accurate
 from support.calls import explain, run
 from support.gradients import KINKS, OperatorCalls, exact_gradients, forward, gradients
-from support.paths import Path, as_hopper, on_hopper, poison_free_memory
+from support.paths import Path, as_hopper, on_hopper, poison_free_memory, set_unsupported
 
 AFFINE = ("pre_norm_weight", "pre_norm_bias", "post_norm_weight")
 TENSORS = ("q", "k", "v", *AFFINE)
@@ -70,7 +70,7 @@ class AttentionPath(Path):
 
     @property
     def uses_the_operators(self):
-        return self.name in ("fused", "one_tile", "cluster", "global")
+        return self.name in ("fused", "one_tile", "cluster", "global", "portable")
 
     def _poison(self):
         if self.device == "cuda":
@@ -81,6 +81,8 @@ class AttentionPath(Path):
         with self.for_call(call).forced():
             if self.device == "cuda" and self.tile in KERNELS:
                 assert explain(call).kernel.startswith(KERNELS[self.tile])
+            if self.name == "portable":
+                assert explain(call).kernel.startswith("portable attention")
             return run(call)
 
     def check(self, call):
@@ -136,9 +138,26 @@ class OperatorPath(AttentionPath):
         return as_hopper()
 
 
+@dataclass(frozen=True)
+class PyTorchPath(AttentionPath):
+    """PyTorch's operators on a GPU, as for fp32 or a head size that no kernel takes."""
+
+    name: str = "pytorch"
+
+    @contextmanager
+    def forced(self, backward=False):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            set_unsupported(monkeypatch, "a test asks for PyTorch's operators")
+            yield
+
+
 CPU = pytest.param(AttentionPath("cpu"), id="cpu")
 OPERATOR = pytest.param(OperatorPath(), id="operator")
-UNFUSED = pytest.param(AttentionPath("unfused"), id="unfused", marks=pytest.mark.gpu)
+UNFUSED = pytest.param(PyTorchPath(), id="unfused", marks=pytest.mark.gpu)
+# Planned for one SM, a CTA takes all heads and runs the norms, and nothing is split.
+PORTABLE = pytest.param(AttentionPath("portable", sm_count=1), id="portable", marks=pytest.mark.gpu)
+# A small call has far fewer CTAs than this, so its norms run apart, and a long side is split.
+SPREAD = pytest.param(AttentionPath("portable", sm_count=1000), id="spread", marks=pytest.mark.gpu)
 FUSED = on_hopper(AttentionPath("fused"), "fused")
 TRANSPORTS = [on_hopper(AttentionPath(name), name) for name in ("cluster", "global")]
 LONG_KEYS = on_hopper(AttentionPath("fused", LONG_KV), "long_keys")

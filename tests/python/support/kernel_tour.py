@@ -101,6 +101,17 @@ ATTENTION_STEPS = {
         False,
         {"block": {}, "keys": 300, "size": 64},
     ),
+    "portable_block": (
+        Path("portable", sm_count=1),
+        True,
+        LONG | {"activation": "softmax", "causal": True, "dropout": 0.1},
+    ),
+    "portable_splits": (
+        Path("portable"),
+        True,
+        {"block": {}, "keys": 1100, "size": 200, "heads": 8, "key_heads": 1},
+    ),
+    "portable_stream": (Path("portable"), True, {"size": 40, "affine": AFFINE, "is_wide": True}),
 }
 
 

@@ -222,11 +222,12 @@ _LINEAR = Operation(
 _WITHOUT_KERNELS = (attention.CPU, attention.OPERATOR, attention.UNFUSED)
 _GDPA = Attention(
     partial(attention.make_call, block={}),
-    paths=[*_WITHOUT_KERNELS, attention.FUSED],
+    paths=[*_WITHOUT_KERNELS, attention.FUSED, attention.PORTABLE],
     norm_alone=None,
 )
 _FLASH_NORM_ATTENTION = Attention(
-    paths=[*_WITHOUT_KERNELS, *attention.TRANSPORTS], norm_alone={"outer_residual": False}
+    paths=[*_WITHOUT_KERNELS, *attention.TRANSPORTS, attention.PORTABLE],
+    norm_alone={"outer_residual": False},
 )
 OPERATIONS = {
     "norm": Operation(

@@ -90,7 +90,7 @@ def _keys_and_masks(draw, batch):
         "keys": draw.choice([jagged, draw.randint(1, 400)]),
         "key_heads": key_heads,
         "heads": key_heads * draw.randint(1, 3),
-        "size": draw.choice([64, 64, 128, 128, 40]),
+        "size": draw.choice([64, 64, 128, 128, 40, 200]),
         "activation": draw.choice(["softmax", draw.choice(list(ACTIVATIONS))]),
         "causal": draw.random() < 0.3,
         "window": (draw.choice(sides), draw.choice(sides)) if draw.random() < 0.3 else None,
@@ -130,7 +130,9 @@ def _fused_path(draw, name, is_backward):
     """The planner leaves most calls of this size unfused, so the kernels have to be asked for."""
     sm_count = draw.choice([0, 0, 8, 9, 78])
     if name in ATTENTION:
-        kind = draw.choice(["fused", "fused", "cluster", "global"])
+        kind = draw.choice(["fused", "fused", "cluster", "global", "portable"])
+        if kind == "portable":
+            return Path(kind, sm_count=draw.choice([1, 1, 1000]))
         return Path(kind, draw.choice([(0, 0), (0, 0), LONG_KV]), sm_count=sm_count)
     if not OPERATIONS[name].has_norm:
         kind, tile = draw.choice([("decode", (0, 0)), ("unfused", draw.choice(TILES))])
@@ -157,5 +159,5 @@ def draw_case(seed):
         return draw.choices(paths, [1, 1, 3 * is_aligned])[0]
 
     forward, backward = path(False), path(True)
-    # The attention operators have no unfused backward pass of their own.
+    # Attention's backward pass inherits the request.
     return RandomCase(name, settings, forward, forward if name in ATTENTION else backward), draw

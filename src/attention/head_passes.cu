@@ -1,8 +1,9 @@
 // Elementwise passes over heads. A thread has one chunk, and the threads along x have one head of
 // one token.
 #include <bit>
+#include <cfloat>
 
-#include "attention/long_keys/head_passes.h"
+#include "attention/head_passes.h"
 #include "device/built_dtypes.h"
 #include "device/chunk.cuh"
 #include "device/launch.cuh"
@@ -28,6 +29,11 @@ struct OwnChunk {
     exists = entry < shape.batch && threadIdx.x * kChunkElements < shape.head_size;
   }
 
+  [[nodiscard]] FREENORM_DEVICE bool is_in(const Sequences& sequences) const {
+    const auto index = static_cast<int>(token);
+    return sequences.offset(0) <= index && index < sequences.offset(sequences.count);
+  }
+
   template <class Element, class Void>
   [[nodiscard]] FREENORM_DEVICE Element* in(const BasicHeads<Void>& view) const {
     return static_cast<Element*>(view.data) + entry * view.batch_stride + row * view.token_stride +
@@ -50,8 +56,7 @@ __global__ __launch_bounds__(kThreads) void add_heads(const Heads sum, const Con
   if (!chunk.exists) {
     return;
   }
-  const auto token = static_cast<int>(chunk.token);
-  const bool counts = sequences.offset(0) <= token && token < sequences.offset(sequences.count);
+  const bool counts = chunk.is_in(sequences);
   WideChunk values;
   WideChunk addends;
   chunk.read(a, counts, values);
@@ -85,6 +90,42 @@ __global__ __launch_bounds__(kThreads) void dot_heads(float* dots, const ConstHe
   }
 }
 
+__global__ __launch_bounds__(kThreads) void merge_splits(const SplitMerge merge) {
+  const ConstHeads& parts = merge.parts;
+  const OwnChunk chunk(parts);
+  if (!chunk.exists || !chunk.is_in(merge.sequences)) {
+    return;
+  }
+  const bool softmax = merge.totals != nullptr;
+  const std::int64_t tokens = parts.batch * parts.tokens;
+  const std::int64_t own_lse = chunk.head * tokens + chunk.token;
+  const auto total_of = [&](int split) {
+    return merge.totals[split * parts.heads * tokens + own_lse];
+  };
+  float peak = -FLT_MAX;  // It is finite, so that a split that saw no key gives no NaN.
+  for (int split = 0; softmax && split < merge.splits; ++split) {
+    peak = fmaxf(peak, total_of(split).peak);
+  }
+  WideChunk sums = {};
+  float weights = 0;
+#pragma unroll 4
+  for (int split = 0; split < merge.splits; ++split) {
+    WideChunk part;
+    read_chunk(chunk.in<const float>(parts) + split * parts.batch * parts.batch_stride, part);
+    const SoftmaxTotal total = softmax ? total_of(split) : SoftmaxTotal{peak, 0};
+    const float weight = exp2f(fmaf(total.peak - peak, merge.rate, total.log_sum));
+    for_each_element([&](int i) { sums[i] = fmaf(part[i], weight, sums[i]); });
+    weights += weight;
+  }
+  const float factor = softmax && weights != 0 ? __fdividef(1, weights) : 1;
+  for_each_element([&](int i) { sums[i] *= factor; });
+  with_element(merge.result.dtype,
+               [&]<class Element>(Element) { write_chunk(chunk.in<Element>(merge.result), sums); });
+  if (merge.lse != nullptr && threadIdx.x == 0) {
+    merge.lse[own_lse] = SoftmaxTotal{peak, log2f(weights)}.lse(merge.rate);
+  }
+}
+
 template <class... Parameters>
 cudaError_t launch_over(const ConstHeads& shape, void (*kernel)(Parameters...), cudaStream_t stream,
                         const Parameters&... arguments) {
@@ -108,6 +149,10 @@ cudaError_t launch_dot_heads(float* dots, const ConstHeads& a, const ConstHeads&
   const auto kernel = find_instance<kBuiltDTypes>(
       a.dtype, [&]<DType kDType>() { return &dot_heads<ElementOf<kDType>>; });
   return launch_over(a, kernel, stream, dots, a, b);
+}
+
+cudaError_t launch_merge_splits(const SplitMerge& merge, cudaStream_t stream) {
+  return launch_over(merge.parts, merge_splits, stream, merge);
 }
 
 }  // namespace freenorm::detail

@@ -1,8 +1,8 @@
 // One kernel writes each tile's bits, and leaves its kind in the place of its rank. A second turns
 // the kinds into lists.
-#include "attention/long_keys/reduce_mask.h"
+#include "attention/masks/reduce_mask.h"
 #include "device/launch.cuh"
-#include "hopper/fragment.cuh"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 namespace {
@@ -74,8 +74,8 @@ FREENORM_DEVICE int write_tile(const MaskSide<kColumns>& side, int list, int til
 }
 
 // A CTA has 128 queries by 128 keys, in every head.
-__global__ __launch_bounds__(kThreads) void write_mask_tiles(const AttentionMask mask,
-                                                             const BlockMask reduced) {
+__global__ __launch_bounds__(kThreads, 2) void write_mask_tiles(const AttentionMask mask,
+                                                                const BlockMask reduced) {
   __shared__ MaskBlock block;
   const auto& [by_query, by_key] = reduced;
   const int key_tile = blockIdx.x % by_query.tiles;

@@ -10,7 +10,7 @@
 
 #include <cstdint>
 
-#include "attention/long_keys/window_mask.h"
+#include "attention/masks/window_mask.h"
 #include "device/warp.h"
 #include "freenorm/attention_mask.h"
 

@@ -1,12 +1,12 @@
 // The slots hold every work tile once and in order, and no offsets lead them outside a tensor.
-#include "attention/long_keys/work_tile_list.h"
+#include "attention/work_tile_list.h"
 
 #include <gtest/gtest.h>
 
 #include <array>
 #include <vector>
 
-#include "../imagined_sequences.h"
+#include "imagined_sequences.h"
 
 namespace freenorm::detail {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "attention/long_keys/block_mask.h"
+#include "attention/masks/block_mask.h"
 
 namespace freenorm::detail {
 

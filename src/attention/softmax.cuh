@@ -3,6 +3,7 @@
 
 #include <cfloat>
 
+#include "attention/score_activation.h"
 #include "norm/fragment_norm.cuh"
 
 namespace freenorm::detail {
@@ -14,8 +15,19 @@ namespace freenorm::detail {
 // no bit of another.
 class OnlineSoftmax {
  public:
-  // `rate` is the positive factor that turns a score into an exponent of 2.
-  FREENORM_DEVICE explicit OnlineSoftmax(float rate) : rate_(rate) {}
+  static FREENORM_DEVICE OnlineSoftmax of_scale(float scale) {
+    OnlineSoftmax softmax;
+    softmax.rate_ = softmax_rate(scale);
+    return softmax;
+  }
+
+  // Only a positive scale can follow the maximum. Any other is applied here, before the masks.
+  template <int kKeys>
+  static FREENORM_DEVICE void apply_sign(Accumulator<kKeys>& scores, float scale) {
+    if (scale <= 0) {
+      scale_rows(scores, PerRow<float>{scale, scale});
+    }
+  }
 
   template <int kKeys>
   FREENORM_DEVICE void to_probs(Accumulator<kKeys>& scores) {
@@ -44,14 +56,15 @@ class OnlineSoftmax {
     }
   }
 
-  // Multiplies `rows` by `factor` over the sum of the probs. Returns the LSE of the lane's own row,
-  // to base 2.
+  // Multiplies `rows` by `factor` over the sum of the probs. Returns that of the lane's own row.
   template <int kSize>
-  FREENORM_DEVICE float finish(Accumulator<kSize>& rows, float factor) const {
+  FREENORM_DEVICE SoftmaxTotal finish(Accumulator<kSize>& rows, float factor) const {
     const float sum = own_row_sum(sums_);
     scale_rows(rows, sum > 0 ? __fdividef(factor, sum) : 0);
-    return fmaf(peaks_.own(), rate_, __log2f(sum));
+    return {peaks_.own(), __log2f(sum)};
   }
+
+  [[nodiscard]] FREENORM_DEVICE float rate() const { return rate_; }
 
  private:
   // kSlack and kLargePeak are exponents of 2. The slack is small, so that a score that dominates
@@ -94,7 +107,7 @@ class OnlineSoftmax {
     has_pivots_ = __any_sync(kWholeWarp, pivot(0) != 0 || pivot(1) != 0);
   }
 
-  float rate_;
+  float rate_ = 0;  // The positive factor that turns a score into an exponent of 2.
   // The peaks start finite, so that a masked score gives no NaN.
   PerRow<float> peaks_{-FLT_MAX, -FLT_MAX};
   PerRow<float> shifts_{};

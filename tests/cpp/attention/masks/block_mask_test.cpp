@@ -1,5 +1,5 @@
 // A reduced mask fits its memory, and its lists give exactly the tiles that are not empty.
-#include "attention/long_keys/block_mask.h"
+#include "attention/masks/block_mask.h"
 
 #include <gtest/gtest.h>
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "device/dropout.h"
-#include "hopper/fragment.cuh"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 
@@ -29,6 +29,8 @@ class ScoreDropout {
   static FREENORM_DEVICE bool applies(const DropoutParams& params) {
     return kDrops && params.is_present();
   }
+
+  ScoreDropout() = default;  // Drops nothing.
 
   FREENORM_DEVICE ScoreDropout(const DropoutParams& params, ScorePlace place) {
     if (!applies(params)) {
@@ -83,7 +85,7 @@ class ScoreDropout {
   static constexpr std::uint32_t kBothHalves = 0x10001;
 
   // The first element of each pair has its bit in a word's low half, and the second in the high.
-  std::uint32_t words_[kColumns / kStripColumns / kWordStrips] = {};
+  std::uint32_t words_[ceil_div(kColumns / kStripColumns, kWordStrips)] = {};
 };
 
 }  // namespace freenorm::detail

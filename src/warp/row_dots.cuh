@@ -4,37 +4,18 @@
 // second. So a strip's dot products take two instructions, where unpacking and adding takes 24.
 #pragma once
 
-#include <cute/arch/mma_sm80.hpp>
-
-#include "hopper/fragment.cuh"
+#include "warp/mma.cuh"
 
 namespace freenorm::detail {
 
 // 16 x 8 sums of products, in fp32.
 template <class Element>
 struct WarpProduct {
-  static_assert(kIs16BitFloat<Element>);
-
   float2 pairs[kHalves] = {};
 
-  // Adds `a @ b.T`, where b has eight rows, and the lane has the pairs `low` and `high` of one.
-  FREENORM_DEVICE void add(PackedStrip a, std::uint32_t low, std::uint32_t high) {
-    using Atom =
-        std::conditional_t<std::is_same_v<Element, BFloat16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
-                           cute::SM80_16x8x16_F32F16F16F32_TN>;
-    auto& [upper, lower] = pairs;
-    Atom::fma(upper.x, upper.y, lower.x, lower.y, a.pairs[0][0], a.pairs[0][1], a.pairs[1][0],
-              a.pairs[1][1], low, high, upper.x, upper.y, lower.x, lower.y);
-  }
-
-  // Adds `a @ b.T` over one group of columns.
-  FREENORM_DEVICE void add(PerRow<std::uint32_t> a, std::uint32_t b) {
-    using Atom =
-        std::conditional_t<std::is_same_v<Element, BFloat16>, cute::SM80_16x8x8_F32BF16BF16F32_TN,
-                           cute::SM80_16x8x8_F32F16F16F32_TN>;
-    auto& [upper, lower] = pairs;
-    Atom::fma(upper.x, upper.y, lower.x, lower.y, a.half[0], a.half[1], b, upper.x, upper.y,
-              lower.x, lower.y);
+  template <class... Operands>
+  FREENORM_DEVICE void add(Operands... operands) {
+    mma<Element>(pairs, operands...);
   }
 };
 
@@ -101,7 +82,8 @@ class RowDotsAndSquares {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       for (const GroupOfTwo& group : {first, second}) {
-        of_half_[half].add({group.a.half[half], group.b.half[half]}, group.b.half[half]);
+        of_half_[half].add(PerRow<std::uint32_t>{group.a.half[half], group.b.half[half]},
+                           group.b.half[half]);
       }
       diagonals_[half][0].update(of_half_[half].pairs[0]);
       diagonals_[half][1].update(of_half_[half].pairs[1]);

@@ -36,6 +36,11 @@ struct WindowMask {
     return first > last ? Range{0, 0} : Range{(-1 - last) / width, (-1 - first) / width + 1};
   }
 
+  // Whether any of the rows sees any of the columns.
+  [[nodiscard]] FREENORM_HOST_DEVICE bool meets(Range rows, Range columns) const {
+    return columns.end > rows.begin - left && columns.begin < rows.end + right;
+  }
+
   // Whether any of the rows misses any of the columns.
   [[nodiscard]] FREENORM_HOST_DEVICE bool cuts(Range rows, Range columns) const {
     return columns.begin < rows.end - 1 - left || columns.end - 1 > rows.begin + right;

@@ -1,5 +1,5 @@
 // What a window mask says of rows and tiles agrees with a test of each pair of a query and a key.
-#include "attention/long_keys/window_mask.h"
+#include "attention/masks/window_mask.h"
 
 #include <gtest/gtest.h>
 

@@ -1,8 +1,6 @@
 // Where a thread stands in its CTA.
 #pragma once
 
-#include <cute/arch/cluster_sm90.hpp>
-
 #include "device/portable.h"
 
 namespace freenorm::detail {
@@ -29,17 +27,6 @@ FREENORM_DEVICE int opaque(int value) {
 // that addresses derived from it stay in uniform registers. Call it once, and pass the result on.
 FREENORM_DEVICE int uniform_warp_index() {
   return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
-}
-
-// Called by a whole warp. Calls `function` in one lane, the same one every time.
-template <class Function>
-FREENORM_DEVICE void elect_one(Function function) {
-  if (cute::elect_one_sync() != 0) {
-    function();
-  }
-  // Gives the lanes a place of their own to rejoin. If that fell together with the end of a uniform
-  // branch, ptxas would take the values that merge there for divergent.
-  __syncwarp();
 }
 
 }  // namespace freenorm::detail

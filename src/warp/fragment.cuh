@@ -1,9 +1,8 @@
-// One thread's share of a warp's 16 rows, in the layout of a wgmma accumulator.
+// One thread's share of a warp's 16 rows, in the layout that mma.sync and wgmma accumulate in.
 #pragma once
 
 #include "device/element.cuh"
-#include "hopper/geometry.h"
-#include "hopper/thread.cuh"
+#include "warp/thread.cuh"
 
 namespace freenorm::detail {
 
@@ -92,6 +91,10 @@ FREENORM_DEVICE Strip operator*(Strip a, Strip b) {
   return a;
 }
 
+FREENORM_DEVICE void operator+=(Strip& a, Strip b) {
+  a.for_each([&](float2& pair, int group, int half) { pair += b.pairs[group][half]; });
+}
+
 // Calls `function(strip, first_group)` for every strip.
 template <int kColumns, class Function>
 FREENORM_DEVICE void for_each_strip(Accumulator<kColumns>& tile, Function function) {
@@ -108,7 +111,6 @@ template <int kColumns>
 using PackedFragment = Fragment<std::uint32_t, kColumns>;
 
 using PackedStrip = PackedFragment<2 * kGroupColumns>;
-using PackedPanel = PackedFragment<kPanelColumns>;
 
 // The same group of columns in two matrices, packed.
 struct GroupOfTwo {

@@ -1,8 +1,8 @@
 // Applies the window mask and the boolean mask to a tile of scores.
 #pragma once
 
-#include "attention/long_keys/block_mask.h"
-#include "hopper/fragment.cuh"
+#include "attention/masks/block_mask.h"
+#include "warp/fragment.cuh"
 
 namespace freenorm::detail {
 
@@ -25,12 +25,15 @@ FREENORM_DEVICE void prefetch_bits(const MaskSide<kColumns>& side, std::uint32_t
 // element's row sees its column. One instruction turns several such bits into predicates.
 class LaneMask {
  public:
-  // The boolean mask's bits for a consumer warp's rows of a tile.
+  // The boolean mask's bits for 16 rows of a tile, from its column `first` on. `lane` counts
+  // through the work tile, which has a warp of lanes for each 16 rows.
   template <int kColumns>
-  FREENORM_DEVICE LaneMask(const MaskSide<kColumns>& side, std::uint32_t bit_set) {
+  FREENORM_DEVICE LaneMask(const MaskSide<kColumns>& side, std::uint32_t bit_set,
+                           int lane = threadIdx.x, int first = 0) {
     if (bit_set != kNoBits) {
-      const std::uint32_t* words = side.lane_bits(bit_set, threadIdx.x);
-      bits_ = {words[0], side.kLaneWords == kHalves ? words[1] : words[0] >> 16};
+      const std::uint32_t* words = side.lane_bits(bit_set, lane);
+      const std::uint32_t lower = side.kLaneWords == kHalves ? words[1] : words[0] >> 16;
+      bits_ = {words[0] >> first / kQuadSize, lower >> first / kQuadSize};
     }
   }
 

@@ -1,4 +1,4 @@
-// Numbers the work tiles of a long-KV kernel, from the offsets alone.
+// Numbers the work tiles of a long-KV or a portable kernel, from the offsets alone.
 //
 // A work tile is kWorkTileRows queries going forward, and as many keys going backward. Each has a
 // slot in the list. A sequence's first slot follows from its own offset, so nothing is scanned. In
@@ -8,7 +8,7 @@
 
 #include <cstdint>
 
-#include "attention/long_keys/window_mask.h"
+#include "attention/masks/window_mask.h"
 #include "device/sequences.h"
 #include "device/warp.h"
 

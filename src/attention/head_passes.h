@@ -1,0 +1,35 @@
+// Streaming kernels over tensors that are shaped like q or k, with any strides that suit a tensor
+// map.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "attention/score_activation.h"
+#include "device/sequences.h"
+#include "freenorm/attention.h"
+
+namespace freenorm::detail {
+
+// `sum = a + b` in any dtypes, and zero outside any varlen sequences. With null data, b is absent.
+cudaError_t launch_add_heads(const Heads& sum, const ConstHeads& a, const ConstHeads& b,
+                             const Sequences& sequences, cudaStream_t stream);
+
+// Writes the dot product of a and b in each head of each token, as [heads, tokens].
+cudaError_t launch_dot_heads(float* dots, const ConstHeads& a, const ConstHeads& b,
+                             cudaStream_t stream);
+
+// The results of CTAs that had the same rows, and each a part of the other side.
+struct SplitMerge {
+  Heads result;      // Its rows outside any varlen sequences are left as they are.
+  ConstHeads parts;  // The first split's, contiguous and in fp32. The others follow it.
+  int splits;
+  // With softmax, each split has totals, [heads, tokens], by which its part is weighted.
+  const SoftmaxTotal* totals;
+  float rate;
+  float* lse;  // Null if it is not wanted.
+  Sequences sequences;
+};
+
+cudaError_t launch_merge_splits(const SplitMerge& merge, cudaStream_t stream);
+
+}  // namespace freenorm::detail
