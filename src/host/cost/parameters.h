@@ -120,7 +120,7 @@ struct CostParameters {
 
   // An SM's time to move one line.
   double pass_line = 9.47;  // [2, 16]
-  // What the norm of an fp32 product adds to a launch, going forward and going backward.
+  // What the norm of cuBLASLt's product adds to a launch, going forward and going backward.
   double forward_pass_start = 938;  // [200, 5000]
   double backward_pass_start = 3740;  // [1000, 10000]
   // The latency for each part of the column sums that are added up.

@@ -70,7 +70,7 @@ void run_unfused(const LinearNormBackwardArguments& arguments, const LinearNormP
   const bool in_chunks = allows_chunks(problem.n, arguments.normalized, arguments.grad_sum,
                                        arguments.grad_input, arguments.norm.weight);
   for_each_row_batch(problem.m, config.row_batch_size, [&](RowBatch batch) {
-    const Matrix product = with_aligned_rows(parts.product, DType::kFloat32, batch.rows, problem.n);
+    const Matrix product = product_for(batch, arguments, problem, parts);
     std::optional<ConstMatrix> earlier;
     for (const auto& [grad_output, weight] : arguments.linears) {
       multiply(batch.of(grad_output), weight.transposed(), {}, product, parts.scratch, site,

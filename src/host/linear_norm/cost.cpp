@@ -7,8 +7,6 @@
 namespace freenorm::detail {
 namespace {
 
-constexpr int kFloatBytes = sizeof(float);
-
 EpilogueWork forward_epilogue(const LinearNormProblem& problem, const CostParameters& fitted) {
   const int saved_bytes = problem.saves_normalized ? kOperandBytes : 0;
   return {.stored_bytes = real(kOperandBytes + saved_bytes),
@@ -65,10 +63,10 @@ double time_of(const LinearNormProblem& problem, const LinearNormUnfusedConfig& 
   const std::int64_t rows = config.row_batch_size;
   // Each linear after the first adds to the product. They are taken to have equal parts of K.
   const ProductShape each{rows, problem.k / problem.linears, problem.n, problem.weight_transposed};
-  const double products = cublas_time(each, {kFloatBytes}, model) +
-                          (problem.linears - 1) * cublas_time(each, {2 * kFloatBytes}, model);
-  const int element_bytes =
-      kFloatBytes + kOperandBytes + problem.stream_bytes + problem.addend_bytes;
+  const int bytes = size_of(problem.product_dtype());
+  const double products = cublas_time(each, {bytes}, model) +
+                          (problem.linears - 1) * cublas_time(each, {2 * bytes}, model);
+  const int element_bytes = bytes + kOperandBytes + problem.stream_bytes + problem.addend_bytes;
   const double norm = model.pass_time(each.elements() * element_bytes) +
                       (problem.is_backward ? model.parameters.backward_pass_start
                                            : model.parameters.forward_pass_start);

@@ -18,28 +18,31 @@ void run_unfused(const LinearNormArguments& arguments, const LinearNormProblem& 
   const auto affine = is_present(arguments.sample_affine)
                           ? std::optional(lower(arguments.norm, arguments.sample_affine, problem.m))
                           : std::nullopt;
+  const bool is_rounded = problem.product != UnfusedProduct::kFp32;
   for_each_row_batch(problem.m, config.row_batch_size, [&](RowBatch batch) {
-    const Matrix product = with_aligned_rows(parts.product, DType::kFloat32, batch.rows, problem.n);
-    multiply(batch.of(arguments.x), arguments.weight, {}, product, parts.scratch, site);
-    check(launch_streaming_norm({.x = product,
-                                 .bias = arguments.bias.value_or(ConstVector{}),
-                                 .residual = batch.of(arguments.residual),
-                                 .norm = lower(arguments.norm),
-                                 .post_residual = batch.of(arguments.post_residual),
-                                 .output = batch.of(arguments.output),
-                                 .sum = batch.of(arguments.sum),
-                                 .normalized = batch.of(arguments.normalized),
-                                 .sum_copy = batch.of(arguments.sum_copy),
-                                 .mean = floats_of(arguments.mean, batch.first),
-                                 .rstd = floats_of(arguments.rstd, batch.first),
-                                 .branch = lower(arguments.branch, problem.m),
-                                 .branch_rows = batch.of(arguments.branch_saves.rows),
-                                 .branch_rstd = floats_of(arguments.branch_saves.rstd, batch.first),
-                                 .sample_affine = affine,
-                                 .output_copy = batch.of(arguments.output_copy),
-                                 .skips_norm = arguments.skips_norm,
-                                 .first_row = batch.first},
-                                site.stream),
+    const Matrix product = product_for(batch, arguments, problem, parts);
+    multiply(batch.of(arguments.x), arguments.weight, is_rounded ? arguments.bias : std::nullopt,
+             product, parts.scratch, site);
+    check(launch_streaming_norm(
+              {.x = product,
+               .bias = is_rounded ? ConstVector{} : arguments.bias.value_or(ConstVector{}),
+               .residual = batch.of(arguments.residual),
+               .norm = lower(arguments.norm),
+               .post_residual = batch.of(arguments.post_residual),
+               .output = batch.of(arguments.output),
+               .sum = batch.of(arguments.sum),
+               .normalized = batch.of(arguments.normalized),
+               .sum_copy = batch.of(arguments.sum_copy),
+               .mean = floats_of(arguments.mean, batch.first),
+               .rstd = floats_of(arguments.rstd, batch.first),
+               .branch = lower(arguments.branch, problem.m),
+               .branch_rows = batch.of(arguments.branch_saves.rows),
+               .branch_rstd = floats_of(arguments.branch_saves.rstd, batch.first),
+               .sample_affine = affine,
+               .output_copy = batch.of(arguments.output_copy),
+               .skips_norm = arguments.skips_norm,
+               .first_row = batch.first},
+              site.stream),
           "launching the streaming norm");
   });
 }

@@ -93,9 +93,11 @@ LinearNormUnfusedConfig unfused_config(const LinearNormProblem& problem) {
     return {};
   }
   const auto columns = round_up<std::int64_t>(problem.n, 8);
-  const std::int64_t rows = row_batch_size(problem.m, columns * 4);
+  const std::int64_t row_bytes =
+      problem.product == UnfusedProduct::kInResult ? 0 : columns * size_of(problem.product_dtype());
+  const std::int64_t rows = row_batch_size(problem.m, row_bytes);
   const StreamingGrid most_segments = StreamingGrid::of(rows, problem.n, Access::kElements, 1);
-  return {rows, padded(rows * columns * 4), cublas_scratch_bytes(rows * columns),
+  return {rows, padded(rows * row_bytes), cublas_scratch_bytes(rows * columns),
           problem.is_backward ? segment_sums_bytes(rows, most_segments) : 0,
           problem.is_backward ? padded(WorkQueues::bytes_for(kMostSms)) : 0};
 }

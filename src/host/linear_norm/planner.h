@@ -9,6 +9,7 @@
 #include "gemm/dropout_bits.h"
 #include "host/linear_norm/problem.h"
 #include "host/planner/planning.h"
+#include "host/runtime/row_batches.h"
 #include "norm/mailbox.h"
 #include "norm/row_gradient.h"
 
@@ -18,8 +19,7 @@ struct LinearNormFusedConfig : GemmConfig {
   Transport transport;
 };
 
-// The unfused path keeps the product in fp32, so that it loses nothing to a large mean or to fp16's
-// range. It takes the rows in row batches, to bound that temporary.
+// A product that needs a temporary is made in row batches, to bound it.
 struct LinearNormUnfusedConfig {
   std::int64_t row_batch_size;
   std::size_t product_bytes;
@@ -59,6 +59,15 @@ struct LinearNormUnfusedWorkspace {
 LinearNormFusedWorkspace lay_out(const LinearNormProblem& problem,
                                  const LinearNormFusedConfig& config, void* workspace);
 LinearNormUnfusedWorkspace lay_out(const LinearNormUnfusedConfig& config, void* workspace);
+
+// Where the product of a row batch goes.
+template <class Arguments>
+Matrix product_for(RowBatch batch, const Arguments& arguments, const LinearNormProblem& problem,
+                   const LinearNormUnfusedWorkspace& parts) {
+  return problem.product == UnfusedProduct::kInResult
+             ? batch.of(product_holder(arguments))
+             : with_aligned_rows(parts.product, problem.product_dtype(), batch.rows, problem.n);
+}
 
 // Throws if nothing satisfies the request.
 LinearNormChoice choose(const LinearNormProblem& problem, const DeviceFacts& device,

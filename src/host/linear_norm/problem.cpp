@@ -126,7 +126,39 @@ const char* why_fusion_unsupported(const LinearNormBackwardArguments& arguments)
   return nullptr;
 }
 
+std::optional<Matrix> if_it_holds_a_product(const std::optional<Matrix>& result) {
+  const bool suits = result && result->dtype == DType::kBFloat16 && has_aligned_rows(*result) &&
+                     suits_cublas(*result);
+  return suits ? result : std::nullopt;
+}
+
+template <class Arguments>
+UnfusedProduct product_of(const Arguments& arguments, bool may_round) {
+  if (!may_round) {
+    return UnfusedProduct::kFp32;
+  }
+  return product_holder(arguments) ? UnfusedProduct::kInResult : UnfusedProduct::kRounded;
+}
+
+// As in PyTorch, the bias comes before the rounding.
+bool may_round_product(const LinearNormArguments& arguments) {
+  const auto& bias = arguments.bias;
+  return arguments.x.dtype == DType::kBFloat16 &&
+         (!bias ||
+          (bias->dtype == DType::kBFloat16 && is_aligned(*bias) && arguments.x.columns > 0));
+}
+
 }  // namespace
+
+// The streaming kernels write these last, and each element where they read it.
+std::optional<Matrix> product_holder(const LinearNormArguments& arguments) {
+  const std::optional<Matrix> output = if_it_holds_a_product(arguments.output);
+  return output ? output : if_it_holds_a_product(arguments.output_copy);
+}
+
+std::optional<Matrix> product_holder(const LinearNormBackwardArguments& arguments) {
+  return if_it_holds_a_product(arguments.grad_input);
+}
 
 NormOutputs norm_outputs(const LinearNormArguments& arguments) {
   NormOutputs outputs;
@@ -158,7 +190,8 @@ LinearNormProblem problem_of(const LinearNormArguments& arguments) {
       .unsupported_reason = why_fusion_unsupported(arguments),
       .weight_transposed = !is_row_major(arguments.weight),
       .saves_normalized = arguments.normalized.has_value(),
-      .dtype = arguments.x.dtype};
+      .dtype = arguments.x.dtype,
+      .product = product_of(arguments, may_round_product(arguments))};
   if (needs_block(arguments)) {
     problem.block = block_options(arguments);
     // Of the outputs, only a norm's 16-bit one is stored in the epilogue steps.
@@ -172,6 +205,7 @@ LinearNormProblem problem_of(const LinearNormArguments& arguments) {
 }
 
 LinearNormProblem problem_of(const LinearNormBackwardArguments& arguments) {
+  const DType dtype = arguments.linears.front().weight.dtype;
   std::int64_t k = 0;
   for (const LinearGradient& linear : arguments.linears) {
     k += linear.weight.rows;
@@ -189,7 +223,8 @@ LinearNormProblem problem_of(const LinearNormBackwardArguments& arguments) {
       .has_gain = arguments.norm.weight.has_value(),
       .corrects_rounding = arguments.corrects_rounding,
       .weight_transposed = is_row_major(arguments.linears.front().weight),
-      .dtype = arguments.linears.front().weight.dtype};
+      .dtype = dtype,
+      .product = product_of(arguments, dtype == DType::kBFloat16)};
 }
 
 }  // namespace freenorm::detail

@@ -22,6 +22,13 @@ struct BlockOptions {
   bool operator==(const BlockOptions&) const = default;
 };
 
+// Where the unfused path leaves cuBLASLt's product for the streaming kernel.
+enum class UnfusedProduct : std::uint8_t {
+  kFp32,      // A temporary, since fp16 lacks the range, or cuBLASLt cannot add the bias.
+  kRounded,   // A temporary in bf16, since every result is wider.
+  kInResult,  // A result in bf16, which the streaming kernel then overwrites.
+};
+
 // The GEMMs of both directions make whole rows.
 struct LinearNormProblem {
   std::int64_t m = 0;
@@ -42,7 +49,11 @@ struct LinearNormProblem {
   bool saves_normalized = false;
   std::optional<BlockOptions> block = {};  // Present if the call needs the Block epilogue.
   DType dtype = DType::kBFloat16;          // The dtype of the GEMM's operands.
+  UnfusedProduct product = UnfusedProduct::kFp32;
 
+  [[nodiscard]] DType product_dtype() const {
+    return product == UnfusedProduct::kFp32 ? DType::kFloat32 : dtype;
+  }
   [[nodiscard]] bool empty() const { return m == 0 || n == 0; }
 
   bool operator==(const LinearNormProblem&) const = default;
@@ -58,6 +69,10 @@ NormOutputs norm_outputs(const LinearNormArguments& arguments);
 
 // How the call's rows divide into its shortest samples. It has at least one row.
 SampleRows sample_rows(const LinearNormArguments& arguments);
+
+// The result that can hold the unfused path's product in bf16, if any can.
+std::optional<Matrix> product_holder(const LinearNormArguments& arguments);
+std::optional<Matrix> product_holder(const LinearNormBackwardArguments& arguments);
 
 LinearNormProblem problem_of(const LinearNormArguments& arguments);
 LinearNormProblem problem_of(const LinearNormBackwardArguments& arguments);

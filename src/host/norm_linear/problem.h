@@ -45,9 +45,11 @@ struct NormLinearProblem {
   DType dtype = DType::kBFloat16;  // The dtype of the weights.
   std::optional<HeadsProblem> heads = {};
 
-  // Whether cuBLASLt leaves a linear's product in fp32. A head is normalized before it is rounded.
+  // Whether cuBLASLt leaves a linear's product in fp32. In fp16, a head that is still to be
+  // normalized might overflow.
   [[nodiscard]] bool has_fp32_product(bool has_heads) const {
-    return second_pass == SecondPass::kFromFp32 || (has_heads && heads && heads->has_norm);
+    return second_pass == SecondPass::kFromFp32 ||
+           (has_heads && heads && heads->has_norm && dtype == DType::kFloat16);
   }
 
   // A gate's two linears have half of each tile.

@@ -12,9 +12,6 @@ using Arguments = NormalizeBackwardArguments;
 using Params = BlockBackwardParams;
 using Kind = ParameterSums::Kind;
 
-// Every GPU from Ampere on gives a CTA this much.
-constexpr int kLeastSharedBytes = 99 * 1024;
-
 // One stage with this many bytes of rows keeps DRAM busy, so a CTA takes no second one.
 constexpr std::int64_t kFullStageBytes = std::int64_t{32} * 1024;
 

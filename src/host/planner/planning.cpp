@@ -95,4 +95,10 @@ std::size_t cublas_scratch_bytes(std::int64_t outputs, std::int64_t splits) {
   return padded(std::clamp(bytes, kMebibyte, kMostCublasScratchBytes));
 }
 
+std::size_t cublas_scratch_bytes(std::int64_t outputs) {
+  constexpr std::int64_t kOutputsOfSeveralWaves = 1 << 23;
+  constexpr std::int64_t kMostSplits = 16;
+  return outputs < kOutputsOfSeveralWaves ? cublas_scratch_bytes(outputs, kMostSplits) : kMebibyte;
+}
+
 }  // namespace freenorm::detail

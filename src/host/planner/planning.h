@@ -112,6 +112,9 @@ std::int64_t row_batch_size(std::int64_t rows, std::int64_t bytes_per_row);
 inline constexpr std::int64_t kMostCublasScratchBytes = 32 << 20;  // cuBLASLt asks for no more.
 
 // The size of cuBLASLt's scratch, with room to split K `splits` ways.
-std::size_t cublas_scratch_bytes(std::int64_t outputs, std::int64_t splits = 16);
+std::size_t cublas_scratch_bytes(std::int64_t outputs, std::int64_t splits);
+
+// The same for a layer's product, whose K is worth splitting only if its tiles are few.
+std::size_t cublas_scratch_bytes(std::int64_t outputs);
 
 }  // namespace freenorm::detail

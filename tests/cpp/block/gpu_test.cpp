@@ -116,6 +116,9 @@ class RandomCall {
       factors[column] = exact_dropout_factor(call_.branch.dropout.rate, kSeed, row, column);
     }
     apply(values, row, {}, bias_);
+    if (call_.request.path == Path::kUnfused) {
+      values.slack += unfused_rounding_of(dtype_) * largest_magnitude(values.values);
+    }
     if (call_.branch.norm) {
       branch_rstd_.expect(0, row, values.normalize(*call_.branch.norm).second);
     }

@@ -29,7 +29,7 @@ TEST_P(Replay, TheRegretOnHeldOutCallsIsWithinTwoPercentOnAverageAndEightAtThe95
   if (GetParam().stem() == "h100" && (regret.mean > 0.02 || regret.percentile_95 > 0.08)) {
     // The model does not meet the bounds on this GPU. It must not get worse than the manual says.
     ASSERT_LT(regret.mean, 0.0205);
-    ASSERT_LT(regret.percentile_95, 0.0955);
+    ASSERT_LT(regret.percentile_95, 0.0885);
     GTEST_SKIP() << "Short of the bounds: " << regret.mean << " and " << regret.percentile_95;
   }
   EXPECT_LE(regret.mean, 0.02);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "../support/expected.h"
 #include "../support/on_gpu.h"
 #include "freenorm/freenorm.h"
 
@@ -11,8 +12,9 @@ namespace freenorm {
 namespace {
 
 // Checks `sum` against `exact(row, column)` and `output` against its RMSNorm, and both margins.
+// The product may be off by `slack`.
 template <class Exact>
-void expect_results(GuardedMatrix& output, GuardedMatrix& sum, Exact exact) {
+void expect_results(GuardedMatrix& output, GuardedMatrix& sum, double slack, Exact exact) {
   output.download();
   sum.download();
   const Matrix shape = output.view();
@@ -27,8 +29,8 @@ void expect_results(GuardedMatrix& output, GuardedMatrix& sum, Exact exact) {
     }
     for (int column = 0; column < shape.columns; ++column) {
       const double normalized = values[column] / std::sqrt(mean_square + 1e-5);
-      ASSERT_NEAR(sum(row, column), values[column], 0.004 * std::abs(values[column]) + 1e-5);
-      ASSERT_NEAR(output(row, column), normalized, 0.0045 * std::abs(normalized) + 1e-5);
+      ASSERT_NEAR(sum(row, column), values[column], 0.004 * std::abs(values[column]) + slack);
+      ASSERT_NEAR(output(row, column), normalized, 0.0045 * std::abs(normalized) + slack);
     }
   }
 }
@@ -65,7 +67,11 @@ class LinearNormOnGpu : public OnGpu {
       x.randomize(1, random_);
       ASSERT_EQ(linear_norm(arguments, {workspace.get(), plan.workspace_bytes}, nullptr).message,
                 "");
-      expect_results(output, sum, [&](int row, int column) {
+      constexpr double kLargestProduct = 5;
+      const double slack = expected == Path::kUnfused
+                               ? kLargestProduct * unfused_rounding_of(DType::kBFloat16)
+                               : 1e-5;
+      expect_results(output, sum, slack, [&](int row, int column) {
         double total = residual(row, column);
         for (int k = 0; k < kK; ++k) {
           total += x(row, k) * weight(column, k);
@@ -101,7 +107,7 @@ TEST_F(OnGpu, TheNormAloneStaysInsideItsOutputs) {
     const Status status = normalize(
         {.x = x.view(), .residual = x.view(), .output = output.view(), .sum = sum.view()}, nullptr);
     ASSERT_EQ(status.message, "");
-    expect_results(output, sum, [&](int row, int column) { return 2 * x(row, column); });
+    expect_results(output, sum, 1e-5, [&](int row, int column) { return 2 * x(row, column); });
   }
 }
 

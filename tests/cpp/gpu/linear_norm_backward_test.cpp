@@ -33,6 +33,10 @@ struct Setting {
     return {rows, columns, margin, dtype};
   }
 
+  [[nodiscard]] double product_rounding() const {
+    return path == Path::kUnfused ? unfused_rounding_of(dtype) : 0;
+  }
+
   // So few SMs that some take several tiles, but enough for a row.
   [[nodiscard]] PlanRequest request() const {
     return {.path = path, .sm_count = path == Path::kOneTile ? 2 : 8};
@@ -97,23 +101,27 @@ class TrainingStep {
                                                   .rstd = rstd_.vector()}));
     const std::vector<Row> weights = weight.rows();
     std::vector<ExactNorm> exact;
+    std::vector<double>
+        shifts;  // The most by which the product's rounding moves a normalized value.
     for (const Row& input : x.rows()) {
       Row sum(setting_.n);
       std::ranges::transform(weights, sum.begin(), [&](const Row& row) { return dot(input, row); });
       exact.push_back(exact_norm(sum, setting_.kind));
+      shifts.push_back(setting_.product_rounding() * largest_magnitude(sum) * exact.back().rstd);
     }
     // A fused kernel holds each value in fp16, around a pivot within a few deviations of the mean.
     const auto scaled = [&](int row, int column, double gain) {
       const double value = exact[row].normalized[column];
-      return Expected{value * gain,
-                      rounding_of(DType::kFloat16) * (std::abs(value) + 3) * std::abs(gain)};
+      return Expected{value * gain, (rounding_of(DType::kFloat16) + shifts[row]) *
+                                        (std::abs(value) + 3) * std::abs(gain)};
     };
     expect_matrix("normalized", normalized_,
                   [&](int row, int column) { return scaled(row, column, 1); });
     expect_matrix("output", output_,
                   [&](int row, int column) { return scaled(row, column, gain_(0, column)); });
-    expect_matrix("rstd", rstd_,
-                  [&](int, int row) { return Expected{exact[row].rstd, 1e-4 * exact[row].rstd}; });
+    expect_matrix("rstd", rstd_, [&](int, int row) {
+      return Expected{exact[row].rstd, (1e-4 + shifts[row]) * exact[row].rstd};
+    });
   }
 
   void check_backward(Launch launch) {
@@ -133,7 +141,8 @@ class TrainingStep {
                                                   launch));
     // A fused kernel holds the gradient in 16 bits around a pivot, and may round it again before
     // it adds grad_sum.
-    const double error = setting_.path == Path::kUnfused ? 1e-4 : 3 * rounding_of(setting_.dtype);
+    const double error = setting_.path == Path::kUnfused ? 1e-4 + 3 * setting_.product_rounding()
+                                                         : 3 * rounding_of(setting_.dtype);
     std::vector<Row> exact;
     std::vector<double> slack;
     for (int row = 0; row < kM; ++row) {

@@ -190,6 +190,28 @@ TEST(Planner, BoundsTheUnfusedWorkspace) {
   EXPECT_EQ(plan(0, 512, 512).workspace_bytes, 0);
 }
 
+TEST(Planner, AProductThatLiesInTheResultNeedsNoTemporaryAndNoRowBatches) {
+  const auto config_of = [](DType dtype, DType result, std::optional<Vector> bias = {}) {
+    constexpr std::int64_t kRows = 1 << 20;
+    return unfused_config(
+        problem_of(LinearNormArguments{.x = ConstMatrix{nullptr, dtype, kRows, 64},
+                                       .weight = ConstMatrix{nullptr, dtype, 512, 64},
+                                       .bias = bias,
+                                       .output = {nullptr, result, kRows, 512}}));
+  };
+  const auto element_bytes = [&](auto... arguments) {
+    const LinearNormUnfusedConfig config = config_of(arguments...);
+    return config.product_bytes / config.row_batch_size / 512;
+  };
+  using enum DType;
+  EXPECT_EQ(config_of(kBFloat16, kBFloat16).row_batch_size, 1 << 20);
+  EXPECT_EQ(config_of(kBFloat16, kBFloat16).scratch_bytes, 1 << 20);
+  EXPECT_EQ(element_bytes(kBFloat16, kBFloat16, Vector{nullptr, kBFloat16, 512}), 0);
+  EXPECT_EQ(element_bytes(kBFloat16, kFloat32), 2);
+  EXPECT_EQ(element_bytes(kBFloat16, kBFloat16, Vector{nullptr, kFloat32, 512}), 4);
+  EXPECT_EQ(element_bytes(kFloat16, kFloat16), 4);
+}
+
 TEST(BackwardPlanner, AGainKeepsTheLargestTileOutOfClustersThatShareRows) {
   const auto is_crowded = [](const LinearNormFusedConfig& config) {
     return config.transport == Transport::kCluster && config.tile == TileShape{128, 256};

@@ -110,15 +110,15 @@ TEST_P(OnSimulatedGpu, AnExtentPastTheLimitIsRefused) {
   });
 }
 
-TEST_P(OnSimulatedGpu, AttentionLaunchesOnHopperAndIsRefusedElsewhere) {
+TEST_P(OnSimulatedGpu, AttentionLaunchesOnEveryGpu) {
   const auto extents_of = [](unsigned seed) {
     std::mt19937 random(seed);
     return Extents{log_uniform(26, random), log_uniform(26, random), log_uniform(26, random)};
   };
   std::set<bool> kernels;
   for_each_run(kAttentionOperations, 400, extents_of, [&](const Trial& run) {
-    is_hopper() ? expect_launched(run)
-                : expect_refused(run, StatusCode::kUnsupported, "needs a Hopper GPU");
+    expect_launched(run);
+    EXPECT_EQ(run.plan.path == Path::kPortable, !is_hopper());
     kernels.insert(run.plan.has_long_keys);
   });
   EXPECT_EQ(kernels.size(), is_hopper() ? 2 : 1);
@@ -139,9 +139,8 @@ TEST_P(OnSimulatedGpu, WorkspaceAndLaunchesGrowAtMostLinearlyWithTheRows) {
       const bool same_path = tenfold.plan.path == usual.plan.path && !turns_to_cublas;
       // The queues need their memory only once there are units to claim.
       const std::size_t queues = most_queue_bytes(kSimulatedGpus.at(GetParam()).facts);
-      EXPECT_LE(
-          tenfold.plan.workspace_bytes,
-          same_path ? std::max(10 * usual.plan.workspace_bytes, queues) : kRowBatchAndScratchBytes);
+      EXPECT_LE(tenfold.plan.workspace_bytes,
+                same_path ? 10 * usual.plan.workspace_bytes + queues : kRowBatchAndScratchBytes);
       EXPECT_LE(tenfold.launches, (turns_to_cublas ? 20 : 10) * usual.launches);
     }
   };
@@ -150,7 +149,7 @@ TEST_P(OnSimulatedGpu, WorkspaceAndLaunchesGrowAtMostLinearlyWithTheRows) {
 }
 
 // The reduction overwrites what an earlier attention may be reading, so it must not start early.
-TEST_P(OnSimulatedGpu, ReducesAValidMaskInStreamOrderOnlyOnHopper) {
+TEST_P(OnSimulatedGpu, ReducesAValidMaskInStreamOrder) {
   Simulation gpu(GetParam());
   const MaskShape shape{1, 1, 300, 200};
   const auto* elements = static_cast<const bool*>(gpu.allocate(shape.queries * shape.keys));
@@ -160,9 +159,8 @@ TEST_P(OnSimulatedGpu, ReducesAValidMaskInStreamOrderOnlyOnHopper) {
             StatusCode::kInvalidArgument);
   EXPECT_EQ(reduce_mask({nullptr, {.keys = 0}}, nullptr, nullptr).message, "");
   EXPECT_EQ(gpu.launches, 0);
-  EXPECT_EQ(reduce_mask({elements, shape}, reduced, nullptr).message,
-            is_hopper() ? "" : "the attention kernel needs a Hopper GPU");
-  EXPECT_EQ(gpu.launches > 0, is_hopper());
+  EXPECT_EQ(reduce_mask({elements, shape}, reduced, nullptr).message, "");
+  EXPECT_EQ(gpu.launches, 2);
   EXPECT_TRUE(std::ranges::none_of(gpu.kernels, &SimulatedLaunch::is_programmatic));
 }
 

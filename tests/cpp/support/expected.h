@@ -15,6 +15,11 @@ constexpr double rounding_of(DType dtype) {
   return dtype == DType::kBFloat16 ? 0x1p-8 : dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-24;
 }
 
+// The relative error of a product on the unfused path, which in bf16 is rounded as PyTorch's is.
+constexpr double unfused_rounding_of(DType dtype) {
+  return dtype == DType::kBFloat16 ? rounding_of(dtype) : 0;
+}
+
 // An exact value, and how far from it the result may be before it is rounded to its dtype.
 struct Expected {
   double value = 0;

@@ -249,7 +249,7 @@ class GuardedMlp {
                             .grad_input = grad_input.view(),
                             .request = {.path = fuses ? Path::kOneTile : Path::kUnfused}}));
     // A fused kernel holds the gradient in 16 bits around a pivot, and may round it again.
-    const double error = fuses ? 3 * rounding() : 1e-4;
+    const double error = fuses ? 3 * rounding() : 1e-4 + 3 * unfused_rounding_of(setting_.dtype);
     std::vector<double> slack;
     for (int row = 0; row < setting_.rows; ++row) {
       const Row gradient = times(gradients[row], gain_.row(0));

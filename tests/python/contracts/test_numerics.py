@@ -49,7 +49,9 @@ def test_a_large_mean_cancels_nothing(case, dtype, row):
     call = norm_of(
         case, torch.full([width], mean), deviation * alt(width), norm="layer", dtype=dtype
     )
-    assert_rows_round_to(case, call, alt(width))
+    # The unfused path rounds a product in bf16, as PyTorch does, which leaves such a row constant.
+    is_lost = case.path.name == "unfused" and dtype == torch.bfloat16 and mean == 8192
+    assert_rows_round_to(case, call, 0 if is_lost else alt(width))
 
 
 @each_of(

@@ -72,8 +72,10 @@ def test_a_product_with_a_large_mean_cancels_nothing(path, dtype, n):
     call["normalized"][:] = alt(n // 2, path.device).repeat_interleave(2)  # Orthogonal to both.
     call["rstd"].fill_(1)
     (result,) = path.run(call)
+    # The unfused path rounds a product in bf16, as PyTorch does, which leaves these rows constant.
+    expected = 0 if path.name == "unfused" and dtype == torch.bfloat16 else alt(n, path.device)
     # An fp32 mean of 8192 is itself no closer than 2^-10.
-    assert (result - alt(n, path.device)).abs().max() <= 2**-8
+    assert (result - expected).abs().max() <= 2**-8
 
 
 @pytest.mark.parametrize(

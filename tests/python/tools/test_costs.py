@@ -64,7 +64,7 @@ def test_a_shortlist_has_the_planners_choice_and_nothing_that_it_refuses(program
         assert all(map(kernel_of, requests))
         assert planned in requests or not call.norm or call.normalizes_product()
         paths.update(PATHS[request.path] for request in requests)
-    assert set(paths) == set(PATHS) - {"fused"}
+    assert set(paths) == set(PATHS) - {"fused", "portable"}
 
 
 def test_a_call_that_fails_loses_no_other(program, sample, monkeypatch, tmp_path, capsys):
