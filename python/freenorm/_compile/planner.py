@@ -20,6 +20,8 @@ from freenorm._plan import Plan, pytorch_plan
 
 _SAVES_THE_ACTIVATION = "the norm is a kernel of its own, but the GEMM takes in the activation"
 _DECODE_ROWS = 64
+# In decoding, a fusion saves a kernel of about 3 us. In a longer call, cuBLAS may gain more.
+_LONGEST_DECODE_MICROSECONDS = 50
 
 
 def _stand_in(fake: Any, dtype: torch.dtype | None, is_weight: bool) -> Any:
@@ -61,6 +63,8 @@ def _explain(fusion: Fusion, call: dict[str, Any]) -> Plan:
     if is_decoding and (reason := _why_not_in_decoding(fusion)):
         return pytorch_plan(reason)
     found = explain(fusion.function, **call)
+    if is_decoding and found.microseconds > _LONGEST_DECODE_MICROSECONDS:
+        return pytorch_plan("with so few rows and such large weights, cuBLAS is at least as fast")
     if found.fused:
         return found
     if fusion.name == "mlp" and call["residual"] is None:  # What counts is then its first GEMM.

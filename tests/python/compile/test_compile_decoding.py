@@ -84,17 +84,29 @@ def test_in_decoding_the_sums_and_their_norms_are_left(fresh_dynamo, monkeypatch
     assert [it.reason for it in report.layers] == ["it takes in the activation"] * LAYERS
 
 
-@pytest.mark.hopper
 @torch.no_grad()
-def test_a_decoder_is_as_exact_as_with_inductor_alone(fresh_dynamo):
+def test_in_decoding_a_call_with_large_weights_is_left(fresh_dynamo, monkeypatch):
+    replace_inductor(monkeypatch, "eager")
+    with pretend_planner(monkeypatch, times=lambda _, x: 60.0 if x.shape[-1] == 48 else 10.0):
+        monkeypatch.setattr("freenorm._compile.planner._DECODE_ROWS", 4)
+        report = check(decoder(16, 48), rows(4, 1, dtype=torch.bfloat16), tolerance=0.03)
+    assert functions(report) == IN_DECODING
+    assert not report.layers
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("width", "hidden", "mlps"), [(2048, 5632, LAYERS), (4096, 14336, 0)])
+@torch.no_grad()
+def test_a_decoder_is_as_exact_as_with_inductor_alone(width, hidden, mlps, fresh_dynamo):
     with torch.device("cuda"):
-        model, x = decoder(4096, 14336), torch.randn(16, 1, 4096, dtype=torch.bfloat16)
+        model, x = decoder(width, hidden), torch.randn(16, 1, width, dtype=torch.bfloat16)
     compiled = torch.compile(model, backend="freenorm", fullgraph=True)
     with freenorm.record_fusions() as report:
         compiled(x)
     assert functions(report) == IN_DECODING, report
     kernels = kernels_run(lambda: compiled(x))
-    assert sum("freenorm" in name for name in kernels) == 1 + 2 * LAYERS, kernels
+    assert len(report.layers) == mlps, report
+    assert sum("freenorm" in name for name in kernels) == 1 + 2 * mlps, kernels
     poison_free_memory()
     found, usual = compiled(x), torch.compile(model)(x)
     exact = model.double()(x.double())
