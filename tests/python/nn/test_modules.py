@@ -41,7 +41,9 @@ def test_a_module_computes_what_its_children_would(make):
 def test_a_module_in_16_bits_matches_fp64(make, device, dtype):
     module = randomized(make(device=device, dtype=dtype))
     inputs = inputs_for(module, device=device, dtype=dtype)
-    exact = by_children(copy.deepcopy(module).double(), *(each.double() for each in inputs))
+    # Here every call reaches the operators, whose GPU kernels take no fp64.
+    wide = [each.to("cpu", torch.float64) for each in (copy.deepcopy(module), *inputs)]
+    exact = tuple(each.to(device) for each in as_tuple(by_children(*wide)))
     results = module(*inputs), exact, by_children(module, *inputs)
     assert_accurate(*map(as_tuple, results))
 
