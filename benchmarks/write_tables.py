@@ -20,7 +20,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 RESULTS = Path(__file__).with_name("results.json")
 MARKED = re.compile(r"(<!-- table: ([^;]+); by (\w+); ([^;]+?) -->\n).*?(?=<!-- end -->)", re.S)
 # Every other suite is `freenorm bench`'s.
-PROGRAMS = ("models", "host_cost", "neighbours", "peers", "blocks", "losses", "sdpa")
+PROGRAMS = ("models", "host_cost", "neighbours", "peers", "blocks", "losses", "sdpa", "portable")
 ON_EACH_GPU = ("blocks", "blocks_heads", "models")  # These keep their figures from other GPUs.
 PAIRED = ("models",)  # A speed-up is the median of the rounds' own, so the times do not give it.
 PEERS = ("quack", "liger")

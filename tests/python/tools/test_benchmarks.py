@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from freenorm import _plan
 from freenorm._bench import memory, timing
 from freenorm._bench.suites import SUITES
 from freenorm._bench.workloads.gemm import NormLinear
@@ -67,6 +68,21 @@ def test_sdpa_is_timed_beside_a_call_with_the_same_results(program, monkeypatch)
     for case in sdpa.CASES:
         tiny = case._replace(batch=2, queries=8, keys=8, dropout=0.0)
         assert [sdpa.measure(tiny, trains)["speedup"] for trains in (False, True)] == [1.5, 1.5]
+
+
+def test_the_portable_path_is_compared_with_the_faster_baseline(program, monkeypatch):
+    def compare(candidates, sets):
+        assert _plan.path_of(_plan.request) == "unfused"
+        return {name: {"freenorm": 2, "eager": 5}.get(name, 3) for name in candidates}
+
+    monkeypatch.setattr(timing, "compare", compare)
+    monkeypatch.setattr(timing, "input_sets", lambda make: [{}])
+    monkeypatch.setattr(memory, "peak_bytes", lambda way: 7)
+    portable = program("portable")
+    for workload in portable.WORKLOADS:
+        row = portable.measure(workload, "cpu")
+        assert row == {"pytorch": 3, "freenorm": 2, "memory": 1, "speedup": 1.5}
+    assert len(set(map(portable._name, portable.WORKLOADS))) == len(portable.WORKLOADS)
 
 
 def test_an_unknown_model_is_refused(program, capsys):
