@@ -13,7 +13,7 @@ from torch import Tensor
 from freenorm._calls.tracing import is_known
 from freenorm._ops import compiler
 
-_NAME = "freenorm::_key_positions"
+_NAME = "freenorm::_key_length"
 # A GPU works through this many scores and padded keys in less time than launching the call takes.
 FEW_ELEMENTS = 2**22
 _LEAST_LENGTH = 2  # A tracer has to know that a size is neither 0 nor 1.
@@ -62,34 +62,34 @@ def padded_length(lengths: Tensor, rows: int, bound: int, elements_per_key: int)
     return bound
 
 
-def _positions(lengths: Tensor, rows: int, bound: int, elements_per_key: int) -> Tensor:
-    length = padded_length(lengths, rows, bound, elements_per_key)
-    return torch.arange(max(length, _LEAST_LENGTH), device=lengths.device)
+def _length(lengths: Tensor, rows: int, bound: int, elements_per_key: int) -> int:
+    return max(padded_length(lengths, rows, bound, elements_per_key), _LEAST_LENGTH)
 
 
-def _traced_positions(lengths: Any, rows: int, bound: int, _: int) -> Any:
+def _traced_length(lengths: Any, rows: int, bound: int, _: int) -> Any:
     sizes = getattr(getattr(lengths, "fake_mode", None), "shape_env", None)
     if sizes is None:  # There are no values to read, and no symbols to stand for them.
-        return lengths.new_empty(max(min(bound or rows, rows), _LEAST_LENGTH))
+        return max(min(bound or rows, rows), _LEAST_LENGTH)
     # `new_dynamic_size` would break the graph of a torch.compile that lacks `fullgraph=True`.
     allocate_size: Any = torch._library.fake_impl.allocate_size
-    return lengths.new_empty(allocate_size(sizes, _LEAST_LENGTH))
+    return allocate_size(sizes, _LEAST_LENGTH)
 
 
-def _positions_for_all(_info: Any, _dims: Any, *arguments: Any) -> tuple[Tensor, None]:
+def _length_for_all(_info: Any, _dims: Any, *arguments: Any) -> tuple[int, None]:
     """The rule for vmap: the longest sequence of any input sets the length for all of them."""
     return _operator(*arguments), None
 
 
+# It returns a number, since PyTorch 2.11 cannot trace a tensor of unknown size under `grad`.
 torch.library.define(
     _NAME,
-    "(Tensor lengths, SymInt rows, SymInt bound, SymInt elements_per_key) -> Tensor",
+    "(Tensor lengths, SymInt rows, SymInt bound, SymInt elements_per_key) -> SymInt",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
 )
-torch.library.impl(_NAME, "default", _positions)
-compiler.register_fake(_NAME, _traced_positions)
-torch.library.register_vmap(_NAME, _positions_for_all)
-_operator = torch.ops.freenorm._key_positions.default
+torch.library.impl(_NAME, "default", _length)
+compiler.register_fake(_NAME, _traced_length)
+torch.library.register_vmap(_NAME, _length_for_all)
+_operator = torch.ops.freenorm._key_length.default
 
 
 def key_positions(lengths: Tensor, rows: int, bound: int, elements_per_key: int) -> Tensor:
@@ -107,5 +107,4 @@ def key_positions(lengths: Tensor, rows: int, bound: int, elements_per_key: int)
         _all_keys_are_cheap(rows, bound, elements_per_key)
     ):
         return torch.arange(rows, device=lengths.device)
-    positions: Tensor = _operator(lengths, rows, bound, elements_per_key)
-    return positions
+    return torch.arange(_operator(lengths, rows, bound, elements_per_key), device=lengths.device)

@@ -119,10 +119,9 @@ def test_one_compiled_graph_serves_any_offsets(device, size, options):
     code = backend.graphs[-1].code
     assert "cummax" in code  # The graph is whole: it reaches from the offsets to the attention.
     assert ("_attention_in_parts" if size == "large" else ".softmax(") in code
-    assert "_key_positions" not in code
+    assert "_key_length" not in code
 
 
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="Dynamo has no dynamic size under grad")
 @only_large
 def test_one_compiled_transform_serves_any_offsets(device, size):
     def grad_of_q(call):
