@@ -32,7 +32,8 @@ test: .venv/has-test build
 	$(RUN) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses $(JOBS) $(PYTEST_ARGS)
 
-sanitize: .venv/has-test build
+sanitize: .venv/has-test
+	$(MAKE) build PRESET=sanitize
 	.venv/bin/python scripts/sanitize.py $(SANITIZE_ARGS)
 
 wheel: .venv/has-wheel

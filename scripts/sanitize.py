@@ -1,6 +1,7 @@
 """Runs compute-sanitizer's tools, side by side, over every family of freenorm's kernels.
 
-Exits with 0 if all are clean, 1 if any reports or fails to finish, and 2 if none can run here.
+Exits with 0 if all are clean, 1 if any reports or fails to finish, and 2 if none can run here. The
+races in false_reports.py do not count.
 """
 
 import argparse
@@ -12,20 +13,24 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+from false_reports import FALSE_REPORTS
 
 ROOT = Path(__file__).resolve().parents[1]
 WORKLOAD = ROOT / "tests/python/support/kernel_tour.py"
 TOOLS = ("memcheck", "racecheck", "synccheck")
 CANNOT_RUN = 2
+MOST_REPORTS = 2000
 
 PREFIX = "========="
 # As in "at void kernel<Element>(Params)+0x1a0 in file.cuh:12". Older versions put the offset first.
 SITE = re.compile(
     r"\bat (?:0x\w+ in )?(?P<function>.*?)(?P<offset>\+0x\w+)?(?: in (?P<line>\S+:\d+))?$"
 )
-TOTALS = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: (.*)")
+TOTALS = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: (?P<text>(?P<count>\d+) .*)")
 
 
 def find_sanitizer() -> str | None:
@@ -54,33 +59,54 @@ def short_name(function: str) -> str:
     return re.sub(r"\([^()]*\)$", "", name)
 
 
-def describe(report: Sequence[str]) -> str | None:
-    """Its kind and its sites in the kernels, or None if it names no site."""
-    sites = []
-    for line in report:
-        if match := SITE.search(re.sub(r" \[\d+ hazards\]$", "", line)):
-            place = match["line"] or match["offset"]
-            if place:
-                sites.append(f"{short_name(match['function'])} at {place}")
-    kind = re.sub(r" at .*", "", report[0])
-    return "\n      ".join([kind, *dict.fromkeys(sites)]) if sites else None
+def site_in(line: str) -> str | None:
+    """The function and the place. It is empty for an access that has neither."""
+    match = SITE.search(re.sub(r" ?\[\d+ hazards\]$", "", line))
+    if match and (place := match["line"] or match["offset"]):
+        return f"{short_name(match['function'])} at {place}"
+    return "" if " access at " in line else None
 
 
-def count_reports(log: str) -> Counter[str]:
-    """Reports are paragraphs of the lines that the sanitizer marks as its own."""
-    lines = [
-        line.removeprefix(PREFIX).strip() for line in log.splitlines() if line.startswith(PREFIX)
-    ]
-    text = "\n".join(line for line in lines if line != "COMPUTE-SANITIZER")
-    found = (describe(report.splitlines()) for report in text.split("\n\n") if report.strip())
-    return Counter(report for report in found if report)
+class Report(NamedTuple):
+    step: str
+    kind: str
+    sites: tuple[str, ...]  # In a race, the first access meets each of the others.
+
+    def without_false_races(self) -> "Report | None":
+        if "Race reported" not in self.kind:
+            return self
+        first, *others = self.sites
+        real = [
+            other
+            for other in others
+            if not any(each.covers(self.step, (first, other)) for each in FALSE_REPORTS)
+        ]
+        return self._replace(sites=(first, *real)) if real or not others else None
+
+    def __str__(self) -> str:
+        return "\n      ".join([f"{self.kind}, in {self.step}", *dict.fromkeys(self.sites)])
+
+
+def reports_in(log: str) -> Iterator[Report]:
+    """Reports are paragraphs of the sanitizer's lines. The tour prints each step's name first."""
+    step, paragraph = "no step", []
+    for line in [*log.splitlines(), PREFIX]:
+        text = line.removeprefix(PREFIX).strip()
+        if not line.startswith(PREFIX):
+            step = text if text.isidentifier() else step
+        elif text and text != "COMPUTE-SANITIZER":
+            paragraph.append(text)
+        elif paragraph:
+            if sites := tuple(site for site in map(site_in, paragraph) if site is not None):
+                yield Report(step, re.sub(r" at .*", "", paragraph[0]), sites)
+            paragraph = []
 
 
 class Run:
     def __init__(self, sanitizer: str, tool: str, arguments: argparse.Namespace) -> None:
         self.tool, self.log = tool, arguments.logs / f"{tool}.log"
         command = [sanitizer, "--tool", tool, "--kernel-name", "kns=freenorm"]
-        command += ["--error-exitcode", "1", "--print-limit", "2000", "--show-backtrace", "no"]
+        command += ["--print-limit", str(MOST_REPORTS), "--show-backtrace", "no"]
         paths = filter(None, [str(WORKLOAD.parents[1]), os.environ.get("PYTHONPATH")])
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         if tool == "memcheck":
@@ -110,9 +136,14 @@ class Run:
             self.stop()
             status, outcome = None, "timed out"
         log = self.log.read_text(errors="replace")
-        reports, totals = count_reports(log), TOTALS.search(log)
-        is_clean = status == 0 and totals is not None and not reports
-        counted = totals[1] if totals else "no totals"
+        found, totals = list(reports_in(log)), TOTALS.search(log)
+        reports = Counter(filter(None, map(Report.without_false_races, found)))
+        # A report that was not printed, or not understood, cannot be known to be false.
+        is_complete = totals is not None and int(totals["count"]) == len(found) < MOST_REPORTS
+        is_clean = status == 0 and is_complete and not reports
+        counted = totals["text"] if totals else "no totals"
+        if false := len(found) - reports.total():
+            counted += f", of which {false} are listed as false"
         print(f"{self.tool}: {'clean' if is_clean else 'FAILED'}; {counted}; {outcome}; {self.log}")
         for report, count in reports.most_common():
             print(f"{count:5} {report}")

@@ -24,9 +24,19 @@ RACE = """\
 =========     and Read access at freenorm::receive(int)+0x90 in ring.cuh:9 [508 hazards]
 ========= \n========= RACECHECK SUMMARY: 1 hazard displayed (0 errors, 1 warning)"""
 
+LISTED = """\
+{step}
+========= Error: Race reported between Write access at freenorm::ColumnVector<(int)64>::set(int, float)+0x10 in column_vector.cuh:16
+=========     and Read access at freenorm::ColumnVector<(int)64>::read(int) const+0x20 in column_vector.cuh:57 [24 hazards]
+{more}========= \n========= RACECHECK SUMMARY: {count} hazard displayed (1 error, 0 warnings)"""  # noqa: E501
+ANOTHER_READ = (
+    "=========     and Read access at freenorm::peek(int)+0x90 in ring.cuh:9 [5 hazards]\n"
+)
+
 
 @pytest.fixture
-def script():
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
     spec = importlib.util.spec_from_file_location("sanitize", ROOT / "scripts/sanitize.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -60,15 +70,45 @@ def test_reports_are_counted_by_kernel_and_place(sanitize, line, place):
     log = "".join(OVERRUN.format(line=line, thread=thread) for thread in range(2))
     status, summary = sanitize(log + "========= ERROR SUMMARY: 2 errors", "exit 1")
     assert status == 1
-    assert (
-        f"2 Invalid __global__ write of size 16 bytes\n      fold_kernel<1> at {place}\n" in summary
-    )
+    kind = "Invalid __global__ write of size 16 bytes"
+    assert f"2 {kind}, in no step\n      fold_kernel<1> at {place}\n" in summary
 
 
 def test_a_warning_fails_and_names_both_sides_of_a_race(sanitize):
     status, summary = sanitize(RACE)
     assert status == 1
     assert "send at ring.cuh:4\n      receive at ring.cuh:9\n" in summary
+
+
+def test_a_race_that_is_listed_as_false_passes(sanitize):
+    status, summary = sanitize(LISTED.format(step="long_cluster", more="", count=1))
+    assert status == 0
+    assert "of which 1 are listed as false" in summary
+
+
+@pytest.mark.parametrize(
+    ("step", "more", "count", "words"),
+    [
+        ("short_global", "", 1, "in short_global"),
+        ("long_cluster", ANOTHER_READ, 1, "column_vector.cuh:16\n      peek at ring.cuh:9\n"),
+        ("long_cluster", "", 2, "FAILED"),
+    ],
+    ids=["in_another_kernel", "with_another_access", "beside_an_unprinted_one"],
+)
+def test_a_listed_race_hides_no_other(sanitize, step, more, count, words):
+    status, summary = sanitize(LISTED.format(step=step, more=more, count=count))
+    assert status == 1
+    assert words in summary
+
+
+def test_each_false_report_names_code_and_steps_that_exist(script):
+    paths = list((ROOT / "src").rglob("*.*"))
+    known = " ".join(f"{path.name} {path.read_text()}" for path in paths)
+    for entry in script.FALSE_REPORTS:
+        assert any(re.match(entry.steps, step) for step in kernel_tour.steps("cpu")), entry
+        names = set(re.findall(r"[A-Za-z_]\w{4,}", f"{entry.one} {entry.other}"))
+        foreign = {"__cuda_atomic_store", "__cuda_atomic_load"}
+        assert not [name for name in names - foreign if name not in known], entry
 
 
 @pytest.mark.parametrize(
