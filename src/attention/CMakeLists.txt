@@ -7,6 +7,7 @@ target_sources(freenorm_hopper PRIVATE
 freenorm_add_kernel_objects(freenorm_portable "${FREENORM_ARCHITECTURES}"
   head_passes.cu
   masks/reduce_mask.cu
+  portable/decode.cu
   portable/forward.cu
   portable/key_gradients.cu
   portable/query_gradients.cu

@@ -3,6 +3,9 @@
 
 #include <cuda.h>
 
+#include <array>
+
+#include "device/portable.h"
 #include "freenorm/attention.h"
 #include "norm/mailbox.h"
 #include "norm/norm_params.h"
@@ -28,6 +31,25 @@ struct NormOptions {
   std::uint32_t has_post_gain : 1;
   std::uint32_t inner_residual : 1;
   std::uint32_t outer_residual : 1;
+
+  // Both norms and both residuals, and no parameter.
+  [[nodiscard]] FREENORM_HOST_DEVICE bool is_bare_block() const {
+    return has_pre_norm && !has_pre_affine && has_post_norm && !has_post_gain && inner_residual &&
+           outer_residual;
+  }
+
+  // The same options, which in a kernel for bare blocks the compiler knows.
+  template <bool kIsBare>
+  [[nodiscard]] FREENORM_HOST_DEVICE NormOptions known() const {
+    return kIsBare ? NormOptions{.has_pre_norm = 1,
+                                 .subtracts_mean = subtracts_mean,
+                                 .has_pre_affine = 0,
+                                 .has_post_norm = 1,
+                                 .has_post_gain = 0,
+                                 .inner_residual = 1,
+                                 .outer_residual = 1}
+                   : *this;
+  }
 };
 
 // The parameters that every attention kernel takes.
@@ -52,6 +74,8 @@ struct AttentionForwardParams {
   TokenStatistics<float> statistics;
   bool saves_statistics;  // At least one of `statistics` is wanted.
 };
+
+inline constexpr std::array kEither{false, true};  // For find_instance.
 
 // What the host needs to launch an attention kernel. The kernel takes two arguments: parameters
 // that derive from AttentionParams, and those of its forward or backward pass.

@@ -1,11 +1,13 @@
 // Elementwise passes over heads. A thread has one chunk, and the threads along x have one head of
 // one token.
+#include <algorithm>
 #include <bit>
-#include <cfloat>
 
 #include "attention/head_passes.h"
+#include "attention/part_sum.cuh"
 #include "device/built_dtypes.h"
 #include "device/chunk.cuh"
+#include "device/dependent_launch.cuh"
 #include "device/launch.cuh"
 
 namespace freenorm::detail {
@@ -90,69 +92,93 @@ __global__ __launch_bounds__(kThreads) void dot_heads(float* dots, const ConstHe
   }
 }
 
-__global__ __launch_bounds__(kThreads) void merge_splits(const SplitMerge merge) {
-  const ConstHeads& parts = merge.parts;
-  const OwnChunk chunk(parts);
-  if (!chunk.exists || !chunk.is_in(merge.sequences)) {
+constexpr int kPartsInFlight = 4;
+
+// Few chunks may have many parts, so the threads along z share them.
+__global__ __launch_bounds__(kThreads, 3) void merge_splits(const SplitMerge merge) {
+  const SplitParts& parts = merge.parts;
+  const OwnChunk chunk(merge.result);
+  await_previous_kernel();
+  admit_next_kernel();
+  const bool counts = chunk.exists && chunk.is_in(merge.sequences);
+  const bool softmax = parts.totals != nullptr;
+  PartSum sum = PartSum::of_none();
+  for (int first = threadIdx.z * kPartsInFlight; counts && first < parts.splits;
+       first += blockDim.z * kPartsInFlight) {
+    WideChunk loaded[kPartsInFlight];
+    SoftmaxTotal totals[kPartsInFlight];
+#pragma unroll
+    for (int i = 0; i < kPartsInFlight; ++i) {
+      const int split = min(first + i, parts.splits - 1);
+      read_chunk(parts.row(split, chunk.token, chunk.head) + threadIdx.x * kChunkElements,
+                 loaded[i]);
+      totals[i] = softmax ? parts.total(split, chunk.token, chunk.head) : SoftmaxTotal{};
+    }
+#pragma unroll
+    for (int i = 0; i < kPartsInFlight; ++i) {
+      if (first + i < parts.splits) {
+        sum.add(loaded[i], totals[i], merge.rate);
+      }
+    }
+  }
+
+  __shared__ PartSum sums[kThreads];
+  const unsigned sharers_apart = blockDim.x * blockDim.y;
+  PartSum* of_chunk = &sums[threadIdx.y * blockDim.x + threadIdx.x];
+  if (threadIdx.z > 0) {
+    of_chunk[threadIdx.z * sharers_apart] = sum;
+  }
+  __syncthreads();  // Guards reading the other threads' sums.
+  if (!counts || threadIdx.z > 0) {
     return;
   }
-  const bool softmax = merge.totals != nullptr;
-  const std::int64_t tokens = parts.batch * parts.tokens;
-  const std::int64_t own_lse = chunk.head * tokens + chunk.token;
-  const auto total_of = [&](int split) {
-    return merge.totals[split * parts.heads * tokens + own_lse];
-  };
-  float peak = -FLT_MAX;  // It is finite, so that a split that saw no key gives no NaN.
-  for (int split = 0; softmax && split < merge.splits; ++split) {
-    peak = fmaxf(peak, total_of(split).peak);
+  for (unsigned sharer = 1; sharer < blockDim.z; ++sharer) {
+    sum.add(of_chunk[sharer * sharers_apart], merge.rate);
   }
-  WideChunk sums = {};
-  float weights = 0;
-#pragma unroll 4
-  for (int split = 0; split < merge.splits; ++split) {
-    WideChunk part;
-    read_chunk(chunk.in<const float>(parts) + split * parts.batch * parts.batch_stride, part);
-    const SoftmaxTotal total = softmax ? total_of(split) : SoftmaxTotal{peak, 0};
-    const float weight = exp2f(fmaf(total.peak - peak, merge.rate, total.log_sum));
-    for_each_element([&](int i) { sums[i] = fmaf(part[i], weight, sums[i]); });
-    weights += weight;
-  }
-  const float factor = softmax && weights != 0 ? __fdividef(1, weights) : 1;
-  for_each_element([&](int i) { sums[i] *= factor; });
-  with_element(merge.result.dtype,
-               [&]<class Element>(Element) { write_chunk(chunk.in<Element>(merge.result), sums); });
+  const SoftmaxTotal total = softmax ? sum.finish_softmax() : SoftmaxTotal{};
+  with_element(merge.result.dtype, [&]<class Element>(Element) {
+    write_chunk(chunk.in<Element>(merge.result), sum.values);
+  });
   if (merge.lse != nullptr && threadIdx.x == 0) {
-    merge.lse[own_lse] = SoftmaxTotal{peak, log2f(weights)}.lse(merge.rate);
+    merge.lse[chunk.head * parts.tokens + chunk.token] = total.lse(merge.rate);
   }
 }
 
-template <class... Parameters>
-cudaError_t launch_over(const ConstHeads& shape, void (*kernel)(Parameters...), cudaStream_t stream,
-                        const Parameters&... arguments) {
+// Up to `sharers` threads have each chunk.
+Grid grid_over(const ConstHeads& shape, unsigned sharers = 1) {
+  constexpr unsigned kMostSharers = 16;
   // The shuffles of dot_heads need a power of two.
   const unsigned chunks = std::bit_ceil(static_cast<unsigned>(shape.head_size / kChunkElements));
-  const dim3 threads(chunks, kThreads / chunks);
-  const auto ctas = static_cast<unsigned>(
-      ceil_div<std::int64_t>(shape.batch * shape.tokens * shape.heads, threads.y));
-  return ctas > 0 ? launch_plain(kernel, {ctas, threads}, stream, arguments...) : cudaSuccess;
+  const unsigned depth = std::min({std::bit_ceil(sharers), kMostSharers, kThreads / chunks});
+  const dim3 threads(chunks, kThreads / chunks / depth, depth);
+  const std::int64_t rows = shape.batch * shape.tokens * shape.heads;
+  return {static_cast<unsigned>(ceil_div<std::int64_t>(rows, threads.y)), threads};
+}
+
+template <class... Parameters>
+cudaError_t launch_over(const Grid& grid, void (*kernel)(Parameters...), cudaStream_t stream,
+                        const Parameters&... arguments) {
+  return grid.ctas.x > 0 ? launch_plain(kernel, grid, stream, arguments...) : cudaSuccess;
 }
 
 }  // namespace
 
 cudaError_t launch_add_heads(const Heads& sum, const ConstHeads& a, const ConstHeads& b,
                              const Sequences& sequences, cudaStream_t stream) {
-  return launch_over(a, add_heads, stream, sum, a, b, sequences);
+  return launch_over(grid_over(a), add_heads, stream, sum, a, b, sequences);
 }
 
 cudaError_t launch_dot_heads(float* dots, const ConstHeads& a, const ConstHeads& b,
                              cudaStream_t stream) {
   const auto kernel = find_instance<kBuiltDTypes>(
       a.dtype, [&]<DType kDType>() { return &dot_heads<ElementOf<kDType>>; });
-  return launch_over(a, kernel, stream, dots, a, b);
+  return launch_over(grid_over(a), kernel, stream, dots, a, b);
 }
 
-cudaError_t launch_merge_splits(const SplitMerge& merge, cudaStream_t stream) {
-  return launch_over(merge.parts, merge_splits, stream, merge);
+cudaError_t launch_merge_splits(const SplitMerge& merge, bool is_on_hopper, cudaStream_t stream) {
+  Grid grid = grid_over(merge.result, ceil_div(merge.parts.splits, kPartsInFlight));
+  grid.mode = earliest_mode(is_on_hopper);
+  return launch_over(grid, merge_splits, stream, merge);
 }
 
 }  // namespace freenorm::detail

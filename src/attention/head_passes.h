@@ -4,7 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "attention/score_activation.h"
+#include "attention/splits.h"
 #include "device/sequences.h"
 #include "freenorm/attention.h"
 
@@ -18,18 +18,15 @@ cudaError_t launch_add_heads(const Heads& sum, const ConstHeads& a, const ConstH
 cudaError_t launch_dot_heads(float* dots, const ConstHeads& a, const ConstHeads& b,
                              cudaStream_t stream);
 
-// The results of CTAs that had the same rows, and each a part of the other side.
 struct SplitMerge {
-  Heads result;      // Its rows outside any varlen sequences are left as they are.
-  ConstHeads parts;  // The first split's, contiguous and in fp32. The others follow it.
-  int splits;
-  // With softmax, each split has totals, [heads, tokens], by which its part is weighted.
-  const SoftmaxTotal* totals;
-  float rate;
-  float* lse;  // Null if it is not wanted.
+  Heads result;  // Its rows outside any varlen sequences are left as they are.
+  SplitParts parts = {};
   Sequences sequences;
+  // Only softmax has these two.
+  float rate = 1;
+  float* lse = nullptr;  // Null if it is not wanted.
 };
 
-cudaError_t launch_merge_splits(const SplitMerge& merge, cudaStream_t stream);
+cudaError_t launch_merge_splits(const SplitMerge& merge, bool is_on_hopper, cudaStream_t stream);
 
 }  // namespace freenorm::detail

@@ -53,7 +53,7 @@ class Lookahead {
         first_row_(warp % kWarpsPerGroup * kWarpRows),
         count_(warp / kWarpsPerGroup) {}
 
-  // Runs `sum`, `measure`, `exchange` and `read` for the first tile, which no other tile precedes.
+  // Runs `sum`, `measure`, `exchange` and `read` for a tile on which nothing has been done ahead.
   FREENORM_DEVICE QueryTile<Queries> start() {
     exchange(measure(sum()), 0);
     const QueryTile<Queries> tile = read();

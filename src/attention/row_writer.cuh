@@ -11,6 +11,22 @@
 
 namespace freenorm::detail {
 
+// As store_if, but adds the eight elements to those in memory.
+template <class Element>
+FREENORM_DEVICE void add_if(bool condition, std::uint64_t address, uint4 bits) {
+  static_assert(kIs16BitFloat<Element>);
+#define FREENORM_ADD_IF(type)                                                           \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.noftz.v4." type \
+               " [%1], {%2, %3, %4, %5}; }" ::"r"(static_cast<int>(condition)),         \
+               "l"(address), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w))
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    FREENORM_ADD_IF("bf16x2");
+  } else {
+    FREENORM_ADD_IF("f16x2");
+  }
+#undef FREENORM_ADD_IF
+}
+
 // Whether a head has all the columns of a fragment, or only as many as its view says.
 enum class Columns : std::uint8_t { kAll, kOfTheView };
 
@@ -43,11 +59,17 @@ class RowWriter {
     for (int box = 0; box < kColumns / kPanelColumns; ++box) {
       auto part = rows.template part<kPanelColumns>(box);
       if constexpr (std::is_same_v<Pair, float2>) {
-        store(pack<Element>(part), box);
+        write(pack<Element>(part), box, false);
       } else {
-        store(part, box);
+        write(part, box, false);
       }
     }
+  }
+
+  // If it `adds`, this warp has written the same rows before. Each lane then has the same elements
+  // again, which fixes the order.
+  FREENORM_DEVICE void store_or_add(const PackedPanel& rows, bool adds) const {
+    write(rows, 0, adds);
   }
 
  private:
@@ -55,7 +77,7 @@ class RowWriter {
   static constexpr int kRowsAtOnce = kWarpSize / kLineChunks;
   static constexpr int kPasses = kWarpRows / kRowsAtOnce;
 
-  FREENORM_DEVICE void store(const PackedPanel& values, int box) const {
+  FREENORM_DEVICE void write(const PackedPanel& values, int box, bool adds) const {
     panel_.write_all(values);
     __syncwarp();
     uint4 chunks[kPasses];
@@ -68,8 +90,10 @@ class RowWriter {
         kStored == Columns::kAll || box * kPanelColumns + chunk_ * kGroupColumns < columns_;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      store_if(has_column && is_below(row_ + pass * kRowsAtOnce, end_),
-               first_ + pass * pass_bytes_ + box * kLineBytes, chunks[pass]);
+      const bool exists = has_column && is_below(row_ + pass * kRowsAtOnce, end_);
+      const std::uint64_t address = first_ + pass * pass_bytes_ + box * kLineBytes;
+      adds ? add_if<Element>(exists, address, chunks[pass])
+           : store_if(exists, address, chunks[pass]);
     }
   }
 

@@ -11,6 +11,7 @@
 #include "attention/masks/window_mask.h"
 #include "device/sequences.h"
 #include "device/warp.h"
+#include "freenorm/attention.h"
 
 namespace freenorm::detail {
 
@@ -37,6 +38,29 @@ struct Span {
   [[nodiscard]] FREENORM_HOST_DEVICE Range positions(int work_tile) const {
     const int first = first_position(work_tile, kWorkTileRows);
     return {first > -length ? first : -length, first + kWorkTileRows};
+  }
+};
+
+// Where some rows of one head lie.
+struct RowRun {
+  Span span;
+  int head;
+  int position;  // That of the first row, which may lie before the sequence.
+
+  [[nodiscard]] FREENORM_HOST_DEVICE RowRun from(int row) const {
+    return {span, head, position + row};
+  }
+  [[nodiscard]] FREENORM_HOST_DEVICE bool has(int row) const {
+    return position + row >= -span.length;
+  }
+  [[nodiscard]] FREENORM_HOST_DEVICE int token(int row) const {
+    return span.token + span.length + position + row;
+  }
+
+  template <class Element, class Void>
+  [[nodiscard]] FREENORM_HOST_DEVICE Element* in(const BasicHeads<Void>& view, int row) const {
+    return static_cast<Element*>(view.data) + span.entry * view.batch_stride +
+           head * view.head_stride + (span.length + position + row) * view.token_stride;
   }
 };
 

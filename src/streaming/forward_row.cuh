@@ -1,6 +1,7 @@
 // What the streaming norm's kernels share: a row group's row, and its statistics.
 #pragma once
 
+#include "device/dependent_launch.cuh"
 #include "device/launch.cuh"
 #include "norm/pivoted_sums.h"
 #include "norm/split_norm.h"
@@ -12,13 +13,6 @@ namespace freenorm::detail {
 inline Grid grid_of(const ForwardGrid& shape, std::int64_t rows) {
   return {dim3(ceil_div<std::int64_t>(rows, shape.row_groups)),
           dim3(shape.threads_per_row, shape.row_groups)};
-}
-
-// Lets a GEMM that follows set itself up during this kernel's last wave.
-FREENORM_DEVICE void admit_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
 }
 
 FREENORM_DEVICE unsigned own_row() { return blockIdx.x * blockDim.y + threadIdx.y; }

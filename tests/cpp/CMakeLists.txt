@@ -15,6 +15,7 @@ add_executable(host_tests
   attention/masks/window_mask_test.cpp
   attention/portable/planner_test.cpp
   attention/portable/step_walk_test.cpp
+  attention/split_planner_test.cpp
   attention/work_tile_list_test.cpp
   attention/score_activation_test.cpp
   attention/short_keys/schedule_test.cpp

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from freenorm._autograd import chain
+from support.attention_loop import SEED
 from support.operations import LINEAR, OPERATIONS
 from support.paths import (
     CPU,
@@ -31,6 +33,13 @@ def pytest_addoption(parser):
     add("--launches", type=int, default=2000, help="how many calls the stress test makes")
 
 
+def pytest_generate_tests(metafunc):
+    """A test with the mark `random_cases(share)` gets that share of the seeds."""
+    if mark := metafunc.definition.get_closest_marker("random_cases"):
+        option = metafunc.config.getoption
+        metafunc.parametrize("seed", option("case") or range(round(option("cases") * mark.args[0])))
+
+
 def pytest_runtest_setup(item):
     needs_hopper = item.get_closest_marker("hopper")
     if not needs_hopper and not item.get_closest_marker("gpu"):
@@ -46,6 +55,19 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _leave_memory_to_other_workers():
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def known_seed(monkeypatch):
+    """Every call's dropout draws the seed that the loop of attention assumes."""
+    monkeypatch.setattr(chain, "draw_seed", lambda device: torch.tensor([SEED], device=device))
 
 
 @pytest.fixture

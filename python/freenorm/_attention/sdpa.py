@@ -17,8 +17,13 @@ from freenorm._calls.tracing import is_known, is_traced, is_transformed
 LARGEST_HOPPER_HEAD = 128
 _TILE_ROWS = 128  # A CTA has this many queries going forward, and as many keys going backward.
 FEWEST_QUERIES = 64
-# Hopper's kernels split no tile. With a mask they win once most SMs have one, and with none only
-# once each SM has several.
+_MOST_DECODED_QUERIES = 16  # With one query, the heads that share their keys count as queries.
+_DECODED_HEAD_SIZES = (64, 128)  # The decode kernel pads any other size to one of these.
+# A side this long is worth splitting among SMs. Going backward, each head of a group counts.
+_SHORTEST_TO_SPLIT = 2048
+_SMALLEST_GROUP_TO_SPLIT = 4
+# With a mask, Hopper's kernels win once most SMs have a tile, and with none only once each SM has
+# several.
 _FEWEST_TILES_WITH_A_MASK, _FEWEST_TILES = 96, 512
 # Shorter sequences give a CTA too little work for each tile that it starts.
 _SHORTEST_WITH_A_MASK, _SHORTEST = 129, 192
@@ -32,19 +37,36 @@ def _tiles(shape: Sequence[int]) -> int:
     return batch * heads * ((length + _TILE_ROWS - 1) // _TILE_ROWS)
 
 
+def _why_faster_than_decoding(q: Sequence[int], k: Sequence[int]) -> str | None:
+    if is_known(q[1] == 1) and is_known(q[2] > _MOST_DECODED_QUERIES * k[2]):
+        return "SDPA decodes faster where so many heads share their keys"
+    return None if q[3] in _DECODED_HEAD_SIZES else "SDPA decodes faster at this head size"
+
+
+def _stays_whole_going_backward(q: Sequence[int], k: Sequence[int]) -> bool:
+    """Once most SMs have a tile, only large groups of heads are worth the memory of a split."""
+    is_short = is_known(q[1] * q[2] < _SHORTEST_TO_SPLIT * k[2])
+    is_full = is_known(_tiles(k) >= _FEWEST_TILES_WITH_A_MASK)
+    return is_short or (is_full and is_known(q[2] < _SMALLEST_GROUP_TO_SPLIT * k[2]))
+
+
 def why_faster_than_hopper(
     q: Sequence[int], k: Sequence[int], *, trains: bool, masks: bool, drops: bool, has_norms: bool
 ) -> str | None:
     """Takes shapes. It puts no guard on a symbolic size, which then speaks for our kernels."""
     shortest = _SHORTEST_WITH_A_MASK if masks else _SHORTEST
     fewest = _FEWEST_TILES_WITH_A_MASK if masks else _FEWEST_TILES
+    if is_known(q[1] <= _MOST_DECODED_QUERIES) and not (trains or drops or has_norms):
+        return _why_faster_than_decoding(q, k)
+    if is_known(_tiles(q) < _FEWEST_TILES_WITH_A_MASK) and is_known(k[1] >= _SHORTEST_TO_SPLIT):
+        return None
     if is_known(q[1] < FEWEST_QUERIES):
-        return "SDPA is faster with so few queries, as in decoding"
+        return "SDPA is faster with so few queries"
     if not has_norms and is_known(q[1] < shortest) and is_known(k[1] < shortest):
         return "SDPA is faster with such short sequences"
     if is_known(_tiles(q) < fewest):
         return "SDPA is faster with too few queries to fill the GPU"
-    if trains and is_known(_tiles(k) < fewest):
+    if trains and is_known(_tiles(k) < fewest) and _stays_whole_going_backward(q, k):
         return "SDPA's backward pass is faster with so few keys, or so few heads of them"
     is_ours_alone = q[3] == LARGEST_HOPPER_HEAD and not is_known(q[1] < _SHORTEST_FORWARD_ALONE)
     if not (masks or trains or has_norms or drops or is_ours_alone):

@@ -12,6 +12,7 @@
 #include "attention/masks/score_dropout.cuh"
 #include "attention/padding.cuh"
 #include "attention/row_writer.cuh"
+#include "attention/store_part.cuh"
 #include "norm/fragment_norm.cuh"
 #include "scheduler/peer_group.cuh"
 
@@ -47,8 +48,8 @@ class KvBlockOwner {
         scale_rows(grad_v_, kept_factors());
       }
       const Panel<Element> panel = parts_.borrow_panel();
-      store(grads_.grad_v, work_tile, grad_v_, panel);
-      store(grads_.grad_k, work_tile, grad_k_, panel);
+      store(grads_.grad_v, grads_.grad_v_parts, work_tile, grad_v_, panel);
+      store(grads_.grad_k, grads_.grad_k_parts, work_tile, grad_k_, panel);
     });
   }
 
@@ -60,7 +61,7 @@ class KvBlockOwner {
   FREENORM_DEVICE void differentiate(const BackwardWorkTile& work_tile) {
     buffers_.kv_pipeline.consumer_wait(kv_count_);
 #pragma unroll 1
-    for (int left = work_tile.places * params_.q_heads_per_kv_head; left > 0; --left) {
+    for (int left = work_tile.places * work_tile.q_heads.size(); left > 0; --left) {
       process_q_tile(work_tile);
       ++q_tile_count_;
     }
@@ -169,9 +170,13 @@ class KvBlockOwner {
     result.data != nullptr ? Keys::start_adding(total, a, tile, true) : wgmma_commit_empty();
   }
 
-  FREENORM_DEVICE void store(const Heads& result, const BackwardWorkTile& work_tile,
-                             const Accumulator<kSize>& total, Panel<Element> panel) const {
-    if (result.data != nullptr) {
+  FREENORM_DEVICE void store(const Heads& result, const SplitParts& parts,
+                             const BackwardWorkTile& work_tile, const Accumulator<kSize>& total,
+                             Panel<Element> panel) const {
+    if (parts.exist()) {
+      store_part(parts, work_tile.split,
+                 {work_tile.keys, work_tile.head, work_tile.position + warp_ * kWarpRows}, total);
+    } else if (result.data != nullptr) {
       RowWriter<Element, Columns::kOfTheView>(result, work_tile.coord(warp_ * kWarpRows),
                                               work_tile.keys.length, panel)
           .store(total);

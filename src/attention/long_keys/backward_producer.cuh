@@ -12,8 +12,8 @@
 
 namespace freenorm::detail {
 
-// Fixes the order of the additions to grad_n: at every tile of queries, a work tile waits for the
-// work tile in the slot before its own. That one was claimed earlier, so it cannot be waiting for
+// Fixes the order of the additions to grad_n: at every tile of queries, a split waits for the same
+// split of the work tile before its own. That one was claimed earlier, so it cannot be waiting for
 // an SM.
 class Progress {
  public:
@@ -27,8 +27,8 @@ class Progress {
   [[nodiscard]] FREENORM_DEVICE bool is_kept() const { return q_tiles_done_ != nullptr; }
 
   // A whole warp calls `follow` or `report`.
-  FREENORM_DEVICE void follow(int number) const {
-    const GlobalCounter earlier(q_tiles_done_[-kLongWarpGroups]);
+  FREENORM_DEVICE void follow(int splits, int number) const {
+    const GlobalCounter earlier(q_tiles_done_[-splits * kLongWarpGroups]);
     spin_until("the previous work tile's sums", [&] {
       return __all_sync(kWholeWarp, earlier.load(cuda::memory_order_acquire) > number);
     });
@@ -59,19 +59,21 @@ class LongBackwardProducer {
   // tiles start roughly in the order of their slots.
   FREENORM_DEVICE void load_tiles() {
     std::uint32_t posted = 0;
-    for_each_claimed_slot(params_, blockIdx.x, [&](int slot) FREENORM_INLINE_LAMBDA {
-      const WorkTileInfo info = params_.work_tiles.at(slot);
-      if (info.is_valid()) {
-        const BackwardWorkTile work_tile = work_tile_at(info, slot);
-        buffers_.work_tiles.post(posted++, work_tile);
-        work_tile.for_each_q_tile(
-            params_, [&](const QueryTileRef& q_tile) { load_q_tile(work_tile, q_tile); });
-      } else {  // The slot is empty, but if the offsets decrease, a work tile might wait for it.
-        for (int warpgroup = 0; warpgroup < kLongWarpGroups; ++warpgroup) {
-          Progress(grads_, slot, warpgroup).report(Progress::kDone);
-        }
-      }
-    });
+    for_each_claimed_slot(
+        params_, blockIdx.x,
+        [&](int slot, const WorkTileInfo& info, int split) FREENORM_INLINE_LAMBDA {
+          if (info.is_valid()) {
+            const BackwardWorkTile work_tile = work_tile_at(info, slot, split);
+            buffers_.work_tiles.post(posted++, work_tile);
+            work_tile.for_each_q_tile(
+                params_, [&](const QueryTileRef& q_tile) { load_q_tile(work_tile, q_tile); });
+          } else {  // The slot is empty, but if the offsets decrease, a work tile might wait for
+                    // it.
+            for (int warpgroup = 0; warpgroup < kLongWarpGroups; ++warpgroup) {
+              Progress(grads_, slot, warpgroup).report(Progress::kDone);
+            }
+          }
+        });
     buffers_.work_tiles.post(posted, {});
   }
 
@@ -103,14 +105,14 @@ class LongBackwardProducer {
       // promises neither, so each report then comes after a wait.
       const bool has_holes = params_.mask.by_key.exists();
       if (!has_holes && work_tile.places > 0) {
-        progress.report(work_tile.number_of(params_, work_tile.first_place));
+        progress.report(work_tile.number_of(work_tile.first_place));
       }
       work_tile.for_each_q_tile(params_, [&](const QueryTileRef& q_tile) {
         if (!grads_.needs_grad_n || !GradientBoxes<kSize>::has_one(warpgroup, q_tile)) {
           return;
         }
         if (follows) {
-          progress.follow(q_tile.number);
+          progress.follow(params_.splits.count(), q_tile.number);
         }
         add_box_of(warpgroup, work_tile.queries, q_tile);
         if (progress.is_kept()) {
@@ -119,7 +121,7 @@ class LongBackwardProducer {
         }
       });
       if (has_holes && follows) {
-        progress.follow(Progress::kDone - 1);
+        progress.follow(params_.splits.count(), Progress::kDone - 1);
       }
       progress.report(Progress::kDone);
     });
@@ -130,16 +132,20 @@ class LongBackwardProducer {
   // they find those in L2. With a fixed order of additions, each would then wait for all before it.
   // A deterministic call therefore reverses both directions, so that under a causal mask a work
   // tile starts behind the one that it follows.
-  [[nodiscard]] FREENORM_DEVICE BackwardWorkTile work_tile_at(const WorkTileInfo& info,
-                                                              int index) const {
+  [[nodiscard]] FREENORM_DEVICE BackwardWorkTile work_tile_at(const WorkTileInfo& info, int slot,
+                                                              int split) const {
     const bool reverses = grads_.progress != nullptr;
     const int kv_block = reverses ? info.rank : info.span.work_tiles() - 1 - info.rank;
     const Span queries = Span::of(params_.queries, info.sequence);
     const Range keys = info.span.positions(kv_block);
     const auto& side = params_.mask.by_key;
-    const Range places = as_uniform_struct(
-        side.places(side.list_of(info.sequence, keys.begin),
-                    params_.window.transposed().tiles_seen(keys, queries.length, kTileRows)));
+    const Range tiles = params_.window.transposed()
+                            .tiles_seen(keys, queries.length, kTileRows)
+                            .within(params_.splits.token_share(split).share_of(
+                                {0, ceil_div(queries.length, kTileRows)}));
+    const Range places =
+        as_uniform_struct(side.places(side.list_of(info.sequence, keys.begin), tiles));
+    const int group = params_.q_heads_per_kv_head;
     return {.queries = queries,
             .keys = info.span,
             .head = info.head,
@@ -147,8 +153,11 @@ class LongBackwardProducer {
             .first_place = reverses ? places.end - 1 : places.begin,
             .places = places.size(),
             .step = reverses ? -1 : 1,
-            .slot = index,
-            .rank = info.rank};
+            .slot = slot,
+            .rank = info.rank,
+            .split = split,
+            .q_heads = params_.splits.head_share(split).share_of(
+                {info.head * group, (info.head + 1) * group})};
   }
 
   static FREENORM_DEVICE HeadCoord sums_at(const Span& queries, const QueryTileRef& q_tile,

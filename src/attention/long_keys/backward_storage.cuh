@@ -7,8 +7,8 @@
 
 namespace freenorm::detail {
 
-// One tile of queries in one head. A tile has the same `number` in every work tile, and a work tile
-// takes its tiles in the order of their numbers.
+// One tile of queries in one head. A tile has the same split and the same `number` in every work
+// tile, and a split takes its tiles in the order of their numbers.
 struct alignas(16) QueryTileRef {
   int number;
   int head;
@@ -16,7 +16,7 @@ struct alignas(16) QueryTileRef {
   std::uint32_t bit_set;  // The boolean mask's, or kNoBits.
 };
 
-// A KV block in one head of k, and the tiles of queries that see any of its keys.
+// A KV block in one head of k, and one split's tiles of queries that see any of its keys.
 struct alignas(16) BackwardWorkTile {
   Span queries;
   Span keys;
@@ -29,33 +29,33 @@ struct alignas(16) BackwardWorkTile {
   int step;  // From one place to the next: 1 or -1.
   int slot;
   int rank;  // See WorkTileInfo::rank.
+  int split;
+  Range q_heads;  // The split's share of those that have this head of k (GQA).
 
   [[nodiscard]] FREENORM_DEVICE bool exists() const { return keys.length > 0; }
   [[nodiscard]] FREENORM_DEVICE HeadCoord coord(int first_key = 0) const {
     return {keys.entry, head, keys.length + position + first_key, 0};
   }
 
-  // The number of a tile of queries, in the first of the heads that share this head of k (GQA).
-  [[nodiscard]] FREENORM_DEVICE int number_of(const LongKeysParams& params, int tile) const {
-    return (step > 0 ? tile : ceil_div(queries.length, kTileRows) - 1 - tile) *
-           params.q_heads_per_kv_head;
+  // The number of a tile of queries, in the first of `q_heads`.
+  [[nodiscard]] FREENORM_DEVICE int number_of(int tile) const {
+    return (step > 0 ? tile : ceil_div(queries.length, kTileRows) - 1 - tile) * q_heads.size();
   }
 
   // Called by a whole warp. Calls `function(q_tile)` for each tile of queries and, within that, for
-  // each of those heads.
+  // each of `q_heads`.
   template <class Function>
   FREENORM_DEVICE void for_each_q_tile(const LongKeysParams& params, Function function) const {
     const auto& side = params.mask.by_key;
     const int list = side.list_of(keys.entry, position);
-    const int group = params.q_heads_per_kv_head;
 #pragma unroll 1
     for (int place = first_place; place != first_place + places * step; place += step) {
       const MaskTile tile = side.at(list, place);
 #pragma unroll 1
-      for (int each = 0; each < group; ++each) {
-        function(QueryTileRef{number_of(params, tile.index) + each, head * group + each,
+      for (int q_head = q_heads.begin; q_head < q_heads.end; ++q_head) {
+        function(QueryTileRef{number_of(tile.index) + q_head - q_heads.begin, q_head,
                               first_position(tile.index, kTileRows),
-                              side.bits_to_apply(list, tile, head * group + each)});
+                              side.bits_to_apply(list, tile, q_head)});
       }
     }
   }

@@ -12,6 +12,7 @@
 #include "attention/masks/score_dropout.cuh"
 #include "attention/peer_cta.cuh"
 #include "attention/softmax.cuh"
+#include "attention/store_part.cuh"
 #include "attention/tile_norms.cuh"
 
 namespace freenorm::detail {
@@ -32,7 +33,7 @@ struct ForwardStorage {
 static_assert(sizeof(ForwardStorage<kLargeHead>) <= kMaxSharedBytes);
 
 // One consumer warp, which has 16 rows of each of its warpgroup's tiles.
-template <class Element, int kSize, bool kSoftmax, bool kDrops>
+template <class Element, int kSize, bool kSoftmax, bool kDrops, bool kSplits>
 class ForwardConsumer {
   using Storage = ForwardStorage<kSize>;
   using Queries = typename LongForwardProducer<kSize>::Queries;
@@ -53,7 +54,7 @@ class ForwardConsumer {
         warpgroup_(warp / kWarpsPerGroup),
         panels_(storage.kept_tiles[warp / kWarpsPerGroup] + first_row_ * kLineBytes),
         next_(params, producer_.tiles, producer_.queries, storage.scalings[warp], exchange, warp),
-        norms_(params, results, storage.norms, Panel<Element>(panels_)) {}
+        norms_(params, params.options, results, storage.norms, Panel<Element>(panels_)) {}
 
   FREENORM_DEVICE void run() {
     QueryTile tile = next_.start();
@@ -62,11 +63,11 @@ class ForwardConsumer {
     }
     while ((info_ = as_uniform_struct(tile.info)).kv_blocks > 0) {
       next_.advance();
-      PanelRow<Element>(panels_).write_all(tile.q);
-      const PackedRows output = attend(norms_.pre_norm(tile));
-      // The read precedes the stores for the reasons in short_keys/forward.cu.
-      tile = next_.read();
-      norms_.store_output(place(), output);
+      if constexpr (kSplits) {
+        tile = leave_part(tile);
+      } else {
+        tile = write_output(tile);
+      }
     }
     if (warpgroup_ == 0) {
       pingpong_wait();
@@ -91,8 +92,39 @@ class ForwardConsumer {
             queries.token};
   }
 
-  FREENORM_DEVICE PackedRows attend(const PackedRows& n) {
+  // write_output and leave_part each return the next tile.
+  FREENORM_DEVICE QueryTile<Queries> write_output(const QueryTile<Queries>& tile) {
+    PanelRow<Element>(panels_).write_all(tile.q);
+    const PackedRows n = kSoftmax ? norms_.pre_norm(tile) : norms_.quick_pre_norm(tile);
     OnlineSoftmax softmax = OnlineSoftmax::of_scale(params_.scale);
+    Moments next_moments;
+    Rows rows = attend(n, softmax, [&] { next_moments = next_.measure(next_.sum()); });
+    const PackedRows q = PanelRow<Element>(panels_).template read_all<kSize>();
+    if constexpr (kSoftmax) {
+      complete(rows, softmax, n);
+    }
+    const PackedRows output = norms_.finish(rows, q, next_, next_moments, place());
+    // The read precedes the stores for the reasons in short_keys/forward.cu.
+    const QueryTile<Queries> next = next_.read();
+    norms_.store_output(place(), output);
+    return next;
+  }
+
+  FREENORM_DEVICE QueryTile<Queries> leave_part(const QueryTile<Queries>& tile) {
+    OnlineSoftmax softmax = OnlineSoftmax::of_scale(params_.scale);
+    Rows rows = attend(tile.q, softmax, [] {});
+    const RowRun run{info_.queries, info_.head, info_.position + first_row_};
+    if constexpr (kSoftmax) {
+      store_total(results_.parts, info_.split, run,
+                  softmax.finish(rows, params_.dropout.kept_factor));
+    }
+    store_part(results_.parts, info_.split, run, rows);
+    return next_.start();
+  }
+
+  // Calls `meanwhile` during the last product.
+  template <class Meanwhile>
+  FREENORM_DEVICE Rows attend(const PackedRows& n, OnlineSoftmax& softmax, Meanwhile meanwhile) {
     Dropped dropout = wait_for_keys(count_);
     Scores scores = {};
     pingpong_wait();
@@ -128,15 +160,10 @@ class ForwardConsumer {
       probs = pack<Element>(scores);
     }
     start_values();
-    const Moments next_moments = next_.measure(next_.sum());
+    meanwhile();
     finish<0>(rows, count_ + 1);
     count_ += 2;
-
-    const PackedRows q = PanelRow<Element>(panels_).template read_all<kSize>();
-    if constexpr (kSoftmax) {
-      complete(rows, softmax, n);
-    }
-    return norms_.finish(rows, q, next_, next_moments, place());
+    return rows;
   }
 
   // Waits for a block of K. Dropout's generator runs now, while the scores' registers are free.
@@ -223,7 +250,7 @@ class ForwardConsumer {
   std::uint32_t count_ = 0;  // The pipeline count of the K whose V is multiplied next.
 };
 
-template <class Element, int kSize, bool kSoftmax, bool kDrops>
+template <class Element, int kSize, bool kSoftmax, bool kDrops, bool kSplits>
 __global__ __launch_bounds__(kLongThreads, 1) void long_attention_forward(
     const __grid_constant__ LongKeysParams params,
     const __grid_constant__ LongKeysResults results) {
@@ -236,8 +263,8 @@ __global__ __launch_bounds__(kLongThreads, 1) void long_attention_forward(
   cta.join(storage.norms, [&] { storage.producer.initialize(); }, [] {});
   if (cta.warp < kLongConsumerWarps) {
     cutlass::arch::warpgroup_reg_alloc<kLongConsumerRegisters>();
-    ForwardConsumer<Element, kSize, kSoftmax, kDrops>(params, results, storage, cta.exchange,
-                                                      cta.warp)
+    ForwardConsumer<Element, kSize, kSoftmax, kDrops, kSplits>(params, results, storage,
+                                                               cta.exchange, cta.warp)
         .run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kLongProducerRegisters>();
@@ -257,9 +284,11 @@ __global__ __launch_bounds__(kLongThreads, 1) void long_attention_forward(
 
 AttentionKernel long_keys_forward_kernel(LongKeysKind kind) {
   return with_kind(kind, [&]<class Element, int kSize, bool kSoftmax, bool kDrops>() {
-    return AttentionKernel{
-        reinterpret_cast<const void*>(long_attention_forward<Element, kSize, kSoftmax, kDrops>),
-        kLongThreads, sizeof(ForwardStorage<kSize>)};
+    const auto kernel = kind.splits
+                            ? long_attention_forward<Element, kSize, kSoftmax, kDrops, true>
+                            : long_attention_forward<Element, kSize, kSoftmax, kDrops, false>;
+    return AttentionKernel{reinterpret_cast<const void*>(kernel), kLongThreads,
+                           sizeof(ForwardStorage<kSize>)};
   });
 }
 

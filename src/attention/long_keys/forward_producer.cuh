@@ -35,6 +35,7 @@ struct alignas(16) LongTileInfo {
   int position;  // The position of the tile's first row.
   int keys;
   int kv_blocks;  // At least one. Zero marks the end of the tiles.
+  int split;
 };
 
 template <int kSize>
@@ -61,13 +62,13 @@ struct LongForwardProducer {
     // group might finish late.
     constexpr int kMostKvBlocksToClaimEarly = 4;
     std::uint32_t count = 0;
-    for_each_claimed_slot(params, seat, [&](int slot) FREENORM_INLINE_LAMBDA {
-      const WorkTileInfo info = params.work_tiles.at(slot);
-      if (info.is_valid() &&
-          load_work_tile(params, info, peer_rank, count++) > kMostKvBlocksToClaimEarly) {
-        queries.stages.producer_acquire(count * kLongWarpGroups);
-      }
-    });
+    for_each_claimed_slot(
+        params, seat, [&](int, const WorkTileInfo& info, int split) FREENORM_INLINE_LAMBDA {
+          if (info.is_valid() &&
+              load_work_tile(params, info, split, peer_rank, count++) > kMostKvBlocksToClaimEarly) {
+            queries.stages.producer_acquire(count * kLongWarpGroups);
+          }
+        });
     kv_ranges.post(count, {});
     queries.close(count * kLongWarpGroups);
   }
@@ -95,13 +96,16 @@ struct LongForwardProducer {
   // Loads a work tile's queries, and returns its number of KV blocks. A sequence's last queries
   // come first: under a causal mask, they take the longest.
   FREENORM_DEVICE int load_work_tile(const LongKeysParams& params, const WorkTileInfo& info,
-                                     int peer_rank, std::uint32_t count) {
+                                     int split, int peer_rank, std::uint32_t count) {
     const int head = info.head + peer_rank;
     const Span all = Span::of(params.keys, info.sequence);
     const Range rows = info.span.positions(info.rank);
     const int list = params.mask.by_query.list_of(info.sequence, rows.begin);
     Range seen = as_uniform_struct(params.mask.by_query.places(
         list, params.window.tiles_seen(rows, all.length, kKvBlockKeys)));
+    if (params.splits.of_tokens > 1) {
+      seen = Split{split, params.splits.of_tokens}.share_of(seen);
+    }
     if (seen.size() == 0) {  // A KV block of zeros spares the consumers a special case.
       seen = {all.work_tiles(), all.work_tiles() + 1};
     }
@@ -112,7 +116,7 @@ struct LongForwardProducer {
       const int position = first_position(info.rank, kWorkTileRows) + warpgroup * kTileRows;
       queries.load(count * kLongWarpGroups + warpgroup, params.q,
                    {info.span.entry, head, info.span.length + position, 0}, tiles,
-                   {info.span, head, position, all.length, seen.size()});
+                   {info.span, head, position, all.length, seen.size(), split});
     }
     return seen.size();
   }

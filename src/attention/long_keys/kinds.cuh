@@ -1,8 +1,6 @@
 // Turns the kind of a call into the template arguments of its kernel.
 #pragma once
 
-#include <array>
-
 #include "attention/long_keys/params.h"
 #include "device/built_dtypes.h"
 #include "device/element.cuh"
@@ -13,7 +11,6 @@ namespace freenorm::detail {
 // kind.
 template <class Kernel>
 AttentionKernel with_kind(LongKeysKind kind, Kernel kernel) {
-  static constexpr std::array kEither{false, true};
   return find_instance<kBuiltDTypes>(kind.dtype, [&]<DType kDType>() {
     return find_instance<kHeadSizes>(kind.head_size, [&]<int kSize>() {
       return find_instance<kEither>(kind.softmax, [&]<bool kSoftmax>() {

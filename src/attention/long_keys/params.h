@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/attention_params.h"
+#include "attention/long_keys/splits.h"
 #include "attention/masks/block_mask.h"
 #include "attention/work_tile_list.h"
 #include "device/dropout.h"
@@ -18,12 +19,16 @@ struct LongKeysParams : AttentionParams {
   int tokens;               // The tokens of q in the whole batch.
   BlockMask mask;
   DropoutParams dropout;
+  LongSplits splits;
 };
 
 struct LongKeysResults : AttentionForwardParams {
   // Only softmax writes `attended` and `lse`. Each is null if it is not wanted.
   Heads attended;
   float* lse;  // [heads, tokens]
+  // If these exist, there are no norms or residuals. The kernel then writes only them, and the
+  // output's padding.
+  SplitParts parts;
 };
 
 struct LongKeysGradients {
@@ -35,6 +40,8 @@ struct LongKeysGradients {
   Heads grad_q;
   Heads grad_k;
   Heads grad_v;
+  SplitParts grad_k_parts;  // If these exist, the kernel writes only the padding of the two above.
+  SplitParts grad_v_parts;
   // Only softmax reads `lse` and `dots`, which are both [heads, tokens].
   const float* lse;
   const float* dots;  // The dot products of grad_z with the attention's output.
@@ -48,7 +55,8 @@ struct LongKeysKind {
   DType dtype;
   int head_size;  // One of kHeadSizes.
   bool softmax;
-  bool drops;  // Even a branch around dropout would slow the calls that have none.
+  bool drops;           // Even a branch around dropout would slow the calls that have none.
+  bool splits = false;  // Likewise, but only going forward.
 };
 
 AttentionKernel long_keys_forward_kernel(LongKeysKind kind);

@@ -14,15 +14,16 @@ using WorkTilePipeline = WorkPipeline<Work, 2>;
 
 // The `length` of the scheduler's queues.
 FREENORM_DEVICE auto slots_in_queue(const LongKeysParams& params) {
-  return [&](int) { return params.work_tiles.size(); };
+  return [&](int) { return params.work_tiles.size() * params.splits.count(); };
 }
 
-// Called by a whole warp. Calls `function(slot)` for each slot that its peer group claims.
+// Called by a whole warp. Calls `function(slot, its work tile, its split)` for each slot that its
+// peer group claims.
 template <class Function>
 FREENORM_DEVICE void for_each_claimed_slot(const LongKeysParams& params, int seat,
                                            Function function) {
   Scheduler scheduler(params.queues, seat);
-  const int slots = params.work_tiles.size();
+  const int slots = slots_in_queue(params)(0);
 #pragma unroll 1
   for (;;) {
     const WorkUnit unit = scheduler.next(params.queues, [&](int) { return slots; });
@@ -31,7 +32,10 @@ FREENORM_DEVICE void for_each_claimed_slot(const LongKeysParams& params, int sea
       Scheduler::leave(params.queues);
       return;
     }
-    function(slot);
+    // Short work tiles wait for this warp, so a call with no splits is spared the division.
+    const int splits = params.splits.count();
+    const int work_tile = splits > 1 ? slot / splits : slot;
+    function(slot, params.work_tiles.at(work_tile), slot - work_tile * splits);
   }
 }
 

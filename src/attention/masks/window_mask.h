@@ -18,6 +18,14 @@ struct Range {
   int end;
 
   [[nodiscard]] FREENORM_HOST_DEVICE int size() const { return end - begin; }
+
+  // What the two have in common. Even if that is nothing, the result lies within `bounds`.
+  [[nodiscard]] FREENORM_HOST_DEVICE Range within(Range bounds) const {
+    const auto clamp = [&](int value) {
+      return value < bounds.begin ? bounds.begin : value > bounds.end ? bounds.end : value;
+    };
+    return {clamp(begin), clamp(end)};
+  }
 };
 
 // A row at position p sees the columns from `p - left` to `p + right`.

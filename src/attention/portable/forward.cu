@@ -113,14 +113,11 @@ class AttendingWarp {
   }
 
   FREENORM_DEVICE void record(const RowRun& run, SoftmaxTotal own) const {
-    if (quad_lane() < kHalves && run.has(own_row())) {
-      const std::int64_t line = blockIdx.y * params_.own.first.heads + head_;
-      const std::int64_t index = line * params_.tokens + run.token(own_row());
-      if (params_.split_totals != nullptr) {
-        params_.split_totals[index] = own;
-      } else if (params_.new_lse != nullptr) {
-        params_.new_lse[index] = own.lse(softmax_rate(params_.scale));
-      }
+    if (const SplitParts& parts = params_.results[0].parts; parts.exist()) {
+      store_total(parts, blockIdx.y, run, own);
+    } else if (params_.new_lse != nullptr && quad_lane() < kHalves && run.has(own_row())) {
+      params_.new_lse[head_ * params_.tokens + run.token(own_row())] =
+          own.lse(softmax_rate(params_.scale));
     }
   }
 

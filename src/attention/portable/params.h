@@ -7,7 +7,7 @@
 #include "attention/attention_params.h"
 #include "attention/masks/block_mask.h"
 #include "attention/portable/shape.h"
-#include "attention/score_activation.h"
+#include "attention/splits.h"
 #include "attention/work_tile_list.h"
 #include "device/divisor.h"
 #include "device/dropout.h"
@@ -21,11 +21,9 @@ struct PortableSide {
   Sequences sequences;
 };
 
-// Where a call has few rows of its own, the CTAs along y split the other side among them. Each then
-// leaves its part of a result in fp32, `split_stride` elements after the previous one's.
 struct PortableResult {
-  Heads view = {};  // Has null data if the result is not wanted.
-  std::int64_t split_stride = 0;
+  Heads view = {};        // Has null data if the result is not wanted.
+  SplitParts parts = {};  // If these exist, the kernel writes them and not the view.
 };
 
 struct PortableParams {
@@ -41,13 +39,13 @@ struct PortableParams {
   float scale;
   Activation activation;
   bool softmax;
+  bool is_on_hopper;
   // The attention, grad_n, or else grad_k and grad_v.
   PortableResult results[2] = {};
   Heads padded[2] = {};  // The kernel zeroes their rows that lie in no sequence.
   // Only softmax has these, which are [heads, tokens]. The forward pass writes the LSE if it is
-  // wanted, or else each split writes totals of its own.
+  // wanted, unless there are splits.
   float* new_lse = nullptr;
-  SoftmaxTotal* split_totals = nullptr;
   const float* lse = nullptr;
   const float* dots = nullptr;  // The dot products of grad_z with the attention's output.
   NormOptions options = {};     // Going backward, only the inner residual counts.
@@ -65,6 +63,7 @@ struct PortableNorms {
 // `ctas` has the parts of all work tiles along x, and the splits along y.
 cudaError_t launch_portable_forward(const PortableParams& params, dim3 ctas, cudaStream_t stream,
                                     const PortableNorms& norms);
+cudaError_t launch_decode_attention(const PortableParams& params, dim3 ctas, cudaStream_t stream);
 cudaError_t launch_query_gradients(const PortableParams& params, dim3 ctas, cudaStream_t stream);
 cudaError_t launch_key_gradients(const PortableParams& params, dim3 ctas, cudaStream_t stream);
 

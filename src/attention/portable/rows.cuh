@@ -35,25 +35,6 @@ struct Passes {
   }
 };
 
-// Where some rows of one head lie.
-struct RowRun {
-  Span span;
-  int head;
-  int position;  // That of the first row, which may lie before the sequence.
-
-  [[nodiscard]] FREENORM_DEVICE RowRun from(int row) const { return {span, head, position + row}; }
-  [[nodiscard]] FREENORM_DEVICE bool has(int row) const { return position + row >= -span.length; }
-  [[nodiscard]] FREENORM_DEVICE int token(int row) const {
-    return span.token + span.length + position + row;
-  }
-
-  template <class Element, class Void>
-  [[nodiscard]] FREENORM_DEVICE Element* in(const BasicHeads<Void>& view, int row) const {
-    return static_cast<Element*>(view.data) + span.entry * view.batch_stride +
-           head * view.head_stride + (span.length + position + row) * view.token_stride;
-  }
-};
-
 // The lane's chunks of a run of 16-bit rows. It has none before the sequence, or past the head.
 template <int kSize, class Void>
 class LaneChunks {
@@ -169,6 +150,7 @@ class SharedRows {
   // elements that `read_packed` gives it.
   template <class Element, int kColumns>
   FREENORM_DEVICE void write(Accumulator<kColumns>& values, int first = 0) const {
+    __syncwarp();  // Guards overwriting what the other lanes were reading.
     const int lane = fresh_lane_index();
     values.for_each([&](float2 pair, int group, int half) {
       from(half * kMatrixRows)

@@ -7,6 +7,7 @@
 //   Pass             Owns         Sweeps       Results
 //   kForward         n            k and v      The attention
 //   kBlock           q            k and v      The same, between the norms
+//   kDecode          Few of n     k and v      The attention. See decode.cu for how it differs.
 //   kQueryGradients  n, grad_z    k and v      grad_n
 //   kKeyGradients    k and v      n, grad_z    grad_k and grad_v
 #pragma once
@@ -19,7 +20,13 @@
 
 namespace freenorm::detail {
 
-enum class PortablePass : std::uint8_t { kForward, kBlock, kQueryGradients, kKeyGradients };
+enum class PortablePass : std::uint8_t {
+  kForward,
+  kBlock,
+  kDecode,
+  kQueryGradients,
+  kKeyGradients
+};
 
 // A narrower head runs on the next of these, with zeros for its other columns.
 inline constexpr std::array kPortableHeadSizes{64, 128, 256};
@@ -29,6 +36,7 @@ inline constexpr int kPortableWarps = 4;
 inline constexpr int kPortableThreads = kPortableWarps * kWarpSize;
 inline constexpr int kPortableStages = 2;
 inline constexpr int kMostHeadsPerCta = 64;
+inline constexpr int kMostDecodeQueries = kWarpRows;
 
 // Up to half of a thread's registers accumulate results, and up to a quarter hold a step's scores.
 struct PortableShape {
@@ -39,6 +47,7 @@ struct PortableShape {
     return {pass, *std::ranges::lower_bound(kPortableHeadSizes, head_size)};
   }
 
+  [[nodiscard]] constexpr bool decodes() const { return pass == PortablePass::kDecode; }
   [[nodiscard]] constexpr bool has_norms() const { return pass == PortablePass::kBlock; }
   [[nodiscard]] constexpr bool is_forward() const {
     return pass == PortablePass::kForward || has_norms();
@@ -50,8 +59,12 @@ struct PortableShape {
   [[nodiscard]] constexpr int warp_sheets() const {
     return size * own_operands() <= 128 && !has_norms() ? 2 : 1;
   }
-  [[nodiscard]] constexpr int rows() const { return kPortableWarps * warp_sheets() * kWarpRows; }
-  [[nodiscard]] constexpr int ctas_per_work_tile() const { return kWorkTileRows / rows(); }
+  [[nodiscard]] constexpr int rows() const {
+    return decodes() ? kMostDecodeQueries : kPortableWarps * warp_sheets() * kWarpRows;
+  }
+  [[nodiscard]] constexpr int ctas_per_work_tile() const {
+    return decodes() ? 1 : kWorkTileRows / rows();
+  }
 
   // The rows of the other side that go by at once.
   [[nodiscard]] constexpr int step() const { return std::min(4096 / size, 64 / own_operands()); }

@@ -5,6 +5,7 @@
 #include <climits>
 
 #include "attention/masks/block_mask.h"
+#include "attention/splits.h"
 
 namespace freenorm::detail {
 
@@ -14,12 +15,6 @@ struct Step {
   int head;  // The head of q. The step after the last has none.
   int position;
   std::uint32_t bit_set;  // That of the mask's tile in which the step lies.
-};
-
-// One of several CTAs that have the same rows.
-struct Split {
-  int index;
-  int count;
 };
 
 // What a CTA's rows may see.
@@ -41,12 +36,10 @@ class StepWalk {
         list_(side.list_of(sight.sequence, sight.rows.begin)),
         steps_(sight.window.tiles_seen(sight.rows, sight.columns, kWidth)),
         places_(side.places(list_, {steps_.begin / kSteps, ceil_div(steps_.end, kSteps)})) {
-    const int tiles = sight.heads.size() * places_.size();
-    const int share = ceil_div(tiles, split.count);
-    const int first = std::min(split.index * share, tiles);
-    tiles_left_ = std::min(share, tiles - first);
-    head_ = sight.heads.begin + first / std::max(places_.size(), 1);
-    place_ = places_.begin + first % std::max(places_.size(), 1);
+    const Range tiles = split.share_of({0, sight.heads.size() * places_.size()});
+    tiles_left_ = tiles.size();
+    head_ = sight.heads.begin + tiles.begin / std::max(places_.size(), 1);
+    place_ = places_.begin + tiles.begin % std::max(places_.size(), 1);
     enter_tile();
   }
 

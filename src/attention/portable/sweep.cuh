@@ -1,12 +1,12 @@
 // What the portable kernels share: a CTA's own rows, the other side going by, and the masks.
 #pragma once
 
-#include "attention/masks/lane_mask.cuh"
 #include "attention/masks/score_dropout.cuh"
 #include "attention/padding.cuh"
 #include "attention/portable/params.h"
 #include "attention/portable/products.cuh"
-#include "attention/portable/step_walk.h"
+#include "attention/portable/step_mask.cuh"
+#include "attention/store_part.cuh"
 #include "device/built_dtypes.h"
 #include "device/kernel_limits.h"
 #include "device/launch.cuh"
@@ -132,18 +132,8 @@ class Sweep {
   // Sets the elements of a sheet's tiles to `fill` where the row does not see the column.
   template <class... Tiles>
   FREENORM_DEVICE void mask(const Step& step, int sheet, float fill, Tiles&... tiles) const {
-    const int first = first_row() + sheet * kWarpRows;
-    const int first_column = -other_.length - step.position;
-    if (step.bit_set != kNoBits || first_column > 0 ||
-        params_.window.cuts({first, first + kWarpRows}, {step.position, step.position + kStep})) {
-      const int lane = (first & (kWorkTileRows - 1)) / kWarpRows * kWarpSize + lane_index();
-      LaneMask seen(mask_side(), step.bit_set, lane, step.position & (kTileColumns - 1));
-      seen &= LaneMask([&](int row) {
-        const Range columns = params_.window.columns_seen(first + row, step.position);
-        return Range{max(columns.begin, first_column), columns.end};
-      });
-      (seen.hide(tiles, fill), ...);
-    }
+    mask_step<kStep>(mask_side(), params_.window, first_row() + sheet * kWarpRows, other_.length,
+                     step, fill, tiles...);
   }
 
   [[nodiscard]] FREENORM_DEVICE Dropped dropped(const Step& step, int sheet) const {
@@ -157,22 +147,13 @@ class Sweep {
   FREENORM_DEVICE void store(Accumulator<kSize>& total, const PortableResult& result,
                              const RowRun& run, int sheet) const {
     const RowRun rows = run.from(sheet * kWarpRows);
-    if (result.split_stride == 0) {
-      const Rows shared = own_rows(0).from(sheet * kWarpRows);
-      shared.template write<Element>(total);
-      shared.store(result.view, rows);
+    if (result.parts.exist()) {
+      store_part(result.parts, blockIdx.y, rows, total);
       return;
     }
-    const int groups = static_cast<int>(result.view.head_size) / kGroupColumns;
-    unrolled<kHalves>([&](int half) {
-      const std::uint64_t first =
-          __cvta_generic_to_global(rows.in<float>(result.view, fragment_row(half)) +
-                                   blockIdx.y * result.split_stride + fragment_column(0));
-      unrolled<kSize / kGroupColumns>([&](int group) {
-        store_if(rows.has(fragment_row(half)) && group < groups,
-                 first + group * kGroupColumns * sizeof(float), total.pairs[group][half]);
-      });
-    });
+    const Rows shared = own_rows(0).from(sheet * kWarpRows);
+    shared.template write<Element>(total);
+    shared.store(result.view, rows);
   }
 
  private:

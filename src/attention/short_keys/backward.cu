@@ -1,7 +1,9 @@
 // FlashNormAttention's short-KV backward pass: the gradients of the attention, the norms and the
 // residuals in one kernel.
 //
-// A CTA has one head and all its keys, so a row's gradient is complete when its tile is.
+// A CTA has one head, and keeps one KV block in place while a segment's tiles go by. With more keys
+// than that, the segment goes by again for each KV block. The pre-norm's backward pass is linear,
+// so each time adds its own part to the gradient of q.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "attention/peer_cta.cuh"
@@ -18,7 +20,7 @@ constexpr int kRowRegisters = 56;
 static_assert(kKeyBoxes * kKeyRegisters + kRowRegisters <=
               kShortWarpGroups * registers_at_launch(kThreads));
 
-template <class Element>
+template <class Element, bool kIsBare, bool kHasKvBlocks>
 __global__ __launch_bounds__(kThreads, 1) void short_attention_backward(
     const __grid_constant__ ShortKeysParams params,
     const __grid_constant__ ShortKeysGradients grads) {
@@ -37,23 +39,31 @@ __global__ __launch_bounds__(kThreads, 1) void short_attention_backward(
     // The key warps zero the padding while the first tile is on its way.
     cta.zero_padding(grads.grad_q, params.schedule.sequences, params.schedule.peer_groups,
                      threadIdx.x, kKeyWarps * kWarpSize);
-    KeyOwner<Element>(params, grads, storage, cta.exchange, cta.head(), cta.warp).run();
+    KeyOwner<Element, kIsBare, kHasKvBlocks>(params, grads, storage, cta.exchange, cta.head(),
+                                             cta.warp)
+        .run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kRowRegisters>();
     // Sharing cta.warp with the key warps would cost these warps a register.
     const int warp = uniform_warp_index();
-    RowPreparer<Element>(params, grads, storage, cta.exchange, cta.head(), warp).run();
+    RowPreparer<Element, kIsBare, kHasKvBlocks>(params, grads, storage, cta.exchange, cta.head(),
+                                                warp)
+        .run();
   }
   cta.leave();
 }
 
 }  // namespace
 
-AttentionKernel short_keys_backward_kernel(DType dtype) {
-  return find_instance<kBuiltDTypes>(dtype, [&]<DType kDType>() {
-    return AttentionKernel{
-        reinterpret_cast<const void*>(short_attention_backward<ElementOf<kDType>>), kThreads,
-        sizeof(BackwardStorage)};
+AttentionKernel short_keys_backward_kernel(ShortKeysKind kind) {
+  return find_instance<kBuiltDTypes>(kind.dtype, [&]<DType kDType>() {
+    return find_instance<kEither>(kind.is_bare, [&]<bool kIsBare>() {
+      return find_instance<kEither>(kind.has_kv_blocks, [&]<bool kHasKvBlocks>() {
+        const auto kernel = short_attention_backward<ElementOf<kDType>, kIsBare, kHasKvBlocks>;
+        return AttentionKernel{reinterpret_cast<const void*>(kernel), kThreads,
+                               sizeof(BackwardStorage)};
+      });
+    });
   });
 }
 

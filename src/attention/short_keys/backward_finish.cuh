@@ -11,7 +11,7 @@
 namespace freenorm::detail {
 
 // Finishes one warp's 16 rows, in its warpgroup's 64 columns.
-template <class Element>
+template <class Element, bool kIsBare>
 class RowFinisher {
  public:
   struct Queries {
@@ -25,7 +25,7 @@ class RowFinisher {
         grads_(grads),
         storage_(storage),
         exchange_(exchange),
-        options_(params.options),
+        options_(params.options.known<kIsBare>()),
         warp_(warp) {}
 
   [[nodiscard]] FREENORM_DEVICE Panel<Element> panel_of(std::byte* tile) const {
@@ -42,16 +42,16 @@ class RowFinisher {
   // when it has last used the stage. All work that needs no sums is done while the other heads
   // answer.
   template <class Sync, class Release>
-  FREENORM_DEVICE void finish(Square& gradient, const Queries& queries, TileStage& stage, Sync sync,
-                              Release release) {
+  FREENORM_DEVICE void finish(Square& gradient, const Queries& queries, TileStage& stage,
+                              bool adds_residual, Sync sync, Release release) {
     if (!options_.has_pre_norm) {
       sync();
-      add_residual(gradient, {1, 1}, stage);
+      add_residual(gradient, {1, 1}, stage, adds_residual);
       release();
       return;
     }
     const PerRow<float> rstd{queries.scalings.half[0].rstd, queries.scalings.half[1].rstd};
-    if (grads_.needs_pre_affine) {
+    if (!kIsBare && grads_.needs_pre_affine) {
       through_affine(gradient, queries, rstd);
     }
     Square q;
@@ -66,7 +66,7 @@ class RowFinisher {
         over_head({options_.subtracts_mean ? values : 0, own_row_sum(products) * rstd.own()}, sync);
     exchange_.send(head);
     scale_rows(q, rstd);
-    add_residual(gradient, rstd, stage);
+    add_residual(gradient, rstd, stage, adds_residual);
     release();
 
     const InputGradient own = input_gradient(exchange_.receive(head), params_.columns, rstd.own());
@@ -119,9 +119,9 @@ class RowFinisher {
   }
 
   // Multiplies the gradient's rows by `scales`, and adds any outer residual.
-  FREENORM_DEVICE void add_residual(Square& gradient, PerRow<float> scales,
-                                    TileStage& stage) const {
-    with_flag(options_.outer_residual, [&](auto adds) {
+  FREENORM_DEVICE void add_residual(Square& gradient, PerRow<float> scales, TileStage& stage,
+                                    bool adds_residual) const {
+    with_flag(adds_residual, [&](auto adds) {
       for_each_strip(gradient, [&](Strip& strip, int group) {
         const Strip residual = adds ? panel_of(stage.grad_output).read(group) : Strip{};
         strip.for_each([&](float2& pair, int in_strip, int half) {

@@ -19,7 +19,7 @@
 namespace freenorm::detail {
 
 // One key warp. It owns 16 keys, and computes 16 rows of grad_n.
-template <class Element>
+template <class Element, bool kIsBare, bool kHasKvBlocks>
 class KeyOwner {
   using Keys = KvBlock<Element, kHeadSize>;
   static_assert(kKeyBoxes == kHeadBoxes && kTileRows == kBoxRows);
@@ -33,7 +33,7 @@ class KeyOwner {
         storage_(storage),
         finisher_(params, grads, storage, exchange, warp),
         stages_(storage.tile_pipeline()),
-        options_(params.options),
+        options_(params.options.known<kIsBare>()),
         panel_(storage.grad_scores[warp]),
         head_(head),
         warp_(warp),
@@ -45,6 +45,7 @@ class KeyOwner {
       index_ = tile % kTileStages;
       wait("a prepared tile", storage_.prepared[index_], tile / kTileStages % 2);
       info_ = storage_.tile_infos[index_];
+      info_.tag = info_.tag.known<kHasKvBlocks>();
       if (info_.rows == 0) {
         break;
       }
@@ -111,12 +112,13 @@ class KeyOwner {
 
     if (grads_.needs_grad_n) {
       Keys::start_grad_n(grad_n, storage_.grad_scores[0], storage_.k, warpgroup_,
-                         options_.inner_residual);
+                         options_.inner_residual && info_.has_first_keys());
       start_grad_k();
       wgmma_wait<1>(grad_n);
       storage_.keys.consumer_release(segments_ - 1, ends_segment());
       finisher_.finish(
-          grad_n, queries, stage(), [&] { finish_products(); }, [&] { release_stage(); });
+          grad_n, queries, stage(), options_.outer_residual && info_.has_first_keys(),
+          [&] { finish_products(); }, [&] { release_stage(); });
       store_grad_q(pack<Element>(grad_n));
     } else {
       storage_.keys.consumer_release(segments_ - 1, ends_segment());
@@ -149,22 +151,23 @@ class KeyOwner {
     RowWriter<Element>(grads_.grad_q,
                        {entry, head_, info_.row + first_row(), warpgroup_ * kBoxColumns},
                        grads_.needs_grad_q() ? info_.row + info_.rows : 0, panel_)
-        .store(grad_q);
+        .store_or_add(grad_q, !info_.has_first_keys());
   }
 
   FREENORM_DEVICE void store(const KeyGradient& gradient, Accumulator<kHeadSize>& total) const {
     if (!gradient.wanted()) {
       return;
     }
+    const int first_key = info_.first_key() + warp_ * kWarpRows;
     if (info_.tag.starts_sequence() && info_.tag.ends_sequence()) {
-      RowWriter<Element>(gradient.view, {info_.sequence, head_, warp_ * kWarpRows, 0},
+      RowWriter<Element>(gradient.view, {info_.sequence, head_, first_key, 0},
                          static_cast<int>(gradient.view.tokens), panel_)
           .store(total);
       return;
     }
     const int stretch = info_.tag.slice() / params_.schedule.slices_per_stretch;
     float* part = gradient.part_of(stretch * params_.heads + head_, info_.tag.starts_sequence()) +
-                  (warp_ * kWarpRows + fragment_row(0)) * kHeadSize + fragment_column(0);
+                  (first_key + fragment_row(0)) * kHeadSize + fragment_column(0);
     total.for_each([&](float2 pair, int group, int half) {
       const int place = half * kWarpRows / kHalves * kHeadSize + group * kGroupColumns;
       *reinterpret_cast<float2*>(part + place) = pair;
@@ -174,7 +177,7 @@ class KeyOwner {
   const ShortKeysParams& params_;
   const ShortKeysGradients& grads_;
   BackwardStorage& storage_;
-  RowFinisher<Element> finisher_;
+  RowFinisher<Element, kIsBare> finisher_;
   Pipeline stages_;
   NormOptions options_;
   Panel<Element> panel_;

@@ -4,6 +4,7 @@
 //   grad_z = the post-norm's backward pass over grad_output
 #pragma once
 
+#include "attention/pair_math.cuh"
 #include "attention/short_keys/backward_storage.cuh"
 #include "attention/widen.cuh"
 #include "hopper/elect.cuh"
@@ -13,7 +14,7 @@
 namespace freenorm::detail {
 
 // Prepares one warp's 16 rows. The warp has few registers, so it goes through them a box at a time.
-template <class Element>
+template <class Element, bool kIsBare, bool kHasKvBlocks>
 class RowPreparer {
  public:
   FREENORM_DEVICE RowPreparer(const ShortKeysParams& params, const ShortKeysGradients& grads,
@@ -51,6 +52,9 @@ class RowPreparer {
   }
 
  private:
+  [[nodiscard]] FREENORM_DEVICE NormOptions options() const {
+    return params_.options.known<kIsBare>();
+  }
   [[nodiscard]] FREENORM_DEVICE bool is_producer() const { return warp_ == 0; }
   [[nodiscard]] FREENORM_DEVICE bool is_scheduler() const { return warp_ == 1; }
 
@@ -60,11 +64,11 @@ class RowPreparer {
 
   FREENORM_DEVICE void prepare(SequenceSegment segment, std::uint32_t count) {
     BackwardTileInfo info{segment.sequence, segment.begin, segment.end - segment.begin,
-                          segment.tag};
+                          segment.tag.known<kHasKvBlocks>()};
 #pragma unroll 1
     for (; info.rows > 0; info = info.next()) {
       if (is_producer()) {
-        load_tile(info);
+        load_tile(info, segment.begin);
       } else if (is_scheduler() && info.rows <= kTileRows) {
         post_segment();  // The warp would otherwise wait for the tile to land.
       }
@@ -72,14 +76,15 @@ class RowPreparer {
       if (is_producer() && info.tag.starts_segment()) {
         // The previous segment is about to release its keys.
         storage_.keys.produce(as_uniform(count), 2 * kKeysBytes, [&](Barrier& full) {
-          for_each_key_box(info.sequence, into({storage_.k, &full}));
+          for_each_key_box(info.sequence, info.first_key(), into({storage_.k, &full}));
         });
       }
     }
     const int warp = threadIdx.x / kWarpSize % kWarpsPerGroup;  // warp_ would take a register.
     const ParameterPart part(params_, info.tag.slice(), head_, warp);
     for_each_box([&](int box) {
-      part.take(storage_.grad_post_gain[warp][box], box, grads_.post_gain_parts);
+      ColumnTotals<kBoxColumns>& totals = storage_.grad_post_gain[warp][box];
+      info.has_first_keys() ? part.take(totals, box, grads_.post_gain_parts) : totals.clear();
     });
   }
 
@@ -91,7 +96,7 @@ class RowPreparer {
     for (int box = 0; box < kHeadBoxes; ++box) {
       const HeadCoord coord{entry, head_, row, box * kBoxColumns};
       function(grads_.grad_output, coord, offsetof(TileStage, grad_output) + box * kBoxBytes);
-      if (params_.options.has_post_norm) {
+      if (options().has_post_norm) {
         function(grads_.normalized, coord, offsetof(TileStage, grad_z) + box * kBoxBytes);
       }
       function(params_.q, coord, offsetof(TileStage, q) + box * kBoxBytes);
@@ -99,10 +104,10 @@ class RowPreparer {
   }
 
   template <class Function>
-  FREENORM_DEVICE void for_each_key_box(int sequence, Function function) const {
+  FREENORM_DEVICE void for_each_key_box(int sequence, int first_key, Function function) const {
 #pragma unroll 1
     for (int box = 0; box < kHeadBoxes * kKeyBoxes; ++box) {
-      const HeadCoord coord{sequence, head_, box % kKeyBoxes * kBoxRows,
+      const HeadCoord coord{sequence, head_, first_key + box % kKeyBoxes * kBoxRows,
                             box / kKeyBoxes * kBoxColumns};
       function(params_.k, coord, box * kBoxBytes);
       function(params_.v, coord, kKeysBytes + box * kBoxBytes);
@@ -119,24 +124,27 @@ class RowPreparer {
     });
   }
 
-  FREENORM_DEVICE void load_tile(BackwardTileInfo info) const {
-    produce(info, (params_.options.has_post_norm ? 3 : 2) * kTileBytes, [&](Stage stage) {
+  FREENORM_DEVICE void load_tile(BackwardTileInfo info, int segment_begin) const {
+    produce(info, (options().has_post_norm ? 3 : 2) * kTileBytes, [&](Stage stage) {
       for_each_tile_box(info.sequence, info.row, into(stage));
-      prefetch_after(info);
+      prefetch_after(info, segment_begin);
     });
   }
 
   // There is no room to load further ahead, so what will probably come next waits in L2.
-  FREENORM_DEVICE void prefetch_after(BackwardTileInfo info) const {
+  FREENORM_DEVICE void prefetch_after(BackwardTileInfo info, int segment_begin) const {
     const auto prefetch = [](const CUtensorMap& map, HeadCoord coord, int) {
       tma_prefetch_head(map, coord);
     };
-    if (info.tag.starts_segment()) {
-      for_each_key_box(info.sequence, prefetch);
+    int sequence = info.sequence;
+    int row = info.row + min(info.rows, kTileRows);
+    if (info.rows <= kTileRows) {
+      const bool repeats = kHasKvBlocks && info.tag.kv_block() + 1 < params_.kv_blocks;
+      sequence += repeats ? 0 : 1;
+      row = repeats ? segment_begin : params_.schedule.sequences.is_varlen() ? row : 0;
+      for_each_key_box(sequence, repeats ? info.first_key() + kKvBlockKeys : 0, prefetch);
     }
-    const bool wraps = info.rows <= kTileRows && !params_.schedule.sequences.is_varlen();
-    for_each_tile_box(info.sequence + (wraps ? 1 : 0),
-                      wraps ? 0 : info.row + min(info.rows, kTileRows), prefetch);
+    for_each_tile_box(sequence, row, prefetch);
   }
 
   static FREENORM_DEVICE auto into(Stage stage) {
@@ -160,14 +168,14 @@ class RowPreparer {
       clear_rows_from(rows);
     }
     Sums sums;
-    if (params_.options.has_post_norm) {
+    if (options().has_post_norm) {
       sums = measure();
       exchange_.send(sums);
     }
     storage_.scalings[stages_.latest()][row] = scaling;
-    params_.options.has_pre_norm ? normalize(scaling) : copy(stage_->q, stage_->n);
-    params_.options.has_post_norm ? differentiate(exchange_.receive(sums), post_rstd)
-                                  : copy(stage_->grad_output, stage_->grad_z);
+    options().has_pre_norm ? normalize(scaling) : copy(stage_->q, stage_->n);
+    options().has_post_norm ? differentiate(exchange_.receive(sums), post_rstd)
+                            : copy(stage_->grad_output, stage_->grad_z);
     pass_on();
   }
 
@@ -233,7 +241,7 @@ class RowPreparer {
   // Returns the row's sum of gradient times normalized value as `values`, and its sum of squared
   // normalized values as `squares`.
   FREENORM_DEVICE Sums measure() const {
-    if (!params_.options.has_post_gain && grads_.post_gain_parts == nullptr) {
+    if (kIsBare || (!options().has_post_gain && grads_.post_gain_parts == nullptr)) {
       constexpr int kDistance = offsetof(TileStage, grad_z) - offsetof(TileStage, grad_output);
       const int lane = fresh_lane_index();
       RowDotsAndSquares<Element> sums;
@@ -260,10 +268,14 @@ class RowPreparer {
 
   FREENORM_DEVICE void differentiate(Sums token, float rstd) const {
     const SegmentSums sums{{.products = token.values}, {.squares = token.squares}};
-    const InputGradient own = input_gradient(
-        sums.corrected(params_.columns, rstd, params_.post_norm.eps), params_.columns, rstd);
-    const PerRow<InputGradient> formula = share_in_quad(own);
-    with_flag(params_.options.has_post_gain, [&](auto has_gain) {
+    const GradientSums row = sums.corrected(params_.columns, rstd, params_.post_norm.eps);
+    if (kIsBare && kHasPairMath<Element>) {
+      differentiate_in_pairs(share_in_quad(-divide_by_count(row.products, params_.columns)),
+                             share_in_quad(rstd));
+      return;
+    }
+    const PerRow<InputGradient> formula = share_in_quad(input_gradient(row, params_.columns, rstd));
+    with_flag(options().has_post_gain, [&](auto has_gain) {
       for_each_gradient([&](PackedStrip packed, PackedStrip normalized, int box, int group) {
         const Strip gradient = widen<Element>(packed);
         panel_of(stage_->grad_z, box)
@@ -274,9 +286,24 @@ class RowPreparer {
     });
   }
 
+  // grad_z = (gradient + normalized * slope) * rstd. Where one value dominates a row, the two terms
+  // cancel, so they meet before anything is rounded.
+  FREENORM_DEVICE void differentiate_in_pairs(PerRow<float> slopes, PerRow<float> rstd) const {
+    for_each_gradient([&](PackedStrip gradient, PackedStrip normalized, int box, int first_group) {
+      gradient.for_each([&](std::uint32_t& pair, int group, int half) {
+        const PairFactor slope = PairFactor::of(slopes.half[half]);
+        const std::uint32_t y = normalized.pairs[group][half];
+        pair = PairFactor::of(rstd.half[half])
+                   .times(multiply_add(y, in_both_halves(slope.coarse), pair),
+                          multiply_add(y, in_both_halves(slope.rest * rstd.half[half]), 0));
+      });
+      panel_of(stage_->grad_z, box).write(gradient, first_group);
+    });
+  }
+
   FREENORM_DEVICE void normalize(RowScaling own) const {
     with_normalizer(share_in_quad(own), [&](auto normalize) {
-      with_flag(params_.options.has_pre_affine, [&](auto has_affine) {
+      with_flag(options().has_pre_affine, [&](auto has_affine) {
         for_each_box([&](int box) {
           const auto q = panel_of(stage_->q, box).read_all();
 #pragma unroll

@@ -35,6 +35,12 @@ struct alignas(16) BackwardTileInfo {
   int rows;
   SegmentTag tag;
 
+  [[nodiscard]] FREENORM_DEVICE int first_key() const { return tag.kv_block() * kKvBlockKeys; }
+
+  // What does not depend on the keys goes with the first of them: both residuals, and the gradient
+  // of the post-norm's gain.
+  [[nodiscard]] FREENORM_DEVICE bool has_first_keys() const { return tag.kv_block() == 0; }
+
   [[nodiscard]] FREENORM_DEVICE BackwardTileInfo next() const {
     return {sequence, row + kTileRows, rows - kTileRows, tag.continued()};
   }

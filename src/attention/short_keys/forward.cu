@@ -34,12 +34,12 @@ struct ForwardStorage {
 static_assert(sizeof(ForwardStorage) <= kMaxSharedBytes);
 
 // One consumer warp, which has 16 rows of each of its warpgroup's tiles.
-template <class Element>
+template <class Element, bool kIsBare>
 class ForwardConsumer {
   using Rows = Accumulator<kHeadSize>;
   using PackedRows = PackedFragment<kHeadSize>;
   using Keys = KvBlock<Element, kHeadSize>;
-  static_assert(kMaxKeys == kHeadSize, "Scores and outputs have the same shape.");
+  static_assert(kKvBlockKeys == kHeadSize, "Scores and outputs have the same shape.");
 
  public:
   FREENORM_DEVICE ForwardConsumer(const ShortKeysParams& params,
@@ -48,10 +48,10 @@ class ForwardConsumer {
       : params_(params),
         storage_(storage),
         panel_(storage.panels[warp]),
+        options_(params.options.known<kIsBare>()),
         next_(params, storage.stages.queries, storage.pipelines.queries, storage.scalings[warp],
               exchange, warp),
-        norms_(params, results, storage.norms, panel_),
-        options_(params.options),
+        norms_(params, options_, results, storage.norms, panel_),
         head_(head),
         warp_(warp) {}
 
@@ -80,7 +80,7 @@ class ForwardConsumer {
   }
 
   FREENORM_DEVICE PackedRows attend(const QueryTile<Queries>& tile) {
-    const PackedRows n = norms_.pre_norm(tile);
+    const PackedRows n = kIsBare ? norms_.quick_pre_norm(tile) : norms_.pre_norm(tile);
     // Only half of q fits in registers, so the other half waits in the panel.
     panel_.write_all(tile.q.part<kPanelColumns>(1));
     Rows scores;
@@ -101,7 +101,11 @@ class ForwardConsumer {
     finish(rows, info_.kv_count + 1);
     PackedRows q = tile.q;
     q.set_part(1, panel_.read_all());
-    return norms_.finish(rows, q, next_, next_moments, place());
+    if constexpr (kIsBare && kHasPairMath<Element>) {
+      return norms_.finish_in_pairs(rows, q, next_, next_moments, place());
+    } else {
+      return norms_.finish(rows, q, next_, next_moments, place());
+    }
   }
 
   [[nodiscard]] FREENORM_DEVICE const std::byte* keys_of(std::uint32_t kv_count) const {
@@ -119,16 +123,16 @@ class ForwardConsumer {
   const ShortKeysParams& params_;
   ForwardStorage& storage_;
   Panel<Element> panel_;
+  NormOptions options_;
   Lookahead<Element, Queries> next_;
   TileNorms<Element, Queries> norms_;
-  NormOptions options_;
   int head_;
   int warp_;
   ShortTileInfo info_;
   bool has_new_keys_ = true;
 };
 
-template <class Element>
+template <class Element, bool kIsBare>
 __global__ __launch_bounds__(kThreads, 1) void short_attention_forward(
     const __grid_constant__ ShortKeysParams params,
     const __grid_constant__ AttentionForwardParams results) {
@@ -143,7 +147,8 @@ __global__ __launch_bounds__(kThreads, 1) void short_attention_forward(
       [&] { storage.segments.start(params, seat, [](int) {}); });
   if (cta.warp < kShortWarps) {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    ForwardConsumer<Element>(params, results, storage, cta.exchange, cta.head(), cta.warp).run();
+    ForwardConsumer<Element, kIsBare>(params, results, storage, cta.exchange, cta.head(), cta.warp)
+        .run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     ShortForwardProducer producer(params, storage.stages, storage.pipelines, cta.head());
@@ -163,11 +168,12 @@ __global__ __launch_bounds__(kThreads, 1) void short_attention_forward(
 
 }  // namespace
 
-AttentionKernel short_keys_forward_kernel(DType dtype) {
-  return find_instance<kBuiltDTypes>(dtype, [&]<DType kDType>() {
-    return AttentionKernel{
-        reinterpret_cast<const void*>(short_attention_forward<ElementOf<kDType>>), kThreads,
-        sizeof(ForwardStorage)};
+AttentionKernel short_keys_forward_kernel(ShortKeysKind kind) {
+  return find_instance<kBuiltDTypes>(kind.dtype, [&]<DType kDType>() {
+    using Element = ElementOf<kDType>;
+    const auto kernel = kind.is_bare ? short_attention_forward<Element, true>
+                                     : short_attention_forward<Element, false>;
+    return AttentionKernel{reinterpret_cast<const void*>(kernel), kThreads, sizeof(ForwardStorage)};
   });
 }
 

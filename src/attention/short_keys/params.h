@@ -11,9 +11,18 @@ namespace freenorm::detail {
 
 struct ShortKeysParams : AttentionParams {
   AttentionSchedule schedule;
+  int kv_blocks;
 };
 
-AttentionKernel short_keys_forward_kernel(DType dtype);
+// Each combination of these has a kernel of its own. Even the branches around what a call lacks
+// would slow it.
+struct ShortKeysKind {
+  DType dtype;
+  bool is_bare = false;  // See NormOptions::is_bare_block. Nor is any parameter's gradient wanted.
+  bool has_kv_blocks = false;  // There are several. Only the backward kernel takes that.
+};
+
+AttentionKernel short_keys_forward_kernel(ShortKeysKind kind);
 
 // The gradient of K or of V.
 struct KeyGradient {
@@ -27,7 +36,7 @@ struct KeyGradient {
   // sequence. `head` counts the heads of all the stretches.
   [[nodiscard]] FREENORM_HOST_DEVICE float* part_of(int head, bool starts_sequence) const {
     const std::int64_t part = head * kKeyPartsPerHead + (starts_sequence ? 1 : 0);
-    return parts + part * kKeyPartElements;
+    return parts + part * key_part_elements(view.tokens);
   }
 };
 
@@ -50,7 +59,7 @@ struct ShortKeysGradients {
   [[nodiscard]] FREENORM_HOST_DEVICE bool needs_grad_q() const { return grad_q.data != nullptr; }
 };
 
-AttentionKernel short_keys_backward_kernel(DType dtype);
+AttentionKernel short_keys_backward_kernel(ShortKeysKind kind);
 
 // Runs after the backward kernel. Adds up the parts of each sequence that was split among
 // stretches, in their order, and zeroes the gradients of sequences that are empty.

@@ -12,23 +12,35 @@
 
 #include <cstdint>
 
-#include "attention/tiles.h"
+#include "attention/short_keys/shape.h"
 #include "device/sequences.h"
 #include "device/warp.h"
 
 namespace freenorm::detail {
 
-// A segment's slice, and where it lies in its sequence. nvcc would keep each byte of a bit field in
-// a register of its own.
+// A segment's slice and KV block, and where it lies in its sequence. nvcc would keep each byte of a
+// bit field in a register of its own.
 class SegmentTag {
  public:
   SegmentTag() = default;
   FREENORM_HOST_DEVICE SegmentTag(int slice, bool starts_sequence, bool ends_sequence)
-      : bits_(slice << 3 | (starts_sequence ? 4 : 0) | (ends_sequence ? 2 : 0)) {}
+      : bits_(slice << 5 | (starts_sequence ? 4 : 0) | (ends_sequence ? 2 : 0)) {}
 
-  [[nodiscard]] FREENORM_HOST_DEVICE int slice() const { return bits_ >> 3; }
+  [[nodiscard]] FREENORM_HOST_DEVICE int slice() const { return bits_ >> 5; }
   [[nodiscard]] FREENORM_HOST_DEVICE bool starts_sequence() const { return (bits_ & 4) != 0; }
   [[nodiscard]] FREENORM_HOST_DEVICE bool ends_sequence() const { return (bits_ & 2) != 0; }
+
+  [[nodiscard]] FREENORM_HOST_DEVICE int kv_block() const { return bits_ >> 3 & 3; }
+  FREENORM_HOST_DEVICE void set_kv_block(int kv_block) { bits_ |= kv_block << 3; }
+  static_assert(kMostBackwardKvBlocks <= 4);
+
+  // The same tag, whose KV block the compiler knows in a kernel that takes only one.
+  template <bool kHasKvBlocks>
+  [[nodiscard]] FREENORM_HOST_DEVICE SegmentTag known() const {
+    SegmentTag tag = *this;
+    tag.bits_ &= kHasKvBlocks ? ~0 : ~(3 << 3);
+    return tag;
+  }
 
   // The tag of a segment's first tile is the segment's, and that of the others is `continued`.
   [[nodiscard]] FREENORM_HOST_DEVICE bool starts_segment() const { return (bits_ & 1) == 0; }

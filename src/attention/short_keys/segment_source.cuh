@@ -1,4 +1,5 @@
-// Turns the units that a short-KV kernel claims into its series of segments.
+// Turns the units that a short-KV kernel claims into its series of segments. A segment comes once
+// for each KV block.
 #pragma once
 
 #include "attention/short_keys/params.h"
@@ -23,6 +24,7 @@ class SegmentSource {
     start_slice(params, scheduler.take_own_unit(params.schedule.units()), on_slice);
     save(scheduler_, scheduler);
     save(posted_, 0U);
+    save(kv_block_, 0);
   }
 
   // Posts the next segment that is not empty, or else a blank one, and returns whether there was
@@ -46,9 +48,13 @@ class SegmentSource {
 #pragma unroll 1
     for (;;) {
       int sequence = slice_.sequence;
-      const SequenceSegment segment = schedule.next_segment(slice_, sequence);
+      SequenceSegment segment = schedule.next_segment(slice_, sequence);
       if (segment.exists()) {
-        save(slice_.sequence, sequence);
+        const int kv_block = kv_block_;
+        segment.tag.set_kv_block(kv_block);
+        const bool repeats = kv_block + 1 < params.kv_blocks;
+        save(kv_block_, repeats ? kv_block + 1 : 0);
+        save(slice_.sequence, repeats ? segment.sequence : sequence);
         return segment;
       }
       Scheduler scheduler = as_uniform_struct(scheduler_);
@@ -79,6 +85,7 @@ class SegmentSource {
 
   Scheduler scheduler_;
   Slice slice_;
+  int kv_block_;  // That of the next segment.
   std::uint32_t posted_;
 };
 

@@ -6,8 +6,9 @@
 namespace freenorm::detail {
 
 inline constexpr int kHeadSize = 128;
-inline constexpr int kMaxKeys = kKvBlockKeys;
 inline constexpr int kMaxHeads = 16;
+// The forward kernel takes one KV block. The backward kernel takes a few, one after another.
+inline constexpr int kMostBackwardKvBlocks = 3;
 
 inline constexpr int kHeadBoxes = HeadShape<kHeadSize>::kBoxes;
 inline constexpr int kTileBytes = HeadShape<kHeadSize>::kTileBytes;
@@ -15,7 +16,10 @@ inline constexpr int kKeysBytes = HeadShape<kHeadSize>::kKvBlockBytes;
 
 // Room for the partial sums of sequences that are split among stretches. See KeyGradient.
 inline constexpr int kKeyPartsPerHead = 2;
-inline constexpr int kKeyPartElements = kMaxKeys * kHeadSize;
+
+FREENORM_HOST_DEVICE constexpr int key_part_elements(std::int64_t keys) {
+  return round_up(static_cast<int>(keys), kKvBlockKeys) * kHeadSize;
+}
 
 // The warpgroups of a CTA that compute, and the rows that they have between them.
 inline constexpr int kShortWarpGroups = 3;

@@ -1,5 +1,11 @@
 target_sources(freenorm_planner PRIVATE
-  long_backward_plan.cpp planner.cpp portable_planner.cpp requirements.cpp validate.cpp)
+  planning/long_backward_plan.cpp
+  planning/planner.cpp
+  planning/portable_config.cpp
+  planning/portable_planner.cpp
+  planning/requirements.cpp
+  planning/split_planner.cpp
+  validate.cpp)
 target_sources(freenorm PRIVATE
   backward.cpp forward.cpp launch.cpp long_backward.cpp mask.cpp norms_apart.cpp portable.cpp
-  wide_stream.cpp)
+  split_results.cpp wide_stream.cpp)

@@ -1,4 +1,5 @@
 // gdpa_backward and flash_norm_attention_backward: validate, plan, launch.
+#include <algorithm>
 #include <array>
 
 #include "device/layout.h"
@@ -15,10 +16,14 @@ namespace {
 void launch_short_backward(const FlashNormAttentionBackwardArguments& arguments,
                            const AttentionConfig& config, const ShortBackwardWorkspace& parts,
                            Stream stream) {
-  const AttentionLauncher launcher(short_keys_backward_kernel(arguments.inputs.q.dtype));
   const std::array sums{column_sums(arguments.grad_pre_norm_weight, parts.grad_pre_norm_weight),
                         column_sums(arguments.grad_pre_norm_bias, parts.grad_pre_norm_bias),
                         column_sums(arguments.grad_post_norm_weight, parts.grad_post_norm_weight)};
+  const AttentionLauncher launcher(
+      short_keys_backward_kernel({.dtype = arguments.inputs.q.dtype,
+                                  .is_bare = options_of(arguments.norms).is_bare_block() &&
+                                             std::ranges::none_of(sums, &ColumnSums::wanted),
+                                  .has_kv_blocks = arguments.inputs.k.tokens > kKvBlockKeys}));
   const auto& [grad_q, grad_k, grad_v] = arguments.gradients;
   ShortKeysGradients grads{
       .grad_output = head_map(arguments.grad_output),
@@ -70,9 +75,10 @@ void launch(const FlashNormAttentionBackwardArguments& arguments, const Attentio
   if (prepared.plan.has_long_keys) {
     const AttentionWorkspace parts = lay_out(prepared, workspace.data);
     const GradN grad_n = prepared.is_portable() ? GradN::kWhole : GradN::kSummed;
-    launch_long_backward(arguments, prepared, parts,
-                         long_backward_plan(arguments, grad_n, site.device(), parts.rest),
-                         site.stream);
+    launch_long_backward(
+        arguments, prepared, parts,
+        long_backward_plan(arguments, grad_n, site.device(), parts.rest, prepared.splits.count()),
+        site.stream);
   } else {
     launch_short_backward(arguments, prepared, lay_out(arguments, prepared, workspace.data),
                           site.stream);

@@ -4,6 +4,7 @@
 #include "host/attention/norms_apart.h"
 #include "host/attention/operation.h"
 #include "host/attention/portable.h"
+#include "host/attention/split_results.h"
 
 namespace freenorm {
 namespace detail {
@@ -19,7 +20,8 @@ AttentionForwardParams results_of(const FlashNormAttentionArguments& arguments) 
 
 void launch_short(const FlashNormAttentionArguments& arguments, const AttentionConfig& config,
                   const AttentionWorkspace& parts, Stream stream) {
-  const AttentionLauncher launcher(short_keys_forward_kernel(arguments.inputs.q.dtype));
+  const AttentionLauncher launcher(short_keys_forward_kernel(
+      {arguments.inputs.q.dtype, options_of(arguments.norms).is_bare_block()}));
   ShortKeysParams params = short_keys_params(arguments.inputs, arguments.norms, config, parts);
   AttentionForwardParams results = results_of(arguments);
   launcher.launch_attention(config, &params, &results, stream);
@@ -27,14 +29,42 @@ void launch_short(const FlashNormAttentionArguments& arguments, const AttentionC
 
 void launch_long(const FlashNormAttentionArguments& arguments, const AttentionConfig& config,
                  const AttentionWorkspace& parts, Stream stream) {
-  const AttentionLauncher launcher(long_keys_forward_kernel(kind_of(arguments.inputs)));
+  LongKeysKind kind = kind_of(arguments.inputs);
+  kind.splits = config.splits.count() > 1;
+  const AttentionLauncher launcher(long_keys_forward_kernel(kind));
   LongKeysParams params = long_keys_params(arguments.inputs, arguments.norms, config, parts);
-  LongKeysResults results{results_of(arguments), arguments.attended.value_or(Heads{}),
-                          floats_of(arguments.log_sums)};
+  SplitResults splits(config.splits.count(), params.queries, parts.splits);
+  float* lse = floats_of(arguments.log_sums);
+  LongKeysResults results{results_of(arguments), arguments.attended.value_or(Heads{}), lse,
+                          splits.attention(arguments.output, arguments.inputs, lse)};
   for (Heads* result : {&results.output, &results.normalized, &results.attended}) {
     *result = by_sequence(*result, params.queries);
   }
   launcher.launch_attention(config, &params, &results, stream);
+  splits.merge(/*is_on_hopper=*/true, stream);
+}
+
+// In decoding, a sequence has one query. The heads that share a head of k can then stand as the
+// queries of one head, so that its keys are read once. Returns any other call as it is.
+FlashNormAttentionArguments with_groups_as_tokens(FlashNormAttentionArguments call) {
+  AttentionInputs& inputs = call.inputs;
+  const bool tells_heads_apart = call.norms.pre_norm || call.norms.post_norm || call.attended ||
+                                 call.log_sums || inputs.dropout.rate > 0 ||
+                                 (inputs.mask && inputs.mask->shape.heads > 1);
+  if (inputs.q.tokens != 1 || inputs.q_offsets || inputs.q.heads <= inputs.k.heads ||
+      inputs.window.left != Window::kUnbounded || tells_heads_apart) {
+    return call;
+  }
+  const auto regroup = [&](auto& view) {
+    view.tokens = view.heads / inputs.k.heads;
+    view.heads = inputs.k.heads;
+    view.token_stride = view.head_stride;
+    view.head_stride *= view.tokens;
+  };
+  regroup(inputs.q);
+  regroup(call.output);
+  inputs.window = {};  // No key lies to the right of a sequence's last query.
+  return call;
 }
 
 FlashNormAttentionArguments alone(const GdpaArguments& arguments) {
@@ -50,9 +80,10 @@ FlashNormAttentionArguments alone(const GdpaArguments& arguments) {
 AttentionConfig prepare(const FlashNormAttentionArguments& arguments, Purpose purpose,
                         const Site& site) {
   validate(arguments, purpose);
-  AttentionConfig config = attention_config(arguments, site.device());
+  const FlashNormAttentionArguments regrouped = with_groups_as_tokens(arguments);
+  AttentionConfig config = attention_config(regrouped, site.device());
   if (config.has_norms_apart) {
-    config.plan.workspace_bytes += norms_apart_bytes(arguments);
+    config.plan.workspace_bytes += norms_apart_bytes(regrouped);
   }
   return config;
 }
@@ -71,8 +102,9 @@ void launch(const FlashNormAttentionArguments& arguments, const AttentionConfig&
                                                                  site.stream);
     }
   };
-  prepared.has_norms_apart ? launch_norms_apart(arguments, parts.rest, site.stream, launch_kernel)
-                           : launch_kernel(arguments);
+  const FlashNormAttentionArguments regrouped = with_groups_as_tokens(arguments);
+  prepared.has_norms_apart ? launch_norms_apart(regrouped, parts.rest, site.stream, launch_kernel)
+                           : launch_kernel(regrouped);
 }
 
 }  // namespace detail

@@ -64,7 +64,8 @@ CUtensorMap head_map(const std::optional<ConstHeads>& view) {
 
 ShortKeysParams short_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,
                                   const AttentionConfig& config, const AttentionWorkspace& parts) {
-  return {attention_params(inputs, norms, config, parts), config.schedule};
+  return {attention_params(inputs, norms, config, parts), config.schedule,
+          ceil_div(static_cast<int>(inputs.k.tokens), kKvBlockKeys)};
 }
 
 LongKeysParams long_keys_params(const AttentionInputs& inputs, const AttentionNorms& norms,
@@ -85,7 +86,8 @@ LongKeysParams long_keys_params(const AttentionInputs& inputs, const AttentionNo
           static_cast<int>(inputs.q.heads / inputs.k.heads),
           static_cast<int>(inputs.q.batch * inputs.q.tokens),
           mask_of(inputs),
-          lower(inputs.dropout)};
+          lower(inputs.dropout),
+          config.splits};
 }
 
 LongKeysKind kind_of(const AttentionInputs& inputs) {

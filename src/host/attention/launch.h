@@ -5,7 +5,7 @@
 
 #include "attention/long_keys/params.h"
 #include "attention/short_keys/params.h"
-#include "host/attention/planner.h"
+#include "host/attention/planning/planner.h"
 #include "host/runtime/launch.h"
 
 namespace freenorm::detail {

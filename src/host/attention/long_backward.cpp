@@ -5,6 +5,7 @@
 #include "device/layout.h"
 #include "host/attention/launch.h"
 #include "host/attention/portable.h"
+#include "host/attention/split_results.h"
 #include "host/normalize/backward.h"
 #include "host/runtime/cuda_check.h"
 #include "streaming/streaming_norm.h"
@@ -23,6 +24,7 @@ void launch_long_keys(const FlashNormAttentionBackwardArguments& arguments,
   const auto of_keys = [&](const std::optional<Heads>& view) {
     return by_sequence(view.value_or(Heads{}), params.keys);
   };
+  SplitResults splits(config.splits.count(), params.keys, parts.splits);
   LongKeysGradients grads{.grad_z = head_map(by_sequence(attention.grad_z, params.queries)),
                           .grad_n = attention.grad_n
                                         ? interleaved_map(*attention.grad_n, inputs.q.head_size)
@@ -30,11 +32,14 @@ void launch_long_keys(const FlashNormAttentionBackwardArguments& arguments,
                           .grad_q = attention.padded_grad_q,
                           .grad_k = of_keys(arguments.gradients.k),
                           .grad_v = of_keys(arguments.gradients.v),
+                          .grad_k_parts = splits.summed(arguments.gradients.k.value_or(Heads{})),
+                          .grad_v_parts = splits.summed(arguments.gradients.v.value_or(Heads{})),
                           .lse = floats_of(arguments.log_sums),
                           .dots = plan.dots.value_or(nullptr),
                           .progress = attention.progress,
                           .needs_grad_n = attention.grad_n.has_value()};
   launcher.launch_attention(config, &params, &grads, stream);
+  splits.merge(/*is_on_hopper=*/true, stream);
 }
 
 }  // namespace

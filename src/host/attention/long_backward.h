@@ -1,8 +1,8 @@
 // The backward pass of attention, where the planner has chosen the long-KV kernel.
 #pragma once
 
-#include "host/attention/long_backward_plan.h"
-#include "host/attention/planner.h"
+#include "host/attention/planning/long_backward_plan.h"
+#include "host/attention/planning/planner.h"
 
 namespace freenorm::detail {
 

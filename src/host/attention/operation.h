@@ -1,7 +1,7 @@
 // flash_norm_attention, its backward, and reduce_mask. See host/planner/operation.h.
 #pragma once
 
-#include "host/attention/planner.h"
+#include "host/attention/planning/planner.h"
 #include "host/planner/operation.h"
 
 namespace freenorm::detail {

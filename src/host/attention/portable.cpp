@@ -1,10 +1,10 @@
 // Turns a call into the parameters of each pass.
 #include "host/attention/portable.h"
 
-#include "attention/head_passes.h"
 #include "attention/portable/params.h"
 #include "device/layout.h"
 #include "host/attention/launch.h"
+#include "host/attention/split_results.h"
 #include "host/runtime/cuda_check.h"
 
 namespace freenorm::detail {
@@ -22,7 +22,7 @@ class PortableLaunch {
  public:
   PortableLaunch(const AttentionInputs& inputs, const ConstHeads& grad_z, const PortableGrid& grid,
                  void* parts, Stream stream)
-      : grid_(grid), parts_(parts), stream_(stream) {
+      : splits(grid.splits, grid.work_tiles.sequences, parts), grid_(grid), stream_(stream) {
     const auto side = [](const ConstHeads& first, const ConstHeads& second, Sequences sequences) {
       return PortableSide{as_read(first, sequences), as_read(second, sequences), sequences};
     };
@@ -41,49 +41,32 @@ class PortableLaunch {
         .tokens = static_cast<int>(inputs.q.batch * inputs.q.tokens),
         .scale = scale_of(inputs),
         .activation = inputs.activation,
-        .softmax = inputs.softmax};
+        .softmax = inputs.softmax,
+        .is_on_hopper = grid.is_on_hopper};
   }
 
-  // Asks for one of the pass's results. `lse` is where softmax's goes, if anywhere.
-  void want(int index, const Heads& result, float* lse = nullptr) {
-    PortableResult& wanted = params.results[index];
+  // Asks for one of the pass's results.
+  void want(int index, const Heads& result, const SplitParts& parts) {
+    params.results[index] = {by_sequence(result, params.own.sequences), parts};
     params.padded[index] = result;
-    if (grid_.splits == 1) {
-      wanted.view = by_sequence(result, params.own.sequences);
-      params.new_lse = lse;
-      return;
-    }
-    const Heads first{parts_.allocate(grid_.parts_bytes(result)),
-                      DType::kFloat32,
-                      result.batch,
-                      result.tokens,
-                      result.heads,
-                      result.head_size};
-    wanted = {by_sequence(first, params.own.sequences), first.batch * first.batch_stride};
-    if (params.softmax && grid_.shape.pass == PortablePass::kForward) {
-      params.split_totals = parts_.allocate<SoftmaxTotal>(grid_.totals_bytes(result));
-    }
-    merges_.push_back({result, first, grid_.splits, params.split_totals, softmax_rate(params.scale),
-                       lse, params.own.sequences});
   }
+
+  void want_gradient(int index, const Heads& result) { want(index, result, splits.summed(result)); }
 
   template <class... More>
   void run(cudaError_t (*launch)(const PortableParams&, dim3, cudaStream_t, const More&...),
            const More&... more) const {
     check(launch(params, dim3(grid_.ctas(), grid_.splits), stream_, more...),
           "launching the portable attention kernel");
-    for (const SplitMerge& merge : merges_) {
-      check(launch_merge_splits(merge, stream_), "launching the merge of the splits");
-    }
+    splits.merge(grid_.is_on_hopper, stream_);
   }
 
   PortableParams params;
+  SplitResults splits;
 
  private:
   const PortableGrid& grid_;
-  WorkspaceAllocator parts_;
   Stream stream_;
-  std::vector<SplitMerge> merges_;
 };
 
 }  // namespace
@@ -92,7 +75,13 @@ void launch_portable(const FlashNormAttentionArguments& arguments, const Attenti
                      const AttentionWorkspace& parts, Stream stream) {
   PortableLaunch launch(arguments.inputs, {}, config.by_query, parts.splits, stream);
   launch.params.options = options_of(arguments.norms);
-  launch.want(0, arguments.output, floats_of(arguments.log_sums));
+  float* lse = launch.params.new_lse = floats_of(arguments.log_sums);
+  launch.want(0, arguments.output,
+              launch.splits.attention(arguments.output, arguments.inputs, lse));
+  if (config.by_query.shape.decodes()) {
+    launch.run(launch_decode_attention);
+    return;
+  }
   const auto optional = [&](const std::optional<Heads>& view) {
     return by_sequence(view.value_or(Heads{}), launch.params.own.sequences);
   };
@@ -125,7 +114,7 @@ void launch_portable(const FlashNormAttentionBackwardArguments& arguments,
     int wanted = 0;
     for (; next < 2 && wanted < config.by_key.shape.results(); ++next) {
       if (const std::optional<Heads>& gradient = of_keys.at(next)) {
-        launch.want(next, *gradient);
+        launch.want_gradient(next, *gradient);
         ++wanted;
       }
     }
@@ -136,7 +125,7 @@ void launch_portable(const FlashNormAttentionBackwardArguments& arguments,
   if (attention.whole_grad_n) {
     PortableLaunch launch = launch_of(config.by_query);
     launch.params.options = options_of(arguments.norms);
-    launch.want(0, *attention.whole_grad_n);
+    launch.want_gradient(0, *attention.whole_grad_n);
     launch.params.padded[0] = attention.padded_grad_q;
     launch.run(launch_query_gradients);
   }

@@ -1,8 +1,8 @@
 // Launches the portable attention kernels, and merges what their splits leave.
 #pragma once
 
-#include "host/attention/long_backward_plan.h"
-#include "host/attention/planner.h"
+#include "host/attention/planning/long_backward_plan.h"
+#include "host/attention/planning/planner.h"
 
 namespace freenorm::detail {
 

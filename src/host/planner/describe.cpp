@@ -10,6 +10,10 @@ std::string grid_of(const Plan& plan) {
          " CTAs in clusters of " + std::to_string(plan.cluster_size);
 }
 
+std::string splits_of(const Plan& plan) {
+  return plan.splits > 1 ? ", each tile split " + std::to_string(plan.splits) + " ways" : "";
+}
+
 bool normalizes_tiles(Operation operation) {
   return operation == Operation::kForward || operation == Operation::kBlock ||
          operation == Operation::kLinearNormBackward;
@@ -64,7 +68,8 @@ std::string Plan::kernel() const {
   const std::string whole_rows = fusion_of(*this) + (": " + grid);
   switch (path) {
     case Path::kOneTile:
-      return whole_rows + (normalizes_tiles(operation) ? ", one tile spans a row" : "");
+      return whole_rows +
+             (normalizes_tiles(operation) ? ", one tile spans a row" : splits_of(*this));
     case Path::kCluster:
       return whole_rows + ", rows reduced through distributed shared memory";
     case Path::kGlobal:
@@ -77,7 +82,7 @@ std::string Plan::kernel() const {
       return (operation == Operation::kAttention ? "portable attention: "
                                                  : "portable attention, backward: ") +
              std::to_string(tile_rows) + "x" + std::to_string(tile_columns) + " tiles, " +
-             std::to_string(ctas) + " CTAs";
+             std::to_string(ctas) + " CTAs" + splits_of(*this);
     case Path::kDecode:
       return "the decode kernel: " + grid + " that split K";
     default:

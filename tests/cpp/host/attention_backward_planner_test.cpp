@@ -11,7 +11,7 @@
 #include "attention/short_keys/shape.h"
 #include "attention_arguments.h"
 #include "attention_verdicts.h"
-#include "host/attention/planner.h"
+#include "host/attention/planning/planner.h"
 #include "imagined_devices.h"
 
 namespace freenorm::detail {
@@ -21,7 +21,7 @@ using Call = FlashNormAttentionBackwardArguments;
 
 // What a head leaves for one gradient: two sums over its keys for each stretch, or each warp's over
 // its columns for each slice.
-constexpr std::size_t kKeyBytes = sizeof(float) * 2 * kMaxKeys * kHeadSize;
+constexpr std::size_t kKeyBytes = sizeof(float) * 2 * kKvBlockKeys * kHeadSize;
 constexpr std::size_t kParameterBytes = sizeof(float) * kWarpsPerGroup * kHeadSize;
 // A queue has at most 4 stretches and 16 slices.
 constexpr std::size_t kMostBytesPerCta = 4 * (2 * kKeyBytes) + 16 * (3 * kParameterBytes) +

@@ -9,7 +9,7 @@
 #include "attention/short_keys/shape.h"
 #include "attention_arguments.h"
 #include "attention_verdicts.h"
-#include "host/attention/planner.h"
+#include "host/attention/planning/planner.h"
 #include "imagined_devices.h"
 
 namespace freenorm::detail {

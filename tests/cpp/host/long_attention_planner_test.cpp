@@ -8,7 +8,7 @@
 #include "../support/queue_bytes.h"
 #include "attention_arguments.h"
 #include "attention_verdicts.h"
-#include "host/attention/planner.h"
+#include "host/attention/planning/planner.h"
 #include "imagined_devices.h"
 
 namespace freenorm::detail {
@@ -48,7 +48,7 @@ AttentionExtents draw_extents(int round, std::mt19937& random) {
 TEST(LongAttentionPlanner, TakesEachCallThatTheShortKernelsCannot) {
   using Extents = AttentionExtents;
   for (const Extents& extents :
-       {Extents{.keys = 0}, Extents{.keys = 129}, Extents{.heads = 17}, Extents{.head_size = 64},
+       {Extents{.keys = 0}, Extents{.keys = 385}, Extents{.heads = 17}, Extents{.head_size = 64},
         Extents{.group = 2}, Extents{.has_packed_keys = true}, Extents{.softmax = true}}) {
     for_each_pass(extents, [&](const auto& call) {
       const Plan plan = plan_of(call);
@@ -64,6 +64,15 @@ TEST(LongAttentionPlanner, TakesEachCallThatTheShortKernelsCannot) {
       EXPECT_TRUE(plan_of(call).has_long_keys);
     }
   });
+}
+
+TEST(LongAttentionPlanner, LeavesUpToThreeKvBlocksToTheShortBackwardKernel) {
+  for (const int keys : {129, 256, 384}) {
+    const Plan forward = plan_of(attention_arguments({.keys = keys}));
+    EXPECT_TRUE(forward.has_long_keys);
+    EXPECT_STREQ(forward.reason, "the kernel takes this shape");
+    EXPECT_FALSE(plan_of(attention_backward_arguments({.keys = keys})).has_long_keys);
+  }
 }
 
 TEST(LongAttentionPlanner, TakesAShortCallWithAMaskOrWithDropout) {
@@ -130,6 +139,10 @@ TEST(LongAttentionPlanner, LaysOutPeerGroupsThatFitTheDeviceWithAMailboxForEachC
     for (int round = 0; round < 400; ++round) {
       const AttentionExtents extents = draw_extents(round, random);
       const AttentionConfig config = attention_config(attention_arguments(extents), device);
+      if (config.is_portable() || config.plan.splits > 1) {
+        ASSERT_TRUE(config.has_norms_apart);
+        continue;
+      }
       ASSERT_EQ(config.has_norms_apart, !can_be_peers(extents.heads, device));
       const int heads = config.has_norms_apart ? 1 : static_cast<int>(extents.heads);
       const int peer_groups = config.plan.ctas / heads;
@@ -236,9 +249,9 @@ TEST(LongAttentionPlanner, SaysWhichLimitACallIsPast) {
     for_each_pass(extents, [&](const auto& call) { expect_unsupported(start, call); });
   };
   const std::string too_long = " has 1072693249 tokens in a row; the long-KV kernel takes at most";
-  expect_refusal("q" + too_long, {.sequences = 1, .tokens = kMaxLength + 1, .keys = 200});
+  expect_refusal("q" + too_long, {.sequences = 1, .tokens = kMaxLength + 1, .keys = 400});
   expect_refusal("k" + too_long, {.sequences = 1, .keys = kMaxLength + 1});
-  expect_refusal("q has too many tokens", {.tokens = 1 << 28, .heads = 4, .keys = 200});
+  expect_refusal("q has too many tokens", {.tokens = 1 << 28, .heads = 4, .keys = 400});
   expect_refusal("k has too many tokens", {.heads = 4, .keys = 1 << 28});
   for_each_pass({.sequences = 1, .tokens = kMaxLength, .heads = 1, .keys = kMaxLength},
                 [](const auto& call) { EXPECT_TRUE(plan_of(call).has_long_keys); });
@@ -248,14 +261,19 @@ TEST(LongAttentionPlanner, SaysWhichLimitACallIsPast) {
   });
 }
 
-// Backward, a token has n and grad_z in 16 bits, and grad_n in 32.
+// Backward, a token has n and grad_z in 16 bits, and grad_n in 32. The splits' parts are bounded by
+// the SMs. See split_planner_test.cpp.
 TEST(LongAttentionPlanner, NeedsAWorkspaceThatIsLinearInTheLengths) {
   constexpr std::int64_t kFixedBytes = 4 << 20;
+  const auto without_parts = [](const auto& call) {
+    const AttentionConfig config = attention_config(call, kH200);
+    return config.plan.workspace_bytes - config.splits_bytes;
+  };
   for (const std::int64_t length : {1 << 10, 1 << 15, 1 << 20, 1 << 25}) {
     const AttentionExtents extents{
         .sequences = 1, .tokens = length, .heads = 4, .keys = length, .softmax = true};
-    EXPECT_LE(plan_of(attention_arguments(extents)).workspace_bytes, kFixedBytes + length);
-    EXPECT_LE(plan_of(attention_backward_arguments(extents)).workspace_bytes,
+    EXPECT_LE(without_parts(attention_arguments(extents)), kFixedBytes + length);
+    EXPECT_LE(without_parts(attention_backward_arguments(extents)),
               kFixedBytes + length * 4 * (128 * 8 + 5));
   }
 }

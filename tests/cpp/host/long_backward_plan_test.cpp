@@ -1,5 +1,5 @@
 // The launches of the long-KV backward pass add up to the wanted gradients, and none is wasted.
-#include "host/attention/long_backward_plan.h"
+#include "host/attention/planning/long_backward_plan.h"
 
 #include <gtest/gtest.h>
 

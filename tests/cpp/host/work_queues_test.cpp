@@ -13,7 +13,7 @@
 #include "attention_verdicts.h"
 #include "backward_arguments.h"
 #include "host/activation_backward/planner.h"
-#include "host/attention/planner.h"
+#include "host/attention/planning/planner.h"
 #include "host/linear_norm/planner.h"
 #include "host/norm_linear/planner.h"
 #include "host/normalize/planner.h"

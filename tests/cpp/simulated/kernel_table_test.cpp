@@ -61,8 +61,12 @@ TEST_P(KernelTable, HasEachWidthOfDecode) {
 }
 
 TEST_P(KernelTable, HasEachKindOfAttention) {
-  expect_instance(short_keys_forward_kernel(GetParam()).function);
-  expect_instance(short_keys_backward_kernel(GetParam()).function);
+  for (const bool is_bare : kEither) {
+    expect_instance(short_keys_forward_kernel({GetParam(), is_bare}).function);
+    for (const bool has_kv_blocks : kEither) {
+      expect_instance(short_keys_backward_kernel({GetParam(), is_bare, has_kv_blocks}).function);
+    }
+  }
   for (const auto find : {long_keys_forward_kernel, long_keys_backward_kernel}) {
     for (const bool softmax : {false, true}) {
       for (const bool drops : {false, true}) {

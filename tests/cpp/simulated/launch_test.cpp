@@ -7,6 +7,7 @@
 
 #include "../support/log_uniform.h"
 #include "../support/queue_bytes.h"
+#include "attention/portable/shape.h"
 #include "random_calls.h"
 
 namespace freenorm::detail {
@@ -118,7 +119,8 @@ TEST_P(OnSimulatedGpu, AttentionLaunchesOnEveryGpu) {
   std::set<bool> kernels;
   for_each_run(kAttentionOperations, 400, extents_of, [&](const Trial& run) {
     expect_launched(run);
-    EXPECT_EQ(run.plan.path == Path::kPortable, !is_hopper());
+    const bool decodes = run.plan.tile_rows == kMostDecodeQueries;
+    EXPECT_EQ(run.plan.path == Path::kPortable, !is_hopper() || decodes);
     kernels.insert(run.plan.has_long_keys);
   });
   EXPECT_EQ(kernels.size(), is_hopper() ? 2 : 1);

@@ -5,7 +5,6 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import freenorm
-from freenorm._autograd import chain
 from support.attention import (
     AFFINE,
     CPU,
@@ -20,7 +19,6 @@ from support.attention import (
     on_paths,
 )
 from support.attention_long_keys import JAGGED, check, either_kind, either_size
-from support.attention_loop import SEED
 
 CALLS = {
     "dense": {"dense": (2, 140), "keys": 203, "block": {}},
@@ -29,11 +27,6 @@ CALLS = {
     "shared_q": {"dense": (2, 70), "shares_q": True, "block": {}},
     "block": {"dense": (2, 70), "affine": AFFINE},
 }
-
-
-@pytest.fixture
-def known_seed(monkeypatch):
-    monkeypatch.setattr(chain, "draw_seed", lambda device: torch.tensor([SEED], device=device))
 
 
 @on_paths(OPERATOR, UNFUSED, LONG_KEYS, ORDERED, PORTABLE)

@@ -194,17 +194,7 @@ def test_the_backward_pass_follows_the_deterministic_mode_of_its_own_time(path, 
 
 
 def test_a_gradient_penalty(path, call):
-    upstream = upstream_for(call)
-
-    def gradient_of(function):
-        def gradient(call):
-            (output,) = function(call)
-            return torch.autograd.grad(output, call["q"], upstream.to(output), create_graph=True)
-
-        return gradient
-
-    grads = gradients(gradient_of(path.run), call, [upstream], "qkv")
-    assert_gradients_accurate(grads, call, [upstream], "qkv", gradient_of(unfused))
+    path.check_a_gradient_penalty(call, upstream_for(call))
 
 
 def test_autocast_gives_fp32_leaves_fp32_gradients(path, call, dtype):

@@ -56,6 +56,27 @@ def test_attending_from_rows_with_a_large_mean(path, dtype, heads):
     path.check(with_rows(path, 1024 + 8 * alt(heads * 128), dtype=dtype))
 
 
+@pytest.mark.parametrize("std", [2**-6, 1, 4])
+@pytest.mark.parametrize("nudge", [-3, -1, 1, 3])
+def test_rows_whose_rstd_all_round_the_same_way(path, nudge, std):
+    """In bf16, the rounding of a row's factor would not average out."""
+    call = make_call(path.device)
+    rows = torch.nn.functional.layer_norm(torch.randn_like(call["q"].float()), (2, 128))
+    call["q"] = (rows * std / (1 + nudge * 2**-8 * 0.98)).bfloat16()
+    for share in (0.05, 1):
+        path.check_training(call | {"v": call["v"] * share, "eps": 1e-9})
+
+
+@pytest.mark.parametrize("mean", [0.3, 0.49, 0.51, 2, 20])
+def test_a_row_off_its_centre_changes_no_other(path, mean):
+    call = make_call(path.device, heads=1)
+    call["q"] -= call["q"].mean()
+    (before,) = path.run(call)
+    call["q"][::3] += mean
+    after = path.check(call)
+    assert torch.equal(after[1::3], before[1::3])
+
+
 def test_an_fp16_sum_that_overflows_before_the_post_norm(path):
     call = with_rows(path, torch.ones(256), dtype=torch.float16, pre_norm=None, scale=1)
     call["k"].fill_(1)

@@ -10,18 +10,16 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from freenorm._attention import key_padding, parts
-from freenorm._autograd import chain
 from support.attention import AFFINE, BLOCK, TENSORS, as_hopper, make_call
-from support.attention_loop import SEED, exact
+from support.attention_loop import exact
 from support.calls import run
 from support.gradients import OperatorCalls, exact_gradients, gradients
 
 
 @pytest.fixture
-def many_parts(monkeypatch):
+def many_parts(monkeypatch, known_seed):
     monkeypatch.setattr(key_padding, "FEW_ELEMENTS", 0)
     monkeypatch.setattr(parts, "_SHORT_KEYS", 0)
-    monkeypatch.setattr(chain, "draw_seed", lambda device: torch.tensor([SEED], device=device))
 
 
 def small_call(device="cpu", **options):

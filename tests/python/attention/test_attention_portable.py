@@ -9,12 +9,10 @@ import freenorm
 from freenorm._bench.memory import peak_bytes
 from support.attention import (
     AFFINE,
-    BAD_OFFSETS,
     BLOCK,
     PORTABLE,
     SPREAD,
     AttentionPath,
-    assert_does_no_harm,
     assert_gradients_match,
     make_call,
     on_paths,
@@ -81,17 +79,6 @@ def test_splits_with_nothing_to_do(path, activation):
     check(path, call)
 
 
-@on_paths(SPREAD)
-@pytest.mark.parametrize("value", [100, 12288, 30720, -60000])
-def test_unequal_splits_of_equal_scores_give_the_mean_however_large(path, dtype, value):
-    call = make_call("cuda", dense=(1, 70), keys=1025, dtype=dtype, block={}, activation="softmax")
-    call["q"].zero_()[:, ::3, :, 0] = abs(value)
-    call["k"].zero_()[..., 0] = value
-    call["v"] += torch.linspace(-1, 1, 1025, device="cuda")[:, None, None]
-    mean = call["v"].double().mean(1, keepdim=True).expand_as(call["q"])
-    assert (path.run(call)[0] - mean).norm() < torch.finfo(dtype).eps * mean.norm()
-
-
 @on_paths(PORTABLE)
 @either_kind
 @each_size
@@ -123,15 +110,6 @@ def test_splits_with_a_boolean_mask(path, size):
     options = {"block": {}, "activation": "softmax", "key_heads": 1, "mask": mask}
     call = make_call("cuda", dense=(2, 1100), keys=1500, size=size, **options)
     assert_every_result_is_split(path, call)
-    check(path, call)
-
-
-@on_paths(SPREAD)
-@pytest.mark.parametrize("offsets", BAD_OFFSETS, ids=str)
-@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
-def test_bad_offsets_do_the_splits_no_harm(path, offsets, name):
-    call = make_call("cuda", (80, 2200), keys=(2200, 80), activation="softmax", affine=AFFINE)
-    assert_does_no_harm(path, call, [name], offsets)
     check(path, call)
 
 

@@ -118,16 +118,7 @@ def test_the_output_gradient_may_change_its_layout(path):
 def test_a_gradient_penalty_and_a_batch_of_gradients(path):
     call = make_call(path.device, **SOFTMAX, causal=True)
     upstream = upstream_for(call)
-
-    def gradient_of(function):
-        def gradient(call):
-            (output,) = function(call)
-            return torch.autograd.grad(output, call["q"], upstream.to(output), create_graph=True)
-
-        return gradient
-
-    grads = gradients(gradient_of(path.run), call, [upstream], "qkv")
-    assert_gradients_accurate(grads, call, [upstream], "qkv", gradient_of(unfused))
+    path.check_a_gradient_penalty(call, upstream)
     q, both = call["q"].clone().requires_grad_(), torch.stack([upstream, upstream])
     (batch,) = torch.autograd.grad(path.run(call | {"q": q}), q, both, is_grads_batched=True)
     assert_gradients_accurate([batch[1]], call, [upstream], "q", unfused)
@@ -162,10 +153,12 @@ def test_it_is_not_taken_where_it_would_store_the_scores(path):
 @pytest.mark.parametrize(
     ("options", "trains", "expected"),
     [
-        ({"dense": (1, 1), "keys": 8192}, False, True),
+        ({"dense": (1, 1), "keys": 8192}, False, False),
+        ({"dense": (1, 1), "keys": 8192, "size": 80}, False, True),
         ({"dense": (16, 1024), "keys": 1024, "heads": 4}, False, True),
         ({"dense": (16, 1024), "keys": 1024, "heads": 4}, True, False),
-        ({"dense": (16, 1024), "keys": 1024, "heads": 4, "key_heads": 1}, True, True),
+        ({"dense": (16, 1024), "keys": 1024, "heads": 4, "key_heads": 1}, True, False),
+        ({"dense": (64, 256), "keys": 256, "heads": 4, "key_heads": 1}, True, True),
         ({"dense": (16, 1024), "keys": 1024, "heads": 4, "size": 256}, True, True),
         ({"dense": (16, 1024), "keys": 1024, "heads": 4, "block": BLOCK}, False, False),
     ],
@@ -175,3 +168,24 @@ def test_on_hopper_it_takes_only_what_it_is_faster_at(options, trains, expected)
     call = make_call("cuda", **SOFTMAX | options)
     call["q"].requires_grad_(trains)
     assert takes_sdpa(AttentionPath("fastest"), call) == expected
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "trains", "reason"),
+    [
+        ((1, 1, 32, 128), (1, 8192, 8, 128), False, None),
+        ((64, 16, 12, 64), (64, 100, 12, 64), False, None),
+        ((1, 1, 32, 128), (1, 8192, 1, 128), False, "so many heads share their keys"),
+        ((1, 1, 32, 80), (1, 8192, 8, 80), False, "at this head size"),
+        ((16, 4, 8, 128), (16, 1024, 8, 128), True, "so few queries"),
+        ((1, 128, 8, 128), (1, 16384, 8, 128), False, None),
+        ((8, 2048, 32, 128), (8, 2048, 1, 128), True, None),
+        ((1, 4096, 16, 128), (1, 4096, 8, 128), True, "so few heads"),
+        ((64, 256, 4, 128), (64, 256, 1, 128), True, "so few heads"),
+    ],
+)
+def test_hopper_keeps_the_calls_that_it_decodes_or_splits(q, k, trains, reason):
+    found = sdpa.why_faster_than_hopper(
+        q, k, trains=trains, masks=False, drops=False, has_norms=False
+    )
+    assert found is None if reason is None else reason in found

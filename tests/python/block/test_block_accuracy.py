@@ -186,7 +186,7 @@ def draw_block(seed, device, *, is_fused):
 
 
 @with_the_operators
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.random_cases(0.89)
 def test_random_combinations(path, seed):
     block = draw_block(seed, path.device, is_fused=path.name == "fused")
     # With no affine for each sample, this is an ordinary call, whose fp32 input is never fused.

@@ -129,7 +129,9 @@ def with_a_mask(q, k, v):
 
 # The attention, the batch and the length, whether it trains, and why SDPA is faster if it is.
 RACES = {
-    "decoding": (sdpa, (256, 63), True, "as in decoding"),
+    "few_queries": (sdpa, (256, 63), True, "so few queries"),
+    "decoding_narrow_heads": (sdpa, (2, 16), False, "decodes faster at this head size"),
+    "long_keys": (sdpa, (1, 2048), False, None),
     "large": (sdpa, (128, 192), True, None),
     "short": (sdpa, (128, 191), True, "such short sequences"),
     "small": (sdpa, (127, 192), True, "too few queries to fill the GPU"),

@@ -1,6 +1,7 @@
 """Under autocast, `post_residual` and attention keep an fp32 residual stream in fp32."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -150,6 +151,25 @@ def test_each_block_of_attention(path, pre_norm, post_norm, inner_residual, oute
 )
 def test_shapes_of_attention(path, dtype, settings):
     check_attention(path, attention_call(path, affine=AFFINE, **settings), dtype)
+
+
+@on_paths(OPERATOR, FUSED, PORTABLE)
+@pytest.mark.random_cases(0.1)
+def test_random_attention(path, seed):
+    choose = random.Random(seed).choice
+    block = {"pre_norm": choose(["layer", "rms", None]), "post_norm": choose(["rms", None])}
+    settings = {
+        "lengths": (choose([70, 200]), choose([0, 1, 129])),
+        "keys": choose([40, 128, 300]),
+        "heads": choose([2, 3]),
+        "size": choose([64, 72, 128]),
+        "activation": choose(["silu", "softmax"]),
+        "affine": [name for name in AFFINE if block[name.rpartition("_")[0]] and choose([0, 1])],
+        "outer_residual": choose([False, True]),
+    }
+    torch.manual_seed(seed)
+    call = attention_call(path, **block, **settings)
+    check_attention(path, call, choose([torch.bfloat16, torch.float16]))
 
 
 @pytest.mark.hopper

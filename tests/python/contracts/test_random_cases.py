@@ -19,13 +19,8 @@ from support.operations import ATTENTION, OPERATIONS
 from support.paths import Path, pretend_hopper
 from support.random_cases import draw_case, layout_for, some_of
 
+PYTORCHS_KERNELS = ("PyTorch operators", "scaled_dot_product_attention")
 REFUSAL = re.compile("matches the request|the requested path|asks for a fused kernel")
-
-
-def pytest_generate_tests(metafunc):
-    if "seed" in metafunc.fixturenames:
-        seeds = metafunc.config.getoption("case") or range(metafunc.config.getoption("cases"))
-        metafunc.parametrize("seed", seeds)
 
 
 def upstream_for(case, call):
@@ -85,7 +80,7 @@ def check(seed, device):
 
     def run_between_bands(call):
         results = run(call)
-        if device == "cuda" and explain(call).kernel != "PyTorch operators":
+        if device == "cuda" and not explain(call).kernel.startswith(PYTORCHS_KERNELS):
             assert all(map(bands.holds, results)), "a result has no guard bands"
         return results
 
@@ -104,14 +99,15 @@ def check(seed, device):
     return was_forced
 
 
-def test_a_random_call(device, seed, monkeypatch):
+@pytest.mark.random_cases(1)
+def test_a_random_call(device, seed, monkeypatch, known_seed):
     if device == "cpu":
         pretend_hopper(monkeypatch)
     check(seed, device)
 
 
 @pytest.mark.hopper
-def test_most_requests_for_a_fused_path_are_met():
+def test_most_requests_for_a_fused_path_are_met(known_seed):
     """Otherwise the random calls would pass without running the kernels."""
     seeds = [seed for seed in range(90) if draw_case(seed)[0].forward.name == "fused"]
     assert sum(check(seed, "cuda") for seed in seeds) > len(seeds) / 3

@@ -112,7 +112,7 @@ def random_rope(choose, device, tokens, size):
     return freenorm.RoPE(*tables, positions, interleaved, dim)._asdict()
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.random_cases(0.27)
 def test_random_options(device, seed):
     choose = random.Random(seed).choice
     tokens, size = (choose([1, 3]), choose([1, 16, 67, 200])), choose([6, 64, 80, 128, 256])

@@ -13,7 +13,14 @@ import torch
 from support.attention_loop import exact, is_near_a_kink, unfused
 from support.baselines import ERROR_ALLOWANCE, assert_accurate
 from support.calls import explain, run
-from support.gradients import KINKS, OperatorCalls, exact_gradients, forward, gradients
+from support.gradients import (
+    KINKS,
+    OperatorCalls,
+    assert_gradients_accurate,
+    exact_gradients,
+    forward,
+    gradients,
+)
 from support.paths import Path, as_hopper, on_hopper, poison_free_memory, set_unsupported
 
 AFFINE = ("pre_norm_weight", "pre_norm_bias", "post_norm_weight")
@@ -120,6 +127,18 @@ class AttentionPath(Path):
         output, grads = self.step(call, upstream, wanted)
         assert_gradients_match(grads, call, upstream, wanted)
         return output
+
+    def check_a_gradient_penalty(self, call, upstream):
+        def gradient_of(function):
+            def gradient(call):
+                (output,) = function(call)
+                grad = upstream.to(output)
+                return torch.autograd.grad(output, call["q"], grad, create_graph=True)
+
+            return gradient
+
+        grads = gradients(gradient_of(self.run), call, [upstream], "qkv")
+        assert_gradients_accurate(grads, call, [upstream], "qkv", gradient_of(unfused))
 
     def check_training(self, call):
         """The output, whether or not anything is saved for a backward pass, and every gradient."""

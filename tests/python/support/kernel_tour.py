@@ -88,6 +88,7 @@ ATTENTION_STEPS = {
     "short_global": (Path("global", SHORT_KV, sm_count=4), True, {"keys": 100, "pre_norm": "rms"}),
     # Each peer group has rows enough for a queue of several slices.
     "short_claims": (Path("global", SHORT_KV, sm_count=4), True, {"repeats": 12, "affine": AFFINE}),
+    "short_kv_blocks": (Path("cluster", sm_count=4), True, {"keys": 300, "affine": AFFINE}),
     "norms_apart": (Path("fused", sm_count=1), True, {"affine": AFFINE}),
     "fp32_stream": (Path("fused", SHORT_KV, sm_count=4), True, {"affine": AFFINE, "is_wide": True}),
     "long_cluster": (
@@ -100,6 +101,35 @@ ATTENTION_STEPS = {
         Path("fused", LONG_KV, sm_count=4),
         False,
         {"block": {}, "keys": 300, "size": 64},
+    ),
+    "long_splits": (
+        Path("fused", LONG_KV, sm_count=64),
+        True,
+        {
+            "block": {},
+            "activation": "softmax",
+            "dense": (1, 100),
+            "keys": 2000,
+            "heads": 8,
+            "key_heads": 1,
+        },
+    ),
+    "long_masks": (
+        Path("fused", LONG_KV, sm_count=4),
+        True,
+        {
+            "block": {},
+            "activation": "softmax",
+            "dense": (2, 200),
+            "keys": 300,
+            "dropout": 0.1,
+            "has_mask": True,
+        },
+    ),
+    "decode_attention": (
+        Path("fused"),
+        True,
+        {"block": {}, "activation": "softmax", "dense": (2, 5), "keys": (1500, 70)},
     ),
     "portable_block": (
         Path("portable", sm_count=1),
@@ -159,7 +189,10 @@ def _mask_step(device, scale):
 def _attention_step(device, scale, path, is_ordered, settings):
     lengths = (scale * 330, 1, scale * 70) * settings.get("repeats", 1)
     is_wide = "is_wide" in settings
-    call = attention_support.make_call(device, lengths, **without(settings, "is_wide", "repeats"))
+    settings, has_mask = without(settings, "is_wide", "repeats", "has_mask"), "has_mask" in settings
+    call = attention_support.make_call(device, lengths, **settings)
+    if has_mask:
+        call["mask"] = torch.rand(settings["dense"][1], settings["keys"], device=device) < 0.5
     call["q"] = call["q"].float() if is_wide else call["q"]
     region = torch.autocast(device, torch.bfloat16, enabled=is_wide)
     with _resized(path, scale).forced(), deterministic(is_ordered), region:

@@ -9,7 +9,7 @@ import torch
 from support.attention import AFFINE, LONG_KV
 from support.attention_long_keys import EDGES
 from support.baselines import ACTIVATIONS
-from support.calls import MATRICES, VECTORS
+from support.calls import MATRICES, VECTORS, without
 from support.layouts import LAYOUTS
 from support.linear_calls import BACKWARD_OPTIONS
 from support.operations import ATTENTION, FUNCTIONS, OPERATIONS, OPTIONS, SHORT_KEYS
@@ -34,7 +34,10 @@ class RandomCase:
         return pformat(self, width=100)
 
     def make(self, device):
-        return OPERATIONS[self.name].make(device, **self.settings)
+        call = OPERATIONS[self.name].make(device, **without(self.settings, "mask_shape"))
+        if shape := self.settings.get("mask_shape"):
+            call["mask"] = torch.rand(shape, device=device) < 0.7
+        return call
 
 
 def some_of(draw, names, chance=0.5):
@@ -94,24 +97,42 @@ def _keys_and_masks(draw, batch):
         "activation": draw.choice(["softmax", draw.choice(list(ACTIVATIONS))]),
         "causal": draw.random() < 0.3,
         "window": (draw.choice(sides), draw.choice(sides)) if draw.random() < 0.3 else None,
+        "dropout": draw.choice([0, 0, 0, 0.2]),
     }
+
+
+def _lopsided(draw, batch):
+    """One side is long enough to split, and the other may be short enough to decode."""
+    long, short = draw.randint(1000, 3000), draw.randint(2, 140)
+    queries, keys = draw.choice([(long, short), (short, long), (draw.choice([1, 1, 3, 16]), long)])
+    return {"dense": (batch, queries), "keys": keys}
 
 
 def _attention_settings(draw, name):
     batch = draw.randint(1, 3)
     settings = {
         "heads": draw.randint(1, 5),
-        "keys": draw.randint(1, 128),
+        "keys": draw.randint(1, draw.choice([128, 128, 384])),
         "activation": draw.choice(list(ACTIVATIONS)),
         "padding": draw.choice([(0, 0), (draw.randint(0, 140), draw.randint(0, 140))]),
         "block": {},
     }
-    if draw.random() < 0.6:
-        settings |= _keys_and_masks(draw, batch)
-    if draw.random() < 0.3:
+    is_long = draw.random() < 0.6
+    settings |= _keys_and_masks(draw, batch) if is_long else {}
+    if is_long and draw.random() < 0.25:
+        settings |= _lopsided(draw, batch)
+    elif draw.random() < 0.3:
         settings |= {"dense": (batch, draw.randint(1, 300)), "shares_q": draw.random() < 0.3}
     else:
         settings["lengths"] = tuple(min(_rows(draw), 400) for _ in range(batch))
+    if (
+        is_long
+        and "dense" in settings
+        and isinstance(settings["keys"], int)
+        and draw.random() < 0.4
+    ):
+        sizes = (batch, settings["heads"], settings["dense"][1])
+        settings["mask_shape"] = (*(draw.choice([1, size]) for size in sizes), settings["keys"])
     if name == "flash_norm_attention":
         post_norm = draw.choice(["rms", "rms", None])
         block = settings["block"] = {

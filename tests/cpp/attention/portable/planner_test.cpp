@@ -72,11 +72,11 @@ TEST(PortablePlanner, ACtaWithFewKeysTakesSeveralHeadsWhileTheGpuStaysFull) {
 }
 
 TEST(PortablePlanner, SplitsALongSideOnlyToFillTheGpu) {
-  EXPECT_EQ(forward_config({.sequences = 1, .tokens = 1, .heads = 8, .keys = 1 << 20}).plan.ctas,
+  EXPECT_EQ(forward_config({.sequences = 1, .tokens = 17, .heads = 8, .keys = 1 << 20}).plan.ctas,
             216);
-  EXPECT_EQ(forward_config({.sequences = 1, .tokens = 1, .heads = 8, .keys = 1024}).plan.ctas, 16);
+  EXPECT_EQ(forward_config({.sequences = 1, .tokens = 17, .heads = 8, .keys = 1024}).plan.ctas, 16);
   EXPECT_EQ(
-      forward_config({.sequences = 64, .tokens = 1, .heads = 8, .keys = 1 << 20}).by_query.splits,
+      forward_config({.sequences = 64, .tokens = 17, .heads = 8, .keys = 1 << 20}).by_query.splits,
       1);
 
   const AttentionConfig backward = attention_config(

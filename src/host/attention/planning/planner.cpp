@@ -1,15 +1,17 @@
 // Chooses the attention kernel, its peer groups and their transport.
-#include "host/attention/planner.h"
+#include "host/attention/planning/planner.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "attention/short_keys/shape.h"
 #include "device/layout.h"
-#include "host/attention/long_backward_plan.h"
-#include "host/attention/requirements.h"
+#include "host/attention/planning/long_backward_plan.h"
+#include "host/attention/planning/portable_config.h"
+#include "host/attention/planning/requirements.h"
+#include "host/attention/planning/split_planner.h"
+#include "host/attention/split_results.h"
 #include "host/planner/planning.h"
-#include "host/runtime/errors.h"
 #include "host/runtime/workspace.h"
 
 namespace freenorm::detail {
@@ -35,12 +37,12 @@ constexpr KernelTraits kBackward{
 constexpr KernelTraits kLongForward{.gap = 0, .global_slowdown = 1.02, .is_long = true};
 
 // The short-KV kernels keep K and V in place, which is faster wherever it is possible.
-bool takes_short_keys(const AttentionInputs& inputs, const PlanRequest& request) {
+bool takes_short_keys(const AttentionInputs& inputs, const PlanRequest& request, int kv_blocks) {
   const ConstHeads& k = inputs.k;
-  const bool fits = k.head_size == kHeadSize && 1 <= k.tokens && k.tokens <= kMaxKeys &&
-                    k.heads == inputs.q.heads && k.heads <= kMaxHeads && !inputs.k_offsets &&
-                    !inputs.softmax && !inputs.mask && inputs.dropout.rate == 0 &&
-                    inputs.window.left == Window::kUnbounded &&
+  const bool fits = k.head_size == kHeadSize && 1 <= k.tokens &&
+                    k.tokens <= kv_blocks * kKvBlockKeys && k.heads == inputs.q.heads &&
+                    k.heads <= kMaxHeads && !inputs.k_offsets && !inputs.softmax && !inputs.mask &&
+                    inputs.dropout.rate == 0 && inputs.window.left == Window::kUnbounded &&
                     inputs.window.right == Window::kUnbounded;
   return fits && request.tile_rows != kWorkTileRows;
 }
@@ -62,16 +64,13 @@ std::int64_t most_tiles(const AttentionInputs& inputs, int tile_rows) {
   return inputs.q_offsets ? std::min(tiles + inputs.q_offsets->size - 1, q.tokens) : tiles;
 }
 
-[[noreturn]] void refuse(const AttentionInputs& inputs, const DeviceFacts& device) {
-  fail(StatusCode::kUnsupported, "no attention kernel for ", inputs.q.heads, " heads on ",
-       device.sm_count, " SMs matches the request");
-}
-
-const char* reason_for(const Plan& plan, const PlanRequest& request, const AttentionNorms& norms) {
+const char* reason_for(const AttentionInputs& inputs, const AttentionNorms& norms,
+                       const PlanRequest& request) {
   if (request.path != Path::kFastest) {
     return "it was requested";
   }
-  return plan.has_long_keys && (norms.pre_norm || norms.post_norm)
+  return (norms.pre_norm || norms.post_norm) &&
+                 !takes_short_keys(inputs, request, kMostBackwardKvBlocks)
              ? "the kernel takes this shape; the backward pass runs the norms as streaming kernels"
              : "the kernel takes this shape";
 }
@@ -109,7 +108,8 @@ WorkQueues short_queues(const AttentionConfig& config, int heads) {
 
 WorkQueues long_queues(const AttentionConfig& config, int group_size, bool keeps_order) {
   const int groups = config.plan.ctas / group_size;
-  const bool is_shared = keeps_order || config.work_tiles.capacity() > groups;
+  const bool is_shared =
+      keeps_order || config.work_tiles.capacity() * config.splits.count() > groups;
   return {.groups = groups,
           .group_size = group_size,
           .cluster_size = config.plan.cluster_size,
@@ -117,17 +117,13 @@ WorkQueues long_queues(const AttentionConfig& config, int group_size, bool keeps
           .has_claims = is_shared};
 }
 
-// Whether the planner may run the norms as kernels of their own.
-bool leaves_the_path_open(const PlanRequest& request) {
-  return request.path == Path::kFastest || request.path == Path::kFused;
-}
-
 // Serves every kernel but the long-KV backward. In the long-KV forward, heads form a peer group
 // only if they exchange statistics. Fails if they are too many, or if the request cannot be met.
 std::optional<AttentionConfig> choose_peer_groups(const AttentionInputs& inputs,
                                                   const AttentionNorms& norms,
                                                   const PlanRequest& request, KernelTraits kernel,
-                                                  const DeviceFacts& device) {
+                                                  const DeviceFacts& device,
+                                                  LongSplits splits = {}) {
   const bool is_long = kernel.is_long;
   const auto heads = static_cast<int>(inputs.q.heads);
   const bool exchanges = heads > 1 && (norms.pre_norm || norms.post_norm);
@@ -141,7 +137,7 @@ std::optional<AttentionConfig> choose_peer_groups(const AttentionInputs& inputs,
       return;
     }
     const auto peer_groups = static_cast<int>(std::min<std::int64_t>(
-        resident_groups, most_tiles(inputs, tile_rows) * heads / peer_count));
+        resident_groups, most_tiles(inputs, tile_rows) * heads / peer_count * splits.count()));
     const std::int64_t mailboxes = transport == Transport::kGlobal ? peer_groups * heads : 0;
     const Plan plan{.path = path,
                     .tile_rows = tile_rows,
@@ -149,7 +145,8 @@ std::optional<AttentionConfig> choose_peer_groups(const AttentionInputs& inputs,
                     .cluster_size = transport == Transport::kCluster ? heads : 1,
                     .ctas = peer_groups * peer_count,
                     .operation = Operation::kAttention,
-                    .has_long_keys = is_long};
+                    .has_long_keys = is_long,
+                    .splits = splits.count()};
     const AttentionConfig config{.schedule = schedule_for(inputs, peer_groups, kernel),
                                  .transport = transport,
                                  .plan = plan,
@@ -171,17 +168,69 @@ std::optional<AttentionConfig> choose_peer_groups(const AttentionInputs& inputs,
   AttentionConfig config = winner->config;
   if (is_long) {
     config.work_tiles = {queries_of(inputs), heads / peer_count};
+    config.splits = splits;
+    config.splits_bytes = parts_bytes(splits.count(), inputs.q, inputs.softmax);
   }
   config.queues = is_long ? long_queues(config, peer_count, false) : short_queues(config, heads);
-  config.plan.reason = reason_for(config.plan, request, norms);
+  config.plan.reason = reason_for(inputs, norms, request);
   return config;
+}
+
+// Why Hopper's forward kernel cannot run the norms and the residuals itself, or null. Its peer
+// groups may yet be too large.
+const char* why_norms_apart(const FlashNormAttentionArguments& arguments, LongSplits splits) {
+  const std::int64_t size = arguments.inputs.q.head_size;
+  // The kernel's norms would count the zeros that pad a narrow head.
+  if (size != padded_head_size(size) && (arguments.norms.pre_norm || arguments.norms.post_norm)) {
+    return "the head size is not 64 or 128, so the norms run as streaming kernels";
+  }
+  return splits.count() > 1 && needs_whole_rows(arguments)
+             ? "the keys are split among SMs, so the norms and the residuals run as streaming "
+               "kernels"
+             : nullptr;
+}
+
+AttentionConfig hopper_config(const FlashNormAttentionArguments& arguments,
+                              const DeviceFacts& device) {
+  const AttentionInputs& inputs = arguments.inputs;
+  const bool is_long = !takes_short_keys(inputs, arguments.request, 1);
+  if (is_long) {
+    require_countable(inputs);
+  }
+  const bool is_open = leaves_the_path_open(arguments.request);
+  const LongSplits splits = is_long && (is_open || !needs_whole_rows(arguments))
+                                ? forward_splits(inputs, needs_whole_rows(arguments), device)
+                                : LongSplits{};
+  const KernelTraits& short_kernel = arguments.normalized ? kSavingForward : kForward;
+  const auto choose = [&](const AttentionNorms& norms) {
+    return choose_peer_groups(inputs, norms, arguments.request,
+                              is_long ? kLongForward : short_kernel, device, splits);
+  };
+  const char* why_apart = why_norms_apart(arguments, splits);
+  std::optional<AttentionConfig> config =
+      why_apart != nullptr ? std::nullopt : choose(arguments.norms);
+  if (!config && is_open) {
+    config = choose(kNothingAround);
+    if (config) {
+      config->has_norms_apart = true;
+      config->plan.reason = why_apart != nullptr
+                                ? why_apart
+                                : "the heads need more than a quarter of the SMs, so the norms run "
+                                  "as streaming kernels";
+    }
+  }
+  if (!config) {
+    refuse(inputs, device);
+  }
+  config->plan.workspace_bytes = lay_out(*config, nullptr).bytes;
+  return *config;
 }
 
 AttentionConfig short_backward_config(const FlashNormAttentionBackwardArguments& arguments,
                                       AttentionConfig config) {
   const std::int64_t bytes_per_head_float = arguments.inputs.q.heads * std::int64_t{sizeof(float)};
   config.key_parts_bytes = padded(bytes_per_head_float * config.schedule.stretches() *
-                                  kKeyPartsPerHead * kKeyPartElements);
+                                  kKeyPartsPerHead * key_part_elements(arguments.inputs.k.tokens));
   config.parameter_parts_bytes =
       padded(bytes_per_head_float * config.schedule.slices() * kWarpsPerGroup * kHeadSize);
   config.plan.workspace_bytes = lay_out(arguments, config, nullptr).bytes;
@@ -194,93 +243,31 @@ AttentionConfig short_backward_config(const FlashNormAttentionBackwardArguments&
 AttentionConfig long_backward_config(const FlashNormAttentionBackwardArguments& arguments,
                                      const DeviceFacts& device, const DeviceFacts& actual_device) {
   require_countable(arguments.inputs);
-  Plan plan{
-      .path = Path::kOneTile,
-      .tile_rows = kWorkTileRows,
-      .tile_columns = padded_head_size(arguments.inputs.q.head_size),
-      .cluster_size = 1,
-      .ctas = device.sm_count,
-      .workspace_bytes =
-          long_backward_plan(arguments, GradN::kSummed, actual_device, nullptr).workspace_bytes,
-      .operation = Operation::kAttentionBackward,
-      .has_long_keys = true};
-  plan.reason = reason_for(plan, arguments.request, arguments.norms);
+  const LongSplits splits = backward_splits(arguments.inputs, device);
+  Plan plan{.path = Path::kOneTile,
+            .tile_rows = kWorkTileRows,
+            .tile_columns = padded_head_size(arguments.inputs.q.head_size),
+            .cluster_size = 1,
+            .ctas = device.sm_count,
+            .workspace_bytes = long_backward_plan(arguments, GradN::kSummed, actual_device, nullptr,
+                                                  splits.count())
+                                   .workspace_bytes,
+            .operation = Operation::kAttentionBackward,
+            .has_long_keys = true,
+            .splits = splits.count()};
+  plan.reason = reason_for(arguments.inputs, arguments.norms, arguments.request);
   PlanRequest request = arguments.request;
   request.cluster_size = 0;
   if (request.path > Path::kGlobal || !has_requested_shape(plan, request)) {
     refuse(arguments.inputs, device);
   }
-  AttentionConfig config{.plan = plan, .work_tiles = backward_work_tiles(arguments.inputs)};
+  const int results = (arguments.gradients.k ? 1 : 0) + (arguments.gradients.v ? 1 : 0);
+  AttentionConfig config{.plan = plan,
+                         .work_tiles = backward_work_tiles(arguments.inputs),
+                         .splits = splits,
+                         .splits_bytes = results * parts_bytes(splits.count(), arguments.inputs.k)};
   config.queues = long_queues(config, 1, arguments.deterministic);
   config.plan.workspace_bytes += lay_out(config, nullptr).bytes;
-  return config;
-}
-
-// Why the call takes the portable kernels, or null if it takes Hopper's.
-const char* why_portable(const AttentionInputs& inputs, const PlanRequest& request,
-                         const DeviceFacts& device) {
-  if (request.path == Path::kPortable) {
-    return "it was requested";
-  }
-  const char* reason = !device.is_hopper()               ? "the other kernels need a Hopper GPU"
-                       : inputs.q.head_size > kLargeHead ? "the other kernels take heads up to 128"
-                                                         : nullptr;
-  if (reason != nullptr && !leaves_the_path_open(request)) {
-    refuse(inputs, device);
-  }
-  return reason;
-}
-
-Plan portable_plan(const PortableGrid& grid, Operation operation, const char* reason) {
-  return {.path = Path::kPortable,
-          .tile_rows = grid.shape.rows(),
-          .tile_columns = grid.shape.size,
-          .cluster_size = 1,
-          .ctas = grid.ctas() * grid.splits,
-          .reason = reason,
-          .operation = operation,
-          .has_long_keys = true};
-}
-
-AttentionConfig portable_config(const FlashNormAttentionArguments& arguments,
-                                const DeviceFacts& device, const char* reason) {
-  const AttentionInputs& inputs = arguments.inputs;
-  const AttentionNorms& norms = arguments.norms;
-  require_countable(inputs);
-  AttentionConfig config{.by_query = portable_grid(PortablePass::kForward, inputs, device)};
-  if (norms.pre_norm || norms.post_norm) {
-    const std::optional<PortableGrid> fused = grid_with_norms(inputs, device);
-    config.by_query = fused.value_or(config.by_query);
-    config.has_norms_apart = !fused;
-    reason = fused ? reason
-                   : "the portable kernel has too few tokens for so many heads or keys, so the "
-                     "norms run as streaming kernels";
-  } else if (norms.inner_residual || norms.outer_residual || arguments.attended) {
-    config.has_norms_apart = config.by_query.splits > 1;  // A split has only a part of each row.
-  }
-  const PortableGrid& grid = config.by_query;
-  config.splits_bytes =
-      grid.parts_bytes(inputs.q) + (inputs.softmax ? grid.totals_bytes(inputs.q) : 0);
-  config.plan = portable_plan(grid, Operation::kAttention, reason);
-  config.plan.ctas = inputs.q.batch * inputs.q.tokens > 0 ? config.plan.ctas : 0;
-  config.plan.workspace_bytes = lay_out(config, nullptr).bytes;
-  return config;
-}
-
-AttentionConfig portable_config(const FlashNormAttentionBackwardArguments& arguments,
-                                const DeviceFacts& device, const DeviceFacts& actual_device,
-                                const char* reason) {
-  const AttentionInputs& inputs = arguments.inputs;
-  require_countable(inputs);
-  AttentionConfig config{.by_query = portable_grid(PortablePass::kQueryGradients, inputs, device),
-                         .by_key = portable_grid(PortablePass::kKeyGradients, inputs, device)};
-  config.splits_bytes =
-      std::max(config.by_query.parts_bytes(inputs.q),
-               config.by_key.shape.results() * config.by_key.parts_bytes(inputs.k));
-  config.plan = portable_plan(config.by_key, Operation::kAttentionBackward, reason);
-  config.plan.workspace_bytes =
-      lay_out(config, nullptr).bytes +
-      long_backward_plan(arguments, GradN::kWhole, actual_device, nullptr).workspace_bytes;
   return config;
 }
 
@@ -318,6 +305,10 @@ Sequences keys_of(const AttentionInputs& inputs) {
   return sequences_of(inputs.k, inputs.k_offsets);
 }
 
+WorkTileList forward_work_tiles(const AttentionInputs& inputs) {
+  return {queries_of(inputs), static_cast<int>(inputs.q.heads)};
+}
+
 WorkTileList backward_work_tiles(const AttentionInputs& inputs) {
   return {keys_of(inputs), static_cast<int>(inputs.k.heads)};
 }
@@ -326,48 +317,18 @@ AttentionConfig attention_config(const FlashNormAttentionArguments& arguments,
                                  const DeviceFacts& device) {
   const DeviceFacts seen = as_requested(device, arguments.request);
   require_kernel(arguments, seen);
-  if (const char* reason = why_portable(arguments.inputs, arguments.request, seen)) {
-    return portable_config(arguments, seen, reason);
-  }
-  const bool is_long = !takes_short_keys(arguments.inputs, arguments.request);
-  if (is_long) {
-    require_countable(arguments.inputs);
-  }
-  const KernelTraits& short_kernel = arguments.normalized ? kSavingForward : kForward;
-  const auto choose = [&](const AttentionNorms& norms) {
-    return choose_peer_groups(arguments.inputs, norms, arguments.request,
-                              is_long ? kLongForward : short_kernel, seen);
-  };
-  // The kernel's norms would count the zeros that pad a narrow head.
-  const std::int64_t size = arguments.inputs.q.head_size;
-  const bool is_narrow =
-      size != padded_head_size(size) && (arguments.norms.pre_norm || arguments.norms.post_norm);
-  std::optional<AttentionConfig> config = is_narrow ? std::nullopt : choose(arguments.norms);
-  if (!config && leaves_the_path_open(arguments.request)) {
-    config = choose(kNothingAround);
-    if (config) {
-      config->has_norms_apart = true;
-      config->plan.reason =
-          is_narrow ? "the head size is not 64 or 128, so the norms run as streaming kernels"
-                    : "the heads need more than a quarter of the SMs, so the norms run as "
-                      "streaming kernels";
-    }
-  }
-  if (!config) {
-    refuse(arguments.inputs, seen);
-  }
-  config->plan.workspace_bytes = lay_out(*config, nullptr).bytes;
-  return *config;
+  const std::optional<AttentionConfig> portable = portable_config(arguments, seen);
+  return portable ? *portable : hopper_config(arguments, seen);
 }
 
 AttentionConfig attention_config(const FlashNormAttentionBackwardArguments& arguments,
                                  const DeviceFacts& device) {
   const DeviceFacts seen = as_requested(device, arguments.request);
   require_kernel(arguments, seen);
-  if (const char* reason = why_portable(arguments.inputs, arguments.request, seen)) {
-    return portable_config(arguments, seen, device, reason);
+  if (const std::optional<AttentionConfig> portable = portable_config(arguments, seen, device)) {
+    return *portable;
   }
-  if (takes_short_keys(arguments.inputs, arguments.request)) {
+  if (takes_short_keys(arguments.inputs, arguments.request, kMostBackwardKvBlocks)) {
     if (const auto config = choose_peer_groups(arguments.inputs, arguments.norms, arguments.request,
                                                kBackward, seen)) {
       return short_backward_config(arguments, *config);

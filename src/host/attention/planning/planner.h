@@ -1,10 +1,11 @@
 // Lays out the attention kernels. The planner is pure, and needs no GPU.
 #pragma once
 
+#include "attention/long_keys/splits.h"
 #include "attention/short_keys/schedule.h"
 #include "attention/work_tile_list.h"
 #include "freenorm/attention_backward.h"
-#include "host/attention/portable_planner.h"
+#include "host/attention/planning/portable_planner.h"
 #include "host/runtime/device_facts.h"
 #include "norm/mailbox.h"
 #include "scheduler/work_queues.h"
@@ -26,13 +27,15 @@ struct AttentionConfig {
   // key_parts_bytes and parameter_parts_bytes are each the size for one gradient.
   std::size_t key_parts_bytes = 0;
   std::size_t parameter_parts_bytes = 0;
-  WorkTileList work_tiles = {};  // The work of a long-KV kernel.
+  // The work of a long-KV kernel.
+  WorkTileList work_tiles = {};
+  LongSplits splits = {};
   // If set, the forward kernel is planned as a plain GDPA. See norms_apart.h.
   bool has_norms_apart = false;
-  // The portable kernels that own queries and keys, and the room for the parts of either's splits.
+  // The portable kernels that own queries and keys.
   PortableGrid by_query = {};
   PortableGrid by_key = {};
-  std::size_t splits_bytes = 0;
+  std::size_t splits_bytes = 0;  // The room for the parts of any one launch.
 
   [[nodiscard]] bool is_portable() const { return plan.path == Path::kPortable; }
 };
@@ -64,6 +67,7 @@ ShortBackwardWorkspace lay_out(const FlashNormAttentionBackwardArguments& argume
 
 Sequences queries_of(const AttentionInputs& inputs);
 Sequences keys_of(const AttentionInputs& inputs);
+WorkTileList forward_work_tiles(const AttentionInputs& inputs);  // Each head has its own.
 WorkTileList backward_work_tiles(const AttentionInputs& inputs);
 
 // Throws kUnsupported if no kernel can take the call.

@@ -55,8 +55,9 @@ struct LongBackwardPlan {
   std::size_t workspace_bytes = 0;
 };
 
-// The workspace may be null, to find its size.
+// The workspace may be null, to find its size. `splits` are the long-KV kernel's.
 LongBackwardPlan long_backward_plan(const FlashNormAttentionBackwardArguments& arguments,
-                                    GradN grad_n, const DeviceFacts& device, void* workspace);
+                                    GradN grad_n, const DeviceFacts& device, void* workspace,
+                                    int splits = 1);
 
 }  // namespace freenorm::detail

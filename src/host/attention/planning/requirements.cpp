@@ -1,10 +1,10 @@
 // Checks a call against what the attention kernels can take.
-#include "host/attention/requirements.h"
+#include "host/attention/planning/requirements.h"
 
 #include <algorithm>
 
 #include "device/layout.h"
-#include "host/attention/planner.h"
+#include "host/attention/planning/planner.h"
 #include "host/planner/planning.h"
 #include "host/runtime/errors.h"
 
@@ -71,6 +71,21 @@ void require_kernel(const FlashNormAttentionBackwardArguments& arguments,
 void require_countable(const AttentionInputs& inputs) {
   require_countable("q", inputs.q, queries_of(inputs));
   require_countable("k", inputs.k, keys_of(inputs));
+}
+
+void refuse(const AttentionInputs& inputs, const DeviceFacts& device) {
+  fail(StatusCode::kUnsupported, "no attention kernel for ", inputs.q.heads, " heads on ",
+       device.sm_count, " SMs matches the request");
+}
+
+bool leaves_the_path_open(const PlanRequest& request) {
+  return request.path == Path::kFastest || request.path == Path::kFused;
+}
+
+bool needs_whole_rows(const FlashNormAttentionArguments& arguments) {
+  const AttentionNorms& norms = arguments.norms;
+  return norms.pre_norm || norms.post_norm || norms.inner_residual || norms.outer_residual ||
+         arguments.attended;
 }
 
 }  // namespace freenorm::detail

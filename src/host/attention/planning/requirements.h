@@ -13,4 +13,13 @@ void require_kernel(const FlashNormAttentionBackwardArguments& arguments,
 // Checks the limits that let the long-KV kernels count in 32 bits.
 void require_countable(const AttentionInputs& inputs);
 
+// Throws, since no kernel matches the request.
+[[noreturn]] void refuse(const AttentionInputs& inputs, const DeviceFacts& device);
+
+// Whether the planner may run the norms as kernels of their own.
+bool leaves_the_path_open(const PlanRequest& request);
+
+// Whether the kernel has more to do than a split can, which has only a part of each row.
+bool needs_whole_rows(const FlashNormAttentionArguments& arguments);
+
 }  // namespace freenorm::detail

@@ -13,20 +13,21 @@ struct PortableGrid {
   WorkTileList work_tiles = {};
   int heads_per_cta = 1;  // Of q.
   int splits = 1;
+  bool is_on_hopper = false;  // A launch may then overlap the one before it.
 
   // Along x. There is at least one, to zero any padding.
   [[nodiscard]] int ctas() const {
     return std::max(static_cast<int>(work_tiles.capacity()) * shape.ctas_per_work_tile(), 1);
   }
-
-  // The room for the splits' parts of one result, and of softmax's totals. `own` is q or k.
-  [[nodiscard]] std::size_t parts_bytes(const ConstHeads& own) const;
-  [[nodiscard]] std::size_t totals_bytes(const ConstHeads& q) const;
 };
 
 // For a pass without norms. Throws if there are too many CTAs.
 PortableGrid portable_grid(PortablePass pass, const AttentionInputs& inputs,
                            const DeviceFacts& device);
+
+// Whether the decode kernel takes a call's attention, with no norm or residual.
+bool suits_decoding(const AttentionInputs& inputs);
+PortableGrid decode_grid(const AttentionInputs& inputs, const DeviceFacts& device);
 
 // A forward pass in which a CTA has all the heads of its tokens, and so can run the norms. There is
 // none if the norms would be faster as kernels of their own.

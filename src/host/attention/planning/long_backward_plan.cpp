@@ -1,8 +1,8 @@
 // Decides which launches a call needs, and divides the workspace among them.
-#include "host/attention/long_backward_plan.h"
+#include "host/attention/planning/long_backward_plan.h"
 
 #include "device/layout.h"
-#include "host/attention/planner.h"
+#include "host/attention/planning/planner.h"
 #include "host/runtime/workspace.h"
 
 namespace freenorm::detail {
@@ -11,9 +11,10 @@ namespace {
 class LongBackwardPlanner {
  public:
   LongBackwardPlanner(const FlashNormAttentionBackwardArguments& arguments, GradN grad_n,
-                      const DeviceFacts& device, void* workspace)
+                      const DeviceFacts& device, void* workspace, int splits)
       : call_(arguments),
         is_summed_(grad_n == GradN::kSummed),
+        splits_(splits),
         device_(device),
         workspace_(arguments.inputs.q, workspace),
         q_(arguments.inputs.q),
@@ -64,7 +65,7 @@ class LongBackwardPlanner {
     plan_.zeroed.data = workspace_.allocate(0);
     if (call_.deterministic) {
       attention.progress =
-          workspace_.allocate<int>(padded(backward_work_tiles(call_.inputs).capacity() *
+          workspace_.allocate<int>(padded(backward_work_tiles(call_.inputs).capacity() * splits_ *
                                           kLongWarpGroups * std::int64_t{sizeof(int)}));
     }
     plan_.zeroed.bytes = workspace_.used();
@@ -141,6 +142,7 @@ class LongBackwardPlanner {
 
   const FlashNormAttentionBackwardArguments& call_;
   bool is_summed_;
+  int splits_;
   const DeviceFacts& device_;
   HeadTemporaries workspace_;
   // q_ and grad_output_ may be replaced by copies.
@@ -153,8 +155,9 @@ class LongBackwardPlanner {
 }  // namespace
 
 LongBackwardPlan long_backward_plan(const FlashNormAttentionBackwardArguments& arguments,
-                                    GradN grad_n, const DeviceFacts& device, void* workspace) {
-  return LongBackwardPlanner(arguments, grad_n, device, workspace).plan();
+                                    GradN grad_n, const DeviceFacts& device, void* workspace,
+                                    int splits) {
+  return LongBackwardPlanner(arguments, grad_n, device, workspace, splits).plan();
 }
 
 }  // namespace freenorm::detail

@@ -1,10 +1,10 @@
 // Decides how far to split the other side, and whether a CTA takes all heads.
-#include "host/attention/portable_planner.h"
+#include "host/attention/planning/portable_planner.h"
 
-#include "attention/score_activation.h"
-#include "host/attention/planner.h"
+#include "host/attention/planning/planner.h"
+#include "host/attention/planning/split_planner.h"
+#include "host/attention/planning/work_estimates.h"
 #include "host/runtime/errors.h"
-#include "host/runtime/workspace.h"
 
 namespace freenorm::detail {
 namespace {
@@ -23,43 +23,21 @@ constexpr double kOneSheetSlowness = 1.25;
 
 double resident_ctas(const DeviceFacts& device) { return 2.0 * device.sm_count; }
 
-// An estimate of the CTAs that have rows, without splits.
+// Without splits.
 std::int64_t busy_ctas(const PortableGrid& grid) {
-  const Sequences& own = grid.work_tiles.sequences;
-  const int tiles = ceil_div(own.rows, grid.shape.rows());
-  return std::int64_t{grid.work_tiles.heads} *
-         (own.is_varlen() ? tiles + std::min(own.count, own.rows) / 2 : own.count * tiles);
-}
-
-// The rows of the other side that a row sees, on average and in one head.
-double rows_seen(const Sequences& other, Window window) {
-  const double rows = other.is_varlen() ? 1.0 * other.rows / std::max(other.count, 1) : other.rows;
-  const bool is_bounded = window.left != Window::kUnbounded && window.right != Window::kUnbounded;
-  return is_bounded ? std::min(rows, static_cast<double>(window.left) +
-                                         static_cast<double>(window.right) + kWorkTileRows)
-                    : rows;
+  return busy_tiles(grid.work_tiles, grid.shape.rows());
 }
 
 }  // namespace
-
-std::size_t PortableGrid::parts_bytes(const ConstHeads& own) const {
-  const std::int64_t elements = own.batch * own.tokens * own.heads * own.head_size;
-  return splits > 1 ? padded(splits * elements * std::int64_t{sizeof(float)}) : 0;
-}
-
-std::size_t PortableGrid::totals_bytes(const ConstHeads& q) const {
-  const std::int64_t rows = q.batch * q.tokens * q.heads;
-  return splits > 1 ? padded(splits * rows * std::int64_t{sizeof(SoftmaxTotal)}) : 0;
-}
 
 PortableGrid portable_grid(PortablePass pass, const AttentionInputs& inputs,
                            const DeviceFacts& device) {
   const bool owns_keys = pass == PortablePass::kKeyGradients;
   PortableGrid grid{
       .shape = PortableShape::of(pass, inputs.q.head_size),
-      .work_tiles = owns_keys ? backward_work_tiles(inputs)
-                              : WorkTileList{queries_of(inputs), static_cast<int>(inputs.q.heads)},
-      .heads_per_cta = owns_keys ? static_cast<int>(inputs.q.heads / inputs.k.heads) : 1};
+      .work_tiles = owns_keys ? backward_work_tiles(inputs) : forward_work_tiles(inputs),
+      .heads_per_cta = owns_keys ? static_cast<int>(inputs.q.heads / inputs.k.heads) : 1,
+      .is_on_hopper = device.is_hopper()};
   if (grid.work_tiles.capacity() * grid.shape.ctas_per_work_tile() > kMaxExtent) {
     fail(StatusCode::kUnsupported, "there are ", grid.work_tiles.sequences.count,
          " sequences; counted twice for each head, the portable kernels take at most ", kMaxExtent);
@@ -77,6 +55,19 @@ PortableGrid portable_grid(PortablePass pass, const AttentionInputs& inputs,
     grid.work_tiles.heads /= 2;
   }
   return grid;
+}
+
+bool suits_decoding(const AttentionInputs& inputs) {
+  const ConstHeads& q = inputs.q;
+  return !inputs.q_offsets && q.tokens <= kMostDecodeQueries && q.head_size <= kLargeHead &&
+         inputs.dropout.rate == 0;
+}
+
+PortableGrid decode_grid(const AttentionInputs& inputs, const DeviceFacts& device) {
+  return {.shape = PortableShape::of(PortablePass::kDecode, inputs.q.head_size),
+          .work_tiles = forward_work_tiles(inputs),
+          .splits = decode_splits(inputs, device),
+          .is_on_hopper = device.is_hopper()};
 }
 
 std::optional<PortableGrid> grid_with_norms(const AttentionInputs& inputs,
