@@ -40,9 +40,10 @@ constexpr KernelTraits kLongForward{.gap = 0, .global_slowdown = 1.02, .is_long 
 bool takes_short_keys(const AttentionInputs& inputs, const PlanRequest& request, int kv_blocks) {
   const ConstHeads& k = inputs.k;
   const bool fits = k.head_size == kHeadSize && 1 <= k.tokens &&
-                    k.tokens <= kv_blocks * kKvBlockKeys && k.heads == inputs.q.heads &&
-                    k.heads <= kMaxHeads && !inputs.k_offsets && !inputs.softmax && !inputs.mask &&
-                    inputs.dropout.rate == 0 && inputs.window.left == Window::kUnbounded &&
+                    k.tokens <= std::int64_t{kv_blocks} * kKvBlockKeys &&
+                    k.heads == inputs.q.heads && k.heads <= kMaxHeads && !inputs.k_offsets &&
+                    !inputs.softmax && !inputs.mask && inputs.dropout.rate == 0 &&
+                    inputs.window.left == Window::kUnbounded &&
                     inputs.window.right == Window::kUnbounded;
   return fits && request.tile_rows != kWorkTileRows;
 }
