@@ -2,7 +2,7 @@
 //
 // The kernels need a head size that is a multiple of 8 up to 256, and data and strides that are
 // multiples of 16 bytes. Otherwise a call returns kUnsupported, and says why. Hopper has kernels of
-// its own for heads up to 128. All else takes the portable kernels, as does Path::kPortable.
+// its own for heads up to 128. Decoding, Path::kPortable and all else take the portable kernels.
 //
 // Each operation has a function that finds its plan and its workspace for the stream's SMs.
 // Planning reads no tensor: of each pointer, only the alignment counts, and null passes as aligned.

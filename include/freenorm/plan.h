@@ -68,8 +68,8 @@ struct Plan {
   // The cost model's estimate of the GPU's time, which is good enough to rank ways to do one job.
   // It is zero for an empty call, and for an operation whose planner has no such model.
   double microseconds = 0;
-  int splits =
-      1;  // How many CTAs of attention share each tile's keys, or going backward its queries.
+  // How many CTAs of attention share each tile's keys, or going backward its queries.
+  int splits = 1;
 
   // Whether a norm, or an activation's backward pass, runs inside a GEMM or attention. A linear
   // layer with no norm is fused if the GEMM, which takes in its activation or residual, is ours.

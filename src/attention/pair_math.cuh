@@ -1,4 +1,4 @@
-// Arithmetic on packed pairs of bf16. It takes a fifth of the instructions of widening each
+// Arithmetic on packed pairs of bf16. It takes under half the instructions of widening each
 // element, computing and rounding again. fp16 lacks the range for a row's factors, and so goes
 // without.
 #pragma once

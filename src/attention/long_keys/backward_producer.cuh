@@ -67,8 +67,8 @@ class LongBackwardProducer {
             buffers_.work_tiles.post(posted++, work_tile);
             work_tile.for_each_q_tile(
                 params_, [&](const QueryTileRef& q_tile) { load_q_tile(work_tile, q_tile); });
-          } else {  // The slot is empty, but if the offsets decrease, a work tile might wait for
-                    // it.
+          } else {
+            // The slot is empty, but if the offsets decrease, a work tile might wait for it.
             for (int warpgroup = 0; warpgroup < kLongWarpGroups; ++warpgroup) {
               Progress(grads_, slot, warpgroup).report(Progress::kDone);
             }

@@ -79,6 +79,19 @@ TEST_P(KernelTable, HasEachKindOfAttention) {
   }
 }
 
+TEST_P(KernelTable, HasForwardInstancesOfTheirOwnForSplits) {
+  for (const bool softmax : kEither) {
+    for (const bool drops : kEither) {
+      for (const int head_size : kHeadSizes) {
+        for (const bool splits : kEither) {
+          const LongKeysKind kind{GetParam(), head_size, softmax, drops, splits};
+          expect_instance(long_keys_forward_kernel(kind).function);
+        }
+      }
+    }
+  }
+}
+
 TEST(Launcher, RefusesAMissingKernel) {
   const Simulation gpu(0);
   const Status status = status_of([] { const Launcher launcher(nullptr, 128, 0); });

@@ -1,7 +1,6 @@
 """The short-KV backward kernel, with its norms, over more keys than one KV block has."""
 
 import pytest
-import torch
 
 from support.attention import AFFINE, FUSED, LARGE_BATCH, TENSORS, TRANSPORTS, make_call, on_paths
 from support.paths import kernels_run
@@ -42,10 +41,7 @@ def test_each_residual_counts_once(path, pre_norm, post_norm, inner, outer):
 def test_a_sequence_that_many_ctas_share(path):
     call = make_call("cuda", **LARGE_BATCH, keys=300)
     check(path, call)
-    upstream = torch.randn_like(call["q"])
-    first = path.gradients(call, upstream)
-    for _ in range(10):
-        assert all(map(torch.equal, path.gradients(call, upstream), first))
+    path.assert_gradients_repeat(call, times=10)
 
 
 @on_paths(FUSED)

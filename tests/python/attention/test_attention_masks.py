@@ -95,10 +95,7 @@ def test_lengths_around_the_blocks(path, queries, keys, kind, is_small):
 @on_paths(ORDERED, PORTABLE)
 def test_a_fixed_order_of_additions_survives_holes(path):
     call = masked_call(path, "blocks", 4500, 4500, size=64)
-    upstream = torch.randn_like(call["q"])
-    first = path.gradients(call, upstream)
-    for _ in range(20):
-        assert all(map(torch.equal, path.gradients(call, upstream), first))
+    path.assert_gradients_repeat(call, times=20)
 
 
 @on_paths(CPU, LONG_KEYS, PORTABLE)

@@ -18,7 +18,7 @@ from support.attention import (
     on_paths,
     step,
 )
-from support.attention_long_keys import JAGGED, check, either_kind
+from support.attention_long_keys import JAGGED, check, either_kind, in_blocks, merges_in
 from support.calls import explain, run
 from support.gradients import assert_equal, subsets
 from support.paths import kernels_run
@@ -31,8 +31,7 @@ each_size = pytest.mark.parametrize("size", [64, 128, 256])
 
 def assert_every_result_is_split(path, call):
     """Those are the output and the three gradients."""
-    kernels = kernels_run(lambda: path.step(call, call["q"]))
-    assert sum("merge_splits" in kernel for kernel in kernels) == 4
+    assert merges_in(lambda: path.step(call, call["q"])) == 4
 
 
 @on_paths(PORTABLE)
@@ -105,9 +104,7 @@ def test_without_a_post_norm_an_infinite_value_spoils_only_its_column(path):
 @on_paths(SPREAD)
 @each_size
 def test_splits_with_a_boolean_mask(path, size):
-    is_shown = torch.rand(2, 1, 18, 24, device="cuda") < 0.3
-    mask = is_shown.repeat_interleave(64, 2).repeat_interleave(64, 3)[..., :1100, :1500]
-    options = {"block": {}, "activation": "softmax", "key_heads": 1, "mask": mask}
+    options = {"block": {}, "activation": "softmax", "key_heads": 1, "mask": in_blocks(1100, 1500)}
     call = make_call("cuda", dense=(2, 1100), keys=1500, size=size, **options)
     assert_every_result_is_split(path, call)
     check(path, call)

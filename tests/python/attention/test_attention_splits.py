@@ -14,9 +14,8 @@ from support.attention import (
     make_call,
     on_paths,
 )
-from support.attention_long_keys import check, either_kind, either_size
+from support.attention_long_keys import check, either_kind, either_size, in_blocks, merges_in
 from support.gradients import subsets
-from support.paths import kernels_run
 
 # In each, some sequences are too short for every split to get a share.
 LONG_KEYS_ONLY = {
@@ -41,10 +40,6 @@ each_layout = pytest.mark.parametrize("layout", ["dense", "jagged"])
 pytestmark = pytest.mark.usefixtures("known_seed")
 
 
-def merges_in(function):
-    return sum("merge_splits" in kernel for kernel in kernels_run(function))
-
-
 def check_forward_splits(path, call):
     assert merges_in(lambda: path.run(call)) == 1
     check(path, call)
@@ -54,11 +49,6 @@ def check_backward_splits(path, call, wanted="qkv"):
     merges = merges_in(lambda: path.step(call, call["q"], wanted))
     assert merges - merges_in(lambda: path.run(call)) == len(set(wanted) & set("kv"))
     check(path, call, (*wanted, *AFFINE))
-
-
-def in_blocks(queries, keys):
-    is_shown = torch.rand(2, 1, queries // 64 + 1, keys // 64 + 1, device="cuda") < 0.3
-    return is_shown.repeat_interleave(64, 2).repeat_interleave(64, 3)[..., :queries, :keys]
 
 
 @on_paths(LONG_KEYS)
@@ -118,10 +108,7 @@ def test_splits_keep_a_fixed_order_of_additions(path, options):
     shape = {"dense": (2, 1500), "keys": 1500, "heads": 4, "key_heads": 1, "size": 64}
     call = make_call("cuda", **shape, **options, block={}, activation="softmax")
     check_backward_splits(path, call)
-    upstream = torch.randn_like(call["q"])
-    first = path.gradients(call, upstream)
-    for _ in range(20):
-        assert all(map(torch.equal, path.gradients(call, upstream), first))
+    path.assert_gradients_repeat(call, times=20)
 
 
 @on_paths(LONG_KEYS, SPREAD)

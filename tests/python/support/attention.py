@@ -128,6 +128,12 @@ class AttentionPath(Path):
         assert_gradients_match(grads, call, upstream, wanted)
         return output
 
+    def assert_gradients_repeat(self, call, times):
+        upstream = torch.randn_like(call["q"])
+        first = self.gradients(call, upstream)
+        for _ in range(times):
+            assert all(map(torch.equal, self.gradients(call, upstream), first))
+
     def check_a_gradient_penalty(self, call, upstream):
         def gradient_of(function):
             def gradient(call):

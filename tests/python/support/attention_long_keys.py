@@ -8,6 +8,7 @@ from support.attention_loop import sequences, unfused
 from support.baselines import ERROR_ALLOWANCE
 from support.calls import map_tensors
 from support.gradients import forward
+from support.paths import kernels_run
 
 EDGES = (1, 63, 64, 65, 127, 128, 129, 255, 256, 257, 385)  # Around tiles and their halves.
 # A whole tile of each kind, more queries than keys, and the reverse.
@@ -15,6 +16,17 @@ JAGGED = {"lengths": (128, 300, 0, 70, 5), "keys": (128, 140, 9, 385, 0), "paddi
 
 either_kind = pytest.mark.parametrize("activation", ["silu", "softmax"])
 either_size = pytest.mark.parametrize("size", [64, 128])
+
+
+def in_blocks(queries, keys):
+    """A random mask for two sequences, which shows or hides 64 x 64 scores at a time."""
+    is_shown = torch.rand(2, 1, queries // 64 + 1, keys // 64 + 1, device="cuda") < 0.3
+    return is_shown.repeat_interleave(64, 2).repeat_interleave(64, 3)[..., :queries, :keys]
+
+
+def merges_in(function):
+    """How many of its results were split."""
+    return sum("merge_splits" in kernel for kernel in kernels_run(function))
 
 
 def of_the_loop(call, upstream, wanted, function=unfused):

@@ -81,6 +81,7 @@ BLOCK_STEPS = {
     "streaming_block": ("layer_norm", UNFUSED, blocks.EVERYTHING),
 }
 LONG = {"keys": (300, 9, 130), "affine": AFFINE}
+SOFTMAX = {"block": {}, "activation": "softmax"}
 # The path, whether the order of sums is fixed, and the call's settings.
 ATTENTION_STEPS = {
     "short_gdpa": (Path("fused", SHORT_KV, sm_count=4), True, {"block": {}}),
@@ -105,32 +106,14 @@ ATTENTION_STEPS = {
     "long_splits": (
         Path("fused", LONG_KV, sm_count=64),
         True,
-        {
-            "block": {},
-            "activation": "softmax",
-            "dense": (1, 100),
-            "keys": 2000,
-            "heads": 8,
-            "key_heads": 1,
-        },
+        SOFTMAX | {"dense": (1, 100), "keys": 2000, "heads": 8, "key_heads": 1},
     ),
     "long_masks": (
         Path("fused", LONG_KV, sm_count=4),
         True,
-        {
-            "block": {},
-            "activation": "softmax",
-            "dense": (2, 200),
-            "keys": 300,
-            "dropout": 0.1,
-            "has_mask": True,
-        },
+        SOFTMAX | {"dense": (2, 200), "keys": 300, "dropout": 0.1, "has_mask": True},
     ),
-    "decode_attention": (
-        Path("fused"),
-        True,
-        {"block": {}, "activation": "softmax", "dense": (2, 5), "keys": (1500, 70)},
-    ),
+    "decode_attention": (Path("fused"), True, SOFTMAX | {"dense": (2, 5), "keys": (1500, 70)}),
     "portable_block": (
         Path("portable", sm_count=1),
         True,

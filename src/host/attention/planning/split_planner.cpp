@@ -12,7 +12,7 @@ namespace {
 
 // This bounds the memory of the parts, since a slot leaves at most 128 KB.
 constexpr int kMostSlotsPerSm = 8;
-constexpr double kLittleMemory = 8 << 20;
+constexpr double kLittleMemory = 8 << 20;  // Bytes of parts that even a small call may take.
 // The estimates are rough, so each further split must promise this share of the time.
 constexpr double kLeastGain = 0.03;
 
@@ -45,7 +45,7 @@ class SplitTimes {
         step_(pass.step * (q.head_size <= kSmallHead ? kSmallHeadStep : 1)),
         work_tiles_(static_cast<double>(busy_tiles(list, kWorkTileRows))),
         sms_(device.sm_count),
-        merges_(pass.merge),
+        merge_(pass.merge),
         part_(part_bytes / kPartBytesPerMicrosecond) {
     double most = work_tiles_ > 0 ? kMostSlotsPerSm * sms_ / work_tiles_ : 1;
     if (work_tiles_ >= sms_) {  // Splits can then only even out the end, for little memory.
@@ -63,7 +63,7 @@ class SplitTimes {
     const double kernel = fill == 1 || waves <= 1
                               ? std::ceil(waves) * longest
                               : waves * (start_ + fill * steps * step_) + kRaggedEnd * longest;
-    return kernel + (splits > 1 ? merges_ + splits * part_ : 0);
+    return kernel + (splits > 1 ? merge_ + splits * part_ : 0);
   }
 
  private:
@@ -71,7 +71,7 @@ class SplitTimes {
   double step_;
   double work_tiles_;
   double sms_;
-  double merges_;
+  double merge_;
   double part_;
   int most_splits_;
 };
@@ -88,8 +88,11 @@ double most_tiles_seen(const Sequences& other, Window window, int width) {
 // The average work tile's share of the steps of the longest.
 double fill_of(const AttentionInputs& inputs, const Sequences& other) {
   constexpr double kMaskedFill = 0.6;
-  if (other.is_varlen() || inputs.mask) {
-    return other.is_varlen() ? kVarlenFill : kMaskedFill;
+  if (other.is_varlen()) {
+    return kVarlenFill;
+  }
+  if (inputs.mask) {
+    return kMaskedFill;
   }
   const auto [left, right] = inputs.window;
   const bool is_triangle = (left == Window::kUnbounded) != (right == Window::kUnbounded);
