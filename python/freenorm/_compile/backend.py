@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
@@ -82,10 +83,12 @@ def compile_graph(
     # What backend="inductor" stands for, so modes and options mean the same and fail alike.
     inductor: Any = torch._TorchCompileInductorWrapper
     compile_rest = inductor(mode, options, None, **settings)
+    inductors_options = torch._inductor.config.patch(compile_rest.config)
     if buckets is not None:
         compile_rest = partial(ddp.compile_in_buckets, buckets, compile_rest)
     scope = Scope(takes_attention)
-    compiled, decisions = _compile_fused(module, scope, lambda: compile_rest(module, inputs))
+    with inductors_options:  # The rewrite follows `fallback_random`, which may be among them.
+        compiled, decisions = _compile_fused(module, scope, lambda: compile_rest(module, inputs))
     if compiled is None:
         compiled = compile_rest(module, inputs)
     # Not earlier: compiling may raise to make Dynamo trace the same code again.

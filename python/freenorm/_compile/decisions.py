@@ -9,6 +9,7 @@ from freenorm._compile.choices import Choices
 from freenorm._compile.fusions.fusion import Fusion
 from freenorm._compile.graph import nodes
 from freenorm._compile.hazards import RESHAPED
+from freenorm._compile.patterns import dropout
 from freenorm._compile.patterns.attention import Unfit
 from freenorm._compile.patterns.norms import Norm
 from freenorm._compile.patterns.unfit import unfit
@@ -55,6 +56,8 @@ class _Decisions:
         reasons = [f"as {name}, {reason}" for reason, name in names.items()]
         if "linear_norm" not in plans and self._layers_before(norm.x) > 1:
             reasons.insert(0, _ADAPTED)
+        if "linear_norm" not in plans and any(map(dropout.is_kept, norm.x.all_input_nodes)):
+            reasons.insert(0, dropout.KEPT)
         # A linear layer is not even found if the shapes around it no longer agree.
         terms = [norm.x, *norm.x.all_input_nodes, *norm.output.users]
         near = [each for node in terms for each in (node, *node.all_input_nodes)]

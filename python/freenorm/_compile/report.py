@@ -16,7 +16,7 @@ _CURES = {
     "as under LoRA": "merge the adapters into the weights once they are trained",
     "added to the scores": "pass a boolean mask",
     "a table for each column": "compute cos and sin in the compiled code, or store them by pair",
-    "fallback_random": "turn off torch._inductor.config.fallback_random",
+    "fallback_random": "turn off that option of Inductor's",
     "freenorm.attention": "leave that option out",
     "selective checkpointing saves": "checkpoint the whole block, or none of it",
     "cannot open": "write it with PyTorch's operators, or call freenorm's function",

@@ -86,10 +86,13 @@ def test_a_stream_in_16_bits_may_be_added_in_fp32(graphs):
     assert functions(report) == ["linear_norm"]
 
 
-def test_fallback_random_keeps_pytorchs_dropout(graphs):
-    with torch._inductor.config.patch(fallback_random=True):
-        report = check(Block(lambda m, x: m.norm(x + F.dropout(m.a(x), 0.25))), rows())
+@pytest.mark.parametrize("is_global", [True, False])
+def test_fallback_random_keeps_pytorchs_dropout(is_global, graphs):
+    model = Block(lambda m, x: m.norm(x + F.dropout(m.a(x), 0.25)))
+    with torch._inductor.config.patch(fallback_random=is_global):
+        report = check(model, rows(), options={} if is_global else {"fallback_random": True})
     assert functions(report) == [None]
+    assert "`fallback_random` asks for PyTorch's own dropout. To fuse it," in str(report)
 
 
 @pytest.mark.parametrize("context", [torch.enable_grad, autocast])

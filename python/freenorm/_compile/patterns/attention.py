@@ -11,7 +11,7 @@ from freenorm._compile.graph.derived import Operand, derived, example
 from freenorm._compile.graph.nodes import arguments, value
 from freenorm._compile.graph.sizes import constant
 from freenorm._compile.patterns.activations import activation_after
-from freenorm._compile.patterns.dropout import dropout_input, may_draw
+from freenorm._compile.patterns.dropout import KEPT, dropout_input, may_draw
 from freenorm._compile.patterns.layouts import Layout, inverse, permuted
 from freenorm._compile.patterns.values import Values
 
@@ -127,7 +127,7 @@ def _sdpa(node: Node, values: Values) -> Attention | Unfit:
     if is_causal and not nodes.are_equal(*([value(each).shape[2]] for each in tensors[:2])):
         return Unfit(node, "it is causal from the first key, with another number of queries")
     if options["dropout"] and not may_draw():
-        return Unfit(node, "`fallback_random` asks for PyTorch's own dropout")
+        return Unfit(node, KEPT)
     if mask is not None:
         options["mask"] = _boolean(mask, -torch.inf, 0, values) if nodes.is_tensor(mask) else None
         if options["mask"] is None:
