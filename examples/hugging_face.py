@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> list[float]:
     sentence = AutoTokenizer.from_pretrained(options.model)(TEXT)["input_ids"]
     ids = torch.tensor([(sentence * options.length)[: options.length]] * options.batch).to(device)
 
-    # The model stays in eval mode, as it was loaded, so no dropout stands between GEMM and norm.
+    # The model stays in eval mode, as it was loaded, so that the loss has no noise from dropout.
     model = torch.compile(model.to(device), backend="freenorm")
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)

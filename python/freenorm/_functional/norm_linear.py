@@ -38,7 +38,7 @@ class _HeadOptions(NormOptions, HeadOptions, total=False):
 def _require_folded_in(name: str, tensor: Tensor | None) -> None:
     if tensor is not None:
         raise ValueError(
-            f"{name} is given with a folded weight; expected None, and it passed to fold"
+            f"{name} is given with a folded weight; expected None. Pass it to fold instead"
         )
 
 

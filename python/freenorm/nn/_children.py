@@ -22,7 +22,7 @@ def require_plain(name: str, module: Any, kinds: Sequence[type[nn.Module]], expe
         is_inherited = any(kind.forward is each.forward for each in kinds)
         if not is_inherited or kind.__call__ is not nn.Module.__call__:
             raise TypeError(
-                f"{name} is a {kind.__name__}, whose own forward would be skipped;"
+                f"{name} is a subclass, {kind.__name__}, whose own forward would be skipped;"
                 f" expected {expected}"
             )
     if "forward" in module.__dict__:

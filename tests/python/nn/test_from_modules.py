@@ -101,7 +101,11 @@ def test_a_parametrized_norm_cannot_lend_its_weight():
 @pytest.mark.parametrize(
     ("norm", "error", "message"),
     [
-        (DoubledNorm(16), TypeError, "norm is a DoubledNorm, whose own forward would be skipped"),
+        (
+            DoubledNorm(16),
+            TypeError,
+            "norm is a subclass, DoubledNorm, whose own forward would be skipped",
+        ),
         (torch.nn.BatchNorm1d(16), TypeError, "norm is a BatchNorm1d; expected an nn"),
     ],
 )
@@ -121,7 +125,7 @@ def test_a_fused_module_refuses_a_norm_over_several_dimensions(name):
 @pytest.mark.parametrize(
     ("linear", "error", "message"),
     [
-        (DoubledLinear(16, 16), TypeError, "is a DoubledLinear, whose own forward"),
+        (DoubledLinear(16, 16), TypeError, "is a subclass, DoubledLinear, whose own"),
         (torch.nn.Identity(), TypeError, "is a Identity; expected an nn.Linear"),
         (Linear(8, 8), ValueError, "_features is 8; expected 16 to match norm"),
     ],
@@ -156,7 +160,7 @@ def test_hooks_are_refused_whether_they_come_before_or_after(build, index, alter
 def test_a_child_that_is_replaced_by_an_adapter_is_refused():
     module = nn.LinearNorm(16, 16, norm="rms")
     module.linear = DoubledLinear(16, 16)
-    with pytest.raises(TypeError, match=r"^linear is a DoubledLinear"):
+    with pytest.raises(TypeError, match=r"^linear is a subclass, DoubledLinear"):
         module(torch.randn(3, 16))
 
 
