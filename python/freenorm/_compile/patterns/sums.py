@@ -28,10 +28,6 @@ class Sum:
     factor: float = 1.0
     residual: Node | None = None
 
-    @property
-    def has_branch(self) -> bool:
-        return bool(self.norm or self.dropout or self.scales or self.factor != 1)
-
     def _scale(self) -> Operand | None:
         like, wide = value(self.linear.output), wide_dtype(self.linear.dtype)
         scales: list[Operand] = [nodes.unwidened(each) for each in self.scales]
