@@ -11,22 +11,6 @@
 
 namespace freenorm::detail {
 
-// As store_if, but adds the eight elements to those in memory.
-template <class Element>
-FREENORM_DEVICE void add_if(bool condition, std::uint64_t address, uint4 bits) {
-  static_assert(kIs16BitFloat<Element>);
-#define FREENORM_ADD_IF(type)                                                           \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.noftz.v4." type \
-               " [%1], {%2, %3, %4, %5}; }" ::"r"(static_cast<int>(condition)),         \
-               "l"(address), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w))
-  if constexpr (std::is_same_v<Element, BFloat16>) {
-    FREENORM_ADD_IF("bf16x2");
-  } else {
-    FREENORM_ADD_IF("f16x2");
-  }
-#undef FREENORM_ADD_IF
-}
-
 // Whether a head has all the columns of a fragment, or only as many as its view says.
 enum class Columns : std::uint8_t { kAll, kOfTheView };
 
@@ -66,8 +50,8 @@ class RowWriter {
     }
   }
 
-  // If it `adds`, this warp has written the same rows before. Each lane then has the same elements
-  // again, which fixes the order.
+  // It `adds` only in bf16, to rows that this warp has written before. Each lane then has the same
+  // elements again, which fixes the order.
   FREENORM_DEVICE void store_or_add(const PackedPanel& rows, bool adds) const {
     write(rows, 0, adds);
   }
@@ -92,8 +76,7 @@ class RowWriter {
     for (int pass = 0; pass < kPasses; ++pass) {
       const bool exists = has_column && is_below(row_ + pass * kRowsAtOnce, end_);
       const std::uint64_t address = first_ + pass * pass_bytes_ + box * kLineBytes;
-      adds ? add_if<Element>(exists, address, chunks[pass])
-           : store_if(exists, address, chunks[pass]);
+      adds ? add_bf16_if(exists, address, chunks[pass]) : store_if(exists, address, chunks[pass]);
     }
   }
 

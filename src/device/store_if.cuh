@@ -21,4 +21,13 @@ FREENORM_DEVICE void store_if(bool condition, std::uint64_t address, float2 pair
                "l"(address), "f"(pair.x), "f"(pair.y));
 }
 
+// Adds eight values to those in memory.
+FREENORM_DEVICE void add_bf16_if(bool condition, std::uint64_t address, uint4 bits) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0;"
+      " @p red.global.add.noftz.v4.bf16x2 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          static_cast<int>(condition)),
+      "l"(address), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
+}
+
 }  // namespace freenorm::detail

@@ -59,9 +59,13 @@ AttentionKernel short_keys_backward_kernel(ShortKeysKind kind) {
   return find_instance<kBuiltDTypes>(kind.dtype, [&]<DType kDType>() {
     return find_instance<kEither>(kind.is_bare, [&]<bool kIsBare>() {
       return find_instance<kEither>(kind.has_kv_blocks, [&]<bool kHasKvBlocks>() {
-        const auto kernel = short_attention_backward<ElementOf<kDType>, kIsBare, kHasKvBlocks>;
-        return AttentionKernel{reinterpret_cast<const void*>(kernel), kThreads,
-                               sizeof(BackwardStorage)};
+        if constexpr (kHasKvBlocks && most_backward_kv_blocks(kDType) == 1) {
+          return AttentionKernel{};
+        } else {
+          const auto kernel = short_attention_backward<ElementOf<kDType>, kIsBare, kHasKvBlocks>;
+          return AttentionKernel{reinterpret_cast<const void*>(kernel), kThreads,
+                                 sizeof(BackwardStorage)};
+        }
       });
     });
   });

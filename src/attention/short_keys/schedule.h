@@ -32,7 +32,7 @@ class SegmentTag {
 
   [[nodiscard]] FREENORM_HOST_DEVICE int kv_block() const { return bits_ >> 3 & 3; }
   FREENORM_HOST_DEVICE void set_kv_block(int kv_block) { bits_ |= kv_block << 3; }
-  static_assert(kMostBackwardKvBlocks <= 4);
+  static_assert(most_backward_kv_blocks(DType::kBFloat16) <= 4);
 
   // The same tag, whose KV block the compiler knows in a kernel that takes only one.
   template <bool kHasKvBlocks>

@@ -2,13 +2,17 @@
 #pragma once
 
 #include "attention/tiles.h"
+#include "freenorm/views.h"
 
 namespace freenorm::detail {
 
 inline constexpr int kHeadSize = 128;
 inline constexpr int kMaxHeads = 16;
-// The forward kernel takes one KV block. The backward kernel takes a few, one after another.
-inline constexpr int kMostBackwardKvBlocks = 3;
+
+// The forward kernel takes one KV block. The backward kernel takes a few, one after another, and
+// rounds each one's part of the gradient of q. In fp16, a part might overflow where the sum does
+// not.
+constexpr int most_backward_kv_blocks(DType dtype) { return dtype == DType::kBFloat16 ? 3 : 1; }
 
 inline constexpr int kHeadBoxes = HeadShape<kHeadSize>::kBoxes;
 inline constexpr int kTileBytes = HeadShape<kHeadSize>::kTileBytes;

@@ -18,13 +18,13 @@ struct AttentionExtents {
   std::int64_t group = 1;  // The heads of q that share one of k.
   bool has_packed_keys = false;
   bool softmax = false;
+  DType dtype = DType::kBFloat16;
 
   [[nodiscard]] Heads like_q() const {
-    return {memory.data(), DType::kBFloat16, is_varlen ? 1 : sequences, tokens, heads, head_size};
+    return {memory.data(), dtype, is_varlen ? 1 : sequences, tokens, heads, head_size};
   }
   [[nodiscard]] Heads like_k() const {
-    return {memory.data(), DType::kBFloat16, has_packed_keys ? 1 : sequences,
-            keys,          heads / group,    head_size};
+    return {memory.data(), dtype, has_packed_keys ? 1 : sequences, keys, heads / group, head_size};
   }
 };
 
@@ -32,7 +32,7 @@ inline FlashNormAttentionArguments attention_arguments(const AttentionExtents& e
   const Heads q = extents.like_q();
   const Heads k = extents.like_k();
   const Offsets offsets{memory.data(), IndexType::kInt32, extents.sequences + 1};
-  const Vector parameter = vector(q.heads * q.head_size);
+  const Vector parameter = vector(q.heads * q.head_size, extents.dtype);
   const Vector statistic = vector(q.batch * q.tokens, DType::kFloat32);
   const Vector log_sums = vector(statistic.size * q.heads, DType::kFloat32);
   return {.inputs = {.q = q,
@@ -59,7 +59,7 @@ inline FlashNormAttentionBackwardArguments attention_backward_arguments(
   const std::int64_t columns = extents.heads * extents.head_size;
   FlashNormAttentionBackwardArguments backward = backward_after(forward);
   backward.gradients = {forward.output, k, k};
-  backward.grad_pre_norm_weight = vector(columns);
+  backward.grad_pre_norm_weight = vector(columns, extents.dtype);
   backward.grad_pre_norm_bias = vector(columns, DType::kFloat16);
   backward.grad_post_norm_weight = vector(columns, DType::kFloat32);
   return backward;

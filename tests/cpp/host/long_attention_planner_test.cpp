@@ -75,6 +75,13 @@ TEST(LongAttentionPlanner, LeavesUpToThreeKvBlocksToTheShortBackwardKernel) {
   }
 }
 
+TEST(LongAttentionPlanner, LeavesItOnlyOneKvBlockInFp16) {
+  for (const int keys : {128, 129}) {
+    const AttentionExtents extents{.keys = keys, .dtype = DType::kFloat16};
+    EXPECT_EQ(plan_of(attention_backward_arguments(extents)).has_long_keys, keys > 128);
+  }
+}
+
 TEST(LongAttentionPlanner, TakesAShortCallWithAMaskOrWithDropout) {
   for_each_pass({}, [](auto call) {
     call.inputs.mask = ReducedMask{.shape = {.keys = call.inputs.k.tokens}};

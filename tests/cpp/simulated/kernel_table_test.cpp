@@ -63,8 +63,12 @@ TEST_P(KernelTable, HasEachWidthOfDecode) {
 TEST_P(KernelTable, HasEachKindOfAttention) {
   for (const bool is_bare : kEither) {
     expect_instance(short_keys_forward_kernel({GetParam(), is_bare}).function);
-    for (const bool has_kv_blocks : kEither) {
-      expect_instance(short_keys_backward_kernel({GetParam(), is_bare, has_kv_blocks}).function);
+    expect_instance(short_keys_backward_kernel({GetParam(), is_bare, false}).function);
+    const void* for_kv_blocks = short_keys_backward_kernel({GetParam(), is_bare, true}).function;
+    if (most_backward_kv_blocks(GetParam()) > 1) {
+      expect_instance(for_kv_blocks);
+    } else {
+      EXPECT_EQ(for_kv_blocks, nullptr);
     }
   }
   for (const auto find : {long_keys_forward_kernel, long_keys_backward_kernel}) {

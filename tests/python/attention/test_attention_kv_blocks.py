@@ -1,6 +1,7 @@
 """The short-KV backward kernel, with its norms, over more keys than one KV block has."""
 
 import pytest
+import torch
 
 from support.attention import AFFINE, FUSED, LARGE_BATCH, TENSORS, TRANSPORTS, make_call, on_paths
 from support.paths import kernels_run
@@ -22,8 +23,8 @@ def check(path, call, wanted=TENSORS):
 @on_paths(*TRANSPORTS)
 @pytest.mark.parametrize("keys", [129, 200, 256, 257, MOST_KEYS])
 @pytest.mark.parametrize("affine", [(), AFFINE], ids=["plain", "affine"])
-def test_the_norms_run_inside_the_kernel(path, dtype, keys, affine):
-    check(path, make_call("cuda", keys=keys, dtype=dtype, affine=affine, padding=(3, 70)))
+def test_the_norms_run_inside_the_kernel(path, keys, affine):
+    check(path, make_call("cuda", keys=keys, affine=affine, padding=(3, 70)))
 
 
 @on_paths(FUSED)
@@ -51,7 +52,27 @@ def test_each_gradient_alone(path, name):
 
 
 @on_paths(FUSED)
-def test_more_keys_take_the_long_kv_kernel(path):
-    call = make_call("cuda", keys=MOST_KEYS + 1)
+@pytest.mark.parametrize(
+    ("dtype", "keys"),
+    [(torch.bfloat16, MOST_KEYS + 1), (torch.float16, 129), (torch.float16, MOST_KEYS)],
+    ids=str,
+)
+@pytest.mark.parametrize("affine", [(), AFFINE], ids=["plain", "affine"])
+def test_more_keys_take_the_long_kv_kernel(path, dtype, keys, affine):
+    call = make_call("cuda", keys=keys, dtype=dtype, affine=affine, padding=(3, 70))
     assert any("long_attention_backward" in name for name in backward_kernels(path, call))
     path.check_gradients(call)
+
+
+@on_paths(FUSED)
+def test_parts_of_a_gradient_that_cancel_may_be_too_large_for_fp16(path):
+    call = make_call(
+        "cuda", dense=(2, 70), keys=128, dtype=torch.float16, block={}, activation=None
+    )
+    q, k, v = call["q"] / 256, call["k"] * 256, call["v"]
+    upstream = 256 * torch.randn_like(q)
+    (part,) = path.gradients(call | {"q": q, "k": k}, upstream, ["q"])
+    assert part.isinf().any()
+    both = {"q": q, "k": torch.cat([k, k], 1), "v": torch.cat([v, -v], 1)}
+    (total,) = path.gradients(call | both, upstream, ["q"])
+    assert total.abs().max() < 1

@@ -48,6 +48,10 @@ bool takes_short_keys(const AttentionInputs& inputs, const PlanRequest& request,
   return fits && request.tile_rows != kWorkTileRows;
 }
 
+bool takes_short_backward(const AttentionInputs& inputs, const PlanRequest& request) {
+  return takes_short_keys(inputs, request, most_backward_kv_blocks(inputs.q.dtype));
+}
+
 Sequences sequences_of(const ConstHeads& view, const std::optional<Offsets>& offsets) {
   // A plan's offsets may be null, and kUnread then keeps the sequences varlen.
   static constexpr std::int64_t kUnread = 0;
@@ -70,8 +74,7 @@ const char* reason_for(const AttentionInputs& inputs, const AttentionNorms& norm
   if (request.path != Path::kFastest) {
     return "it was requested";
   }
-  return (norms.pre_norm || norms.post_norm) &&
-                 !takes_short_keys(inputs, request, kMostBackwardKvBlocks)
+  return (norms.pre_norm || norms.post_norm) && !takes_short_backward(inputs, request)
              ? "the kernel takes this shape; the backward pass runs the norms as streaming kernels"
              : "the kernel takes this shape";
 }
@@ -329,7 +332,7 @@ AttentionConfig attention_config(const FlashNormAttentionBackwardArguments& argu
   if (const std::optional<AttentionConfig> portable = portable_config(arguments, seen, device)) {
     return *portable;
   }
-  if (takes_short_keys(arguments.inputs, arguments.request, kMostBackwardKvBlocks)) {
+  if (takes_short_backward(arguments.inputs, arguments.request)) {
     if (const auto config = choose_peer_groups(arguments.inputs, arguments.norms, arguments.request,
                                                kBackward, seen)) {
       return short_backward_config(arguments, *config);
