@@ -12,17 +12,6 @@ namespace freenorm::detail {
 
 using PackedPanel = PackedFragment<kPanelColumns>;
 
-// Called by a whole warp. Reads the first `kColumns` of a Panel or a PanelRow.
-template <int kColumns, class Source>
-FREENORM_DEVICE PackedFragment<kColumns> read_strips(const Source& source) {
-  PackedFragment<kColumns> values;
-#pragma unroll
-  for (int group = 0; group < values.kGroups; group += Strip::kGroups) {
-    values.set_strip(group, source.read_packed(group));
-  }
-  return values;
-}
-
 // A whole warp calls each member. Reading a strip, a lane gets exactly the elements that it would
 // write, so it may update them in place.
 template <class Element>

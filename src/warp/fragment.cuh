@@ -112,6 +112,17 @@ using PackedFragment = Fragment<std::uint32_t, kColumns>;
 
 using PackedStrip = PackedFragment<2 * kGroupColumns>;
 
+// Called by a whole warp. Reads the first `kColumns` of 16 rows in shared memory.
+template <int kColumns, class Source>
+FREENORM_DEVICE PackedFragment<kColumns> read_strips(const Source& source) {
+  PackedFragment<kColumns> values;
+#pragma unroll
+  for (int group = 0; group < values.kGroups; group += Strip::kGroups) {
+    values.set_strip(group, source.read_packed(group));
+  }
+  return values;
+}
+
 // The same group of columns in two matrices, packed.
 struct GroupOfTwo {
   PerRow<std::uint32_t> a;

@@ -66,10 +66,7 @@ class DecodingWarp {
       load_step(index);
     }
     wait_for_oldest();
-    PackedFragment<kSize> q;
-    unrolled<kSize / kWarpRows>([&](int strip) {
-      q.set_part(strip, stage(kStages - 1).read_packed(strip * Strip::kGroups));
-    });
+    const PackedFragment<kSize> q = read_strips<kSize>(stage(kStages - 1));
 #pragma unroll 1
     for (int index = 0; walk.step().head != Step::kNoHead; walk.advance()) {
       __syncwarp();  // Guards overwriting the stage that was read last.
@@ -105,14 +102,9 @@ class DecodingWarp {
   }
 
   FREENORM_DEVICE void attend(const PackedFragment<kSize>& q, const Step& step, Rows keys) {
-    Accumulator<kWarpKeys> scores = {};
-    unrolled<kSize / kWarpRows>([&](int strip) {
-      const int group = strip * Strip::kGroups;
-      unrolled<kWarpKeys / kWarpRows>([&](int sheet) {
-        mma_strip<Element>(scores, sheet * Strip::kGroups, q.strip(group),
-                           keys.from(sheet * kWarpRows).read_rows(group));
-      });
-    });
+    Accumulator<kWarpKeys> sheets[1] = {};
+    add_scores<Element>(sheets, q, keys, kSize);
+    Accumulator<kWarpKeys>& scores = sheets[0];
     if (params_.softmax) {
       OnlineSoftmax::apply_sign(scores, params_.scale);
     }

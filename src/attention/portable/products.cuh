@@ -39,14 +39,24 @@ FREENORM_DEVICE void mma_strip(Accumulator<kColumns>& total, int first_group, Pa
   });
 }
 
+// A warp's own rows lie in shared memory, or if they are one sheet, may stay in registers.
+template <int kSize>
+FREENORM_DEVICE PackedStrip strip_of(SharedRows<kSize> own, int sheet, int first_group) {
+  return own.from(sheet * kWarpRows).read_packed(first_group);
+}
+
+template <int kSize>
+FREENORM_DEVICE PackedStrip strip_of(const PackedFragment<kSize>& own, int, int first_group) {
+  return own.strip(first_group);
+}
+
 // scores += own @ other.T
-template <class Element, int kSheets, int kStep, int kSize>
-FREENORM_DEVICE void add_scores(Accumulator<kStep> (&scores)[kSheets], SharedRows<kSize> own,
+template <class Element, int kSheets, int kStep, int kSize, class Own>
+FREENORM_DEVICE void add_scores(Accumulator<kStep> (&scores)[kSheets], const Own& own,
                                 SharedRows<kSize> other, std::int64_t head_size) {
   for_each_head_strip<kSize>(head_size, [&](int group) {
     PackedStrip a[kSheets];
-    unrolled<kSheets>(
-        [&](int sheet) { a[sheet] = own.from(sheet * kWarpRows).read_packed(group); });
+    unrolled<kSheets>([&](int sheet) { a[sheet] = strip_of(own, sheet, group); });
     unrolled<kStep / kWarpRows>([&](int strip) {
       const PackedStrip b = other.from(strip * kWarpRows).read_rows(group);
       unrolled<kSheets>([&](int sheet) {

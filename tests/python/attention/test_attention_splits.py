@@ -40,6 +40,10 @@ each_layout = pytest.mark.parametrize("layout", ["dense", "jagged"])
 pytestmark = pytest.mark.usefixtures("known_seed")
 
 
+def with_keys(path, keys):
+    return pytest.param(*path.values, keys, marks=path.marks, id=f"{path.id}-{keys}")
+
+
 def check_forward_splits(path, call):
     assert merges_in(lambda: path.run(call)) == 1
     check(path, call)
@@ -111,13 +115,15 @@ def test_splits_keep_a_fixed_order_of_additions(path, options):
     path.assert_gradients_repeat(call, times=20)
 
 
-@on_paths(LONG_KEYS, SPREAD)
+@pytest.mark.parametrize(
+    ("path", "keys"), [with_keys(LONG_KEYS, 4100), with_keys(SPREAD, 4100), with_keys(SPREAD, 1025)]
+)
 @pytest.mark.parametrize("value", [100, 12288, 30720, -60000])
-def test_unequal_splits_of_equal_scores_give_the_mean_however_large(path, dtype, value):
-    call = make_call("cuda", dense=(1, 70), keys=4100, dtype=dtype, block={}, activation="softmax")
+def test_unequal_splits_of_equal_scores_give_the_mean_however_large(path, keys, dtype, value):
+    call = make_call("cuda", dense=(1, 70), keys=keys, dtype=dtype, block={}, activation="softmax")
     call["q"].zero_()[:, ::3, :, 0] = abs(value)
     call["k"].zero_()[..., 0] = value
-    call["v"] += torch.linspace(-1, 1, 4100, device="cuda")[:, None, None]
+    call["v"] += torch.linspace(-1, 1, keys, device="cuda")[:, None, None]
     mean = call["v"].double().mean(1, keepdim=True).expand_as(call["q"])
     assert merges_in(lambda: path.run(call)) == 1
     assert (path.run(call)[0] - mean).norm() < torch.finfo(dtype).eps * mean.norm()
@@ -127,7 +133,10 @@ def test_unequal_splits_of_equal_scores_give_the_mean_however_large(path, dtype,
 @pytest.mark.parametrize("offsets", BAD_OFFSETS, ids=str)
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
 def test_bad_offsets_do_the_splits_no_harm(path, offsets, name):
-    for lengths, keys in [((80, 80), (9000, 80)), ((80, 4200), (80, 80))]:
+    shapes = [((80, 80), (9000, 80)), ((80, 4200), (80, 80))]
+    if path.name == "portable":  # Only these kernels split both sides of this call.
+        shapes.append(((80, 2200), (2200, 80)))
+    for lengths, keys in shapes:
         call = make_call("cuda", lengths, keys=keys, activation="softmax", affine=AFFINE)
         assert merges_in(lambda call=call: path.step(call, call["q"])) > 0
         assert_does_no_harm(path, call, [name], offsets)
