@@ -19,6 +19,8 @@ _TILE_ROWS = 128  # A CTA has this many queries going forward, and as many keys 
 FEWEST_QUERIES = 64
 _MOST_DECODED_QUERIES = 16  # With one query, the heads that share their keys count as queries.
 _DECODED_HEAD_SIZES = (64, 128)  # The decode kernel pads any other size to one of these.
+# With more heads of keys than this, and keys this long, SDPA shares them out more evenly.
+_MOST_DECODED_HEADS, _SHORTEST_TO_SHARE_OUT = 128, 1024
 # A side this long is worth splitting among SMs. Going backward, each head of a group counts.
 _SHORTEST_TO_SPLIT = 2048
 _SMALLEST_GROUP_TO_SPLIT = 4
@@ -37,9 +39,14 @@ def _tiles(shape: Sequence[int]) -> int:
     return batch * heads * ((length + _TILE_ROWS - 1) // _TILE_ROWS)
 
 
-def _why_faster_than_decoding(q: Sequence[int], k: Sequence[int]) -> str | None:
+def _why_faster_than_decoding(q: Sequence[int], k: Sequence[int], masks: bool) -> str | None:
     if is_known(q[1] == 1) and is_known(q[2] > _MOST_DECODED_QUERIES * k[2]):
         return "SDPA decodes faster where so many heads share their keys"
+    is_large = is_known(k[0] * k[2] > _MOST_DECODED_HEADS) and is_known(
+        k[1] >= _SHORTEST_TO_SHARE_OUT
+    )
+    if is_known(q[1] == 1) and is_large and not masks:
+        return "SDPA decodes as fast or faster with more heads of keys than SMs"
     return None if q[3] in _DECODED_HEAD_SIZES else "SDPA decodes faster at this head size"
 
 
@@ -57,7 +64,7 @@ def why_faster_than_hopper(
     shortest = _SHORTEST_WITH_A_MASK if masks else _SHORTEST
     fewest = _FEWEST_TILES_WITH_A_MASK if masks else _FEWEST_TILES
     if is_known(q[1] <= _MOST_DECODED_QUERIES) and not (trains or drops or has_norms):
-        return _why_faster_than_decoding(q, k)
+        return _why_faster_than_decoding(q, k, masks)
     if is_known(_tiles(q) < _FEWEST_TILES_WITH_A_MASK) and is_known(k[1] >= _SHORTEST_TO_SPLIT):
         return None
     if is_known(q[1] < FEWEST_QUERIES):

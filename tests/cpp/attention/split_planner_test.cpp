@@ -63,6 +63,15 @@ TEST(SplitPlanner, FillsTheSmsWithTheKeysOfFewQueries) {
   }
 }
 
+TEST(SplitPlanner, DecodesInOneWaveIfThatKeepsTheMemoryBusy) {
+  const auto ctas_for = [](int sequences) {
+    return plan_of(alone({.sequences = sequences, .tokens = 1, .heads = 8, .keys = 4096})).ctas;
+  };
+  EXPECT_EQ(ctas_for(6), 96);
+  EXPECT_EQ(ctas_for(12), 96);
+  EXPECT_GT(ctas_for(9), kH200.sm_count);
+}
+
 TEST(SplitPlanner, RunsTheNormsApartOnlyIfThePathIsLeftOpen) {
   FlashNormAttentionArguments call = attention_arguments({.sequences = 1, .keys = 16384});
   EXPECT_TRUE(attention_config(call, kH200).has_norms_apart);

@@ -176,6 +176,8 @@ def test_on_hopper_it_takes_only_what_it_is_faster_at(options, trains, expected)
         ((1, 1, 32, 128), (1, 8192, 8, 128), False, None),
         ((64, 16, 12, 64), (64, 100, 12, 64), False, None),
         ((1, 1, 32, 128), (1, 8192, 1, 128), False, "so many heads share their keys"),
+        ((16, 1, 32, 128), (16, 4096, 8, 128), False, None),
+        ((20, 1, 32, 128), (20, 4096, 8, 128), False, "more heads of keys than SMs"),
         ((1, 1, 32, 80), (1, 8192, 8, 80), False, "at this head size"),
         ((16, 4, 8, 128), (16, 1024, 8, 128), True, "so few queries"),
         ((1, 128, 8, 128), (1, 16384, 8, 128), False, None),

@@ -18,13 +18,15 @@ constexpr double kLeastGain = 0.03;
 
 // Times in microseconds, as measured on an H100 and an H200 with heads of 128.
 struct PassTimes {
-  double start;  // Of a slot.
-  double step;   // A KV block going forward, and a tile of queries going backward.
-  double merge;  // Of all results, however small.
+  double start;         // Of a slot.
+  double step;          // A KV block going forward, and a tile of queries going backward.
+  double merge;         // Of all results, however small.
+  double crowding = 1;  // How many times as long a step takes while every SM has a slot.
 };
 
 constexpr PassTimes kForward{.start = 2, .step = 1.45, .merge = 3};
-constexpr PassTimes kDecode{.start = 0.7, .step = 1.4, .merge = 1.5};
+// Seven in ten SMs already read as fast as the memory can.
+constexpr PassTimes kDecode{.start = 0.7, .step = 1.4, .merge = 1.5, .crowding = 1 / 0.7};
 constexpr PassTimes kBackward{.start = 5, .step = 2, .merge = 6};
 constexpr double kSmallHeadStep = 0.65;             // As a share of a large head's.
 constexpr double kPartBytesPerMicrosecond = 1.5e6;  // Each byte is written, and read again.
@@ -46,6 +48,7 @@ class SplitTimes {
         work_tiles_(static_cast<double>(busy_tiles(list, kWorkTileRows))),
         sms_(device.sm_count),
         merge_(pass.merge),
+        crowding_(pass.crowding),
         part_(part_bytes / kPartBytesPerMicrosecond) {
     double most = work_tiles_ > 0 ? kMostSlotsPerSm * sms_ / work_tiles_ : 1;
     if (work_tiles_ >= sms_) {  // Splits can then only even out the end, for little memory.
@@ -60,9 +63,13 @@ class SplitTimes {
   [[nodiscard]] double time(int splits, double steps, double fill) const {
     const double longest = start_ + steps * step_;
     const double waves = work_tiles_ * splits / sms_;
-    const double kernel = fill == 1 || waves <= 1
-                              ? std::ceil(waves) * longest
-                              : waves * (start_ + fill * steps * step_) + kRaggedEnd * longest;
+    double kernel = longest;
+    if (waves > 1 && fill == 1) {
+      const double full = std::floor(waves);
+      kernel *= full * crowding_ + std::max(std::ceil(waves - full), (waves - full) * crowding_);
+    } else if (waves > 1) {
+      kernel = waves * (start_ + fill * steps * step_) + kRaggedEnd * longest;
+    }
     return kernel + (splits > 1 ? merge_ + splits * part_ : 0);
   }
 
@@ -72,6 +79,7 @@ class SplitTimes {
   double work_tiles_;
   double sms_;
   double merge_;
+  double crowding_;
   double part_;
   int most_splits_;
 };
