@@ -25,6 +25,7 @@ from freenorm._reference.backward import (
     NormGrads,
     SavedBranch,
     SavedRows,
+    gradient_for_scaling,
     sum_gradient,
     term_gradient,
 )
@@ -175,6 +176,12 @@ class LastNorm(BackwardLink):
         if branch:
             self._dtypes = branch.ask(inputs, self._dtypes)
             self.saves = self.saves._replace(branch_dtype=branch.rows_dtype)
+        # With no residual, the norm all but undoes a scale of whole rows. The kernel would find
+        # little but rounding errors for that scale's gradient, so it gets a pass of its own.
+        self._undone_scale = None
+        if residual is None and self._dtypes.scale and stage.branch.scales_whole_rows():
+            self._undone_scale = self._dtypes.scale
+            self._dtypes = self._dtypes._replace(scale=None)
 
     def needs_output_gradient(self) -> bool:
         return bool(self.saves.statistics or self._shift)
@@ -201,16 +208,16 @@ class LastNorm(BackwardLink):
             return NO_FLOW
         rows = SavedRows(values, mean, rstd, is_normalized=self.saves.is_normalized)
         saved = branch.saved(of_branch) if branch else NO_SAVED_BRANCH
+        norm, grad_sum = self._norm.with_affine(weight, bias), sum_gradient(rows, self._norm, grads)
+        given = torch.zeros_like(values) if grad is None else grad
         of_norm = products.run_backward(
-            operators.norm_backward,
-            torch.zeros_like(values) if grad is None else grad,
-            grad_copy,
-            rows,
-            self._norm.with_affine(weight, bias),
-            sum_gradient(rows, self._norm, grads),
-            saved,
-            self._dtypes,
+            operators.norm_backward, given, grad_copy, rows, norm, grad_sum, saved, self._dtypes
         )
+        if self._undone_scale:
+            total = add(gradient_for_scaling(given, grad_copy, rstd, norm), grad_sum)
+            only_scale = NormGradDtypes(scale=self._undone_scale)
+            of_sum = products.run_backward(operators.sum_backward, total, saved, only_scale)
+            of_norm = of_norm._replace(scale=of_sum.scale)
         found.add(self._gain, of_norm.gain)
         found.add(self._shift, None if grad is None else of_norm.shift)
         found.add(self._residual, of_norm.input if self._is_shared else of_norm.residual)

@@ -234,6 +234,9 @@ class Branch(NamedTuple):
     def is_present(self) -> bool:
         return self.dropout.rate > 0 or self.scale is not None or self.norm.is_present
 
+    def scales_whole_rows(self) -> bool:
+        return self.scale is not None and self.scale.shape[-1] == 1
+
     def scaled(self, rows: Tensor) -> Tensor:
         return rows if self.scale is None else rows * self.scale.to(rows.dtype)
 

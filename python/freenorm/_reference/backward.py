@@ -72,6 +72,19 @@ def sum_gradient(rows: SavedRows, norm: Norm, grads: NormResults) -> Tensor | No
     return add(total, grads.sum)
 
 
+def gradient_for_scaling(
+    grad: Tensor, grad_copy: Tensor | None, rstd: Tensor, norm: Norm
+) -> Tensor:
+    """Has the same dot product with each input row as that row's gradient, but nothing cancels.
+
+    Only through `eps` does a norm notice a factor on a whole row.
+    """
+    grad, rstd = norm.scaled(add(grad.to(rstd.dtype), grad_copy)), _per_row(rstd, grad)
+    if norm.subtracts_mean:
+        grad = grad - grad.mean(-1, keepdim=True)
+    return grad * (norm.eps * rstd.square() * rstd)
+
+
 class SavedBranch(NamedTuple):
     """A branch with its seed, and what its forward pass saved."""
 

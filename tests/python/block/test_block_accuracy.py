@@ -16,6 +16,8 @@ from support.blocks import (
     WITH_A_BRANCH,
     make_block,
 )
+from support.calls import map_tensors
+from support.gradients import results_and_gradients
 from support.paths import FUSED, PLANNED, UNFUSED, Path, on_hopper
 
 with_and_without_autocast = pytest.mark.parametrize(
@@ -102,6 +104,23 @@ def test_zeros_in_the_scale_and_the_gains_have_gradients(path):
     for name in ("norm_weight", "branch_norm_weight"):
         block.call[name][..., ::4] = -1
     block.check(path)
+
+
+@with_the_operators
+@pytest.mark.parametrize("scale", ["drop_path", "token_scale"])
+@pytest.mark.parametrize("others", [(), ("dropout", "branch_norm", "return_fp32")], ids=len)
+@pytest.mark.parametrize("name", ["layer_norm", "linear_norm", "linear_norm_linear"])
+def test_a_scale_that_the_norm_undoes_gets_no_noise_for_a_gradient(path, name, scale, others, norm):
+    block = make_block(name, path.device, [scale, *others], norm=norm, is_autocast=True)
+    block.call["branch_scale"].abs_().add_(0.25)
+    path = suited_to(path, [scale])
+    exact, arriving = block.upstream()
+    wide = map_tensors(torch.Tensor.double, block.call)
+    truth = results_and_gradients(block.written_out, wide, exact, ["branch_scale"])[-1]
+    for wanted in (["branch_scale"], ["x", "branch_scale"]):
+        assert (block.step(path, arriving, wanted)[-1] - truth).norm() <= 0.01 * truth.norm()
+    block.call["branch_scale"][1] = 0
+    block.check(path, is_rough=True)
 
 
 TILES = [(128, 192), (128, 128)]
