@@ -41,19 +41,24 @@ class GemmEstimate {
   }
 
   [[nodiscard]] double waves_time(Finish finish) const {
-    const auto with_dram = [&](double dram) {
-      return overlapped(busiest_sm_time(finish) + fitted_.dram_exposed * dram, dram,
+    const auto with_dram = [&](double dram, double delaying) {
+      return overlapped(busiest_sm_time(finish) + fitted_.dram_exposed * delaying, dram,
                         time_at_power_limit());
     };
-    const double dram = model_.dram_time(first_bytes() + repeated_bytes());
-    if (epilogue_.measure == 0 || epilogue_.steps > 0) {
-      return with_dram(dram);
+    const double first = model_.dram_time(first_bytes());
+    const double all = model_.dram_time(first_bytes() + repeated_bytes());
+    // A sustained load lowers the SMs' clock, and DRAM keeps its own. So reading an operand again
+    // costs less than bursts show, and the two shares below are not fitted.
+    if (epilogue_.exchange_rounds > 0) {  // A wave of whole rows reads only the weights again.
+      constexpr double kDelayingShare = 0.25;
+      return with_dram(all, first + kDelayingShare * (all - first));
     }
-    // Measuring x lowers the SMs' clock under a sustained load, and DRAM keeps its own. So with no
-    // activation, reading x again is free, up to this share of DRAM's rate. Bursts do not show
-    // that, so it is not fitted.
-    constexpr double kFreeShare = 0.8;
-    return std::max(with_dram(model_.dram_time(first_bytes())), dram / kFreeShare);
+    if (epilogue_.measure > 0 && epilogue_.steps == 0) {
+      // Measuring x with no activation makes it free, up to this share of DRAM's rate.
+      constexpr double kFreeShare = 0.8;
+      return std::max(with_dram(first, first), all / kFreeShare);
+    }
+    return with_dram(all, all);
   }
 
   [[nodiscard]] double output_straddling() const {

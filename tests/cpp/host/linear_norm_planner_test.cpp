@@ -56,6 +56,14 @@ void expect_runnable(const LinearNormFusedConfig& config, const LinearNormProble
   EXPECT_TRUE(config.transport != Transport::kGlobal || schedule.group_size() <= device.most_peers);
 }
 
+TEST(Planner, FusesWideRowsOnlyIfTheirWavesFillTheGpu) {
+  for (const auto& [width, fuses] : {std::pair{8192, true}, std::pair{7168, false}}) {
+    const LinearNormProblem problem{
+        .m = 8192, .k = width, .n = width, .stream_bytes = 4, .product = UnfusedProduct::kInResult};
+    EXPECT_EQ(choose(problem, kH200, {}).plan.fused(), fuses) << width;
+  }
+}
+
 TEST(Planner, EveryCandidateCoversTheProblemAndIsResidentAtOnce) {
   for (const DeviceFacts& device : kHoppers) {
     for (const LinearNormProblem& problem : random_problems()) {
