@@ -40,13 +40,12 @@ def _tiles(shape: Sequence[int]) -> int:
 
 
 def _why_faster_than_decoding(q: Sequence[int], k: Sequence[int], masks: bool) -> str | None:
-    if is_known(q[1] == 1) and is_known(q[2] > _MOST_DECODED_QUERIES * k[2]):
-        return "SDPA decodes faster where so many heads share their keys"
-    is_large = is_known(k[0] * k[2] > _MOST_DECODED_HEADS) and is_known(
-        k[1] >= _SHORTEST_TO_SHARE_OUT
-    )
-    if is_known(q[1] == 1) and is_large and not masks:
-        return "SDPA decodes as fast or faster with more heads of keys than SMs"
+    if is_known(q[1] == 1):
+        if is_known(q[2] > _MOST_DECODED_QUERIES * k[2]):
+            return "SDPA decodes faster where so many heads share their keys"
+        has_many_heads = is_known(k[0] * k[2] > _MOST_DECODED_HEADS)
+        if has_many_heads and is_known(k[1] >= _SHORTEST_TO_SHARE_OUT) and not masks:
+            return "SDPA decodes as fast or faster with more heads of keys than SMs"
     return None if q[3] in _DECODED_HEAD_SIZES else "SDPA decodes faster at this head size"
 
 

@@ -54,10 +54,11 @@ class _Decisions:
         plans = self._choices.plans.get(norm.core, {})
         names = {plans[name].reason: name for name in _REPORTED if name in plans}
         reasons = [f"as {name}, {reason}" for reason, name in names.items()]
-        if "linear_norm" not in plans and self._layers_before(norm.x) > 1:
-            reasons.insert(0, _ADAPTED)
-        if "linear_norm" not in plans and any(map(dropout.is_kept, norm.x.all_input_nodes)):
-            reasons.insert(0, dropout.KEPT)
+        if "linear_norm" not in plans:
+            if self._layers_before(norm.x) > 1:
+                reasons.insert(0, _ADAPTED)
+            if any(map(dropout.is_kept, norm.x.all_input_nodes)):
+                reasons.insert(0, dropout.KEPT)
         # A linear layer is not even found if the shapes around it no longer agree.
         terms = [norm.x, *norm.x.all_input_nodes, *norm.output.users]
         near = [each for node in terms for each in (node, *node.all_input_nodes)]

@@ -43,13 +43,11 @@ class SplitTimes {
  public:
   SplitTimes(PassTimes pass, const WorkTileList& list, double part_bytes, const ConstHeads& q,
              const DeviceFacts& device)
-      : start_(pass.start),
-        step_(pass.step * (q.head_size <= kSmallHead ? kSmallHeadStep : 1)),
+      : pass_(pass),
         work_tiles_(static_cast<double>(busy_tiles(list, kWorkTileRows))),
         sms_(device.sm_count),
-        merge_(pass.merge),
-        crowding_(pass.crowding),
         part_(part_bytes / kPartBytesPerMicrosecond) {
+    pass_.step *= q.head_size <= kSmallHead ? kSmallHeadStep : 1;
     double most = work_tiles_ > 0 ? kMostSlotsPerSm * sms_ / work_tiles_ : 1;
     if (work_tiles_ >= sms_) {  // Splits can then only even out the end, for little memory.
       most = std::min(most, std::max(fp32_bytes(q), kLittleMemory) / part_bytes);
@@ -61,25 +59,28 @@ class SplitTimes {
 
   // The longest slot has `steps`, and the average one `fill` times as many.
   [[nodiscard]] double time(int splits, double steps, double fill) const {
-    const double longest = start_ + steps * step_;
-    const double waves = work_tiles_ * splits / sms_;
-    double kernel = longest;
-    if (waves > 1 && fill == 1) {
-      const double full = std::floor(waves);
-      kernel *= full * crowding_ + std::max(std::ceil(waves - full), (waves - full) * crowding_);
-    } else if (waves > 1) {
-      kernel = waves * (start_ + fill * steps * step_) + kRaggedEnd * longest;
-    }
-    return kernel + (splits > 1 ? merge_ + splits * part_ : 0);
+    return kernel_time(work_tiles_ * splits / sms_, steps, fill) +
+           (splits > 1 ? pass_.merge + splits * part_ : 0);
   }
 
  private:
-  double start_;
-  double step_;
+  [[nodiscard]] double kernel_time(double waves, double steps, double fill) const {
+    const double longest = pass_.start + steps * pass_.step;
+    if (waves <= 1) {
+      return longest;
+    }
+    if (fill != 1) {
+      return waves * (pass_.start + fill * steps * pass_.step) + kRaggedEnd * longest;
+    }
+    const double full_waves = std::floor(waves);
+    const double last_wave =
+        waves > full_waves ? std::max((waves - full_waves) * pass_.crowding, 1.0) : 0;
+    return longest * (full_waves * pass_.crowding + last_wave);
+  }
+
+  PassTimes pass_;
   double work_tiles_;
   double sms_;
-  double merge_;
-  double crowding_;
   double part_;
   int most_splits_;
 };
