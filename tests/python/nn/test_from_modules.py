@@ -125,7 +125,7 @@ def test_a_fused_module_refuses_a_norm_over_several_dimensions(name):
 @pytest.mark.parametrize(
     ("linear", "error", "message"),
     [
-        (DoubledLinear(16, 16), TypeError, "is a subclass, DoubledLinear, whose own"),
+        (DoubledLinear(16, 16), TypeError, "is a subclass, DoubledLinear, whose own forward"),
         (torch.nn.Identity(), TypeError, "is a Identity; expected an nn.Linear"),
         (Linear(8, 8), ValueError, "_features is 8; expected 16 to match norm"),
     ],
