@@ -32,6 +32,11 @@ class GemmEstimate {
     double steps = 0;
   };
 
+  [[nodiscard]] bool has_whole_rows() const { return epilogue_.exchange_rounds > 0; }
+  [[nodiscard]] bool has_bare_pre_norm() const {
+    return epilogue_.measure > 0 && epilogue_.steps == 0;
+  }
+
   [[nodiscard]] double start_time() const {
     const bool forms_groups = schedule_.group_size() > schedule_.cluster_size;
     return fitted_.gemm_launch +
@@ -48,15 +53,16 @@ class GemmEstimate {
     const double first = model_.dram_time(first_bytes());
     const double all = model_.dram_time(first_bytes() + repeated_bytes());
     // A sustained load lowers the SMs' clock, and DRAM keeps its own. So reading an operand again
-    // costs less than bursts show, and the two shares below are not fitted.
-    if (epilogue_.exchange_rounds > 0) {  // A wave of whole rows reads only the weights again.
+    // costs less than bursts show, and the shares below are not fitted.
+    if (has_whole_rows()) {  // Such a wave reads only the weights again.
       constexpr double kDelayingShare = 0.25;
       return with_dram(all, first + kDelayingShare * (all - first));
     }
-    if (epilogue_.measure > 0 && epilogue_.steps == 0) {
-      // Measuring x with no activation makes it free, up to this share of DRAM's rate.
-      constexpr double kFreeShare = 0.8;
-      return std::max(with_dram(first, first), all / kFreeShare);
+    if (has_bare_pre_norm()) {  // Measuring x hides most of it, until DRAM is nearly full.
+      constexpr double kExposedShare = 0.125;
+      constexpr double kNearlyFull = 0.8;
+      const double exposed = first + kExposedShare * (all - first);
+      return std::max(with_dram(exposed, exposed), all / kNearlyFull);
     }
     return with_dram(all, all);
   }
@@ -86,20 +92,34 @@ class GemmEstimate {
                      fitted_.exchange * epilogue_.exchange_rounds * ceil_div(peers, 8)};
   }
 
-  // The lines that a CTA reads from L2 for each K-block. A cluster reads its shared operand once.
-  [[nodiscard]] double l2_lines() const {
-    const int stack = schedule_.stack_height();
-    return tile_.rows * model_.straddling(shape_.k) * stack / schedule_.cluster_size +
-           tile_.columns * model_.straddling(shape_.weight_row_length()) / stack;
+  // L2's time for one K-block of every CTA. A cluster reads its shared operand once.
+  [[nodiscard]] double l2_time(int stack_height, int cluster_size) const {
+    const double lines =
+        tile_.rows * model_.straddling(shape_.k) * stack_height / cluster_size +
+        tile_.columns * model_.straddling(shape_.weight_row_length()) / stack_height;
+    return fitted_.l2_line * lines * schedule_.ctas() / model_.device.hardware.sms;
   }
 
-  [[nodiscard]] double k_block_time() const {
-    const double mmas = mma_time(tile_.rows * tile_.columns * kBlockK);
-    const double busy_share = real(schedule_.ctas()) / model_.device.hardware.sms;
-    return overlapped(mmas * (tile_.is_ping_pong ? fitted_.ping_pong_mma : 1),
+  [[nodiscard]] double k_block_mmas() const {
+    return mma_time(tile_.rows * tile_.columns * kBlockK);
+  }
+
+  // Where L2 keeps up, lone CTAs are as fast as pairs under a sustained load, and faster beside a
+  // kernel that holds SMs. Bursts on an idle GPU show neither. So such a schedule is priced like
+  // its twin with pairs, and wins by its cheaper launch. It does not hold for transposed weights.
+  [[nodiscard]] bool is_as_fast_as_pairs() const {
+    constexpr int kFewestWaves = 4;
+    const bool has_twin =
+        schedule_.cluster_size == 1 && 2 * schedule_.group_size() <= model_.device.most_peers;
+    return has_twin && (has_whole_rows() || has_bare_pre_norm()) && !shape_.weight_transposed &&
+           down_ * across_ >= kFewestWaves && l2_time(1, 1) < k_block_mmas();
+  }
+
+  [[nodiscard]] double k_block_time(int stack_height, int cluster_size) const {
+    return overlapped(k_block_mmas() * (tile_.is_ping_pong ? fitted_.ping_pong_mma : 1),
                       fitted_.sm_line * (tile_.rows + tile_.columns),
-                      fitted_.l2_line * l2_lines() * busy_share) +
-           (schedule_.stack_height() > 1 ? fitted_.pair_k_block : 0);
+                      l2_time(stack_height, cluster_size)) +
+           (stack_height > 1 ? fitted_.pair_k_block : 0);
   }
 
   // The time to multiply a tile, and to finish the one before it.
@@ -115,7 +135,9 @@ class GemmEstimate {
 
   // The busiest SM has a tile in every wave, and measures whenever the wave has moved down.
   [[nodiscard]] double busiest_sm_time(Finish finish) const {
-    const double k_block = k_block_time();
+    const double k_block = is_as_fast_as_pairs()
+                               ? k_block_time(2, 2)
+                               : k_block_time(schedule_.stack_height(), schedule_.cluster_size);
     return tile_time(k_block, epilogue_.measure, {}) +
            (down_ - 1) * tile_time(k_block, epilogue_.measure, finish) +
            down_ * (across_ - 1) * tile_time(k_block, 0, finish);

@@ -64,6 +64,18 @@ TEST(Planner, FusesWideRowsOnlyIfTheirWavesFillTheGpu) {
   }
 }
 
+// Beside a neighbour, pairs leave more SMs idle.
+TEST(Planner, ALongCallTakesPairsOnlyWhereLoneCtasAreSlower) {
+  const auto cluster_size = [](std::int64_t k, bool weight_transposed) {
+    const LinearNormProblem problem{
+        .m = 16384, .k = k, .n = 4096, .weight_transposed = weight_transposed};
+    return choose(problem, kH200, {.path = Path::kFused}).plan.cluster_size;
+  };
+  EXPECT_EQ(cluster_size(4096, false), 1);
+  EXPECT_EQ(cluster_size(4096, true), 2);
+  EXPECT_EQ(cluster_size(4104, false), 2);  // These rows straddle the lines of L2.
+}
+
 TEST(Planner, EveryCandidateCoversTheProblemAndIsResidentAtOnce) {
   for (const DeviceFacts& device : kHoppers) {
     for (const LinearNormProblem& problem : random_problems()) {

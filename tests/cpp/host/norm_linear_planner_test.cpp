@@ -81,6 +81,15 @@ void expect_runnable(const GemmConfig& config, const NormLinearProblem& problem,
             device.resident_clusters[schedule.cluster_size]);
 }
 
+TEST(NormLinearPlanner, ALongCallTakesLoneCtasAndWidensItsWaveForDeepRows) {
+  const Plan shallow = plan(rms(262144, 512, 2048));
+  const Plan deep = plan(rms(16384, 2048, 3072));
+  EXPECT_EQ(shallow.cluster_size, 1);
+  EXPECT_EQ(deep.cluster_size, 1);
+  EXPECT_EQ(shallow.band_width, 1);
+  EXPECT_GT(deep.band_width, 1);
+}
+
 TEST(NormLinearPlanner, EveryLazyCandidateCoversTheProblemAndIsResidentAtOnce) {
   for (const DeviceFacts& device : kHoppers) {
     for (const NormLinearProblem& problem : random_problems()) {
